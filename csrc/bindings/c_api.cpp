@@ -1,0 +1,96 @@
+// Everything but the forward pass, for ctypes; see moe_plugin/native/abi.py. Each function returns null, or an error
+// message that lasts until the thread's next call.
+#include <atomic>
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "cpu/runtime/process.h"
+
+namespace moe {
+namespace {
+
+template <class Function>
+const char* guarded(Function function) noexcept {
+  thread_local std::string message;
+  try {
+    Process process;
+    function(process);
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+// Work done per second by `threads` tasks at once.
+template <class Task>
+double rate_of(Pool& pool, int threads, Task task) {
+  std::atomic<int64_t> work{0};
+  const auto start = std::chrono::steady_clock::now();
+  pool.run(threads, threads, [&](int index, int) { work += task(index); });
+  return work / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+MOE_EXPORT const char* moe_set_cores(const int32_t* core_of_cpu, int32_t cpus) {
+  return guarded([&](Process& process) { process.pool().set_cores({core_of_cpu, core_of_cpu + cpus}); });
+}
+
+MOE_EXPORT const char* moe_create_layer(const LayerSpec* spec, int64_t* handle, int64_t* bytes) {
+  return guarded([&](Process& process) {
+    auto layer = std::make_unique<Layer>(*spec);
+    *bytes = layer->bytes();
+    *handle = process.add(std::move(layer));
+  });
+}
+
+MOE_EXPORT const char* moe_destroy_layer(int64_t handle) {
+  return guarded([&](Process& process) { process.remove(handle); });
+}
+
+MOE_EXPORT const char* moe_pack(int64_t handle, int32_t expert, int32_t role, const Source* source, const float* bias,
+                                float multiplier) {
+  return guarded([&](Process& process) {
+    process.layer(handle).pack(process.pool(), expert, Role(role), *source, bias, multiplier);
+  });
+}
+
+// `codes` and `scales` are contiguous; `columns` is a multiple of 32.
+MOE_EXPORT const char* moe_quantize(const TierKernels* tier, int32_t threads, const Plane* from, int32_t type,
+                                    int32_t rows, int32_t columns, int32_t bits, uint8_t* codes, uint16_t* scales) {
+  return guarded([&](Process& process) {
+    process.pool().run(threads, ceil_div(rows, kTileRows), [&](int tile, int) {
+      std::vector<float> values(columns);
+      for (int64_t row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); ++row) {
+        tier->to_floats(from->row(row), Dtype(type), 1, columns, values.data());
+        tier->quantize(values.data(), columns / 32, bits, codes + row * columns * bits / 8,
+                       scales + row * columns / 32);
+      }
+    });
+  });
+}
+
+// Reads the layer's own weights, so that the limit is measured on the very pages that the kernels read.
+MOE_EXPORT const char* moe_measure_reading(int64_t handle, const TierKernels* tier, int32_t variant,
+                                           double* bytes_per_second) {
+  return guarded([&](Process& process) {
+    const Layer& layer = process.layer(handle);
+    const int threads = layer.spec().threads;
+    const int64_t share = layer.bytes() / threads / 4096 * 4096;
+    *bytes_per_second = rate_of(process.pool(), threads, [&](int index) {
+      return tier->read_memory(layer.start(0) + index * share, share, variant);
+    });
+  });
+}
+
+MOE_EXPORT const char* moe_measure_multiplying(const TierKernels* tier, int32_t threads, int32_t variant,
+                                               double* operations_per_second) {
+  return guarded([&](Process& process) {
+    *operations_per_second =
+        rate_of(process.pool(), threads, [&](int) { return tier->multiply_in_registers(1 << 22, variant); });
+  });
+}
+
+}  // namespace moe

@@ -1,0 +1,58 @@
+// The forward pass as a torch op. Only torch's stable ABI is used, so one build serves every release since 2.10.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include "cpu/runtime/process.h"
+
+namespace moe {
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+// Python has checked all this, with better messages. These checks keep a direct call from corrupting memory.
+void require(bool condition) {
+  if (!condition)
+    throw std::invalid_argument("moe_plugin::experts got unsuitable tensors; call it through moe_plugin.Experts");
+}
+
+Matrix view_of(const Tensor& tensor, bool integers) {
+  require(tensor.dim() == 2 && tensor.is_cpu());
+  const ScalarType scalar = tensor.scalar_type();
+  Dtype type;
+  if (integers) {
+    require(scalar == ScalarType::Int || scalar == ScalarType::Long);
+    type = scalar == ScalarType::Int ? Dtype::kI32 : Dtype::kI64;
+  } else {
+    require(scalar == ScalarType::Float || scalar == ScalarType::BFloat16 || scalar == ScalarType::Half);
+    type = scalar == ScalarType::Float ? Dtype::kF32 : scalar == ScalarType::Half ? Dtype::kF16 : Dtype::kBF16;
+  }
+  return {static_cast<const uint8_t*>(tensor.const_data_ptr()), type, tensor.stride(0), tensor.stride(1)};
+}
+
+// The handle is a tensor so that compiled graphs take it as an input. An integer would be frozen into them, and they
+// are cached across processes.
+Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor handle) {
+  Batch batch{view_of(x, false), view_of(ids, true), view_of(weights, false), nullptr, x.size(0), int(ids.size(1))};
+  require(ids.size(0) == batch.tokens && weights.size(0) == batch.tokens && weights.size(1) == batch.top_k);
+  require(handle.is_cpu() && handle.numel() == 1 && handle.scalar_type() == ScalarType::Long);
+  Tensor out = torch::stable::new_empty(x, {batch.tokens, x.size(1)});
+  batch.out = static_cast<uint8_t*>(out.mutable_data_ptr());
+
+  Process process;
+  const Layer& layer = process.layer(load<int64_t>(handle.const_data_ptr()));
+  require(x.size(1) == layer.width());
+  forward(layer, batch, process.pool(), process.workspace());
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(moe_plugin, library) {
+  library.def("experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor handle) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(moe_plugin, CPU, library) { library.impl("experts", TORCH_BOX(&experts)); }
+
+}  // namespace moe

@@ -1,0 +1,48 @@
+// The library of one codec on one tier. The build includes the header of each before this file and names MOE_CODEC.
+#include "cpu/kernels/matmul.h"
+
+namespace moe {
+namespace {
+
+using Codec = MOE_CODEC;
+using Kernel = Matmul<Codec>;
+using Steps = Kernel::Steps;
+
+void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* out) {
+  const Layout shape = layout;  // a copy, which the stores below cannot alias
+  const size_t block_bytes = Kernel::block_bytes(shape, shape.block_columns);
+  const int first_row = tile * kTileRows, rows = std::min(kTileRows, shape.rows - first_row);
+  for (int row = 0; row < rows; ++row) {
+    const int source_row = first_row + row;
+    SourceBlock block{.data = source.data.row(source_row),
+                      .scales = source.scales.row(source_row),
+                      .zero_points = source.zero_points.row(source_row),
+                      .index = 0,
+                      .first_column = 0,
+                      .columns = 0,
+                      .scale_type = shape.scale_type};
+    for (; block.first_column < shape.columns; block.first_column += shape.block_columns, ++block.index) {
+      block.columns = std::min(shape.block_columns, shape.columns - block.first_column);
+      Codec::pack(block, {out + block.index * block_bytes, row});
+    }
+  }
+}
+
+void encode(float* values, int steps, uint8_t* out, bool keep_remainder) {
+  auto* inputs = reinterpret_cast<Steps::Input*>(out);
+  for (int step = 0; step < steps; ++step) Steps::encode(values + step * Steps::kColumns, inputs[step], keep_remainder);
+}
+
+}  // namespace
+
+MOE_EXPORT const CodecKernels moe_kernels{
+    .step_columns = Steps::kColumns,
+    .encoded_step_bytes = sizeof(Steps::Input),
+    .encoding_is_lossy = Steps::kLossy,
+    .tile_bytes = Kernel::tile_bytes,
+    .pack_tile = pack_tile,
+    .encode = encode,
+    .multiply = Kernel::run,
+};
+
+}  // namespace moe

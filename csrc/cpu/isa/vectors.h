@@ -1,0 +1,42 @@
+// The vector types of a tier that has set kLanes, and what the compiler can do with them unaided.
+#pragma once
+
+#include "formats/layout.h"
+
+#define MOE_UNROLL _Pragma("GCC unroll 32")
+
+namespace moe {
+
+using F32 = float __attribute__((vector_size(4 * kLanes)));
+using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
+using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
+
+inline constexpr int kVectorsPerTile = kTileRows / kLanes;
+
+MOE_INLINE F32 splat(float value) { return value - F32{}; }
+MOE_INLINE F32 as_float(U32 bits) { return (F32)bits; }
+MOE_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+MOE_INLINE F32 to_float(U32 below_2_31) { return to_float((I32)below_2_31); }
+
+// Both let a NaN through.
+MOE_INLINE F32 at_most(F32 value, float limit) { return value > limit ? splat(limit) : value; }
+MOE_INLINE F32 at_least(F32 value, float limit) { return value < limit ? splat(limit) : value; }
+MOE_INLINE F32 magnitude(F32 value) { return as_float((U32)value & 0x7fffffff); }
+
+// Makes the compiler forget what it knows of a value, at no cost.
+template <class Vector>
+MOE_INLINE void forget(Vector& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+x"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#else
+  asm volatile("" : "+m"(value));
+#endif
+}
+
+// Adding this rounds a float below 2^22 to the nearest integer, which is then in the low bits of the sum.
+inline constexpr float kRounder = 0x1.8p23f;
+
+}  // namespace moe

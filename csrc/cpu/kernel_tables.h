@@ -1,0 +1,81 @@
+// What the runtime, which is compiled for the baseline CPU, may ask of the libraries that are compiled for a tier.
+#pragma once
+
+#include "formats/layout.h"
+
+#define MOE_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace moe {
+
+inline constexpr int kPanelBytes = 20 << 10;
+
+// Rows of a checkpoint tensor, each contiguous.
+struct Plane {
+  const uint8_t* start;
+  int64_t row_bytes;
+
+  const uint8_t* row(int64_t index) const { return start + index * row_bytes; }
+};
+
+struct Source {
+  Plane data;
+  Plane scales;
+  Plane zero_points;
+};
+
+// Consecutive tiles times encoded inputs: out[input * out_stride + row].
+struct Product {
+  const Layout* layout;
+  const uint8_t* tiles;
+  int tile_count;
+  const uint8_t* next_tiles;  // what this thread will probably read next, for prefetching
+  const uint8_t* const* inputs;
+  int input_count;
+  float* out;
+  int out_stride;
+  uint8_t* panel;  // kPanelBytes of scratch
+};
+
+// One codec on one tier.
+struct CodecKernels {
+  int step_columns;
+  int encoded_step_bytes;
+  bool encoding_is_lossy;
+  size_t (*tile_bytes)(const Layout&);
+  void (*pack_tile)(const Layout&, const Source&, int tile, uint8_t* out);
+  // With `keep_remainder`, leaves in `values` what the encoding lost.
+  void (*encode)(float* values, int steps, uint8_t* out, bool keep_remainder);
+  void (*multiply)(const Product&);
+};
+
+// In the order of ACTIVATIONS in moe_plugin/activation.py.
+enum class ActivationKind : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kSitu, kRelu2 };
+
+struct Activation {
+  ActivationKind kind;
+  float parameters[2];
+};
+
+// Turns the output of a Product into one projected row: (sum of `terms` consecutive rows) * factor + bias.
+struct Projected {
+  const float* sums;
+  int terms;
+  int stride;
+  float factor;
+  const float* bias;  // or null
+};
+
+// What a tier does whatever the format. Float buffers are padded to whole tiles.
+struct TierKernels {
+  void (*to_floats)(const uint8_t* from, Dtype, int64_t stride, int count, float* out);
+  void (*from_floats)(const float* from, int count, Dtype, uint8_t* out);
+  void (*activate)(const Activation&, const Projected& gate, const Projected& up, int count, float* out);
+  void (*accumulate)(const Projected&, float weight, int count, float* total);
+  // Groups of 32 values into the checkpoint form of int4 or int8, with bf16 scales.
+  void (*quantize)(const float* values, int groups, int bits, uint8_t* codes, uint16_t* scales);
+  // The machine's limits: each returns how many bytes it read or operations it did.
+  int64_t (*read_memory)(const uint8_t* from, int64_t bytes, int variant);
+  int64_t (*multiply_in_registers)(int64_t rounds, int variant);
+};
+
+}  // namespace moe

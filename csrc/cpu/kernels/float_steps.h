@@ -1,0 +1,55 @@
+// One step of a float codec: kFloatStep columns against fp32 inputs.
+#pragma once
+
+#include "formats/codec.h"
+
+namespace moe {
+
+struct FloatSteps {
+  static constexpr int kColumns = kFloatStep;
+  static constexpr int kInputs = kFloatInputs;
+  static constexpr bool kLossy = false;
+
+  struct Input {
+    float values[kColumns];
+  };
+
+  // A step with nothing left to decode, as a codec.
+  struct Unpacked {
+    static constexpr int kRowBytes = 4 * kColumns;
+    static MOE_INLINE F32 weight(Block block, int, int column) { return block.f32(4 * column); }
+  };
+
+  template <class Codec>
+  static MOE_INLINE void unpack(Block block, int step, BlockWriter out) {
+    F32 weights[kColumns];  // read before anything is written, so that the reads can share work
+    MOE_UNROLL
+    for (int column = 0; column < kColumns; ++column) weights[column] = Codec::weight(block, step, column);
+    MOE_UNROLL
+    for (int column = 0; column < kColumns; ++column)
+      store(out.block + 4 * (kTileRows * column + out.row), weights[column]);
+  }
+
+  static MOE_INLINE void encode(float* values, Input& out, bool) { out = load<Input>(values); }
+
+  // `tile` is at row 0.
+  template <class Codec, int kCount>
+  static MOE_INLINE void accumulate(Block tile, int step, const Input* const (&inputs)[kCount],
+                                    F32 (&totals)[kVectorsPerTile][kCount]) {
+    MOE_UNROLL
+    for (int column = 0; column < kColumns; ++column) {
+      F32 weights[kVectorsPerTile];
+      MOE_UNROLL
+      for (int v = 0; v < kVectorsPerTile; ++v)
+        weights[v] = Codec::weight({tile.start, v * kLanes, tile.layout}, step, column);
+      MOE_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const F32 input = splat(inputs[i]->values[column]);
+        MOE_UNROLL
+        for (int v = 0; v < kVectorsPerTile; ++v) totals[v][i] = multiply_add(weights[v], input, totals[v][i]);
+      }
+    }
+  }
+};
+
+}  // namespace moe

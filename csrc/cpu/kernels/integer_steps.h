@@ -1,0 +1,131 @@
+// One step of an integer codec: 32 columns against 8-bit inputs.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "formats/codec.h"
+
+namespace moe {
+
+template <Codes kCodes>
+struct IntegerSteps {
+  static constexpr int kColumns = kIntegerStep;
+  static constexpr int kInputs = kIntegerInputs;
+  static constexpr bool kLossy = true;
+  static constexpr int kGroups = kColumns / kCodes.group;
+  static constexpr int kGroupQuads = kCodes.group / 4;
+  using GroupDot = Dot<kCodes.max, kCodes.zero, kCodes.group>;
+
+  struct Input {
+    int8_t values[kColumns];
+    float scale;
+    uint32_t seeds[kGroups];
+    float sums[kCodes.offset ? kGroups : 0];  // what multiplies the offsets
+  };
+
+  // A step with nothing left to decode, as a codec. Row: 32 codes, the scales, the offsets.
+  struct Unpacked {
+    static constexpr int kRowBytes = kColumns + 4 * kGroups * (1 + kCodes.offset);
+    static MOE_INLINE U32 codes(Block block, int, int quad) { return block.u32(4 * quad); }
+    static MOE_INLINE F32 scale(Block block, int, int group) { return block.f32(kColumns + 4 * group); }
+    static MOE_INLINE F32 offset(Block block, int, int group) { return scale(block, 0, kGroups + group); }
+  };
+
+  template <class Codec>
+  static MOE_INLINE void unpack(Block block, int step, BlockWriter out) {
+    const auto put = [&](int offset, auto lanes) { store(out.block + kTileRows * offset + 4 * out.row, lanes); };
+    U32 quads[kColumns / 4];  // read before anything is written, so that the reads can share work
+    MOE_UNROLL
+    for (int quad = 0; quad < kColumns / 4; ++quad) quads[quad] = Codec::codes(block, step, quad);
+    MOE_UNROLL
+    for (int quad = 0; quad < kColumns / 4; ++quad) put(4 * quad, quads[quad]);
+    MOE_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      put(kColumns + 4 * group, Codec::scale(block, step, group));
+      if constexpr (kCodes.offset) put(kColumns + 4 * (kGroups + group), Codec::offset(block, step, group));
+    }
+  }
+
+  // The smallest scale at which the tier's dot product cannot overflow. Magnitudes are compared as integers, where
+  // NaN is the largest, so that it reaches the output.
+  static MOE_INLINE float choose_scale(const float* values) {
+    int32_t single = 0, pair = 0;
+    for (int i = 0; i < kColumns; ++i) single = std::max(single, std::bit_cast<int32_t>(values[i]) & 0x7fffffff);
+    const float scale = std::bit_cast<float>(single) * (1.0f / 127);
+    if constexpr (GroupDot::kPairLimit >= 254) return scale;
+    for (int i = 0; i < kColumns; i += 2) {
+      pair = std::max(pair, std::bit_cast<int32_t>(0.5f * std::fabs(values[i]) + 0.5f * std::fabs(values[i + 1])));
+    }
+    // Rounding adds at most one to a pair.
+    return std::max(scale, std::bit_cast<float>(pair) * (2 / (GroupDot::kPairLimit - 0.25f)));
+  }
+
+  static MOE_INLINE void encode(float* __restrict values, Input& __restrict out, bool keep_remainder) {
+    float scale = choose_scale(values);
+    if (scale < 0x1p-120f) scale = 0;
+    const float inverse = scale == 0 ? 0 : 1 / scale;
+    out.scale = scale;
+    int32_t rounded[kColumns];
+    for (int i = 0; i < kColumns; ++i) {
+      rounded[i] = std::bit_cast<uint32_t>(values[i] * inverse + kRounder) - std::bit_cast<uint32_t>(kRounder);
+    }
+    for (int i = 0; i < kColumns; ++i) out.values[i] = int8_t(rounded[i]);
+    for (int group = 0; group < kGroups; ++group) {
+      using Quad = uint32_t __attribute__((vector_size(16)));
+      Quad sum{};
+      for (int quad = 0; quad < kGroupQuads; ++quad) sum += load<Quad>(rounded + 4 * (group * kGroupQuads + quad));
+      const int first = int16_t(sum[0] + sum[1]), second = int16_t(sum[2] + sum[3]);
+      out.seeds[group] = GroupDot::seed(first, second);
+      if constexpr (kCodes.offset) out.sums[group] = scale * float(first + second);
+    }
+    if (keep_remainder) {
+      for (int i = 0; i < kColumns; ++i) values[i] -= scale * float(rounded[i]);
+    }
+  }
+
+  // `tile` is at row 0.
+  template <class Codec, int kCount>
+  static MOE_INLINE void accumulate(Block tile, int step, const Input* const (&inputs)[kCount],
+                                    F32 (&totals)[kVectorsPerTile][kCount]) {
+    const auto rows = [&](int vector) { return Block{tile.start, vector * kLanes, tile.layout}; };
+    MOE_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      typename GroupDot::Sum sums[kVectorsPerTile][kCount];
+      MOE_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        MOE_UNROLL
+        for (int v = 0; v < kVectorsPerTile; ++v) sums[v][i] = GroupDot::start(inputs[i]->seeds[group]);
+      }
+      MOE_UNROLL
+      for (int quad = group * kGroupQuads; quad < (group + 1) * kGroupQuads; ++quad) {
+        U32 codes[kVectorsPerTile];
+        MOE_UNROLL
+        for (int v = 0; v < kVectorsPerTile; ++v) codes[v] = Codec::codes(rows(v), step, quad);
+        MOE_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          const uint32_t four = load<uint32_t>(inputs[i]->values + 4 * quad);
+          MOE_UNROLL
+          for (int v = 0; v < kVectorsPerTile; ++v) sums[v][i] = GroupDot::add(sums[v][i], codes[v], four);
+        }
+      }
+      MOE_UNROLL
+      for (int v = 0; v < kVectorsPerTile; ++v) {
+        const F32 scale = Codec::scale(rows(v), step, group);
+        MOE_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          totals[v][i] = multiply_add(to_float(GroupDot::finish(sums[v][i])), scale * inputs[i]->scale, totals[v][i]);
+        }
+        if constexpr (kCodes.offset) {
+          const F32 offset = Codec::offset(rows(v), step, group);
+          MOE_UNROLL
+          for (int i = 0; i < kCount; ++i)
+            totals[v][i] = multiply_add(offset, splat(inputs[i]->sums[group]), totals[v][i]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "cpu/runtime/layer.h"
+#include "cpu/runtime/routing.h"
+
+namespace moe {
+
+struct Batch {
+  Matrix x, ids, weights;
+  uint8_t* out;  // contiguous, in x's type
+  int64_t tokens;
+  int top_k;
+};
+
+// Memory that outlives a call, so that a warm one allocates nothing. All layers share it.
+struct Workspace {
+  Routing routing;
+  Pages scratch;
+};
+
+void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& workspace);
+
+}  // namespace moe

@@ -1,0 +1,79 @@
+// What a codec is made of. Codecs use the vector types and loads of whichever tier was included before them.
+//
+// Every codec has:
+//   block_bytes(columns, scale_type)   one row's share of a block of that many columns
+//   pack(source, writer)               rearranges that share, without loss
+// An integer codec decodes steps of 32 columns, as weight = scale * (code - zero) + offset:
+//   kCodes                             the range of its codes
+//   codes(block, step, quad)           columns 4 * quad to 4 * quad + 3 of the step, one unsigned byte each
+//   scale(block, step, group)          and offset(...), if kCodes says so
+// A float codec decodes steps of kFloatStep columns:
+//   weight(block, step, column)
+#pragma once
+
+#include "formats/layout.h"
+
+namespace moe {
+
+inline constexpr int kIntegerStep = 32;
+inline constexpr int kFloatStep = 8;
+
+struct Codes {
+  int max;
+  int zero;
+  int group = kIntegerStep;  // columns under one scale: 32 or 16
+  bool offset = false;
+};
+
+template <class Codec>
+concept IntegerCodec = requires { Codec::kCodes; };
+
+// Reads a field of kLanes rows of a block, one row to a lane.
+struct Block {
+  const uint8_t* start;
+  int row;
+  const Layout* layout;
+
+  MOE_INLINE const uint8_t* field(int offset, int width) const {
+    return start + ptrdiff_t{kTileRows} * offset + row * width;
+  }
+  MOE_INLINE Block skip(int bytes) const { return {start + ptrdiff_t{kTileRows} * bytes, row, layout}; }
+
+  MOE_INLINE U32 u8(int offset) const { return load_u8(field(offset, 1)); }
+  MOE_INLINE U32 u16(int offset) const { return load_u16(field(offset, 2)); }
+  MOE_INLINE U32 u32(int offset) const { return load<U32>(field(offset, 4)); }
+  MOE_INLINE F32 f16(int offset) const { return load_f16(field(offset, 2)); }
+  MOE_INLINE F32 bf16(int offset) const { return as_float(u16(offset) << 16); }
+  MOE_INLINE F32 f32(int offset) const { return load<F32>(field(offset, 4)); }
+
+  // The counterparts of BlockWriter::put_scale.
+  MOE_INLINE F32 stored_scale() const {
+    return layout->scale_type == Dtype::kBF16 ? bf16(0) : layout->scale_type == Dtype::kF16 ? f16(0) : f32(0);
+  }
+  MOE_INLINE Block after_scale() const { return skip(layout->scale_type == Dtype::kF32 ? 4 : 2); }
+};
+
+// The low (0) or high (1) nibble of every byte.
+MOE_INLINE U32 nibbles(U32 word, int half) { return (word >> 4 * half) & 0x0f0f0f0f; }
+
+// Checkpoints store eight 4-bit codes in column order. Kernels want columns 0-3 in the low nibbles of a word and
+// 4-7 in the high ones, so that one mask yields a quad.
+MOE_INLINE uint32_t split_nibbles(uint32_t word) {
+  uint32_t swap = (word ^ (word >> 8)) & 0x0000ff00;
+  word ^= swap | swap << 8;
+  swap = (word ^ (word >> 4)) & 0x00f000f0;
+  return word ^ (swap | swap << 4);
+}
+
+MOE_INLINE void pack_nibbles(const SourceBlock& source, BlockWriter out, int offset) {
+  const uint8_t* data = source.data + source.first_column / 2;
+  for (int byte = 0; byte < source.columns / 2; byte += 4)
+    out.put(offset + byte, split_nibbles(load<uint32_t>(data + byte)));
+}
+
+// The counterpart of pack_nibbles.
+MOE_INLINE U32 packed_nibbles(Block codes, int step, int quad) {
+  return nibbles(codes.skip(16 * step).u32(quad / 2 * 4), quad % 2);
+}
+
+}  // namespace moe

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "formats/codec.h"
+
+namespace moe {
+
+// A row is one block, padded with zeros to whole steps.
+template <class Field>
+struct Float16Packing {
+  static int block_bytes(int columns, Dtype) { return 2 * round_up(columns, kFloatStep); }
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    out.copy<Field>(0, source.data + 2 * source.first_column, 2 * source.columns);
+  }
+};
+
+// Two columns to a field, as the bf16 dot-product instructions take them.
+struct Bf16 : Float16Packing<uint32_t> {
+  static MOE_INLINE F32 weight(Block block, int step, int column) {
+    const U32 pair = block.skip(2 * kFloatStep * step).u32(column / 2 * 4);
+    return as_float(column % 2 ? pair & 0xffff0000 : pair << 16);
+  }
+};
+
+struct Fp16 : Float16Packing<uint16_t> {
+  static MOE_INLINE F32 weight(Block block, int step, int column) {
+    return block.skip(2 * kFloatStep * step).f16(2 * column);
+  }
+};
+
+}  // namespace moe

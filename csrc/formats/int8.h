@@ -1,0 +1,25 @@
+#pragma once
+
+#include "formats/codec.h"
+
+namespace moe {
+
+// Block: a scale, then the bytes of its group, each raised by 128.
+struct Int8 {
+  static constexpr Codes kCodes{.max = 255, .zero = 128};
+
+  static int block_bytes(int columns, Dtype scale_type) { return size_of(scale_type) + columns; }
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    const int width = out.put_scale(source);
+    const uint8_t* data = source.data + source.first_column;
+    for (int byte = 0; byte < source.columns; byte += 4)
+      out.put(width + byte, load<uint32_t>(data + byte) ^ 0x80808080);
+  }
+
+  static MOE_INLINE U32 codes(Block block, int step, int quad) {
+    return block.after_scale().skip(32 * step).u32(4 * quad);
+  }
+  static MOE_INLINE F32 scale(Block block, int, int) { return block.stored_scale(); }
+};
+
+}  // namespace moe

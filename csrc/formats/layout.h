@@ -1,0 +1,95 @@
+// The packed layout, which is the same for every format and device.
+//
+// A matrix is cut into tiles of 16 rows, and a tile into blocks of columns. A codec describes one row's share of a
+// block as fields of 1, 2 or 4 bytes. The tile stores each field for its 16 rows side by side, so the field of
+// `width` bytes at `offset` lies at 16 * offset + row * width, and a vector load yields one row in each lane.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#define MOE_INLINE inline __attribute__((always_inline))
+
+namespace moe {
+
+inline constexpr int kTileRows = 16;
+
+// In the order of DTYPES in moe_plugin/native/abi.py.
+enum class Dtype : int32_t { kF32, kBF16, kF16, kI32, kI64 };
+
+constexpr int size_of(Dtype type) {
+  return type == Dtype::kI64 ? 8 : type == Dtype::kBF16 || type == Dtype::kF16 ? 2 : 4;
+}
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Checkpoints and callers promise no alignment.
+template <class T>
+MOE_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+MOE_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// One projection of one expert.
+struct Layout {
+  int32_t rows;
+  int32_t columns;
+  int32_t block_columns;  // the last block of a row may have fewer
+  Dtype scale_type;       // for the formats whose scales keep the checkpoint's type
+};
+
+// One row of a block as the checkpoint stores it.
+struct SourceBlock {
+  const uint8_t* data;  // the start of the row, here and below
+  const uint8_t* scales;
+  const uint8_t* zero_points;
+  int index;
+  int first_column;
+  int columns;
+  Dtype scale_type;
+};
+
+// Writes one row's fields into a block that starts out as zeros.
+struct BlockWriter {
+  uint8_t* block;
+  int row;
+
+  template <class Field>
+  MOE_INLINE void put(int offset, Field value) const {
+    store(block + kTileRows * offset + row * sizeof(Field), value);
+  }
+
+  // Copies `bytes` as consecutive fields. The last may be incomplete.
+  template <class Field>
+  MOE_INLINE void copy(int offset, const uint8_t* from, int bytes) const {
+    constexpr int kWidth = sizeof(Field);
+    int done = 0;
+    for (; done + kWidth <= bytes; done += kWidth) put(offset + done, load<Field>(from + done));
+    if (done < bytes) std::memcpy(block + kTileRows * (offset + done) + row * kWidth, from + done, bytes - done);
+  }
+
+  // The block's scale, in the checkpoint's type, at offset 0. Returns its width.
+  MOE_INLINE int put_scale(const SourceBlock& source) const {
+    const int width = size_of(source.scale_type);
+    const uint8_t* scale = source.scales + source.index * width;
+    width == 4 ? put(0, load<uint32_t>(scale)) : put(0, load<uint16_t>(scale));
+    return width;
+  }
+};
+
+}  // namespace moe
