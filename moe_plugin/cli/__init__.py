@@ -1,0 +1,14 @@
+"""The `moe-plugin` command."""
+
+import typer
+
+from moe_plugin.cli import bench, build, doctor
+
+app = typer.Typer(
+    help="Check, prepare and measure this machine for moe-plugin.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (doctor.doctor, build.build, bench.bench):
+    app.command()(command)

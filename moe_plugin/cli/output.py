@@ -1,0 +1,36 @@
+"""What the commands share: `--json`, and errors without a traceback."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+
+from moe_plugin.checks import check_choice
+from moe_plugin.errors import PluginError
+from moe_plugin.formats import FORMATS, Format
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=dataclasses.asdict))
+
+
+@contextlib.contextmanager
+def reporting_errors(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except (PluginError, ValueError) as error:
+        if as_json:
+            print_json({"error": str(error)})
+        typer.echo(f"moe-plugin: error: {error}", err=True)
+        raise typer.Exit(1 if isinstance(error, PluginError) else 2) from None
+
+
+def chosen_formats(names: Sequence[str]) -> list[Format]:
+    for name in names:
+        check_choice("--format", name, [*FORMATS, "all"])
+    return [FORMATS[name] for name in (FORMATS if "all" in names else dict.fromkeys(names))]

@@ -1,0 +1,61 @@
+"""A layer packed into host memory."""
+
+import weakref
+from ctypes import c_int64
+
+import torch
+
+from moe_plugin.activation import ACTIVATIONS
+from moe_plugin.cpu import pool
+from moe_plugin.layer_definition import LayerDefinition
+from moe_plugin.machine.tiers import Tier
+from moe_plugin.native import abi, libraries
+from moe_plugin.weight import Weight
+
+
+class CpuLayer:
+    poison = False  # fill scratch and output with NaN before every call; slow, and meant for checks
+
+    def __init__(self, definition: LayerDefinition, tier: Tier, precision: str, threads: int) -> None:
+        libraries.load(libraries.needed_for(tier, (weight._encoding.codec for weight in definition.weights)))
+        runtime, activation = pool.runtime(), definition.activation
+        spec = abi.LayerSpec(
+            tier=libraries.kernel_table(libraries.tier_library(tier)),
+            projections=tuple(_projection_spec(weight, tier) for weight in definition.projections),
+            activation=abi.Activation(list(ACTIVATIONS).index(activation.name), tuple(activation.parameters.values())),
+            experts=definition.experts,
+            threads=threads,
+            precise=precision == "precise",
+            weight_on_input=definition.weight_on_input,
+            poison=self.poison,
+        )
+        handle, nbytes = c_int64(), c_int64()
+        runtime.moe_create_layer(spec, handle, nbytes)
+        weakref.finalize(self, runtime.moe_destroy_layer, handle.value).atexit = False
+        self.handle, self.nbytes, self.threads = handle.value, nbytes.value, threads
+        self._handle_tensor = torch.tensor([self.handle], device="cpu")
+        self._op = torch.ops.moe_plugin.experts.default
+
+        for expert in range(definition.experts):
+            for role, weight in enumerate(definition.projections):
+                if weight:
+                    matrix = weight._expert(expert)
+                    source = abi.Source(*map(abi.plane, (matrix.data, matrix.scale, matrix.zero_point)))
+                    bias = None if matrix.bias is None else matrix.bias.data_ptr()
+                    runtime.moe_pack(self.handle, expert, role, source, bias, matrix.global_scale)
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return self._op(x, ids, weights, self._handle_tensor)
+
+
+def _projection_spec(weight: Weight | None, tier: Tier) -> abi.ProjectionSpec:
+    if weight is None:
+        return abi.ProjectionSpec()
+    encoding, (_, rows, columns) = weight._encoding, weight._shape
+    if encoding.block:
+        block_columns = encoding.block[1]
+    else:
+        block_columns = encoding.format.unit_columns if encoding.format.self_contained_blocks else columns
+    scale_type = abi.DTYPES.index(encoding.scale_dtype) if encoding.scale_dtype in abi.DTYPES else 0
+    kernels = libraries.kernel_table(libraries.codec_library(tier, encoding.codec))
+    return abi.ProjectionSpec(kernels, abi.Layout(rows, columns, block_columns, scale_type), encoding.has_bias)

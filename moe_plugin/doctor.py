@@ -1,0 +1,125 @@
+"""Looks at everything that the plugin depends on, and says what to do about whatever is wrong."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from moe_plugin.activation import Activation
+from moe_plugin.checks import listed
+from moe_plugin.cpu.selection import Recipe, first_sound_tier
+from moe_plugin.errors import PluginError
+from moe_plugin.formats import FORMATS
+from moe_plugin.log import format_bytes
+from moe_plugin.machine import cgroups, cores, memory, tiers
+from moe_plugin.native import cache, toolchain
+from moe_plugin.samples import usual_encoding
+from moe_plugin.settings import Settings
+
+TESTED_VLLM = "0.35.0"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    found: str
+    status: Literal["ok", "warning", "error"] = "ok"
+    remedy: str | None = None
+
+
+def examine() -> Iterator[Finding]:
+    yield Finding("moe-plugin", f"{_version('moe-plugin')}, torch {torch.__version__}")
+    yield Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.candidate_tiers())}")
+    for check in (_threads, _memory, _compiler, _cache, _tier, _settings, _vllm, _gpu):
+        yield check()
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _threads() -> Finding:
+    found = cores.process_cores()
+    text = f"{found.threads}, on {len(found.cores)} physical cores"
+    if found.threads < len(found.cores):
+        return Finding("threads", f"{text}; the cgroup allows {found.quota:g} CPUs", "warning", "Raise the CPU limit.")
+    return Finding("threads", text)
+
+
+def _memory() -> Finding:
+    text = f"{format_bytes(memory.available_bytes())} available"
+    switch = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if "[never]" in cgroups.read(switch):
+        return Finding("memory", f"{text}; no huge pages, so loading is slower", "warning", f"echo madvise > {switch}")
+    return Finding("memory", text)
+
+
+def _compiler() -> Finding:
+    if version := toolchain.compiler_version():
+        return Finding("compiler", version)
+    found = f"`{toolchain.compiler_command()}` does not run, so only cached kernels can be used"
+    return Finding("compiler", found, "warning", toolchain.COMPILER_REMEDY)
+
+
+def _cache() -> Finding:
+    root = cache.cache_root()
+    existing = next(folder for folder in (root, *root.parents) if os.access(folder, os.F_OK))
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        return Finding("cache", str(root))
+    return Finding("cache", f"{root} cannot be written", "warning", f"Set {cache.CACHE_VARIABLE} to a writable folder.")
+
+
+def _tier() -> Finding:
+    candidates = tuple(tiers.candidate_tiers())
+    try:
+        tier = first_sound_tier(Recipe((usual_encoding(FORMATS["int4"]),) * 3, Activation("silu"), "fast"), candidates)
+    except PluginError as error:
+        return Finding("tier", "no kernel is usable", "error", str(error))
+    text = f"{tier.name}; its int4 kernel agrees with the reference"
+    if tier != candidates[0]:
+        return Finding("tier", f"{text}, but {candidates[0].name} is not usable", "warning", toolchain.COMPILER_REMEDY)
+    return Finding("tier", text)
+
+
+def _settings() -> Finding:
+    prefix = Settings.model_config["env_prefix"]
+    known = [*map(Settings.variable, Settings.model_fields), cache.CACHE_VARIABLE]
+    present = sorted(name for name in os.environ if name.startswith(prefix))
+    try:
+        Settings.parse({})
+    except ValueError as error:
+        return Finding("environment", "a variable has a bad value", "error", str(error))
+    if unknown := [name for name in present if name not in known]:
+        return Finding("environment", f"ignored: {', '.join(unknown)}", "warning", f"Did you mean {listed(known)}?")
+    return Finding("environment", " ".join(f"{name}={os.environ[name]}" for name in present) or f"no {prefix}* is set")
+
+
+def _vllm() -> Finding:
+    version, install = _version("vllm"), f"pip install vllm=={TESTED_VLLM}"
+    if version is None:
+        return Finding("vllm", "not installed, so there is no engine to serve with", "warning", install)
+    if "moe_plugin" not in os.environ.get("VLLM_PLUGINS", "moe_plugin").split(","):
+        return Finding(
+            "vllm", f"{version}, but VLLM_PLUGINS hides the plugin", "error", "Add moe_plugin to VLLM_PLUGINS."
+        )
+    if not re.match(rf"{re.escape(TESTED_VLLM)}\b", version):
+        return Finding("vllm", f"{version}, which the plugin was not tested with", "warning", install)
+    return Finding("vllm", version)
+
+
+def _gpu() -> Finding:
+    if torch.cuda.is_available():
+        names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
+        return Finding("gpu", f"{names}; the engine uses it, with CUDA graphs off, and experts run on the CPU")
+    if Path("/proc/driver/nvidia/version").exists():
+        remedy = "Install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES."
+        return Finding("gpu", "there is an NVIDIA driver, but torch sees no GPU", "warning", remedy)
+    return Finding("gpu", "none; the engine must be able to run on a CPU")

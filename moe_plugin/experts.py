@@ -1,0 +1,112 @@
+"""A layer of routed experts."""
+
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from moe_plugin.activation import Activation
+from moe_plugin.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, shape_error
+from moe_plugin.cpu.layer import CpuLayer
+from moe_plugin.cpu.selection import choose_tier
+from moe_plugin.layer_definition import PRECISIONS, LayerDefinition
+from moe_plugin.machine.cores import MAX_THREADS, default_threads
+from moe_plugin.machine.memory import require_memory
+from moe_plugin.weight import Weight
+
+_ID_DTYPES = (torch.int32, torch.int64)
+_WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
+
+
+class Experts:
+    """The routed experts of one layer, packed and ready to run. The caller may free its tensors afterwards.
+
+    Args:
+        gate, up, down: the projections, which may differ in format. No `gate` means ungated.
+        activation: a name or an `Activation`.
+        precision: "fast" rounds the inputs of integer formats to 8 bits, "precise" to about 15.
+        threads: by default, one for each physical core that the process may use.
+        isa: by default, the best instruction set tier that the CPU has.
+        device, device_experts: where experts are held. Only "cpu" has a back end.
+        weight_on_input: multiply an expert's input by the route's weight, instead of its output.
+    """
+
+    def __init__(
+        self,
+        *,
+        gate: Weight | None = None,
+        up: Weight,
+        down: Weight,
+        activation: str | Activation = "silu",
+        precision: str = "fast",
+        threads: int | None = None,
+        isa: str | None = None,
+        device: str | torch.device = "cpu",
+        device_experts: Sequence[int] | None = None,
+        weight_on_input: bool = False,
+    ) -> None:
+        check_choice("precision", precision, PRECISIONS)
+        _check_device(str(device), device_experts)
+        if threads is not None and not (is_count(threads) and threads <= MAX_THREADS):
+            raise ValueError(f"threads: expected None or an integer from 1 to {MAX_THREADS}, got {threads!r}")
+        if not isinstance(weight_on_input, bool):
+            raise TypeError(f"weight_on_input: expected True or False, got {weight_on_input!r}")
+        activation = activation if isinstance(activation, Activation) else Activation(activation)
+        definition = LayerDefinition(gate, up, down, activation, weight_on_input)
+
+        require_memory(definition.stored_bytes, "these experts")
+        tier = choose_tier(definition, precision, isa)
+        self._layer = CpuLayer(definition, tier, precision, threads or default_threads())
+        self._kernel = f"{definition.format_names}/{tier.name}/{precision}"
+        self._width = definition.width
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of weights held, on all devices."""
+        return self._layer.nbytes
+
+    @property
+    def kernel(self) -> str:
+        """What really runs, as format/tier/precision."""
+        return self._kernel
+
+    def __call__(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        """`[T, H]`, `[T, k]` and `[T, k]` give `[T, H]` in x's dtype and on x's device.
+
+        A route whose id is outside `[0, E)` adds exactly zero and costs nothing.
+        """
+        check_tensor("x", x, FLOAT_DTYPES)
+        check_tensor("topk_ids", topk_ids, _ID_DTYPES)
+        check_tensor("topk_weights", topk_weights, _WEIGHT_DTYPES)
+        if x.dim() != 2 or x.shape[1] != self._width:
+            raise shape_error("x", f"[T, {self._width}]", x.shape)
+        if topk_ids.dim() != 2 or topk_ids.shape[0] != x.shape[0]:
+            raise shape_error("topk_ids", f"[{x.shape[0]}, k], a row for each of x", topk_ids.shape)
+        if topk_weights.shape != topk_ids.shape:
+            raise shape_error("topk_weights", f"{list(topk_ids.shape)}, like topk_ids", topk_weights.shape)
+        if topk_weights.dtype == torch.float64:
+            topk_weights = topk_weights.float()
+        if x.is_cpu and topk_ids.is_cpu and topk_weights.is_cpu:
+            return self._layer(x, topk_ids, topk_weights)
+        return self._layer(x.cpu(), topk_ids.cpu(), topk_weights.cpu()).to(x.device)
+
+    def __repr__(self) -> str:
+        return f"<Experts {self._kernel}, {self.nbytes} bytes>"
+
+    def __copy__(self) -> "Experts":
+        return self  # nothing in it ever changes
+
+    def __deepcopy__(self, memo: object) -> "Experts":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Experts cannot be pickled: build them in the process that calls them, or before it forks")
+
+
+def _check_device(device: str, device_experts: object) -> None:
+    if re.fullmatch(r"(cuda|vulkan)(:\d+)?", device):
+        raise ValueError(f"device: this release has no back end for {device}; use device='cpu'")
+    check_choice("device", device, ["cpu"])
+    if device_experts is not None:
+        raise ValueError(f"device_experts: expected None with device='cpu', got {device_experts!r}")

@@ -1,0 +1,1 @@
+"""What the host offers: cores, memory and instruction sets."""

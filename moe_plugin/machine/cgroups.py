@@ -1,0 +1,27 @@
+"""Finds the control groups that limit this process, in either version of the hierarchy."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def read(path: Path) -> str:
+    """The contents of a kernel file, or nothing where it is missing or hidden."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and all above it, since a limit on any of them applies.
+
+    A container sees its own group at the mount point whatever path it is told, so some of these may not exist.
+    """
+    for line in read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = PurePosixPath(path.lstrip("/"))
+        for mount in {controllers, controller} if controllers else {""}:
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / mount / level

@@ -1,0 +1,74 @@
+"""How many threads are worth running, and where."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_plugin.machine import cgroups
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Cores:
+    cores: tuple[tuple[int, ...], ...]  # the allowed CPUs of each physical core
+    quota: float = math.inf  # CPUs' worth of time that the cgroup allows
+
+    @property
+    def threads(self) -> int:
+        # Rounded down: a pool that overruns its quota is frozen whole for the rest of the period.
+        return max(1, int(min(len(self.cores), self.quota, MAX_THREADS)))
+
+    def share(self, index: int, count: int) -> "Cores":
+        """The part that falls to one of `count` processes."""
+        start, end = (len(self.cores) * bound // count for bound in (index, index + 1))
+        return Cores(self.cores[start : max(end, start + 1)], self.quota / count)
+
+
+def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(allowed_cpus):
+        siblings = cgroups.read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), []).append(cpu)
+    quota = min(map(_quota, cgroups.folders(root, "cpu")), default=math.inf)
+    return Cores(tuple(map(tuple, cores.values())), quota)
+
+
+def _quota(group: Path) -> float:
+    fields = cgroups.read(group / "cpu.max").split() or [
+        cgroups.read(group / "cpu.cfs_quota_us"),
+        cgroups.read(group / "cpu.cfs_period_us"),
+    ]
+    return int(fields[0]) / int(fields[1]) if all(field.isdigit() for field in fields) else math.inf
+
+
+def allowed_cpus() -> set[int]:
+    """The masks of all threads together: an OpenMP binding narrows the calling thread's to a single CPU."""
+    cpus = os.sched_getaffinity(0)
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            cpus |= os.sched_getaffinity(int(task.name))
+    return cpus
+
+
+_share = (0, 1)
+
+
+@functools.cache
+def process_cores() -> Cores:
+    return detect(allowed_cpus()).share(*_share)
+
+
+def share_host(index: int, count: int) -> None:
+    """Makes this process use only its part of the cores, as one of `count` that see the same ones."""
+    global _share
+    _share = (index, count)
+    process_cores.cache_clear()
+
+
+def default_threads() -> int:
+    return process_cores().threads

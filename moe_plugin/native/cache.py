@@ -1,0 +1,113 @@
+"""The cache of compiled libraries.
+
+A library is `<name>-<hash of sources, flags and platform>/<hash of compiler>-<hash of contents>.so`. It is built in a
+private folder, under a lock that the system releases when its holder dies, and renamed into place once whole.
+"""
+
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from moe_plugin.errors import BuildError
+from moe_plugin.log import log
+from moe_plugin.machine.cores import default_threads
+from moe_plugin.native import toolchain
+
+CACHE_VARIABLE = "MOE_PLUGIN_CACHE_DIR"
+_LOCK_SECONDS = 900
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, beside it in a checkout.
+SOURCE_ROOT = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    sources: tuple[str, ...]  # under SOURCE_ROOT
+    flags: tuple[str, ...]
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-plugin"
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _sources_digest() -> str:
+    files = sorted(path for path in SOURCE_ROOT.rglob("*") if path.suffix in (".h", ".cpp"))
+    return _digest([(str(path.relative_to(SOURCE_ROOT)), _digest(path.read_bytes())) for path in files])
+
+
+def _folder(library: Library) -> Path:
+    key = (_sources_digest(), library, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
+    return cache_root() / f"{library.name}-{_digest(key)}"
+
+
+def find(library: Library, compiler: str | None) -> Path | None:
+    """With no compiler, as in an image that was built ahead of time, the work of any compiler will do."""
+    try:
+        for path in sorted(_folder(library).glob("*.so" if compiler is None else f"{_digest(compiler)}-*.so")):
+            # Loading a damaged library could crash the process.
+            if path.stem.endswith(_digest(path.read_bytes())):
+                return path
+    except OSError:
+        pass
+    return None
+
+
+def provide(libraries: Sequence[Library]) -> list[Path]:
+    """The libraries' files, compiling those that the cache lacks."""
+    compiler = toolchain.compiler_version()
+    paths = {library: path for library in libraries if (path := find(library, compiler))}
+    if missing := [library for library in dict.fromkeys(libraries) if library not in paths]:
+        names = ", ".join(library.name for library in missing)
+        if compiler is None:
+            raise BuildError(
+                f"no C++ compiler: `{toolchain.compiler_command()}` does not run, and {cache_root()} lacks {names}. "
+                + toolchain.COMPILER_REMEDY
+            )
+        log.info("compiling %s into %s (first use only)", names, cache_root())
+        with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
+            paths.update(zip(missing, executor.map(lambda library: _build(library, compiler), missing), strict=True))
+    return [paths[library] for library in libraries]
+
+
+def _build(library: Library, compiler: str) -> Path:
+    folder = _folder(library)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock", timeout=_LOCK_SECONDS):
+            return find(library, compiler) or _compile_into(folder, library, compiler)
+    except Timeout as error:
+        raise BuildError(
+            f"another process has held {error.lock_file} for {_LOCK_SECONDS} s. "
+            f"End it, or set {CACHE_VARIABLE} to another folder."
+        ) from error
+    except OSError as error:
+        raise BuildError(
+            f"cannot write the kernel cache {cache_root()} ({error.strerror}). Set {CACHE_VARIABLE} to a writable folder."
+        ) from error
+
+
+def _compile_into(folder: Path, library: Library, compiler: str) -> Path:
+    for abandoned in folder.glob("building-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:
+        sources = [SOURCE_ROOT / source for source in library.sources]
+        built = toolchain.compile_library(f"moe_{library.name}", sources, library.flags, SOURCE_ROOT, Path(private))
+        return built.replace(folder / f"{_digest(compiler)}-{_digest(built.read_bytes())}.so")

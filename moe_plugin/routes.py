@@ -1,0 +1,17 @@
+"""Routing payloads."""
+
+import torch
+
+from moe_plugin.checks import check_tensor, shape_error
+
+
+def unpack_routes(payload: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `(topk_ids, topk_weights)` as views of Kimi's precomputed routing payload.
+
+    The payload is an fp32 `[2T, k]` tensor: T rows of weights, then T rows of int32 ids, bit-cast.
+    """
+    check_tensor("payload", payload, [torch.float32])
+    if payload.dim() != 2 or payload.shape[0] % 2:
+        raise shape_error("payload", "[2T, k]", payload.shape)
+    tokens = payload.shape[0] // 2
+    return payload[tokens:].view(torch.int32), payload[:tokens]

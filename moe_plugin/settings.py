@@ -1,0 +1,100 @@
+"""The server's settings. Flags and environment variables are both generated from this one model."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, Self, get_args
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from moe_plugin.machine.cores import MAX_THREADS
+from moe_plugin.machine.tiers import TIERS
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MOE_PLUGIN_", env_ignore_empty=True, extra="forbid", frozen=True)
+
+    placement: Literal["cpu"] | None = Field(
+        None, description="Where routed experts run. Without this flag the plugin changes nothing."
+    )
+    quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
+    precision: Literal["fast", "precise"] = Field(
+        "fast", description="Round the inputs of quantized experts to 8 bits (fast, the default) or about 15."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=MAX_THREADS, description="Threads in each worker. By default, its share of the physical cores."
+    )
+    isa: str | None = Field(None, description=f"Instruction set tier: {', '.join(TIERS)}. By default, the CPU's best.")
+
+    @field_validator("placement", mode="before")
+    @classmethod
+    def _needs_a_back_end(cls, value: object) -> object:
+        if value in ("gpu", "hybrid"):
+            raise ValueError("this release has no GPU back end; use cpu")
+        return value
+
+    @field_validator("isa")
+    @classmethod
+    def _is_a_tier(cls, value: str | None) -> str | None:
+        if value is not None and value not in TIERS:
+            raise ValueError(f"expected one of {', '.join(TIERS)}")
+        return value
+
+    @staticmethod
+    def flag(field: str) -> str:
+        return f"--moe-{field.replace('_', '-')}"
+
+    @classmethod
+    def variable(cls, field: str) -> str:
+        return f"{cls.model_config['env_prefix']}{field.upper()}"
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """`given` wins over the environment. An error names the flag or variable at fault."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            problems = []
+            for problem in error.errors():
+                field = str(problem["loc"][0])
+                reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+                if problem["type"] == "extra_forbidden":
+                    reason = f"no such setting; there are {', '.join(cls.model_fields)}"
+                name = cls.flag(field) if field in given else cls.variable(field)
+                problems.append(f"{name} {problem['input']!r}: {reason}")
+            raise ValueError("moe-plugin: " + "; ".join(problems)) from None
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> Self | None:
+        """None if the plugin was not asked for, in which case not even a bad variable stops the engine."""
+        if not given and not os.environ.get(cls.variable("placement")):
+            return None
+        settings = cls.parse(given)
+        if settings.placement is None:
+            raise ValueError(
+                f"moe-plugin: {cls.flag(next(iter(given)))} does nothing without --moe-placement cpu; add that"
+            )
+        return settings
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
+        group = parser.add_argument_group("moe-plugin", "Run routed experts on native CPU kernels.")
+        for name, field in cls.model_fields.items():
+            choices = _literal_values(field.annotation)
+            group.add_argument(
+                cls.flag(name),
+                metavar=f"{{{','.join(choices)}}}" if choices else name.upper(),
+                help=f"{field.description} Also {cls.variable(name)}.".replace("%", "%%"),
+            )
+
+    @classmethod
+    def given_flags(cls, arguments: argparse.Namespace) -> dict[str, Any]:
+        values = {name: getattr(arguments, f"moe_{name}", None) for name in cls.model_fields}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def _literal_values(annotation: object) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return [value for argument in get_args(annotation) for value in _literal_values(argument)]
