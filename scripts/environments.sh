@@ -1,0 +1,99 @@
+# Sourced by the commands in this folder. Each use_* function builds a Python environment once,
+# outside the checkout, installs the checkout into it and puts it first on PATH.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${MOE_PLUGIN_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moe-plugin-dev}
+python=${PYTHON:-python3}
+vllm_version=0.35.0
+# Not the engine's release, so that the tests cover two.
+core_torch=torch==2.13.0
+
+# Without bytecode files, every engine process compiles thousands of modules again.
+unset PYTHONDONTWRITEBYTECODE
+
+step() { printf '==> %s\n' "$*" >&2; }
+fail() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+check_machine() {
+  command -v g++ >/dev/null || fail "g++ is missing. On Debian or Ubuntu: apt-get install g++"
+  "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' ||
+    fail "Python 3.11 or later is needed, with its venv module. Set PYTHON to choose one."
+}
+
+# once STAMP KEY COMMAND...: runs the command unless it has already finished with this key.
+once() {
+  local stamp=$cache/$1.done key=$2
+  shift 2
+  mkdir -p "$cache"
+  (
+    flock 9
+    if [[ $(cat "$stamp" 2>/dev/null) != "$key" ]]; then
+      rm -f "$stamp"
+      "$@"
+      echo "$key" >"$stamp"
+    fi
+  ) 9>"$stamp.lock"
+}
+
+checksum() { cat "$@" | sha256sum | cut -d' ' -f1; }
+uv() { "$cache/tools/bin/uv" "$@"; }
+
+create_tools() {
+  step "Installing uv"
+  "$python" -m venv --clear "$cache/tools"
+  "$cache/tools/bin/pip" install -qq uv unearth
+}
+
+create_core() {
+  step "Installing $core_torch"
+  "$python" -m venv --clear "$cache/core"
+  "$cache/core/bin/pip" install -qq "$core_torch"
+}
+
+create_vllm() {
+  step "Installing vLLM $vllm_version (9 GB)"
+  uv venv -q --clear -p "$cache/tools/bin/python" "$cache/vllm"
+  uv pip install -p "$cache/vllm" "vllm==$vllm_version"
+}
+
+build_vllm_kernels() {
+  step "No GPU: compiling vLLM's own CPU kernels (about 3 minutes on two cores)"
+  local work=$cache/vllm-source
+  rm -rf "$work"
+  "$cache/tools/bin/python" -m unearth --no-binary --download "$work" "vllm==$vllm_version" >/dev/null
+  tar -xzf "$work"/*.tar.gz -C "$work" --strip-components=1
+  "$cache/vllm/bin/python" "$root/scripts/vllm_without_gpu/build_kernels.py" "$work" "$cache/vllm-kernels.so"
+  rm -rf "$work"
+}
+
+# enter NAME EXTRAS [uv arguments]
+enter() {
+  export VIRTUAL_ENV=$cache/$1 PATH=$cache/$1/bin:$PATH
+  uv pip install -q -e "$root[$2]" "${@:3}"
+}
+
+use_core() {
+  check_machine
+  once tools 1 create_tools
+  once core "$core_torch" create_core
+  enter core test,lint
+}
+
+use_vllm() {
+  check_machine
+  once tools 1 create_tools
+  once vllm "$vllm_version" create_vllm
+  export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+  if nvidia-smi -L >/dev/null 2>&1; then
+    enter vllm test
+    return
+  fi
+  grep -qw avx2 /proc/cpuinfo || fail "With no GPU, vLLM is set up only for x86 CPUs with AVX2."
+  local shim=$root/scripts/vllm_without_gpu
+  once vllm-kernels "$vllm_version $(checksum "$shim/build_kernels.py")" build_vllm_kernels
+  enter vllm test -e "$shim"
+  export VLLM_WITHOUT_GPU_KERNELS=$cache/vllm-kernels.so
+  # vLLM's own binding would leave one core of a small machine unused.
+  export VLLM_CPU_OMP_THREADS_BIND=${VLLM_CPU_OMP_THREADS_BIND:-nobind}
+}
