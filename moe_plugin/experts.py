@@ -54,6 +54,9 @@ class Experts:
             raise TypeError(f"weight_on_input: expected True or False, got {weight_on_input!r}")
         activation = activation if isinstance(activation, Activation) else Activation(activation)
         definition = LayerDefinition(gate, up, down, activation, weight_on_input)
+        for name, weight in zip(("gate", "up", "down"), definition.projections, strict=True):
+            if weight and weight._is_meta:
+                raise ValueError(f"{name}: expected tensors with data, got ones on the meta device")
 
         require_memory(definition.stored_bytes, "these experts")
         tier = choose_tier(definition, precision, isa)

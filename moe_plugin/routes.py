@@ -15,3 +15,9 @@ def unpack_routes(payload: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         raise shape_error("payload", "[2T, k]", payload.shape)
     tokens = payload.shape[0] // 2
     return payload[tokens:].view(torch.int32), payload[:tokens]
+
+
+def localize(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
+    """The model's expert ids to this rank's. Those that are inactive or live elsewhere become -1."""
+    known = (ids >= 0) & (ids < len(expert_map))
+    return expert_map[ids * known].masked_fill(~known, -1)

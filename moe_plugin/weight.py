@@ -104,9 +104,17 @@ class Weight:
         return ExpertMatrix(data, scale, zero_point, global_scale, bias)
 
     @property
+    def _parts(self) -> list[list[torch.Tensor]]:
+        return [part for part in (self._data, self._scale, self._zero_point, self._global_scale, self._bias) if part]
+
+    @property
     def _stored_bytes(self) -> int:
-        parts = (self._data, self._scale, self._zero_point, self._global_scale, self._bias)
-        return sum(len(part) * part[0].nbytes for part in parts if part)
+        return sum(len(part) * part[0].nbytes for part in self._parts)
+
+    @property
+    def _is_meta(self) -> bool:
+        """Such a weight describes what is to come, and cannot be packed."""
+        return any(tensor.is_meta for part in self._parts for tensor in part)
 
     def _logical_shape(self) -> tuple[int, int, int]:
         format, first = self._format, self._data[0]
@@ -161,6 +169,8 @@ class Weight:
         if not (format.zero_point_codec and self._scale):
             raise ValueError(f"{format.name} zero_point: expected None, the format has none")
         parts = self._shaped("zero_point", zero_point, _INTEGER_DTYPES, self._scale[0].shape)
+        if any(part.is_meta for part in parts):
+            return parts
         low, high = min(int(part.min()) for part in parts), max(int(part.max()) for part in parts)
         if low < 0 or high > 2 * format.default_zero_point:
             raise ValueError(
@@ -198,8 +208,8 @@ def _split(name: str, value: object, dtypes: Collection[torch.dtype], shape: obj
             raise shape_error(f"{name}[{index}]", f"{list(parts[0].shape)}, like expert 0", part.shape)
         if part.dtype != parts[0].dtype:
             raise TypeError(f"{name}[{index}]: expected {listed([parts[0].dtype])}, like expert 0, got {part.dtype}")
-        if part.is_meta or part.layout != torch.strided:
-            raise ValueError(f"{name}: expected dense tensors with data, got {part.layout} on {part.device}")
+        if part.layout != torch.strided:
+            raise ValueError(f"{name}: expected dense tensors, got {part.layout}")
     return parts
 
 

@@ -1,2 +1,25 @@
-def register():
-    pass
+"""The vLLM adapter. Only `seam` touches vLLM."""
+
+import logging
+import os
+import sys
+
+
+def register() -> None:
+    """The entry point, which vLLM calls in each of its processes.
+
+    vLLM only logs a plugin that fails to import and then serves without it, so nothing is imported before this runs.
+    """
+    try:
+        from moe_plugin_vllm import frontend, worker
+
+        frontend.install()
+        worker.install()
+    except Exception as error:
+        if os.environ.get("MOE_PLUGIN_PLACEMENT") or any(
+            a.replace("_", "-").startswith("--moe-placement") for a in sys.argv
+        ):
+            raise
+        logging.getLogger(__name__).warning(
+            "moe-plugin is unavailable, which matters only with --moe-placement: %s", error
+        )

@@ -64,9 +64,9 @@ def process_cores() -> Cores:
 
 
 def share_host(index: int, count: int) -> None:
-    """Makes this process use only its part of the cores, as one of `count` that see the same ones."""
+    """Makes this process use only its part of the cores, unless its launcher has already bound it to some."""
     global _share
-    _share = (index, count)
+    _share = (0, 1) if count == 1 or allowed_cpus() < os.sched_getaffinity(os.getppid()) else (index, count)
     process_cores.cache_clear()
 
 

@@ -100,7 +100,8 @@ def _build(library: Library, compiler: str) -> Path:
         ) from error
     except OSError as error:
         raise BuildError(
-            f"cannot write the kernel cache {cache_root()} ({error.strerror}). Set {CACHE_VARIABLE} to a writable folder."
+            f"cannot write the kernel cache {cache_root()} ({error.strerror}). "
+            f"Set {CACHE_VARIABLE} to a writable folder."
         ) from error
 
 

@@ -1,0 +1,385 @@
+"""Every private name of vLLM that the plugin touches. `check` finds out at start whether they are all still there.
+
+vLLM's model code is imported only once the plugin has been asked for.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from moe_plugin import routes
+from moe_plugin.activation import Activation
+from moe_plugin.checks import listed
+from moe_plugin.doctor import TESTED_VLLM
+from moe_plugin.errors import PluginError
+from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.takeover import Takeover
+
+_MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
+
+# Engine arguments that would bypass the plugin or move its weights, with the one value of each that does not.
+_CONFLICTS = {
+    "cpu_offload_gb": 0,
+    "enable_dbo": False,
+    "enable_elastic_ep": False,
+    "enable_eplb": False,
+    "enable_lora": False,
+    "moe_backend": "auto",
+    "offload_group_size": 0,
+}
+
+# Each name's module, and the members that are used. A class's members may be ones that its __init__ sets.
+_NAMES = {
+    "EngineArgs": (
+        "vllm.engine.arg_utils",
+        "add_cli_args from_cli_args create_engine_config additional_config compilation_config numa_bind numa_bind_nodes "
+        f"numa_bind_cpus {' '.join(_CONFLICTS)}",
+    ),
+    "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
+    "WorkerBase": ("vllm.v1.worker.worker_base", "load_model vllm_config local_rank"),
+    "current_platform": ("vllm.platforms", "is_cpu"),
+    "CUDAGraphMode": ("vllm.config", "NONE"),
+    "CompilationConfig": ("vllm.config", "cudagraph_mode"),
+    "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config"),
+    "ParallelConfig": (
+        "vllm.config",
+        "local_world_size pipeline_parallel_size data_parallel_size_local data_parallel_rank_local",
+    ),
+    "BaseModelLoader": ("vllm.model_executor.model_loader.base_loader", "create_model"),
+    "RoutedExperts": (
+        _MOE,
+        "_get_quant_method layer_name moe_config expert_map expert_map_manager "
+"apply_router_weight_on_input quant_method",
+    ),
+    "ExpertMapManager": (f"{_MOE}.expert_map_manager", "expert_map"),
+    "FusedMoEMethodBase": (
+        _MOE,
+        "create_weights apply process_weights_after_loading get_fused_moe_quant_config maybe_roundup_sizes "
+        "requires_device_loading is_monolithic uses_weight_scale_2_pattern",
+    ),
+    "FusedMoEConfig": (
+        _MOE,
+        "activation hidden_dim intermediate_size_per_partition num_experts has_bias tp_rank tp_size swiglu_limit "
+        "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config",
+    ),
+    "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
+    "get_moe_padding_mask": (f"{_MOE}.router.base_router", ""),
+    "skip_checkpoint_backend_selection": (f"{_QUANTIZATION}.online.requantization", ""),
+    "auto_awq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
+    "auto_gptq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
+}
+
+# The methods that declare tensors just as the checkpoint stores them. Others reorder or requantize while loading.
+_CHECKPOINT_METHODS = {
+    "AutoAWQMoEMethod",
+    "AutoGPTQMoEMethod",
+    "CompressedTensorsW4A4Mxfp4MoEMethod",
+    "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "CompressedTensorsW4A8Mxfp4MoEMethod",
+    "CompressedTensorsW8A8Fp8MoEMethod",
+    "CompressedTensorsW8A8Int8MoEMethod",
+    "CompressedTensorsWNA16MoEMethod",
+    "Fp8MoEMethod",
+    "GptOssMxfp4MoEMethod",
+    "ModelOptFp8MoEMethod",
+    "ModelOptNvFp4FusedMoE",
+    "Mxfp4MoEMethod",
+    "UnquantizedFusedMoEMethod",
+}
+_READ_BY_LOADERS = ("weight_dtype", "weight_scale_refine", "uses_weight_scale_2_pattern")
+
+
+def _missing(names: list[str]) -> PluginError:
+    return PluginError(
+        f"moe-plugin cannot attach to vLLM {metadata.version('vllm')}, which lacks {', '.join(names)}. "
+        f"Install vllm=={TESTED_VLLM}, or drop --moe-placement."
+    )
+
+
+def _vllm(name: str) -> Any:
+    module = _NAMES[name][0]
+    try:
+        return getattr(importlib.import_module(module), name, None) or importlib.import_module(f"{module}.{name}")
+    except ImportError as error:
+        raise _missing([f"{module}.{name}"]) from error
+
+
+def _has(owner: Any, member: str) -> bool:
+    initializer = getattr(inspect.unwrap(owner.__init__), "__code__", None)
+    return (
+        hasattr(owner, member)
+        or member in getattr(owner, "__annotations__", ())
+        or member in getattr(initializer, "co_names", ())
+    )
+
+
+def check(*names: str) -> None:
+    wanted = [(name, member) for name in names or _NAMES for member in [None, *_NAMES[name][1].split()]]
+    if missing := [f"{name}.{member}" for name, member in wanted if not _has(_vllm(name), member or "__class__")]:
+        raise _missing(missing)
+
+
+def engine_is_on_cpu() -> bool:
+    return _vllm("current_platform").is_cpu()
+
+
+@dataclass
+class Arguments:
+    """vLLM's EngineArgs."""
+
+    _engine: Any
+
+    def extra(self, key: str) -> dict[str, Any]:
+        return _extra(self._engine, key)
+
+    def set_extra(self, key: str, value: dict[str, Any]) -> None:
+        self._engine.additional_config = {**self._engine.additional_config, key: value}
+
+    def conflicts(self) -> list[str]:
+        return [
+            f"--{name.replace('_', '-')}"
+            for name, fine in _CONFLICTS.items()
+            if getattr(self._engine, name) not in (fine, None)
+        ]
+
+    def turn_off_cuda_graphs(self) -> None:
+        self._engine.compilation_config.cudagraph_mode = _vllm("CUDAGraphMode").NONE
+
+    def turn_off_automatic_numa_binding(self) -> bool:
+        engine = self._engine
+        if automatic := engine.numa_bind is None and not engine.numa_bind_nodes and not engine.numa_bind_cpus:
+            engine.numa_bind = False
+        return automatic
+
+
+def _extra(holder: Any, key: str) -> dict[str, Any]:
+    return holder.additional_config.get(key, {}) if isinstance(holder.additional_config, dict) else {}
+
+
+def hook_arguments(
+    add_flags: Callable[[Any], None], parsed: Callable[[Any, Arguments], None], configure: Callable[[Arguments], None]
+) -> None:
+    """`LLM()` parses no flags, so only `configure` is sure to run."""
+    engine_args = _vllm("EngineArgs")
+    if missing := [
+        name for name in ("add_cli_args", "from_cli_args", "create_engine_config") if not hasattr(engine_args, name)
+    ]:
+        raise _missing([f"EngineArgs.{name}" for name in missing])
+    stock_add, stock_parse = engine_args.add_cli_args, engine_args.from_cli_args.__func__
+    stock_create = engine_args.create_engine_config
+
+    def add_cli_args(parser: Any) -> Any:
+        add_flags(parser := stock_add(parser))
+        return parser
+
+    def from_cli_args(cls: type, args: Any) -> Any:
+        parsed(args, Arguments(engine := stock_parse(cls, args)))
+        return engine
+
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        configure(Arguments(self))
+        return stock_create(self, *args, **kwargs)
+
+    engine_args.add_cli_args, engine_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
+    engine_args.create_engine_config = create_engine_config
+
+
+@dataclass
+class Worker:
+    """vLLM's worker."""
+
+    _config: Any
+    _local_rank: int
+
+    def extra(self, key: str) -> dict[str, Any]:
+        return _extra(self._config, key)
+
+    def model_name(self) -> str:
+        return self._config.model_config.model
+
+    def may_hold_only_dense_layers(self) -> bool:
+        return self._config.parallel_config.pipeline_parallel_size > 1 and self._config.model_config.is_moe
+
+    def place_on_host(self) -> tuple[int, int]:
+        """This worker's index among those on its host, and their number."""
+        parallel = self._config.parallel_config
+        size, replicas = parallel.local_world_size, max(parallel.data_parallel_size_local, 1)
+        return (parallel.data_parallel_rank_local or 0) % replicas * size + self._local_rank % size, replicas * size
+
+
+def hook_model_loading(key: str, around: Callable[[Worker], contextlib.AbstractContextManager[None]]) -> None:
+    """Wraps `load_model`, of whichever class the worker has, if its config has an entry under `key`."""
+    check("WorkerWrapperBase")
+    wrapper = _vllm("WorkerWrapperBase")
+    stock_init = wrapper.init_device
+
+    def init_device(self: Any) -> None:
+        stock_init(self)
+        if _extra(self.worker.vllm_config, key):
+            check()
+            worker, stock_load = Worker(self.worker.vllm_config, self.worker.local_rank), self.worker.load_model
+
+            def load_model(*args: Any, **kwargs: Any) -> None:
+                with around(worker):
+                    stock_load(*args, **kwargs)
+
+            self.worker.load_model = load_model
+
+    wrapper.init_device = init_device
+
+
+@contextlib.contextmanager
+def replacing_moe_methods(worker: Worker, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
+    """Gives our method to every MoE layer that is built, and calls `declared` after each model."""
+    routed_experts, loader = _vllm("RoutedExperts"), _vllm("BaseModelLoader")
+    stock_method, stock_create = routed_experts._get_quant_method, loader.create_model
+    building = [worker._config.model_config]
+
+    def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
+        with _vllm("skip_checkpoint_backend_selection")(), contextlib.ExitStack() as stack:
+            # For shapes that Marlin cannot run, these would choose a method that rearranges the checkpoint.
+            for module in ("auto_awq", "auto_gptq"):
+                stack.enter_context(patch.object(_vllm(module), "check_moe_marlin_supports_layer", return_value=True))
+            stock = stock_method(layer, prefix, quant_config, moe)
+        spec = _describe(layer, stock, building[-1])
+        # Loaders branch on the name of the method's class.
+        return type(type(stock).__name__, (_method_class(),), {})(moe, stock, spec, takeover)
+
+    def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        building.append(model_config)
+        model = stock_create(self, vllm_config, model_config, prefix)
+        for layer in model.modules():
+            if isinstance(layer, routed_experts) and not isinstance(layer.quant_method, _method_class()):
+                raise PluginError(f"moe-plugin: {layer.layer_name} runs its experts its own way. Drop --moe-placement.")
+        declared()
+        return model
+
+    with (
+        patch.object(routed_experts, "_get_quant_method", get_quant_method),
+        patch.object(loader, "create_model", create_model),
+    ):
+        yield
+
+
+def _describe(layer: Any, stock: Any, model_config: Any) -> LayerSpec:
+    moe, name = layer.moe_config, layer.layer_name
+    if type(stock).__name__ not in _CHECKPOINT_METHODS:
+        raise PluginError(
+            f"moe-plugin: the format of {name}, which vLLM loads with {type(stock).__name__}, is not supported. Drop any "
+            "--quantization flag, or use a 16-bit, fp8, MXFP4, NVFP4, AWQ, GPTQ or compressed-tensors checkpoint."
+        )
+    if moe.moe_parallel_config.use_all2all_kernels:
+        raise PluginError(
+            f"moe-plugin: the all-to-all back end {moe.moe_parallel_config.all2all_backend} is not supported. "
+            "Drop --data-parallel-size or --enable-expert-parallel."
+        )
+    if getattr(stock, "weight_scale_refine", None) and moe.tp_size == 1:
+        # vLLM would split fp8 blocks for the sake of its own kernels. Ours take a ragged last block.
+        stock.moe_block_shape, stock.weight_scale_refine = stock.weight_block_size, (1, 1)
+    block = getattr(stock, "moe_block_shape", None) or getattr(stock, "weight_block_size", None)
+    expert_map = layer.expert_map_manager.expert_map
+    places = range(moe.num_experts) if expert_map is None else expert_map.tolist()
+    configs = (model_config.hf_config, model_config.hf_text_config)
+    return LayerSpec(
+        name=name,
+        width=moe.hidden_dim,
+        intermediate=moe.intermediate_size_per_partition,
+        expert_ids=tuple(expert for place, expert in sorted((p, e) for e, p in enumerate(places)) if place >= 0),
+        total_experts=moe.num_experts,
+        activation=_activation(name, moe),
+        has_bias=moe.has_bias,
+        interleaved=moe.activation.value == "swigluoai",
+        weight_on_input=layer.apply_router_weight_on_input,
+        tp_rank=moe.tp_rank,
+        tp_size=moe.tp_size,
+        fp8_block=(block[0], block[1]) if block else None,
+        quantization=next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), {}),
+    )
+
+
+def _activation(layer_name: str, moe: Any) -> Activation:
+    kind = moe.activation.value
+    values = {"limit": moe.swiglu_limit, "alpha": moe.swiglu_alpha, "beta": moe.swiglu_beta}
+    given = {key: value for key, value in values.items() if value is not None}
+    # Each of vLLM's activations: ours, the values that ours implies, and the parameters that it takes.
+    known: dict[str, tuple[str, dict[str, float], dict[str, Any]]] = {
+        "silu": ("silu", {"alpha": 1, "beta": 0}, {}),
+        "gelu": ("gelu", {}, {}),
+        "gelu_tanh": ("gelu_tanh", {}, {}),
+        "relu2_no_mul": ("relu2", {}, {}),
+        "swigluoai": ("swiglu_oai", {"beta": 1}, {}),
+        "situ": ("situ", {}, {"beta": moe.activation_situ_beta, "linear_beta": moe.activation_situ_linear_beta}),
+    }
+    if given.get("beta") == 1 and "limit" in given:
+        known["swigluoai_uninterleave"] = ("swiglu_oai", {"beta": 1}, {"alpha": 1})
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        name, implied, parameters = known[kind]
+        return Activation(
+            name, **parameters | {key: value for key, value in given.items() if implied.get(key) != value}
+        )
+    raise PluginError(
+        f"moe-plugin: {layer_name} uses the activation {kind}{f' with {given}' if given else ''}, which has no kernel "
+        f"(there are {listed(known)}). Serve this model without --moe-placement."
+    )
+
+
+@functools.cache
+def _method_class() -> type:
+    padding_mask = _vllm("get_moe_padding_mask")
+
+    class PluginMethod(_vllm("FusedMoEMethodBase")):  # type: ignore[misc]
+        """The checkpoint's own method declares the tensors. It never sees their contents."""
+
+        requires_device_loading = False
+        is_monolithic = False
+
+        def __init__(self, moe: Any, stock: Any, spec: LayerSpec, takeover: Takeover) -> None:
+            super().__init__(moe)
+            self._stock, self._spec, self._takeover = stock, spec, takeover
+            vars(self).update({name: getattr(stock, name) for name in _READ_BY_LOADERS if hasattr(stock, name)})
+
+        def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *_: Any) -> tuple[int, int]:
+            return hidden_size, intermediate_size
+
+        def get_fused_moe_quant_config(self, layer: Any) -> None:
+            return None
+
+        def create_weights(self, layer: Any, **arguments: Any) -> None:
+            layer._skip_layerwise_reload = True  # or vLLM copies the parameters, to restore them later
+            others = dict(layer.named_parameters(recurse=False))  # such as the router's bias
+            with torch.device("meta"), _vllm("skip_checkpoint_backend_selection")():
+                self._stock.create_weights(layer=layer, **arguments)
+            stock = {name: value for name, value in layer.named_parameters(recurse=False) if name not in others}
+            declared = {
+                name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in stock.items()
+            }
+            self._served, self._names = self._takeover.add(self._spec, declared), list(stock)
+            for name, original in stock.items():
+                parameter = torch.nn.Parameter(self._served.source.parameter(name), requires_grad=False)
+                vars(parameter).update(vars(original), weight_loader=original.weight_loader)
+                layer.register_parameter(name, parameter)
+
+        def process_weights_after_loading(self, layer: Any) -> None:
+            self._takeover.complete(self._served)
+            self._experts = self._served.experts
+            while self._names:
+                delattr(layer, self._names.pop())
+
+        def apply(
+            self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
+        ) -> torch.Tensor:
+            if layer.expert_map is not None:
+                topk_ids = routes.localize(topk_ids, layer.expert_map)
+            if (is_padding := padding_mask(x.shape[0])) is not None:  # not every router masks
+                topk_ids = topk_ids.masked_fill(is_padding[:, None], -1)
+            return self._experts(x, topk_ids, topk_weights)
+
+    return PluginMethod

@@ -1,0 +1,1 @@
+"""What every engine adapter needs: loading, checkpoint dialects and the takeover of a whole model."""

@@ -1,0 +1,92 @@
+"""Where a layer's weights come from."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import torch
+
+from moe_plugin.errors import PluginError
+from moe_plugin.serving import dialects
+from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.staging import Staging
+from moe_plugin.serving.stand_in import StandIn
+from moe_plugin.weight import Weight
+
+Weights = dict[str, Weight]  # by projection
+
+
+class Source(Protocol):
+    def preview(self) -> Weights:
+        """Weights with the right formats and shapes, but perhaps with no data."""
+
+    def parameter(self, name: str) -> torch.Tensor:
+        """What the engine's loader is to write this declared tensor to."""
+
+    def finish(self) -> None:
+        """Called when the engine has read its checkpoint, if the weights have not been delivered by then."""
+
+
+def discarding(declared: torch.Tensor) -> torch.Tensor:
+    """For a tensor that is not needed. Loaders read activation scales back, so those at least are real."""
+    if declared.dim() < 3:
+        return torch.ones(declared.shape, dtype=declared.dtype, device="cpu")
+    return StandIn(declared, lambda *_: None)
+
+
+class CheckpointSource:
+    """The engine's own checkpoint, through the engine's own loader."""
+
+    def __init__(
+        self, spec: LayerSpec, declared: Mapping[str, torch.Tensor], deliver: Callable[[Weights], None]
+    ) -> None:
+        self._spec, self._declared = spec, declared
+        self._dialect, self._suffixes = dialects.recognise(declared, spec)
+        self._needed = {
+            f"{stem}_{suffix}": declared[f"{stem}_{suffix}"] for stem in ("w13", "w2") for suffix in self._suffixes
+        }
+        self._staging = Staging(spec.name, self._needed, lambda tensors: deliver(self._weights(tensors)))
+
+    def preview(self) -> Weights:
+        return self._weights(self._needed)
+
+    def parameter(self, name: str) -> torch.Tensor:
+        return self._staging.stand_in(name) if name in self._needed else discarding(self._declared[name])
+
+    def finish(self) -> None:
+        name, mask = self._staging.unwritten() or ("", None)
+        assert mask is not None
+        stem, suffix = name.split("_", 1)
+        lacking = [index for index, expert in enumerate(mask) if expert.any()]
+        candidates = self._spec.projections[-1:] if stem == "w2" else self._spec.projections[:-1]
+        parts = {
+            projection: self._dialect.part(name, mask, projection, self._spec)[lacking[0]] for projection in candidates
+        }
+        projection, part = next((projection, part) for projection, part in parts.items() if part.any())
+        raise PluginError(
+            f"moe-plugin: the checkpoint {'lacks' if part.all() else 'holds only a part of'} the {projection} "
+            f"projection's {suffix} ({name}) for expert {self._spec.expert_ids[lacking[0]]} of {self._spec.name}"
+            f"{f', and for {len(lacking) - 1} more' if len(lacking) > 1 else ''}. "
+            "It is incomplete or does not match its config.json: download it again."
+        )
+
+    def _weights(self, tensors: Mapping[str, torch.Tensor]) -> Weights:
+        try:
+            return {projection: self._weight(tensors, projection) for projection in self._spec.projections}
+        except (ValueError, TypeError) as error:
+            raise PluginError(
+                f"moe-plugin: cannot use the {self._dialect.name} experts of {self._spec.name}: {error}"
+            ) from error
+
+    def _weight(self, tensors: Mapping[str, torch.Tensor], projection: str) -> Weight:
+        stem, (rows, columns) = "w2" if projection == "down" else "w13", self._spec.shape(projection)
+        parts = {
+            suffix: self._dialect.part(suffix, tensors[f"{stem}_{suffix}"], projection, self._spec)
+            for suffix in self._suffixes
+        }
+        weight = Weight(**self._dialect.read(parts, columns, self._spec), bias=parts.get("bias"))
+        if weight._shape[1:] != (rows, columns):
+            raise ValueError(
+                f"{projection} is {rows} x {columns} on this rank, which cuts its blocks; use another tensor parallel "
+                "size, or --enable-expert-parallel"
+            )
+        return weight

@@ -1,0 +1,35 @@
+"""An engine's MoE layer, described in terms that belong to no engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from moe_plugin.activation import ACTIVATIONS, Activation
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    name: str
+    width: int
+    intermediate: int  # this rank's share
+    expert_ids: tuple[int, ...]  # the model's id of each expert on this rank
+    total_experts: int
+    activation: Activation
+    has_bias: bool = False
+    interleaved: bool = False  # gate and up rows alternate
+    weight_on_input: bool = False
+    tp_rank: int = 0
+    tp_size: int = 1
+    fp8_block: tuple[int, int] | None = None  # the shapes cannot tell it when the last block is ragged
+    quantization: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's quantization_config
+
+    @property
+    def gated(self) -> bool:
+        return ACTIVATIONS[self.activation.name].gated
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return ("gate", "up", "down") if self.gated else ("up", "down")
+
+    def shape(self, projection: str) -> tuple[int, int]:
+        return (self.width, self.intermediate) if projection == "down" else (self.intermediate, self.width)

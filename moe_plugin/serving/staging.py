@@ -1,0 +1,73 @@
+"""Holds a layer's tensors from the arrival of the first until the last, and knows which are still missing."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+
+from moe_plugin.checks import FLOAT_DTYPES
+from moe_plugin.errors import PluginError
+from moe_plugin.serving.stand_in import StandIn
+
+Region = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of as_strided
+
+
+class Staging:
+    """`declared` holds contiguous meta tensors. `on_complete` gets the real ones, which are then dropped."""
+
+    def __init__(
+        self, layer: str, declared: Mapping[str, torch.Tensor], on_complete: Callable[[dict[str, torch.Tensor]], None]
+    ) -> None:
+        self._layer, self._declared, self._on_complete = layer, declared, on_complete
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._written: dict[str, set[Region]] = {name: set() for name in declared}
+        self._missing = {name: tensor.numel() for name, tensor in declared.items()}
+        self._complete = False
+
+    def stand_in(self, name: str) -> StandIn:
+        return StandIn(self._declared[name], functools.partial(self._write, name))
+
+    def unwritten(self) -> tuple[str, torch.Tensor] | None:
+        """The first incomplete tensor's name, and a mask of the elements that it lacks."""
+        for name, declared in self._declared.items():
+            if self._missing[name]:
+                mask = torch.ones(declared.shape, dtype=torch.bool, device="cpu")
+                for region in self._written[name]:
+                    mask.as_strided(*region).fill_(False)
+                return name, mask
+        return None
+
+    def _write(self, name: str, view: torch.Tensor, value: torch.Tensor) -> None:
+        if self._complete:
+            raise PluginError(
+                f"moe-plugin: {self._layer} got {name} again after it was packed. Weights cannot be reloaded: restart "
+                "the server, and check that the checkpoint's folder holds each tensor once."
+            )
+        if value.numel() != view.numel() or view.element_size() != self._declared[name].element_size():
+            raise PluginError(
+                f"moe-plugin: {self._layer} expected a piece of {name} of shape {list(view.shape)}, got "
+                f"{list(value.shape)}. The checkpoint does not match its config.json: download it again."
+            )
+        if name not in self._tensors:
+            self._tensors[name] = torch.empty(self._declared[name].shape, dtype=self._dtype(name, value), device="cpu")
+        tensor = self._tensors[name]
+        region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
+        (tensor if view.dtype == self._declared[name].dtype else tensor.view(view.dtype)).as_strided(*region).copy_(
+            value
+        )
+
+        if region not in self._written[name]:
+            self._written[name].add(region)
+            self._missing[name] -= view.numel()
+        if not any(self._missing.values()):
+            tensors, self._tensors, self._complete = self._tensors, {}, True
+            self._written.clear()
+            self._on_complete(tensors)
+
+    def _dtype(self, name: str, first: torch.Tensor) -> torch.dtype:
+        """Engines declare floats in the type that they compute in. The checkpoint's own loses nothing."""
+        declared = self._declared[name].dtype
+        if declared not in FLOAT_DTYPES or first.dtype not in FLOAT_DTYPES:
+            return declared
+        # There is no fp32 format, so such weights are rounded as the engine would round them.
+        return declared if first.dtype == torch.float32 and name.endswith("_weight") else first.dtype
