@@ -10,7 +10,6 @@ from typing import Literal
 
 import torch
 
-from moe_plugin.activation import Activation
 from moe_plugin.checks import listed
 from moe_plugin.cpu.selection import Recipe, first_sound_tier
 from moe_plugin.errors import PluginError
@@ -80,7 +79,7 @@ def _cache() -> Finding:
 def _tier() -> Finding:
     candidates = tuple(tiers.candidate_tiers())
     try:
-        tier = first_sound_tier(Recipe((usual_encoding(FORMATS["int4"]),) * 3, Activation("silu"), "fast"), candidates)
+        tier = first_sound_tier(Recipe((usual_encoding(FORMATS["int4"]),) * 3, "silu", "fast"), candidates)
     except PluginError as error:
         return Finding("tier", "no kernel is usable", "error", str(error))
     text = f"{tier.name}; its int4 kernel agrees with the reference"

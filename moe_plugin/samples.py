@@ -24,7 +24,9 @@ def random_weight(
     parts = {"data": format.sample((count, rows, format.row_bytes(columns)), generator).view(format.dtypes[0])}
     if encoding.block and encoding.scale_dtype:
         blocks = (-(-rows // encoding.block[0]), -(-columns // encoding.block[1]))
-        parts["scale"] = (0.5 + uniform(*blocks)).to(encoding.scale_dtype)
+        scale = 0.5 + 2 * uniform(*blocks)
+        is_exponent = encoding.scale_dtype == torch.uint8
+        parts["scale"] = (scale + 126 * is_exponent).to(encoding.scale_dtype)
         if encoding.has_zero_point:
             parts["zero_point"] = ((0.5 + uniform(*blocks)) * format.default_zero_point).to(torch.uint8)
     if encoding.has_bias:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from moe_plugin.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, listed, shape_error
-from moe_plugin.formats import FORMATS, Codec, Format
+from moe_plugin.formats import FORMATS, TILE_ROWS, Codec, Format
 
 PerExpert = torch.Tensor | Sequence[torch.Tensor]
 
@@ -26,6 +26,8 @@ class Encoding:
 
     @property
     def codec(self) -> Codec:
+        if self.format.tile_scale_codec and self.block and self.block[0] > 1:
+            return self.format.tile_scale_codec
         return (self.has_zero_point and self.format.zero_point_codec) or self.format.codec
 
 
@@ -138,8 +140,12 @@ class Weight:
         if scales.column_multiple is None:
             expected, valid = str(scales.default_block), (height, width) == scales.default_block
         elif scales.ragged:
-            expected = f"columns that are a multiple of {scales.column_multiple}, or all of them"
-            valid = width % scales.column_multiple == 0 or width >= columns
+            expected = (
+                f"1, all or a multiple of {TILE_ROWS} rows, by all or a multiple of {scales.column_multiple} columns"
+            )
+            valid = (height == 1 or height % TILE_ROWS == 0 or height >= rows) and (
+                width % scales.column_multiple == 0 or width >= columns
+            )
         else:
             expected = f"one row by a multiple of {scales.column_multiple} columns"
             valid = height == 1 and width % scales.column_multiple == 0

@@ -57,7 +57,7 @@ _NAMES = {
     "RoutedExperts": (
         _MOE,
         "_get_quant_method layer_name moe_config expert_map expert_map_manager "
-"apply_router_weight_on_input quant_method",
+        "apply_router_weight_on_input quant_method",
     ),
     "ExpertMapManager": (f"{_MOE}.expert_map_manager", "expert_map"),
     "FusedMoEMethodBase": (

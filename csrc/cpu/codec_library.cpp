@@ -8,6 +8,12 @@ using Codec = MOE_CODEC;
 using Kernel = Matmul<Codec>;
 using Steps = Kernel::Steps;
 
+template <class Any>
+constexpr float output_factor() {
+  if constexpr (requires { Any::kOutputFactor; }) return Any::kOutputFactor;
+  return 1;
+}
+
 void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* out) {
   const Layout shape = layout;  // a copy, which the stores below cannot alias
   const size_t block_bytes = Kernel::block_bytes(shape, shape.block_columns);
@@ -39,6 +45,7 @@ MOE_EXPORT const CodecKernels moe_kernels{
     .step_columns = Steps::kColumns,
     .encoded_step_bytes = sizeof(Steps::Input),
     .encoding_is_lossy = Steps::kLossy,
+    .output_factor = output_factor<Codec>(),
     .tile_bytes = Kernel::tile_bytes,
     .pack_tile = pack_tile,
     .encode = encode,

@@ -41,6 +41,7 @@ struct CodecKernels {
   int step_columns;
   int encoded_step_bytes;
   bool encoding_is_lossy;
+  float output_factor;  // what `multiply` leaves out
   size_t (*tile_bytes)(const Layout&);
   void (*pack_tile)(const Layout&, const Source&, int tile, uint8_t* out);
   // With `keep_remainder`, leaves in `values` what the encoding lost.

@@ -9,6 +9,7 @@
 //   scale(block, step, group)          and offset(...), if kCodes says so
 // A float codec decodes steps of kFloatStep columns:
 //   weight(block, step, column)
+// Either may have a kOutputFactor, which multiplies every weight.
 #pragma once
 
 #include "formats/layout.h"
@@ -46,6 +47,10 @@ struct Block {
   MOE_INLINE F32 bf16(int offset) const { return as_float(u16(offset) << 16); }
   MOE_INLINE F32 f32(int offset) const { return load<F32>(field(offset, 4)); }
 
+  // The codebook's values for four nibbles, each in a byte of its own, and an entry of its grid.
+  MOE_INLINE U32 look_up(U32 indices) const { return look_up_bytes(layout->codebook, indices); }
+  MOE_INLINE U32 grid(U32 index) const { return gather_words(layout->codebook + 16, index); }
+
   // The counterparts of BlockWriter::put_scale.
   MOE_INLINE F32 stored_scale() const {
     return layout->scale_type == Dtype::kBF16 ? bf16(0) : layout->scale_type == Dtype::kF16 ? f16(0) : f32(0);
@@ -69,6 +74,11 @@ MOE_INLINE void pack_nibbles(const SourceBlock& source, BlockWriter out, int off
   const uint8_t* data = source.data + source.first_column / 2;
   for (int byte = 0; byte < source.columns / 2; byte += 4)
     out.put(offset + byte, split_nibbles(load<uint32_t>(data + byte)));
+}
+
+// Raises each by 128.
+MOE_INLINE void pack_signed_bytes(const uint8_t* data, int count, BlockWriter out, int offset) {
+  for (int byte = 0; byte < count; byte += 4) out.put(offset + byte, load<uint32_t>(data + byte) ^ 0x80808080);
 }
 
 // The counterpart of pack_nibbles.

@@ -10,10 +10,7 @@ struct Int8 {
 
   static int block_bytes(int columns, Dtype scale_type) { return size_of(scale_type) + columns; }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
-    const int width = out.put_scale(source);
-    const uint8_t* data = source.data + source.first_column;
-    for (int byte = 0; byte < source.columns; byte += 4)
-      out.put(width + byte, load<uint32_t>(data + byte) ^ 0x80808080);
+    pack_signed_bytes(source.data + source.first_column, source.columns, out, out.put_scale(source));
   }
 
   static MOE_INLINE U32 codes(Block block, int step, int quad) {

@@ -49,8 +49,9 @@ MOE_INLINE void store(void* to, T value) {
 struct Layout {
   int32_t rows;
   int32_t columns;
-  int32_t block_columns;  // the last block of a row may have fewer
-  Dtype scale_type;       // for the formats whose scales keep the checkpoint's type
+  int32_t block_columns;    // the last block of a row may have fewer
+  Dtype scale_type;         // for the formats whose scales keep the checkpoint's type
+  const uint8_t* codebook;  // see moe_plugin/formats/codebooks.py
 };
 
 // One row of a block as the checkpoint stores it.

@@ -1,5 +1,6 @@
 """A layer packed into host memory."""
 
+import functools
 import weakref
 from ctypes import c_int64
 
@@ -7,6 +8,7 @@ import torch
 
 from moe_plugin.activation import ACTIVATIONS
 from moe_plugin.cpu import pool
+from moe_plugin.formats import Codec
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.machine.tiers import Tier
 from moe_plugin.native import abi, libraries
@@ -52,10 +54,13 @@ def _projection_spec(weight: Weight | None, tier: Tier) -> abi.ProjectionSpec:
     if weight is None:
         return abi.ProjectionSpec()
     encoding, (_, rows, columns) = weight._encoding, weight._shape
-    if encoding.block:
-        block_columns = encoding.block[1]
-    else:
-        block_columns = encoding.format.unit_columns if encoding.format.self_contained_blocks else columns
+    block_columns = encoding.format.packed_columns or (encoding.block[1] if encoding.block else columns)
     scale_type = abi.DTYPES.index(encoding.scale_dtype) if encoding.scale_dtype in abi.DTYPES else 0
     kernels = libraries.kernel_table(libraries.codec_library(tier, encoding.codec))
-    return abi.ProjectionSpec(kernels, abi.Layout(rows, columns, block_columns, scale_type), encoding.has_bias)
+    layout = abi.Layout(rows, columns, block_columns, scale_type, _codebook(encoding.codec))
+    return abi.ProjectionSpec(kernels, layout, encoding.has_bias)
+
+
+@functools.cache  # which also keeps it alive for the kernels
+def _codebook(codec: Codec) -> bytes | None:
+    return codec.codebook() if codec.codebook else None

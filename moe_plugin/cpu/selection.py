@@ -10,6 +10,7 @@ from moe_plugin import reference, samples
 from moe_plugin.activation import Activation
 from moe_plugin.cpu.layer import CpuLayer
 from moe_plugin.errors import BuildError, PluginError
+from moe_plugin.formats import TILE_ROWS
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.log import log
 from moe_plugin.machine.tiers import Tier, candidate_tiers
@@ -28,7 +29,7 @@ class Recipe:
     """All that decides which code a layer runs."""
 
     encodings: tuple[Encoding | None, ...]  # gate, up, down
-    activation: Activation
+    activation: str  # its parameters choose no code, and extreme ones would only magnify rounding errors
     precision: str
     weight_on_input: bool = False
 
@@ -39,7 +40,7 @@ class _PoisonedLayer(CpuLayer):
 
 def choose_tier(definition: LayerDefinition, precision: str, isa: str | None) -> Tier:
     encodings = tuple(_shrunk(weight._encoding) if weight else None for weight in definition.projections)
-    recipe = Recipe(encodings, definition.activation, precision, definition.weight_on_input)
+    recipe = Recipe(encodings, definition.activation.name, precision, definition.weight_on_input)
     return first_sound_tier(recipe, tuple(candidate_tiers(isa)))
 
 
@@ -65,13 +66,11 @@ class _WrongResultError(PluginError):
 
 def _shrunk(encoding: Encoding) -> Encoding:
     """Blocks that span whole rows become ones that suit the small layer of the check."""
-    if encoding.block is None:
+    if encoding.block is None or encoding.block == samples.usual_encoding(encoding.format).block:
         return encoding
-    rows, columns = (
-        size if _SIZE % size == 0 and size >= least else _SIZE
-        for size, least in zip(encoding.block, (1, 16), strict=True)
-    )
-    return dataclasses.replace(encoding, block=(rows, columns))
+    rows, columns = encoding.block
+    columns = columns if _SIZE % columns == 0 and columns >= 32 else _SIZE
+    return dataclasses.replace(encoding, block=(rows if rows == 1 else TILE_ROWS, columns))
 
 
 def _check(recipe: Recipe, tier: Tier) -> None:
@@ -83,7 +82,7 @@ def _check(recipe: Recipe, tier: Tier) -> None:
             for encoding in recipe.encodings
         )
         assert up and down
-        definition = LayerDefinition(gate, up, down, recipe.activation, recipe.weight_on_input)
+        definition = LayerDefinition(gate, up, down, Activation(recipe.activation), recipe.weight_on_input)
         ids = torch.tensor([*(e for e, count in enumerate(_ROUTE_COUNTS) for _ in range(count)), -1, experts]).view(
             -1, 2
         )

@@ -1,9 +1,10 @@
 """The table of formats."""
 
-from moe_plugin.formats.description import Codec, Format
-from moe_plugin.formats.floats import BF16, FP16
+from moe_plugin.formats.description import TILE_ROWS, Codec, Format
+from moe_plugin.formats.floats import FLOAT_FORMATS
+from moe_plugin.formats.gguf_types import GGUF_FORMATS
 from moe_plugin.formats.integers import INT4, INT8
 
-__all__ = ["FORMATS", "Codec", "Format"]
+__all__ = ["FORMATS", "TILE_ROWS", "Codec", "Format"]
 
-FORMATS = {format.name: format for format in (BF16, FP16, INT4, INT8)}
+FORMATS = {format.name: format for format in (*FLOAT_FORMATS, INT4, INT8, *GGUF_FORMATS)}

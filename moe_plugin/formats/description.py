@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
+TILE_ROWS = 16
+
 
 @dataclass(frozen=True)
 class Codec:
     header: str  # in csrc/formats
     struct: str
+    codebook: Callable[[], bytes] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,15 @@ class Format:
     decode: Callable[[torch.Tensor], torch.Tensor]  # rows of bytes to float64, before any scale and zero point
     sample: Callable[[tuple[int, ...], torch.Generator], torch.Tensor]  # random valid bytes of this shape
     scales: Scales | None = None
-    self_contained_blocks: bool = False  # each unit carries its own scales
+    packed_columns: int | None = None  # of the codec's block, where that is not the scale's block or the whole row
     multiplies_floats: bool = False  # its codec is a float codec, so `precision` makes no difference
     default_zero_point: int = 0
     zero_point_codec: Codec | None = None
+    tile_scale_codec: Codec | None = None  # for blocks of several rows
 
     @property
     def codecs(self) -> list[Codec]:
-        return [codec for codec in (self.codec, self.zero_point_codec) if codec]
+        return [codec for codec in (self.codec, self.zero_point_codec, self.tile_scale_codec) if codec]
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.unit_columns * self.unit_bytes

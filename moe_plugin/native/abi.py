@@ -12,7 +12,13 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64
 
 
 class Layout(Structure):
-    _fields_ = (("rows", c_int32), ("columns", c_int32), ("block_columns", c_int32), ("scale_type", c_int32))
+    _fields_ = (
+        ("rows", c_int32),
+        ("columns", c_int32),
+        ("block_columns", c_int32),
+        ("scale_type", c_int32),
+        ("codebook", c_char_p),
+    )
 
 
 class ProjectionSpec(Structure):

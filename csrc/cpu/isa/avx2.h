@@ -20,6 +20,13 @@ MOE_INLINE F32 load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>
 MOE_INLINE void store_f16(void* to, F32 value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 MOE_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
+MOE_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
+}
+MOE_INLINE U32 gather_words(const uint8_t* table, U32 indices) {
+  return (U32)_mm256_i32gather_epi32((const int*)table, (__m256i)indices, 4);
+}
+
 MOE_INLINE U16 multiply_pairs(U32 codes, U32 inputs) {
   return (U16)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }

@@ -36,6 +36,20 @@ MOE_INLINE void store_f16(void* to, F32 value) {
 
 MOE_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
+// Left out of line: where there is no byte shuffle, unrolled copies would be most of the code.
+__attribute__((noinline, pure)) inline U32 look_up_bytes(const uint8_t* table, U32 indices) {
+  U32 values{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int shift = 0; shift < 32; shift += 8) values[lane] |= uint32_t{table[indices[lane] >> shift & 15]} << shift;
+  }
+  return values;
+}
+
+MOE_INLINE U32 gather_words(const uint8_t* table, U32 indices) {
+  const auto word = [&](int lane) { return load<uint32_t>(table + 4 * indices[lane]); };
+  return U32{word(0), word(1), word(2), word(3)};
+}
+
 MOE_INLINE U16 multiply_pairs(U32 codes, U32 inputs) {
   const U16 even = (U16)((I16)((U16)inputs << 8) >> 8), odd = (U16)((I16)inputs >> 8);
   return ((U16)codes & 0xff) * even + ((U16)codes >> 8) * odd;

@@ -27,7 +27,7 @@ void Layer::pack(Pool& pool, int expert, Role role, const Source& source, const 
     projection.kernels->pack_tile(projection.layout, source, tile, tiles(expert, role, tile * kTileRows));
   });
   if (projection.has_bias) std::copy_n(bias_values, projection.layout.rows, bias(expert, role, 0));
-  multiplier(expert, role) = factor;
+  multiplier(expert, role) = factor * projection.kernels->output_factor;
 }
 
 }  // namespace moe

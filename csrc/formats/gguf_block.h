@@ -1,0 +1,45 @@
+// What the GGUF codecs share. A packed block is as large as the stored one, and mostly keeps its fields.
+#pragma once
+
+#include "formats/codec.h"
+
+namespace moe {
+
+// A run of bytes that is kept as fields of one type.
+template <class Type, int kRunBytes>
+struct Run {
+  using Field = Type;
+  static constexpr int kBytes = kRunBytes;
+};
+template <int kBytes>
+using U8s = Run<uint8_t, kBytes>;
+template <int kBytes>
+using U16s = Run<uint16_t, kBytes>;
+template <int kBytes>
+using U32s = Run<uint32_t, kBytes>;
+
+template <int kBytes>
+struct GgufBlock {
+  static int block_bytes(int, Dtype) { return kBytes; }
+  static MOE_INLINE const uint8_t* stored(const SourceBlock& source) { return source.data + source.index * kBytes; }
+};
+
+// A block whose bytes all stay at their offsets.
+template <class... Runs>
+struct UnchangedBlock : GgufBlock<(Runs::kBytes + ...)> {
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    const uint8_t* from = UnchangedBlock::stored(source);
+    int offset = 0;
+    ((out.copy<typename Runs::Field>(offset, from + offset, Runs::kBytes), offset += Runs::kBytes), ...);
+  }
+};
+
+// GGUF keeps columns 0-15 of a step in the low nibbles of 16 bytes, and 16-31 in the high ones.
+MOE_INLINE U32 nibble_planes(Block codes, int quad) { return nibbles(codes.u32(4 * (quad % 4)), quad / 4); }
+
+// `count` bits from bit `first` of every byte.
+MOE_INLINE U32 bits_of_bytes(U32 word, int first, int count) {
+  return word >> first & 0x01010101u * ((1 << count) - 1);
+}
+
+}  // namespace moe
