@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationError, field_validator
@@ -19,6 +20,9 @@ class Settings(BaseSettings):
         None, description="Where routed experts run. Without this flag the plugin changes nothing."
     )
     quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
+    gguf: Path | None = Field(
+        None, description="Take the experts from this GGUF file, or from the parts that it is one of."
+    )
     precision: Literal["fast", "precise"] = Field(
         "fast", description="Round the inputs of quantized experts to 8 bits (fast, the default) or about 15."
     )
@@ -33,6 +37,12 @@ class Settings(BaseSettings):
         if value in ("gpu", "hybrid"):
             raise ValueError("this release has no GPU back end; use cpu")
         return value
+
+    @field_validator("gguf")
+    @classmethod
+    def _holds_in_any_process(cls, value: Path | None) -> Path | None:
+        # Not resolved: in a model cache, only the links have the names that tell the parts apart.
+        return value and value.expanduser().absolute()
 
     @field_validator("isa")
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 from moe_plugin.errors import PluginError
 from moe_plugin.log import log
 from moe_plugin.machine.tiers import candidate_tiers
+from moe_plugin.serving.gguf_file import GgufFile
 from moe_plugin.settings import Settings
 from moe_plugin_vllm import seam
 
@@ -31,6 +32,8 @@ def _configure(arguments: seam.Arguments) -> None:
         raise PluginError(
             f"moe-plugin: --moe-placement cannot be combined with {', '.join(conflicts)}. Drop one of them."
         )
+    if settings.gguf:
+        GgufFile(settings.gguf)
     arguments.set_extra(CONFIG_KEY, settings.model_dump(mode="json"))
     if seam.engine_is_on_cpu():
         return

@@ -40,8 +40,8 @@ _CONFLICTS = {
 _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
-        "add_cli_args from_cli_args create_engine_config additional_config compilation_config numa_bind numa_bind_nodes "
-        f"numa_bind_cpus {' '.join(_CONFLICTS)}",
+        "add_cli_args from_cli_args create_engine_config additional_config compilation_config numa_bind "
+        f"numa_bind_nodes numa_bind_cpus {' '.join(_CONFLICTS)}",
     ),
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
     "WorkerBase": ("vllm.v1.worker.worker_base", "load_model vllm_config local_rank"),
@@ -249,16 +249,25 @@ def replacing_moe_methods(worker: Worker, takeover: Takeover, declared: Callable
             for module in ("auto_awq", "auto_gptq"):
                 stack.enter_context(patch.object(_vllm(module), "check_moe_marlin_supports_layer", return_value=True))
             stock = stock_method(layer, prefix, quant_config, moe)
-        spec = _describe(layer, stock, building[-1])
+        spec = _describe(layer, stock, building[-1], is_draft=len(building) > 2)
+        if type(stock).__name__ not in _CHECKPOINT_METHODS and (spec.is_draft or not takeover.settings.gguf):
+            raise PluginError(
+                f"moe-plugin: the format of {prefix}, which vLLM loads with {type(stock).__name__}, is not supported. "
+                "Drop any --quantization flag, or use --moe-gguf or a checkpoint in a format from docs/formats.md."
+            )
         # Loaders branch on the name of the method's class.
         return type(type(stock).__name__, (_method_class(),), {})(moe, stock, spec, takeover)
 
     def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         building.append(model_config)
         model = stock_create(self, vllm_config, model_config, prefix)
-        for layer in model.modules():
-            if isinstance(layer, routed_experts) and not isinstance(layer.quant_method, _method_class()):
-                raise PluginError(f"moe-plugin: {layer.layer_name} runs its experts its own way. Drop --moe-placement.")
+        for path, layer in model.named_modules():
+            if isinstance(layer, routed_experts):
+                if not isinstance(layer.quant_method, _method_class()):
+                    raise PluginError(
+                        f"moe-plugin: {layer.layer_name} runs its experts its own way. Drop --moe-placement."
+                    )
+                layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
         declared()
         return model
 
@@ -269,13 +278,8 @@ def replacing_moe_methods(worker: Worker, takeover: Takeover, declared: Callable
         yield
 
 
-def _describe(layer: Any, stock: Any, model_config: Any) -> LayerSpec:
+def _describe(layer: Any, stock: Any, model_config: Any, is_draft: bool) -> LayerSpec:
     moe, name = layer.moe_config, layer.layer_name
-    if type(stock).__name__ not in _CHECKPOINT_METHODS:
-        raise PluginError(
-            f"moe-plugin: the format of {name}, which vLLM loads with {type(stock).__name__}, is not supported. Drop any "
-            "--quantization flag, or use a 16-bit, fp8, MXFP4, NVFP4, AWQ, GPTQ or compressed-tensors checkpoint."
-        )
     if moe.moe_parallel_config.use_all2all_kernels:
         raise PluginError(
             f"moe-plugin: the all-to-all back end {moe.moe_parallel_config.all2all_backend} is not supported. "
@@ -300,6 +304,8 @@ def _describe(layer: Any, stock: Any, model_config: Any) -> LayerSpec:
         weight_on_input=layer.apply_router_weight_on_input,
         tp_rank=moe.tp_rank,
         tp_size=moe.tp_size,
+        model_layers=getattr(model_config.hf_text_config, "num_hidden_layers", None),
+        is_draft=is_draft,
         fp8_block=(block[0], block[1]) if block else None,
         quantization=next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), {}),
     )
@@ -361,15 +367,15 @@ def _method_class() -> type:
             declared = {
                 name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in stock.items()
             }
-            self._served, self._names = self._takeover.add(self._spec, declared), list(stock)
+            self.served, self._names = self._takeover.add(self._spec, declared), list(stock)
             for name, original in stock.items():
-                parameter = torch.nn.Parameter(self._served.source.parameter(name), requires_grad=False)
+                parameter = torch.nn.Parameter(self.served.parameters[name], requires_grad=False)
                 vars(parameter).update(vars(original), weight_loader=original.weight_loader)
                 layer.register_parameter(name, parameter)
 
         def process_weights_after_loading(self, layer: Any) -> None:
-            self._takeover.complete(self._served)
-            self._experts = self._served.experts
+            self._takeover.complete()
+            self._experts = self.served.experts
             while self._names:
                 delattr(layer, self._names.pop())
 

@@ -31,4 +31,4 @@ def _taking_over(worker: seam.Worker) -> Iterator[None]:
     with seam.replacing_moe_methods(worker, takeover, before_reading_checkpoint):
         yield
     require_layers()  # again, for loaders that build the model their own way
-    takeover.finish()
+    takeover.report()

@@ -22,7 +22,7 @@ class Source(Protocol):
     def parameter(self, name: str) -> torch.Tensor:
         """What the engine's loader is to write this declared tensor to."""
 
-    def finish(self) -> None:
+    def finish(self, router: torch.Tensor | None) -> None:
         """Called when the engine has read its checkpoint, if the weights have not been delivered by then."""
 
 
@@ -52,7 +52,7 @@ class CheckpointSource:
     def parameter(self, name: str) -> torch.Tensor:
         return self._staging.stand_in(name) if name in self._needed else discarding(self._declared[name])
 
-    def finish(self) -> None:
+    def finish(self, router: torch.Tensor | None) -> None:
         name, mask = self._staging.unwritten() or ("", None)
         assert mask is not None
         stem, suffix = name.split("_", 1)

@@ -20,6 +20,8 @@ class LayerSpec:
     weight_on_input: bool = False
     tp_rank: int = 0
     tp_size: int = 1
+    model_layers: int | None = None  # dense ones included
+    is_draft: bool = False  # of a model for speculative decoding
     fp8_block: tuple[int, int] | None = None  # the shapes cannot tell it when the last block is ragged
     quantization: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's quantization_config
 
@@ -33,3 +35,8 @@ class LayerSpec:
 
     def shape(self, projection: str) -> tuple[int, int]:
         return (self.width, self.intermediate) if projection == "down" else (self.intermediate, self.width)
+
+    def whole_shape(self, projection: str) -> tuple[int, int]:
+        """Before tensor parallelism divides it."""
+        whole = self.intermediate * self.tp_size
+        return (self.width, whole) if projection == "down" else (whole, self.width)

@@ -1,0 +1,99 @@
+"""One layer of a served model, from its declaration to its packed experts."""
+
+from collections.abc import Mapping
+
+import torch
+
+from moe_plugin.cpu import quantize
+from moe_plugin.cpu.selection import choose_tier
+from moe_plugin.errors import PluginError
+from moe_plugin.experts import Experts
+from moe_plugin.layer_definition import LayerDefinition
+from moe_plugin.machine.cores import default_threads
+from moe_plugin.serving.gguf_file import GgufFile
+from moe_plugin.serving.gguf_source import GgufSource
+from moe_plugin.serving.sources import CheckpointSource, Source, Weights
+from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.settings import Settings
+
+
+class ServedLayer:
+    """It is packed the moment that its source delivers, and the source is then let go."""
+
+    experts: Experts
+
+    def __init__(
+        self, spec: LayerSpec, declared: Mapping[str, torch.Tensor], settings: Settings, gguf: GgufFile | None
+    ) -> None:
+        self.spec, self._settings = spec, settings
+        self.threads = settings.threads or default_threads()
+        self._router: torch.Tensor | None = None
+        source: Source = (
+            GgufSource(spec, declared, self._pack, gguf) if gguf else CheckpointSource(spec, declared, self._pack)
+        )
+        self.parameters = {name: source.parameter(name) for name in declared}
+        self._source: Source | None = source
+
+        preview = source.preview()
+        planned = self._definition(self._plan_quantizing(preview))
+        self.is_quantizable = _are_16_bit(preview)
+        self.source_bytes, self.planned_bytes = self._definition(preview).stored_bytes, planned.stored_bytes
+        # Compiles and checks the kernels, before any weight is read.
+        self._tier = choose_tier(planned, settings.precision, settings.isa)
+
+    @property
+    def is_packed(self) -> bool:
+        return self._source is None
+
+    def find_router(self, block: torch.nn.Module) -> None:
+        """Remembers the router of the engine's MoE block, which a GGUF file's can be compared with once it is loaded."""
+        for name, parameter in block.named_parameters():
+            if name.endswith(("gate.weight", "router.weight")) and parameter.shape == (
+                self.spec.total_experts,
+                self.spec.width,
+            ):
+                self._router = parameter.detach()
+
+    def finish(self) -> None:
+        """Raises unless every tensor was loaded."""
+        if self._source:
+            self._source.finish(self._router)
+
+    def _definition(self, weights: Weights) -> LayerDefinition:
+        return LayerDefinition(
+            weights.get("gate"), weights["up"], weights["down"], self.spec.activation, self.spec.weight_on_input
+        )
+
+    def _plan_quantizing(self, weights: Weights) -> Weights:
+        if not (self._settings.quantize and _are_16_bit(weights)):
+            return weights
+        _, intermediate, width = weights["up"]._shape
+        if width % quantize.GROUP or intermediate % quantize.GROUP:
+            raise PluginError(
+                f"moe-plugin: --moe-quantize needs sizes that are multiples of {quantize.GROUP}, but {self.spec.name} "
+                f"is {width} x {intermediate} on this rank. Drop the flag, or change the tensor parallel size."
+            )
+        return {name: quantize.preview(weight, self._settings.quantize) for name, weight in weights.items()}
+
+    def _pack(self, weights: Weights) -> None:
+        settings = self._settings
+        if settings.quantize and self.is_quantizable:
+            weights = {
+                name: quantize.quantize(weight, settings.quantize, self._tier, self.threads)
+                for name, weight in weights.items()
+            }
+        self.experts = Experts(
+            gate=weights.get("gate"),
+            up=weights["up"],
+            down=weights["down"],
+            activation=self.spec.activation,
+            weight_on_input=self.spec.weight_on_input,
+            precision=settings.precision,
+            threads=self.threads,
+            isa=settings.isa,
+        )
+        self._source = None
+
+
+def _are_16_bit(weights: Weights) -> bool:
+    return all(weight._format.name in quantize.SOURCE_FORMATS for weight in weights.values())
