@@ -47,7 +47,7 @@ class Matmul {
  private:
   using Unpacked = typename Steps::Unpacked;
   static constexpr int kPanelStepBytes = kTileRows * Unpacked::kRowBytes;
-  static constexpr int kPrefetchLead = 4096;  // bytes, over all streams
+  static constexpr int kPrefetchLead = 8192;  // bytes, over all streams
 
   // Walks along a tile, step by step.
   struct Cursor {

@@ -65,10 +65,7 @@ class Pass {
     if (spec_.poison) std::memset(batch_.out, 0xff, output_bytes());
     const int encode_tasks = ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask);
     pool.run(spec_.threads, encode_tasks, [&](int task, int thread) { encode_tokens(task, thread); });
-    const int strips = ceil_div(layer_.intermediate(), kStrip);
-    pool.run(spec_.threads, groups * strips, [&](int task, int thread) {
-      compute_hidden(routing_.groups[task / strips], task % strips * kStrip, thread);
-    });
+    pool.run(spec_.threads, groups * hidden_strips(), [&](int task, int thread) { compute_hidden(task, thread); });
     pool.run(spec_.threads, ceil_div(layer_.width(), output_strip_),
              [&](int task, int thread) { compute_output(task * output_strip_, thread); });
   }
@@ -152,15 +149,23 @@ class Pass {
             layer_.bias(expert, role, first_row)};
   }
 
-  void compute_hidden(const Routing::Group& group, int first_row, int thread) const {
+  int hidden_strips() const { return ceil_div(layer_.intermediate(), kStrip); }
+
+  // One strip of the activations of one group.
+  void compute_hidden(int task, int thread) const {
+    const auto& groups = routing_.groups;
+    const Routing::Group& group = groups[task / hidden_strips()];
+    const int first_row = task % hidden_strips() * kStrip;
     const int rows = std::min(kStrip, layer_.intermediate() - first_row);
     const Role first_role = layer_.gated() ? kGate : kUp;
     float* up_sums = floats(thread);
     float* gate_sums = layer_.gated() ? up_sums + Routing::kMaxGroup * kMaxTerms * kStrip : up_sums;
-    // Which task this thread gets next is not known, so the last prefetches go to what it has just read.
+    const int next_task = (task + 1) % (groups.size() * hidden_strips());
     const uint8_t* up_tiles = layer_.tiles(group.expert, kUp, first_row);
+    const uint8_t* next_tiles =
+        layer_.tiles(groups[next_task / hidden_strips()].expert, first_role, next_task % hidden_strips() * kStrip);
     if (layer_.gated()) multiply(kGate, group, first_row, rows, up_tiles, gate_sums, kStrip, thread);
-    multiply(kUp, group, first_row, rows, up_tiles, up_sums, kStrip, thread);
+    multiply(kUp, group, first_row, rows, next_tiles, up_sums, kStrip, thread);
     for (int index = 0; index < group.count; ++index) {
       const int place = group.first + index;
       const float weight = spec_.weight_on_input ? weights_[routing_.sorted[place]] : 1;
@@ -178,7 +183,9 @@ class Pass {
     float* sums = floats(thread);
     const auto& groups = routing_.groups;
     for (size_t index = 0; index < groups.size(); ++index) {
-      const uint8_t* next = layer_.tiles(groups[std::min(index + 1, groups.size() - 1)].expert, kDown, first_row);
+      const uint8_t* next = index + 1 < groups.size()
+                                ? layer_.tiles(groups[index + 1].expert, kDown, first_row)
+                                : layer_.tiles(groups[0].expert, kDown, (first_row + rows) % layer_.width());
       float* out = sums + size_t(groups[index].first) * terms * output_strip_;
       multiply(kDown, groups[index], first_row, rows, next, out, output_strip_, thread);
     }

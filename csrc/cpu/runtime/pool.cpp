@@ -128,8 +128,12 @@ void Pool::run_erased(int threads, int tasks, const void* function, Call call) {
 
   function_ = function;
   call_ = call;
-  tasks_ = tasks;
-  next_task_.store(0, std::memory_order_relaxed);
+  threads_ = helpers + 1;
+  if (int(ranges_.size()) < threads_) ranges_ = std::vector<Range>(threads_);
+  for (int thread = 0; thread < threads_; ++thread) {
+    ranges_[thread].next.store(int64_t{tasks} * thread / threads_, std::memory_order_relaxed);
+    ranges_[thread].end = int64_t{tasks} * (thread + 1) / threads_;
+  }
   for (int helper = 0; helper < helpers; ++helper) {
     workers_[index_of(helper)]->place(pinned ? index_of(helper) : Worker::kAnyCore, core_of_cpu_);
   }
@@ -165,11 +169,16 @@ void Pool::serve(Worker& worker) {
 void Pool::take_tasks(int thread) noexcept {
   const DefaultFloatMode mode;
   try {
-    for (int task; (task = next_task_.fetch_add(1, std::memory_order_relaxed)) < tasks_;)
-      call_(function_, task, thread);
+    for (int offset = 0; offset < threads_; ++offset) {
+      Range& range = ranges_[(thread + offset) % threads_];
+      // Looking first leaves the line of a finished range shared among all who pass by.
+      while (range.next.load(std::memory_order_relaxed) < range.end && !failed_.load(std::memory_order_relaxed)) {
+        const int task = range.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < range.end) call_(function_, task, thread);
+      }
+    }
   } catch (...) {
     if (!failed_.exchange(true)) error_ = std::current_exception();
-    next_task_.store(tasks_, std::memory_order_relaxed);
   }
 }
 

@@ -10,8 +10,9 @@ namespace moe {
 
 // The threads that share a job with the thread that calls. One job runs at a time.
 //
-// Tasks come from a counter, and the caller takes back its offer from any worker that has not started by the time
-// they run out. So a worker that the system does not schedule slows a job down but never holds it up.
+// Each thread starts on a range of consecutive tasks, so it can prefetch for the next one and shares no counter, and
+// then helps with the others' ranges. The caller takes back its offer from any worker that has not started by the time
+// the tasks run out. So a worker that the system does not schedule slows a job down but never holds it up.
 class Pool {
  public:
   Pool();
@@ -31,6 +32,10 @@ class Pool {
 
  private:
   struct Worker;
+  struct alignas(64) Range {
+    std::atomic<int> next;
+    int end;
+  };
   using Call = void (*)(const void*, int task, int thread);
 
   void run_erased(int threads, int tasks, const void* function, Call call);
@@ -46,9 +51,9 @@ class Pool {
 
   alignas(64) const void* function_ = nullptr;
   Call call_ = nullptr;
-  int tasks_ = 0;
+  std::vector<Range> ranges_;  // by thread
+  int threads_ = 0;
   std::atomic<bool> failed_{false};
-  alignas(64) std::atomic<int> next_task_{0};
 };
 
 }  // namespace moe
