@@ -20,7 +20,7 @@ struct IntegerSteps {
 
   struct Input {
     int8_t values[kColumns];
-    float scale;
+    float scales[kGroups];
     uint32_t seeds[kGroups];
     float sums[kCodes.offset ? kGroups : 0];  // what multiplies the offsets
   };
@@ -52,36 +52,39 @@ struct IntegerSteps {
   // NaN is the largest, so that it reaches the output.
   static MOE_INLINE float choose_scale(const float* values) {
     int32_t single = 0, pair = 0;
-    for (int i = 0; i < kColumns; ++i) single = std::max(single, std::bit_cast<int32_t>(values[i]) & 0x7fffffff);
+    for (int i = 0; i < kCodes.group; ++i) single = std::max(single, std::bit_cast<int32_t>(values[i]) & 0x7fffffff);
     const float scale = std::bit_cast<float>(single) * (1.0f / 127);
     if constexpr (GroupDot::kPairLimit >= 254) return scale;
-    for (int i = 0; i < kColumns; i += 2) {
+    for (int i = 0; i < kCodes.group; i += 2) {
       pair = std::max(pair, std::bit_cast<int32_t>(0.5f * std::fabs(values[i]) + 0.5f * std::fabs(values[i + 1])));
     }
     // Rounding adds at most one to a pair.
     return std::max(scale, std::bit_cast<float>(pair) * (2 / (GroupDot::kPairLimit - 0.25f)));
   }
 
-  static MOE_INLINE void encode(float* __restrict values, Input& __restrict out, bool keep_remainder) {
+  static MOE_INLINE void encode(float* values, Input& out, bool keep_remainder) {
+    for (int group = 0; group < kGroups; ++group)
+      encode_group(values + group * kCodes.group, out, group, keep_remainder);
+  }
+
+  static MOE_INLINE void encode_group(float* __restrict values, Input& __restrict out, int group, bool keep_remainder) {
     float scale = choose_scale(values);
     if (scale < 0x1p-120f) scale = 0;
     const float inverse = scale == 0 ? 0 : 1 / scale;
-    out.scale = scale;
-    int32_t rounded[kColumns];
-    for (int i = 0; i < kColumns; ++i) {
+    out.scales[group] = scale;
+    int32_t rounded[kCodes.group];
+    for (int i = 0; i < kCodes.group; ++i) {
       rounded[i] = std::bit_cast<uint32_t>(values[i] * inverse + kRounder) - std::bit_cast<uint32_t>(kRounder);
     }
-    for (int i = 0; i < kColumns; ++i) out.values[i] = int8_t(rounded[i]);
-    for (int group = 0; group < kGroups; ++group) {
-      using Quad = uint32_t __attribute__((vector_size(16)));
-      Quad sum{};
-      for (int quad = 0; quad < kGroupQuads; ++quad) sum += load<Quad>(rounded + 4 * (group * kGroupQuads + quad));
-      const int first = int16_t(sum[0] + sum[1]), second = int16_t(sum[2] + sum[3]);
-      out.seeds[group] = GroupDot::seed(first, second);
-      if constexpr (kCodes.offset) out.sums[group] = scale * float(first + second);
-    }
+    for (int i = 0; i < kCodes.group; ++i) out.values[group * kCodes.group + i] = int8_t(rounded[i]);
+    using Quad = uint32_t __attribute__((vector_size(16)));
+    Quad sum{};
+    for (int quad = 0; quad < kGroupQuads; ++quad) sum += load<Quad>(rounded + 4 * quad);
+    const int first = int16_t(sum[0] + sum[1]), second = int16_t(sum[2] + sum[3]);
+    out.seeds[group] = GroupDot::seed(first, second);
+    if constexpr (kCodes.offset) out.sums[group] = scale * float(first + second);
     if (keep_remainder) {
-      for (int i = 0; i < kColumns; ++i) values[i] -= scale * float(rounded[i]);
+      for (int i = 0; i < kCodes.group; ++i) values[i] -= scale * float(rounded[i]);
     }
   }
 
@@ -115,7 +118,8 @@ struct IntegerSteps {
         const F32 scale = Codec::scale(rows(v), step, group);
         MOE_UNROLL
         for (int i = 0; i < kCount; ++i) {
-          totals[v][i] = multiply_add(to_float(GroupDot::finish(sums[v][i])), scale * inputs[i]->scale, totals[v][i]);
+          totals[v][i] =
+              multiply_add(to_float(GroupDot::finish(sums[v][i])), scale * inputs[i]->scales[group], totals[v][i]);
         }
         if constexpr (kCodes.offset) {
           const F32 offset = Codec::offset(rows(v), step, group);
