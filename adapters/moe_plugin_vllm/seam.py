@@ -4,6 +4,7 @@ vLLM's model code is imported only once the plugin has been asked for.
 """
 
 import contextlib
+import dis
 import functools
 import importlib
 import inspect
@@ -113,12 +114,11 @@ def _vllm(name: str) -> Any:
 
 
 def _has(owner: Any, member: str) -> bool:
-    initializer = getattr(inspect.unwrap(owner.__init__), "__code__", None)
-    return (
-        hasattr(owner, member)
-        or member in getattr(owner, "__annotations__", ())
-        or member in getattr(initializer, "co_names", ())
-    )
+    if hasattr(owner, member) or member in getattr(owner, "__annotations__", ()):
+        return True
+    initializer = inspect.unwrap(owner.__init__)
+    steps = dis.get_instructions(initializer) if inspect.isfunction(initializer) else ()
+    return any(step.opname == "STORE_ATTR" and step.argval == member for step in steps)
 
 
 def check(*names: str) -> None:

@@ -1,0 +1,77 @@
+"""Runs an engine's OpenAI-compatible server on loopback for as long as a `with` block lasts."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Enough for a few short requests, on a machine of any size.
+SMALL = ("--max-model-len", "1024", "--max-num-seqs", "4", "--kv-cache-memory-bytes", str(2**28))
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class DidNotStartError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+
+    def open(self, path: str, **body: Any) -> Any:
+        data = json.dumps(body).encode() if body else None
+        return _direct.open(
+            urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}), timeout=600
+        )
+
+    def post(self, path: str, **body: Any) -> Any:
+        with self.open(path, **body) as response:
+            return json.load(response)
+
+    def prompt_logprobs(self, tokens: Sequence[int]) -> list[float]:
+        """Of each token after the first."""
+        choice = self.post("/v1/completions", prompt=tokens, max_tokens=1, prompt_logprobs=0)["choices"][0]
+        return [
+            entry[str(token)]["logprob"] for token, entry in zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
+        ]
+
+
+@contextlib.contextmanager
+def vllm_server(
+    model: object, *flags: object, log: IO[Any] | None = None, environment: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = ["vllm", "serve", *map(str, (model, "--host", "127.0.0.1", "--port", port, *SMALL, *flags))]
+    variables = {**os.environ, "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", **(environment or {})}
+    process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, start_new_session=True)
+    try:
+        server = Server(f"http://127.0.0.1:{port}", process)
+        _wait_until_healthy(server)
+        yield server
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(60)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _wait_until_healthy(server: Server) -> None:
+    while server.process.poll() is None:
+        with contextlib.suppress(OSError), server.open("/health"):
+            return
+        time.sleep(0.5)
+    raise DidNotStartError(f"the server ended with status {server.process.returncode} before it was ready; see its log")

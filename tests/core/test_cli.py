@@ -1,0 +1,72 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from moe_plugin import bench
+from moe_plugin.cli import app
+from moe_plugin.formats import FORMATS
+from moe_plugin.machine.tiers import candidate_tiers
+from support.tools import ROOT, python
+
+
+def invoke(command):
+    return CliRunner().invoke(app, command.split())
+
+
+def findings(result):
+    return {finding["subject"]: finding for finding in json.loads(result.stdout)["findings"]}
+
+
+def test_doctor():
+    result = invoke("doctor --json")
+    assert result.exit_code == 0
+    assert {"cpu", "tier", "threads", "compiler", "vllm", "gpu"} <= findings(result).keys()
+    assert findings(result)["tier"]["found"].startswith(candidate_tiers()[0].name)
+    assert all(finding["remedy"] for finding in findings(result).values() if finding["status"] != "ok")
+    assert "compiler" in invoke("doctor").stdout
+
+
+def test_doctor_on_a_broken_machine():
+    broken = {"CXX": "/no/such/compiler", "MOE_PLUGIN_CACHE_DIR": "/etc/passwd/cache", "MOE_PLUGIN_THREADS": "many"}
+    result = python("-m", "moe_plugin", "doctor", "--json", check=False, **broken)
+    assert result.returncode == 1
+    remedies = {subject: finding["remedy"] for subject, finding in findings(result).items()}
+    assert "g++" in remedies["compiler"] and "g++" in remedies["tier"]
+    assert "MOE_PLUGIN_CACHE_DIR" in remedies["cache"] and "MOE_PLUGIN_THREADS" in remedies["environment"]
+
+
+def test_build_makes_only_what_was_asked_for():
+    paths = json.loads(invoke("build --format int8 --isa portable --json").stdout)["libraries"]
+    assert [path.split("/")[-2].split("-")[0] for path in paths] == ["runtime", "portable", "portable_Int8"]
+
+
+def test_bench_covers_every_format(monkeypatch):
+    monkeypatch.setitem(bench.SHAPES, "granite-1b", bench.Shape(4, 2, 256, 256))
+    monkeypatch.setattr(bench, "_SECONDS_PER_ROUND", 0.001)
+    command = "bench --shape granite-1b --tokens 1 --tokens 9 --rounds 1"
+    results = json.loads(invoke(f"{command} --format all --json").stdout)["results"]
+    assert [result["kernel"].split("/")[0] for result in results] == list(FORMATS)
+    for result in results:
+        assert result["error"] < 2e-2 and result["read_gb_per_s"] > 0
+        for timing in result["timings"]:
+            assert timing["gop_per_s"] * timing["ms"] * 1e6 == pytest.approx(timing["tokens"] * 2 * 6 * 256 * 256)
+    assert "GB/s" in invoke(command).stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("build --format int3", "--format: expected bf16, "),
+        ("build --isa sse", "--isa: expected "),
+        ("bench --shape llama", "--shape: expected qwen3"),
+        ("bench --shape granite-1b --precision best --json", "precision: expected fast or precise"),
+    ],
+)
+def test_bad_options(command, message):
+    result = invoke(command)
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def test_the_example_runs():
+    assert "int4/" in python(ROOT / "examples/one_layer.py").stdout

@@ -1,0 +1,124 @@
+"""Every format, precision and tier against float64."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moe_plugin.formats import FORMATS
+from support import formats
+from support.oracle import TOLERANCE, random_layer, same_bits
+
+cached_layer = functools.lru_cache(maxsize=1)(random_layer)
+
+
+@pytest.fixture(scope="module", params=formats.TABLE)
+def case(request):
+    return request.param
+
+
+def test_the_table_covers_every_format_and_codec():
+    weights = [formats.sample(case, (1, 32, 256)).weight() for case in formats.TABLE]
+    assert {weight._format.name for weight in weights} == set(FORMATS)
+    assert {weight._encoding.codec for weight in weights} == {
+        codec for format in FORMATS.values() for codec in format.codecs
+    }
+
+
+def test_decode_and_prefill_agree_with_float64(case, isa, precision):
+    layer = cached_layer(case, 4, 768, 256)
+    experts = layer.experts(isa=isa, precision=precision)
+    assert experts.kernel == f"{layer.samples['up'].format}/{isa}/{precision}"
+    x, ids, weights = layer.batch(40)
+    assert layer.error(experts, x, ids, weights) <= TOLERANCE[precision]
+    # One to seven routes to an expert cross every threshold between paths.
+    ids[:] = ids[0].clone()
+    together = experts(x, ids, weights)
+    for tokens in range(1, 8):
+        assert same_bits(experts(x[:tokens], ids[:tokens], weights[:tokens]), together[:tokens])
+    assert layer.error(experts, x[:1], ids[:1], weights[:1]) <= TOLERANCE[precision]
+
+
+def test_outlier_channels(case, isa):
+    layer = cached_layer(case, 4, 768, 256)
+    x, ids, weights = layer.batch(32)
+    x[:, 5::97] *= 20
+    assert layer.error(layer.experts(isa=isa), x / 2, ids, weights) <= 2.5e-2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64])
+def test_input_types(dtype, id_dtype, isa, precision):
+    layer = cached_layer("int4")
+    x, ids, weights = layer.batch(9, dtype=dtype)
+    experts, batch = layer.experts(isa=isa, precision=precision), (x, ids.to(id_dtype), weights.to(dtype))
+    assert layer.error(experts, *batch) <= TOLERANCE[precision]
+    assert same_bits(experts(*batch), experts(x.float(), ids, weights.to(dtype).double()).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("cases", "width", "intermediate"),
+    [
+        ("mxfp4", 2880, 352),
+        ("nvfp4", 336, 1856),
+        ("int4", 352, 1856),
+        ("fp8", 2880, 352),
+        ("fp8", 203, 77),
+        ("bf16", 203, 77),
+        (("q4_k", "q4_k", "q5_0"), 512, 1408),
+        (("q6_k", "iq2_xxs", "iq4_nl"), 256, 96),
+        (("bf16", "int8", "fp8"), 96, 41),
+        (("int4", "fp16", "q3_k"), 160, 256),
+    ],
+)
+def test_ragged_sizes_and_mixed_formats(cases, width, intermediate, isa, precision):
+    layer = cached_layer(cases, 2, width, intermediate, bias=True)
+    experts = layer.experts(isa=isa, precision=precision)
+    for tokens in (1, 11):
+        assert layer.error(experts, *layer.batch(tokens)) <= TOLERANCE[precision]
+
+
+@given(case=st.sampled_from(sorted(formats.TABLE)), data=st.data())
+def test_any_whole_number_of_blocks(case, data):
+    unit = formats.unit(case)
+    sizes = st.integers(-(-8 // unit), max(3, 150 // unit)).map(lambda blocks: blocks * unit)
+    layer = random_layer(case, 3, data.draw(sizes), data.draw(sizes), bias=data.draw(st.booleans()))
+    experts = layer.experts(precision="precise", threads=data.draw(st.integers(1, 5)))
+    assert layer.error(experts, *layer.batch(data.draw(st.integers(1, 20)))) <= TOLERANCE["precise"]
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(3, 32), (95, 1), (96, 40), (97, 40), (409, 40), (410, 40), (900, 40)])
+def test_large_groups_and_batches_of_several_passes(tokens, top_k, precision):
+    layer = cached_layer("int4", 40, 64, 32)
+    assert layer.error(layer.experts(precision=precision), *layer.batch(tokens, top_k)) <= TOLERANCE[precision]
+
+
+def test_a_token_may_use_one_expert_twice():
+    layer = cached_layer("int4")
+    x, ids, weights = layer.batch(5, top_k=3)
+    ids[:, 2] = ids[:, 0]
+    assert layer.error(layer.experts(), x, ids, weights) <= TOLERANCE["fast"]
+
+
+@pytest.mark.parametrize("case", ["int8", "q8_0", "iq4_nl", "q5_0", "q6_k", "int4"])
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_integer_sums_cannot_overflow(case, byte, isa, precision):
+    """The largest codes against the largest inputs, all of one sign."""
+    layer = random_layer(case, 1, activation="relu2")
+    up = layer.samples["up"]
+    data = up.arguments["data"].view(torch.uint8)
+    if "scale" in up.arguments:
+        data[:] = byte
+        codes = torch.tensor([byte & 15, byte >> 4]) - 8 if case == "int4" else data.view(torch.int8)[0, 0, :2]
+        up.values = (up.arguments["scale"].double().repeat_interleave(32, 2) * codes.repeat(128)).numpy()
+    else:
+        kind = formats.gguf.GGMLQuantizationType[case.upper()]
+        blocks = data.view(-1, formats.gguf.GGML_QUANT_SIZES[kind][1])
+        (blocks[:, :192] if case == "q6_k" else blocks[:, 2:]).fill_(byte)
+        up.values = formats.gguf.quants.dequantize(data.numpy(), kind).astype(float)
+    up.extras["bias"] = torch.ones(1, 256)
+    _, ids, weights = layer.batch(6, top_k=1)
+    x = torch.ones(6, 256) * torch.tensor([[1], [-1]]).repeat(3, 1)
+    assert layer.error(layer.experts(isa=isa, precision=precision), x, ids, weights) <= TOLERANCE[precision]

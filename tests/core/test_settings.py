@@ -1,0 +1,62 @@
+import argparse
+from pathlib import Path
+
+import pytest
+
+from moe_plugin.settings import Settings
+
+
+def resolve(*flags):
+    parser = argparse.ArgumentParser()
+    Settings.add_flags(parser)
+    return Settings.resolve(Settings.given_flags(parser.parse_args(flags)))
+
+
+def test_without_a_placement_the_plugin_stays_out_whatever_the_environment_holds(monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_THREADS", "many")
+    monkeypatch.setenv("MOE_PLUGIN_PLACEMENT", "")
+    assert resolve() is None
+
+
+def test_flags_win_over_variables(monkeypatch):
+    for name, value in {"PLACEMENT": "cpu", "THREADS": "3", "QUANTIZE": "int8", "GGUF": "m.gguf"}.items():
+        monkeypatch.setenv(f"MOE_PLUGIN_{name}", value)
+    settings = resolve("--moe-quantize", "int4")
+    assert (settings.placement, settings.threads, settings.quantize, settings.precision) == ("cpu", 3, "int4", "fast")
+    assert settings.gguf == Path.cwd() / "m.gguf"
+
+
+def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monkeypatch):
+    settings = resolve("--moe-placement", "cpu", "--moe-gguf", "~/m.gguf")
+    monkeypatch.setenv("MOE_PLUGIN_QUANTIZE", "int4")
+    assert Settings.parse(settings.model_dump(mode="json")) == settings
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--moe-placement disk", "--moe-placement 'disk': expected 'cpu'"),
+        ("--moe-placement hybrid", "--moe-placement 'hybrid': this release has no GPU back end; use cpu"),
+        ("--moe-placement cpu --moe-quantize int3", "--moe-quantize 'int3': expected 'int8' or 'int4'"),
+        ("--moe-placement cpu --moe-threads 0", "--moe-threads '0': expected greater than or equal to 1"),
+        ("--moe-placement cpu --moe-isa sse", "--moe-isa 'sse': expected one of .*portable"),
+        ("--moe-quantize int4", "--moe-quantize does nothing without --moe-placement"),
+    ],
+)
+def test_a_bad_flag_is_named(flags, message):
+    with pytest.raises(ValueError, match=f"^moe-plugin: {message}"):
+        resolve(*flags.split())
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_PRECISION", "best")
+    with pytest.raises(ValueError, match="MOE_PLUGIN_PRECISION 'best': expected 'fast' or 'precise'"):
+        resolve("--moe-placement", "cpu")
+
+
+def test_every_setting_is_in_the_help_and_the_docs():
+    parser = argparse.ArgumentParser()
+    Settings.add_flags(parser)
+    docs = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    for field in Settings.model_fields:
+        assert Settings.variable(field) in parser.format_help() and f"`{Settings.flag(field)}`" in docs

@@ -1,0 +1,103 @@
+"""The C++ on its own: built for aarch64 and run under qemu, and built with sanitizers."""
+
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from moe_plugin.cpu.layer import _projection_spec
+from moe_plugin.machine.tiers import TIERS, candidate_tiers
+from moe_plugin.native import cache, libraries
+from support import formats
+from support.oracle import TOLERANCE, random_layer, relative_error
+from support.tools import ROOT, require, run
+
+BEST = candidate_tiers()[0]
+# The compiler with its flags, the tier, what to run the program with, and the cases.
+TARGETS = {
+    "aarch64": (
+        ["aarch64-linux-gnu-g++", "-O2", "-static"],
+        TIERS["portable"],
+        ["qemu-aarch64"],
+        ["bf16", "fp16", "fp8", "int4", "int8", "nvfp4", "q4_k", "iq2_xxs"],
+    ),
+    "address": (
+        ["g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+        BEST,
+        [],
+        ["fp8", "nvfp4"],
+    ),
+    # Older runtimes of the thread sanitizer cannot cope with the kernel's address randomization.
+    "thread": (["g++", "-O1", "-fsanitize=thread"], BEST, ["setarch", "-R"], ["int4"]),
+}
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request, tmp_path_factory):
+    (program, *flags), tier, launcher, cases = TARGETS[request.param]
+    compiler = [
+        require(program),
+        *libraries.COMMON_FLAGS,
+        *flags,
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-I{cache.SOURCE_ROOT}",
+    ]
+    folder, launcher = tmp_path_factory.mktemp(request.param), [*map(require, launcher[:1]), *launcher[1:]]
+
+    def compile_one(name, source, *own_flags):
+        run(*compiler, *own_flags, "-c", cache.SOURCE_ROOT / source, "-o", folder / f"{name}.o")
+        return folder / f"{name}.o"
+
+    def kernels(name, library, table):
+        return (name, *library.sources, *library.flags[len(libraries.COMMON_FLAGS) :], f"-Dmoe_kernels={table}")
+
+    codecs = {case: formats.sample(case, (1, 32, 256)).weight()._encoding.codec for case in cases}
+    units = [kernels(case, libraries.codec_library(tier, codec), "codec_kernels") for case, codec in codecs.items()]
+    units += [
+        kernels("tier", libraries.tier_library(tier), "tier_kernels"),
+        ("driver", ROOT / "tests/native/driver.cpp"),
+    ]
+    units += [(f"runtime{index}", source) for index, source in enumerate(libraries.RUNTIME_SOURCES)]
+    with ThreadPoolExecutor(4) as executor:
+        objects = list(executor.map(lambda unit: compile_one(*unit), units))
+    for case, own in zip(cases, objects, strict=False):
+        run(*compiler, own, *objects[len(cases) :], "-o", folder / case)
+    return {case: [*launcher, folder / case] for case in cases}
+
+
+def records(layer, batch, precision):
+    weights = [sample.weight() for sample in layer.samples.values()]
+    codebook = weights[0]._encoding.codec.codebook
+    yield codebook() if codebook else None
+    yield from (weights[0]._shape[0], *batch[1].shape, precision == "precise")
+    for layout in (_projection_spec(weight, BEST).layout for weight in weights):
+        yield from (layout.rows, layout.columns, layout.block_columns, layout.scale_type)
+    for matrix in (weight._expert(expert) for expert in range(weights[0]._shape[0]) for weight in weights):
+        yield from (matrix.data, matrix.scale, matrix.zero_point, matrix.global_scale)
+    yield from batch
+
+
+def encode(value):
+    if isinstance(value, torch.Tensor):
+        value = value.contiguous().view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, int | float):
+        value = struct.pack("f" if isinstance(value, float) else "i", value)
+    return struct.pack("q", len(value or b"")) + (value or b"")
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_the_driver_agrees_with_float64(target, tokens, precision):
+    for case, command in target.items():
+        unit = formats.unit(case)
+        layer = random_layer(case, 3, -(-203 // unit) * unit, -(-77 // unit) * unit)
+        x, ids, weights = layer.batch(tokens)
+        ids[1::4] = -1
+        message = b"".join(map(encode, records(layer, (x, ids, weights), precision)))
+        result = subprocess.run(command, input=message, capture_output=True)
+        assert (result.returncode, result.stderr.decode()) == (0, ""), case
+        out = torch.frombuffer(bytearray(result.stdout), dtype=torch.float32).view(x.shape)
+        assert relative_error(out, layer.expected(x, ids, weights)) <= TOLERANCE[precision], case

@@ -1,0 +1,74 @@
+// Runs one layer without torch or Python, so that it can run under an emulator or a sanitizer.
+// Reads length-prefixed records from standard input, in the order below, and writes the fp32 output.
+#include <cstdio>
+#include <cstdlib>
+#include <stdexcept>
+#include <vector>
+
+#include "cpu/runtime/forward.h"
+
+using namespace moe;
+
+extern "C" const TierKernels tier_kernels;
+extern "C" const CodecKernels codec_kernels;
+
+// Each record has an allocation of exactly its size, so that a sanitizer sees any read beyond it.
+std::vector<uint8_t> record() {
+  int64_t size;
+  if (std::fread(&size, sizeof size, 1, stdin) != 1) std::exit(2);
+  std::vector<uint8_t> bytes(size);
+  if (size && std::fread(bytes.data(), size, 1, stdin) != 1) std::exit(2);
+  return bytes;
+}
+
+int number() { return load<int32_t>(record().data()); }
+
+void check_that_a_workers_error_reaches_the_caller(Pool& pool) {
+  std::atomic<bool> thrown{false};
+  try {
+    pool.run(2, 2, [&](int, int thread) {
+      if (thread == 0) return thrown.wait(false);  // leaves the other task to the worker
+      thrown = true;
+      thrown.notify_all();
+      throw std::range_error("from a worker");
+    });
+  } catch (const std::range_error&) {
+    return;
+  }
+  std::exit(3);
+}
+
+int main() {
+  Pool pool;
+  check_that_a_workers_error_reaches_the_caller(pool);
+
+  const std::vector<uint8_t> codebook = record();
+  const int experts = number(), tokens = number(), top_k = number(), precise = number();
+  LayerSpec spec{&tier_kernels, {}, {ActivationKind::kSilu, {1e30f, 0}}, experts, 3, precise != 0, false, true};
+  for (ProjectionSpec& projection : spec.projections) {
+    projection = {&codec_kernels, {number(), number(), number(), Dtype(number()), codebook.data()}, false};
+  }
+  Layer layer(spec);
+  for (int expert = 0; expert < experts; ++expert) {
+    for (const Role role : {kGate, kUp, kDown}) {
+      const std::vector<uint8_t> data = record(), scales = record(), zero_points = record();
+      const auto plane = [&](const std::vector<uint8_t>& bytes) {
+        return Plane{bytes.data(), int64_t(bytes.size()) / spec.projections[role].layout.rows};
+      };
+      layer.pack(pool, expert, role, {plane(data), plane(scales), plane(zero_points)}, nullptr,
+                 load<float>(record().data()));
+    }
+  }
+
+  const std::vector<uint8_t> x = record(), ids = record(), weights = record();
+  std::vector<uint8_t> out(x.size());
+  const Batch batch{{x.data(), Dtype::kF32, layer.width(), 1},
+                    {ids.data(), Dtype::kI64, top_k, 1},
+                    {weights.data(), Dtype::kF32, top_k, 1},
+                    out.data(),
+                    tokens,
+                    top_k};
+  Workspace workspace;
+  for (int call = 0; call < 3; ++call) forward(layer, batch, pool, workspace);
+  std::fwrite(out.data(), out.size(), 1, stdout);
+}

@@ -1,0 +1,160 @@
+"""Quantizes one matrix as each kind of checkpoint would.
+
+A writer takes float `[N, K]`, and returns the tensors by suffix and the values that they stand for.
+"""
+
+import functools
+
+import torch
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def unpack_nibbles(data):
+    return torch.stack([data % 16, data // 16], dim=-1).flatten(-2).long()
+
+
+def pack(codes, bits=4, dtype=torch.int32, order=None):
+    """Along the last dimension, from the lowest bits up. `order` lists which code goes in each place."""
+    places = codes.long().unflatten(-1, (-1, 8 * dtype.itemsize // bits))
+    places = places[..., order] if order else places
+    return (places * 2 ** (bits * torch.arange(places.shape[-1]))).sum(-1).to(dtype)
+
+
+def plain(matrix, dtype=torch.bfloat16):
+    return {"weight": matrix.to(dtype)}, matrix.to(dtype).float()
+
+
+def _integers(matrix, bits, group, symmetric, dtype):
+    groups, top = matrix.unflatten(1, (-1, group or matrix.shape[1])), 2**bits - 1
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    scale = ((2 * torch.maximum(-low, high) if symmetric else high - low) / top).to(dtype)
+    zero = torch.full_like(low, (top + 1) // 2) if symmetric else (-low / scale).round().clamp(0, top)
+    codes = ((groups / scale).round() + zero).clamp(0, top)
+    return codes.flatten(1), scale[..., 0], zero[..., 0], ((codes - zero) * scale).flatten(1)
+
+
+def pack_quantized(matrix, bits=4, group=32, symmetric=True):
+    codes, scale, zero, values = _integers(matrix, bits, group, symmetric, torch.bfloat16)
+    tensors = {"weight_packed": pack(codes, bits), "weight_scale": scale, "weight_shape": torch.tensor(matrix.shape)}
+    return tensors | ({} if symmetric else {"weight_zero_point": pack(zero.T, bits).T}), values
+
+
+def channel_int8(matrix):
+    codes, scale, _, values = _integers(matrix, 8, None, True, torch.bfloat16)
+    return {"weight": (codes - 128).to(torch.int8), "weight_scale": scale}, values
+
+
+def gptq(matrix, bits=4, group=128, symmetric=True, version=1):
+    codes, scale, zero, values = _integers(matrix, bits, group, symmetric, torch.float16)
+    stored_zero = (zero - int(version == 1)) % 2**bits
+    order = torch.arange(matrix.shape[1], dtype=torch.int32) // (group or matrix.shape[1])
+    return {
+        "qweight": pack(codes, bits).T,
+        "scales": scale.T,
+        "qzeros": pack(stored_zero.T, bits),
+        "g_idx": order,
+    }, values
+
+
+def awq(matrix, group=128):
+    codes, scale, zero, values = _integers(matrix, 4, group, False, torch.float16)
+    return {
+        "qweight": pack(codes.T, order=AWQ_ORDER),
+        "scales": scale.T,
+        "qzeros": pack(zero.T, order=AWQ_ORDER),
+    }, values
+
+
+def fp8(matrix, block=(128, 128), scale_name="weight_scale_inv"):
+    rows, columns = (size or whole for size, whole in zip(block, matrix.shape, strict=True))
+    scale = torch.nn.functional.max_pool2d(matrix.abs()[None], (rows, columns), ceil_mode=True)[0] / 448
+    spread = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: matrix.shape[0], : matrix.shape[1]]
+    codes = (matrix / spread).to(torch.float8_e4m3fn)
+    return {"weight": codes, scale_name: scale.squeeze() if block == (None, None) else scale}, codes.float() * spread
+
+
+def _fp4(groups, scale):
+    codes = ((groups / scale)[..., None] - E2M1).abs().argmin(-1)
+    return pack(codes.flatten(1), dtype=torch.uint8), (E2M1[codes] * scale).flatten(1)
+
+
+def mxfp4(matrix, data_name="weight"):
+    groups = matrix.unflatten(1, (-1, 32))
+    exponent = (groups.abs().amax(2, keepdim=True) / 6).log2().ceil()
+    data, values = _fp4(groups, 2**exponent)
+    return {data_name: data, "weight_scale": (exponent[..., 0] + 127).to(torch.uint8)}, values
+
+
+def nvfp4(matrix, modelopt=True):
+    """Every matrix gets a global scale of its own, so gate and up differ. It is a power of two, exact both ways."""
+    groups = matrix.unflatten(1, (-1, 16))
+    multiplier = 2 ** ((matrix.abs().max() / 6 / 448).log2().ceil() + int(matrix[0, 0].abs() * 1e4) % 3)
+    scale = (groups.abs().amax(2, keepdim=True) / 6 / multiplier).to(torch.float8_e4m3fn)
+    data, values = _fp4(groups, scale.float() * multiplier)
+    if modelopt:
+        own = {"weight": data, "weight_scale_2": multiplier, "input_scale": torch.tensor(1.0)}
+    else:
+        own = {"weight_packed": data, "weight_global_scale": 1 / multiplier[None], "input_global_scale": torch.ones(1)}
+    return {"weight_scale": scale[..., 0], **own}, values
+
+
+def _compressed(format, inputs=None, **weights):
+    group = {"targets": [r"re:.*\.experts\..*"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}, "ignore": []}
+
+
+def _pack_quantized(bits, group, symmetric=True):
+    strategy = {"strategy": "group", "group_size": group} if group else {"strategy": "channel"}
+    config = _compressed("pack-quantized", num_bits=bits, type="int", symmetric=symmetric, **strategy)
+    return functools.partial(pack_quantized, bits=bits, group=group, symmetric=symmetric), config
+
+
+def _eight_bits(format, type):
+    inputs = {"num_bits": 8, "type": type, "strategy": "token", "dynamic": True, "symmetric": True}
+    return _compressed(format, inputs, num_bits=8, type=type, strategy="channel", symmetric=True)
+
+
+def _gptq(bits=4, group=128, symmetric=True, version=1):
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group or -1, "sym": symmetric, "desc_act": False}
+    config["checkpoint_format"] = "gptq" if version == 1 else "gptq_v2"
+    return functools.partial(gptq, bits=bits, group=group, symmetric=symmetric, version=version), config
+
+
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
+_MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
+
+# Each dialect: the format that it should end up in, its writer and its quantization_config.
+DIALECTS = {
+    "bf16": ("bf16", plain, {}),
+    "fp16": ("fp16", functools.partial(plain, dtype=torch.float16), {}),
+    "ct-int4": ("int4", *_pack_quantized(4, 32)),
+    "ct-int4-zero": ("int4", *_pack_quantized(4, 64, symmetric=False)),
+    "ct-int4-channel": ("int4", *_pack_quantized(4, None)),
+    "ct-int8": ("int8", *_pack_quantized(8, 128)),
+    "ct-w8a8": ("int8", channel_int8, _eight_bits("int-quantized", "int")),
+    "gptq": ("int4", *_gptq()),
+    "gptq-g256": ("int4", *_gptq(group=256)),
+    "gptq-channel": ("int4", *_gptq(group=None)),
+    "gptq-zero": ("int4", *_gptq(symmetric=False)),
+    "gptq-v2-zero": ("int4", *_gptq(symmetric=False, version=2)),
+    "gptq-int8": ("int8", *_gptq(bits=8)),
+    "awq": ("int4", awq, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}),
+    "fp8": ("fp8", fp8, _FP8 | {"weight_block_size": [128, 128]}),
+    "fp8-tensor": ("fp8", functools.partial(fp8, block=(None, None), scale_name="weight_scale"), _FP8),
+    "ct-fp8-channel": (
+        "fp8",
+        functools.partial(fp8, block=(1, None), scale_name="weight_scale"),
+        _eight_bits("float-quantized", "float"),
+    ),
+    "mxfp4": ("mxfp4", mxfp4, {"quant_method": "mxfp4"}),
+    "ct-mxfp4": (
+        "mxfp4",
+        functools.partial(mxfp4, data_name="weight_packed"),
+        _compressed("mxfp4-pack-quantized", **_MXFP4),
+    ),
+    "nvfp4": ("nvfp4", nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}),
+    "ct-nvfp4": ("nvfp4", functools.partial(nvfp4, modelopt=False), _compressed("nvfp4-pack-quantized", **_NVFP4)),
+}

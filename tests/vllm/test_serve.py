@@ -1,0 +1,115 @@
+"""The real `vllm serve`, over HTTP."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import transformers
+from huggingface_hub import snapshot_download
+
+from local_server import GRANITE, DidNotStartError, vllm_server
+from support import tiny_models
+from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.tools import ROOT, python
+
+TEXT = (
+    "A lighthouse keeper on a northern island kept a notebook of the ships that passed. In winter there were few, and "
+    "she filled the pages with the weather instead: the direction of the wind, the height of the waves, and the hour at "
+    "which the fog came in. Forty years later a historian found the notebooks and used them to study the climate."
+)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    path = tmp_path / "server.log"
+    with path.open("w") as log:
+
+        def start(model, *flags, **environment):
+            return vllm_server(model, *flags, log=log, environment=environment)
+
+        start.log = path.read_text
+        yield start
+    print(path.read_text()[-20000:])
+
+
+@pytest.fixture(scope="module")
+def granite():
+    folder = snapshot_download(GRANITE)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
+    return folder, tokens, tiny_models.prompt_logprobs(folder, tokens)
+
+
+def assert_granite_agrees(logprobs, expected):
+    assert disagreement(logprobs, expected) <= 0.05
+    assert abs(np.mean(logprobs) - expected.mean()) <= 0.03
+
+
+def test_granite_with_bf16_experts(serve, granite):
+    _, tokens, expected = granite
+    with serve(GRANITE, "--moe-placement", "cpu", "--enforce-eager") as server:
+        assert_granite_agrees(server.prompt_logprobs(tokens), expected)
+
+        def complete(country):
+            with server.open(
+                "/v1/completions", prompt=f"The capital of {country} is", max_tokens=3, temperature=0, stream=True
+            ) as events:
+                return "".join(
+                    json.loads(line[6:])["choices"][0]["text"] for line in events if line.startswith(b"data: {")
+                )
+
+        capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo"}
+        with ThreadPoolExecutor(3) as executor:
+            assert all(
+                city in text for city, text in zip(capitals.values(), executor.map(complete, capitals), strict=True)
+            )
+    (line,) = re.findall("moe-plugin: took over .*", serve.log())
+    assert re.search(r"24 MoE layers of 32 experts: format bf16, kernel bf16/\w+/fast, \d+ threads, 2.25 GiB", line)
+
+
+def test_granite_with_zeroed_experts_fails_the_same_check(serve, granite, tmp_path):
+    folder, tokens, expected = granite
+    zeroed = tiny_models.rewritten(folder, tmp_path / "zeroed", tiny_models.zero_experts)
+    try:
+        with serve(zeroed, "--moe-placement", "cpu", "--enforce-eager") as server:
+            logprobs = server.prompt_logprobs(tokens)
+    finally:
+        (zeroed / "model.safetensors").unlink()
+    with pytest.raises(AssertionError):
+        assert_granite_agrees(logprobs, expected)
+
+
+def test_the_demo_answers_with_int4_experts():
+    result = python(ROOT / "examples/ask_granite.py", "What is the capital of France?")
+    assert "Paris" in result.stdout and "format int4, kernel int4/" in result.stderr
+
+
+def test_deepseek_with_int4_experts_under_torch_compile(serve, tiny):
+    model = tiny("deepseek", "ct-int4")
+    with serve(model.folder, "--moe-placement", "cpu", "--skip-tokenizer-init") as server:
+        assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) <= AGREEMENT
+    assert "format int4" in serve.log() and re.search("DYNAMO_TRACE_ONCE|VLLM_COMPILE", serve.log())
+
+
+def test_deepseek_with_zeroed_experts_fails_the_same_check(serve, tiny, tmp_path):
+    model = tiny("deepseek", "ct-int4")
+    zeroed = tiny_models.rewritten(model.folder, tmp_path / "zeroed", tiny_models.zero_experts)
+    with serve(zeroed, "--skip-tokenizer-init", "--enforce-eager", MOE_PLUGIN_PLACEMENT="cpu") as server:
+        assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) > 5 * AGREEMENT
+    assert "format int4" in serve.log()
+
+
+def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):
+    model = tiny("qwen3")
+    with serve(model.folder, "--skip-tokenizer-init", "--enforce-eager", MOE_PLUGIN_THREADS="many") as server:
+        assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) <= AGREEMENT
+    assert "moe-plugin:" not in serve.log() and "moe_plugin" not in serve.log()
+
+
+def test_with_no_compiler_the_server_does_not_start(serve, tiny, tmp_path):
+    broken = {"CXX": "/no/such/compiler", "MOE_PLUGIN_CACHE_DIR": str(tmp_path / "empty")}
+    flags = ("--moe-placement", "cpu", "--skip-tokenizer-init", "--enforce-eager")
+    with pytest.raises(DidNotStartError), serve(tiny("qwen3").folder, *flags, **broken):
+        pass
+    assert re.search("no C[+][+] compiler.*apt-get install g[+][+]", serve.log())
