@@ -15,6 +15,8 @@ from typing import IO, Any
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Enough for a few short requests, on a machine of any size.
 SMALL = ("--max-model-len", "1024", "--max-num-seqs", "4", "--kv-cache-memory-bytes", str(2**28))
+# On a CPU, vLLM otherwise runs attention and dense layers on one thread.
+ALL_CORES = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))}
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -33,6 +34,9 @@ class Finding:
 
 def examine() -> Iterator[Finding]:
     yield Finding("moe-plugin", f"{_version('moe-plugin')}, torch {torch.__version__}")
+    if sys.platform != "linux":
+        yield Finding("system", sys.platform, "error", "Use Linux. On Windows, WSL provides it.")
+        return
     yield Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.candidate_tiers())}")
     for check in (_threads, _memory, _compiler, _cache, _tier, _settings, _vllm, _gpu):
         yield check()

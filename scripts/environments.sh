@@ -93,7 +93,7 @@ use_vllm() {
   local shim=$root/scripts/vllm_without_gpu
   once vllm-kernels "$vllm_version $(checksum "$shim/build_kernels.py")" build_vllm_kernels
   enter vllm test -e "$shim"
-  export VLLM_WITHOUT_GPU_KERNELS=$cache/vllm-kernels.so
+  export NO_GPU_VLLM_KERNELS=$cache/vllm-kernels.so
   # vLLM's own binding would leave one core of a small machine unused.
   export VLLM_CPU_OMP_THREADS_BIND=${VLLM_CPU_OMP_THREADS_BIND:-nobind}
 }

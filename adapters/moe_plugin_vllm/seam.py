@@ -76,6 +76,11 @@ _NAMES = {
     "skip_checkpoint_backend_selection": (f"{_QUANTIZATION}.online.requantization", ""),
     "auto_awq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
     "auto_gptq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
+    "compressed_tensors_moe_wna16": (
+        f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe",
+        "check_moe_marlin_supports_config select_wna16_moe_backend WNA16MoEBackend",
+    ),
+    "Fp8MoEMethod": (f"{_QUANTIZATION}.fp8", "moe_block_shape weight_block_size weight_scale_refine"),
 }
 
 # The methods that declare tensors just as the checkpoint stores them. Others reorder or requantize while loading.
@@ -244,10 +249,7 @@ def replacing_moe_methods(worker: Worker, takeover: Takeover, declared: Callable
     building = [worker._config.model_config]
 
     def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
-        with _vllm("skip_checkpoint_backend_selection")(), contextlib.ExitStack() as stack:
-            # For shapes that Marlin cannot run, these would choose a method that rearranges the checkpoint.
-            for module in ("auto_awq", "auto_gptq"):
-                stack.enter_context(patch.object(_vllm(module), "check_moe_marlin_supports_layer", return_value=True))
+        with _vllm("skip_checkpoint_backend_selection")(), _as_if_marlin_ran_everything():
             stock = stock_method(layer, prefix, quant_config, moe)
         spec = _describe(layer, stock, building[-1], is_draft=len(building) > 2)
         if type(stock).__name__ not in _CHECKPOINT_METHODS and (spec.is_draft or not takeover.settings.gguf):
@@ -274,6 +276,19 @@ def replacing_moe_methods(worker: Worker, takeover: Takeover, declared: Callable
     with (
         patch.object(routed_experts, "_get_quant_method", get_quant_method),
         patch.object(loader, "create_model", create_model),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _as_if_marlin_ran_everything() -> Iterator[None]:
+    """With any other back end, the integer methods refuse some checkpoints or rearrange them while loading."""
+    compressed = _vllm("compressed_tensors_moe_wna16")
+    with (
+        patch.object(_vllm("auto_awq"), "check_moe_marlin_supports_layer", return_value=True),
+        patch.object(_vllm("auto_gptq"), "check_moe_marlin_supports_layer", return_value=True),
+        patch.object(compressed, "check_moe_marlin_supports_config", return_value=True),
+        patch.object(compressed, "select_wna16_moe_backend", return_value=(compressed.WNA16MoEBackend.MARLIN, None)),
     ):
         yield
 
@@ -338,7 +353,7 @@ def _activation(layer_name: str, moe: Any) -> Activation:
 
 
 @functools.cache
-def _method_class() -> type:
+def _method_class() -> Any:
     padding_mask = _vllm("get_moe_padding_mask")
 
     class PluginMethod(_vllm("FusedMoEMethodBase")):  # type: ignore[misc]
@@ -350,7 +365,9 @@ def _method_class() -> type:
         def __init__(self, moe: Any, stock: Any, spec: LayerSpec, takeover: Takeover) -> None:
             super().__init__(moe)
             self._stock, self._spec, self._takeover = stock, spec, takeover
-            vars(self).update({name: getattr(stock, name) for name in _READ_BY_LOADERS if hasattr(stock, name)})
+            for name in _READ_BY_LOADERS:
+                if hasattr(stock, name):
+                    setattr(self, name, getattr(stock, name))
 
         def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *_: Any) -> tuple[int, int]:
             return hidden_size, intermediate_size

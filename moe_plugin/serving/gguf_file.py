@@ -96,7 +96,8 @@ class GgufFile:
             if not supported:
                 raise GgufError(
                     self.path,
-                    f"holds {name} as {tensor.type_name}, which is an unsupported type. Choose another quantization, such as Q4_K.",
+                    f"holds {name} as {tensor.type_name}, which is an unsupported type. "
+                    "Choose another quantization, such as Q4_K.",
                 )
 
 

@@ -78,8 +78,9 @@ class GgufSource:
         if blocks < spec.tp_size:
             raise GgufError(
                 self._file.path,
-                f"has rows of {blocks} {down.type_name} blocks in {self._block}'s down projection, too few for {spec.tp_size} "
-                f"ranks. Use a tensor parallel size of at most {blocks}, or expert parallelism.",
+                f"has rows of {blocks} {down.type_name} blocks in {self._block}'s down projection, "
+                f"too few for {spec.tp_size} ranks. "
+                f"Use a tensor parallel size of at most {blocks}, or expert parallelism.",
             )
         return slice(*(blocks * rank // spec.tp_size * unit for rank in (spec.tp_rank, spec.tp_rank + 1)))
 

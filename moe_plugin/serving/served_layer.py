@@ -46,7 +46,7 @@ class ServedLayer:
         return self._source is None
 
     def find_router(self, block: torch.nn.Module) -> None:
-        """Remembers the router of the engine's MoE block, which a GGUF file's can be compared with once it is loaded."""
+        """Remembers the router of the engine's MoE block, to compare with a GGUF file's once it is loaded."""
         for name, parameter in block.named_parameters():
             if name.endswith(("gate.weight", "router.weight")) and parameter.shape == (
                 self.spec.total_experts,

@@ -73,9 +73,10 @@ class CheckpointSource:
         try:
             return {projection: self._weight(tensors, projection) for projection in self._spec.projections}
         except (ValueError, TypeError) as error:
-            raise PluginError(
-                f"moe-plugin: cannot use the {self._dialect.name} experts of {self._spec.name}: {error}"
-            ) from error
+            problem = f"moe-plugin: cannot use the {self._dialect.name} experts of {self._spec.name}: {error}."
+            if self._spec.tp_size > 1:
+                problem += " If this rank's share cuts a block, use another tensor parallel size or expert parallelism."
+            raise PluginError(problem) from error
 
     def _weight(self, tensors: Mapping[str, torch.Tensor], projection: str) -> Weight:
         stem, (rows, columns) = "w2" if projection == "down" else "w13", self._spec.shape(projection)
@@ -85,8 +86,5 @@ class CheckpointSource:
         }
         weight = Weight(**self._dialect.read(parts, columns, self._spec), bias=parts.get("bias"))
         if weight._shape[1:] != (rows, columns):
-            raise ValueError(
-                f"{projection} is {rows} x {columns} on this rank, which cuts its blocks; use another tensor parallel "
-                "size, or --enable-expert-parallel"
-            )
+            raise ValueError(f"{projection} should be {rows} x {columns}, but is stored as {list(weight._shape[1:])}")
         return weight

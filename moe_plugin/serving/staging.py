@@ -51,6 +51,11 @@ class Staging:
         if name not in self._tensors:
             self._tensors[name] = torch.empty(self._declared[name].shape, dtype=self._dtype(name, value), device="cpu")
         tensor = self._tensors[name]
+        if tensor.dtype != self._dtype(name, value):
+            raise PluginError(
+                f"moe-plugin: {self._layer} has {name} both as {tensor.dtype} and as {value.dtype}. "
+                "Save the checkpoint again, with one type for all experts of a layer."
+            )
         region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
         (tensor if view.dtype == self._declared[name].dtype else tensor.view(view.dtype)).as_strided(*region).copy_(
             value

@@ -15,7 +15,7 @@ from moe_plugin.errors import PluginError
 Writer = Callable[[torch.Tensor, torch.Tensor], None]
 
 _aten = torch.ops.aten
-_WRITES = (_aten.copy_.default, _aten.fill_.Tensor, _aten.fill_.Scalar)
+_WRITES = (_aten.copy_.default, _aten.fill_.Tensor)
 
 
 class StandIn(torch.Tensor):
@@ -30,16 +30,16 @@ class StandIn(torch.Tensor):
         self._region, self._writer = region, writer
         return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"StandIn({list(self.shape)}, {self.dtype})"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         target = args[0]
         if isinstance(target, StandIn) and operation in _WRITES:
-            target._writer(target._region, torch.as_tensor(args[1]))
+            target._writer(target._region, args[1])
             return target
         if isinstance(target, StandIn) and operation.is_view:
             views = operation(target._region, *args[1:], **(kwargs or {}))

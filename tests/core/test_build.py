@@ -26,7 +26,8 @@ USE = """
 import torch
 from moe_plugin import Experts, Weight
 weight = Weight("bf16", torch.eye(8, dtype=torch.bfloat16)[None])
-print(Experts(up=weight, down=weight, activation="relu2")(torch.full((1, 8), 3.0), torch.tensor([[0]]), torch.ones(1, 1)).sum())
+experts = Experts(up=weight, down=weight, activation="relu2")
+print(experts(torch.full((1, 8), 3.0), torch.tensor([[0]]), torch.ones(1, 1)).sum())
 """
 
 

@@ -132,6 +132,13 @@ def test_a_tensor_that_is_too_small_is_named():
         checkpoint.serve(declared)
 
 
+def test_scales_of_two_types_in_one_layer_are_not_rounded_to_one():
+    checkpoint = Checkpoint("ct-int4")
+    checkpoint.tensors["down", 1, "weight_scale"] = checkpoint.tensors["down", 1, "weight_scale"].float()
+    with pytest.raises(PluginError, match=r"w2_weight_scale both as torch.bfloat16 and as torch.float32"):
+        checkpoint.serve()
+
+
 def test_a_tensor_given_twice_does_not_make_up_for_a_missing_one():
     checkpoint = Checkpoint("bf16")
     takeover = Takeover(Settings(placement="cpu"))

@@ -81,7 +81,7 @@ class Layer:
 
 
 def random_layer(case, experts=4, width=256, intermediate=256, *, bias=False, seed=0, **options):
-    """`case` is a row of the table of formats, or one for each of gate, up and down. Projections keep sizes near one."""
+    """`case` is a row of the table of formats, or one for each of gate, up and down. Values stay near one."""
     cases = dict(zip(("gate", "up", "down"), [case] * 3 if isinstance(case, str) else case, strict=True))
     if options.get("activation") == "relu2":
         del cases["gate"]

@@ -50,6 +50,10 @@ ARCHITECTURES = {
         },
     ),
     "gpt-oss": ("GptOssConfig", {**_GQA, "num_local_experts": 8, "max_position_embeddings": 131072}),
+    "llama4": (
+        "Llama4TextConfig",
+        {**_GQA, "num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size_mlp": 256},
+    ),
     "nemotron": (
         "NemotronHConfig",
         {
@@ -70,7 +74,7 @@ ARCHITECTURES = {
 }
 
 _EXPERT = re.compile(r".*layers\.(?P<layer>\d+)\..*\.experts\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
-_STACKED = re.compile(r".*\.experts\.(gate_up|down)_proj")  # gpt-oss: [E, K, N]
+_STACKED = re.compile(r".*\.experts\.(gate_up|down)_proj")  # gpt-oss and Llama 4: [E, K, N]
 
 
 @dataclass(frozen=True)
@@ -197,5 +201,5 @@ def disagreement(actual, expected):
     return float(np.median(abs(np.array(actual) - expected)))
 
 
-# Rounding to bf16 alone moves logprobs by about a third of this.
+# Rounding to bf16 alone moves logprobs by up to half of this.
 AGREEMENT = 0.03

@@ -1,17 +1,28 @@
-"""Runs vLLM's `LLM` in a fresh process. Each is forked from one that has done the imports, which saves most of a start."""
+"""Runs vLLM's `LLM` in a fresh process, forked from one that has done the imports, which are most of a start."""
 
+import gc
 import multiprocessing
 import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
-import vllm.v1.worker.gpu_worker
+import torch
 from vllm.model_executor.models import registry
 
 import vllm
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__])
+_context.set_forkserver_preload(
+    [
+        "vllm.entrypoints.llm",
+        "vllm.entrypoints.common.cli_args",
+        "vllm.v1.engine.core",
+        "vllm.v1.worker.cpu_worker",
+        "vllm.v1.worker.cpu.standalone_model_runner",
+        "vllm.model_executor.models.qwen3_moe",
+        "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
+    ]
+)
 
 
 class EngineError(RuntimeError):
@@ -38,6 +49,8 @@ def prompt_logprobs(folder, tokens, moe=None, **engine_options):
 
 def _prompt_logprobs(folder, tokens, moe, engine_options):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    gc.freeze()  # or each of vLLM's many collections walks all that was imported
+    torch.compiler.set_stance("force_eager")  # its sampler would be compiled
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import everything again
     options = {
         "enforce_eager": True,

@@ -18,6 +18,7 @@ MODELS = [
     ("deepseek", "fp8"),
     ("gpt-oss", "mxfp4"),
     ("gpt-oss", "bf16"),
+    ("llama4", "bf16"),
     ("nemotron", "bf16"),
     ("nemotron", "nvfp4"),
 ]
@@ -25,7 +26,6 @@ MODELS = [
 
 def assert_agrees(model, format=None, **options):
     logprobs, kernels = prompt_logprobs(model.folder, PROMPT, **options)
-    print("disagreement", disagreement(logprobs, model.logprobs))
     assert disagreement(logprobs, model.logprobs) <= AGREEMENT
     assert format is None or {kernel.split("/")[0] for kernel in kernels} == {format}
 
@@ -42,6 +42,10 @@ def test_zeroed_experts_disagree(architecture, tiny, tmp_path):
         tiny_models.rewritten(model.folder, tmp_path / "zeroed", tiny_models.zero_experts), PROMPT
     )
     assert disagreement(logprobs, model.logprobs) > 5 * AGREEMENT
+
+
+def test_gpt_oss_over_two_ranks_adds_its_bias_once(tiny):
+    assert_agrees(tiny("gpt-oss", "mxfp4"), tensor_parallel_size=2)
 
 
 def test_fp8_with_a_ragged_last_block(tiny):

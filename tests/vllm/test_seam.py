@@ -17,9 +17,8 @@ from moe_plugin_vllm import frontend, seam
 
 
 def configure(flags):
-    arguments = AsyncEngineArgs.from_cli_args(
-        AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags.split())
-    )
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())  # which loads the plugins
+    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(flags.split()))
     frontend._configure(seam.Arguments(arguments))
     return arguments
 

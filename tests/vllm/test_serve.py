@@ -16,8 +16,8 @@ from support.tools import ROOT, python
 
 TEXT = (
     "A lighthouse keeper on a northern island kept a notebook of the ships that passed. In winter there were few, and "
-    "she filled the pages with the weather instead: the direction of the wind, the height of the waves, and the hour at "
-    "which the fog came in. Forty years later a historian found the notebooks and used them to study the climate."
+    "she filled the pages with the weather instead: the direction of the wind, the height of the waves, and the hour "
+    "at which the fog came in. Forty years later a historian found the notebooks and used them to study the climate."
 )
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-KERNELS_VARIABLE = "VLLM_WITHOUT_GPU_KERNELS"
+KERNELS_VARIABLE = "NO_GPU_VLLM_KERNELS"
 
 
 def platform_name() -> str | None:
@@ -13,7 +13,7 @@ def platform_name() -> str | None:
 
 
 def allow_ungated_experts() -> None:
-    """vLLM has no CPU kernel for them, and says so in the last check of a layer's config, before any plugin is asked."""
+    """vLLM has no CPU kernel for them, and says so in the last check of a layer's config, before asking plugins."""
     if not platform_name():
         return
     from vllm.model_executor.layers.fused_moe import FusedMoEConfig

@@ -9,6 +9,10 @@ from vllm.platforms.cpu import CpuPlatform
 
 from vllm_without_gpu import KERNELS_VARIABLE
 
+# Only the AVX2 kernels are built, so vLLM must not choose others on a newer CPU.
+for feature in ("amx_fp16", "amx_tile", "avx512", "avx512_bf16"):
+    setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
+
 
 class WheelOnCpuPlatform(CpuPlatform):
     @classmethod
