@@ -22,7 +22,7 @@ _COMMON = {
     "intermediate_size": 256,
     "num_attention_heads": 4,
     "num_experts_per_tok": 4,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 1024,
     "initializer_range": 0.04,
     "tie_word_embeddings": False,
     "pad_token_id": 0,

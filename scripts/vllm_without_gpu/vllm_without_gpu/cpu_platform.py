@@ -9,8 +9,9 @@ from vllm.platforms.cpu import CpuPlatform
 
 from vllm_without_gpu import KERNELS_VARIABLE
 
-# Only the AVX2 kernels are built, so vLLM must not choose others on a newer CPU.
-for feature in ("amx_fp16", "amx_tile", "avx512", "avx512_bf16"):
+# Only the AVX2 kernels are built, so vLLM must not choose others on a newer CPU. Plain AVX-512 stays visible:
+# hiding it would change Inductor's vector width, and make it misread code that it has cached.
+for feature in ("amx_fp16", "amx_tile", "avx512_bf16"):
     setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
 
 
