@@ -48,7 +48,7 @@ create_tools() {
 create_core() {
   step "Installing $core_torch"
   "$python" -m venv --clear "$cache/core"
-  "$cache/core/bin/pip" install -qq "$core_torch"
+  "$cache/core/bin/pip" install "$core_torch"
 }
 
 create_vllm() {

@@ -89,7 +89,6 @@ _CHECKPOINT_METHODS = {
     "AutoGPTQMoEMethod",
     "CompressedTensorsW4A4Mxfp4MoEMethod",
     "CompressedTensorsW4A4Nvfp4MoEMethod",
-    "CompressedTensorsW4A8Mxfp4MoEMethod",
     "CompressedTensorsW8A8Fp8MoEMethod",
     "CompressedTensorsW8A8Int8MoEMethod",
     "CompressedTensorsWNA16MoEMethod",

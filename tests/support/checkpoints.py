@@ -144,6 +144,11 @@ DIALECTS = {
     "awq": ("int4", awq, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}),
     "fp8": ("fp8", fp8, _FP8 | {"weight_block_size": [128, 128]}),
     "fp8-tensor": ("fp8", functools.partial(fp8, block=(None, None), scale_name="weight_scale"), _FP8),
+    "modelopt-fp8": (
+        "fp8",
+        functools.partial(fp8, block=(None, None), scale_name="weight_scale"),
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+    ),
     "ct-fp8-channel": (
         "fp8",
         functools.partial(fp8, block=(1, None), scale_name="weight_scale"),

@@ -11,8 +11,8 @@ from support import checkpoints, tiny_models
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.vllm_offline import EngineError, prompt_logprobs
 
-# vLLM itself refuses asymmetric GPTQ, and plain MXFP4 is gpt-oss's.
-QWEN_DIALECTS = [name for name in checkpoints.DIALECTS if name not in ("gptq-zero", "gptq-v2-zero", "mxfp4")]
+# vLLM itself refuses asymmetric GPTQ.
+QWEN_DIALECTS = [name for name in checkpoints.DIALECTS if name not in ("gptq-zero", "gptq-v2-zero")]
 MODELS = [
     *(("qwen3", dialect) for dialect in QWEN_DIALECTS),
     ("deepseek", "fp8"),
