@@ -14,6 +14,7 @@ from moe_plugin.serving.gguf_file import GgufFile
 from moe_plugin.serving.gguf_source import GgufSource
 from moe_plugin.serving.sources import CheckpointSource, Source, Weights
 from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.staging import Spare
 from moe_plugin.settings import Settings
 
 
@@ -23,13 +24,20 @@ class ServedLayer:
     experts: Experts
 
     def __init__(
-        self, spec: LayerSpec, declared: Mapping[str, torch.Tensor], settings: Settings, gguf: GgufFile | None
+        self,
+        spec: LayerSpec,
+        declared: Mapping[str, torch.Tensor],
+        settings: Settings,
+        gguf: GgufFile | None,
+        spare: Spare,
     ) -> None:
         self.spec, self._settings = spec, settings
         self.threads = settings.threads or default_threads()
         self._router: torch.Tensor | None = None
         source: Source = (
-            GgufSource(spec, declared, self._pack, gguf) if gguf else CheckpointSource(spec, declared, self._pack)
+            GgufSource(spec, declared, self._pack, gguf)
+            if gguf
+            else CheckpointSource(spec, declared, self._pack, spare)
         )
         self.parameters = {name: source.parameter(name) for name in declared}
         self._source: Source | None = source

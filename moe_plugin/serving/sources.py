@@ -1,14 +1,16 @@
 """Where a layer's weights come from."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 import torch
 
 from moe_plugin.errors import PluginError
+from moe_plugin.lazy_weight import LazyWeight
 from moe_plugin.serving import dialects
 from moe_plugin.serving.spec import LayerSpec
-from moe_plugin.serving.staging import Staging
+from moe_plugin.serving.staging import Spare, Staging
 from moe_plugin.serving.stand_in import StandIn
 from moe_plugin.weight import Weight
 
@@ -37,14 +39,14 @@ class CheckpointSource:
     """The engine's own checkpoint, through the engine's own loader."""
 
     def __init__(
-        self, spec: LayerSpec, declared: Mapping[str, torch.Tensor], deliver: Callable[[Weights], None]
+        self, spec: LayerSpec, declared: Mapping[str, torch.Tensor], deliver: Callable[[Weights], None], spare: Spare
     ) -> None:
         self._spec, self._declared = spec, declared
         self._dialect, self._suffixes = dialects.recognise(declared, spec)
         self._needed = {
             f"{stem}_{suffix}": declared[f"{stem}_{suffix}"] for stem in ("w13", "w2") for suffix in self._suffixes
         }
-        self._staging = Staging(spec.name, self._needed, lambda tensors: deliver(self._weights(tensors)))
+        self._staging = Staging(spec.name, self._needed, lambda tensors: deliver(self._weights(tensors)), spare)
 
     def preview(self) -> Weights:
         return self._weights(self._needed)
@@ -70,21 +72,33 @@ class CheckpointSource:
         )
 
     def _weights(self, tensors: Mapping[str, torch.Tensor]) -> Weights:
+        return {projection: self._weight(tensors, projection) for projection in self._spec.projections}
+
+    def _weight(self, tensors: Mapping[str, torch.Tensor], projection: str) -> Weight:
+        stem, (rows, columns) = "w2" if projection == "down" else "w13", self._spec.shape(projection)
+        with self._naming_the_layer():
+            parts = {
+                suffix: self._dialect.part(suffix, tensors[f"{stem}_{suffix}"], projection, self._spec)
+                for suffix in self._suffixes
+            }
+
+        def read(change: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
+            changed = {suffix: change(part) for suffix, part in parts.items()}
+            with self._naming_the_layer():
+                weight = Weight(**self._dialect.read(changed, columns, self._spec), bias=changed.get("bias"))
+                if weight._shape[1:] != (rows, columns):
+                    raise ValueError(f"{projection} should be {rows} x {columns}, but is {list(weight._shape[1:])}")
+            return weight
+
+        preview = read(lambda part: part.to("meta"))
+        return LazyWeight(preview, lambda expert: read(lambda part: part[expert, None])._expert(0))
+
+    @contextlib.contextmanager
+    def _naming_the_layer(self) -> Iterator[None]:
         try:
-            return {projection: self._weight(tensors, projection) for projection in self._spec.projections}
+            yield
         except (ValueError, TypeError) as error:
             problem = f"moe-plugin: cannot use the {self._dialect.name} experts of {self._spec.name}: {error}."
             if self._spec.tp_size > 1:
                 problem += " If this rank's share cuts a block, use another tensor parallel size or expert parallelism."
             raise PluginError(problem) from error
-
-    def _weight(self, tensors: Mapping[str, torch.Tensor], projection: str) -> Weight:
-        stem, (rows, columns) = "w2" if projection == "down" else "w13", self._spec.shape(projection)
-        parts = {
-            suffix: self._dialect.part(suffix, tensors[f"{stem}_{suffix}"], projection, self._spec)
-            for suffix in self._suffixes
-        }
-        weight = Weight(**self._dialect.read(parts, columns, self._spec), bias=parts.get("bias"))
-        if weight._shape[1:] != (rows, columns):
-            raise ValueError(f"{projection} should be {rows} x {columns}, but is stored as {list(weight._shape[1:])}")
-        return weight

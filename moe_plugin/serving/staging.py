@@ -10,15 +10,21 @@ from moe_plugin.errors import PluginError
 from moe_plugin.serving.stand_in import StandIn
 
 Region = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of as_strided
+# The tensors of the layer that was packed last, by name. The next reuses them, since fresh pages are slow to come by.
+Spare = dict[str, torch.Tensor]
 
 
 class Staging:
-    """`declared` holds contiguous meta tensors. `on_complete` gets the real ones, which are then dropped."""
+    """`declared` holds contiguous meta tensors. `on_complete` gets the real ones, and may not keep them."""
 
     def __init__(
-        self, layer: str, declared: Mapping[str, torch.Tensor], on_complete: Callable[[dict[str, torch.Tensor]], None]
+        self,
+        layer: str,
+        declared: Mapping[str, torch.Tensor],
+        on_complete: Callable[[dict[str, torch.Tensor]], None],
+        spare: Spare,
     ) -> None:
-        self._layer, self._declared, self._on_complete = layer, declared, on_complete
+        self._layer, self._declared, self._on_complete, self._spare = layer, declared, on_complete, spare
         self._tensors: dict[str, torch.Tensor] = {}
         self._written: dict[str, set[Region]] = {name: set() for name in declared}
         self._missing = {name: tensor.numel() for name, tensor in declared.items()}
@@ -49,7 +55,7 @@ class Staging:
                 f"{list(value.shape)}. The checkpoint does not match its config.json: download it again."
             )
         if name not in self._tensors:
-            self._tensors[name] = torch.empty(self._declared[name].shape, dtype=self._dtype(name, value), device="cpu")
+            self._tensors[name] = self._allocate(name, self._dtype(name, value))
         tensor = self._tensors[name]
         if tensor.dtype != self._dtype(name, value):
             raise PluginError(
@@ -68,6 +74,14 @@ class Staging:
             tensors, self._tensors, self._complete = self._tensors, {}, True
             self._written.clear()
             self._on_complete(tensors)
+            self._spare.clear()
+            self._spare.update(tensors)
+
+    def _allocate(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        shape, spare = self._declared[name].shape, self._spare.pop(name, None)
+        if spare is not None and (spare.shape, spare.dtype) == (shape, dtype):
+            return spare
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
     def _dtype(self, name: str, first: torch.Tensor) -> torch.dtype:
         """Engines declare floats in the type that they compute in. The checkpoint's own loses nothing."""

@@ -30,7 +30,7 @@ class StandIn(torch.Tensor):
         self._region, self._writer = region, writer
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"StandIn({list(self.shape)}, {self.dtype})"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

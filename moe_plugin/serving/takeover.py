@@ -12,6 +12,7 @@ from moe_plugin.machine.memory import require_memory
 from moe_plugin.serving.gguf_file import GgufFile
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.staging import Spare
 from moe_plugin.settings import Settings
 
 
@@ -22,10 +23,13 @@ class Takeover:
     def __init__(self, settings: Settings, ranks_on_host: int = 1) -> None:
         self.settings, self._ranks_on_host = settings, ranks_on_host
         self.layers: list[ServedLayer] = []
+        self._spare: Spare = {}
         self._gguf = GgufFile(settings.gguf) if settings.gguf else None
 
     def add(self, spec: LayerSpec, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
-        self.layers.append(ServedLayer(spec, declared, self.settings, None if spec.is_draft else self._gguf))
+        self.layers.append(
+            ServedLayer(spec, declared, self.settings, None if spec.is_draft else self._gguf, self._spare)
+        )
         return self.layers[-1]
 
     def require_layers(self, model: str) -> None:
@@ -63,6 +67,7 @@ class Takeover:
                 layer.finish()
                 bar.update(layer.source_bytes)
         self._gguf = None  # unmaps it
+        self._spare.clear()
 
     def report(self) -> None:
         self.complete()

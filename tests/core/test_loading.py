@@ -79,6 +79,16 @@ def test_every_dialect_gated_and_ungated(dialect, activation):
     assert experts.nbytes <= 1.05 * sum(tensor.nbytes for tensor in checkpoint.tensors.values())
 
 
+def test_a_layer_keeps_nothing_of_the_one_whose_staging_it_reuses():
+    first, second, takeover = Checkpoint("ct-int4"), Checkpoint("ct-int4"), Takeover(Settings(placement="cpu"))
+    first.tensors = {key: tensor.flip(0) for key, tensor in first.tensors.items()}
+    for checkpoint in (first, second):
+        checkpoint.load(takeover.add(checkpoint.spec, checkpoint.declare()))
+    batch = first.layer.batch(5)
+    for checkpoint, served in zip((first, second), takeover.layers, strict=True):
+        assert same_bits(served.experts(*batch), checkpoint.serve()(*batch))
+
+
 def test_both_nvfp4_dialects_give_the_same_bits():
     modelopt, compressed = Checkpoint("nvfp4"), Checkpoint("ct-nvfp4")
     gate, up = ([float(modelopt.tensors[name, e, "weight_scale_2"]) for e in range(EXPERTS)] for name in ("gate", "up"))
@@ -210,5 +220,7 @@ def test_loading_peaks_below_the_packed_size_plus_two_layers(quantize):
             checkpoint.load(served)
         packed = sum(layer.experts.nbytes for layer in takeover.layers)
         assert packed <= memory.peak_resident_bytes() - before <= packed + 2 * layer_bytes
+        takeover.complete()
+        assert memory.resident_bytes() - before <= packed + layer_bytes / 2
     finally:
         gc.enable()

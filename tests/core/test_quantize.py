@@ -12,8 +12,9 @@ from support.checkpoints import unpack_nibbles
 def round_trip(values, format, isa, threads=2):
     source = Weight("bf16" if values.dtype == torch.bfloat16 else "fp16", values)
     weight = quantize(source, format, TIERS[isa], threads)
-    data, scale = torch.stack(weight._data), torch.stack(weight._scale)
-    codes = unpack_nibbles(data) - 8 if format == "int4" else data
+    matrices = [weight._expert(expert) for expert in range(len(values))]
+    data, scale = torch.stack([m.data for m in matrices]), torch.stack([m.scale for m in matrices])
+    codes = unpack_nibbles(data) - 8 if format == "int4" else data.view(torch.int8)
     return codes.double() * scale.double().repeat_interleave(32, dim=2)
 
 
