@@ -8,6 +8,7 @@ namespace moe {
 struct FloatSteps {
   static constexpr int kColumns = kFloatStep;
   static constexpr int kInputs = kFloatInputs;
+  static constexpr int kStreams = 4;  // tiles at once for a single input; fewer wait on each sum's last addition
   static constexpr bool kLossy = false;
 
   struct Input {

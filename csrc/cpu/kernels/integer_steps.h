@@ -13,6 +13,7 @@ template <Codes kCodes>
 struct IntegerSteps {
   static constexpr int kColumns = kIntegerStep;
   static constexpr int kInputs = kIntegerInputs;
+  static constexpr int kStreams = 2;  // tiles at once for a single input; more run out of registers
   static constexpr bool kLossy = true;
   static constexpr int kGroups = kColumns / kCodes.group;
   static constexpr int kGroupQuads = kCodes.group / 4;

@@ -86,7 +86,7 @@ class Matmul {
 
   template <int kCount>
   void direct() const {
-    constexpr int kStreams = kCount == 1 ? 4 : kCount == 2 ? 2 : 1;
+    constexpr int kStreams = std::max(Steps::kStreams / kCount, 1);
     int tile = 0;
     for (; tile + kStreams <= product_.tile_count; tile += kStreams) direct_tiles<kStreams, kCount>(tile);
     for (; tile < product_.tile_count; ++tile) direct_tiles<1, kCount>(tile);

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMaxRoutes = 16384;  // in one pass, which bounds the scratch
 constexpr int kStepColumns = 32;   // a whole number of steps in every codec
-constexpr int kStrip = 64;         // output rows in a task: four tiles, for four streams from memory
+constexpr int kStrip = 64;         // output rows in a task: four tiles, for up to four streams from memory
 constexpr int kMaxTerms = 2;
 constexpr int kTokensPerEncodeTask = 4;
 
