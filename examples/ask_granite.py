@@ -1,14 +1,19 @@
-"""Serves Granite through vLLM with int4 experts on the plugin's kernels, and asks it one question."""
+"""Serves Granite with int4 experts on the plugin's kernels, and asks it one question: ENGINE [QUESTION...]"""
 
+import os
 import sys
 
-from local_server import GRANITE, DidNotStartError, vllm_server
+from local_server import COMMANDS, GRANITE, DidNotStartError, serving
 
-question = " ".join(sys.argv[1:]) or "In two sentences, what is a Mixture-of-Experts model?"
-flags = ("--moe-placement", "cpu", "--moe-quantize", "int4", "--enforce-eager")  # eager only to start sooner
+if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
+    sys.exit(f"usage: {sys.argv[0]} {'|'.join(COMMANDS)} [QUESTION...]")
+engine, question = sys.argv[1], " ".join(sys.argv[2:]) or "In two sentences, what is a Mixture-of-Experts model?"
+flags = ["--moe-placement", "cpu", "--moe-quantize", "int4"]
+# vLLM starts sooner in eager mode, and SGLang's dense layers are slow in bf16 on most CPUs.
+flags += {"vllm": ["--enforce-eager"], "sglang": ["--dtype", "float32"] * ("SGLANG_USE_CPU_ENGINE" in os.environ)}[engine]
 
 try:
-    with vllm_server(GRANITE, *flags, log=sys.stderr) as server:
+    with serving(engine, GRANITE, *flags, log=sys.stderr) as server:
         messages = [{"role": "user", "content": question}]
         reply = server.post("/v1/chat/completions", messages=messages, max_tokens=200, temperature=0)
 except DidNotStartError as error:

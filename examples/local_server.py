@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +14,12 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+COMMANDS = {"vllm": ("vllm", "serve"), "sglang": ("sglang", "serve", "--model-path")}
 # Enough for a few short requests, on a machine of any size.
-SMALL = ("--max-model-len", "1024", "--max-num-seqs", "4", "--kv-cache-memory-bytes", str(2**28))
+SMALL = {
+    "vllm": ("--max-model-len", 1024, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 2**28),
+    "sglang": ("--context-length", 1024, "--max-running-requests", 4, "--max-total-tokens", 2048),
+}
 # On a CPU, vLLM otherwise runs attention and dense layers on one thread.
 ALL_CORES = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))}
 
@@ -27,6 +32,7 @@ class DidNotStartError(RuntimeError):
 
 @dataclass(frozen=True)
 class Server:
+    engine: str
     url: str
     process: subprocess.Popen[bytes]
 
@@ -42,6 +48,10 @@ class Server:
 
     def prompt_logprobs(self, tokens: Sequence[int]) -> list[float]:
         """Of each token after the first."""
+        if self.engine == "sglang":
+            request = {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True, "logprob_start_len": 0}
+            reply = self.post("/generate", input_ids=tokens, **request)
+            return [logprob for logprob, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
         choice = self.post("/v1/completions", prompt=tokens, max_tokens=1, prompt_logprobs=0)["choices"][0]
         return [
             entry[str(token)]["logprob"] for token, entry in zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
@@ -49,26 +59,39 @@ class Server:
 
 
 @contextlib.contextmanager
-def vllm_server(
-    model: object, *flags: object, log: IO[Any] | None = None, environment: Mapping[str, str] | None = None
+def serving(
+    engine: str,
+    model: object,
+    *flags: object,
+    log: IO[Any] | None = None,
+    environment: Mapping[str, str] | None = None,
+    command: Sequence[str] | None = None,
 ) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = ["vllm", "serve", *map(str, (model, "--host", "127.0.0.1", "--port", port, *SMALL, *flags))]
-    variables = {**os.environ, "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", **(environment or {})}
-    process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, start_new_session=True)
-    try:
-        server = Server(f"http://127.0.0.1:{port}", process)
-        _wait_until_healthy(server)
-        yield server
-    finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(60)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    words = (*(command or COMMANDS[engine]), model, "--host", "127.0.0.1", "--port", port, *SMALL[engine], *flags)
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {
+            **os.environ,
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            # Otherwise SGLang's ranks meet at a port that listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks",
+            **(environment or {}),
+        }
+        process = subprocess.Popen(list(map(str, words)), stdout=log, stderr=log, env=variables, start_new_session=True)
+        try:
+            server = Server(engine, f"http://127.0.0.1:{port}", process)
+            _wait_until_healthy(server)
+            yield server
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 def _wait_until_healthy(server: Server) -> None:

@@ -13,6 +13,7 @@ import torch
 
 from moe_plugin.checks import listed
 from moe_plugin.cpu.selection import Recipe, first_sound_tier
+from moe_plugin.engines import ENGINES
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import FORMATS
 from moe_plugin.log import format_bytes
@@ -20,8 +21,6 @@ from moe_plugin.machine import cgroups, cores, memory, tiers
 from moe_plugin.native import cache, toolchain
 from moe_plugin.samples import usual_encoding
 from moe_plugin.settings import Settings
-
-TESTED_VLLM = "0.35.0"
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,10 @@ def examine() -> Iterator[Finding]:
         yield Finding("system", sys.platform, "error", "Use Linux. On Windows, WSL provides it.")
         return
     yield Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.candidate_tiers())}")
-    for check in (_threads, _memory, _compiler, _cache, _tier, _settings, _vllm, _gpu):
+    for check in (_threads, _memory, _compiler, _cache, _tier, _settings):
         yield check()
+    yield from _engines()
+    yield _gpu()
 
 
 def _version(distribution: str) -> str | None:
@@ -105,17 +106,19 @@ def _settings() -> Finding:
     return Finding("environment", " ".join(f"{name}={os.environ[name]}" for name in present) or f"no {prefix}* is set")
 
 
-def _vllm() -> Finding:
-    version, install = _version("vllm"), f"pip install vllm=={TESTED_VLLM}"
-    if version is None:
-        return Finding("vllm", "not installed, so there is no engine to serve with", "warning", install)
-    if "moe_plugin" not in os.environ.get("VLLM_PLUGINS", "moe_plugin").split(","):
-        return Finding(
-            "vllm", f"{version}, but VLLM_PLUGINS hides the plugin", "error", "Add moe_plugin to VLLM_PLUGINS."
-        )
-    if not re.match(rf"{re.escape(TESTED_VLLM)}\b", version):
-        return Finding("vllm", f"{version}, which the plugin was not tested with", "warning", install)
-    return Finding("vllm", version)
+def _engines() -> Iterator[Finding]:
+    if not (installed := {engine: version for engine in ENGINES if (version := _version(engine.distribution))}):
+        remedy = f"Install {listed(engine.requirement for engine in ENGINES)}."
+        yield Finding("engine", "none is installed, so there is nothing to serve with", "warning", remedy)
+    for engine, version in installed.items():
+        name, variable = engine.distribution, engine.plugin_filter
+        if "moe_plugin" not in map(str.strip, os.environ.get(variable, "moe_plugin").split(",")):
+            yield Finding(name, f"{version}, but {variable} hides the plugin", "error", f"Add moe_plugin to {variable}.")
+        elif not re.match(rf"{re.escape(engine.tested_version)}\b", version):
+            remedy = f"pip install {engine.requirement}"
+            yield Finding(name, f"{version}, which the plugin was not tested with", "warning", remedy)
+        else:
+            yield Finding(name, version)
 
 
 def _gpu() -> Finding:

@@ -21,3 +21,15 @@ def localize(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
     """The model's expert ids to this rank's. Those that are inactive or live elsewhere become -1."""
     known = (ids >= 0) & (ids < len(expert_map))
     return expert_map[ids * known].masked_fill(~known, -1)
+
+
+def split_packed(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and weights from int32s that hold `id << 16 | bf16 weight`."""
+    return packed >> 16, (packed << 16).view(torch.float32)
+
+
+def mask_padding(ids: torch.Tensor, real_rows: torch.Tensor | None) -> torch.Tensor:
+    """The count stays a tensor, since a captured graph would freeze an integer."""
+    if real_rows is None:
+        return ids
+    return ids.masked_fill(torch.arange(len(ids), device=ids.device)[:, None] >= real_rows, -1)

@@ -6,7 +6,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${MOE_PLUGIN_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moe-plugin-dev}
 python=${PYTHON:-python3}
 vllm_version=0.35.0
-# Not the engine's release, so that the tests cover two.
+sglang_version=1.0.1
+# Not vLLM's release, so that the tests cover two.
 core_torch=torch==2.13.0
 
 # Without bytecode files, every engine process compiles thousands of modules again.
@@ -36,6 +37,7 @@ once() {
   ) 9>"$stamp.lock"
 }
 
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 checksum() { cat "$@" | sha256sum | cut -d' ' -f1; }
 uv() { "$cache/tools/bin/uv" "$@"; }
 
@@ -55,6 +57,20 @@ create_vllm() {
   step "Installing vLLM $vllm_version (9 GB)"
   uv venv -q --clear -p "$cache/tools/bin/python" "$cache/vllm"
   uv pip install -p "$cache/vllm" "vllm==$vllm_version"
+}
+
+create_sglang() {
+  step "Installing SGLang $sglang_version"
+  uv venv -q --clear -p "$cache/tools/bin/python" "$cache/sglang"
+  uv pip install -p "$cache/sglang" "sglang==$sglang_version"
+}
+
+create_sglang_without_gpu() {
+  step "No GPU: installing SGLang $sglang_version without its GPU libraries"
+  "$python" -m venv --clear "$cache/sglang"
+  "$cache/sglang/bin/pip" install --no-compile "$core_torch"
+  uv pip install -p "$cache/sglang" -r "$root/scripts/sglang_without_gpu/requirements.txt"
+  uv pip install -p "$cache/sglang" --no-deps "sglang==$sglang_version"
 }
 
 build_vllm_kernels() {
@@ -85,7 +101,7 @@ use_vllm() {
   once tools 1 create_tools
   once vllm "$vllm_version" create_vllm
   export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
-  if nvidia-smi -L >/dev/null 2>&1; then
+  if has_gpu; then
     enter vllm test
     return
   fi
@@ -96,4 +112,30 @@ use_vllm() {
   export NO_GPU_VLLM_KERNELS=$cache/vllm-kernels.so
   # vLLM's own binding would leave one core of a small machine unused.
   export VLLM_CPU_OMP_THREADS_BIND=${VLLM_CPU_OMP_THREADS_BIND:-nobind}
+}
+
+use_sglang() {
+  check_machine
+  once tools 1 create_tools
+  export DO_NOT_TRACK=1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+  if has_gpu; then
+    once sglang "$sglang_version" create_sglang
+    enter sglang test
+    return
+  fi
+  local shim=$root/scripts/sglang_without_gpu
+  once sglang "$sglang_version $core_torch $(checksum "$shim/requirements.txt")" create_sglang_without_gpu
+  enter sglang test -e "$shim"
+  export SGLANG_USE_CPU_ENGINE=1 SGLANG_EXTERNAL_MODEL_PACKAGE=sglang_without_gpu.models TORCHDYNAMO_DISABLE=1
+}
+
+# choose_engine DEFAULT ARGUMENT...: sets `engine` from a leading --engine, and `taken` to the arguments that this used.
+choose_engine() {
+  engine=$1 taken=0
+  case ${2:-} in
+  --engine) engine=${3:-} taken=2 ;;
+  --engine=*) engine=${2#*=} taken=1 ;;
+  *) return ;;
+  esac
+  [[ $engine == vllm || $engine == sglang ]] || fail "--engine takes vllm or sglang, not '$engine'"
 }

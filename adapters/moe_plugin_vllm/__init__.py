@@ -11,10 +11,9 @@ def register() -> None:
     vLLM only logs a plugin that fails to import and then serves without it, so nothing is imported before this runs.
     """
     try:
-        from moe_plugin_vllm import frontend, worker
+        from moe_plugin_vllm import seam
 
-        frontend.install()
-        worker.install()
+        seam.install()
     except Exception as error:
         if os.environ.get("MOE_PLUGIN_PLACEMENT") or any(
             a.replace("_", "-").startswith("--moe-placement") for a in sys.argv

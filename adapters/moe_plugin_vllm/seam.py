@@ -1,16 +1,12 @@
-"""Every private name of vLLM that the plugin touches. `check` finds out at start whether they are all still there.
+"""Every private name of vLLM that the plugin touches. All of them are checked at start.
 
 vLLM's model code is imported only once the plugin has been asked for.
 """
 
 import contextlib
-import dis
 import functools
-import importlib
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 from unittest.mock import patch
 
@@ -18,11 +14,13 @@ import torch
 
 from moe_plugin import routes
 from moe_plugin.activation import Activation
-from moe_plugin.checks import listed
-from moe_plugin.doctor import TESTED_VLLM
+from moe_plugin.engines import VLLM, PrivateNames
 from moe_plugin.errors import PluginError
+from moe_plugin.serving import frontend, refusals
 from moe_plugin.serving.spec import LayerSpec
 from moe_plugin.serving.takeover import Takeover
+from moe_plugin.serving.worker import taking_over
+from moe_plugin.settings import Settings
 
 _MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
 
@@ -37,7 +35,6 @@ _CONFLICTS = {
     "offload_group_size": 0,
 }
 
-# Each name's module, and the members that are used. A class's members may be ones that its __init__ sets.
 _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
@@ -49,6 +46,7 @@ _NAMES = {
     "current_platform": ("vllm.platforms", "is_cpu"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
     "CompilationConfig": ("vllm.config", "cudagraph_mode"),
+    "LoadConfig": ("vllm.config", "load_format"),
     "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config"),
     "ParallelConfig": (
         "vllm.config",
@@ -102,37 +100,14 @@ _CHECKPOINT_METHODS = {
 _READ_BY_LOADERS = ("weight_dtype", "weight_scale_refine", "uses_weight_scale_2_pattern")
 
 
-def _missing(names: list[str]) -> PluginError:
-    return PluginError(
-        f"moe-plugin cannot attach to vLLM {metadata.version('vllm')}, which lacks {', '.join(names)}. "
-        f"Install vllm=={TESTED_VLLM}, or drop --moe-placement."
-    )
+_vllm = PrivateNames(VLLM, _NAMES)
+# Settings travel in vLLM's config, which reaches every worker and is part of the key of its compile cache.
+_CONFIG_KEY = "moe_plugin"
 
 
-def _vllm(name: str) -> Any:
-    module = _NAMES[name][0]
-    try:
-        return getattr(importlib.import_module(module), name, None) or importlib.import_module(f"{module}.{name}")
-    except ImportError as error:
-        raise _missing([f"{module}.{name}"]) from error
-
-
-def _has(owner: Any, member: str) -> bool:
-    if hasattr(owner, member) or member in getattr(owner, "__annotations__", ()):
-        return True
-    initializer = inspect.unwrap(owner.__init__)
-    steps = dis.get_instructions(initializer) if inspect.isfunction(initializer) else ()
-    return any(step.opname == "STORE_ATTR" and step.argval == member for step in steps)
-
-
-def check(*names: str) -> None:
-    wanted = [(name, member) for name in names or _NAMES for member in [None, *_NAMES[name][1].split()]]
-    if missing := [f"{name}.{member}" for name, member in wanted if not _has(_vllm(name), member or "__class__")]:
-        raise _missing(missing)
-
-
-def engine_is_on_cpu() -> bool:
-    return _vllm("current_platform").is_cpu()
+def install() -> None:
+    _hook_arguments()
+    _hook_model_loading()
 
 
 @dataclass
@@ -140,12 +115,17 @@ class Arguments:
     """vLLM's EngineArgs."""
 
     _engine: Any
+    numa_flag: str = "--numa-bind"
 
-    def extra(self, key: str) -> dict[str, Any]:
-        return _extra(self._engine, key)
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _settings(self._engine)
 
-    def set_extra(self, key: str, value: dict[str, Any]) -> None:
-        self._engine.additional_config = {**self._engine.additional_config, key: value}
+    def store(self, settings: dict[str, Any]) -> None:
+        self._engine.additional_config = {**self._engine.additional_config, _CONFIG_KEY: settings}
+
+    def check_engine(self) -> None:
+        _vllm.check()
 
     def conflicts(self) -> list[str]:
         return [
@@ -153,6 +133,12 @@ class Arguments:
             for name, fine in _CONFLICTS.items()
             if getattr(self._engine, name) not in (fine, None)
         ]
+
+    def leave_experts_to_the_plugin(self) -> None:
+        """vLLM chooses kernels in each layer's method, so replacing that is enough."""
+
+    def is_on_cpu(self) -> bool:
+        return _vllm("current_platform").is_cpu()
 
     def turn_off_cuda_graphs(self) -> None:
         self._engine.compilation_config.cudagraph_mode = _vllm("CUDAGraphMode").NONE
@@ -164,32 +150,27 @@ class Arguments:
         return automatic
 
 
-def _extra(holder: Any, key: str) -> dict[str, Any]:
-    return holder.additional_config.get(key, {}) if isinstance(holder.additional_config, dict) else {}
+def _settings(holder: Any) -> dict[str, Any]:
+    return holder.additional_config.get(_CONFIG_KEY, {}) if isinstance(holder.additional_config, dict) else {}
 
 
-def hook_arguments(
-    add_flags: Callable[[Any], None], parsed: Callable[[Any, Arguments], None], configure: Callable[[Arguments], None]
-) -> None:
-    """`LLM()` parses no flags, so only `configure` is sure to run."""
+def _hook_arguments() -> None:
+    """`LLM()` parses no flags, so only `create_engine_config` is sure to run."""
+    _vllm.check("EngineArgs", "add_cli_args from_cli_args create_engine_config")
     engine_args = _vllm("EngineArgs")
-    if missing := [
-        name for name in ("add_cli_args", "from_cli_args", "create_engine_config") if not hasattr(engine_args, name)
-    ]:
-        raise _missing([f"EngineArgs.{name}" for name in missing])
     stock_add, stock_parse = engine_args.add_cli_args, engine_args.from_cli_args.__func__
     stock_create = engine_args.create_engine_config
 
     def add_cli_args(parser: Any) -> Any:
-        add_flags(parser := stock_add(parser))
+        Settings.add_flags(parser := stock_add(parser))
         return parser
 
     def from_cli_args(cls: type, args: Any) -> Any:
-        parsed(args, Arguments(engine := stock_parse(cls, args)))
+        frontend.keep_flags(args, Arguments(engine := stock_parse(cls, args)))
         return engine
 
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        configure(Arguments(self))
+        frontend.configure(Arguments(self))
         return stock_create(self, *args, **kwargs)
 
     engine_args.add_cli_args, engine_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
@@ -203,8 +184,9 @@ class Worker:
     _config: Any
     _local_rank: int
 
-    def extra(self, key: str) -> dict[str, Any]:
-        return _extra(self._config, key)
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _settings(self._config)
 
     def model_name(self) -> str:
         return self._config.model_config.model
@@ -213,26 +195,59 @@ class Worker:
         return self._config.parallel_config.pipeline_parallel_size > 1 and self._config.model_config.is_moe
 
     def place_on_host(self) -> tuple[int, int]:
-        """This worker's index among those on its host, and their number."""
         parallel = self._config.parallel_config
         size, replicas = parallel.local_world_size, max(parallel.data_parallel_size_local, 1)
         return (parallel.data_parallel_rank_local or 0) % replicas * size + self._local_rank % size, replicas * size
 
+    @contextlib.contextmanager
+    def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
+        routed_experts, loader = _vllm("RoutedExperts"), _vllm("BaseModelLoader")
+        stock_method, stock_create = routed_experts._get_quant_method, loader.create_model
+        building, is_dummy = [self._config.model_config], self._config.load_config.load_format == "dummy"
 
-def hook_model_loading(key: str, around: Callable[[Worker], contextlib.AbstractContextManager[None]]) -> None:
-    """Wraps `load_model`, of whichever class the worker has, if its config has an entry under `key`."""
-    check("WorkerWrapperBase")
+        def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
+            with _vllm("skip_checkpoint_backend_selection")(), _as_if_marlin_ran_everything():
+                stock = stock_method(layer, prefix, quant_config, moe)
+            spec = _describe(layer, stock, building[-1], is_draft=len(building) > 2, is_dummy=is_dummy)
+            if not takeover.reads_gguf(spec):
+                if type(stock).__name__ not in _CHECKPOINT_METHODS:
+                    raise refusals.unsupported_format(prefix, type(stock).__name__)
+                refusals.require_whole_blocks(spec, _block_columns(stock, spec))
+            # Loaders branch on the name of the method's class.
+            return type(type(stock).__name__, (_method_class(),), {})(moe, stock, spec, takeover)
+
+        def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+            building.append(model_config)
+            model = stock_create(self, vllm_config, model_config, prefix)
+            for path, layer in model.named_modules():
+                if isinstance(layer, routed_experts):
+                    if not isinstance(layer.quant_method, _method_class()):
+                        raise refusals.runs_its_own_way(layer.layer_name)
+                    layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
+            declared()
+            return model
+
+        with (
+            patch.object(routed_experts, "_get_quant_method", get_quant_method),
+            patch.object(loader, "create_model", create_model),
+        ):
+            yield
+
+
+def _hook_model_loading() -> None:
+    """Wraps `load_model`, of whichever class the worker has."""
+    _vllm.check("WorkerWrapperBase")
     wrapper = _vllm("WorkerWrapperBase")
     stock_init = wrapper.init_device
 
     def init_device(self: Any) -> None:
         stock_init(self)
-        if _extra(self.worker.vllm_config, key):
-            check()
+        if _settings(self.worker.vllm_config):
+            _vllm.check()
             worker, stock_load = Worker(self.worker.vllm_config, self.worker.local_rank), self.worker.load_model
 
             def load_model(*args: Any, **kwargs: Any) -> None:
-                with around(worker):
+                with taking_over(worker):
                     stock_load(*args, **kwargs)
 
             self.worker.load_model = load_model
@@ -240,43 +255,11 @@ def hook_model_loading(key: str, around: Callable[[Worker], contextlib.AbstractC
     wrapper.init_device = init_device
 
 
-@contextlib.contextmanager
-def replacing_moe_methods(worker: Worker, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
-    """Gives our method to every MoE layer that is built, and calls `declared` after each model."""
-    routed_experts, loader = _vllm("RoutedExperts"), _vllm("BaseModelLoader")
-    stock_method, stock_create = routed_experts._get_quant_method, loader.create_model
-    building = [worker._config.model_config]
-
-    def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
-        with _vllm("skip_checkpoint_backend_selection")(), _as_if_marlin_ran_everything():
-            stock = stock_method(layer, prefix, quant_config, moe)
-        spec = _describe(layer, stock, building[-1], is_draft=len(building) > 2)
-        if type(stock).__name__ not in _CHECKPOINT_METHODS and (spec.is_draft or not takeover.settings.gguf):
-            raise PluginError(
-                f"moe-plugin: the format of {prefix}, which vLLM loads with {type(stock).__name__}, is not supported. "
-                "Drop any --quantization flag, or use --moe-gguf or a checkpoint in a format from docs/formats.md."
-            )
-        # Loaders branch on the name of the method's class.
-        return type(type(stock).__name__, (_method_class(),), {})(moe, stock, spec, takeover)
-
-    def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        building.append(model_config)
-        model = stock_create(self, vllm_config, model_config, prefix)
-        for path, layer in model.named_modules():
-            if isinstance(layer, routed_experts):
-                if not isinstance(layer.quant_method, _method_class()):
-                    raise PluginError(
-                        f"moe-plugin: {layer.layer_name} runs its experts its own way. Drop --moe-placement."
-                    )
-                layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
-        declared()
-        return model
-
-    with (
-        patch.object(routed_experts, "_get_quant_method", get_quant_method),
-        patch.object(loader, "create_model", create_model),
-    ):
-        yield
+def _block_columns(stock: Any, spec: LayerSpec) -> int:
+    if spec.fp8_block:
+        return max(spec.fp8_block)
+    groups = [getattr(holder, "group_size", None) for holder in (stock, getattr(stock, "quant_config", None))]
+    return 32 if "Mxfp4" in type(stock).__name__ else max(group or 1 for group in [1, *groups])
 
 
 @contextlib.contextmanager
@@ -292,7 +275,7 @@ def _as_if_marlin_ran_everything() -> Iterator[None]:
         yield
 
 
-def _describe(layer: Any, stock: Any, model_config: Any, is_draft: bool) -> LayerSpec:
+def _describe(layer: Any, stock: Any, model_config: Any, is_draft: bool, is_dummy: bool) -> LayerSpec:
     moe, name = layer.moe_config, layer.layer_name
     if moe.moe_parallel_config.use_all2all_kernels:
         raise PluginError(
@@ -320,6 +303,7 @@ def _describe(layer: Any, stock: Any, model_config: Any, is_draft: bool) -> Laye
         tp_size=moe.tp_size,
         model_layers=getattr(model_config.hf_text_config, "num_hidden_layers", None),
         is_draft=is_draft,
+        is_dummy=is_dummy,
         fp8_block=(block[0], block[1]) if block else None,
         quantization=next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), {}),
     )
@@ -345,10 +329,7 @@ def _activation(layer_name: str, moe: Any) -> Activation:
         return Activation(
             name, **parameters | {key: value for key, value in given.items() if implied.get(key) != value}
         )
-    raise PluginError(
-        f"moe-plugin: {layer_name} uses the activation {kind}{f' with {given}' if given else ''}, which has no kernel "
-        f"(there are {listed(known)}). Serve this model without --moe-placement."
-    )
+    raise refusals.unsupported_activation(layer_name, kind, given)
 
 
 @functools.cache
@@ -383,11 +364,14 @@ def _method_class() -> Any:
             declared = {
                 name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in stock.items()
             }
-            self.served, self._names = self._takeover.add(self._spec, declared), list(stock)
+            self.served = self._takeover.add(self._spec, declared)
+            self._names = list(self.served.parameters)
             for name, original in stock.items():
-                parameter = torch.nn.Parameter(self.served.parameters[name], requires_grad=False)
-                vars(parameter).update(vars(original), weight_loader=original.weight_loader)
-                layer.register_parameter(name, parameter)
+                delattr(layer, name)
+                if name in self._names:
+                    parameter = torch.nn.Parameter(self.served.parameters[name], requires_grad=False)
+                    vars(parameter).update(vars(original), weight_loader=original.weight_loader)
+                    layer.register_parameter(name, parameter)
 
         def process_weights_after_loading(self, layer: Any) -> None:
             self._takeover.complete()

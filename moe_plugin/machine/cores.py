@@ -15,7 +15,7 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class Cores:
-    cores: tuple[tuple[int, ...], ...]  # the allowed CPUs of each physical core
+    cores: tuple[tuple[int, ...], ...]  # the allowed CPUs of each physical core, one NUMA node after another
     quota: float = math.inf  # CPUs' worth of time that the cgroup allows
 
     @property
@@ -35,7 +35,12 @@ def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
         siblings = cgroups.read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or str(cpu), []).append(cpu)
     quota = min(map(_quota, cgroups.folders(root, "cpu")), default=math.inf)
-    return Cores(tuple(map(tuple, cores.values())), quota)
+    return Cores(tuple(sorted(map(tuple, cores.values()), key=lambda cpus: _node(cpus[0], root))), quota)
+
+
+def _node(cpu: int, root: Path) -> int:
+    links = (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
+    return min((int(link.name.removeprefix("node")) for link in links), default=0)
 
 
 def _quota(group: Path) -> float:

@@ -113,6 +113,11 @@ def _read_mxfp4(tensors: Tensors, columns: int, spec: LayerSpec) -> Arguments:
     }
 
 
+def _read_fp4_under_fp8(tensors: Tensors, columns: int, spec: LayerSpec) -> Arguments:
+    data, scale = tensors["weight"].view(torch.uint8), tensors["weight_scale_inv"].view(torch.uint8)
+    return {"format": "mxfp4", "data": data, "scale": scale}
+
+
 def _read_nvfp4(tensors: Tensors, columns: int, spec: LayerSpec) -> Arguments:
     if "weight_scale_2" in tensors:
         data, multiplier = tensors["weight"], tensors["weight_scale_2"]
@@ -147,6 +152,9 @@ DIALECTS = (
     Dialect("fp8", {"weight": _FP8, "weight_scale": _FLOATS}, _read_fp8),
     Dialect("MXFP4", {"weight": _BYTES, "weight_scale": _BYTES}, _read_mxfp4),
     Dialect("compressed-tensors MXFP4", {"weight_packed": _BYTES, "weight_scale": _BYTES}, _read_mxfp4),
+    Dialect(
+        "DeepSeek-V4 fp4", {"weight": (torch.int8,), "weight_scale_inv": (torch.float8_e8m0fnu,)}, _read_fp4_under_fp8
+    ),
     Dialect("ModelOpt NVFP4", {"weight": _BYTES, "weight_scale": _FP8, "weight_scale_2": _FLOATS}, _read_nvfp4),
     Dialect(
         "compressed-tensors NVFP4",

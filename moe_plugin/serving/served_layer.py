@@ -12,7 +12,7 @@ from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.machine.cores import default_threads
 from moe_plugin.serving.gguf_file import GgufFile
 from moe_plugin.serving.gguf_source import GgufSource
-from moe_plugin.serving.sources import CheckpointSource, Source, Weights
+from moe_plugin.serving.sources import CheckpointSource, DummySource, Source, Weights
 from moe_plugin.serving.spec import LayerSpec
 from moe_plugin.serving.staging import Spare
 from moe_plugin.settings import Settings
@@ -37,9 +37,10 @@ class ServedLayer:
         source: Source = (
             GgufSource(spec, declared, self._pack, gguf)
             if gguf
-            else CheckpointSource(spec, declared, self._pack, spare)
+            else (DummySource if spec.is_dummy else CheckpointSource)(spec, declared, self._pack, spare)
         )
-        self.parameters = {name: source.parameter(name) for name in declared}
+        # Dummy loaders fill parameters in ways that a stand-in cannot follow, so they get none.
+        self.parameters = {} if spec.is_dummy else {name: source.parameter(name) for name in declared}
         self._source: Source | None = source
 
         preview = source.preview()
@@ -65,7 +66,7 @@ class ServedLayer:
     def finish(self) -> None:
         """Raises unless every tensor was loaded."""
         if self._source:
-            self._source.finish(self._router)
+            self._source.finish(None if self.spec.is_dummy else self._router)
 
     def _definition(self, weights: Weights) -> LayerDefinition:
         return LayerDefinition(

@@ -41,7 +41,7 @@ class CheckpointSource:
     def __init__(
         self, spec: LayerSpec, declared: Mapping[str, torch.Tensor], deliver: Callable[[Weights], None], spare: Spare
     ) -> None:
-        self._spec, self._declared = spec, declared
+        self._spec, self._declared, self._deliver = spec, declared, deliver
         self._dialect, self._suffixes = dialects.recognise(declared, spec)
         self._needed = {
             f"{stem}_{suffix}": declared[f"{stem}_{suffix}"] for stem in ("w13", "w2") for suffix in self._suffixes
@@ -102,3 +102,23 @@ class CheckpointSource:
             if self._spec.tp_size > 1:
                 problem += " If this rank's share cuts a block, use another tensor parallel size or expert parallelism."
             raise PluginError(problem) from error
+
+
+class DummySource(CheckpointSource):
+    """Made-up weights of the checkpoint's format, small enough to keep outputs finite. Experts share one sample."""
+
+    def finish(self, router: torch.Tensor | None) -> None:
+        generator = torch.Generator().manual_seed(0)
+
+        def sample(name: str, declared: torch.Tensor) -> torch.Tensor:
+            shape, dtype = declared.shape[1:], declared.dtype
+            if "scale" in name:
+                value = 1 if declared.dim() < 3 else 115 if dtype == torch.uint8 else 2**-9  # 115 is 2^-12 in E8M0
+                return torch.full(shape, value, device="cpu").to(dtype)
+            if dtype.is_floating_point:
+                values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") / 64
+                return values.to(torch.bfloat16 if dtype == torch.float32 else dtype)
+            limits = torch.iinfo(dtype)
+            return torch.randint(limits.min, limits.max, shape, generator=generator, dtype=dtype, device="cpu")
+
+        self._deliver(self._weights({name: sample(name, each).expand_as(each) for name, each in self._needed.items()}))

@@ -22,6 +22,7 @@ class LayerSpec:
     tp_size: int = 1
     model_layers: int | None = None  # dense ones included
     is_draft: bool = False  # of a model for speculative decoding
+    is_dummy: bool = False  # no checkpoint will be read
     fp8_block: tuple[int, int] | None = None  # the shapes cannot tell it when the last block is ragged
     quantization: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's quantization_config
 

@@ -1,6 +1,7 @@
 """Holds a layer's tensors from the arrival of the first until the last, and knows which are still missing."""
 
 import functools
+import threading
 from collections.abc import Callable, Mapping
 
 import torch
@@ -12,6 +13,8 @@ from moe_plugin.serving.stand_in import StandIn
 Region = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of as_strided
 # The tensors of the layer that was packed last, by name. The next reuses them, since fresh pages are slow to come by.
 Spare = dict[str, torch.Tensor]
+# Some loaders write from many threads. One lock for all layers keeps them from running ahead while one is packed.
+_bookkeeping = threading.Lock()
 
 
 class Staging:
@@ -44,15 +47,38 @@ class Staging:
         return None
 
     def _write(self, name: str, view: torch.Tensor, value: torch.Tensor) -> None:
+        region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
+        with _bookkeeping:
+            self._refuse_reloading(name)
+            tensor = self._destination(name, view, value)
+        tensor.as_strided(*region).copy_(value)
+        with _bookkeeping:
+            self._refuse_reloading(name)
+            if region not in self._written[name]:
+                self._written[name].add(region)
+                self._missing[name] -= view.numel()
+            if not any(self._missing.values()):
+                tensors, self._tensors, self._complete = self._tensors, {}, True
+                self._written.clear()
+                self._on_complete(tensors)
+                self._spare.clear()
+                self._spare.update(tensors)
+
+    def _refuse_reloading(self, name: str) -> None:
         if self._complete:
             raise PluginError(
                 f"moe-plugin: {self._layer} got {name} again after it was packed. Weights cannot be reloaded: restart "
                 "the server, and check that the checkpoint's folder holds each tensor once."
             )
-        if value.numel() != view.numel() or view.element_size() != self._declared[name].element_size():
+
+    def _destination(self, name: str, view: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        declared = self._declared[name]
+        fits = value.numel() == view.numel() and view.element_size() == declared.element_size()
+        if not fits or not _keeps_its_meaning(name, value.dtype, view.dtype):
             raise PluginError(
                 f"moe-plugin: {self._layer} expected a piece of {name} of shape {list(view.shape)}, got "
-                f"{list(value.shape)}. The checkpoint does not match its config.json: download it again."
+                f"{list(value.shape)}{'' if not fits else f' of {value.dtype} in place of {view.dtype}'}. "
+                "The checkpoint does not match its config.json: download it again."
             )
         if name not in self._tensors:
             self._tensors[name] = self._allocate(name, self._dtype(name, value))
@@ -62,20 +88,7 @@ class Staging:
                 f"moe-plugin: {self._layer} has {name} both as {tensor.dtype} and as {value.dtype}. "
                 "Save the checkpoint again, with one type for all experts of a layer."
             )
-        region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
-        (tensor if view.dtype == self._declared[name].dtype else tensor.view(view.dtype)).as_strided(*region).copy_(
-            value
-        )
-
-        if region not in self._written[name]:
-            self._written[name].add(region)
-            self._missing[name] -= view.numel()
-        if not any(self._missing.values()):
-            tensors, self._tensors, self._complete = self._tensors, {}, True
-            self._written.clear()
-            self._on_complete(tensors)
-            self._spare.clear()
-            self._spare.update(tensors)
+        return tensor if view.dtype == declared.dtype else tensor.view(view.dtype)
 
     def _allocate(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         shape, spare = self._declared[name].shape, self._spare.pop(name, None)
@@ -90,3 +103,12 @@ class Staging:
             return declared
         # There is no fp32 format, so such weights are rounded as the engine would round them.
         return declared if first.dtype == torch.float32 and name.endswith("_weight") else first.dtype
+
+
+def _keeps_its_meaning(name: str, stored: torch.dtype, declared: torch.dtype) -> bool:
+    """Converting codes to floats, or floats to codes, would give numbers that merely look right."""
+    if stored.is_floating_point != declared.is_floating_point:
+        return False
+    if not stored.is_floating_point or name.endswith("_weight"):
+        return stored.itemsize == declared.itemsize or (stored in FLOAT_DTYPES and declared in FLOAT_DTYPES)
+    return True

@@ -27,10 +27,12 @@ class Takeover:
         self._gguf = GgufFile(settings.gguf) if settings.gguf else None
 
     def add(self, spec: LayerSpec, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
-        self.layers.append(
-            ServedLayer(spec, declared, self.settings, None if spec.is_draft else self._gguf, self._spare)
-        )
+        gguf = self._gguf if self.reads_gguf(spec) else None
+        self.layers.append(ServedLayer(spec, declared, self.settings, gguf, self._spare))
         return self.layers[-1]
+
+    def reads_gguf(self, spec: LayerSpec) -> bool:
+        return self._gguf is not None and not spec.is_draft
 
     def require_layers(self, model: str) -> None:
         if not self.layers:

@@ -1,0 +1,27 @@
+"""An SGLang plugin for machines with no GPU. It is not part of the installed moe-plugin."""
+
+from typing import Any
+
+_PLAIN_TORCH = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "disable_overlap_schedule": True,
+    "sleep_on_idle": True,
+}
+
+
+def use_plain_torch() -> None:
+    """The entry point. It gives the options that need a GPU or AMX other defaults."""
+    from sglang.srt.server_args import ServerArgs
+
+    stock_resolve = ServerArgs.resolve_once
+
+    def resolve_once(self: Any) -> None:
+        if not getattr(self, "_resolution_finished", False):
+            for name, value in _PLAIN_TORCH.items():
+                setattr(self, name, getattr(self, name) or value)
+        stock_resolve(self)
+
+    ServerArgs.resolve_once = resolve_once
