@@ -10,7 +10,9 @@ if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
 engine, question = sys.argv[1], " ".join(sys.argv[2:]) or "In two sentences, what is a Mixture-of-Experts model?"
 flags = ["--moe-placement", "cpu", "--moe-quantize", "int4"]
 # vLLM starts sooner in eager mode, and SGLang's dense layers are slow in bf16 on most CPUs.
-flags += {"vllm": ["--enforce-eager"], "sglang": ["--dtype", "float32"] * ("SGLANG_USE_CPU_ENGINE" in os.environ)}[engine]
+flags += {"vllm": ["--enforce-eager"], "sglang": ["--dtype", "float32"] * ("SGLANG_USE_CPU_ENGINE" in os.environ)}[
+    engine
+]
 
 try:
     with serving(engine, GRANITE, *flags, log=sys.stderr) as server:

@@ -113,7 +113,9 @@ def _engines() -> Iterator[Finding]:
     for engine, version in installed.items():
         name, variable = engine.distribution, engine.plugin_filter
         if "moe_plugin" not in map(str.strip, os.environ.get(variable, "moe_plugin").split(",")):
-            yield Finding(name, f"{version}, but {variable} hides the plugin", "error", f"Add moe_plugin to {variable}.")
+            yield Finding(
+                name, f"{version}, but {variable} hides the plugin", "error", f"Add moe_plugin to {variable}."
+            )
         elif not re.match(rf"{re.escape(engine.tested_version)}\b", version):
             remedy = f"pip install {engine.requirement}"
             yield Finding(name, f"{version}, which the plugin was not tested with", "warning", remedy)

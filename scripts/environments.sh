@@ -135,7 +135,7 @@ choose_engine() {
   case ${2:-} in
   --engine) engine=${3:-} taken=2 ;;
   --engine=*) engine=${2#*=} taken=1 ;;
-  *) return ;;
+  *) return 0 ;;
   esac
   [[ $engine == vllm || $engine == sglang ]] || fail "--engine takes vllm or sglang, not '$engine'"
 }

@@ -197,7 +197,7 @@ class Arguments:
         return [
             f"--{name.replace('_', '-')}" + (f" {value}" if fine else "")
             for name, fine in _CONFLICTS.items()
-            if (value := getattr(self._server, name)) and value not in (getattr(defaults, name), *fine)
+            if (value := getattr(self._server, name)) is not False and value not in (getattr(defaults, name), *fine)
         ]
 
     def leave_experts_to_the_plugin(self) -> None:
@@ -246,16 +246,24 @@ class Worker:
     @contextlib.contextmanager
     def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
         fused_moe, loader, method = _sglang("FusedMoE"), _sglang("loader"), _method_class()
-        stock_init, stock_build, stock_stage = fused_moe.__init__, loader._initialize_model, loader.device_loading_context
+        stock_init, stock_build, stock_stage = (
+            fused_moe.__init__,
+            loader._initialize_model,
+            loader.device_loading_context,
+        )
         context: dict[str, Any] = {"is_draft": self._runner.is_draft_worker}
+        unpadded: dict[int, int] = {}
 
         def init(layer: Any, *args: Any, quant_method: Any = None, **kwargs: Any) -> None:
             if quant_method is None and not layer.is_shared_fused_moe:
                 quant_method = method(takeover, context)
+                if kwargs.get("intermediate_size") in unpadded:
+                    kwargs["intermediate_size"] = unpadded[kwargs["intermediate_size"]]
             stock_init(layer, *args, quant_method=quant_method, **kwargs)
 
         def build(model_config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
             context.update(_describe_model(model_config), is_dummy=load_config.load_format == "dummy")
+            unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
             model = stock_build(model_config, load_config, *args, **kwargs)
             for path, layer in model.named_modules():
                 if isinstance(layer, fused_moe) and not layer.is_shared_fused_moe:
@@ -283,6 +291,13 @@ def _count_padded_rows() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang.") and vars(module).get("enable_num_token_non_padded") is stock:
             vars(module)["enable_num_token_non_padded"] = lambda: True
+
+
+def _undo_cpu_padding(config: Any) -> dict[int, int]:
+    """On a CPU, SGLang rounds sizes up in the config for its own kernels."""
+    name = "moe_intermediate_size" if hasattr(config, "moe_intermediate_size") else "intermediate_size"
+    original = getattr(config, f"original_{name}", None)
+    return {getattr(config, name): original} if original else {}
 
 
 def _describe_model(model_config: Any) -> dict[str, Any]:
@@ -358,7 +373,14 @@ def _activation(layer_name: str, config: Any) -> Activation:
     alpha, beta, clamp, limit = map(given.get, names)
     with contextlib.suppress(TypeError, ValueError):
         match config.activation, config.is_gated, alpha, beta, clamp, limit:
-            case ("silu" | "gelu" | "gelu_tanh", True, None, None, None, None) | ("relu2", False, None, None, None, None):
+            case ("silu" | "gelu" | "gelu_tanh", True, None, None, None, None) | (
+                "relu2",
+                False,
+                None,
+                None,
+                None,
+                None,
+            ):
                 return Activation(config.activation)
             case "silu", True, None, None, None, float() | int():
                 return Activation("silu", limit=limit)
@@ -366,7 +388,9 @@ def _activation(layer_name: str, config: Any) -> Activation:
                 return Activation("swiglu_oai", alpha=alpha, limit=clamp)
             case "situ", True, float() | int(), None, float() | int(), None:
                 return Activation("situ", beta=alpha, linear_beta=clamp)
-    raise refusals.unsupported_activation(layer_name, f"{'' if config.is_gated else 'ungated '}{config.activation}", given)
+    raise refusals.unsupported_activation(
+        layer_name, f"{'' if config.is_gated else 'ungated '}{config.activation}", given
+    )
 
 
 def _local_routes(layer: Any, topk: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -406,14 +430,20 @@ def _method_class() -> Any:
                 weight_loader = _discard
             else:
                 refusals.require_whole_blocks(spec, layout.unit)
-            self.served = self._takeover.add(dataclasses.replace(spec, fp8_block=layout.fp8_block), layout.declare(spec))
+            self.served = self._takeover.add(
+                dataclasses.replace(spec, fp8_block=layout.fp8_block), layout.declare(spec)
+            )
             layer.use_padded_loading = False  # which would fill a short tensor with zeros
             layer._derived_weight_cache_error = "moe-plugin: weights cannot be reloaded. Restart the server."
             self._names: list[str] = []
             for name, tensor in self.served.parameters.items():
                 stored = layout.tensors.get(name.split("_", 1)[1], declarations.Stored(tensor.dtype))
                 division = "tensor" if stored.rows == ALL else "channel" if stored.columns == ALL else "group"
-                attributes = {"weight_loader": weight_loader, "quant_method": division, "is_transposed": layout.rows_last}
+                attributes = {
+                    "weight_loader": weight_loader,
+                    "quant_method": division,
+                    "is_transposed": layout.rows_last,
+                }
                 self._register(layer, name.replace("_bias", "_weight_bias"), tensor, attributes)
                 if name.endswith("_packed") and layout == declarations.mxfp4("weight_packed"):  # some models rename it
                     self._register(layer, name.removesuffix("_packed"), tensor, attributes)

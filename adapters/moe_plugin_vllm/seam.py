@@ -38,7 +38,7 @@ _CONFLICTS = {
 _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
-        "add_cli_args from_cli_args create_engine_config additional_config compilation_config numa_bind "
+        "add_cli_args from_cli_args create_engine_config additional_config compilation_config kernel_config numa_bind "
         f"numa_bind_nodes numa_bind_cpus {' '.join(_CONFLICTS)}",
     ),
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
@@ -67,7 +67,8 @@ _NAMES = {
     "FusedMoEConfig": (
         _MOE,
         "activation hidden_dim intermediate_size_per_partition num_experts has_bias tp_rank tp_size swiglu_limit "
-        "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config",
+        "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config "
+        "intermediate_size_per_partition_unpadded",
     ),
     "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
     "get_moe_padding_mask": (f"{_MOE}.router.base_router", ""),
@@ -128,10 +129,13 @@ class Arguments:
         _vllm.check()
 
     def conflicts(self) -> list[str]:
-        return [
-            f"--{name.replace('_', '-')}"
-            for name, fine in _CONFLICTS.items()
-            if getattr(self._engine, name) not in (fine, None)
+        engine = self._engine
+        given = [name for name, fine in _CONFLICTS.items() if getattr(engine, name) not in (fine, None)]
+        extra = engine.additional_config if isinstance(engine.additional_config, dict) else {}
+        kernels = engine.kernel_config if isinstance(engine.kernel_config, dict) else vars(engine.kernel_config)
+        bypasses = [("decode_backend", extra), ("decode_backend", kernels), ("moe_backend", kernels)]
+        return [f"--{name.replace('_', '-')}" for name in given] + [
+            f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, "auto")
         ]
 
     def leave_experts_to_the_plugin(self) -> None:
@@ -281,6 +285,11 @@ def _describe(layer: Any, stock: Any, model_config: Any, is_draft: bool, is_dumm
         raise PluginError(
             f"moe-plugin: the all-to-all back end {moe.moe_parallel_config.all2all_backend} is not supported. "
             "Drop --data-parallel-size or --enable-expert-parallel."
+        )
+    if moe.intermediate_size_per_partition_unpadded < moe.intermediate_size_per_partition:
+        raise PluginError(
+            f"moe-plugin: over {moe.tp_size} ranks, vLLM pads each share of {name} to "
+            f"{moe.intermediate_size_per_partition} rows. Use a smaller tensor parallel size, or expert parallelism."
         )
     if getattr(stock, "weight_scale_refine", None) and moe.tp_size == 1:
         # vLLM would split fp8 blocks for the sake of its own kernels. Ours take a ragged last block.

@@ -21,7 +21,7 @@ def findings(result):
 def test_doctor():
     result = invoke("doctor --json")
     assert result.exit_code == 0
-    assert {"cpu", "tier", "threads", "compiler", "vllm", "gpu"} <= findings(result).keys()
+    assert {"cpu", "tier", "threads", "compiler", "engine", "gpu"} <= findings(result).keys()
     assert findings(result)["tier"]["found"].startswith(candidate_tiers()[0].name)
     assert all(finding["remedy"] for finding in findings(result).values() if finding["status"] != "ok")
     assert "compiler" in invoke("doctor").stdout

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,7 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _GQA = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 64}
+_YARN = {"original_max_position_embeddings": 256, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 ARCHITECTURES = {
     "qwen3": ("Qwen3MoeConfig", {**_GQA, "num_experts": 8, "moe_intermediate_size": 256, "norm_topk_prob": True}),
@@ -41,11 +43,13 @@ ARCHITECTURES = {
             "num_key_value_heads": 4,
             "n_routed_experts": 8,
             "moe_intermediate_size": 256,
+            "moe_layer_freq": 1,
             "n_group": 1,
             "topk_group": 1,
             "routed_scaling_factor": 2.5,
             "scoring_func": "sigmoid",
             "topk_method": "noaux_tc",
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, **_YARN},
             "q_lora_rank": 64,  # the other sizes of its attention are the real ones, which the engines' kernels need
         },
     ),
@@ -70,6 +74,17 @@ ARCHITECTURES = {
             "chunk_size": 32,
         },
     ),
+    "glm": (
+        "Glm4MoeConfig",
+        {
+            **_GQA,
+            "num_hidden_layers": 3,
+            "n_routed_experts": 8,
+            "moe_intermediate_size": 256,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    "mixtral": ("MixtralConfig", {**_GQA, "num_local_experts": 8, "num_experts_per_tok": 2}),
     "dense": ("Qwen3Config", _GQA),
 }
 
@@ -81,13 +96,18 @@ _STACKED = re.compile(r".*\.experts\.(gate_up|down)_proj")  # gpt-oss and Llama 
 class TinyModel:
     folder: Path
     logprobs: np.ndarray  # of each token of PROMPT after the first
+    block: tuple = ()  # the input and output of the last MoE block
 
 
-def prompt_logprobs(folder, tokens):
+def evaluate(folder, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    block = []
+    for module in [module for module in model.modules() if hasattr(module, "experts")][-1:]:
+        module.register_forward_hook(lambda _, x, y: block.extend([x[0], y[0] if isinstance(y, tuple) else y]))
     with torch.no_grad():
         logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1]
-    return logits.log_softmax(-1)[range(len(logits)), tokens[1:]].numpy()
+    logprobs = logits.log_softmax(-1)[range(len(logits)), tokens[1:]].numpy()
+    return TinyModel(folder, logprobs, tuple(tensor.reshape(len(tokens), -1) for tensor in block))
 
 
 def save(folder, tensors):
@@ -109,10 +129,17 @@ def rewritten(source, folder, change):
     return folder
 
 
+def reconfigured(source, folder, **changes):
+    """A copy of a checkpoint with other values in its config."""
+    shutil.copytree(source, folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    return folder
+
+
 def zero_experts(tensors):
     """Whichever of a down projection's weights, scales and biases are floats become zeros."""
-    is_down = re.compile(r"\.experts\.(\d+\.)?down_proj|output_linear").search
-    return {name: 0 * t if is_down(name) and t.is_floating_point() else t for name, t in tensors.items()}
+    is_down = re.compile(r"\.experts\.(\d+\.)?(down_proj|w2)|output_linear").search
+    return {name: torch.zeros_like(t) if is_down(name) and t.is_floating_point() else t for name, t in tensors.items()}
 
 
 def _random_tensors(folder, architecture, changes):
@@ -166,14 +193,14 @@ def build(folder, architecture, dialect="bf16", **changes):
         else:
             stored[name] = tensor
     save(folder, tensors)
-    logprobs = prompt_logprobs(folder, PROMPT)
+    model = evaluate(folder, PROMPT)
     save(folder, stored)
     if config:
         settings = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(
             json.dumps(settings | {"quantization_config": _quantization_config(config, tensors)})
         )
-    return TinyModel(folder, logprobs)
+    return model
 
 
 def build_with_gguf(folder, architecture, types):
@@ -191,9 +218,9 @@ def build_with_gguf(folder, architecture, types):
             stored[f"blk.{router[1]}.ffn_gate_inp.weight"] = tensor.float().numpy()
     write_gguf(folder / "experts.gguf", stored, layers=ARCHITECTURES[architecture][1]["num_hidden_layers"])
     save(folder, tensors)
-    logprobs = prompt_logprobs(folder, PROMPT)
+    model = evaluate(folder, PROMPT)
     save(folder, zero_experts(tensors))
-    return TinyModel(folder, logprobs)
+    return model
 
 
 def disagreement(actual, expected):

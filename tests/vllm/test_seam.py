@@ -13,13 +13,14 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 import moe_plugin_vllm
 from moe_plugin import Activation
 from moe_plugin.errors import PluginError
-from moe_plugin_vllm import frontend, seam
+from moe_plugin.serving import frontend
+from moe_plugin_vllm import seam
 
 
 def configure(flags):
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())  # which loads the plugins
     arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(flags.split()))
-    frontend._configure(seam.Arguments(arguments))
+    frontend.configure(seam.Arguments(arguments))
     return arguments
 
 
@@ -39,6 +40,8 @@ def test_settings_travel_in_the_config_beside_the_users_own(monkeypatch):
         ("--enable-lora", "cannot be combined with --enable-lora"),
         ("--enable-eplb --cpu-offload-gb 4", "cannot be combined with --cpu-offload-gb, --enable-eplb"),
         ("--moe-backend triton", "cannot be combined with --moe-backend"),
+        ('--additional-config {"decode_backend":"latency_specialized"}', "with decode_backend=latency_specialized"),
+        ('--kernel-config {"moe_backend":"deep_gemm_mega_moe"}', "with moe_backend=deep_gemm_mega_moe"),
     ],
 )
 def test_refused_before_any_worker_starts(flags, message):
@@ -47,7 +50,7 @@ def test_refused_before_any_worker_starts(flags, message):
 
 
 def test_on_a_gpu_cuda_graphs_and_numa_binding_are_turned_off(monkeypatch, caplog):
-    monkeypatch.setattr(seam, "engine_is_on_cpu", lambda: False)
+    monkeypatch.setattr(seam.Arguments, "is_on_cpu", lambda _: False)
     arguments = configure('--moe-placement cpu -cc {"cudagraph_mode":"FULL"}')
     assert arguments.compilation_config.cudagraph_mode == CUDAGraphMode.NONE and arguments.numa_bind is False
     assert "moe-plugin: CUDA graphs are off" in caplog.text

@@ -1,5 +1,6 @@
 """An SGLang plugin for machines with no GPU. It is not part of the installed moe-plugin."""
 
+import os
 from typing import Any
 
 _PLAIN_TORCH = {
@@ -22,6 +23,9 @@ def use_plain_torch() -> None:
         if not getattr(self, "_resolution_finished", False):
             for name, value in _PLAIN_TORCH.items():
                 setattr(self, name, getattr(self, name) or value)
+            # Several ranks must each name their cores, though only the AMX build binds to them.
+            ranks = self.tp_size * self.pp_size * self.dp_size
+            os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join("0" * ranks))
         stock_resolve(self)
 
     ServerArgs.resolve_once = resolve_once

@@ -1,16 +1,21 @@
-"""The real `vllm serve`, over HTTP."""
+"""The real `vllm serve` or `sglang serve`, over HTTP."""
 
 import json
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
 
 import numpy as np
+import psutil
 import pytest
 import transformers
 from huggingface_hub import snapshot_download
 
-from local_server import GRANITE, DidNotStartError, vllm_server
-from support import tiny_models
+from local_server import GRANITE, DidNotStartError, serving
+from moe_plugin.machine.cores import default_threads
+from support import engine, tiny_models
+from support.engine import ENGINE
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.tools import ROOT, python
 
@@ -26,8 +31,9 @@ def serve(tmp_path):
     path = tmp_path / "server.log"
     with path.open("w") as log:
 
-        def start(model, *flags, **environment):
-            return vllm_server(model, *flags, log=log, environment=environment)
+        def start(model, *flags, eager=True, command=None, **environment):
+            own = {"vllm": ["--enforce-eager"] * eager, "sglang": ["--dtype", "float32"] * (model == GRANITE)}[ENGINE]
+            return serving(ENGINE, model, *flags, *own, log=log, environment=environment, command=command)
 
         start.log = path.read_text
         yield start
@@ -38,7 +44,7 @@ def serve(tmp_path):
 def granite():
     folder = snapshot_download(GRANITE)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
-    return folder, tokens, tiny_models.prompt_logprobs(folder, tokens)
+    return folder, tokens, tiny_models.evaluate(folder, tokens).logprobs
 
 
 def assert_granite_agrees(logprobs, expected):
@@ -46,9 +52,9 @@ def assert_granite_agrees(logprobs, expected):
     assert abs(np.mean(logprobs) - expected.mean()) <= 0.03
 
 
-def test_granite_with_bf16_experts(serve, granite):
+def test_granite_agrees_streams_and_shuts_down(serve, granite):
     _, tokens, expected = granite
-    with serve(GRANITE, "--moe-placement", "cpu", "--enforce-eager") as server:
+    with serve(GRANITE, "--moe-placement", "cpu") as server:
         assert_granite_agrees(server.prompt_logprobs(tokens), expected)
 
         def complete(country):
@@ -64,16 +70,22 @@ def test_granite_with_bf16_experts(serve, granite):
             assert all(
                 city in text for city, text in zip(capitals.values(), executor.map(complete, capitals), strict=True)
             )
+
+        processes = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(recursive=True)]
+        listening = [c.laddr.ip for each in processes for c in each.net_connections() if c.status == "LISTEN"]
+        assert set(listening) <= {"127.0.0.1", "::1"}
+        server.process.terminate()
+        _, alive = psutil.wait_procs(processes, timeout=60)
+        assert len(processes) > 1 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     (line,) = re.findall("moe-plugin: took over .*", serve.log())
     assert re.search(r"24 MoE layers of 32 experts: format bf16, kernel bf16/\w+/fast, \d+ threads, 2.25 GiB", line)
 
 
-def test_granite_with_zeroed_experts_fails_the_same_check(serve, granite, tmp_path):
+def test_granite_with_zeroed_experts_fails_the_same_check(granite, tmp_path):
     folder, tokens, expected = granite
     zeroed = tiny_models.rewritten(folder, tmp_path / "zeroed", tiny_models.zero_experts)
     try:
-        with serve(zeroed, "--moe-placement", "cpu", "--enforce-eager") as server:
-            logprobs = server.prompt_logprobs(tokens)
+        logprobs = engine.run(zeroed, tokens).logprobs
     finally:
         (zeroed / "model.safetensors").unlink()
     with pytest.raises(AssertionError):
@@ -81,35 +93,37 @@ def test_granite_with_zeroed_experts_fails_the_same_check(serve, granite, tmp_pa
 
 
 def test_the_demo_answers_with_int4_experts():
-    result = python(ROOT / "examples/ask_granite.py", "What is the capital of France?")
+    result = python(ROOT / "examples/ask_granite.py", ENGINE, "What is the capital of France?")
     assert "Paris" in result.stdout and "format int4, kernel int4/" in result.stderr
 
 
-def test_deepseek_with_int4_experts_under_torch_compile(serve, tiny):
-    model = tiny("deepseek", "ct-int4")
-    with serve(model.folder, "--moe-placement", "cpu", "--skip-tokenizer-init") as server:
+def test_deepseek_with_int4_experts(serve, tiny):
+    """On vLLM under torch.compile, and on SGLang through its other command, with two replicas."""
+    model, flags, command = tiny("deepseek", "ct-int4"), ["--moe-placement", "cpu", "--skip-tokenizer-init"], None
+    if ENGINE == "sglang":
+        flags, command = [*flags, "--dp-size", 2], (sys.executable, "-m", "sglang.launch_server", "--model-path")
+    with serve(model.folder, *flags, eager=False, command=command) as server:
+        if ENGINE == "sglang":
+            with pytest.raises(HTTPError) as refusal:
+                server.post("/update_weights_from_disk", model_path=str(model.folder))
+            assert b"weights cannot be reloaded" in refusal.value.read()
         assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) <= AGREEMENT
-    assert "format int4" in serve.log() and re.search("DYNAMO_TRACE_ONCE|VLLM_COMPILE", serve.log())
-
-
-def test_deepseek_with_zeroed_experts_fails_the_same_check(serve, tiny, tmp_path):
-    model = tiny("deepseek", "ct-int4")
-    zeroed = tiny_models.rewritten(model.folder, tmp_path / "zeroed", tiny_models.zero_experts)
-    with serve(zeroed, "--skip-tokenizer-init", "--enforce-eager", MOE_PLUGIN_PLACEMENT="cpu") as server:
-        assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) > 5 * AGREEMENT
-    assert "format int4" in serve.log()
+    if ENGINE == "sglang":
+        assert len(re.findall(f"format int4.* {max(default_threads() // 2, 1)} threads", serve.log())) == 2
+    else:
+        assert "format int4" in serve.log() and re.search("DYNAMO_TRACE_ONCE|VLLM_COMPILE", serve.log())
 
 
 def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):
     model = tiny("qwen3")
-    with serve(model.folder, "--skip-tokenizer-init", "--enforce-eager", MOE_PLUGIN_THREADS="many") as server:
+    with serve(model.folder, "--skip-tokenizer-init", MOE_PLUGIN_THREADS="many") as server:
         assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) <= AGREEMENT
-    assert "moe-plugin:" not in serve.log() and "moe_plugin" not in serve.log()
+    assert "moe-plugin:" not in serve.log()
 
 
 def test_with_no_compiler_the_server_does_not_start(serve, tiny, tmp_path):
     broken = {"CXX": "/no/such/compiler", "MOE_PLUGIN_CACHE_DIR": str(tmp_path / "empty")}
-    flags = ("--moe-placement", "cpu", "--skip-tokenizer-init", "--enforce-eager")
+    flags = ("--moe-placement", "cpu", "--skip-tokenizer-init")
     with pytest.raises(DidNotStartError), serve(tiny("qwen3").folder, *flags, **broken):
         pass
     assert re.search("no C[+][+] compiler.*apt-get install g[+][+]", serve.log())

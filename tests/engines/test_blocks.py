@@ -1,0 +1,58 @@
+"""Families whose attention an engine cannot run on a CPU. It builds and loads the model, and the MoE block is run."""
+
+import dataclasses
+import functools
+
+import pytest
+
+from support import engine, tiny_blocks, tiny_models
+from support.engine import BLOCK_TOLERANCE, ENGINE
+
+OWN_BLOCKS = {"kimi-k3": tiny_blocks.kimi_k3, "deepseek-v4": tiny_blocks.deepseek_v4}
+
+
+@pytest.fixture(scope="module")
+def block_of(tmp_path_factory, tiny):
+    @functools.cache
+    def build(family, dialect):
+        return OWN_BLOCKS[family](tmp_path_factory.mktemp(family)) if family in OWN_BLOCKS else tiny(family, dialect)
+
+    return build
+
+
+def error(family, model, **options):
+    prepare = functools.partial(engine.offline.build_without_attention, family)
+    return engine.block_error(model, prepare=prepare, **options)
+
+
+ROWS = [("kimi-k3", "ct-mxfp4", {}), ("deepseek-v4", "fp4", {})]
+if ENGINE == "sglang":
+    ROWS += [
+        ("gpt-oss", "mxfp4", {}),
+        ("gpt-oss", "mxfp4", {"tp": 2}),  # which adds its bias once
+        ("gpt-oss", "mxfp4", {"ep": 2}),
+        ("gpt-oss", "bf16", {}),
+        ("nemotron", "bf16", {}),
+        ("nemotron", "nvfp4", {}),
+    ]
+
+
+@pytest.mark.parametrize(("family", "dialect", "ranks"), ROWS, ids=str)
+def test_the_block_agrees(family, dialect, ranks, block_of):
+    assert error(family, block_of(family, dialect), **ranks) <= BLOCK_TOLERANCE
+
+
+FAULTS = [
+    ("kimi-k3", "ct-mxfp4", {"activation_situ_beta": 4.0}),
+    ("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}),
+    ("deepseek-v4", "fp4", {"swiglu_limit": 100.0}),
+]
+if ENGINE == "sglang":
+    FAULTS += [("gpt-oss", "mxfp4", {"swiglu_limit": 100.0}), ("nemotron", "bf16", {"routed_scaling_factor": 2.0})]
+
+
+@pytest.mark.parametrize(("family", "dialect", "change"), FAULTS, ids=str)
+def test_another_parameter_disagrees(family, dialect, change, block_of, tmp_path):
+    model = block_of(family, dialect)
+    folder = tiny_models.reconfigured(model.folder, tmp_path / "m", **change)
+    assert error(family, dataclasses.replace(model, folder=folder)) > 3 * BLOCK_TOLERANCE

@@ -1,0 +1,179 @@
+"""One table of tiny checkpoints through each real engine, against transformers."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from moe_plugin.machine.cores import default_threads
+from support import checkpoints, engine, tiny_models
+from support.engine import ENGINE
+from support.processes import EngineError
+from support.tiny_models import AGREEMENT, PROMPT, disagreement
+
+MODELS = [
+    *(("qwen3", dialect) for dialect in checkpoints.DIALECTS),
+    ("deepseek", "ct-int4"),
+    ("deepseek", "fp8"),
+    ("glm", "fp8"),
+    ("mixtral", "bf16"),
+    ("gpt-oss", "mxfp4"),
+    ("gpt-oss", "bf16"),
+    ("llama4", "bf16"),
+    ("nemotron", "bf16"),
+    ("nemotron", "nvfp4"),
+]
+# What the engine itself refuses, or cannot run on a CPU. test_blocks.py has gpt-oss and Nemotron for SGLang.
+BEYOND_THE_ENGINE = {
+    "vllm": [{"gptq-zero"}, {"gptq-v2-zero"}],
+    "sglang": [{"qwen3", "mxfp4"}, {"llama4"}, {"gpt-oss"}, {"nemotron"}],
+}[ENGINE]
+
+
+def runnable(*rows):
+    return [row for row in rows if not any(all(word in row for word in words) for words in BEYOND_THE_ENGINE)]
+
+
+def assert_agrees(model, format=None, **options):
+    result = engine.run(model.folder, PROMPT, **options)
+    assert disagreement(result.logprobs, model.logprobs) <= AGREEMENT
+    assert format is None or {kernel.split("/")[0] for kernel in result.kernels} == {format}
+    return result
+
+
+@pytest.mark.parametrize(("architecture", "dialect"), runnable(*MODELS))
+def test_logprobs_agree(architecture, dialect, tiny):
+    dtype = "float16" if (ENGINE, dialect) == ("sglang", "awq") else "bfloat16"  # all that it allows on a CPU
+    assert_agrees(tiny(architecture, dialect), checkpoints.DIALECTS[dialect][0], dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dialect"),
+    runnable(
+        ("qwen3", "bf16"), ("gpt-oss", "bf16"), ("deepseek", "ct-int4"), ("mixtral", "bf16"), ("nemotron", "bf16")
+    ),
+)
+def test_zeroed_experts_disagree(architecture, dialect, tiny, tmp_path):
+    model = tiny(architecture, dialect)
+    zeroed = tiny_models.rewritten(model.folder, tmp_path / "zeroed", tiny_models.zero_experts)
+    assert disagreement(engine.run(zeroed, PROMPT).logprobs, model.logprobs) > 5 * AGREEMENT
+
+
+@pytest.mark.parametrize("factor", [1.0, 2.5**2])
+def test_a_scaling_factor_applied_never_or_twice_disagrees(factor, tiny, tmp_path):
+    model = tiny("deepseek", "ct-int4")
+    folder = tiny_models.reconfigured(model.folder, tmp_path / "m", routed_scaling_factor=factor)
+    assert disagreement(engine.run(folder, PROMPT).logprobs, model.logprobs) > 5 * AGREEMENT
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dialect", "ranks", "share"),
+    runnable(
+        ("deepseek", "ct-int4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
+        ("deepseek", "fp8", {"ep": 2}, "2 MoE layers of 4 experts.* 1.5 MiB"),
+        ("gpt-oss", "mxfp4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),  # which adds its bias once
+        ("qwen3", "gptq", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
+        ("qwen3", "bf16", {"pp": 2}, "1 MoE layers of 8 experts.* 3.0 MiB"),
+    ),
+    ids=lambda value: "" if "MiB" in value else str(value),
+)
+def test_each_of_two_ranks_holds_only_its_share(architecture, dialect, ranks, share, tiny):
+    reports = assert_agrees(tiny(architecture, dialect), **ranks).reports
+    threads = max(default_threads() // 2, 1)
+    assert len(reports) == 2 and all(re.search(share, line) and f" {threads} threads" in line for line in reports)
+
+
+def test_a_share_that_would_cut_a_block_is_refused_with_the_sizes_that_work(tiny):
+    with pytest.raises(EngineError, match=r"blocks of 128.* 384 among 2 ranks.* size of 1 or 3, or expert parallelism"):
+        engine.run(tiny("qwen3", "gptq", moe_intermediate_size=384).folder, PROMPT, tp=2)
+
+
+def test_fp8_with_a_ragged_last_block(tiny):
+    assert_agrees(tiny("qwen3", "fp8", moe_intermediate_size=352), "fp8")
+
+
+def test_the_flags_reach_the_kernels_and_the_engine_may_compute_in_fp32(tiny):
+    moe = {"quantize": "int8", "precision": "precise", "isa": "portable", "threads": 3}
+    result = assert_agrees(tiny("qwen3"), moe=moe, dtype="float32")
+    assert result.kernels == {"int8/portable/precise"} and " 3 threads" in result.reports[0]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dialect"), runnable(("deepseek", "fp8"), ("qwen3", "nvfp4"), ("gpt-oss", "mxfp4"))
+)
+def test_dummy_weights_need_only_the_config(architecture, dialect, tiny, tmp_path):
+    shutil.copy(tiny(architecture, dialect).folder / "config.json", tmp_path)
+    result = engine.run(tmp_path, PROMPT, load_format="dummy")
+    assert np.isfinite(result.logprobs).all() and f"format {checkpoints.DIALECTS[dialect][0]}," in result.reports[0]
+
+
+@pytest.fixture(scope="module")
+def with_gguf(tmp_path_factory):
+    return tiny_models.build_with_gguf(
+        tmp_path_factory.mktemp("gguf"), "qwen3", {"gate": "Q4_0", "up": "MXFP4", "down": "Q5_1"}
+    )
+
+
+@pytest.fixture
+def gguf(with_gguf):
+    return {"gguf": with_gguf.folder / "experts.gguf"}
+
+
+@pytest.mark.parametrize("ranks", [{}, {"tp": 2}, {"ep": 2}], ids=str)
+def test_experts_from_a_gguf_file(with_gguf, gguf, ranks):
+    assert_agrees(with_gguf, "q4_0+gguf_mxfp4+q5_1", moe=gguf, **ranks)
+
+
+def test_a_gguf_file_needs_no_experts_in_the_checkpoint(with_gguf, gguf, tmp_path):
+    dense = tiny_models.rewritten(
+        with_gguf.folder, tmp_path / "dense", lambda all: {k: t for k, t in all.items() if ".experts." not in k}
+    )
+    assert_agrees(tiny_models.TinyModel(dense, with_gguf.logprobs), moe=gguf)
+
+
+def test_another_models_gguf_file_is_refused(with_gguf, gguf, tiny, tmp_path):
+    with pytest.raises(EngineError, match=r"another model's file.* it has 2 layers, and the model 3"):
+        engine.run(tiny("deepseek", "fp8").folder, PROMPT, gguf)
+    other = tiny_models.rewritten(
+        with_gguf.folder, tmp_path / "other", lambda all: {k: t.flip(0) for k, t in all.items()}
+    )
+    with pytest.raises(EngineError, match=r"another model's file.* router"):
+        engine.run(other, PROMPT, gguf)
+
+
+def test_a_missing_scale_is_named(tiny, tmp_path):
+    name = "model.layers.1.mlp.experts.0.up_proj.weight_scale"
+    folder = tiny_models.rewritten(
+        tiny("qwen3", "ct-int4").folder, tmp_path / "m", lambda all: {k: all[k] for k in all.keys() - {name}}
+    )
+    with pytest.raises(
+        EngineError, match=r"lacks the up projection's weight_scale .* expert 0 of model.layers.1.mlp.experts"
+    ):
+        engine.run(folder, PROMPT)
+
+
+def test_a_model_with_no_moe_layer_is_refused(tiny):
+    with pytest.raises(EngineError, match=r"has no MoE layer .* drop --moe-placement"):
+        engine.run(tiny("dense").folder, PROMPT)
+
+
+def test_experts_larger_than_the_ram_are_refused_before_loading(tiny, tmp_path):
+    folder = tiny_models.reconfigured(tiny("qwen3").folder, tmp_path / "m", moe_intermediate_size=2**23)
+    with pytest.raises(
+        EngineError, match=r"the experts of 2 layers need .* GiB of RAM, but .* add --moe-quantize int4"
+    ):
+        engine.run(folder, PROMPT)
+
+
+def test_the_engines_own_quantizing_is_refused(tiny):
+    with pytest.raises(EngineError, match=r"the format of model.layers.0.mlp.experts, .* is not supported"):
+        engine.run(tiny("qwen3").folder, PROMPT, quantization={"vllm": "experts_int8", "sglang": "fp8"}[ENGINE])
+
+
+def test_activation_ordered_gptq_is_refused_by_name(tiny, tmp_path):
+    folder = tiny("qwen3", "gptq").folder
+    config = json.loads((folder / "config.json").read_text())["quantization_config"] | {"desc_act": True}
+    with pytest.raises(EngineError, match="desc_act"):
+        engine.run(tiny_models.reconfigured(folder, tmp_path / "m", quantization_config=config), PROMPT)

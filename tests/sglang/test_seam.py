@@ -1,0 +1,167 @@
+"""The adapter against SGLang's own classes, with no model loaded."""
+
+import os
+import pickle
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+import pytest
+import torch
+from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+from sglang.srt.model_executor import forward_batch_info, forward_context
+from sglang.srt.model_executor.runner import decode_cuda_graph_runner
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs, prepare_server_args
+
+import moe_plugin_sglang
+from moe_plugin import Activation
+from moe_plugin.errors import PluginError
+from moe_plugin.serving import frontend
+from moe_plugin_sglang import seam
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with patch.dict(os.environ), patch("logging.basicConfig"):
+        yield
+
+
+def configure(flags):
+    load_plugins()
+    server = prepare_server_args(["--model-path", "model", *flags.split()])
+    frontend.configure(seam.Arguments(server))
+    return server
+
+
+def test_settings_travel_with_the_servers_arguments(monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_THREADS", "3")
+    server = pickle.loads(pickle.dumps(configure("--moe-placement cpu --moe-quantize=int4")))
+    assert seam.Arguments(server).settings.items() >= {"placement": "cpu", "quantize": "int4", "threads": 3}.items()
+    assert server.disable_shared_experts_fusion and server.moe_runner_backend == "triton"
+    untouched = configure("")
+    assert seam.Arguments(untouched).settings == {} and untouched.moe_runner_backend == "auto"
+
+
+def test_settings_from_a_config_file(tmp_path):
+    (tmp_path / "server.yaml").write_text("moe-placement: cpu\nmoe-threads: 5\n")
+    assert seam.Arguments(configure(f"--config {tmp_path}/server.yaml")).settings["threads"] == 5
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--cpu-offload-gb 4",
+        "--enable-eplb",
+        "--enable-lora",
+        "--enable-paged-experts",
+        "--enforce-shared-experts-fusion",
+        "--ep-num-redundant-experts 8",
+        "--kt-cpuinfer 8",
+        "--kt-num-gpu-experts 0",
+        "--kt-weight-path weights",
+        "--load-format sharded_state",
+        "--moe-a2a-backend deepep",
+        "--moe-a2a-backend megamoe",
+        "--moe-runner-backend marlin",
+        "--startup-weight-load-mode overlap",
+    ],
+)
+def test_a_conflicting_option_is_refused_by_name(flags):
+    configure(flags)
+    with pytest.raises(PluginError, match=f"cannot be combined with {flags.split()[0]}"):
+        configure(f"--moe-placement cpu {flags}")
+
+
+def test_a_bad_value_is_refused_before_any_worker_starts():
+    with pytest.raises(ValueError, match="--moe-quantize 'int5': expected 'int8' or 'int4'"):
+        configure("--moe-placement cpu --moe-quantize int5")
+
+
+def test_on_a_gpu_cuda_graphs_and_numa_binding_are_turned_off(caplog):
+    configure("--device cuda --moe-placement cpu --numa-node 0")
+    assert "SGLANG_AUTO_NUMA_BIND" not in os.environ
+    server = configure('--device cuda --moe-placement cpu --cuda-graph-config {"decode":{"backend":"full"}}')
+    assert (server.cuda_graph_backend_decode, server.cuda_graph_backend_prefill) == ("disabled", "disabled")
+    assert server.cuda_graph_config is None and os.environ["SGLANG_AUTO_NUMA_BIND"] == "0"
+    assert "moe-plugin: CUDA graphs are off" in caplog.text and "--numa-node overrides" in caplog.text
+
+
+def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_for(monkeypatch):
+    monkeypatch.delattr(FusedMoE, "use_padded_loading")
+    configure("")
+    with pytest.raises(PluginError, match=r"lacks FusedMoE.use_padded_loading.* Install sglang==1.0.1"):
+        configure("--moe-placement cpu")
+
+
+def test_an_engine_that_cannot_even_take_the_flags(monkeypatch, caplog):
+    monkeypatch.delattr(ServerArgs, "resolve_once")
+    moe_plugin_sglang.register()
+    assert "moe-plugin is unavailable" in caplog.text
+    monkeypatch.setenv("MOE_PLUGIN_PLACEMENT", "cpu")
+    with pytest.raises(SystemExit, match=r"lacks ServerArgs.resolve_once"):
+        moe_plugin_sglang.register()
+
+
+def activation(kind, **parameters):
+    return seam._activation("layers.3", MoeRunnerConfig(activation=kind, **parameters))
+
+
+def test_activation_parameters_are_carried_over():
+    assert activation("silu", swiglu_limit=10) == Activation("silu", limit=10)
+    assert activation("silu", gemm1_alpha=1.5, gemm1_clamp_limit=5) == Activation("swiglu_oai", alpha=1.5, limit=5)
+    assert activation("situ", gemm1_alpha=3.0, gemm1_clamp_limit=20.0) == Activation("situ", beta=3, linear_beta=20)
+    assert activation("relu2", is_gated=False) == Activation("relu2")
+
+
+@pytest.mark.parametrize(
+    ("kind", "parameters"),
+    [
+        ("silu", {"gemm1_clamp_limit": 7}),  # which clamps after the silu
+        ("silu", {"gemm1_alpha": 2, "gemm1_clamp_limit": 7, "gemm1_beta": 0}),
+        ("silu", {"is_gated": False}),
+        ("relu2", {"is_gated": False, "gemm1_clamp_limit": 7}),
+        ("gelu", {"swiglu_limit": 7}),
+        ("situ", {"gemm1_alpha": 4}),
+        ("silu_rounded", {}),
+    ],
+)
+def test_an_activation_is_never_approximated(kind, parameters):
+    with pytest.raises(PluginError, match=f"layers.3 uses the activation .*{kind}.* no kernel"):
+        activation(kind, **parameters)
+
+
+IDS = torch.tensor([[5, 2], [7, 4], [6, -1]], dtype=torch.int32)
+WEIGHTS = torch.tensor([[0.75, 0.25], [1.5, -0.5], [0.625, 0.375]])
+LOCAL = torch.tensor([[1, -1], [3, 0], [2, -1]], dtype=torch.int32)  # on the second of two ranks
+
+
+@pytest.mark.parametrize("real_rows", [None, 3, 1, 0])
+@pytest.mark.parametrize("form", ["standard", "precomputed", "packed", "bypassed"])
+def test_every_form_of_routes_gives_local_ids_and_no_work_for_padding(form, real_rows, monkeypatch):
+    monkeypatch.setattr(topk, "select_experts", lambda **_: topk.StandardTopKOutput(WEIGHTS, IDS, None))
+    logits, bits = torch.zeros(3, 8), WEIGHTS.bfloat16().view(torch.uint16).int()
+    routes = {
+        "standard": topk.StandardTopKOutput(WEIGHTS, LOCAL.long(), logits),
+        "precomputed": topk.StandardTopKOutput(WEIGHTS, LOCAL, None),
+        "packed": topk.PackedTopKOutput(IDS * 2**16 + bits, logits),
+        "bypassed": topk.BypassedTopKOutput(None, logits, topk.TopKConfig(top_k=2)),
+    }[form]
+    context = forward_context.ForwardContext(None, lambda: None if real_rows is None else torch.tensor(real_rows))
+    with forward_context.forward_context(context):
+        ids, weights = seam._local_routes(SimpleNamespace(moe_ep_rank=1, num_local_experts=4), routes)
+    expected = [row if real_rows is None or index < real_rows else [-1, -1] for index, row in enumerate(LOCAL.tolist())]
+    assert ids.clamp(min=-1).tolist() == expected and torch.equal(weights, WEIGHTS)
+
+
+def test_graph_runners_count_the_real_rows():
+    seam._count_padded_rows()
+    assert forward_batch_info.enable_num_token_non_padded() and decode_cuda_graph_runner.enable_num_token_non_padded()
+
+
+def test_off_cuda_an_unknown_models_scaling_is_not_guessed():
+    layer = MagicMock(should_fuse_routed_scaling_factor_in_topk=False)
+    layer.moe_runner_config.routed_scaling_factor = 2.5
+    with pytest.raises(PluginError, match="whether Identity applies routed_scaling_factor"):
+        seam._method_class().meet(MagicMock(), layer, torch.nn.Identity())

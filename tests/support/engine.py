@@ -1,0 +1,91 @@
+"""Whichever engine this environment holds, run offline."""
+
+import importlib
+import os
+import re
+import sys
+import tempfile
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from support.processes import EngineError, in_fresh_process
+
+ENGINE = "sglang" if any(metadata.distributions(name="sglang")) else "vllm"
+offline = importlib.import_module(f"support.{ENGINE}_offline")
+BLOCK_TOLERANCE = 2e-2  # that of the kernels alone
+
+
+@dataclass(frozen=True)
+class Result:
+    logprobs: list
+    log: str
+
+    @property
+    def reports(self):
+        """The line that each rank logged."""
+        return re.findall("moe-plugin: (took over .*)", self.log)
+
+    @property
+    def kernels(self):
+        return {re.search(r"kernel (\S+),", report)[1] for report in self.reports}
+
+
+def run(folder, tokens, moe=None, **options):
+    """`options` are tp, ep and pp, and those that both engines spell alike, such as dtype and load_format."""
+    return Result(*_logged(moe, offline.prompt_logprobs, str(folder), tokens, **options))
+
+
+def block_error(model, **options):
+    """The median over tokens, because bf16 sends the odd one to another expert."""
+    x, expected = model.block
+    actual = _run_last_block(model.folder, x, **options)
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+def _run_last_block(folder, x, **options):
+    """Has the engine build and load the model, then runs only its last MoE block. Ranks' outputs are summed."""
+    with tempfile.TemporaryDirectory() as outputs:
+        try:
+            _logged(None, _start_for_block, str(folder), x.numpy(), outputs, **options)
+        except EngineError:
+            if not any(Path(outputs).iterdir()):
+                raise
+        return sum(map(torch.load, Path(outputs).iterdir()))
+
+
+def _start_for_block(folder, x, outputs, prepare=dict, **options):
+    def loaded(model):
+        block = [module for module in model.modules() if hasattr(module, "experts")][-1]
+        with torch.no_grad():
+            output = block(torch.from_numpy(x).bfloat16()).float()
+        torch.save(output, Path(outputs) / str(os.getpid()))
+        torch.distributed.barrier()
+        raise RuntimeError("the block has run, and the rest of the model cannot")
+
+    options |= prepare()
+    offline.call_after_loading(loaded)
+    offline.prompt_logprobs(folder, [], **options)
+
+
+def _logged(moe, function, *arguments, **options):
+    settings = {f"MOE_PLUGIN_{name.upper()}": str(value) for name, value in {"placement": "cpu", **(moe or {})}.items()}
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        try:
+            return in_fresh_process(_redirected, log, settings, function, *arguments, **options), log.read_text()
+        except (EngineError, BrokenProcessPool) as error:  # SGLang kills its own process tree
+            raise EngineError("\n".join([str(error), *re.findall(r"\w+Error: .*", log.read_text())])) from None
+        finally:
+            print(log.read_text()[-20000:])
+
+
+def _redirected(log, settings, function, *arguments, **options):
+    os.environ.update(settings)
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    return function(*arguments, **options)

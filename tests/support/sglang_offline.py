@@ -1,0 +1,103 @@
+"""SGLang's `Engine`."""
+
+import gc
+import multiprocessing
+import os
+import tempfile
+from unittest.mock import MagicMock, patch
+
+from support.processes import preload
+
+preload(["sglang.srt.entrypoints.engine", "sglang.srt.managers.tp_worker", "sglang_without_gpu.models.tested"])
+
+
+def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", **options):
+    from sglang.srt.entrypoints.engine import Engine
+
+    # Spawned ranks would import everything again. The servers in test_serve.py do spawn theirs.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    gc.freeze()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/ranks"
+        engine = Engine(
+            model_path=folder,
+            skip_tokenizer_init=True,
+            context_length=256,
+            max_total_tokens=512,
+            max_running_requests=2,
+            dtype=dtype,
+            tp_size=tp * ep,
+            ep_size=ep,
+            pp_size=pp,
+            **options,
+        )
+        try:
+            sampling = {"max_new_tokens": 3, "temperature": 0, "ignore_eos": True}
+            reply = engine.generate(
+                input_ids=tokens, sampling_params=sampling, return_logprob=True, logprob_start_len=0
+            )
+            return [logprob for logprob, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
+        finally:
+            engine.shutdown()
+
+
+def call_after_loading(function):
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    load = ModelRunner.load_model
+
+    def load_model(runner):
+        load(runner)
+        with runner.model_context():
+            function(runner.model)
+
+    ModelRunner.load_model = load_model
+
+
+def build_without_attention(family):
+    """Gets these models past the parts of their constructors that need a GPU. Returns options for the engine."""
+    import torch
+    from sglang.srt.models import deepseek_v2, deepseek_v4, gpt_oss, kimi_k3, nemotron_h
+    from sglang.srt.models.registry import ModelRegistry
+
+    def shared_experts_activation(gate_up, output, limit):
+        gate, up = gate_up.chunk(2, -1)
+        output.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+    deepseek_v2.silu_and_mul_clamp = shared_experts_activation
+    ModelRegistry.models |= {
+        "DeepseekV4ForCausalLM": deepseek_v4.DeepseekV4ForCausalLM,
+        "GptOssForCausalLM": gpt_oss.GptOssForCausalLM,
+        "KimiLinearForCausalLM": kimi_k3.KimiK3LinearForCausalLM,
+        "NemotronHForCausalLM": nemotron_h.NemotronHForCausalLM,
+    }
+    torch.cuda.Stream = lambda *_, **__: None
+    deepseek_v4.DeepseekV4DecoderLayer._build_self_attn = MagicMock()
+    deepseek_v4.DeepseekV4ForCausalLM._prewarm_mhc_kernels = MagicMock()
+    stock_mm = torch.mm
+    torch.mm = lambda a, b, out_dtype=None: stock_mm(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype))
+    return {"attention_backend": "intel_amx"} if family == "gpt-oss" else {}
+
+
+def scale_as_on_cuda(model, plugin):
+    """Makes the model's MoE block, the plugin, or both, take the branch that they take on CUDA."""
+    import torch
+    from sglang.srt.models import deepseek_v2, glm4_moe
+
+    from moe_plugin_sglang import seam
+
+    def on_cuda(forward, module):
+        def patched(block, *arguments, **options):
+            block.gate.forward = lambda x, *_, **__: torch.nn.functional.linear(x.float(), block.gate.weight.float())
+            with patch.object(module, "_is_cuda", model):
+                return forward(block, *arguments, **options)
+
+        return patched
+
+    for module, block in ((deepseek_v2, deepseek_v2.DeepseekV2MoE), (glm4_moe, glm4_moe.Glm4MoeSparseMoeBlock)):
+        block.forward_normal = on_cuda(block.forward_normal, module)
+    seam._sglang._found["utils"] = MagicMock(is_cuda=lambda: plugin)
+    return {}
