@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 from transformers import AutoTokenizer
 
-from local_server import ALL_CORES, GRANITE, vllm_server
+from local_server import ALL_CORES, GRANITE, serving
 
 WINDOW = 512
 
@@ -47,7 +47,7 @@ def main() -> None:
     with tempfile.NamedTemporaryFile("w", prefix="vllm-", suffix=".log", delete=False) as log:
         print(f"{len(texts)} windows of {WINDOW} tokens; the servers log to {log.name}")
         for name, flags in configurations(arguments.gguf).items():
-            with vllm_server(GRANITE, "--enforce-eager", *flags, log=log, environment=ALL_CORES) as server:
+            with serving("vllm", GRANITE, "--enforce-eager", *flags, log=log, environment=ALL_CORES) as server:
                 logprobs = [logprob for text in texts for logprob in server.prompt_logprobs(text)]
             print(f"{name:24} {math.exp(-statistics.fmean(logprobs)):.3f}", flush=True)
 

@@ -9,10 +9,10 @@ if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
     sys.exit(f"usage: {sys.argv[0]} {'|'.join(COMMANDS)} [QUESTION...]")
 engine, question = sys.argv[1], " ".join(sys.argv[2:]) or "In two sentences, what is a Mixture-of-Experts model?"
 flags = ["--moe-placement", "cpu", "--moe-quantize", "int4"]
-# vLLM starts sooner in eager mode, and SGLang's dense layers are slow in bf16 on most CPUs.
-flags += {"vllm": ["--enforce-eager"], "sglang": ["--dtype", "float32"] * ("SGLANG_USE_CPU_ENGINE" in os.environ)}[
-    engine
-]
+if engine == "vllm":
+    flags += ["--enforce-eager"]  # only to start sooner
+elif "SGLANG_USE_CPU_ENGINE" in os.environ:
+    flags += ["--dtype", "float32"]  # its dense layers are slow in bf16 on most CPUs
 
 try:
     with serving(engine, GRANITE, *flags, log=sys.stderr) as server:

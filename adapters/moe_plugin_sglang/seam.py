@@ -373,15 +373,10 @@ def _activation(layer_name: str, config: Any) -> Activation:
     alpha, beta, clamp, limit = map(given.get, names)
     with contextlib.suppress(TypeError, ValueError):
         match config.activation, config.is_gated, alpha, beta, clamp, limit:
-            case ("silu" | "gelu" | "gelu_tanh", True, None, None, None, None) | (
-                "relu2",
-                False,
-                None,
-                None,
-                None,
-                None,
-            ):
+            case "silu" | "gelu" | "gelu_tanh", True, None, None, None, None:
                 return Activation(config.activation)
+            case "relu2", False, None, None, None, None:
+                return Activation("relu2")
             case "silu", True, None, None, None, float() | int():
                 return Activation("silu", limit=limit)
             case "silu", True, float() | int(), None | 1, float() | int(), None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -53,8 +54,9 @@ class Checkpoint:
             declared[name] = torch.empty(EXPERTS, *shape, dtype=tensor.dtype, device="meta")
         return declared
 
-    def load(self, served):
-        for (projection, expert, suffix), tensor in self.tensors.items():
+    def load(self, served, keys=None):
+        for projection, expert, suffix in keys or self.tensors:
+            tensor = self.tensors[projection, expert, suffix]
             target = served.parameters[f"{'w2' if projection == 'down' else 'w13'}_{suffix}"].data[expert]
             if projection != "down" and self.spec.gated:
                 target = target.chunk(2, self.axis)[projection == "up"]
@@ -87,6 +89,43 @@ def test_a_layer_keeps_nothing_of_the_one_whose_staging_it_reuses():
     batch = first.layer.batch(5)
     for checkpoint, served in zip((first, second), takeover.layers, strict=True):
         assert same_bits(served.experts(*batch), checkpoint.serve()(*batch))
+
+
+def test_layers_written_from_many_threads_at_once():
+    checkpoint, takeover = Checkpoint("ct-int4"), Takeover(Settings(placement="cpu"))
+    layers = [takeover.add(checkpoint.spec, checkpoint.declare()) for _ in range(30)]
+    with ThreadPoolExecutor(16) as executor:
+        writes = [executor.submit(checkpoint.load, served, [key]) for served in layers for key in checkpoint.tensors]
+    assert not any(write.exception() for write in writes)
+    batch = checkpoint.layer.batch(5)
+    expected = checkpoint.serve()(*batch)
+    assert all(same_bits(served.experts(*batch), expected) for served in layers)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "suffix", "dtype"),
+    [
+        ("bf16", "weight", torch.float8_e4m3fn),
+        ("fp8", "weight", torch.bfloat16),
+        ("fp8", "weight_scale_inv", torch.uint8),
+    ],
+)
+def test_codes_are_never_taken_for_floats_nor_floats_for_codes(dialect, suffix, dtype):
+    checkpoint = Checkpoint(dialect)
+    declared = checkpoint.declare()
+    checkpoint.tensors = {key: t.to(dtype) if key[2] == suffix else t for key, t in checkpoint.tensors.items()}
+    with pytest.raises(PluginError, match=f"w13_{suffix} .* of {dtype} in place of .* does not match its config.json"):
+        checkpoint.serve(declared)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_dummy_weights_have_the_formats_size_and_give_finite_outputs(dialect):
+    checkpoint, takeover = Checkpoint(dialect), Takeover(Settings(placement="cpu"))
+    served = takeover.add(dataclasses.replace(checkpoint.spec, is_dummy=True), checkpoint.declare())
+    takeover.complete()
+    output, real = served.experts(*checkpoint.layer.batch(5)), checkpoint.serve()
+    assert (served.experts.kernel, served.experts.nbytes) == (real.kernel, real.nbytes)
+    assert output.half().isfinite().all() and output.any()
 
 
 def test_both_nvfp4_dialects_give_the_same_bits():

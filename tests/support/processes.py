@@ -1,4 +1,4 @@
-"""Runs a function in a fresh process, forked from one that has done the imports, which are most of an engine's start."""
+"""Runs a function in a fresh process, forked from one that has done the imports, which are most of a start."""
 
 import multiprocessing
 import traceback
