@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from urllib.error import HTTPError
 
 import numpy as np
 import psutil
@@ -103,10 +102,6 @@ def test_deepseek_with_int4_experts(serve, tiny):
     if ENGINE == "sglang":
         flags, command = [*flags, "--dp-size", 2], (sys.executable, "-m", "sglang.launch_server", "--model-path")
     with serve(model.folder, *flags, eager=False, command=command) as server:
-        if ENGINE == "sglang":
-            with pytest.raises(HTTPError) as refusal:
-                server.post("/update_weights_from_disk", model_path=str(model.folder))
-            assert b"weights cannot be reloaded" in refusal.value.read()
         assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) <= AGREEMENT
     if ENGINE == "sglang":
         assert len(re.findall(f"format int4.* {max(default_threads() // 2, 1)} threads", serve.log())) == 2

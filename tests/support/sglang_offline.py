@@ -11,7 +11,7 @@ from support.processes import preload
 preload(["sglang.srt.entrypoints.engine", "sglang.srt.managers.tp_worker", "sglang_without_gpu.models.tested"])
 
 
-def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", **options):
+def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, **options):
     from sglang.srt.entrypoints.engine import Engine
 
     # Spawned ranks would import everything again. The servers in test_serve.py do spawn theirs.
@@ -33,6 +33,8 @@ def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", **option
             **options,
         )
         try:
+            if reload_from:
+                print("reloading:", engine.update_weights_from_disk(str(reload_from)), flush=True)
             sampling = {"max_new_tokens": 3, "temperature": 0, "ignore_eos": True}
             reply = engine.generate(
                 input_ids=tokens, sampling_params=sampling, return_logprob=True, logprob_start_len=0
