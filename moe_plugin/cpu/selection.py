@@ -21,7 +21,7 @@ TOLERANCE = {"fast": 2e-2, "precise": 5e-3}
 
 _SIZE = 256  # a whole number of every format's blocks
 # Routes to each expert: enough to take every variant of the decode path, and the prefill path.
-_ROUTE_COUNTS = (1, 2, 3, 4, 5, 6, 13)
+_ROUTE_COUNTS = (*range(1, 11), 21)
 
 
 @dataclasses.dataclass(frozen=True)

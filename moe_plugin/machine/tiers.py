@@ -21,11 +21,21 @@ class Tier:
         return self.architecture in (None, platform.machine())
 
 
+def _x86(name: str, *features: str) -> Tier:
+    return Tier(name, "x86_64", features, tuple(f"-m{feature.replace('_', '')}" for feature in features))
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
 # Best first.
 TIERS = {
     tier.name: tier
     for tier in (
-        Tier("avx2", "x86_64", ("avx2", "fma", "f16c"), ("-mavx2", "-mfma", "-mf16c")),
+        _x86("avx512_vnni", *_AVX512, "avx512_vnni"),
+        _x86("avx512", *_AVX512),
+        _x86("avx_vnni", *_AVX2, "avx_vnni"),
+        _x86("avx2", *_AVX2),
         Tier("portable"),
     )
 }

@@ -150,6 +150,21 @@ def test_a_cpu_without_avx2_gets_the_portable_tier_whatever_the_cache_holds(monk
         experts(isa="avx2")
 
 
+@pytest.mark.skipif(not tiers.TIERS["avx2"].builds_here, reason="x86 only")
+@pytest.mark.parametrize(
+    ("flags", "best"),
+    [
+        ("avx512f avx512cd", "avx2"),  # Xeon Phi
+        ("avx_vnni", "avx_vnni"),
+        ("avx512f avx512bw avx512dq avx512vl", "avx512"),
+        ("avx512f avx512bw avx512dq avx512vl avx512_vnni", "avx512_vnni"),
+    ],
+)
+def test_the_best_tier_follows_the_cpus_flags(flags, best, monkeypatch):
+    monkeypatch.setattr(tiers, "cpu_info", lambda: {"flags": f"avx2 fma f16c {flags}"})
+    assert tiers.candidate_tiers()[0].name == best
+
+
 def test_a_copy_is_the_same_layer():
     layer = experts()
     assert copy.copy(layer) is layer and copy.deepcopy({"layer": layer})["layer"] is layer

@@ -85,11 +85,17 @@ def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
 
 
 @pytest.mark.skipif(not tiers.TIERS["avx2"].builds_here, reason="x86 only")
-def test_only_the_avx2_tier_holds_avx2_instructions():
-    def disassembly(library):
-        return run(require("objdump"), "-d", *cache.provide([library])).stdout
-
+@pytest.mark.parametrize(
+    ("tier", "holds", "lacks"),
+    [
+        ("avx512_vnni", "vpdpbusd.*zmm", "vpmaddubsw"),
+        ("avx512", "vpmaddubsw.*zmm", "vpdpbusd"),
+        ("avx_vnni", "{vex} vpdpbusd.*ymm", "zmm|vpmaddubsw"),
+        ("avx2", "vpmaddubsw.*ymm", "zmm|vpdpbusd"),
+        ("portable", "pmullw", "[yz]mm"),
+    ],
+)
+def test_a_tier_holds_the_instructions_that_it_exists_for_and_no_later_ones(tier, holds, lacks):
     codec = random_layer("int4").samples["up"].weight()._encoding.codec
-    assert re.search("vpmaddubsw.*ymm", disassembly(libraries.codec_library(tiers.TIERS["avx2"], codec)))
-    for library in libraries.needed_for(tiers.TIERS["portable"], [codec]):
-        assert "ymm" not in disassembly(library)
+    disassembly = run(require("objdump"), "-d", *cache.provide(libraries.needed_for(tiers.TIERS[tier], [codec]))).stdout
+    assert re.search(holds, disassembly) and not re.search(lacks, disassembly)

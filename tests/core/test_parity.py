@@ -33,10 +33,10 @@ def test_decode_and_prefill_agree_with_float64(case, isa, precision):
     assert experts.kernel == f"{layer.samples['up'].format}/{isa}/{precision}"
     x, ids, weights = layer.batch(40)
     assert layer.error(experts, x, ids, weights) <= TOLERANCE[precision]
-    # One to seven routes to an expert cross every threshold between paths.
+    # One to eleven routes to an expert cross every threshold between paths.
     ids[:] = ids[0].clone()
     together = experts(x, ids, weights)
-    for tokens in range(1, 8):
+    for tokens in range(1, 12):
         assert same_bits(experts(x[:tokens], ids[:tokens], weights[:tokens]), together[:tokens])
     assert layer.error(experts, x[:1], ids[:1], weights[:1]) <= TOLERANCE[precision]
 

@@ -28,7 +28,7 @@ MOE_INLINE F32 magnitude(F32 value) { return as_float((U32)value & 0x7fffffff); 
 template <class Vector>
 MOE_INLINE void forget(Vector& value) {
 #if defined(__x86_64__)
-  asm volatile("" : "+x"(value));
+  asm volatile("" : "+v"(value));
 #elif defined(__aarch64__)
   asm volatile("" : "+w"(value));
 #else

@@ -13,7 +13,8 @@ template <Codes kCodes>
 struct IntegerSteps {
   static constexpr int kColumns = kIntegerStep;
   static constexpr int kInputs = kIntegerInputs;
-  static constexpr int kStreams = 2;  // tiles at once for a single input; more run out of registers
+  // Tiles at once for a single input. Narrow vectors run out of registers with more, and wide ones gain nothing.
+  static constexpr int kStreams = kVectorsPerTile == 1 ? 1 : 2;
   static constexpr bool kLossy = true;
   static constexpr int kGroups = kColumns / kCodes.group;
   static constexpr int kGroupQuads = kCodes.group / 4;
