@@ -17,7 +17,7 @@ from moe_plugin.engines import SGLANG, PrivateNames
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import declarations, frontend, refusals
 from moe_plugin.serving.declarations import ALL, Layout
-from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.spec import LayerSpec, describe_model
 from moe_plugin.serving.takeover import Takeover
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.settings import Settings
@@ -246,11 +246,8 @@ class Worker:
     @contextlib.contextmanager
     def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
         fused_moe, loader, method = _sglang("FusedMoE"), _sglang("loader"), _method_class()
-        stock_init, stock_build, stock_stage = (
-            fused_moe.__init__,
-            loader._initialize_model,
-            loader.device_loading_context,
-        )
+        stock_init, stock_build = fused_moe.__init__, loader._initialize_model
+        stock_stage = loader.device_loading_context
         context: dict[str, Any] = {"is_draft": self._runner.is_draft_worker}
         unpadded: dict[int, int] = {}
 
@@ -262,7 +259,8 @@ class Worker:
             stock_init(layer, *args, quant_method=quant_method, **kwargs)
 
         def build(model_config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
-            context.update(_describe_model(model_config), is_dummy=load_config.load_format == "dummy")
+            context.update(describe_model(model_config.hf_config, model_config.hf_text_config))
+            context["is_dummy"] = load_config.load_format == "dummy"
             unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
             model = stock_build(model_config, load_config, *args, **kwargs)
             for path, layer in model.named_modules():
@@ -298,14 +296,6 @@ def _undo_cpu_padding(config: Any) -> dict[int, int]:
     name = "moe_intermediate_size" if hasattr(config, "moe_intermediate_size") else "intermediate_size"
     original = getattr(config, f"original_{name}", None)
     return {getattr(config, name): original} if original else {}
-
-
-def _describe_model(model_config: Any) -> dict[str, Any]:
-    configs = (model_config.hf_config, model_config.hf_text_config)
-    return {
-        "model_layers": getattr(model_config.hf_text_config, "num_hidden_layers", None),
-        "quantization": next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), {}),
-    }
 
 
 def _layout(layer: Any, dtype: torch.dtype) -> Layout | None:

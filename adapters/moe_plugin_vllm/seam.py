@@ -17,7 +17,7 @@ from moe_plugin.activation import Activation
 from moe_plugin.engines import VLLM, PrivateNames
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend, refusals
-from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.spec import LayerSpec, describe_model
 from moe_plugin.serving.takeover import Takeover
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.settings import Settings
@@ -297,7 +297,6 @@ def _describe(layer: Any, stock: Any, model_config: Any, is_draft: bool, is_dumm
     block = getattr(stock, "moe_block_shape", None) or getattr(stock, "weight_block_size", None)
     expert_map = layer.expert_map_manager.expert_map
     places = range(moe.num_experts) if expert_map is None else expert_map.tolist()
-    configs = (model_config.hf_config, model_config.hf_text_config)
     return LayerSpec(
         name=name,
         width=moe.hidden_dim,
@@ -310,11 +309,10 @@ def _describe(layer: Any, stock: Any, model_config: Any, is_draft: bool, is_dumm
         weight_on_input=layer.apply_router_weight_on_input,
         tp_rank=moe.tp_rank,
         tp_size=moe.tp_size,
-        model_layers=getattr(model_config.hf_text_config, "num_hidden_layers", None),
         is_draft=is_draft,
         is_dummy=is_dummy,
         fp8_block=(block[0], block[1]) if block else None,
-        quantization=next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), {}),
+        **describe_model(model_config.hf_config, model_config.hf_text_config),
     )
 
 

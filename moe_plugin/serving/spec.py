@@ -41,3 +41,11 @@ class LayerSpec:
         """Before tensor parallelism divides it."""
         whole = self.intermediate * self.tp_size
         return (self.width, whole) if projection == "down" else (whole, self.width)
+
+
+def describe_model(config: Any, text_config: Any) -> dict[str, Any]:
+    """The fields of a LayerSpec that come from a transformers config, and from that of its language model."""
+    quantization = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
+    if quantization and not isinstance(quantization, Mapping):
+        quantization = quantization.to_dict()
+    return {"model_layers": getattr(text_config, "num_hidden_layers", None), "quantization": quantization or {}}
