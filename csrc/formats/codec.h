@@ -39,6 +39,10 @@ struct Block {
     return start + ptrdiff_t{kTileRows} * offset + row * width;
   }
   MOE_INLINE Block skip(int bytes) const { return {start + ptrdiff_t{kTileRows} * bytes, row, layout}; }
+  // Counts on through blocks that follow this one, each with rows of `row_bytes`.
+  MOE_INLINE Block vector(int index, int row_bytes) const {
+    return Block{start, index % kVectorsPerTile * kLanes, layout}.skip(index / kVectorsPerTile * row_bytes);
+  }
 
   MOE_INLINE U32 u8(int offset) const { return load_u8(field(offset, 1)); }
   MOE_INLINE U32 u16(int offset) const { return load_u16(field(offset, 2)); }

@@ -33,21 +33,20 @@ struct FloatSteps {
 
   static MOE_INLINE void encode(float* values, Input& out, bool) { out = load<Input>(values); }
 
-  // `tile` is at row 0.
-  template <class Codec, int kCount>
+  // `tile` is at row 0. In a panel, further tiles may follow it.
+  template <class Codec, int kVectors, int kCount>
   static MOE_INLINE void accumulate(Block tile, int step, const Input* const (&inputs)[kCount],
-                                    F32 (&totals)[kVectorsPerTile][kCount]) {
+                                    F32 (&totals)[kVectors][kCount]) {
     MOE_UNROLL
     for (int column = 0; column < kColumns; ++column) {
-      F32 weights[kVectorsPerTile];
+      F32 weights[kVectors];
       MOE_UNROLL
-      for (int v = 0; v < kVectorsPerTile; ++v)
-        weights[v] = Codec::weight({tile.start, v * kLanes, tile.layout}, step, column);
+      for (int v = 0; v < kVectors; ++v) weights[v] = Codec::weight(tile.vector(v, Unpacked::kRowBytes), step, column);
       MOE_UNROLL
       for (int i = 0; i < kCount; ++i) {
         const F32 input = splat(inputs[i]->values[column]);
         MOE_UNROLL
-        for (int v = 0; v < kVectorsPerTile; ++v) totals[v][i] = multiply_add(weights[v], input, totals[v][i]);
+        for (int v = 0; v < kVectors; ++v) totals[v][i] = multiply_add(weights[v], input, totals[v][i]);
       }
     }
   }

@@ -90,33 +90,33 @@ struct IntegerSteps {
     }
   }
 
-  // `tile` is at row 0.
-  template <class Codec, int kCount>
+  // `tile` is at row 0. In a panel, further tiles may follow it.
+  template <class Codec, int kVectors, int kCount>
   static MOE_INLINE void accumulate(Block tile, int step, const Input* const (&inputs)[kCount],
-                                    F32 (&totals)[kVectorsPerTile][kCount]) {
-    const auto rows = [&](int vector) { return Block{tile.start, vector * kLanes, tile.layout}; };
+                                    F32 (&totals)[kVectors][kCount]) {
+    const auto rows = [&](int vector) { return tile.vector(vector, Unpacked::kRowBytes); };
     MOE_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      typename GroupDot::Sum sums[kVectorsPerTile][kCount];
+      typename GroupDot::Sum sums[kVectors][kCount];
       MOE_UNROLL
       for (int i = 0; i < kCount; ++i) {
         MOE_UNROLL
-        for (int v = 0; v < kVectorsPerTile; ++v) sums[v][i] = GroupDot::start(inputs[i]->seeds[group]);
+        for (int v = 0; v < kVectors; ++v) sums[v][i] = GroupDot::start(inputs[i]->seeds[group]);
       }
       MOE_UNROLL
       for (int quad = group * kGroupQuads; quad < (group + 1) * kGroupQuads; ++quad) {
-        U32 codes[kVectorsPerTile];
+        U32 codes[kVectors];
         MOE_UNROLL
-        for (int v = 0; v < kVectorsPerTile; ++v) codes[v] = Codec::codes(rows(v), step, quad);
+        for (int v = 0; v < kVectors; ++v) codes[v] = Codec::codes(rows(v), step, quad);
         MOE_UNROLL
         for (int i = 0; i < kCount; ++i) {
           const uint32_t four = load<uint32_t>(inputs[i]->values + 4 * quad);
           MOE_UNROLL
-          for (int v = 0; v < kVectorsPerTile; ++v) sums[v][i] = GroupDot::add(sums[v][i], codes[v], four);
+          for (int v = 0; v < kVectors; ++v) sums[v][i] = GroupDot::add(sums[v][i], codes[v], four);
         }
       }
       MOE_UNROLL
-      for (int v = 0; v < kVectorsPerTile; ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         const F32 scale = Codec::scale(rows(v), step, group);
         MOE_UNROLL
         for (int i = 0; i < kCount; ++i) {

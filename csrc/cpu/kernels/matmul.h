@@ -1,7 +1,7 @@
 // Tiles times inputs, written once for every codec and tier.
 //
 // With few inputs, memory sets the speed: weights are decoded in registers, from several tiles at once. With many,
-// arithmetic does: a stretch of a tile is unpacked once into a panel that stays in L1. Both paths do the same
+// arithmetic does: a stretch of a tile or two is unpacked once into a panel that stays in L1. Both paths do the same
 // operations in the same order for each output, so a result does not depend on which one ran.
 #pragma once
 
@@ -47,6 +47,9 @@ class Matmul {
  private:
   using Unpacked = typename Steps::Unpacked;
   static constexpr int kPanelStepBytes = kTileRows * Unpacked::kRowBytes;
+  // A broadcast input must serve at least two vectors, or loads set the speed.
+  static constexpr int kPanelTiles = kVectorsPerTile == 1 ? 2 : 1;
+  static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
   static constexpr int kPrefetchLead = 8192;  // bytes, over all streams
 
   // Walks along a tile, step by step.
@@ -119,52 +122,64 @@ class Matmul {
   }
 
   void through_panels() const {
-    const int panel_steps = ceil_div(steps_, ceil_div(steps_, kPanelBytes / kPanelStepBytes));
-    const int passes = ceil_div(product_.input_count, Steps::kInputs);
-    const int step_bytes = tile_bytes_ / steps_;
-    // While the passes go over one panel, they fetch the weights of the next.
-    Prefetcher prefetcher(product_.tiles, product_.tile_count * tile_bytes_, product_.next_tiles,
-                          panel_steps * step_bytes, ceil_div(step_bytes, passes));
-    for (int tile = 0; tile < product_.tile_count; ++tile) {
+    const int together = product_.tile_count / kPanelTiles * kPanelTiles;
+    if (together) panels<kPanelTiles>(0, together);
+    if (kPanelTiles > 1 && together < product_.tile_count) panels<1>(together, product_.tile_count);
+  }
+
+  template <int kTiles>
+  void panels(int first_tile, int end_tile) const {
+    const int panel_steps = ceil_div(steps_, ceil_div(steps_, kPanelBytes / (kTiles * kPanelStepBytes)));
+    const int passes = ceil_div(product_.input_count, kPassInputs);
+    const int step_bytes = kTiles * tile_bytes_ / steps_;
+    // While the passes go over one panel, they fetch the weights of the next. Several tiles are read side by side
+    // but fetched in order, which takes a lead of all of them.
+    Prefetcher prefetcher(start_of(first_tile).block, (end_tile - first_tile) * tile_bytes_, product_.next_tiles,
+                          (kTiles == 1 ? panel_steps : steps_) * step_bytes, ceil_div(step_bytes, passes));
+    for (int tile = first_tile; tile < end_tile; tile += kTiles) {
       Cursor cursor = start_of(tile);
       for (int step = 0; step < steps_; step += panel_steps) {
         const int steps = std::min(panel_steps, steps_ - step);
-        cursor = unpack_panel(cursor, steps);
+        cursor = unpack_panel<kTiles>(cursor, steps);
         // Even shares: a pass with a single input would cost far more than its part.
         for (int pass = 0, input = 0; pass < passes; ++pass) {
           const int count = ceil_div(product_.input_count - input, passes - pass);
-          with_count(count, [&]<int kCount>() { panel_pass<kCount>(tile, input, step, steps, prefetcher); });
+          with_count<kPassInputs>(
+              count, [&]<int kCount>() { panel_pass<kTiles, kCount>(tile, input, step, steps, prefetcher); });
           input += count;
         }
       }
     }
   }
 
+  template <int kTiles>
   __attribute__((noinline)) Cursor unpack_panel(Cursor cursor, int steps) const {
     const Layout layout = *product_.layout;
-    for (uint8_t* out = product_.panel; steps > 0; --steps, out += kPanelStepBytes, cursor.advance()) {
-      MOE_UNROLL
-      for (int row = 0; row < kTileRows; row += kLanes) {
-        Steps::template unpack<Codec>({cursor.block, row, &layout}, cursor.step, {out, row});
+    for (uint8_t* out = product_.panel; steps > 0; --steps, cursor.advance()) {
+      for (int tile = 0; tile < kTiles; ++tile, out += kPanelStepBytes) {
+        MOE_UNROLL
+        for (int row = 0; row < kTileRows; row += kLanes) {
+          Steps::template unpack<Codec>({cursor.block + tile * tile_bytes_, row, &layout}, cursor.step, {out, row});
+        }
       }
     }
     return cursor;
   }
 
-  template <int kCount>
+  template <int kTiles, int kCount>
   __attribute__((noinline)) void panel_pass(int tile, int first_input, int first_step, int steps,
                                             Prefetcher& shared) const {
     Prefetcher prefetcher = shared;
     const Input* inputs[kCount];
-    F32 totals[kVectorsPerTile][kCount];
+    F32 totals[kTiles * kVectorsPerTile][kCount];
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) {
       inputs[i] = reinterpret_cast<const Input*>(product_.inputs[first_input + i]) + first_step;
       MOE_UNROLL
-      for (int v = 0; v < kVectorsPerTile; ++v)
+      for (int v = 0; v < kTiles * kVectorsPerTile; ++v)
         totals[v][i] = first_step ? load<F32>(output(first_input + i, tile, v)) : F32{};
     }
-    for (const uint8_t* panel = product_.panel; steps > 0; --steps, panel += kPanelStepBytes) {
+    for (const uint8_t* panel = product_.panel; steps > 0; --steps, panel += kTiles * kPanelStepBytes) {
       prefetcher.template tick<1>(0);
       Steps::template accumulate<Unpacked>({panel, 0, nullptr}, 0, inputs, totals);
       MOE_UNROLL
@@ -174,12 +189,12 @@ class Matmul {
     shared = prefetcher;
   }
 
-  template <int kCount>
-  MOE_INLINE void write(int first_input, int tile, const F32 (&totals)[kVectorsPerTile][kCount]) const {
+  template <int kVectors, int kCount>
+  MOE_INLINE void write(int first_input, int tile, const F32 (&totals)[kVectors][kCount]) const {
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) {
       MOE_UNROLL
-      for (int v = 0; v < kVectorsPerTile; ++v) store(output(first_input + i, tile, v), totals[v][i]);
+      for (int v = 0; v < kVectors; ++v) store(output(first_input + i, tile, v), totals[v][i]);
     }
   }
 
