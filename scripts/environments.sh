@@ -139,3 +139,11 @@ choose_engine() {
   esac
   [[ $engine == vllm || $engine == sglang ]] || fail "--engine takes vllm or sglang, not '$engine'"
 }
+
+# run_with ENGINE COMMAND...
+run_with() {
+  (($# > 1)) || fail "usage: $0 COMMAND [ARGUMENT...]"
+  "use_$1"
+  export PYTHONPATH=$root/examples${PYTHONPATH:+:$PYTHONPATH}
+  exec "${@:2}"
+}
