@@ -90,7 +90,7 @@ _NAMES = {
     "FusedMoE": (
         f"{_MOE}.fused_moe_triton.layer",
         "layer_name layer_id quant_config quant_method moe_runner_config moe_tp_rank moe_tp_size moe_ep_rank "
-        "moe_ep_size num_experts num_local_experts num_fused_shared_experts is_shared_fused_moe "
+        "num_experts num_local_experts num_fused_shared_experts is_shared_fused_moe "
         "use_padded_loading should_fuse_routed_scaling_factor_in_topk",
     ),
     "MoeRunnerConfig": (
@@ -379,17 +379,17 @@ def _activation(layer_name: str, config: Any) -> Activation:
 
 
 def _local_routes(layer: Any, topk: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's ids, with -1 for other ranks' experts and in padded rows, and the weights."""
+    """This rank's ids, out of range for other ranks' experts and in padded rows, and the weights."""
     checker = _sglang("TopKOutputChecker")
+    first = layer.moe_ep_rank * layer.num_local_experts
     if checker.format_is_standard(topk):
         ids, weights = topk.topk_ids, topk.topk_weights  # the dispatcher maps only this form's ids
+    elif checker.format_is_bypassed(topk):
+        routed = topk.to_standard()
+        ids, weights = routed.topk_ids - first, routed.topk_weights
     else:
-        if checker.format_is_bypassed(topk):
-            topk = topk.to_standard()
-            ids, weights = topk.topk_ids, topk.topk_weights
-        else:
-            ids, weights = routes.split_packed(topk.packed_topk_ids)
-        ids = ids - layer.moe_ep_rank * layer.num_local_experts
+        global_ids, weights = routes.split_packed(topk.packed_topk_ids)
+        ids = global_ids - first
     context = _sglang("forward_context")
     count = context.get_forward_context().moe_num_token_non_padded if context.has_forward_context() else None
     return routes.mask_padding(ids, count and count()), weights
@@ -419,7 +419,7 @@ def _method_class() -> Any:
                 dataclasses.replace(spec, fp8_block=layout.fp8_block), layout.declare(spec)
             )
             layer.use_padded_loading = False  # which would fill a short tensor with zeros
-            layer._derived_weight_cache_error = "moe-plugin: weights cannot be reloaded. Restart the server."
+            layer._derived_weight_cache_error = refusals.RELOADING
             self._names: list[str] = []
             for name, tensor in self.served.parameters.items():
                 stored = layout.tensors.get(name.split("_", 1)[1], declarations.Stored(tensor.dtype))

@@ -33,6 +33,7 @@ _CONFLICTS = {
     "enable_lora": False,
     "moe_backend": "auto",
     "offload_group_size": 0,
+    "weight_transfer_config": None,
 }
 
 _NAMES = {
@@ -254,9 +255,14 @@ def _hook_model_loading() -> None:
                 with taking_over(worker):
                     stock_load(*args, **kwargs)
 
-            self.worker.load_model = load_model
+            self.worker.load_model, self.worker.reload_weights = load_model, _refuse_reloading
 
     wrapper.init_device = init_device
+
+
+def _refuse_reloading(*args: Any, **kwargs: Any) -> None:
+    """Packed experts have no parameters left to write to, so a reload could change only the rest of the model."""
+    raise PluginError(refusals.RELOADING)
 
 
 def _block_columns(stock: Any, spec: LayerSpec) -> int:

@@ -7,6 +7,8 @@ from moe_plugin.checks import listed
 from moe_plugin.errors import PluginError
 from moe_plugin.serving.spec import LayerSpec
 
+RELOADING = "moe-plugin: weights cannot be reloaded. Restart the server."
+
 
 def unsupported_format(layer: str, loaded_by: str) -> PluginError:
     return PluginError(

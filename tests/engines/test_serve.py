@@ -113,7 +113,7 @@ def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):
     model = tiny("qwen3")
     with serve(model.folder, "--skip-tokenizer-init", MOE_PLUGIN_THREADS="many") as server:
         assert disagreement(server.prompt_logprobs(PROMPT), model.logprobs) <= AGREEMENT
-    assert "moe-plugin:" not in serve.log()
+    assert "moe-plugin:" not in serve.log() and "moe_plugin" not in serve.log()
 
 
 def test_with_no_compiler_the_server_does_not_start(serve, tiny, tmp_path):

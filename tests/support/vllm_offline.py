@@ -19,7 +19,7 @@ preload(
 )
 
 
-def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", **options):
+def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, **options):
     import torch
     from vllm.model_executor.models import registry
 
@@ -44,6 +44,11 @@ def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", **option
         **options,
     )
     try:
+        if reload_from:
+            try:
+                llm.collective_rpc("reload_weights", kwargs={"weights_path": str(reload_from)})
+            except Exception as error:
+                print("reloading:", False, error, flush=True)
         sampling = vllm.SamplingParams(
             max_tokens=3, temperature=0, prompt_logprobs=0, ignore_eos=True, detokenize=False
         )

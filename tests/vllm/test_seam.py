@@ -39,6 +39,7 @@ def test_settings_travel_in_the_config_beside_the_users_own(monkeypatch):
         ("--moe-gguf /no/such.gguf", "--moe-gguf /no/such.gguf does not exist"),
         ("--enable-lora", "cannot be combined with --enable-lora"),
         ("--enable-eplb --cpu-offload-gb 4", "cannot be combined with --cpu-offload-gb, --enable-eplb"),
+        ('--weight-transfer-config {"backend":"nccl"}', "cannot be combined with --weight-transfer-config"),
         ("--moe-backend triton", "cannot be combined with --moe-backend"),
         ('--additional-config {"decode_backend":"latency_specialized"}', "with decode_backend=latency_specialized"),
         ('--kernel-config {"moe_backend":"deep_gemm_mega_moe"}', "with moe_backend=deep_gemm_mega_moe"),
