@@ -122,19 +122,15 @@ class Bench:
     def _time_calls(self, tokens: int) -> tuple[float, float, float]:
         """Seconds a call, and bytes and operations a second."""
         shape, x = self._shape, self._inputs(tokens)
-        ids, weights = samples.random_routes(tokens, shape.experts, shape.top_k, self._generator)
-        # Each call moves on to other experts, so that weights come from DRAM and not from the cache.
-        order = torch.randperm(shape.experts, generator=self._generator).int()
-        ids = torch.arange(shape.top_k)[None] if tokens == 1 else ids
-        routes = [order[(ids + shift) % shape.experts] for shift in range(0, shape.experts, shape.top_k)]
+        routes, weights = samples.cycling_routes(tokens, shape.experts, shape.top_k, self._generator)
         self._experts(x, routes[-1], weights)
         calls, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < _SECONDS_PER_ROUND:
             self._experts(x, routes[calls % len(routes)], weights)
             calls += 1
         seconds = elapsed / calls
-        read = self._experts.nbytes * len(ids.unique()) / shape.experts
-        return seconds, read / seconds, 6 * ids.numel() * shape.width * shape.intermediate / seconds
+        read = self._experts.nbytes * len(routes[0].unique()) / shape.experts
+        return seconds, read / seconds, 6 * weights.numel() * shape.width * shape.intermediate / seconds
 
     def _overhead(self, calls: int = 500) -> float:
         """Seconds for a call that goes through every phase, on every thread, with next to no arithmetic."""

@@ -46,3 +46,13 @@ def random_routes(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     weights, ids = torch.rand(tokens, experts, generator=generator, dtype=torch.float32, device="cpu").topk(top_k)
     return ids.int(), weights.softmax(dim=1)
+
+
+def cycling_routes(
+    tokens: int, experts: int, top_k: int, generator: torch.Generator
+) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Ids for call after call. Each moves on to other experts, so that weights come from DRAM and not from a cache."""
+    ids, weights = random_routes(tokens, experts, top_k, generator)
+    ids = torch.arange(top_k)[None] if tokens == 1 else ids
+    order = torch.randperm(experts, generator=generator).int()
+    return [order[(ids + shift) % experts] for shift in range(0, experts, top_k)], weights

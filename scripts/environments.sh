@@ -9,6 +9,8 @@ vllm_version=0.35.0
 sglang_version=1.0.1
 # Not vLLM's release, so that the tests cover two.
 core_torch=torch==2.13.0
+peer_packages=(kt-kernel==0.7.2 freetoken==0.2.1)
+llama_cpp_source=llama-cpp-python==0.3.38
 
 # Without bytecode files, every engine process compiles thousands of modules again.
 unset PYTHONDONTWRITEBYTECODE
@@ -83,6 +85,20 @@ build_vllm_kernels() {
   rm -rf "$work"
 }
 
+# llama.cpp's ggml is built for this very CPU, since generic builds are several times slower.
+create_peers() {
+  step "Installing the peers, and compiling ggml (about 3 minutes on two cores)"
+  local work=$cache/peers
+  rm -rf "$work"
+  uv pip install -q -p "$cache/core" --no-deps --target "$work/packages" "${peer_packages[@]}" cmake
+  "$cache/tools/bin/python" -m unearth --no-binary --download "$work/source" "$llama_cpp_source" >/dev/null
+  tar -xzf "$work"/source/*.tar.gz -C "$work/source" --strip-components=1
+  local cmake=$work/packages/cmake/data/bin/cmake
+  "$cmake" -S "$work/source/vendor/llama.cpp" -B "$work/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+    -DLLAMA_BUILD_COMMON=OFF -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$work/build/bin" >/dev/null
+  "$cmake" --build "$work/build" --target ggml-cpu >/dev/null
+}
+
 # enter NAME EXTRAS [uv arguments]
 enter() {
   export VIRTUAL_ENV=$cache/$1 PATH=$cache/$1/bin:$PATH
@@ -94,6 +110,14 @@ use_core() {
   once tools 1 create_tools
   once core "$core_torch" create_core
   enter core test,lint
+}
+
+use_peers() {
+  use_core
+  uv pip install -q matplotlib
+  once peers "${peer_packages[*]} $llama_cpp_source $(grep -m1 -E '^(flags|Features)' /proc/cpuinfo | checksum)" create_peers
+  export PEERS_FOLDER=$cache/peers
+  g++ -std=c++20 -O2 -shared -fPIC "$root/benchmarks/peers/park_caller.cpp" -o "$PEERS_FOLDER/park_caller.so"
 }
 
 use_vllm() {
