@@ -36,7 +36,7 @@ def examine() -> Iterator[Finding]:
     if sys.platform != "linux":
         yield Finding("system", sys.platform, "error", "Use Linux. On Windows, WSL provides it.")
         return
-    yield Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.candidate_tiers())}")
+    yield Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.runnable_tiers())}")
     for check in (_threads, _memory, _compiler, _cache, _tier, _settings):
         yield check()
     yield from _engines()
@@ -53,6 +53,8 @@ def _version(distribution: str) -> str | None:
 def _threads() -> Finding:
     found = cores.process_cores()
     text = f"{found.threads}, on {len(found.cores)} physical cores"
+    if len(nodes := set(found.nodes)) > 1:
+        text += f" in {len(nodes)} NUMA nodes, each of which gets a slice of every expert"
     if found.threads < len(found.cores):
         return Finding("threads", f"{text}; the cgroup allows {found.quota:g} CPUs", "warning", "Raise the CPU limit.")
     return Finding("threads", text)

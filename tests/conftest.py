@@ -8,6 +8,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate",
+        choices=["missing", "all"],
+        help="run only the tests that depend on a tier, emulating the tiers that this CPU lacks, or all",
+    )
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from support import tiny_models  # which needs transformers, as only the engines' environments have

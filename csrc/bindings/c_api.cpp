@@ -23,24 +23,29 @@ const char* guarded(Function function) noexcept {
   }
 }
 
-// Work done per second by `threads` tasks at once.
+// Work done per second by a task for each thread.
 template <class Task>
-double rate_of(Pool& pool, int threads, Task task) {
+double rate_of(Pool& pool, const Crew& crew, Task task) {
   std::atomic<int64_t> work{0};
   const auto start = std::chrono::steady_clock::now();
-  pool.run(threads, threads, [&](int index, int) { work += task(index); });
+  pool.run_on_nodes(
+      crew, [&](int share) { return crew.shares[share].threads; },
+      [&](int share, int index, int) { work += task(share, index); });
   return work / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 }  // namespace
 
-MOE_EXPORT const char* moe_set_cores(const int32_t* core_of_cpu, int32_t cpus) {
-  return guarded([&](Process& process) { process.pool().set_cores({core_of_cpu, core_of_cpu + cpus}); });
+MOE_EXPORT const char* moe_set_cores(const int32_t* core_of_cpu, int32_t cpus, const int32_t* node_of_core,
+                                     int32_t cores) {
+  return guarded([&](Process& process) {
+    process.pool().set_topology({{core_of_cpu, core_of_cpu + cpus}, {node_of_core, node_of_core + cores}});
+  });
 }
 
 MOE_EXPORT const char* moe_create_layer(const LayerSpec* spec, int64_t* handle, int64_t* bytes) {
   return guarded([&](Process& process) {
-    auto layer = std::make_unique<Layer>(*spec);
+    auto layer = std::make_unique<Layer>(*spec, process.pool().topology());
     *bytes = layer->bytes();
     *handle = process.add(std::move(layer));
   });
@@ -61,7 +66,8 @@ MOE_EXPORT const char* moe_pack(int64_t handle, int32_t expert, int32_t role, co
 MOE_EXPORT const char* moe_quantize(const TierKernels* tier, int32_t threads, const Plane* from, int32_t type,
                                     int32_t rows, int32_t columns, int32_t bits, uint8_t* codes, uint16_t* scales) {
   return guarded([&](Process& process) {
-    process.pool().run(threads, ceil_div(rows, kTileRows), [&](int tile, int) {
+    Pool& pool = process.pool();
+    pool.run(pool.topology().crew(threads), ceil_div(rows, kTileRows), [&](int tile, int) {
       std::vector<float> values(columns);
       for (int64_t row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); ++row) {
         tier->to_floats(from->row(row), Dtype(type), 1, columns, values.data());
@@ -77,10 +83,10 @@ MOE_EXPORT const char* moe_measure_reading(int64_t handle, const TierKernels* ti
                                            double* bytes_per_second) {
   return guarded([&](Process& process) {
     const Layer& layer = process.layer(handle);
-    const int threads = layer.spec().threads;
-    const int64_t share = layer.bytes() / threads / 4096 * 4096;
-    *bytes_per_second = rate_of(process.pool(), threads, [&](int index) {
-      return tier->read_memory(layer.start(0) + index * share, share, variant);
+    *bytes_per_second = rate_of(process.pool(), layer.crew(), [&](int share, int index) {
+      const Pages& bank = layer.slices()[share].bank();
+      const int64_t bytes = bank.size() / layer.crew().shares[share].threads / 4096 * 4096;
+      return tier->read_memory(bank.data() + index * bytes, bytes, variant);
     });
   });
 }
@@ -88,8 +94,8 @@ MOE_EXPORT const char* moe_measure_reading(int64_t handle, const TierKernels* ti
 MOE_EXPORT const char* moe_measure_multiplying(const TierKernels* tier, int32_t threads, int32_t variant,
                                                double* operations_per_second) {
   return guarded([&](Process& process) {
-    *operations_per_second =
-        rate_of(process.pool(), threads, [&](int) { return tier->multiply_in_registers(1 << 22, variant); });
+    *operations_per_second = rate_of(process.pool(), process.pool().topology().crew(threads),
+                                     [&](int, int) { return tier->multiply_in_registers(1 << 22, variant); });
   });
 }
 

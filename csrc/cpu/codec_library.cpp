@@ -1,12 +1,30 @@
 // The library of one codec on one tier. The build includes the header of each before this file and names MOE_CODEC.
 #include "cpu/kernels/matmul.h"
+#ifdef MOE_AMX
+#include "cpu/kernels/amx_matmul.h"
+#endif
 
 namespace moe {
 namespace {
 
+template <class Any>
+struct KernelOf {
+  using Type = Matmul<Any>;
+};
+#ifdef MOE_AMX
+template <IntegerCodec Any>
+struct KernelOf<Any> {
+  using Type = AmxMatmul<Any, AmxIntegers<Any>>;
+};
+template <PairCodec Any>
+struct KernelOf<Any> {
+  using Type = AmxMatmul<Any, AmxPairs<Any>>;
+};
+#endif
+
 using Codec = MOE_CODEC;
-using Kernel = Matmul<Codec>;
-using Steps = Kernel::Steps;
+using Kernel = KernelOf<Codec>::Type;
+using Steps = StepsOf<Codec>::Type;
 
 template <class Any>
 constexpr float output_factor() {
@@ -16,7 +34,7 @@ constexpr float output_factor() {
 
 void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* out) {
   const Layout shape = layout;  // a copy, which the stores below cannot alias
-  const size_t block_bytes = Kernel::block_bytes(shape, shape.block_columns);
+  const size_t stride = block_bytes<Codec>(shape, shape.block_columns);
   const int first_row = tile * kTileRows, rows = std::min(kTileRows, shape.rows - first_row);
   for (int row = 0; row < rows; ++row) {
     const int source_row = first_row + row;
@@ -29,7 +47,7 @@ void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* ou
                       .scale_type = shape.scale_type};
     for (; block.first_column < shape.columns; block.first_column += shape.block_columns, ++block.index) {
       block.columns = std::min(shape.block_columns, shape.columns - block.first_column);
-      Codec::pack(block, {out + block.index * block_bytes, row});
+      Codec::pack(block, {out + block.index * stride, row});
     }
   }
 }
@@ -44,9 +62,10 @@ void encode(float* values, int steps, uint8_t* out, bool keep_remainder) {
 MOE_EXPORT const CodecKernels moe_kernels{
     .step_columns = Steps::kColumns,
     .encoded_step_bytes = sizeof(Steps::Input),
+    .scratch_bytes = Kernel::kScratchBytes,
     .encoding_is_lossy = Steps::kLossy,
     .output_factor = output_factor<Codec>(),
-    .tile_bytes = Kernel::tile_bytes,
+    .tile_bytes = tile_bytes<Codec>,
     .pack_tile = pack_tile,
     .encode = encode,
     .multiply = Kernel::run,

@@ -7,7 +7,7 @@
 
 namespace moe {
 
-inline constexpr int kPanelBytes = 20 << 10;
+inline constexpr int kMaxInputs = 192;  // of a Product
 
 // Rows of a checkpoint tensor, each contiguous.
 struct Plane {
@@ -33,13 +33,15 @@ struct Product {
   int input_count;
   float* out;
   int out_stride;
-  uint8_t* panel;  // kPanelBytes of scratch
+  uint8_t* scratch;
+  bool may_round_differently;  // than it would with fewer inputs
 };
 
 // One codec on one tier.
 struct CodecKernels {
   int step_columns;
   int encoded_step_bytes;
+  int scratch_bytes;  // a multiple of 64
   bool encoding_is_lossy;
   float output_factor;  // what `multiply` leaves out
   size_t (*tile_bytes)(const Layout&);

@@ -9,7 +9,10 @@
 //   scale(block, step, group)          and offset(...), if kCodes says so
 // A float codec decodes steps of kFloatStep columns:
 //   weight(block, step, column)
-// Either may have a kOutputFactor, which multiplies every weight.
+// If its weights are bf16 numbers, it also decodes steps of 32 columns for the tiers that multiply those:
+//   pair(block, step, index)           columns 2 * index and 2 * index + 1 of the step
+//   pair_scale(block)                  if they have a scale
+// Any may have a kOutputFactor, which multiplies every weight.
 #pragma once
 
 #include "formats/layout.h"
@@ -18,6 +21,7 @@ namespace moe {
 
 inline constexpr int kIntegerStep = 32;
 inline constexpr int kFloatStep = 8;
+inline constexpr int kPairStep = 32;
 
 struct Codes {
   int max;
@@ -28,6 +32,11 @@ struct Codes {
 
 template <class Codec>
 concept IntegerCodec = requires { Codec::kCodes; };
+
+template <class Codec>
+concept PairCodec = requires { &Codec::pair; };
+template <class Codec>
+concept ScaledPairCodec = requires { &Codec::pair_scale; };
 
 // Reads a field of kLanes rows of a block, one row to a lane.
 struct Block {
@@ -51,9 +60,8 @@ struct Block {
   MOE_INLINE F32 bf16(int offset) const { return as_float(u16(offset) << 16); }
   MOE_INLINE F32 f32(int offset) const { return load<F32>(field(offset, 4)); }
 
-  // The codebook's values for four nibbles, each in a byte of its own, and an entry of its grid.
+  // The codebook's values for four nibbles, each in a byte of its own.
   MOE_INLINE U32 look_up(U32 indices) const { return look_up_bytes(layout->codebook, indices); }
-  MOE_INLINE U32 grid(U32 index) const { return gather_words(layout->codebook + 16, index); }
 
   // The counterparts of BlockWriter::put_scale.
   MOE_INLINE F32 stored_scale() const {

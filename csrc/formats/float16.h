@@ -7,7 +7,7 @@ namespace moe {
 // A row is one block, padded with zeros to whole steps.
 template <class Field>
 struct Float16Packing {
-  static int block_bytes(int columns, Dtype) { return 2 * round_up(columns, kFloatStep); }
+  static int block_bytes(int columns, Dtype) { return 2 * round_up(columns, kPairStep); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<Field>(0, source.data + 2 * source.first_column, 2 * source.columns);
   }
@@ -16,8 +16,11 @@ struct Float16Packing {
 // Two columns to a field, as the bf16 dot-product instructions take them.
 struct Bf16 : Float16Packing<uint32_t> {
   static MOE_INLINE F32 weight(Block block, int step, int column) {
-    const U32 pair = block.skip(2 * kFloatStep * step).u32(column / 2 * 4);
-    return as_float(column % 2 ? pair & 0xffff0000 : pair << 16);
+    const U32 both = block.skip(2 * kFloatStep * step).u32(column / 2 * 4);
+    return as_float(column % 2 ? both & 0xffff0000 : both << 16);
+  }
+  static MOE_INLINE U32 pair(Block block, int step, int index) {
+    return block.skip(2 * kPairStep * step).u32(4 * index);
   }
 };
 

@@ -1,6 +1,9 @@
 // E4M3 bytes under a float scale.
 #pragma once
 
+#include <array>
+#include <bit>
+
 #include "formats/codec.h"
 
 namespace moe {
@@ -9,6 +12,18 @@ namespace moe {
 // exact for subnormals too. The NaN codes come out as 480.
 MOE_INLINE F32 tiny_e4m3(U32 top_byte) { return as_float((U32)((I32)top_byte >> 4) & 0x87f00000); }
 
+// The low bytes, and then the high bytes, of the positive E4M3 numbers as bf16.
+inline constexpr auto kE4m3AsBf16 = [] {
+  std::array<uint8_t, 256> table{};
+  for (int code = 0; code < 128; ++code) {
+    const uint32_t bits = code < 8 ? std::bit_cast<uint32_t>(code * 0x1p-9f) >> 16 : (code << 4) + (120 << 7);
+    table[code] = bits & 255;
+    table[128 + code] = bits >> 8;
+  }
+  return table;
+}();
+
+// A word holds four columns in the order 0, 2, 1, 3, so that each pair is one byte of its two halves.
 struct Fp8Codes {
   // The missing 2^120 is made up in two parts, so that large scales cannot overflow.
   static constexpr float kScaleFactor = 0x1p100f, kOutputFactor = 0x1p20f;
@@ -16,20 +31,38 @@ struct Fp8Codes {
   // Returns whether any code is NaN. The kernels never look for one, so it goes into the block's scale.
   static MOE_INLINE bool pack_codes(const SourceBlock& source, BlockWriter out, int offset) {
     const uint8_t* data = source.data + source.first_column;
-    out.copy<uint32_t>(offset, data, source.columns);
+    const auto put = [&](int column, uint32_t word) {
+      const uint32_t swap = (word ^ word >> 8) & 0xff00;
+      out.put(offset + column, word ^ swap ^ swap << 8);
+    };
+    const int whole = source.columns / 4 * 4;
+    for (int column = 0; column < whole; column += 4) put(column, load<uint32_t>(data + column));
+    if (uint32_t last = 0; whole < source.columns) {
+      std::memcpy(&last, data + whole, source.columns - whole);
+      put(whole, last);
+    }
     uint8_t carries = 0;
     for (int column = 0; column < source.columns; ++column) carries |= (data[column] & 0x7f) + 1;
     return carries & 0x80;
   }
 
   static MOE_INLINE F32 code(Block codes, int step, int column) {
-    return tiny_e4m3(codes.skip(kFloatStep * step).u32(column / 4 * 4) << (24 - column % 4 * 8));
+    return tiny_e4m3(codes.skip(kFloatStep * step).u32(column / 4 * 4) << (24 - column % 2 * 16 - column / 2 % 2 * 8));
   }
+
+#ifdef MOE_BYTE_PERMUTES
+  static MOE_INLINE U32 code_pair(Block codes, int step, int index) {
+    const U32 word = codes.skip(kPairStep * step).u32(index / 2 * 4);
+    const U32 low = look_up_128(kE4m3AsBf16.data(), word);
+    const U32 high = look_up_128(kE4m3AsBf16.data() + 128, word) | (word & 0x80808080);
+    return ((index % 2 ? low >> 8 : low) & 0x00ff00ff) | ((index % 2 ? high : high << 8) & 0xff00ff00);
+  }
+#endif
 };
 
 // A scale for each row, then its codes, padded with zeros to whole steps.
 struct Fp8 : Fp8Codes {
-  static int block_bytes(int columns, Dtype scale_type) { return size_of(scale_type) + round_up(columns, kFloatStep); }
+  static int block_bytes(int columns, Dtype scale_type) { return size_of(scale_type) + round_up(columns, kPairStep); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     const int width = out.put_scale(source);
     if (pack_codes(source, out, width)) width == 4 ? out.put(0, ~uint32_t{0}) : out.put(0, uint16_t{0xffff});
@@ -37,11 +70,15 @@ struct Fp8 : Fp8Codes {
   static MOE_INLINE F32 weight(Block block, int step, int column) {
     return code(block.after_scale(), step, column) * (block.stored_scale() * kScaleFactor);
   }
+#ifdef MOE_BYTE_PERMUTES
+  static MOE_INLINE U32 pair(Block block, int step, int index) { return code_pair(block.after_scale(), step, index); }
+  static MOE_INLINE F32 pair_scale(Block block) { return block.stored_scale() * (1 / kOutputFactor); }
+#endif
 };
 
 // For blocks that span whole tiles: one fp32 scale, in the room of a one-byte field, then the codes.
 struct Fp8TileScale : Fp8Codes {
-  static int block_bytes(int columns, Dtype) { return 1 + round_up(columns, kFloatStep); }
+  static int block_bytes(int columns, Dtype) { return 1 + round_up(columns, kPairStep); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     if (out.row == 0) store(out.block, scale_as_float(source) * kScaleFactor);
     if (pack_codes(source, out, 1)) store(out.block, __builtin_nanf(""));
@@ -49,6 +86,10 @@ struct Fp8TileScale : Fp8Codes {
   static MOE_INLINE F32 weight(Block block, int step, int column) {
     return code(block.skip(1), step, column) * load<float>(block.start);
   }
+#ifdef MOE_BYTE_PERMUTES
+  static MOE_INLINE U32 pair(Block block, int step, int index) { return code_pair(block.skip(1), step, index); }
+  static MOE_INLINE F32 pair_scale(Block block) { return splat(load<float>(block.start) * 0x1p-120f); }
+#endif
 
  private:
   static float scale_as_float(const SourceBlock& source) {

@@ -1,14 +1,14 @@
 // GGUF's 1- to 3-bit types: 256 columns, whose octets or quads are indices into a grid of points.
 //
-// A grid entry gives each column a 3-bit level, in the nibble order of split_nibbles. With a sign as the fourth bit,
-// that indexes the codebook's 16 values. The signs of a step are packed into one word in the same nibble order, octet
-// o at bit o of each nibble. Where only seven signs of an octet are stored, and the eighth makes their number even,
-// the word's top nibble is free for something else.
+// The signs of a step are packed into one word in the nibble order of split_nibbles, octet o at bit o of each nibble.
+// Where only seven signs of an octet are stored, and the eighth makes their number even, the word's top nibble is free
+// for something else.
 #pragma once
 
 #include <array>
 
 #include "formats/gguf_block.h"
+#include "formats/grid_points.h"
 
 namespace moe {
 
@@ -42,14 +42,6 @@ MOE_INLINE U32 with_eighth_signs(U32 word) {
 
 MOE_INLINE U32 signs_of_octet(U32 signs, int octet) { return signs << (3 - octet) & 0x88888888; }
 
-MOE_INLINE U32 octet_codes(Block block, U32 index, U32 signs, int quad) {
-  return block.look_up(nibbles(block.grid(index) | signs, quad % 2));
-}
-
-MOE_INLINE U32 quad_codes(Block block, U32 index, U32 signs, int quad) {
-  return block.look_up(block.grid(index) | nibbles(signs_of_octet(signs, quad / 2), quad % 2));
-}
-
 // Every type scales a group by an odd number.
 MOE_INLINE F32 odd_scale(F32 block_scale, U32 half, float unit) { return block_scale * unit * to_float(2 * half + 1); }
 
@@ -59,13 +51,13 @@ struct Iq2Xxs : GgufBlock<66> {
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
     for (int at = 2; at < 66; at += 8) {
-      out.copy<uint8_t>(at, stored(source) + at, 4);
+      out.copy<uint32_t>(at, stored(source) + at, 4);
       out.put(at + 4, pack_seven_signs(load<uint32_t>(stored(source) + at + 4)));
     }
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const Block own = block.skip(2 + 8 * step);
-    return octet_codes(block, own.u8(quad / 2), signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
+    return Grid<8, 8>::codes(block, {own.u32(0)}, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u32(6 + 8 * step) >> 28, 0.125f);
@@ -78,20 +70,21 @@ struct Iq2Xs : GgufBlock<74> {
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
     for (int at = 2; at < 66; at += 8) {
-      uint32_t word = 0;
+      uint32_t indices = 0, word = 0;
       for (int octet = 0; octet < 4; ++octet) {
         const uint32_t entry = load<uint16_t>(stored(source) + at + 2 * octet);
-        out.put(at + octet, uint8_t(entry));
+        indices |= (entry & 255) << 8 * octet;
         word |= (kSignsToNibbles[entry >> 9] | (entry & 0x100) << 20) << octet;
       }
+      out.put(at, indices);
       out.put(at + 4, word);
     }
     out.copy<uint8_t>(66, stored(source) + 66, 8);
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const Block own = block.skip(2 + 8 * step);
-    const U32 index = own.u8(quad / 2) | (own.u32(4) >> (20 + quad / 2) & 0x100);
-    return octet_codes(block, index, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
+    const GridIndices indices{own.u32(0), own.u32(4), 28, 1};
+    return Grid<9, 8>::codes(block, indices, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
     return odd_scale(block.f16(0), nibbles(block.u8(66 + step), group), 0.125f);
@@ -103,13 +96,13 @@ struct Iq2S : GgufBlock<82> {
   static constexpr Codes kCodes{.max = 86, .zero = 43, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
-    out.copy<uint8_t>(2, stored(source) + 2, 32);
+    out.copy<uint32_t>(2, stored(source) + 2, 32);
     for (int at = 34; at < 66; at += 4) out.put(at, pack_signs(load<uint32_t>(stored(source) + at), 8));
     out.copy<uint8_t>(66, stored(source) + 66, 16);
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const U32 index = block.u8(2 + 4 * step + quad / 2) | (block.u8(66 + step) << (8 - quad / 2 * 2) & 0x300);
-    return octet_codes(block, index, signs_of_octet(block.u32(34 + 4 * step), quad / 2), quad);
+    const GridIndices indices{block.u32(2 + 4 * step), block.u8(66 + step), 0, 2};
+    return Grid<10, 8>::codes(block, indices, signs_of_octet(block.u32(34 + 4 * step), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
     return odd_scale(block.f16(0), nibbles(block.u8(74 + step), group), 0.125f);
@@ -121,11 +114,12 @@ struct Iq3Xxs : GgufBlock<98> {
   static constexpr Codes kCodes{.max = 124, .zero = 62};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
-    out.copy<uint8_t>(2, stored(source) + 2, 64);
+    out.copy<uint32_t>(2, stored(source) + 2, 64);
     for (int at = 66; at < 98; at += 4) out.put(at, pack_seven_signs(load<uint32_t>(stored(source) + at)));
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    return quad_codes(block, block.u8(2 + 8 * step + quad), with_eighth_signs(block.u32(66 + 4 * step)), quad);
+    const U32 signs = signs_of_octet(with_eighth_signs(block.u32(66 + 4 * step)), quad / 2);
+    return Grid<8, 4>::codes(block, {block.u32(2 + 8 * step + quad / 4 * 4)}, signs, quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u32(66 + 4 * step) >> 28, 0.25f);
@@ -137,13 +131,14 @@ struct Iq3S : GgufBlock<110> {
   static constexpr Codes kCodes{.max = 30, .zero = 15};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
-    out.copy<uint8_t>(2, stored(source) + 2, 72);
+    out.copy<uint32_t>(2, stored(source) + 2, 64);
+    out.copy<uint8_t>(66, stored(source) + 66, 8);
     for (int at = 74; at < 106; at += 4) out.put(at, pack_signs(load<uint32_t>(stored(source) + at), 8));
     out.copy<uint32_t>(106, stored(source) + 106, 4);
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const U32 index = block.u8(2 + 8 * step + quad) | (block.u8(66 + step) << (8 - quad) & 0x100);
-    return quad_codes(block, index, block.u32(74 + 4 * step), quad);
+    const GridIndices indices{block.u32(2 + 8 * step + quad / 4 * 4), block.u8(66 + step), quad / 4 * 4, 1};
+    return Grid<9, 4>::codes(block, indices, signs_of_octet(block.u32(74 + 4 * step), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u32(106) >> 4 * step & 15, 1);
@@ -156,12 +151,11 @@ MOE_INLINE U32 shift_of_octet(U32 bits, int position) {
 }
 
 // Scale, 32 indices, and for each step their top three bits, a 3-bit group scale and the shift.
-struct Iq1S : UnchangedBlock<U16s<2>, U8s<32>, U16s<16>> {
+struct Iq1S : UnchangedBlock<U16s<2>, U32s<32>, U16s<16>> {
   static constexpr Codes kCodes{.max = 18, .zero = 9};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const U32 extra = block.u16(34 + 2 * step);
-    const U32 index = block.u8(2 + 4 * step + quad / 2) | (extra >> quad / 2 * 3 & 7) << 8;
-    return octet_codes(block, index, shift_of_octet(extra, 15), quad);
+    return Grid<11, 8>::codes(block, {block.u32(2 + 4 * step), extra, 0, 3}, shift_of_octet(extra, 15), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u16(34 + 2 * step) >> 12 & 7, 0.125f);
@@ -173,7 +167,7 @@ struct Iq1S : UnchangedBlock<U16s<2>, U8s<32>, U16s<16>> {
 struct Iq1M : GgufBlock<56> {
   static constexpr Codes kCodes{.max = 18, .zero = 9, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
-    out.copy<uint8_t>(0, stored(source), 32);
+    out.copy<uint32_t>(0, stored(source), 32);
     out.copy<uint16_t>(32, stored(source) + 32, 16);
     uint32_t scale = 0, low = 0, third = 0;
     for (int field = 0; field < 4; ++field) {
@@ -189,8 +183,8 @@ struct Iq1M : GgufBlock<56> {
     out.put(54, uint16_t(third));
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const U32 extra = block.u16(32 + 2 * step) >> quad / 2 * 4;
-    return octet_codes(block, block.u8(4 * step + quad / 2) | (extra & 7) << 8, shift_of_octet(extra, 3), quad);
+    const U32 extra = block.u16(32 + 2 * step);
+    return Grid<11, 8>::codes(block, {block.u32(4 * step), extra, 0, 4}, shift_of_octet(extra, 3 + quad / 2 * 4), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
     const int index = 2 * step + group;

@@ -75,6 +75,12 @@ struct BlockWriter {
     store(block + kTileRows * offset + row * sizeof(Field), value);
   }
 
+  // A field of 4 bytes for consecutive rows, from a vector.
+  template <class Vector>
+  MOE_INLINE void put_lanes(int offset, Vector lanes) const {
+    store(block + kTileRows * offset + 4 * row, lanes);
+  }
+
   // Copies `bytes` as consecutive fields. The last may be incomplete.
   template <class Field>
   MOE_INLINE void copy(int offset, const uint8_t* from, int bytes) const {

@@ -1,6 +1,6 @@
 """The tables that codecs look values up in.
 
-A codebook is int32 words: 16 bytes of values, raised so that the lowest is zero, and then the grid, if there is one.
+A codebook is 16 bytes of values, raised so that the lowest is zero, and then the grid, if there is one.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def iq4() -> bytes:
 
 
 def of_grid(kind: Any) -> bytes:
-    """For one of the gguf package's grid types. csrc/formats/gguf_grids.h describes the result."""
+    """For one of the gguf package's grid types. csrc/formats/grid_points.h describes the result."""
     kind.init_grid()
     levels = np.resize(kind.grid_map, 8)
     if hasattr(kind, "delta"):
@@ -34,4 +34,6 @@ def of_grid(kind: Any) -> bytes:
         values = [*levels, *-levels]
     indices = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
     entries = indices if indices.shape[1] == 4 else indices[:, :4] | indices[:, 4:] << 4
-    return of_values(values) + entries.tobytes()
+    halves = indices.reshape(len(indices), 2, -1)
+    planes = (halves << np.arange(0, 8, 8 // halves.shape[2])).sum(axis=2).astype(np.uint8).T
+    return of_values(values) + entries.tobytes() + planes.tobytes()

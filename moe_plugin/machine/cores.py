@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_plugin.machine import cgroups
+from moe_plugin.machine import cgroups, numa
 
 MAX_THREADS = 1024
 
@@ -17,6 +17,7 @@ MAX_THREADS = 1024
 class Cores:
     cores: tuple[tuple[int, ...], ...]  # the allowed CPUs of each physical core, one NUMA node after another
     quota: float = math.inf  # CPUs' worth of time that the cgroup allows
+    nodes: tuple[int, ...] = ()  # the node whose memory each core should use; empty where there is only one
 
     @property
     def threads(self) -> int:
@@ -26,7 +27,8 @@ class Cores:
     def share(self, index: int, count: int) -> "Cores":
         """The part that falls to one of `count` processes."""
         start, end = (len(self.cores) * bound // count for bound in (index, index + 1))
-        return Cores(self.cores[start : max(end, start + 1)], self.quota / count)
+        part = slice(start, max(end, start + 1))
+        return Cores(self.cores[part], self.quota / count, self.nodes[part])
 
 
 def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
@@ -35,12 +37,11 @@ def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
         siblings = cgroups.read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or str(cpu), []).append(cpu)
     quota = min(map(_quota, cgroups.folders(root, "cpu")), default=math.inf)
-    return Cores(tuple(sorted(map(tuple, cores.values()), key=lambda cpus: _node(cpus[0], root))), quota)
-
-
-def _node(cpu: int, root: Path) -> int:
-    links = (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
-    return min((int(link.name.removeprefix("node")) for link in links), default=0)
+    node_of = numa.memory_node_of_cpus(root)
+    if not all(cpus[0] in node_of for cpus in cores.values()):
+        return Cores(tuple(map(tuple, cores.values())), quota)
+    ordered = sorted(map(tuple, cores.values()), key=lambda cpus: node_of[cpus[0]])
+    return Cores(tuple(ordered), quota, tuple(node_of[cpus[0]] for cpus in ordered))
 
 
 def _quota(group: Path) -> float:

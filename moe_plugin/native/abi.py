@@ -56,7 +56,7 @@ def plane(matrix: torch.Tensor | None) -> Plane:
 
 
 _SIGNATURES: dict[str, list[Any]] = {
-    "moe_set_cores": [POINTER(c_int32), c_int32],
+    "moe_set_cores": [POINTER(c_int32), c_int32, POINTER(c_int32), c_int32],
     "moe_create_layer": [POINTER(LayerSpec), POINTER(c_int64), POINTER(c_int64)],
     "moe_destroy_layer": [c_int64],
     "moe_pack": [c_int64, c_int32, c_int32, POINTER(Source), c_void_p, c_float],

@@ -20,7 +20,9 @@ from moe_plugin.native.cache import Library
 # Without contraction, an operation rounds the same way in every kernel that it is inlined into.
 COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-pthread")
 
-RUNTIME_SOURCES = tuple(f"cpu/runtime/{name}.cpp" for name in ("forward", "layer", "pages", "pool", "process"))
+RUNTIME_SOURCES = tuple(
+    f"cpu/runtime/{name}.cpp" for name in ("forward", "layer", "pages", "pool", "process", "team", "topology")
+)
 RUNTIME = Library(
     "runtime",
     ("bindings/torch_op.cpp", "bindings/c_api.cpp", *RUNTIME_SOURCES),

@@ -10,7 +10,7 @@ from support import formats
 SIZE = 512
 
 
-def read_back(down, isa, probe=1.0):
+def read_back_both_ways(down, isa, probe=1.0):
     """With up as the identity, token k makes hidden value k alone non-zero, and so yields column k of down."""
     _, rows, columns = down._shape
     up = Weight("bf16", torch.eye(columns, rows, dtype=torch.bfloat16)[None])
@@ -22,8 +22,13 @@ def read_back(down, isa, probe=1.0):
     )
     prefill = experts(x, ids, weights)
     decode = torch.cat([experts(row[None], ids[:1], weights[:1]) for row in x])
-    np.testing.assert_array_equal(prefill.numpy(), decode.numpy())
-    return prefill.double().numpy().T / probe**2
+    return (out.double().numpy().T / probe**2 for out in (prefill, decode))
+
+
+def read_back(down, isa, probe=1.0):
+    prefill, decode = read_back_both_ways(down, isa, probe)
+    np.testing.assert_array_equal(prefill, decode)
+    return prefill
 
 
 def assert_decodes(sample, isa, probe=1.0):
@@ -95,7 +100,15 @@ def test_every_finite_16_bit_code(format, isa):
         torch.bfloat16 if format == "bf16" else torch.float16
     )
     data = values.nan_to_num(0, 0, 0).view(1, 256, 256)
-    assert_decodes(formats.Sample(format, {"data": data}, data.double().numpy()), isa)
+    expected = data.double().numpy()
+    if format == "fp16" or isa not in ("avx512_bf16", "amx"):
+        assert_decodes(formats.Sample(format, {"data": data}, expected), isa)
+        return
+    # The bf16 instructions take subnormal numbers as zero. AMX's run only in prefill.
+    flushed = np.where(abs(expected[0]) < 2.0**-126, 0, expected[0])
+    prefill, decode = read_back_both_ways(Weight(format, data), isa)
+    np.testing.assert_array_equal(prefill, flushed)
+    np.testing.assert_array_equal(decode, expected[0] if isa == "amx" else flushed)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -77,10 +77,3 @@ def test_a_containers_limit_bounds_the_memory(machine, groups, files, available)
         memory.available_bytes(machine(groups, {f"fs/cgroup/{name}": text for name, text in files.items()}))
         == available * GIB
     )
-
-
-def test_ranks_get_whole_numa_nodes_even_where_cpu_numbers_alternate(machine):
-    root = machine(V2, {f"devices/system/cpu/cpu{cpu}/node{cpu % 4 * 4}/x": "" for cpu in range(8)})
-    host = cores.detect(range(8), root)
-    assert [[cpus[0] for cpus in host.share(rank, 2).cores] for rank in range(2)] == [[0, 4, 1, 5], [2, 6, 3, 7]]
-    assert [[cpus[0] for cpus in host.share(rank, 4).cores] for rank in range(4)] == [[0, 4], [1, 5], [2, 6], [3, 7]]

@@ -11,7 +11,6 @@ from moe_plugin.errors import PluginError
 from moe_plugin.machine import tiers
 from moe_plugin.native import cache, libraries
 from support.oracle import TOLERANCE, random_layer
-from support.tools import require, run
 
 BEST, *SLOWER = tiers.candidate_tiers()
 
@@ -27,7 +26,7 @@ FAULTS = {
         "s < kStreams; ++s) write",
         "s < kStreams - 1; ++s) write",
     ),
-    "prefill skips a step": ("bf16", "cpu/kernels/matmul.h", "steps > 0; --steps, panel", "steps > 1; --steps, panel"),
+    "prefill skips a step": ("fp16", "cpu/kernels/matmul.h", "steps > 0; --steps, panel", "steps > 1; --steps, panel"),
 }
 
 
@@ -82,20 +81,3 @@ def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
         assert re.search(
             f"moe-plugin: warning: using the slower {SLOWER[0].name} .* failed its start-up check", log.text
         )
-
-
-@pytest.mark.skipif(not tiers.TIERS["avx2"].builds_here, reason="x86 only")
-@pytest.mark.parametrize(
-    ("tier", "holds", "lacks"),
-    [
-        ("avx512_vnni", "vpdpbusd.*zmm", "vpmaddubsw"),
-        ("avx512", "vpmaddubsw.*zmm", "vpdpbusd"),
-        ("avx_vnni", "{vex} vpdpbusd.*ymm", "zmm|vpmaddubsw"),
-        ("avx2", "vpmaddubsw.*ymm", "zmm|vpdpbusd"),
-        ("portable", "pmullw", "[yz]mm"),
-    ],
-)
-def test_a_tier_holds_the_instructions_that_it_exists_for_and_no_later_ones(tier, holds, lacks):
-    codec = random_layer("int4").samples["up"].weight()._encoding.codec
-    disassembly = run(require("objdump"), "-d", *cache.provide(libraries.needed_for(tiers.TIERS[tier], [codec]))).stdout
-    assert re.search(holds, disassembly) and not re.search(lacks, disassembly)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from moe_plugin.formats import FORMATS
 from support import formats
-from support.oracle import TOLERANCE, random_layer, same_bits
+from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 
 cached_layer = functools.lru_cache(maxsize=1)(random_layer)
 
@@ -33,12 +33,27 @@ def test_decode_and_prefill_agree_with_float64(case, isa, precision):
     assert experts.kernel == f"{layer.samples['up'].format}/{isa}/{precision}"
     x, ids, weights = layer.batch(40)
     assert layer.error(experts, x, ids, weights) <= TOLERANCE[precision]
-    # One to eleven routes to an expert cross every threshold between paths.
+    # One to thirteen routes to an expert cross every threshold between paths.
     ids[:] = ids[0].clone()
-    together = experts(x, ids, weights)
-    for tokens in range(1, 12):
+    together = experts(x[:16], ids[:16], weights[:16])
+    for tokens in range(1, 14):
         assert same_bits(experts(x[:tokens], ids[:tokens], weights[:tokens]), together[:tokens])
     assert layer.error(experts, x[:1], ids[:1], weights[:1]) <= TOLERANCE[precision]
+    rounds_differently = isa == "amx" and layer.samples["up"].format in ("bf16", "fp8")
+    assert same_bits(experts(x, ids, weights)[:16], together) != rounds_differently
+
+
+@pytest.mark.parametrize("up", ["bf16", "fp8", "int4-zero", "q6_k"])
+def test_groups_around_every_threshold_of_prefill(up, isa, precision):
+    """Rows are long enough for several panels."""
+    counts = torch.tensor([4, 5, 6, 7, 8, 9, 11, 12, 13, 15, 16, 17, 21, 33])
+    layer = cached_layer(("bf16", up, "bf16"), len(counts), 1280, 48)
+    x, _, weights = layer.batch(int(counts.sum()), top_k=1)
+    ids = torch.arange(len(counts)).repeat_interleave(counts)[:, None]
+    out, expected = layer.experts(isa=isa, precision=precision)(x, ids, weights), layer.expected(x, ids, weights)
+    for expert in range(len(counts)):
+        own = ids[:, 0] == expert
+        assert relative_error(out[own], expected[own]) <= TOLERANCE[precision]
 
 
 def test_outlier_channels(case, isa):
@@ -76,7 +91,7 @@ def test_input_types(dtype, id_dtype, isa, precision):
 def test_ragged_sizes_and_mixed_formats(cases, width, intermediate, isa, precision):
     layer = cached_layer(cases, 2, width, intermediate, bias=True)
     experts = layer.experts(isa=isa, precision=precision)
-    for tokens in (1, 11):
+    for tokens in (1, 11, 19):
         assert layer.error(experts, *layer.batch(tokens)) <= TOLERANCE[precision]
 
 
@@ -119,6 +134,6 @@ def test_integer_sums_cannot_overflow(case, byte, isa, precision):
         (blocks[:, :192] if case == "q6_k" else blocks[:, 2:]).fill_(byte)
         up.values = formats.gguf.quants.dequantize(data.numpy(), kind).astype(float)
     up.extras["bias"] = torch.ones(1, 256)
-    _, ids, weights = layer.batch(6, top_k=1)
-    x = torch.ones(6, 256) * torch.tensor([[1], [-1]]).repeat(3, 1)
+    _, ids, weights = layer.batch(14, top_k=1)
+    x = torch.ones(14, 256) * torch.tensor([[1], [-1]]).repeat(7, 1)
     assert layer.error(layer.experts(isa=isa, precision=precision), x, ids, weights) <= TOLERANCE[precision]

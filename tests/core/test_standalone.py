@@ -1,5 +1,6 @@
 """The C++ on its own: built for aarch64 and run under qemu, and built with sanitizers."""
 
+import functools
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,42 +12,54 @@ from moe_plugin.cpu.layer import _projection_spec
 from moe_plugin.machine.tiers import TIERS, candidate_tiers
 from moe_plugin.native import cache, libraries
 from support import formats
+from support.emulation import emulated
 from support.oracle import TOLERANCE, random_layer, relative_error
 from support.tools import ROOT, require, run
 
 BEST = candidate_tiers()[0]
+CROSS = ["aarch64-linux-gnu-g++", "-O2", "-static"]
+ADDRESS = ["g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # The compiler with its flags, the tier, what to run the program with, and the cases.
 TARGETS = {
-    "aarch64": (
-        ["aarch64-linux-gnu-g++", "-O2", "-static"],
-        TIERS["portable"],
-        ["qemu-aarch64"],
+    "aarch64": (CROSS, TIERS["portable"], ["qemu-aarch64", "-cpu", "cortex-a53"], ["fp16", "int8", "nvfp4"]),
+    "neon_dot": (
+        CROSS,
+        TIERS["neon_dot"],
+        ["qemu-aarch64", "-cpu", "neoverse-n1"],
         ["bf16", "fp16", "fp8", "int4", "int8", "nvfp4", "q4_k", "iq2_xxs"],
     ),
-    "address": (
-        ["g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
-        BEST,
-        [],
-        ["fp8", "nvfp4"],
-    ),
+    "address": (ADDRESS, BEST, [], ["fp8", "nvfp4", "iq2_xs"]),
+    "address-amx": (ADDRESS, emulated(TIERS["amx"]), [], ["bf16", "nvfp4"]),
     # Older runtimes of the thread sanitizer cannot cope with the kernel's address randomization.
     "thread": (["g++", "-O1", "-fsanitize=thread"], BEST, ["setarch", "-R"], ["int4"]),
 }
 
 
+def tools(name):
+    (program, *flags), _, launcher, _ = TARGETS[name]
+    warnings = ("-Wall", "-Wextra", "-Werror")
+    compiler = [require(program), *libraries.COMMON_FLAGS, *flags, *warnings, f"-I{cache.SOURCE_ROOT}"]
+    return compiler, [*map(require, launcher[:1]), *launcher[1:]]
+
+
+@pytest.fixture(scope="module")
+def runtime(tmp_path_factory):
+    """As one object file, for each compiler command."""
+
+    @functools.cache
+    def build(*compiler):
+        folder = tmp_path_factory.mktemp("runtime")
+        (folder / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in libraries.RUNTIME_SOURCES))
+        run(*compiler, "-c", folder / "all.cpp", "-o", folder / "all.o")
+        return folder / "all.o"
+
+    return build
+
+
 @pytest.fixture(scope="module", params=TARGETS)
-def target(request, tmp_path_factory):
-    (program, *flags), tier, launcher, cases = TARGETS[request.param]
-    compiler = [
-        require(program),
-        *libraries.COMMON_FLAGS,
-        *flags,
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        f"-I{cache.SOURCE_ROOT}",
-    ]
-    folder, launcher = tmp_path_factory.mktemp(request.param), [*map(require, launcher[:1]), *launcher[1:]]
+def target(request, runtime, tmp_path_factory):
+    (compiler, launcher), (_, tier, _, cases) = tools(request.param), TARGETS[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
 
     def compile_one(name, source, *own_flags):
         run(*compiler, *own_flags, "-c", cache.SOURCE_ROOT / source, "-o", folder / f"{name}.o")
@@ -61,12 +74,18 @@ def target(request, tmp_path_factory):
         kernels("tier", libraries.tier_library(tier), "tier_kernels"),
         ("driver", ROOT / "tests/native/driver.cpp"),
     ]
-    units += [(f"runtime{index}", source) for index, source in enumerate(libraries.RUNTIME_SOURCES)]
     with ThreadPoolExecutor(4) as executor:
         objects = list(executor.map(lambda unit: compile_one(*unit), units))
     for case, own in zip(cases, objects, strict=False):
-        run(*compiler, own, *objects[len(cases) :], "-o", folder / case)
+        run(*compiler, own, *objects[len(cases) :], runtime(*compiler), "-o", folder / case)
     return {case: [*launcher, folder / case] for case in cases}
+
+
+@pytest.mark.parametrize("name", ["aarch64", "address", "thread"])
+def test_the_pool_on_made_up_machines(name, runtime, tmp_path):
+    compiler, launcher = tools(name)
+    run(*compiler, ROOT / "tests/native/pool_checks.cpp", runtime(*compiler), "-o", tmp_path / "checks")
+    assert run(*launcher, tmp_path / "checks").stderr == ""
 
 
 def records(layer, batch, precision):

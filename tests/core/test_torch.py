@@ -3,7 +3,6 @@
 import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from moe_plugin.errors import PluginError
 from moe_plugin.machine import cores, tiers
 from moe_plugin.native import abi, libraries
 from support.oracle import random_layer, same_bits
+from support.processes import workers
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -112,10 +112,6 @@ def test_calls_after_a_fork():
     process.start()
     process.join()
     assert process.exitcode == 0
-
-
-def workers():
-    return [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "moe-plugin\n"]
 
 
 def test_all_layers_share_one_pool_which_sleeps_when_idle():

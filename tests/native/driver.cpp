@@ -2,7 +2,6 @@
 // Reads length-prefixed records from standard input, in the order below, and writes the fp32 output.
 #include <cstdio>
 #include <cstdlib>
-#include <stdexcept>
 #include <vector>
 
 #include "cpu/runtime/forward.h"
@@ -23,24 +22,9 @@ std::vector<uint8_t> record() {
 
 int number() { return load<int32_t>(record().data()); }
 
-void check_that_a_workers_error_reaches_the_caller(Pool& pool) {
-  std::atomic<bool> thrown{false};
-  try {
-    pool.run(2, 2, [&](int, int thread) {
-      if (thread == 0) return thrown.wait(false);  // leaves the other task to the worker
-      thrown = true;
-      thrown.notify_all();
-      throw std::range_error("from a worker");
-    });
-  } catch (const std::range_error&) {
-    return;
-  }
-  std::exit(3);
-}
-
 int main() {
   Pool pool;
-  check_that_a_workers_error_reaches_the_caller(pool);
+  pool.set_topology({{0, 1, 2}, {0, 0, 1}});  // two uneven nodes
 
   const std::vector<uint8_t> codebook = record();
   const int experts = number(), tokens = number(), top_k = number(), precise = number();
@@ -48,7 +32,7 @@ int main() {
   for (ProjectionSpec& projection : spec.projections) {
     projection = {&codec_kernels, {number(), number(), number(), Dtype(number()), codebook.data()}, false};
   }
-  Layer layer(spec);
+  Layer layer(spec, pool.topology());
   for (int expert = 0; expert < experts; ++expert) {
     for (const Role role : {kGate, kUp, kDown}) {
       const std::vector<uint8_t> data = record(), scales = record(), zero_points = record();

@@ -3,6 +3,7 @@
 import multiprocessing
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
 preload = _context.set_forkserver_preload
@@ -23,3 +24,8 @@ def _reporting_errors(function, *arguments, **options):
     except Exception as error:
         traceback.print_exc()
         raise EngineError(f"{type(error).__name__}: {error}") from None
+
+
+def workers():
+    """This process's pool."""
+    return [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "moe-plugin\n"]

@@ -3,7 +3,9 @@
 
 #include "formats/layout.h"
 
+#ifndef MOE_UNROLL
 #define MOE_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace moe {
 
@@ -11,6 +13,7 @@ using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
+using U8 = uint8_t __attribute__((vector_size(4 * kLanes)));    // four to a lane
 
 inline constexpr int kVectorsPerTile = kTileRows / kLanes;
 
@@ -27,8 +30,10 @@ MOE_INLINE F32 magnitude(F32 value) { return as_float((U32)value & 0x7fffffff); 
 // Makes the compiler forget what it knows of a value, at no cost.
 template <class Vector>
 MOE_INLINE void forget(Vector& value) {
-#if defined(__x86_64__)
+#if defined(__AVX512F__)
   asm volatile("" : "+v"(value));
+#elif defined(__x86_64__)
+  if constexpr (sizeof value <= 32) asm volatile("" : "+v"(value));
 #elif defined(__aarch64__)
   asm volatile("" : "+w"(value));
 #else

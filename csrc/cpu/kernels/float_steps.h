@@ -27,8 +27,7 @@ struct FloatSteps {
     MOE_UNROLL
     for (int column = 0; column < kColumns; ++column) weights[column] = Codec::weight(block, step, column);
     MOE_UNROLL
-    for (int column = 0; column < kColumns; ++column)
-      store(out.block + 4 * (kTileRows * column + out.row), weights[column]);
+    for (int column = 0; column < kColumns; ++column) out.put_lanes(4 * column, weights[column]);
   }
 
   static MOE_INLINE void encode(float* values, Input& out, bool) { out = load<Input>(values); }

@@ -37,16 +37,15 @@ struct IntegerSteps {
 
   template <class Codec>
   static MOE_INLINE void unpack(Block block, int step, BlockWriter out) {
-    const auto put = [&](int offset, auto lanes) { store(out.block + kTileRows * offset + 4 * out.row, lanes); };
     U32 quads[kColumns / 4];  // read before anything is written, so that the reads can share work
     MOE_UNROLL
     for (int quad = 0; quad < kColumns / 4; ++quad) quads[quad] = Codec::codes(block, step, quad);
     MOE_UNROLL
-    for (int quad = 0; quad < kColumns / 4; ++quad) put(4 * quad, quads[quad]);
+    for (int quad = 0; quad < kColumns / 4; ++quad) out.put_lanes(4 * quad, quads[quad]);
     MOE_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      put(kColumns + 4 * group, Codec::scale(block, step, group));
-      if constexpr (kCodes.offset) put(kColumns + 4 * (kGroups + group), Codec::offset(block, step, group));
+      out.put_lanes(kColumns + 4 * group, Codec::scale(block, step, group));
+      if constexpr (kCodes.offset) out.put_lanes(kColumns + 4 * (kGroups + group), Codec::offset(block, step, group));
     }
   }
 

@@ -8,11 +8,15 @@
 #include <algorithm>
 
 #include "cpu/kernel_tables.h"
+#include "cpu/kernels/bf16_steps.h"
+#include "cpu/kernels/cursor.h"
 #include "cpu/kernels/float_steps.h"
 #include "cpu/kernels/integer_steps.h"
 #include "cpu/kernels/prefetcher.h"
 
 namespace moe {
+
+inline constexpr int kPanelBytes = 20 << 10;
 
 template <class Codec>
 struct StepsOf {
@@ -22,6 +26,19 @@ template <IntegerCodec Codec>
 struct StepsOf<Codec> {
   using Type = IntegerSteps<Codec::kCodes>;
 };
+#ifdef MOE_BF16_DOT
+template <PairCodec Codec>
+struct StepsOf<Codec> {
+  using Type = Bf16Steps<ScaledPairCodec<Codec>>;
+};
+#endif
+
+// Calls function<count>(), or function<kMost>() if that is less.
+template <int kMost, class Function>
+MOE_INLINE void with_count(int count, Function function) {
+  if (count >= kMost) return function.template operator()<kMost>();
+  if constexpr (kMost > 1) with_count<kMost - 1>(count, function);
+}
 
 template <class Codec>
 class Matmul {
@@ -29,19 +46,12 @@ class Matmul {
   using Steps = typename StepsOf<Codec>::Type;
   using Input = typename Steps::Input;
 
-  static size_t block_bytes(const Layout& layout, int columns) {
-    return columns ? size_t{kTileRows} * Codec::block_bytes(columns, layout.scale_type) : 0;
-  }
-
-  static size_t tile_bytes(const Layout& layout) {
-    return layout.columns / layout.block_columns * block_bytes(layout, layout.block_columns) +
-           block_bytes(layout, layout.columns % layout.block_columns);
-  }
+  static constexpr int kScratchBytes = kPanelBytes;
 
   static void run(const Product& product) {
     const Matmul matmul(product);
     if (product.input_count > Steps::kInputs) return matmul.through_panels();
-    with_count(product.input_count, [&]<int kCount>() { matmul.direct<kCount>(); });
+    with_count<Steps::kInputs>(product.input_count, [&]<int kCount>() { matmul.direct<kCount>(); });
   }
 
  private:
@@ -52,35 +62,13 @@ class Matmul {
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
   static constexpr int kPrefetchLead = 8192;  // bytes, over all streams
 
-  // Walks along a tile, step by step.
-  struct Cursor {
-    const uint8_t* block;
-    size_t block_bytes;
-    int block_steps;
-    int step = 0;
-
-    MOE_INLINE void advance() {
-      if (++step < block_steps) return;
-      step = 0;
-      block += block_bytes;
-    }
-  };
-
   explicit Matmul(const Product& product)
       : product_(product),
         steps_(ceil_div(product.layout->columns, Steps::kColumns)),
-        tile_bytes_(tile_bytes(*product.layout)) {}
-
-  template <int kCount = Steps::kInputs, class Function>
-  static MOE_INLINE void with_count(int count, Function function) {
-    if (count >= kCount) return function.template operator()<kCount>();
-    if constexpr (kCount > 1) with_count<kCount - 1>(count, function);
-  }
+        tile_bytes_(tile_bytes<Codec>(*product.layout)) {}
 
   Cursor start_of(int tile) const {
-    const Layout& layout = *product_.layout;
-    return {product_.tiles + tile * tile_bytes_, block_bytes(layout, layout.block_columns),
-            ceil_div(layout.block_columns, Steps::kColumns)};
+    return Cursor::at<Codec>(product_.tiles + tile * tile_bytes_, *product_.layout, Steps::kColumns);
   }
 
   float* output(int input, int tile, int vector) const {
@@ -155,7 +143,7 @@ class Matmul {
   template <int kTiles>
   __attribute__((noinline)) Cursor unpack_panel(Cursor cursor, int steps) const {
     const Layout layout = *product_.layout;
-    for (uint8_t* out = product_.panel; steps > 0; --steps, cursor.advance()) {
+    for (uint8_t* out = product_.scratch; steps > 0; --steps, cursor.advance()) {
       for (int tile = 0; tile < kTiles; ++tile, out += kPanelStepBytes) {
         MOE_UNROLL
         for (int row = 0; row < kTileRows; row += kLanes) {
@@ -179,7 +167,7 @@ class Matmul {
       for (int v = 0; v < kTiles * kVectorsPerTile; ++v)
         totals[v][i] = first_step ? load<F32>(output(first_input + i, tile, v)) : F32{};
     }
-    for (const uint8_t* panel = product_.panel; steps > 0; --steps, panel += kTiles * kPanelStepBytes) {
+    for (const uint8_t* panel = product_.scratch; steps > 0; --steps, panel += kTiles * kPanelStepBytes) {
       prefetcher.template tick<1>(0);
       Steps::template accumulate<Unpacked>({panel, 0, nullptr}, 0, inputs, totals);
       MOE_UNROLL

@@ -2,47 +2,27 @@
 #include "cpu/runtime/forward.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "cpu/runtime/encoded_rows.h"
 
 namespace moe {
 namespace {
 
 constexpr int kMaxRoutes = 16384;  // in one pass, which bounds the scratch
-constexpr int kStepColumns = 32;   // a whole number of steps in every codec
 constexpr int kStrip = 64;         // output rows in a task: four tiles, for up to four streams from memory
 constexpr int kMaxTerms = 2;
-constexpr int kTokensPerEncodeTask = 4;
+constexpr int kTasksPerThread = 4;  // with fewer, threads stand idle at the end of a phase
+constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
+constexpr int kReproducibleTokens = 16;
+static_assert(Routing::kMaxGroup * kMaxTerms <= kMaxInputs);
 
-// The inputs of one projection, encoded for its codec, with each term a row of its own.
-class EncodedRows {
- public:
-  EncodedRows() = default;
-  explicit EncodedRows(const Projection& projection) : kernels_(projection.kernels), terms_(projection.terms) {
-    // The extra line keeps rows of a power-of-two size out of each other's cache sets.
-    stride_ = round_up<size_t>(offset_of(round_up(projection.layout.columns, kStepColumns)), 64) + 64;
-  }
+// Consecutive rows of one slice.
+struct Strip {
+  const Slice& slice;
+  int first_row, rows;
 
-  size_t bytes(int rows) const { return rows * terms_ * stride_; }
-  void place(uint8_t* start) { start_ = start; }
-  const uint8_t* row(int index, int term) const { return at(index, term); }
-
-  // Consumes `values`, which has room for whole steps.
-  void encode(int index, int first_column, int count, float* values) const {
-    const int padded = round_up(count, kStepColumns);
-    std::fill(values + count, values + padded, 0.0f);
-    for (int term = 0; term < terms_; ++term) {
-      kernels_->encode(values, padded / kernels_->step_columns, at(index, term) + offset_of(first_column),
-                       term + 1 < terms_);
-    }
-  }
-
- private:
-  size_t offset_of(int column) const { return size_t(column / kernels_->step_columns) * kernels_->encoded_step_bytes; }
-  uint8_t* at(int index, int term) const { return start_ + (size_t(index) * terms_ + term) * stride_; }
-
-  const CodecKernels* kernels_ = nullptr;
-  int terms_ = 0;
-  size_t stride_ = 0;
-  uint8_t* start_ = nullptr;
+  int stride() const { return round_up(rows, kTileRows); }
 };
 
 class Pass {
@@ -50,57 +30,93 @@ class Pass {
   Pass(const Layer& layer, const Batch& batch, Workspace& workspace)
       : layer_(layer), spec_(layer.spec()), tier_(*spec_.tier), batch_(batch), routing_(workspace.routing) {
     workspace.routing.build(batch.ids, batch.tokens, batch.top_k, spec_.experts);
+    groups_ = routing_.groups.size();
     shared_input_ = !layer.gated() || layer.projection(kGate).kernels == layer.projection(kUp).kernels;
-    // Narrower strips read memory less well, but give every thread several tasks.
-    while (output_strip_ > kTileRows && layer.width() < 4 * spec_.threads * output_strip_) output_strip_ /= 2;
-    lay_out(workspace.scratch);
+    const auto enough = [&](Role role, int64_t tasks_per_strip) {
+      return layer.projection(role).layout.rows * tasks_per_strip >= kTasksPerThread * spec_.threads * kStrip;
+    };
+    for (const Role role : {kUp, kDown}) strip_rows_[role] = enough(role, groups_) ? kStrip : kStepColumns;
+    shared_sums_ = !enough(kDown, 1);
+    lay_out(workspace);
   }
 
   void run(Pool& pool) const {
-    const int groups = routing_.groups.size();
-    if (groups == 0) {
+    if (groups_ == 0) {
       std::memset(batch_.out, 0, output_bytes());
       return;
     }
     if (spec_.poison) std::memset(batch_.out, 0xff, output_bytes());
-    const int encode_tasks = ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask);
-    pool.run(spec_.threads, encode_tasks, [&](int task, int thread) { encode_tokens(task, thread); });
-    pool.run(spec_.threads, groups * hidden_strips(), [&](int task, int thread) { compute_hidden(task, thread); });
-    pool.run(spec_.threads, ceil_div(layer_.width(), output_strip_),
-             [&](int task, int thread) { compute_output(task * output_strip_, thread); });
+    const auto for_strips = [&](Role role, int tasks_per_strip, auto function) {
+      pool.run_on_nodes(layer_.crew(), [&](int share) { return strips(share, role) * tasks_per_strip; }, function);
+    };
+    pool.run(layer_.crew(), ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask),
+             [&](int task, int thread) { encode_tokens(task, thread); });
+    for_strips(kUp, groups_, [&](int share, int task, int thread) { compute_hidden(share, task, thread); });
+    if (!shared_sums_) {
+      return for_strips(kDown, 1, [&](int share, int task, int thread) { compute_output(share, task, thread); });
+    }
+    // Too few strips for the threads: each group is a task of its own, and the sums take one more phase.
+    for_strips(kDown, groups_, [&](int share, int task, int thread) { project_down(share, task, thread); });
+    const int runs = ceil_div<int>(batch_.tokens, kTokensPerSumTask);
+    for_strips(kDown, runs, [&](int share, int task, int) {
+      const Strip own = strip(share, kDown, task / runs);
+      const int first = task % runs * kTokensPerSumTask;
+      sum_routes(own, sums_of(own), first, std::min<int>(first + kTokensPerSumTask, batch_.tokens));
+    });
   }
 
  private:
-  void lay_out(Pages& scratch) {
-    const int routes = routing_.sorted.size();
-    const size_t thread_floats = std::max({size_t(round_up(std::max(layer_.width(), batch_.top_k), kStepColumns)),
-                                           size_t{2} * Routing::kMaxGroup * kMaxTerms * kStrip,
-                                           size_t(routes) * layer_.projection(kDown).terms * output_strip_});
-    thread_bytes_ = round_up<size_t>(kPanelBytes + thread_floats * sizeof(float), 4096);
-    size_t end = spec_.threads * thread_bytes_, offsets[3] = {};
+  size_t down_inputs() const { return routing_.sorted.size() * layer_.terms(kDown); }
+
+  void lay_out(Workspace& workspace) {
+    size_t end = 0, offsets[3] = {};
+    const auto reserve = [&](size_t bytes) { return std::exchange(end, end + round_up<size_t>(bytes, 64)); };
     for (const Role role : {kUp, kGate, kDown}) {
       if (role == kGate && shared_input_) continue;
-      inputs_[role] = EncodedRows(layer_.projection(role));
-      offsets[role] = end;
-      end += inputs_[role].bytes(role == kDown ? routes : batch_.tokens);
+      inputs_[role] = EncodedRows(layer_.projection(role), layer_.terms(role));
+      offsets[role] = reserve(inputs_[role].bytes(role == kDown ? routing_.sorted.size() : batch_.tokens));
+      kernel_bytes_ = std::max<size_t>(kernel_bytes_, layer_.projection(role).kernels->scratch_bytes);
     }
-    const size_t weights_offset = end;
-    end += routing_.place_of.size() * sizeof(float);
-
-    if (scratch.size() < end) {
-      scratch = Pages();  // first, so that both are never held at once
-      scratch = Pages(end + end / 4);
-    }
-    scratch_ = scratch.data();
-    if (spec_.poison) std::memset(scratch_, 0xff, end);
-    for (const Role role : {kGate, kUp, kDown}) inputs_[role].place(scratch_ + offsets[role]);
+    const size_t weights_offset = reserve(routing_.place_of.size() * sizeof(float));
+    const size_t sums_offset =
+        reserve(shared_sums_ ? down_inputs() * round_up(layer_.width(), kTileRows) * sizeof(float) : 0);
+    uint8_t* shared = workspace.shared.at_least(end);
+    for (const Role role : {kGate, kUp, kDown}) inputs_[role].place(shared + offsets[role]);
     if (shared_input_) inputs_[kGate] = inputs_[kUp];
-    weights_ = reinterpret_cast<float*>(scratch_ + weights_offset);
+    weights_ = reinterpret_cast<float*>(shared + weights_offset);
+    sums_ = reinterpret_cast<float*>(shared + sums_offset);
+
+    const size_t floats = std::max({size_t(round_up(std::max(layer_.width(), batch_.top_k), kStepColumns)),
+                                    size_t{2} * kMaxInputs * kStrip, shared_sums_ ? 0 : down_inputs() * kStrip});
+    const size_t needed = round_up<size_t>(kernel_bytes_ + floats * sizeof(float), 4096);
+    thread_scratch_ = workspace.by_thread.at_least(spec_.threads * needed);
+    // Spread over all that there is, so that each thread keeps the pages that it has placed on its node.
+    thread_bytes_ = workspace.by_thread.size() / spec_.threads / 4096 * 4096;
+
+    if (!spec_.poison || groups_ == 0) return;
+    std::memset(shared, 0xff, end);
+    for (int thread = 0; thread < spec_.threads; ++thread) std::memset(kernel_scratch(thread), 0xff, needed);
   }
 
   size_t output_bytes() const { return batch_.tokens * layer_.width() * size_of(batch_.x.type); }
-  uint8_t* panel(int thread) const { return scratch_ + thread * thread_bytes_; }
-  float* floats(int thread) const { return reinterpret_cast<float*>(panel(thread) + kPanelBytes); }
+  uint8_t* kernel_scratch(int thread) const { return thread_scratch_ + thread * thread_bytes_; }
+  float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
+  float* sums_of(const Strip& own) const { return sums_ + own.first_row * down_inputs(); }
+
+  int strips(int share, Role role) const { return ceil_div(layer_.slices()[share].rows(role), strip_rows_[role]); }
+
+  // The index wraps around.
+  Strip strip(int share, Role role, int index) const {
+    const Slice& slice = layer_.slices()[share];
+    const int before = index % strips(share, role) * strip_rows_[role];
+    return {slice, slice.first_row(role) + before, std::min(strip_rows_[role], slice.rows(role) - before)};
+  }
+
+  const Routing::Group& group(int index) const { return routing_.groups[index % groups_]; }
+
+  static const uint8_t* tiles(const Strip& own, const Routing::Group& routes, Role role) {
+    return own.slice.tiles(routes.expert, role, own.first_row);
+  }
 
   void encode_tokens(int task, int thread) const {
     const int first = task * kTokensPerEncodeTask,
@@ -121,84 +137,91 @@ class Pass {
     }
   }
 
-  // Rows [first_row, first_row + rows) of one projection, for every route of a group.
-  void multiply(Role role, const Routing::Group& group, int first_row, int rows, const uint8_t* next, float* out,
-                int stride, int thread) const {
-    const Projection& projection = layer_.projection(role);
-    const uint8_t* inputs[Routing::kMaxGroup * kMaxTerms];
+  // A strip of one projection, for every route of a group.
+  void multiply(Role role, const Strip& own, const Routing::Group& routes, const uint8_t* next, float* out,
+                int thread) const {
+    const ProjectionSpec& projection = layer_.projection(role);
+    const uint8_t* inputs[kMaxInputs];
     int count = 0;
-    for (int place = group.first; place < group.first + group.count; ++place) {
+    for (int place = routes.first; place < routes.first + routes.count; ++place) {
       const int index = role == kDown ? place : routing_.sorted[place] / batch_.top_k;
-      for (int term = 0; term < projection.terms; ++term) inputs[count++] = inputs_[role].row(index, term);
+      for (int term = 0; term < layer_.terms(role); ++term) inputs[count++] = inputs_[role].row(index, term);
     }
     projection.kernels->multiply({.layout = &projection.layout,
-                                  .tiles = layer_.tiles(group.expert, role, first_row),
-                                  .tile_count = ceil_div(rows, kTileRows),
+                                  .tiles = tiles(own, routes, role),
+                                  .tile_count = ceil_div(own.rows, kTileRows),
                                   .next_tiles = next,
                                   .inputs = inputs,
                                   .input_count = count,
                                   .out = out,
-                                  .out_stride = stride,
-                                  .panel = panel(thread)});
+                                  .out_stride = own.stride(),
+                                  .scratch = kernel_scratch(thread),
+                                  .may_round_differently = batch_.tokens > kReproducibleTokens});
   }
 
-  Projected projected(Role role, int expert, int first_row, const float* sums, int index, int stride,
-                      float weight) const {
-    const int terms = layer_.projection(role).terms;
-    return {sums + size_t(index) * terms * stride, terms, stride, weight * layer_.multiplier(expert, role),
-            layer_.bias(expert, role, first_row)};
+  Projected projected(Role role, const Strip& own, int expert, const float* sums, int index, float weight) const {
+    const int terms = layer_.terms(role);
+    return {sums + size_t(index) * terms * own.stride(), terms, own.stride(),
+            weight * own.slice.multiplier(expert, role), own.slice.bias(expert, role, own.first_row)};
   }
-
-  int hidden_strips() const { return ceil_div(layer_.intermediate(), kStrip); }
 
   // One strip of the activations of one group.
-  void compute_hidden(int task, int thread) const {
-    const auto& groups = routing_.groups;
-    const Routing::Group& group = groups[task / hidden_strips()];
-    const int first_row = task % hidden_strips() * kStrip;
-    const int rows = std::min(kStrip, layer_.intermediate() - first_row);
+  void compute_hidden(int share, int task, int thread) const {
+    const int per_group = strips(share, kUp);
+    const Strip own = strip(share, kUp, task);
+    const Routing::Group& routes = group(task / per_group);
     const Role first_role = layer_.gated() ? kGate : kUp;
     float* up_sums = floats(thread);
-    float* gate_sums = layer_.gated() ? up_sums + Routing::kMaxGroup * kMaxTerms * kStrip : up_sums;
-    const int next_task = (task + 1) % (groups.size() * hidden_strips());
-    const uint8_t* up_tiles = layer_.tiles(group.expert, kUp, first_row);
-    const uint8_t* next_tiles =
-        layer_.tiles(groups[next_task / hidden_strips()].expert, first_role, next_task % hidden_strips() * kStrip);
-    if (layer_.gated()) multiply(kGate, group, first_row, rows, up_tiles, gate_sums, kStrip, thread);
-    multiply(kUp, group, first_row, rows, next_tiles, up_sums, kStrip, thread);
-    for (int index = 0; index < group.count; ++index) {
-      const int place = group.first + index;
+    float* gate_sums = layer_.gated() ? up_sums + kMaxInputs * kStrip : up_sums;
+    const uint8_t* next = tiles(strip(share, kUp, task + 1), group((task + 1) / per_group), first_role);
+    if (layer_.gated()) multiply(kGate, own, routes, tiles(own, routes, kUp), gate_sums, thread);
+    multiply(kUp, own, routes, next, up_sums, thread);
+    for (int index = 0; index < routes.count; ++index) {
+      const int place = routes.first + index;
       const float weight = spec_.weight_on_input ? weights_[routing_.sorted[place]] : 1;
       alignas(64) float hidden[kStrip];
-      tier_.activate(spec_.activation, projected(first_role, group.expert, first_row, gate_sums, index, kStrip, weight),
-                     projected(kUp, group.expert, first_row, up_sums, index, kStrip, weight), rows, hidden);
-      inputs_[kDown].encode(place, first_row, rows, hidden);
+      tier_.activate(spec_.activation, projected(first_role, own, routes.expert, gate_sums, index, weight),
+                     projected(kUp, own, routes.expert, up_sums, index, weight), own.rows, hidden);
+      inputs_[kDown].encode(place, own.first_row, own.rows, hidden);
     }
   }
 
-  // One strip of every token's output. Routes are summed in the caller's order, which, unlike the sorted one, does
-  // not depend on how the experts are numbered.
-  void compute_output(int first_row, int thread) const {
-    const int rows = std::min(output_strip_, layer_.width() - first_row), terms = layer_.projection(kDown).terms;
-    float* sums = floats(thread);
-    const auto& groups = routing_.groups;
-    for (size_t index = 0; index < groups.size(); ++index) {
-      const uint8_t* next = index + 1 < groups.size()
-                                ? layer_.tiles(groups[index + 1].expert, kDown, first_row)
-                                : layer_.tiles(groups[0].expert, kDown, (first_row + rows) % layer_.width());
-      float* out = sums + size_t(groups[index].first) * terms * output_strip_;
-      multiply(kDown, groups[index], first_row, rows, next, out, output_strip_, thread);
+  // `sums` has room for the strip of every route.
+  void multiply_down(const Strip& own, const Routing::Group& routes, const uint8_t* next, float* sums,
+                     int thread) const {
+    multiply(kDown, own, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * own.stride(), thread);
+  }
+
+  // One strip of the down projection of one group.
+  void project_down(int share, int task, int thread) const {
+    const int per_group = strips(share, kDown);
+    const Strip own = strip(share, kDown, task);
+    const uint8_t* next = tiles(strip(share, kDown, task + 1), group((task + 1) / per_group), kDown);
+    multiply_down(own, group(task / per_group), next, sums_of(own), thread);
+  }
+
+  // One strip of every token's output.
+  void compute_output(int share, int task, int thread) const {
+    const Strip own = strip(share, kDown, task), following = strip(share, kDown, task + 1);
+    for (int index = 0; index < groups_; ++index) {
+      const uint8_t* next = tiles(index + 1 < groups_ ? own : following, group(index + 1), kDown);
+      multiply_down(own, group(index), next, floats(thread), thread);
     }
-    for (int64_t token = 0; token < batch_.tokens; ++token) {
+    sum_routes(own, floats(thread), 0, batch_.tokens);
+  }
+
+  // In the caller's order, which, unlike the sorted one, does not depend on how the experts are numbered.
+  void sum_routes(const Strip& own, const float* sums, int64_t first_token, int64_t end_token) const {
+    for (int64_t token = first_token; token < end_token; ++token) {
       alignas(64) float total[kStrip] = {};
       for (int route = token * batch_.top_k; route < (token + 1) * batch_.top_k; ++route) {
         const int place = routing_.place_of[route];
         if (place == Routing::kInactive) continue;
-        tier_.accumulate(projected(kDown, routing_.expert_at[place], first_row, sums, place, output_strip_, 1),
-                         spec_.weight_on_input ? 1 : weights_[route], rows, total);
+        tier_.accumulate(projected(kDown, own, routing_.expert_at[place], sums, place, 1),
+                         spec_.weight_on_input ? 1 : weights_[route], own.rows, total);
       }
-      tier_.from_floats(total, rows, batch_.x.type,
-                        batch_.out + (token * layer_.width() + first_row) * size_of(batch_.x.type));
+      tier_.from_floats(total, own.rows, batch_.x.type,
+                        batch_.out + (token * layer_.width() + own.first_row) * size_of(batch_.x.type));
     }
   }
 
@@ -207,12 +230,14 @@ class Pass {
   const TierKernels& tier_;
   const Batch& batch_;
   const Routing& routing_;
-  bool shared_input_;
-  int output_strip_ = kStrip;
-  EncodedRows inputs_[3];  // by Role; a row for each token, or for each sorted route in the case of kDown
-  uint8_t* scratch_;       // starts with each thread's panel and floats
-  size_t thread_bytes_;
-  float* weights_;  // by token * top_k + slot
+  int groups_;
+  bool shared_input_, shared_sums_;
+  int strip_rows_[3] = {};   // for kUp and kDown
+  EncodedRows inputs_[3];    // by Role; a row for each token, or for each sorted route in the case of kDown
+  float* weights_;           // by token * top_k + slot
+  float* sums_;              // by strip, sorted route and term, if they are shared
+  uint8_t* thread_scratch_;  // for each thread the kernel's, then its floats
+  size_t thread_bytes_, kernel_bytes_ = 0;
 };
 
 }  // namespace

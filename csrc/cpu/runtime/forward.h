@@ -15,7 +15,7 @@ struct Batch {
 // Memory that outlives a call, so that a warm one allocates nothing. All layers share it.
 struct Workspace {
   Routing routing;
-  Pages scratch;
+  Scratch shared, by_thread;
 };
 
 void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& workspace);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "cpu/kernel_tables.h"
 #include "cpu/runtime/pages.h"
 #include "cpu/runtime/pool.h"
@@ -7,6 +9,9 @@
 namespace moe {
 
 enum Role { kGate, kUp, kDown };
+
+// A whole number of steps in every codec. Rows are divided in these, since they become the next projection's columns.
+inline constexpr int kStepColumns = 32;
 
 // The specs are mirrored in moe_plugin/native/abi.py.
 struct ProjectionSpec {
@@ -26,46 +31,63 @@ struct LayerSpec {
   bool poison;  // fill scratch and output with NaN before use, so that reading or leaving any of it shows
 };
 
-// Where one projection lies in an expert: its tiles, then its fp32 bias if it has one, then its fp32 multiplier.
-struct Projection : ProjectionSpec {
-  size_t tile_bytes, tiles_offset, bias_offset, multiplier_offset;
-  int terms;  // encodings of each input, every one of what those before it lost
+// One NUMA node's rows of every projection of every expert. An expert's are one contiguous, position-independent run
+// of bytes: for each projection its tiles, then its fp32 bias if it has one, then its fp32 multiplier.
+class Slice {
+ public:
+  Slice(const LayerSpec& spec, const Share& share);
 
-  int tile_count() const { return ceil_div(layout.rows, kTileRows); }
+  const Pages& bank() const { return bank_; }
+  int first_row(Role role) const { return parts_[role].first_row; }
+  int rows(Role role) const { return parts_[role].rows; }
+
+  // Rows are numbered as in the whole projection.
+  uint8_t* tiles(int expert, Role role, int row) const {
+    return at(expert, parts_[role].tiles_offset) + (row - first_row(role)) / kTileRows * parts_[role].tile_bytes;
+  }
+  float* bias(int expert, Role role, int row) const {
+    const Part& part = parts_[role];
+    return part.has_bias ? reinterpret_cast<float*>(at(expert, part.bias_offset)) + (row - part.first_row) : nullptr;
+  }
+  float& multiplier(int expert, Role role) const {
+    return *reinterpret_cast<float*>(at(expert, parts_[role].multiplier_offset));
+  }
+
+ private:
+  struct Part {
+    int first_row, rows;
+    bool has_bias;
+    size_t tile_bytes, tiles_offset, bias_offset, multiplier_offset;
+  };
+
+  uint8_t* at(int expert, size_t offset) const { return bank_.data() + expert * expert_bytes_ + offset; }
+
+  Part parts_[3] = {};
+  size_t expert_bytes_ = 0;
+  Pages bank_;
 };
 
-// The packed experts of one layer. An expert is one contiguous, position-independent run of bytes.
+// The packed experts of one layer. Every output is computed whole on one node, so slicing changes no result.
 class Layer {
  public:
-  explicit Layer(const LayerSpec& spec);
+  Layer(const LayerSpec& spec, const Topology& topology);
 
   void pack(Pool& pool, int expert, Role role, const Source& source, const float* bias, float multiplier);
 
   const LayerSpec& spec() const { return spec_; }
-  const Projection& projection(Role role) const { return projections_[role]; }
-  bool gated() const { return projections_[kGate].kernels; }
-  int width() const { return projections_[kUp].layout.columns; }
-  int intermediate() const { return projections_[kUp].layout.rows; }
-  size_t bytes() const { return bank_.size(); }
-
-  uint8_t* start(int expert) const { return bank_.data() + expert * expert_bytes_; }
-  uint8_t* tiles(int expert, Role role, int first_row) const {
-    const Projection& projection = projections_[role];
-    return start(expert) + projection.tiles_offset + first_row / kTileRows * projection.tile_bytes;
-  }
-  float* bias(int expert, Role role, int first_row) const {
-    const Projection& projection = projections_[role];
-    return projection.has_bias ? reinterpret_cast<float*>(start(expert) + projection.bias_offset) + first_row : nullptr;
-  }
-  float& multiplier(int expert, Role role) const {
-    return *reinterpret_cast<float*>(start(expert) + projections_[role].multiplier_offset);
-  }
+  const Crew& crew() const { return crew_; }
+  const std::vector<Slice>& slices() const { return slices_; }  // one for each of the crew's shares
+  const ProjectionSpec& projection(Role role) const { return spec_.projections[role]; }
+  bool gated() const { return projection(kGate).kernels; }
+  int width() const { return projection(kUp).layout.columns; }
+  // Encodings of each input, every one of what those before it lost.
+  int terms(Role role) const { return spec_.precise && projection(role).kernels->encoding_is_lossy ? 2 : 1; }
+  size_t bytes() const;
 
  private:
   LayerSpec spec_;
-  Projection projections_[3] = {};
-  size_t expert_bytes_ = 0;
-  Pages bank_;
+  Crew crew_;
+  std::vector<Slice> slices_;
 };
 
 }  // namespace moe

@@ -15,12 +15,25 @@ class Pages {
   Pages& operator=(Pages&& other) noexcept;
   ~Pages();
 
+  // For pages not yet touched. Once that node is full, they come from another.
+  void prefer_node(int node);
+
   uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
 
  private:
   uint8_t* data_ = nullptr;
   size_t size_ = 0;
+};
+
+// Memory that only grows, and whose contents need not last.
+class Scratch {
+ public:
+  uint8_t* at_least(size_t bytes);
+  size_t size() const { return pages_.size(); }
+
+ private:
+  Pages pages_;
 };
 
 }  // namespace moe

@@ -1,47 +1,14 @@
 #include "cpu/runtime/pool.h"
 
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cfenv>
-#include <chrono>
-#include <stdexcept>
-#include <string>
-#include <system_error>
-#include <thread>
 #include <utility>
 
 namespace moe {
 namespace {
 
-enum State : uint32_t { kIdle, kAsleep, kOffered, kWorking, kDismissed };
-
-// Long enough to bridge the phases of a layer. Any longer takes the core from torch's own threads.
-constexpr std::chrono::microseconds kSpinTime{50};
-
-template <class Condition>
-bool spin_until(Condition condition) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int round = 0; round < 16; ++round) {
-      if (condition()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
-    }
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
-}
-
-void futex(std::atomic<State>& state, int operation, uint32_t value) {
-  syscall(SYS_futex, &state, operation, value, nullptr, nullptr, 0);
-}
+// How long the caller leaves another node's tasks to that node's threads.
+constexpr Microseconds kPatience{1000};
 
 // A caller may flush subnormals or round differently, and a result must not depend on which thread computed it.
 class DefaultFloatMode {
@@ -58,127 +25,157 @@ class DefaultFloatMode {
 
 }  // namespace
 
-struct alignas(64) Pool::Worker {
-  static constexpr int kAnyCore = -1, kNotPlaced = -2;
+// A team's seats on a node, and how far their tasks have come.
+struct Pool::Table {
+  struct alignas(kApart) Counter {
+    std::atomic<uint64_t> number{0};
+  };
 
-  std::atomic<State> state{kIdle};
-  int thread_index = 0;
-  int core = kNotPlaced;
-  std::thread thread;
+  Table(Pool& pool, int first_seat)
+      : team([this, &pool, first_seat](int member) {
+          pool.take_tasks({share, first_seat + member}, pool.parts_[share].first_thread + first_seat + member);
+          return pool.awake_time_;
+        }) {}
 
-  void tell(State news) {
-    if (state.exchange(news) == kAsleep) futex(state, FUTEX_WAKE_PRIVATE, 1);
-  }
-
-  bool move(State from, State to) { return state.compare_exchange_strong(from, to); }
-
-  // Best effort: a refusal costs speed only. Unpinning matters too, since a thread inherits its creator's mask.
-  void place(int new_core, const std::vector<int>& core_of_cpu) {
-    if (std::exchange(core, new_core) == new_core) return;
-    std::vector<cpu_set_t> mask(core_of_cpu.size() / CPU_SETSIZE + 1);
-    const size_t bytes = mask.size() * sizeof(cpu_set_t);
-    for (size_t cpu = 0; cpu < core_of_cpu.size(); ++cpu) {
-      if (core == kAnyCore ? core_of_cpu[cpu] >= 0 : core_of_cpu[cpu] == core) CPU_SET_S(cpu, bytes, mask.data());
-    }
-    pthread_setaffinity_np(thread.native_handle(), bytes, mask.data());
-  }
+  Counter next[Team::kSize];  // of each seat's range
+  Counter drained;            // the job's first number, once all of those have run out
+  int share = 0;
+  uint32_t pinned = 0, unpinned = 0;  // the members known to be so
+  uint32_t needed = 0;
+  Team team;  // last, so that its threads end first
 };
 
 Pool::Pool() = default;
+Pool::~Pool() = default;
 
-Pool::~Pool() {
-  for (auto& worker : workers_) worker->tell(kDismissed);
-  for (auto& worker : workers_) worker->thread.join();
+void Pool::set_topology(Topology topology) {
+  topology_ = std::move(topology);
+  tables_.clear();
 }
 
-void Pool::set_cores(std::vector<int> core_of_cpu) {
-  core_of_cpu_ = std::move(core_of_cpu);
-  cores_ = 0;
-  for (const int core : core_of_cpu_) cores_ = std::max(cores_, core + 1);
-  for (auto& worker : workers_) worker->core = Worker::kNotPlaced;
+// The caller is not ours to pin. So it takes the seat of the core that it is on, whose worker sits the job out.
+Pool::Seat Pool::seat_of_caller(const Crew& crew) const {
+  const auto [node, seat] = topology_.here();
+  for (int share = 0; share < int(crew.shares.size()); ++share) {
+    if (crew.shares[share].node == node) return {share, crew.threads == topology_.cores() ? std::max(seat, 0) : 0};
+  }
+  return {0, 0};
 }
 
-void Pool::start_workers(int count) {
-  workers_.reserve(count);
-  while (int(workers_.size()) < count) {
-    auto worker = std::make_unique<Worker>();
-    try {
-      worker->thread = std::thread(&Pool::serve, this, std::ref(*worker));
-    } catch (const std::system_error& error) {
-      throw std::runtime_error("could not start thread " + std::to_string(workers_.size() + 1) + " (" + error.what() +
-                               "); ask for fewer threads, or raise the limit on processes");
-    }
-    pthread_setname_np(worker->thread.native_handle(), "moe-plugin");
-    workers_.push_back(std::move(worker));
+// Rounds in favour of the first share, so that a single task needs no other thread.
+void Pool::divide(const Crew& crew, int tasks, int first_share) {
+  parts_.assign(crew.shares.size(), {});
+  int threads = 0, given = 0;
+  for (size_t offset = 0; offset < parts_.size(); ++offset) {
+    const size_t share = (first_share + offset) % parts_.size();
+    threads += crew.shares[share].threads;
+    const int end = (int64_t{tasks} * threads + crew.threads - 1) / crew.threads;
+    parts_[share] = {.tasks = end - given, .first_task = given};
+    given = end;
   }
 }
 
-int Pool::callers_core() const {
-  const size_t cpu = sched_getcpu();
-  return cpu < core_of_cpu_.size() ? core_of_cpu_[cpu] : -1;
+void Pool::staff(const Crew& crew, int share, int vacant_seat) {
+  Part& part = parts_[share];
+  const int node = crew.shares[share].node;
+  const bool pin = crew.threads == topology_.cores();
+  part.tables = &tables_[node];
+  for (int index = 0; index < part.teams(); ++index) {
+    const int first_seat = index * Team::kSize;
+    if (index == int(part.tables->size())) part.tables->push_back(std::make_unique<Table>(*this, first_seat));
+    Table& table = *(*part.tables)[index];
+    table.share = share;
+    table.needed = (1 << std::min(Team::kSize, part.seats - first_seat)) - 1;
+    if (vacant_seat >= first_seat && vacant_seat < first_seat + Team::kSize)
+      table.needed ^= 1 << (vacant_seat - first_seat);
+    uint32_t &placed = pin ? table.pinned : table.unpinned, &otherwise = pin ? table.unpinned : table.pinned;
+    // Unpinning matters too, since a thread inherits its creator's mask.
+    for (uint32_t left; (left = table.needed & ~placed);) {
+      const int member = __builtin_ctz(left);
+      table.team.hire(member);
+      table.team.confine(member, topology_.cpus({node, pin ? first_seat + member : Topology::kAnySeat}));
+      placed |= 1 << member;
+      otherwise &= ~(1 << member);
+    }
+  }
 }
 
-void Pool::run_erased(int threads, int tasks, const void* function, Call call) {
-  const int helpers = std::min(threads, tasks) - 1;
-  // The caller is not ours to pin. So each core has a worker, and the one on the caller's core sits the job out.
-  const bool pinned = threads == cores_;
-  if (helpers > 0) start_workers(pinned ? threads : helpers);
-  const int taken = pinned ? callers_core() : -1;
-  const auto index_of = [&](int helper) { return helper + (taken >= 0 && helper >= taken); };
-
+void Pool::run_parts(const Crew& crew, Seat caller, const void* function, Call call) {
+  const int shares = parts_.size();
+  int teams = 0, most_tasks = 0;
+  for (int share = 0; share < shares; ++share) {
+    Part& part = parts_[share];
+    part.seats = std::min(crew.shares[share].threads, part.tasks);
+    part.first_thread = crew.shares[share].first_thread;
+    if (share == caller.share) caller.index = std::min(caller.index, std::max(part.seats - 1, 0));
+    staff(crew, share, share == caller.share ? caller.index : -1);
+    teams += part.teams();
+    most_tasks = std::max(most_tasks, part.tasks);
+  }
+  const auto each_table = [&](auto action) {
+    for (const Part& part : parts_) {
+      for (int index = 0; index < part.teams(); ++index) action(*(*part.tables)[index]);
+    }
+  };
   function_ = function;
   call_ = call;
-  threads_ = helpers + 1;
-  if (int(ranges_.size()) < threads_) ranges_ = std::vector<Range>(threads_);
-  for (int thread = 0; thread < threads_; ++thread) {
-    ranges_[thread].next.store(int64_t{tasks} * thread / threads_, std::memory_order_relaxed);
-    ranges_[thread].end = int64_t{tasks} * (thread + 1) / threads_;
+  // Waking takes longer the more teams there are, so they stay up longer. With too few cores, waiting only hinders.
+  const bool crowded = crew.threads > topology_.cores();
+  const Microseconds busy_time = crowded ? Microseconds{0} : kSpinTime;
+  awake_time_ = busy_time * ((crew.threads + Team::kSize - 1) / Team::kSize);
+
+  each_table([&](Table& table) {
+    if (table.needed) table.team.invite(table.needed, teams == 1 && !crowded);
+  });
+  const int thread = parts_[caller.share].first_thread + caller.index;
+  take_tasks(caller, thread);
+  for (int share = 0; share < shares; ++share) {
+    if (!wait_until([&] { return drained(parts_[share]); }, busy_time, kPatience)) take_tasks({share, 0}, thread);
   }
-  for (int helper = 0; helper < helpers; ++helper) {
-    workers_[index_of(helper)]->place(pinned ? index_of(helper) : Worker::kAnyCore, core_of_cpu_);
-  }
-  for (int helper = 0; helper < helpers; ++helper) {
-    Worker& worker = *workers_[index_of(helper)];
-    worker.thread_index = helper + 1;
-    worker.tell(kOffered);
-  }
-  take_tasks(0);
-  for (int helper = 0; helper < helpers; ++helper) {
-    Worker& worker = *workers_[index_of(helper)];
-    if (worker.move(kOffered, kIdle)) continue;
-    while (!spin_until([&] { return worker.state != kWorking; })) sched_yield();
-  }
+  each_table([](Table& table) { table.team.withdraw_invitations(); });
+  each_table([&](Table& table) { wait_until([&] { return !table.team.working(); }, busy_time, Microseconds::max()); });
+
+  first_number_ += most_tasks + 1;
   if (failed_) {
     failed_ = false;
     std::rethrow_exception(std::exchange(error_, nullptr));
   }
 }
 
-void Pool::serve(Worker& worker) {
-  while (worker.state != kDismissed) {
-    if (!spin_until([&] { return worker.state != kIdle; }) && worker.move(kIdle, kAsleep)) {
-      while (worker.state == kAsleep) futex(worker.state, FUTEX_WAIT_PRIVATE, kAsleep);
+bool Pool::drained(const Part& part) const {
+  return std::all_of(part.tables->begin(), part.tables->begin() + part.teams(),
+                     [&](const auto& table) { return table->drained.number == first_number_; });
+}
+
+void Pool::take_tasks(Seat seat, int thread) noexcept {
+  const DefaultFloatMode mode;
+  const Part& part = parts_[seat.share];
+  for (int offset = 0; offset < part.teams(); ++offset) {
+    const int index = (seat.index / Team::kSize + offset) % part.teams(), first_seat = index * Team::kSize;
+    const int size = std::min(Team::kSize, part.seats - first_seat);
+    std::atomic<uint64_t>& drained = (*part.tables)[index]->drained.number;
+    // Looking first leaves a line shared among all who pass by.
+    for (int member = 0; member < size && drained != first_number_; ++member) {
+      take_range(seat.share, first_seat + (seat.index % Team::kSize + member) % size, thread);
     }
-    if (worker.move(kOffered, kWorking)) {
-      take_tasks(worker.thread_index);
-      worker.state = kIdle;
-    }
+    if (drained != first_number_) drained = first_number_;
   }
 }
 
-void Pool::take_tasks(int thread) noexcept {
-  const DefaultFloatMode mode;
-  try {
-    for (int offset = 0; offset < threads_; ++offset) {
-      Range& range = ranges_[(thread + offset) % threads_];
-      // Looking first leaves the line of a finished range shared among all who pass by.
-      while (range.next.load(std::memory_order_relaxed) < range.end && !failed_.load(std::memory_order_relaxed)) {
-        const int task = range.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < range.end) call_(function_, task, thread);
-      }
+void Pool::take_range(int share, int seat, int thread) {
+  const Part& part = parts_[share];
+  const auto start_of = [&](int64_t index) { return first_number_ + part.tasks * index / part.seats; };
+  const uint64_t start = start_of(seat), end = start_of(seat + 1);
+  std::atomic<uint64_t>& next = (*part.tables)[seat / Team::kSize]->next[seat % Team::kSize].number;
+  for (uint64_t seen = next; seen < end;) {
+    const uint64_t number = std::max(seen, start);
+    if (!next.compare_exchange_weak(seen, number + 1)) continue;
+    try {
+      if (!failed_) call_(function_, share, number - first_number_, thread);
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
     }
-  } catch (...) {
-    if (!failed_.exchange(true)) error_ = std::current_exception();
+    seen = next;
   }
 }
 

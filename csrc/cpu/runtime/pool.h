@@ -3,57 +3,92 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <map>
 #include <memory>
 #include <vector>
+
+#include "cpu/runtime/team.h"
+#include "cpu/runtime/topology.h"
 
 namespace moe {
 
 // The threads that share a job with the thread that calls. One job runs at a time.
 //
-// Each thread starts on a range of consecutive tasks, so it can prefetch for the next one and shares no counter, and
-// then helps with the others' ranges. The caller takes back its offer from any worker that has not started by the time
-// the tasks run out. So a worker that the system does not schedule slows a job down but never holds it up.
+// Each thread starts on a range of consecutive tasks, so it can prefetch for the next one and shares no counter. Then
+// it helps its team, and then the other teams of its node. The caller's own work grows with the teams, not with the
+// threads, and no cache line is written by all.
 class Pool {
  public:
   Pool();
   ~Pool();
 
-  // For every CPU, the index of its physical core among those that this process may fill, or -1. A job with as many
-  // threads as cores is pinned to them. Any other shares the machine with someone, and is not.
-  void set_cores(std::vector<int> core_of_cpu);
-  const std::vector<int>& cores() const { return core_of_cpu_; }
+  // A job with as many threads as cores is pinned to them. Any other shares the machine with someone, and its threads
+  // are only kept on their nodes.
+  void set_topology(Topology topology);
+  const Topology& topology() const { return topology_; }
 
-  // Calls function(task, thread) for every task, with thread < threads, and rethrows the first exception.
+  // Calls function(share, task, thread) for every task below tasks_of(share), on that share's threads. Only when they
+  // are long overdue does the caller step in. Rethrows the first exception.
+  template <class Count, class Function>
+  void run_on_nodes(const Crew& crew, const Count& tasks_of, const Function& function) {
+    parts_.clear();
+    for (int share = 0; share < int(crew.shares.size()); ++share) parts_.push_back({.tasks = tasks_of(share)});
+    run_parts(crew, seat_of_caller(crew), &function, call_erased<Function>);
+  }
+
+  // Calls function(task, thread) for every task, on any node.
   template <class Function>
-  void run(int threads, int tasks, const Function& function) {
-    run_erased(threads, tasks, &function,
-               [](const void* erased, int task, int thread) { (*static_cast<const Function*>(erased))(task, thread); });
+  void run(const Crew& crew, int tasks, const Function& function) {
+    const auto renumbered = [&](int share, int task, int thread) { function(parts_[share].first_task + task, thread); };
+    const Seat caller = seat_of_caller(crew);
+    divide(crew, tasks, caller.share);
+    run_parts(crew, caller, &renumbered, call_erased<decltype(renumbered)>);
   }
 
  private:
-  struct Worker;
-  struct alignas(64) Range {
-    std::atomic<int> next;
-    int end;
+  struct Table;
+  using Tables = std::vector<std::unique_ptr<Table>>;
+  using Call = void (*)(const void*, int share, int task, int thread);
+
+  // What one share does in a job.
+  struct Part {
+    int tasks = 0, first_task = 0;
+    int seats = 0, first_thread = 0;
+    Tables* tables = nullptr;
+
+    int teams() const { return (seats + Team::kSize - 1) / Team::kSize; }
   };
-  using Call = void (*)(const void*, int task, int thread);
 
-  void run_erased(int threads, int tasks, const void* function, Call call);
-  void start_workers(int count);
-  int callers_core() const;
-  void serve(Worker& worker);
-  void take_tasks(int thread) noexcept;
+  struct Seat {
+    int share, index;
+  };
 
-  std::vector<std::unique_ptr<Worker>> workers_;
-  std::vector<int> core_of_cpu_;
-  int cores_ = 0;
+  template <class Function>
+  static void call_erased(const void* function, int share, int task, int thread) {
+    (*static_cast<const Function*>(function))(share, task, thread);
+  }
+
+  Seat seat_of_caller(const Crew& crew) const;
+  void divide(const Crew& crew, int tasks, int first_share);
+  void run_parts(const Crew& crew, Seat caller, const void* function, Call call);
+  void staff(const Crew& crew, int share, int vacant_seat);
+  bool drained(const Part& part) const;
+  void take_tasks(Seat seat, int thread) noexcept;
+  void take_range(int share, int seat, int thread);
+
+  Topology topology_;
   std::exception_ptr error_;
 
-  alignas(64) const void* function_ = nullptr;
+  // What the workers read.
+  alignas(kApart) std::vector<Part> parts_;  // by share
+  const void* function_ = nullptr;
   Call call_ = nullptr;
-  std::vector<Range> ranges_;  // by thread
-  int threads_ = 0;
+  // Tasks are numbered on from job to job, so that no counter has to be reset.
+  uint64_t first_number_ = 1;
+  Microseconds awake_time_{0};
   std::atomic<bool> failed_{false};
+
+  alignas(kApart) std::map<int, Tables> tables_;  // by node
 };
 
 }  // namespace moe

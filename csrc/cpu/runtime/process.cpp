@@ -22,7 +22,7 @@ Process::State& Process::state() {
       // The workers did not come along, so their pool can be neither used nor joined.
       Pool* orphan = state().pool;
       state().pool = new Pool;
-      state().pool->set_cores(orphan->cores());
+      state().pool->set_topology(orphan->topology());
       state().mutex.unlock();
     };
     pthread_atfork([] { state().mutex.lock(); }, [] { state().mutex.unlock(); }, in_child);

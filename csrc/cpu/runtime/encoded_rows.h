@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/runtime/layer.h"
+
+namespace moe {
+
+// The inputs of one projection, encoded for its codec, with each term a row of its own.
+class EncodedRows {
+ public:
+  EncodedRows() = default;
+  EncodedRows(const ProjectionSpec& projection, int terms) : kernels_(projection.kernels), terms_(terms) {
+    // The extra line keeps rows of a power-of-two size out of each other's cache sets.
+    stride_ = round_up<size_t>(offset_of(round_up(projection.layout.columns, kStepColumns)), 64) + 64;
+  }
+
+  size_t bytes(int rows) const { return rows * terms_ * stride_; }
+  void place(uint8_t* start) { start_ = start; }
+  const uint8_t* row(int index, int term) const { return at(index, term); }
+
+  // Consumes `values`, which has room for whole steps.
+  void encode(int index, int first_column, int count, float* values) const {
+    const int padded = round_up(count, kStepColumns);
+    std::fill(values + count, values + padded, 0.0f);
+    for (int term = 0; term < terms_; ++term) {
+      kernels_->encode(values, padded / kernels_->step_columns, at(index, term) + offset_of(first_column),
+                       term + 1 < terms_);
+    }
+  }
+
+ private:
+  size_t offset_of(int column) const { return size_t(column / kernels_->step_columns) * kernels_->encoded_step_bytes; }
+  uint8_t* at(int index, int term) const { return start_ + (size_t(index) * terms_ + term) * stride_; }
+
+  const CodecKernels* kernels_ = nullptr;
+  int terms_ = 0;
+  size_t stride_ = 0;
+  uint8_t* start_ = nullptr;
+};
+
+}  // namespace moe

@@ -1,0 +1,80 @@
+#include "cpu/runtime/team.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+namespace moe {
+
+Team::~Team() {
+  gate_ |= kDismissed;
+  wake(kAll, kSize);
+  for (std::thread& thread : threads_) {
+    if (thread.joinable()) thread.join();
+  }
+}
+
+void Team::hire(int member) {
+  if (threads_[member].joinable()) return;
+  try {
+    threads_[member] = std::thread(&Team::serve, this, member);
+  } catch (const std::system_error& error) {
+    throw std::runtime_error(std::string("could not start a thread (") + error.what() +
+                             "); ask for fewer threads, or raise the limit on processes");
+  }
+  pthread_setname_np(threads_[member].native_handle(), "moe-plugin");
+}
+
+void Team::confine(int member, const std::vector<int>& cpus) {
+  if (cpus.empty()) return;
+  std::vector<cpu_set_t> mask(*std::max_element(cpus.begin(), cpus.end()) / CPU_SETSIZE + 1);
+  const size_t bytes = mask.size() * sizeof(cpu_set_t);
+  for (const int cpu : cpus) CPU_SET_S(cpu, bytes, mask.data());
+  pthread_setaffinity_np(threads_[member].native_handle(), bytes, mask.data());
+}
+
+void Team::invite(uint32_t members, bool wake_all) {
+  wake(gate_.fetch_or(members << kInvited) >> kAsleep & members, wake_all ? kSize : 1);
+}
+
+void Team::withdraw_invitations() {
+  if (gate_.load() >> kInvited & kAll) gate_ &= ~(kAll << kInvited);
+}
+
+void Team::wake(uint32_t members, int count) {
+  if (members) syscall(SYS_futex, &gate_, FUTEX_WAKE_BITSET_PRIVATE, count, nullptr, nullptr, members);
+}
+
+void Team::sleep(int member) {
+  const uint32_t bit = 1 << member;
+  uint32_t gate = gate_ |= bit << kAsleep;
+  // Once woken it stays up, even if the job is over: the next phase is about to begin.
+  while (!(gate & (bit << kInvited | kDismissed)) &&
+         syscall(SYS_futex, &gate_, FUTEX_WAIT_BITSET_PRIVATE, gate, nullptr, nullptr, bit) != 0) {
+    gate = gate_;
+  }
+  gate = gate_ &= ~(bit << kAsleep);
+  wake(gate >> kAsleep & gate >> kInvited & kAll, kSize);
+}
+
+void Team::serve(int member) {
+  const uint32_t invited = 1 << member << kInvited, working = 1 << member << kWorking;
+  for (Microseconds awake = kSpinTime; !(gate_ & kDismissed);) {
+    if (!wait_until([&] { return gate_ & (invited | kDismissed); }, kSpinTime, awake)) sleep(member);
+    uint32_t gate = gate_;
+    while (gate & invited && !gate_.compare_exchange_weak(gate, gate ^ invited ^ working)) {
+    }
+    if (gate & invited) {
+      awake = work_(member);
+      gate_ &= ~working;
+    }
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,60 @@
+// Looks up the points of GGUF's grids, in one of two ways.
+//
+// The codebook has 16 values, then a word for each point, then the same points as two planes of a byte each. A word
+// gives each column a level, in the nibble order of split_nibbles, or in a byte if the point has only four columns.
+// A plane has half of the point's levels, in column order. With a sign as the fourth bit, a level indexes the values.
+#pragma once
+
+#include "formats/codec.h"
+
+namespace moe {
+
+// Four indices. Each has a byte of `low`, and its further bits from bit `first + i * stride` of `high`.
+struct GridIndices {
+  U32 low, high{};
+  int first = 0, stride = 0;
+};
+
+// A grid of 2^kBits points of kColumns, 4 or 8. `signs` has those of the quad's octet, in the top bit of each nibble.
+template <int kBits, int kColumns>
+struct Grid {
+  static MOE_INLINE U32 codes(Block block, GridIndices indices, U32 signs, int quad) {
+    const int which = 4 * quad / kColumns % 4;
+    const uint8_t* words = block.layout->codebook + 16;
+#ifdef MOE_BYTE_PERMUTES
+    const auto plane = [&](int half) __attribute__((always_inline)) {
+      return permute<kBits>(words + ((4 + half) << kBits), indices);
+    };
+    const U32 levels = kColumns == 8 ? spread_bits(plane(quad % 2), 8 * which, 2) & 0x03030303
+                                     : ((spread_bits(plane(0), 8 * which, 4) & 0x00000707) |
+                                        (spread_bits(plane(1), 8 * which + 56, 4) & 0x07070000));
+    return look_up_64(block.layout->codebook, levels | signs >> 4 * (quad % 2));
+#else
+    const U32 high = indices.high >> (indices.first + which * indices.stride) & ((1 << (kBits - 8)) - 1);
+    const U32 point = gather_words(words, (indices.low >> 8 * which & 255) | high << 8);
+    return block.look_up(kColumns == 8 ? nibbles(point | signs, quad % 2) : point | nibbles(signs, quad % 2));
+#endif
+  }
+
+#ifdef MOE_BYTE_PERMUTES
+ private:
+  // All 64 indices of a tile at once, which is several times as fast as gathers even for the largest grid.
+  template <int kUsed>
+  static MOE_INLINE U32 permute(const uint8_t* plane, GridIndices indices) {
+    if constexpr (kUsed == 7) {
+      return look_up_128(plane, indices.low);
+    } else {
+      const U8 lower = (U8)permute<kUsed - 1>(plane, indices);
+      const U8 upper = (U8)permute<kUsed - 1>(plane + (1 << (kUsed - 1)), indices);
+      if constexpr (kUsed == 8) {
+        return (U32)((U8)indices.low > 127 ? upper : lower);
+      } else {
+        const U8 high = (U8)spread_bits(indices.high, indices.first, indices.stride);
+        return (U32)((high & uint8_t{1 << (kUsed - 9)}) != 0 ? upper : lower);
+      }
+    }
+  }
+#endif
+};
+
+}  // namespace moe

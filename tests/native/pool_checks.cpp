@@ -1,0 +1,175 @@
+// The pool and the slicing of experts, on made-up machines. Prints what is wrong, if anything.
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <numeric>
+#include <set>
+#include <stdexcept>
+
+#include "cpu/runtime/forward.h"
+
+using namespace moe;
+
+#define CHECK(condition) ((condition) ? void() : fail(#condition))
+
+[[noreturn]] void fail(const char* condition) {
+  std::fprintf(stderr, "not true: %s\n", condition);
+  std::_Exit(1);
+}
+
+// Nodes are numbered 0, 2, 4 and so on.
+Topology machine(const std::vector<int>& cores_by_node) {
+  std::vector<int> node_of_core;
+  for (size_t node = 0; node < cores_by_node.size(); ++node)
+    node_of_core.insert(node_of_core.end(), cores_by_node[node], 2 * node);
+  std::vector<int> core_of_cpu(node_of_core.size());
+  std::iota(core_of_cpu.begin(), core_of_cpu.end(), 0);
+  return {core_of_cpu, node_of_core};
+}
+
+bool belongs(int thread, const Share& share) {
+  return thread >= share.first_thread && thread < share.first_thread + share.threads;
+}
+
+// The counts are plain integers, so a sanitizer sees any task that is not ordered with its job.
+void every_task_runs_once_and_workers_stay_on_their_node(Pool& pool, int threads) {
+  const Crew crew = pool.topology().crew(threads);
+  const std::thread::id caller = std::this_thread::get_id();
+  CHECK(crew.threads == threads);
+  std::vector<std::atomic<bool>> busy(threads);
+  for (const int tasks : {0, 1, 2, 7, 9, 200, 1001, 3}) {
+    std::vector<int> runs(tasks * crew.shares.size());
+    const auto work = [&](int task, int thread) {
+      CHECK(!busy.at(thread).exchange(true, std::memory_order_relaxed));
+      ++runs.at(task);
+      if (task % 5 == 0) std::this_thread::yield();
+      busy[thread].store(false, std::memory_order_relaxed);
+    };
+    pool.run(crew, runs.size(), work);
+    pool.run_on_nodes(
+        crew, [&](int share) { return share == 1 ? 0 : tasks; },
+        [&](int share, int task, int thread) {
+          CHECK(belongs(thread, crew.shares[share]) || std::this_thread::get_id() == caller);
+          work(share * tasks + task, thread);
+        });
+    for (size_t task = 0; task < runs.size(); ++task) CHECK(runs[task] == (task / tasks == 1 ? 1 : 2));
+  }
+}
+
+// Each task waits for all the others, so this ends only if every sleeper is woken.
+void every_thread_can_work_at_once(Pool& pool, int threads) {
+  for (int round = 0; round < 3; ++round) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20 * round));
+    std::atomic<int> arrived{0};
+    pool.run(pool.topology().crew(threads), threads, [&](int, int) {
+      for (++arrived; arrived < threads;) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    });
+  }
+}
+
+void a_workers_error_reaches_the_caller(Pool& pool) {
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<bool> thrown{false};
+  try {
+    pool.run(pool.topology().crew(2), 2, [&](int, int) {
+      if (std::this_thread::get_id() == caller) return thrown.wait(false);  // leaves the other task to the worker
+      thrown = true;
+      thrown.notify_all();
+      throw std::range_error("from a worker");
+    });
+  } catch (const std::range_error&) {
+    return;
+  }
+  fail("the error was rethrown");
+}
+
+// Kernels that only note what they are asked to do.
+struct Reading {
+  const uint8_t *tiles, *scratch;
+  int tile_count;
+  std::thread::id thread;
+};
+constexpr int kTileBytes = 64;
+std::vector<Reading> readings;
+std::mutex readings_mutex;
+
+const CodecKernels noting_codec{
+    .step_columns = 32,
+    .encoded_step_bytes = 32,
+    .scratch_bytes = 64,
+    .encoding_is_lossy = false,
+    .output_factor = 1,
+    .tile_bytes = [](const Layout&) { return size_t{kTileBytes}; },
+    .pack_tile = nullptr,
+    .encode = [](float*, int, uint8_t*, bool) {},
+    .multiply =
+        [](const Product& product) {
+          const std::lock_guard lock(readings_mutex);
+          readings.push_back({product.tiles, product.scratch, product.tile_count, std::this_thread::get_id()});
+        },
+};
+
+void workers_read_only_their_own_slice(Pool& pool, int threads, int width, int intermediate) {
+  constexpr int kExperts = 8;
+  TierKernels tier{};
+  tier.to_floats = [](const uint8_t*, Dtype, int64_t, int, float*) {};
+  tier.from_floats = [](const float*, int, Dtype, uint8_t*) {};
+  tier.activate = [](const Activation&, const Projected&, const Projected&, int, float*) {};
+  tier.accumulate = [](const Projected&, float, int, float*) {};
+  const ProjectionSpec up{&noting_codec, {intermediate, width, 32, Dtype::kF32, nullptr}, false};
+  const ProjectionSpec down{&noting_codec, {width, intermediate, 32, Dtype::kF32, nullptr}, false};
+  const Layer layer({&tier, {up, up, down}, {}, kExperts, threads, false, false, false}, pool.topology());
+
+  const std::vector<Share>& shares = layer.crew().shares;
+  for (const Role role : {kGate, kUp, kDown}) {
+    const int rows = layer.projection(role).layout.rows;
+    int next_row = 0;
+    for (size_t share = 0; share < shares.size(); ++share) {
+      const Slice& slice = layer.slices()[share];
+      CHECK(slice.first_row(role) == next_row && next_row % kStepColumns == 0);
+      CHECK(std::abs(slice.rows(role) - rows * shares[share].threads / threads) <= kStepColumns);
+      next_row += slice.rows(role);
+    }
+    CHECK(next_row == rows);
+  }
+
+  const int32_t ids[kExperts] = {0, 1, 2, 3, 4, 5, 6, 7};
+  std::vector<uint8_t> x(4 * width);
+  const Matrix floats{x.data(), Dtype::kF32, 0, 1}, routes{reinterpret_cast<const uint8_t*>(ids), Dtype::kI32, 0, 1};
+  Workspace workspace;
+  readings.clear();
+  forward(layer, {floats, routes, floats, x.data(), 1, kExperts}, pool, workspace);
+
+  const uint8_t* first_scratch = workspace.by_thread.at_least(0);
+  const size_t scratch_stride = workspace.by_thread.size() / threads / 4096 * 4096;
+  std::multiset<const uint8_t*> tiles;
+  for (const Reading& reading : readings) {
+    for (int tile = 0; tile < reading.tile_count; ++tile) tiles.insert(reading.tiles + tile * kTileBytes);
+    for (size_t share = 0; share < shares.size() && reading.thread != std::this_thread::get_id(); ++share) {
+      const Pages& bank = layer.slices()[share].bank();
+      CHECK(belongs((reading.scratch - first_scratch) / scratch_stride, shares[share]) ==
+            (reading.tiles >= bank.data() && reading.tiles < bank.data() + bank.size()));
+    }
+  }
+  CHECK(int(tiles.size()) == kExperts * (2 * intermediate + width) / kTileRows);
+  CHECK(std::set(tiles.begin(), tiles.end()).size() == tiles.size());
+  // Gate and up are one task. Each of the two phases must have work for nearly every thread.
+  CHECK(int(readings.size()) >= 3 * std::min(threads, kExperts * intermediate / kStepColumns));
+}
+
+int main() {
+  for (const std::vector<int>& cores_by_node : {std::vector{4}, {1, 1}, {3, 9, 1}, std::vector(8, 25)}) {
+    Pool pool;
+    pool.set_topology(machine(cores_by_node));
+    const int cores = pool.topology().cores();
+    CHECK(pool.topology().crew(cores).shares.size() == cores_by_node.size());
+    for (const int threads : {cores, 1, 7, cores + 3, cores}) {
+      every_task_runs_once_and_workers_stay_on_their_node(pool, threads);
+      workers_read_only_their_own_slice(pool, threads, 2048, 768);
+      workers_read_only_their_own_slice(pool, threads, 7168, 2560 + 32);
+    }
+    every_thread_can_work_at_once(pool, cores);
+    a_workers_error_reaches_the_caller(pool);
+    every_task_runs_once_and_workers_stay_on_their_node(pool, cores);
+  }
+}

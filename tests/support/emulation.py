@@ -1,0 +1,25 @@
+"""Tiers built on SIMDe and on the models in tests/native/emulation, so that they run on a CPU that lacks them."""
+
+import dataclasses
+
+from moe_plugin.machine import tiers
+from moe_plugin.native.cache import _digest
+from support.tools import ROOT
+
+_AVX2 = tiers.TIERS["avx2"]
+# Without unrolling, they compile several times as fast.
+_FLAGS = (
+    *(_AVX2.flags if _AVX2 in tiers.runnable_tiers() else ()),
+    *("-O1", "-DMOE_UNROLL=", "-w", f"-I{ROOT / 'tests/native/emulation'}"),
+)
+
+
+def emulated(tier):
+    """It runs only if asked for by name."""
+    vendor = tiers.cpu_info().get("vendor_id", "")
+    return dataclasses.replace(tier, architecture=None, features=(), flags=(*_FLAGS, _version()), slow_on=vendor)
+
+
+def _version():
+    """The cache knows only the plugin's own sources."""
+    return f"-DEMULATION={_digest([path.read_bytes() for path in sorted(ROOT.glob('tests/native/emulation/*'))])}"
