@@ -4,6 +4,7 @@
 #include "cpu/isa/x86_512_bf16.h"
 
 #define MOE_BF16_DOT
+#define MOE_STREAMING_LOCALITY 0
 
 namespace moe {
 

@@ -97,7 +97,7 @@ class Matmul {
 
     F32 totals[kStreams][kVectorsPerTile][kCount] = {};
     for (int left = steps_; left > 0; --left, cursor.advance()) {
-      prefetcher.template tick<kStreams>(stride);
+      prefetcher.template tick<kStreams, MOE_STREAMING_LOCALITY>(stride);
       MOE_UNROLL
       for (int s = 0; s < kStreams; ++s) {
         Steps::template accumulate<Codec>({cursor.block + s * stride, 0, &layout}, cursor.step, inputs, totals[s]);
