@@ -26,7 +26,7 @@ FAULTS = {
         "s < kStreams; ++s) write",
         "s < kStreams - 1; ++s) write",
     ),
-    "prefill skips a step": ("fp16", "cpu/kernels/matmul.h", "steps > 0; --steps, panel", "steps > 1; --steps, panel"),
+    "prefill skips a step": ("fp16", "cpu/kernels/matmul.h", "if (step < 0) continue", "if (step < 1) continue"),
 }
 
 

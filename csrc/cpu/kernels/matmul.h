@@ -16,7 +16,7 @@
 
 namespace moe {
 
-inline constexpr int kPanelBytes = 20 << 10;
+inline constexpr int kPanelBytes = (kVectorsPerTile == 1 ? 28 : 20) << 10;
 
 template <class Codec>
 struct StepsOf {
@@ -115,66 +115,80 @@ class Matmul {
     if (kPanelTiles > 1 && together < product_.tile_count) panels<1>(together, product_.tile_count);
   }
 
+  // The part of one or two tiles that is in the panel.
+  struct Stretch {
+    int tile, first_step, steps;
+    Cursor cursor;  // at the first step that is not
+    Prefetcher prefetcher;
+  };
+
   template <int kTiles>
   void panels(int first_tile, int end_tile) const {
     const int panel_steps = ceil_div(steps_, ceil_div(steps_, kPanelBytes / (kTiles * kPanelStepBytes)));
-    const int passes = ceil_div(product_.input_count, kPassInputs);
+    const int inputs = product_.input_count, passes = ceil_div(inputs, kPassInputs);
     const int step_bytes = kTiles * tile_bytes_ / steps_;
     // While the passes go over one panel, they fetch the weights of the next. Several tiles are read side by side
     // but fetched in order, which takes a lead of all of them.
-    Prefetcher prefetcher(start_of(first_tile).block, (end_tile - first_tile) * tile_bytes_, product_.next_tiles,
-                          (kTiles == 1 ? panel_steps : steps_) * step_bytes, ceil_div(step_bytes, passes));
-    for (int tile = first_tile; tile < end_tile; tile += kTiles) {
-      Cursor cursor = start_of(tile);
-      for (int step = 0; step < steps_; step += panel_steps) {
-        const int steps = std::min(panel_steps, steps_ - step);
-        cursor = unpack_panel<kTiles>(cursor, steps);
-        // Even shares: a pass with a single input would cost far more than its part.
-        for (int pass = 0, input = 0; pass < passes; ++pass) {
-          const int count = ceil_div(product_.input_count - input, passes - pass);
-          with_count<kPassInputs>(
-              count, [&]<int kCount>() { panel_pass<kTiles, kCount>(tile, input, step, steps, prefetcher); });
+    const Prefetcher prefetcher(start_of(first_tile).block, (end_tile - first_tile) * tile_bytes_, product_.next_tiles,
+                                (kTiles == 1 ? panel_steps : steps_) * step_bytes, ceil_div(step_bytes, passes));
+    // Even shares: a pass with a single input would cost far more than its part.
+    const int first_count = inputs > passes * (kPassInputs - 1) ? kPassInputs : kPassInputs - 1;
+    const int share = (inputs - first_count) / (passes - 1), larger_shares = (inputs - first_count) % (passes - 1);
+    for (Stretch stretch{first_tile, 0, 0, {}, prefetcher}; stretch.tile < end_tile; stretch.tile += kTiles) {
+      stretch.cursor = start_of(stretch.tile);
+      for (stretch.first_step = 0; stretch.first_step < steps_; stretch.first_step += panel_steps) {
+        stretch.steps = std::min(panel_steps, steps_ - stretch.first_step);
+        first_count == kPassInputs ? panel_pass<kTiles, kPassInputs, true>(stretch, 0)
+                                   : panel_pass<kTiles, kPassInputs - 1, true>(stretch, 0);
+        for (int pass = 1, input = first_count; pass < passes; ++pass) {
+          const int count = share + (pass <= larger_shares);
+          with_count<kPassInputs>(count, [&]<int kCount>() { panel_pass<kTiles, kCount, false>(stretch, input); });
           input += count;
         }
       }
     }
   }
 
-  template <int kTiles>
-  __attribute__((noinline)) Cursor unpack_panel(Cursor cursor, int steps) const {
+  // The first pass fills the panel a step ahead of itself, so that decoding overlaps multiplying.
+  template <int kTiles, int kCount, bool kFills>
+  __attribute__((noinline)) void panel_pass(Stretch& shared, int first_input) const {
+    constexpr int kStepBytes = kTiles * kPanelStepBytes;
+    Stretch stretch = shared;  // copies, which the stores below cannot alias
     const Layout layout = *product_.layout;
-    for (uint8_t* out = product_.scratch; steps > 0; --steps, cursor.advance()) {
-      for (int tile = 0; tile < kTiles; ++tile, out += kPanelStepBytes) {
-        MOE_UNROLL
-        for (int row = 0; row < kTileRows; row += kLanes) {
-          Steps::template unpack<Codec>({cursor.block + tile * tile_bytes_, row, &layout}, cursor.step, {out, row});
-        }
-      }
-    }
-    return cursor;
-  }
-
-  template <int kTiles, int kCount>
-  __attribute__((noinline)) void panel_pass(int tile, int first_input, int first_step, int steps,
-                                            Prefetcher& shared) const {
-    Prefetcher prefetcher = shared;
+    const size_t stride = tile_bytes_;
     const Input* inputs[kCount];
     F32 totals[kTiles * kVectorsPerTile][kCount];
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      inputs[i] = reinterpret_cast<const Input*>(product_.inputs[first_input + i]) + first_step;
+      inputs[i] = reinterpret_cast<const Input*>(product_.inputs[first_input + i]) + stretch.first_step;
       MOE_UNROLL
       for (int v = 0; v < kTiles * kVectorsPerTile; ++v)
-        totals[v][i] = first_step ? load<F32>(output(first_input + i, tile, v)) : F32{};
+        totals[v][i] = stretch.first_step ? load<F32>(output(first_input + i, stretch.tile, v)) : F32{};
     }
-    for (const uint8_t* panel = product_.scratch; steps > 0; --steps, panel += kTiles * kPanelStepBytes) {
-      prefetcher.template tick<1>(0);
-      Steps::template accumulate<Unpacked>({panel, 0, nullptr}, 0, inputs, totals);
+    uint8_t* const panel = product_.scratch;
+    for (int step = -kFills; step < stretch.steps; ++step) {
+      if (kFills && step + 1 < stretch.steps) {
+        for (int tile = 0; tile < kTiles; ++tile) {
+          unpack({stretch.cursor.block + tile * stride, 0, &layout}, stretch.cursor.step,
+                 panel + (step + 1) * kStepBytes + tile * kPanelStepBytes);
+        }
+        stretch.cursor.advance();
+      }
+      if (step < 0) continue;
+      stretch.prefetcher.template tick<1>(0);
+      Steps::template accumulate<Unpacked>({panel + step * kStepBytes, 0, nullptr}, 0, inputs, totals);
       MOE_UNROLL
       for (int i = 0; i < kCount; ++i) ++inputs[i];
     }
-    write(first_input, tile, totals);
-    shared = prefetcher;
+    write(first_input, stretch.tile, totals);
+    shared.prefetcher = stretch.prefetcher;
+    if (kFills) shared.cursor = stretch.cursor;
+  }
+
+  static MOE_INLINE void unpack(Block block, int step, uint8_t* out) {
+    MOE_UNROLL
+    for (block.row = 0; block.row < kTileRows; block.row += kLanes)
+      Steps::template unpack<Codec>(block, step, {out, block.row});
   }
 
   template <int kVectors, int kCount>
