@@ -17,7 +17,7 @@ class _Library:
     """ggml's functions, without their prefix. All those used here take and return only words."""
 
     def __init__(self, path: Path) -> None:
-        self.native = ctypes.CDLL(path)
+        self.native = ctypes.CDLL(str(path))
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         function = getattr(self.native, f"ggml_{name}")

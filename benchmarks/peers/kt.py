@@ -25,7 +25,7 @@ class KtKernel:
     def __init__(self, workload: Workload, threads: int, name: str, max_tokens: int) -> None:
         self._parking = None
         if threads >= len(os.sched_getaffinity(0)):
-            self._parking = ctypes.CDLL(installed("park_caller.so"), ctypes.RTLD_GLOBAL)
+            self._parking = ctypes.CDLL(str(installed("park_caller.so")), ctypes.RTLD_GLOBAL)
         variant = extensions.load("detect", "kt_kernel/_cpu_detect.py").detect_cpu_features()
         native = extensions.load("kt_kernel_ext", f"kt_kernel/_kt_kernel_ext_{variant}.*.so")
         if not hasattr(native.moe, name):

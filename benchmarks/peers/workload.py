@@ -124,5 +124,5 @@ def _quantized_runs(format: str, count: int = 2048) -> torch.Tensor:
     values, importance = 0.02 * torch.randn(count, 256, generator=torch.Generator().manual_seed(0)), torch.ones(256)
     runs = torch.empty(count, 256 // columns * size, dtype=torch.uint8)
     arguments = (kind, values.data_ptr(), runs.data_ptr(), 0, count, 256, importance.data_ptr())
-    ctypes.CDLL(installed("build/bin/libggml-base.so")).ggml_quantize_chunk(*map(ctypes.c_int64, arguments))
+    ctypes.CDLL(str(installed("build/bin/libggml-base.so"))).ggml_quantize_chunk(*map(ctypes.c_int64, arguments))
     return runs

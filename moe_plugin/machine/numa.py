@@ -20,7 +20,7 @@ def memory_node_of_cpus(root: Path) -> dict[int, int]:
             usable &= set(_numbers(match[1]))
     if len(online) < 2 or not usable:
         return {}
-    node_of = {}
+    node_of: dict[int, int] = {}
     for node in online:
         distances = dict(zip(online, map(int, cgroups.read(folder / f"node{node}/distance").split()), strict=False))
         nearest = node if node in usable else min(sorted(usable), key=lambda other: distances.get(other, 255))

@@ -6,7 +6,7 @@ from moe_plugin.cpu.layer import CpuLayer
 from moe_plugin.formats import FORMATS
 from moe_plugin.machine.tiers import TIERS, runnable_tiers
 from moe_plugin.native import cache, libraries
-from support.emulation import emulated
+from support.emulation import emulated, require_simde
 
 
 def chosen_tiers(config):
@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _compiled(request):
     """All at once, which uses every core."""
+    if request.config.getoption("emulate"):
+        require_simde()
     used = {item.callspec.params["isa"] for item in request.session.items if "isa" in item.fixturenames}
     codecs = [codec for format in FORMATS.values() for codec in format.codecs]
     cache.provide([library for tier in used for library in libraries.needed_for(tier, codecs)])

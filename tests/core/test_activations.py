@@ -25,11 +25,11 @@ def test_from_zero_to_far_into_saturation(name, parameters, isa):
     gates = np.concatenate([magnitudes, -magnitudes])
     x = torch.cartesian_prod(*(torch.tensor(v, dtype=torch.float32) for v in (gates, gates[::41])))
     x = x.flip(1) if name == "relu2" else x
-    pick = torch.eye(2, dtype=torch.bfloat16)[None]
+    pick = torch.eye(2, dtype=torch.float16)[None]
     experts = Experts(
-        gate=None if name == "relu2" else Weight("bf16", pick[:, :1]),
-        up=Weight("bf16", pick[:, 1:]),
-        down=Weight("bf16", pick[:, :, :1]),
+        gate=None if name == "relu2" else Weight("fp16", pick[:, :1]),
+        up=Weight("fp16", pick[:, 1:]),
+        down=Weight("fp16", pick[:, :, :1]),
         activation=Activation(name, **parameters),
         isa=isa,
     )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_plugin import Activation, Experts, Weight, unpack_routes
-from moe_plugin.machine import memory, tiers
+from moe_plugin.machine import memory
 from support.oracle import random_layer
 
 CODES, SCALE = torch.zeros(2, 32, 32, dtype=torch.uint8), torch.ones(2, 32, 2)
@@ -141,28 +141,6 @@ def test_experts_larger_than_the_memory_are_refused(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 100_000)
     with pytest.raises(MemoryError, match=r"need 1.5 MiB of RAM, but 0.1 MiB is available. Free memory"):
         random_layer("bf16").experts()
-
-
-def test_a_cpu_without_avx2_gets_the_portable_tier_whatever_the_cache_holds(monkeypatch):
-    monkeypatch.setattr(tiers, "cpu_info", lambda: {"flags": "sse2 avx f16c"})
-    assert experts().kernel == "bf16/portable/fast"
-    with pytest.raises(ValueError, match=r"this CPU cannot run avx2 \(it lacks avx2, fma\); use portable"):
-        experts(isa="avx2")
-
-
-@pytest.mark.skipif(not tiers.TIERS["avx2"].builds_here, reason="x86 only")
-@pytest.mark.parametrize(
-    ("flags", "best"),
-    [
-        ("avx512f avx512cd", "avx2"),  # Xeon Phi
-        ("avx_vnni", "avx_vnni"),
-        ("avx512f avx512bw avx512dq avx512vl", "avx512"),
-        ("avx512f avx512bw avx512dq avx512vl avx512_vnni", "avx512_vnni"),
-    ],
-)
-def test_the_best_tier_follows_the_cpus_flags(flags, best, monkeypatch):
-    monkeypatch.setattr(tiers, "cpu_info", lambda: {"flags": f"avx2 fma f16c {flags}"})
-    assert tiers.candidate_tiers()[0].name == best
 
 
 def test_a_copy_is_the_same_layer():

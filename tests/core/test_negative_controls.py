@@ -10,6 +10,7 @@ from moe_plugin.cpu import selection
 from moe_plugin.errors import PluginError
 from moe_plugin.machine import tiers
 from moe_plugin.native import cache, libraries
+from support.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer
 
 BEST, *SLOWER = tiers.candidate_tiers()
@@ -37,7 +38,7 @@ def scratch(tmp_path_factory):
 
 @pytest.fixture
 def break_best_tier(monkeypatch, scratch):
-    def apply(case, header, old, new):
+    def apply(case, header, old, new, broken=BEST):
         layer = random_layer(case)
         layer.experts()  # loads all that is not to be broken
         source = (cache.SOURCE_ROOT / header).read_text()
@@ -48,12 +49,14 @@ def break_best_tier(monkeypatch, scratch):
 
         def faulty(tier, codec, sound=libraries.codec_library):
             library = sound(tier, codec)
-            return dataclasses.replace(library, flags=(f"-iquote{folder}", *library.flags)) if tier == BEST else library
+            return (
+                dataclasses.replace(library, flags=(f"-iquote{folder}", *library.flags)) if tier == broken else library
+            )
 
         monkeypatch.setattr(libraries, "codec_library", faulty)
         with monkeypatch.context() as patch:  # keeps faulty libraries out of the real cache
             patch.setenv(cache.CACHE_VARIABLE, str(scratch))
-            libraries.load([faulty(BEST, layer.samples["up"].weight()._encoding.codec)])
+            libraries.load([faulty(broken, layer.samples["up"].weight()._encoding.codec)])
         selection.first_sound_tier.cache_clear()
         return layer
 
@@ -81,3 +84,20 @@ def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
         assert re.search(
             f"moe-plugin: warning: using the slower {SLOWER[0].name} .* failed its start-up check", log.text
         )
+
+
+@pytest.mark.parametrize(
+    ("tier", "fault"),
+    [
+        ("amx", ("int4", "cpu/kernels/amx_matmul.h", "kUseLag = 4", "kUseLag = 0")),
+        ("amx", ("bf16", "cpu/kernels/amx_matmul.h", "&inputs->high, &inputs->low", "&inputs->low, &inputs->low")),
+        ("avx512_bf16", ("iq2_xxs", "formats/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")),
+        ("avx512_bf16", ("fp8", "formats/fp8.h", " | (word & 0x80808080)", "")),
+    ],
+)
+def test_the_check_reaches_the_code_that_only_these_tiers_have(tier, fault, break_best_tier, monkeypatch):
+    require_simde()
+    monkeypatch.setitem(tiers.TIERS, tier, emulated(tiers.TIERS[tier]))
+    layer = break_best_tier(*fault, broken=tiers.TIERS[tier])
+    with pytest.raises(PluginError, match=f"/{tier}/fast failed its start-up check"):
+        layer.experts(isa=tier)

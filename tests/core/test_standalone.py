@@ -12,7 +12,7 @@ from moe_plugin.cpu.layer import _projection_spec
 from moe_plugin.machine.tiers import TIERS, candidate_tiers
 from moe_plugin.native import cache, libraries
 from support import formats
-from support.emulation import emulated
+from support.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer, relative_error
 from support.tools import ROOT, require, run
 
@@ -60,6 +60,8 @@ def runtime(tmp_path_factory):
 def target(request, runtime, tmp_path_factory):
     (compiler, launcher), (_, tier, _, cases) = tools(request.param), TARGETS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "address-amx":
+        require_simde()
 
     def compile_one(name, source, *own_flags):
         run(*compiler, *own_flags, "-c", cache.SOURCE_ROOT / source, "-o", folder / f"{name}.o")

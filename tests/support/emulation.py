@@ -4,7 +4,7 @@ import dataclasses
 
 from moe_plugin.machine import tiers
 from moe_plugin.native.cache import _digest
-from support.tools import ROOT
+from support.tools import ROOT, lacking, run
 
 _AVX2 = tiers.TIERS["avx2"]
 # Without unrolling, they compile several times as fast.
@@ -18,6 +18,11 @@ def emulated(tier):
     """It runs only if asked for by name."""
     vendor = tiers.cpu_info().get("vendor_id", "")
     return dataclasses.replace(tier, architecture=None, features=(), flags=(*_FLAGS, _version()), slow_on=vendor)
+
+
+def require_simde():
+    if run("g++", "-E", "-include", "simde/hedley.h", "-xc++", "/dev/null", check=False).returncode:
+        lacking("SIMDe (libsimde-dev)")
 
 
 def _version():

@@ -9,9 +9,13 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 
+def lacking(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
 def require(program):
     if shutil.which(program) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+        lacking(program)
     return program
 
 

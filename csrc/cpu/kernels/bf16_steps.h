@@ -28,7 +28,7 @@ template <bool kScaled>
 struct Bf16Steps {
   static constexpr int kColumns = kPairStep;
   static constexpr int kInputs = kScaled ? kIntegerInputs : kFloatInputs;  // a scale needs a second set of sums
-  static constexpr int kStreams = kScaled ? 2 : 4;
+  static constexpr int kStreams = 1;                                       // Zen reads one stream faster than several
   static constexpr bool kLossy = true;
   using Unpacked = UnpackedPairs<kScaled>;
 

@@ -60,7 +60,7 @@ class Matmul {
   // A broadcast input must serve at least two vectors, or loads set the speed.
   static constexpr int kPanelTiles = kVectorsPerTile == 1 ? 2 : 1;
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
-  static constexpr int kPrefetchLead = 8192;  // bytes, over all streams
+  static constexpr int kPrefetchLead = 4096;  // bytes, for each of up to two streams
 
   explicit Matmul(const Product& product)
       : product_(product),
@@ -90,7 +90,7 @@ class Matmul {
     Cursor cursor = start_of(first);
     const uint8_t* next =
         first + kStreams < product_.tile_count ? cursor.block + kStreams * stride : product_.next_tiles;
-    Prefetcher prefetcher(cursor.block, stride, next, kPrefetchLead / kStreams, stride / steps_);
+    Prefetcher prefetcher(cursor.block, stride, next, kPrefetchLead / ceil_div(kStreams, 2), stride / steps_);
     const Input* inputs[kCount];
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) inputs[i] = reinterpret_cast<const Input*>(product_.inputs[i]);
