@@ -16,6 +16,7 @@ from peers.workload import Call, UnsupportedError, Workload
 
 CHECKED_ROWS = 4
 _TURN_SECONDS = 0.05
+_LONG_SECONDS = 0.2  # below this, three calls are made, so that one hiccup cannot decide a turn
 
 
 class Layer(Protocol):
@@ -80,7 +81,7 @@ class _Runner:
     def take_turn(self) -> float:
         self._waking.run()  # untimed, as the first call after a stop can be very slow
         seconds = [self._time_call()]
-        while sum(seconds) < _TURN_SECONDS:
+        while sum(seconds) < _TURN_SECONDS or (len(seconds) < 3 and sum(seconds) < _LONG_SECONDS):
             seconds.append(self._time_call())
         return statistics.median(seconds)
 
