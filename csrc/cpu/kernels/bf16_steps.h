@@ -28,7 +28,7 @@ template <bool kScaled>
 struct Bf16Steps {
   static constexpr int kColumns = kPairStep;
   static constexpr int kInputs = kScaled ? kIntegerInputs : kFloatInputs;  // a scale needs a second set of sums
-  static constexpr int kStreams = 1;                                       // Zen reads one stream faster than several
+  static constexpr int kStreams = 1;
   static constexpr bool kLossy = true;
   using Unpacked = UnpackedPairs<kScaled>;
 

@@ -8,7 +8,8 @@ namespace moe {
 struct FloatSteps {
   static constexpr int kColumns = kFloatStep;
   static constexpr int kInputs = kFloatInputs;
-  static constexpr int kStreams = 4;  // tiles at once for a single input; fewer wait on each sum's last addition
+  // Tiles at once for a single input. One reads memory fastest, but here it would wait on each sum's last addition.
+  static constexpr int kStreams = kVectorsPerTile == 1 ? 4 : 2;
   static constexpr bool kLossy = false;
 
   struct Input {

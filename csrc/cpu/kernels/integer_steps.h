@@ -13,8 +13,7 @@ template <Codes kCodes>
 struct IntegerSteps {
   static constexpr int kColumns = kIntegerStep;
   static constexpr int kInputs = kIntegerInputs;
-  // Tiles at once for a single input. Narrow vectors run out of registers with more, and wide ones gain nothing.
-  static constexpr int kStreams = kVectorsPerTile == 1 ? 1 : 2;
+  static constexpr int kStreams = 1;
   static constexpr bool kLossy = true;
   static constexpr int kGroups = kColumns / kCodes.group;
   static constexpr int kGroupQuads = kCodes.group / 4;

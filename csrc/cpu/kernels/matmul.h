@@ -1,6 +1,6 @@
 // Tiles times inputs, written once for every codec and tier.
 //
-// With few inputs, memory sets the speed: weights are decoded in registers, from several tiles at once. With many,
+// With few inputs, memory sets the speed: weights are decoded in registers. With many,
 // arithmetic does: a stretch of a tile or two is unpacked once into a panel that stays in L1. Both paths do the same
 // operations in the same order for each output, so a result does not depend on which one ran.
 #pragma once
@@ -60,7 +60,7 @@ class Matmul {
   // A broadcast input must serve at least two vectors, or loads set the speed.
   static constexpr int kPanelTiles = kVectorsPerTile == 1 ? 2 : 1;
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
-  static constexpr int kPrefetchLead = 4096;  // bytes, for each of up to two streams
+  static constexpr int kPrefetchLead = 6144;  // bytes, for each of up to two streams
 
   explicit Matmul(const Product& product)
       : product_(product),

@@ -10,7 +10,7 @@ namespace moe {
 namespace {
 
 constexpr int kMaxRoutes = 16384;  // in one pass, which bounds the scratch
-constexpr int kStrip = 64;         // output rows in a task: four tiles, for up to four streams from memory
+constexpr int kStrip = 64;         // output rows in a task: four tiles
 constexpr int kMaxTerms = 2;
 constexpr int kTasksPerThread = 4;  // with fewer, threads stand idle at the end of a phase
 constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
