@@ -25,7 +25,8 @@ class Experts:
     Args:
         gate, up, down: the projections, which may differ in format. No `gate` means ungated.
         activation: a name or an `Activation`.
-        precision: "fast" rounds the inputs of integer formats to 8 bits, "precise" to about 15.
+        precision: "fast" rounds the inputs of integer formats to 8 bits, and on one tier those of bf16 and fp8 to
+            bf16. "precise" keeps about 15 bits.
         threads: by default, one for each physical core that the process may use.
         isa: by default, the best instruction set tier that the CPU has.
         device, device_experts: where experts are held. Only "cpu" has a back end.

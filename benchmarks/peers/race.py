@@ -59,7 +59,10 @@ def race(
 
 
 def _time_in_turns(contenders: list[Contender], rounds: int) -> dict[Contender, list[float]]:
-    times: dict[Contender, list[float]] = {each: [] for each in contenders}
+    first = {each: each.first_seconds for each in contenders if not each.name.startswith(OURS)}
+    hopeless = max(2 * _IN_REACH * min(first.values(), default=0), 1)  # seconds, which no start-up cost explains
+    times = {each: [first[each]] if first.get(each, 0) > hopeless else [] for each in contenders}
+    contenders = [each for each in contenders if not times[each]]
     for round in range(rounds):
         for each in contenders[:: -1 if round % 2 else 1]:
             times[each].append(each.take_turn())

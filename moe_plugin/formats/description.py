@@ -37,7 +37,7 @@ class Format:
     sample: Callable[[tuple[int, ...], torch.Generator], torch.Tensor]  # random valid bytes of this shape
     scales: Scales | None = None
     packed_columns: int | None = None  # of the codec's block, where that is not the scale's block or the whole row
-    multiplies_floats: bool = False  # its codec is a float codec, so `precision` makes no difference
+    multiplies_floats: bool = False  # its codec is a float codec
     default_zero_point: int = 0
     zero_point_codec: Codec | None = None
     tile_scale_codec: Codec | None = None  # for blocks of several rows

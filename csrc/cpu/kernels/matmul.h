@@ -71,8 +71,10 @@ class Matmul {
     return Cursor::at<Codec>(product_.tiles + tile * tile_bytes_, *product_.layout, Steps::kColumns);
   }
 
-  float* output(int input, int tile, int vector) const {
-    return product_.out + input * product_.out_stride + tile * kTileRows + vector * kLanes;
+  const Input* input(int index) const { return reinterpret_cast<const Input*>(product_.inputs[index]); }
+
+  float* output(int index, int tile, int vector) const {
+    return product_.out + index * product_.out_stride + tile * kTileRows + vector * kLanes;
   }
 
   template <int kCount>
@@ -93,7 +95,7 @@ class Matmul {
     Prefetcher prefetcher(cursor.block, stride, next, kPrefetchLead / ceil_div(kStreams, 2), stride / steps_);
     const Input* inputs[kCount];
     MOE_UNROLL
-    for (int i = 0; i < kCount; ++i) inputs[i] = reinterpret_cast<const Input*>(product_.inputs[i]);
+    for (int i = 0; i < kCount; ++i) inputs[i] = input(i);
 
     F32 totals[kStreams][kVectorsPerTile][kCount] = {};
     for (int left = steps_; left > 0; --left, cursor.advance()) {
@@ -140,10 +142,10 @@ class Matmul {
         stretch.steps = std::min(panel_steps, steps_ - stretch.first_step);
         first_count == kPassInputs ? panel_pass<kTiles, kPassInputs, true>(stretch, 0)
                                    : panel_pass<kTiles, kPassInputs - 1, true>(stretch, 0);
-        for (int pass = 1, input = first_count; pass < passes; ++pass) {
+        for (int pass = 1, done = first_count; pass < passes; ++pass) {
           const int count = share + (pass <= larger_shares);
-          with_count<kPassInputs>(count, [&]<int kCount>() { panel_pass<kTiles, kCount, false>(stretch, input); });
-          input += count;
+          with_count<kPassInputs>(count, [&]<int kCount>() { panel_pass<kTiles, kCount, false>(stretch, done); });
+          done += count;
         }
       }
     }
@@ -156,14 +158,19 @@ class Matmul {
     Stretch stretch = shared;  // copies, which the stores below cannot alias
     const Layout layout = *product_.layout;
     const size_t stride = tile_bytes_;
-    const Input* inputs[kCount];
+    const Input *inputs[kCount], *next_inputs[kCount];
     F32 totals[kTiles * kVectorsPerTile][kCount];
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      inputs[i] = reinterpret_cast<const Input*>(product_.inputs[first_input + i]) + stretch.first_step;
+      inputs[i] = input(first_input + i) + stretch.first_step;
+      const int next = first_input + kCount + i, wrapped = next - product_.input_count;
+      next_inputs[i] = (wrapped < 0 ? input(next) : input(wrapped) + stretch.steps) + stretch.first_step;
       MOE_UNROLL
-      for (int v = 0; v < kTiles * kVectorsPerTile; ++v)
-        totals[v][i] = stretch.first_step ? load<F32>(output(first_input + i, stretch.tile, v)) : F32{};
+      for (int v = 0; v < kTiles * kVectorsPerTile; ++v) {
+        const float* out = output(first_input + i, stretch.tile, v);
+        totals[v][i] = stretch.first_step ? load<F32>(out) : F32{};
+        if (!stretch.first_step && v % kVectorsPerTile == 0) __builtin_prefetch(out, 1);
+      }
     }
     uint8_t* const panel = product_.scratch;
     for (int step = -kFills; step < stretch.steps; ++step) {
@@ -175,6 +182,11 @@ class Matmul {
         stretch.cursor.advance();
       }
       if (step < 0) continue;
+      // In a long prompt, the first tile finds its inputs outside L2.
+      if (stretch.tile == 0 && step * sizeof(Input) % 64 < sizeof(Input)) {
+        MOE_UNROLL
+        for (int i = 0; i < kCount; ++i) __builtin_prefetch(next_inputs[i] + step);
+      }
       stretch.prefetcher.template tick<1>(0);
       Steps::template accumulate<Unpacked>({panel + step * kStepBytes, 0, nullptr}, 0, inputs, totals);
       MOE_UNROLL

@@ -211,7 +211,7 @@ class Pass {
     sum_routes(own, floats(thread), 0, batch_.tokens);
   }
 
-  void prefetch_sums(const Strip& own, const float* sums, int place) const {
+  MOE_INLINE void prefetch_sums(const Strip& own, const float* sums, int place) const {
     if (place == Routing::kInactive) return;
     const size_t count = layer_.terms(kDown) * own.stride();
     for (size_t index = 0; index < count; index += kTileRows) __builtin_prefetch(sums + place * count + index);
@@ -219,12 +219,14 @@ class Pass {
 
   // In the caller's order, which, unlike the sorted one, does not depend on how the experts are numbered.
   void sum_routes(const Strip& own, const float* sums, int64_t first_token, int64_t end_token) const {
+    constexpr int kTokensAhead = 4;
     for (int64_t token = first_token; token < end_token; ++token) {
       alignas(64) float total[kStrip] = {};
       for (int route = token * batch_.top_k; route < (token + 1) * batch_.top_k; ++route) {
         const int place = routing_.place_of[route];
         if (place == Routing::kInactive) continue;
-        if (token + 1 < end_token) prefetch_sums(own, sums, routing_.place_of[route + batch_.top_k]);
+        if (token + kTokensAhead < end_token)
+          prefetch_sums(own, sums, routing_.place_of[route + kTokensAhead * batch_.top_k]);
         tier_.accumulate(projected(kDown, own, routing_.expert_at[place], sums, place, 1),
                          spec_.weight_on_input ? 1 : weights_[route], own.rows, total);
       }
