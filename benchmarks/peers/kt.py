@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from moe_plugin.machine.tiers import TIERS, missing_features
 from peers import extensions
 from peers.workload import Call, UnsupportedError, Workload, installed
 
@@ -28,7 +29,7 @@ class KtKernel:
             self._parking = ctypes.CDLL(str(installed("park_caller.so")), ctypes.RTLD_GLOBAL)
         variant = extensions.load("detect", "kt_kernel/_cpu_detect.py").detect_cpu_features()
         native = extensions.load("kt_kernel_ext", f"kt_kernel/_kt_kernel_ext_{variant}.*.so")
-        if not hasattr(native.moe, name):
+        if not hasattr(native.moe, name) or ("AVXVNNI" in name and missing_features(TIERS["avx_vnni"])):
             raise UnsupportedError
         self.kernel = f"{variant}/{name}"
 

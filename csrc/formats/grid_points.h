@@ -31,13 +31,20 @@ struct Grid {
     return look_up_64(block.layout->codebook, levels | signs >> 4 * (quad % 2));
 #else
     const U32 high = indices.high >> (indices.first + which * indices.stride) & ((1 << (kBits - 8)) - 1);
-    const U32 point = gather_words(words, (indices.low >> 8 * which & 255) | high << 8);
+    const U32 point = word_at(words, (indices.low >> 8 * which & 255) | high << 8);
     return block.look_up(kColumns == 8 ? nibbles(point | signs, quad % 2) : point | nibbles(signs, quad % 2));
 #endif
   }
 
-#ifdef MOE_BYTE_PERMUTES
  private:
+  static MOE_INLINE U32 word_at(const uint8_t* words, U32 indices) {
+#ifdef MOE_WORD_PERMUTES
+    if constexpr (kBits == 8) return permute_words<kBits>(words, indices);
+#endif
+    return gather_words(words, indices);
+  }
+
+#ifdef MOE_BYTE_PERMUTES
   // All 64 indices of a tile at once, which is several times as fast as gathers even for the largest grid.
   template <int kUsed>
   static MOE_INLINE U32 permute(const uint8_t* plane, GridIndices indices) {

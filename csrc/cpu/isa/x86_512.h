@@ -32,6 +32,19 @@ MOE_INLINE U32 gather_words(const uint8_t* table, U32 indices) {
   return (U32)_mm512_mask_i32gather_epi32(__m512i{}, kAllLanes, (__m512i)indices, table, 4);
 }
 
+// From a table of 2^kBits words. Up to 256 of them, this is twice as fast as a gather on Skylake.
+#define MOE_WORD_PERMUTES
+template <int kBits>
+MOE_INLINE U32 permute_words(const uint8_t* table, U32 indices) {
+  if constexpr (kBits == 5) {
+    return (U32)_mm512_permutex2var_epi32(load<__m512i>(table), (__m512i)indices, load<__m512i>(table + 64));
+  } else {
+    const U32 lower = permute_words<kBits - 1>(table, indices),
+              upper = permute_words<kBits - 1>(table + (2 << kBits), indices);
+    return (indices & 1 << (kBits - 1)) != 0 ? upper : lower;
+  }
+}
+
 MOE_INLINE U16 multiply_pairs(U32 codes, U32 inputs) {
   return (U16)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
 }
