@@ -32,7 +32,7 @@ def _situ(gate: torch.Tensor, up: torch.Tensor, beta: float, linear_beta: float)
     return beta * torch.tanh(gate / beta) * torch.sigmoid(gate) * linear_beta * torch.tanh(up / linear_beta)
 
 
-# In the order of ActivationKind in csrc/cpu/kernel_tables.h, and with parameters in the order its kernels take them.
+# In the order of ActivationKind in csrc/common/activation.h, and with parameters in the order its kernels take them.
 ACTIVATIONS = {
     "silu": Definition(_silu, {"limit": math.inf}),
     "gelu": Definition(lambda gate, up: functional.gelu(gate) * up),

@@ -5,12 +5,14 @@ import time
 import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
 from moe_plugin import reference, samples
 from moe_plugin.activation import Activation
 from moe_plugin.cpu import limits
+from moe_plugin.cpu.layer import CpuLayer
 from moe_plugin.experts import Experts
 from moe_plugin.formats import FORMATS, Format
 from moe_plugin.layer_definition import LayerDefinition
@@ -82,11 +84,12 @@ class Bench:
         start = time.perf_counter()
         self._experts = build()
         self._pack_seconds = time.perf_counter() - start
+        self._layer = cast(CpuLayer, self._experts._layer)
         self._tier = TIERS[self._experts.kernel.split("/")[1]]
         self._peak = "fp32" if format.multiplies_floats else "int8"
 
     def run(self, token_counts: Sequence[int], rounds: int) -> Result:
-        layer, median = self._experts._layer, statistics.median
+        layer, median = self._layer, statistics.median
         sweeps = {
             pattern: median(limits.read_bandwidth(layer, self._tier, pattern) for _ in range(5))
             for pattern in range(limits.READ_PATTERNS)
@@ -134,7 +137,7 @@ class Bench:
 
     def _overhead(self, calls: int = 500) -> float:
         """Seconds for a call that goes through every phase, on every thread, with next to no arithmetic."""
-        top_k, threads = self._shape.top_k, self._experts._layer.threads
+        top_k, threads = self._shape.top_k, self._layer.threads
         tiny = random_layer(FORMATS["int4"], Shape(top_k, top_k, 32, 32), self._generator)
         experts = Experts(gate=tiny.gate, up=tiny.up, down=tiny.down, threads=threads, isa=self._tier.name)
         arguments = (torch.ones(1, 32).bfloat16(), *samples.random_routes(1, top_k, top_k, self._generator))

@@ -12,7 +12,10 @@ from typing import Literal
 import torch
 
 from moe_plugin.checks import listed
-from moe_plugin.cpu.selection import Recipe, first_sound_tier
+from moe_plugin.cpu.selection import first_sound_tier
+from moe_plugin.cuda import gpu, toolkit
+from moe_plugin.cuda.layer import Target
+from moe_plugin.cuda.preparation import check_kernels
 from moe_plugin.engines import ENGINES
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import FORMATS
@@ -21,6 +24,9 @@ from moe_plugin.machine import cgroups, cores, memory, tiers
 from moe_plugin.native import cache, toolchain
 from moe_plugin.samples import usual_encoding
 from moe_plugin.settings import Settings
+from moe_plugin.trial import Recipe
+
+_RECIPE = Recipe((usual_encoding(FORMATS["int4"]),) * 3, "silu", "fast")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ def examine() -> Iterator[Finding]:
         yield check()
     yield from _engines()
     yield _gpu()
+    yield _nvcc()
 
 
 def _version(distribution: str) -> str | None:
@@ -86,7 +93,7 @@ def _cache() -> Finding:
 def _tier() -> Finding:
     candidates = tuple(tiers.candidate_tiers())
     try:
-        tier = first_sound_tier(Recipe((usual_encoding(FORMATS["int4"]),) * 3, "silu", "fast"), candidates)
+        tier = first_sound_tier(_RECIPE, candidates)
     except PluginError as error:
         return Finding("tier", "no kernel is usable", "error", str(error))
     text = f"{tier.name}; its int4 kernel agrees with the reference"
@@ -127,9 +134,29 @@ def _engines() -> Iterator[Finding]:
 
 def _gpu() -> Finding:
     if torch.cuda.is_available():
-        names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
-        return Finding("gpu", f"{names}; the engine uses it, with CUDA graphs off, and experts run on the CPU")
+        return _cuda_kernels()
     if Path("/proc/driver/nvidia/version").exists():
         remedy = "Install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES."
         return Finding("gpu", "there is an NVIDIA driver, but torch sees no GPU", "warning", remedy)
     return Finding("gpu", "none; the engine must be able to run on a CPU")
+
+
+def _cuda_kernels() -> Finding:
+    names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
+    try:
+        device = gpu.open_gpu()
+        target = Target(device, first_sound_tier(_RECIPE, tuple(tiers.candidate_tiers())), _RECIPE.precision, threads=2)
+        check_kernels(_RECIPE, target, has_host_share=True)
+    except PluginError as error:
+        return Finding(
+            "gpu", f"{names}; only --moe-placement cpu will work, without CUDA graphs", "warning", str(error)
+        )
+    return Finding("gpu", f"{names}; its int4 kernel and the hand-off to the CPU agree with the reference")
+
+
+def _nvcc() -> Finding:
+    if found := toolkit.find_toolkit():
+        return Finding("nvcc", f"{found}, at {found.nvcc}")
+    if torch.cuda.is_available():
+        return Finding("nvcc", "none, so only cached CUDA kernels can be used", "warning", toolkit.REMEDY)
+    return Finding("nvcc", "none, and only a GPU would need it")

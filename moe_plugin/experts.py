@@ -1,15 +1,20 @@
 """A layer of routed experts."""
 
-import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from numbers import Integral
 from typing import NoReturn
 
+import numpy as np
 import torch
 
 from moe_plugin.activation import Activation
 from moe_plugin.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, shape_error
 from moe_plugin.cpu.layer import CpuLayer
 from moe_plugin.cpu.selection import choose_tier
+from moe_plugin.cuda.layer import CudaLayer, Target
+from moe_plugin.cuda.preparation import build_layer
+from moe_plugin.devices import open_device
 from moe_plugin.layer_definition import PRECISIONS, LayerDefinition
 from moe_plugin.machine.cores import MAX_THREADS, default_threads
 from moe_plugin.machine.memory import require_memory
@@ -29,7 +34,8 @@ class Experts:
             bf16. "precise" keeps about 15 bits.
         threads: by default, one for each physical core that the process may use.
         isa: by default, the best instruction set tier that the CPU has.
-        device, device_experts: where experts are held. Only "cpu" has a back end.
+        device: "cpu", "cuda" or "cuda:N".
+        device_experts: the ids of those that a GPU holds, by default all. The rest run on the CPU.
         weight_on_input: multiply an expert's input by the route's weight, instead of its output.
     """
 
@@ -48,7 +54,6 @@ class Experts:
         weight_on_input: bool = False,
     ) -> None:
         check_choice("precision", precision, PRECISIONS)
-        _check_device(str(device), device_experts)
         if threads is not None and not (is_count(threads) and threads <= MAX_THREADS):
             raise ValueError(f"threads: expected None or an integer from 1 to {MAX_THREADS}, got {threads!r}")
         if not isinstance(weight_on_input, bool):
@@ -59,10 +64,21 @@ class Experts:
             if weight and weight._is_meta:
                 raise ValueError(f"{name}: expected tensors with data, got ones on the meta device")
 
+        if str(device) == "cpu" and device_experts is not None:
+            raise ValueError(f"device_experts: expected None with device='cpu', got {device_experts!r}")
+        held = _check_device_experts(device_experts, definition.experts)
+        gpu = open_device("device", device)
+
         require_memory(definition.stored_bytes, "these experts")
-        tier = choose_tier(definition, precision, isa)
-        self._layer = CpuLayer(definition, tier, precision, threads or default_threads())
-        self._kernel = f"{definition.format_names}/{tier.name}/{precision}"
+        tier, threads = choose_tier(definition, precision, isa), threads or default_threads()
+        self._layer: CpuLayer | CudaLayer
+        if gpu:
+            self._layer = build_layer(definition, Target(gpu, tier, precision, threads), held)
+            runs_on = f"sm_{gpu.architecture}{f'+{tier.name}' if self._layer.host else ''}"
+        else:
+            self._layer, runs_on = CpuLayer(definition, tier, precision, threads), tier.name
+        self._device = gpu.device if gpu else torch.device("cpu")
+        self._kernel = f"{definition.format_names}/{runs_on}/{precision}"
         self._width = definition.width
 
     @property
@@ -72,7 +88,7 @@ class Experts:
 
     @property
     def kernel(self) -> str:
-        """What really runs, as format/tier/precision."""
+        """What really runs, such as "int4/avx2/fast", "int4/sm_89/fast" or, split, "int4/sm_89+avx2/fast"."""
         return self._kernel
 
     def __call__(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
@@ -91,9 +107,9 @@ class Experts:
             raise shape_error("topk_weights", f"{list(topk_ids.shape)}, like topk_ids", topk_weights.shape)
         if topk_weights.dtype == torch.float64:
             topk_weights = topk_weights.float()
-        if x.is_cpu and topk_ids.is_cpu and topk_weights.is_cpu:
+        if x.device == topk_ids.device == topk_weights.device == (device := self._device):
             return self._layer(x, topk_ids, topk_weights)
-        return self._layer(x.cpu(), topk_ids.cpu(), topk_weights.cpu()).to(x.device)
+        return self._layer(x.to(device), topk_ids.to(device), topk_weights.to(device)).to(x.device)
 
     def __repr__(self) -> str:
         return f"<Experts {self._kernel}, {self.nbytes} bytes>"
@@ -108,9 +124,16 @@ class Experts:
         raise TypeError("Experts cannot be pickled: build them in the process that calls them, or before it forks")
 
 
-def _check_device(device: str, device_experts: object) -> None:
-    if re.fullmatch(r"(cuda|vulkan)(:\d+)?", device):
-        raise ValueError(f"device: this release has no back end for {device}; use device='cpu'")
-    check_choice("device", device, ["cpu"])
-    if device_experts is not None:
-        raise ValueError(f"device_experts: expected None with device='cpu', got {device_experts!r}")
+def _check_device_experts(device_experts: object, experts: int) -> list[int]:
+    if device_experts is None:
+        return list(range(experts))
+    ids = device_experts.tolist() if isinstance(device_experts, torch.Tensor | np.ndarray) else device_experts
+    if not isinstance(ids, Collection) or not all(
+        isinstance(each, Integral) and not isinstance(each, bool) for each in ids
+    ):
+        raise TypeError(f"device_experts: expected a list of expert ids, got {device_experts!r}")
+    if strays := [each for each in ids if not 0 <= each < experts]:
+        raise ValueError(f"device_experts: expected ids from 0 to {experts - 1}, got {strays[0]}")
+    if repeated := [each for each, count in Counter(ids).items() if count > 1]:
+        raise ValueError(f"device_experts: expected each id once, got {repeated[0]} again")
+    return sorted(map(int, ids))

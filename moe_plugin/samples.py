@@ -1,10 +1,14 @@
 """Random weights in any format, for the start-up check and the benchmark."""
 
+import dataclasses
+
 import torch
 
 from moe_plugin import reference
 from moe_plugin.formats import Format
-from moe_plugin.weight import Encoding, Weight
+from moe_plugin.layer_definition import LayerDefinition
+from moe_plugin.lazy_weight import LazyWeight
+from moe_plugin.weight import Encoding, ExpertMatrix, Weight
 
 
 def usual_encoding(format: Format) -> Encoding:
@@ -39,6 +43,32 @@ def random_weight(
     row_length = reference.dequantize(build(), 0).norm(dim=1).mean()
     parts["global_scale"] = (0.75 + uniform() / 2) / row_length
     return build()
+
+
+def blank_layer(like: LayerDefinition, experts: int = 1) -> LayerDefinition:
+    """Zeros in the same formats and shapes."""
+    gate, up, down = (_blank_weight(weight, experts) if weight else None for weight in like.projections)
+    assert up and down
+    return dataclasses.replace(like, gate=gate, up=up, down=down)
+
+
+def _blank_weight(like: Weight, experts: int) -> Weight:
+    encoding, (_, rows, columns) = like._encoding, like._shape
+    blocks = -(-columns // encoding.block[1]) if encoding.block else 0
+
+    def zeros(count: int, dtype: torch.dtype | None) -> torch.Tensor:
+        return torch.zeros(count, dtype=dtype, device="cpu").expand(rows, count)
+
+    matrix = ExpertMatrix(
+        data=zeros(encoding.format.row_bytes(columns), torch.uint8),
+        scale=zeros(blocks, encoding.scale_dtype) if blocks else None,
+        zero_point=zeros(blocks, torch.uint8) if encoding.has_zero_point else None,
+        global_scale=1.0,
+        bias=torch.zeros(rows, dtype=torch.float32, device="cpu") if encoding.has_bias else None,
+    )
+    blank = LazyWeight(like, lambda _: matrix)
+    blank._shape = (experts, rows, columns)
+    return blank
 
 
 def random_routes(

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from moe_plugin.amounts import Amount
 from moe_plugin.machine.cores import MAX_THREADS
 from moe_plugin.machine.tiers import TIERS
 
@@ -16,9 +17,16 @@ from moe_plugin.machine.tiers import TIERS
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="MOE_PLUGIN_", env_ignore_empty=True, extra="forbid", frozen=True)
 
-    placement: Literal["cpu"] | None = Field(
+    placement: Literal["cpu", "gpu", "hybrid"] | None = Field(
         None, description="Where routed experts run. Without this flag the plugin changes nothing."
     )
+    device: Literal["cuda"] = Field("cuda", description="The kind of GPU that holds experts.")
+    gpu_experts: str = Field(
+        "auto",
+        coerce_numbers_to_str=True,
+        description="With hybrid placement, how many experts the GPU holds: a count for each layer, 25% or 12GiB.",
+    )
+    adapt: Literal["off"] = Field("off", description="Experts stay where they are loaded, and have one copy.")
     quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
     gguf: Path | None = Field(
         None, description="Take the experts from this GGUF file, or from the parts that it is one of."
@@ -31,11 +39,11 @@ class Settings(BaseSettings):
     )
     isa: str | None = Field(None, description=f"Instruction set tier: {', '.join(TIERS)}. By default, the CPU's best.")
 
-    @field_validator("placement", mode="before")
+    @field_validator("gpu_experts")
     @classmethod
-    def _needs_a_back_end(cls, value: object) -> object:
-        if value in ("gpu", "hybrid"):
-            raise ValueError("this release has no GPU back end; use cpu")
+    def _is_an_amount(cls, value: str) -> str:
+        if value != "auto":
+            Amount.parse(value)
         return value
 
     @field_validator("gguf")
@@ -83,13 +91,22 @@ class Settings(BaseSettings):
         settings = cls.parse(given)
         if settings.placement is None:
             raise ValueError(
-                f"moe-plugin: {cls.flag(next(iter(given)))} does nothing without --moe-placement cpu; add that"
+                f"moe-plugin: {cls.flag(next(iter(given)))} does nothing without --moe-placement; add that"
+            )
+        if settings.placement == "hybrid" and settings.gpu_experts == "auto":
+            raise ValueError(
+                "moe-plugin: --moe-placement hybrid needs --moe-gpu-experts with a count for each layer, a share or a "
+                "size, such as 32, 25% or 12GiB; this release cannot choose by itself"
+            )
+        if settings.placement != "hybrid" and settings.gpu_experts != "auto":
+            raise ValueError(
+                f"moe-plugin: --moe-gpu-experts does nothing with --moe-placement {settings.placement}; use hybrid"
             )
         return settings
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
-        group = parser.add_argument_group("moe-plugin", "Run routed experts on native CPU kernels.")
+        group = parser.add_argument_group("moe-plugin", "Run routed experts on the CPU, the GPU or both.")
         for name, field in cls.model_fields.items():
             choices = _literal_values(field.annotation)
             group.add_argument(

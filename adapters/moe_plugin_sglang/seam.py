@@ -17,9 +17,10 @@ from moe_plugin.engines import SGLANG, PrivateNames
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import declarations, frontend, refusals
 from moe_plugin.serving.declarations import ALL, Layout
+from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.spec import LayerSpec, describe_model
 from moe_plugin.serving.takeover import Takeover
-from moe_plugin.serving.worker import taking_over
+from moe_plugin.serving.worker import taking_over, watching
 from moe_plugin.settings import Settings
 
 _MOE, _QUANTIZATION = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
@@ -75,13 +76,14 @@ _NAMES = {
     "ServerArgs": (
         "sglang.srt.server_args",
         "add_cli_args from_cli_args resolve_once device numa_node nnodes dp_size cuda_graph_config "
-        f"disable_shared_experts_fusion {' '.join([*_CONFLICTS, *_GRAPHS_OFF])}",
+        f"disable_shared_experts_fusion cuda_graph_max_bs_prefill cuda_graph_bs_prefill "
+        f"{' '.join([*_CONFLICTS, *_GRAPHS_OFF])}",
     ),
     "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
     "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND"),
-    "utils": ("sglang.srt", "is_cpu is_cuda"),
-    "get_parallel": ("sglang.srt.runtime_context", ""),
-    "ModelRunner": (f"{_EXECUTOR}.model_runner", "load_model server_args model_config is_draft_worker"),
+    "utils": ("sglang.srt", "is_cpu is_cuda get_device_capability"),
+    **dict.fromkeys(("get_exec", "get_parallel", "max_prefill_buffer_tokens"), ("sglang.srt.runtime_context", "")),
+    "ModelRunner": (f"{_EXECUTOR}.model_runner", "load_model forward server_args device model_config is_draft_worker"),
     "forward_batch_info": (_EXECUTOR, "enable_num_token_non_padded"),
     "forward_context": (_EXECUTOR, "has_forward_context get_forward_context"),
     "ForwardContext": (f"{_EXECUTOR}.forward_context", "moe_num_token_non_padded"),
@@ -170,6 +172,7 @@ def install() -> None:
         _count_padded_rows()
         with taking_over(worker):
             stock_load(self)
+        self.forward = watching(self.forward)
 
     runner.load_model, server_args.resolve_once = load_model, resolve_once
     server_args.add_cli_args, server_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
@@ -206,8 +209,21 @@ class Arguments:
     def is_on_cpu(self) -> bool:
         return self._server.device == "cpu" if self._server.device else _sglang("utils").is_cpu()
 
+    def cuda_architecture(self) -> int | None:
+        if not _sglang("utils").is_cuda():
+            return None
+        major, minor = _sglang("utils").get_device_capability()
+        return 10 * major + minor
+
     def turn_off_cuda_graphs(self) -> None:
         self._set(cuda_graph_config=None, **_GRAPHS_OFF)
+
+    def limit_captured_prompts(self, tokens: int) -> bool:
+        server = self._server
+        if server.cuda_graph_max_bs_prefill or server.cuda_graph_bs_prefill or server.cuda_graph_config:
+            return False
+        self._set(cuda_graph_max_bs_prefill=tokens)
+        return True
 
     def turn_off_automatic_numa_binding(self) -> bool:
         if automatic := self._server.numa_node is None and "SGLANG_AUTO_NUMA_BIND" not in os.environ:
@@ -242,6 +258,15 @@ class Worker:
         size = max(parallel.tp_size * parallel.pp_size // server.nnodes, 1)
         rank, replica = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, (parallel.dp_rank or 0) % server.dp_size
         return replica * size + rank % size, server.dp_size * size
+
+    def engine_device(self) -> EngineDevice:
+        graphs = _sglang("get_exec")().graph.cuda_graph_config
+        uses_graphs = graphs and {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
+        return EngineDevice(
+            is_cuda=self._runner.device == "cuda" and _sglang("utils").is_cuda(),
+            flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
+            max_batch_tokens=_sglang("max_prefill_buffer_tokens")(),
+        )
 
     @contextlib.contextmanager
     def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:

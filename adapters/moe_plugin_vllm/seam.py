@@ -17,9 +17,10 @@ from moe_plugin.activation import Activation
 from moe_plugin.engines import VLLM, PrivateNames
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend, refusals
+from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.spec import LayerSpec, describe_model
 from moe_plugin.serving.takeover import Takeover
-from moe_plugin.serving.worker import taking_over
+from moe_plugin.serving.worker import taking_over, watching
 from moe_plugin.settings import Settings
 
 _MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
@@ -40,13 +41,14 @@ _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
         "add_cli_args from_cli_args create_engine_config additional_config compilation_config kernel_config numa_bind "
-        f"numa_bind_nodes numa_bind_cpus {' '.join(_CONFLICTS)}",
+        f"numa_bind_nodes numa_bind_cpus cudagraph_capture_sizes max_cudagraph_capture_size {' '.join(_CONFLICTS)}",
     ),
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
-    "WorkerBase": ("vllm.v1.worker.worker_base", "load_model vllm_config local_rank"),
-    "current_platform": ("vllm.platforms", "is_cpu"),
+    "WorkerBase": ("vllm.v1.worker.worker_base", "load_model execute_model vllm_config local_rank"),
+    "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
-    "CompilationConfig": ("vllm.config", "cudagraph_mode"),
+    "CompilationConfig": ("vllm.config", "cudagraph_mode cudagraph_capture_sizes max_cudagraph_capture_size"),
+    "SchedulerConfig": ("vllm.config", "max_num_batched_tokens"),
     "LoadConfig": ("vllm.config", "load_format"),
     "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config"),
     "ParallelConfig": (
@@ -145,8 +147,20 @@ class Arguments:
     def is_on_cpu(self) -> bool:
         return _vllm("current_platform").is_cpu()
 
+    def cuda_architecture(self) -> int | None:
+        platform = _vllm("current_platform")
+        capability = platform.get_device_capability() if platform.is_cuda() else None
+        return capability and 10 * capability.major + capability.minor
+
     def turn_off_cuda_graphs(self) -> None:
         self._engine.compilation_config.cudagraph_mode = _vllm("CUDAGraphMode").NONE
+
+    def limit_captured_prompts(self, tokens: int) -> bool:
+        holders = (self._engine, self._engine.compilation_config)
+        if any(each.cudagraph_capture_sizes or each.max_cudagraph_capture_size for each in holders):
+            return False
+        self._engine.compilation_config.max_cudagraph_capture_size = tokens
+        return True
 
     def turn_off_automatic_numa_binding(self) -> bool:
         engine = self._engine
@@ -204,6 +218,14 @@ class Worker:
         size, replicas = parallel.local_world_size, max(parallel.data_parallel_size_local, 1)
         return (parallel.data_parallel_rank_local or 0) % replicas * size + self._local_rank % size, replicas * size
 
+    def engine_device(self) -> EngineDevice:
+        uses_graphs = self._config.compilation_config.cudagraph_mode != _vllm("CUDAGraphMode").NONE
+        return EngineDevice(
+            is_cuda=_vllm("current_platform").is_cuda(),
+            flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
+            max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
+        )
+
     @contextlib.contextmanager
     def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
         routed_experts, loader = _vllm("RoutedExperts"), _vllm("BaseModelLoader")
@@ -240,7 +262,7 @@ class Worker:
 
 
 def _hook_model_loading() -> None:
-    """Wraps `load_model`, of whichever class the worker has."""
+    """Wraps `load_model` and `execute_model`, of whichever class the worker has."""
     _vllm.check("WorkerWrapperBase")
     wrapper = _vllm("WorkerWrapperBase")
     stock_init = wrapper.init_device
@@ -256,6 +278,7 @@ def _hook_model_loading() -> None:
                     stock_load(*args, **kwargs)
 
             self.worker.load_model, self.worker.reload_weights = load_model, _refuse_reloading
+            self.worker.execute_model = watching(self.worker.execute_model)
 
     wrapper.init_device = init_device
 

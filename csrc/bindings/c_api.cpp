@@ -1,10 +1,9 @@
-// Everything but the forward pass, for ctypes; see moe_plugin/native/abi.py. Each function returns null, or an error
-// message that lasts until the thread's next call.
+// Everything but the forward pass, for ctypes; see moe_plugin/native/abi.py. Each function returns null or an error.
 #include <atomic>
 #include <chrono>
-#include <string>
 #include <vector>
 
+#include "bindings/guarded.h"
 #include "cpu/runtime/process.h"
 
 namespace moe {
@@ -12,15 +11,15 @@ namespace {
 
 template <class Function>
 const char* guarded(Function function) noexcept {
-  thread_local std::string message;
-  try {
+  return error_of([&] {
     Process process;
     function(process);
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
+  });
+}
+
+const char* forward_for_device(int64_t handle, const Batch* batch) {
+  return guarded(
+      [&](Process& process) { forward(process.layer(handle), *batch, process.pool(), process.workspace()); });
 }
 
 // Work done per second by a task for each thread.
@@ -53,6 +52,10 @@ MOE_EXPORT const char* moe_create_layer(const LayerSpec* spec, int64_t* handle, 
 
 MOE_EXPORT const char* moe_destroy_layer(int64_t handle) {
   return guarded([&](Process& process) { process.remove(handle); });
+}
+
+MOE_EXPORT const char* moe_show_layer(int64_t handle, const PackedLayer** packed) {
+  return guarded([&](Process& process) { *packed = &process.layer(handle).show(handle, forward_for_device); });
 }
 
 MOE_EXPORT const char* moe_pack(int64_t handle, int32_t expert, int32_t role, const Source* source, const float* bias,

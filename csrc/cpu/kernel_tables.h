@@ -1,9 +1,8 @@
 // What the runtime, which is compiled for the baseline CPU, may ask of the libraries that are compiled for a tier.
 #pragma once
 
+#include "common/activation.h"
 #include "formats/layout.h"
-
-#define MOE_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace moe {
 
@@ -49,14 +48,6 @@ struct CodecKernels {
   // With `keep_remainder`, leaves in `values` what the encoding lost.
   void (*encode)(float* values, int steps, uint8_t* out, bool keep_remainder);
   void (*multiply)(const Product&);
-};
-
-// In the order of ACTIVATIONS in moe_plugin/activation.py.
-enum class ActivationKind : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kSitu, kRelu2 };
-
-struct Activation {
-  ActivationKind kind;
-  float parameters[2];
 };
 
 // Turns the output of a Product into one projected row: (sum of `terms` consecutive rows) * factor + bias.

@@ -1,6 +1,6 @@
 // The library of what a tier does whatever the format. The build includes the tier's header before this file.
+#include "common/activation_functions.h"
 #include "cpu/kernel_tables.h"
-#include "cpu/kernels/activations.h"
 #include "cpu/kernels/conversions.h"
 #include "cpu/kernels/limits.h"
 #include "cpu/kernels/quantize.h"

@@ -1,4 +1,4 @@
-// What a codec is made of. Codecs use the vector types and loads of whichever tier was included before them.
+// What a codec is made of. Codecs use the vector types and loads of whichever tier or device was included before them.
 //
 // Every codec has:
 //   block_bytes(columns, scale_type)   one row's share of a block of that many columns
@@ -9,9 +9,9 @@
 //   scale(block, step, group)          and offset(...), if kCodes says so
 // A float codec decodes steps of kFloatStep columns:
 //   weight(block, step, column)
+//   unscaled(block, step, column)      and block_scale(block), its two factors, if it has a scale
 // If its weights are bf16 numbers, it also decodes steps of 32 columns for the tiers that multiply those:
-//   pair(block, step, index)           columns 2 * index and 2 * index + 1 of the step
-//   pair_scale(block)                  if they have a scale
+//   pair(block, step, index)           columns 2 * index and 2 * index + 1 of the step, unscaled
 // Any may have a kOutputFactor, which multiplies every weight.
 #pragma once
 
@@ -36,7 +36,7 @@ concept IntegerCodec = requires { Codec::kCodes; };
 template <class Codec>
 concept PairCodec = requires { &Codec::pair; };
 template <class Codec>
-concept ScaledPairCodec = requires { &Codec::pair_scale; };
+concept ScaledFloatCodec = requires { &Codec::block_scale; };
 
 // Reads a field of kLanes rows of a block, one row to a lane.
 struct Block {

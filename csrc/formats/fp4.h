@@ -9,7 +9,7 @@ namespace moe {
 // 2^(exponent - 128), which is subnormal for the first two.
 MOE_INLINE F32 half_of_e8m0(U32 exponent) {
   const I32 normal = (I32)((exponent - 1) << 23), subnormal = (I32)((exponent + 1) << 21);
-  return as_float((U32)(normal > subnormal ? normal : subnormal));
+  return as_float((U32)larger(normal, subnormal));
 }
 
 MOE_INLINE F32 half_of_e4m3(U32 byte) { return tiny_e4m3(byte << 24) * 0x1p119f; }
@@ -66,7 +66,12 @@ struct GgufNvfp4 : GgufBlock<36> {
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     return block.look_up(nibbles(block.skip(4 + 16 * step).u32(quad / 4 * 8 + quad % 2 * 4), quad / 2 % 2));
   }
-  static MOE_INLINE F32 scale(Block block, int step, int group) { return half_of_e4m3(block.u8(2 * step + group)); }
+  // Subnormal scales are common with no global scale above them, and Intel's CPUs are slow to multiply those.
+  static MOE_INLINE F32 scale(Block block, int step, int group) {
+    const F32 if_normal = as_float((block.u8(2 * step + group) << 20) + (119 << 23));
+    const F32 if_subnormal = multiply_add(if_normal, splat(2), splat(-0x1p-7f));
+    return select(if_subnormal < if_normal, if_subnormal, if_normal);
+  }
 };
 
 }  // namespace moe

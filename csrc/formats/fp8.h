@@ -70,25 +70,31 @@ struct Fp8 : Fp8Codes {
   static MOE_INLINE F32 weight(Block block, int step, int column) {
     return code(block.after_scale(), step, column) * (block.stored_scale() * kScaleFactor);
   }
+  static MOE_INLINE F32 unscaled(Block block, int step, int column) {
+    return code(block.after_scale(), step, column) * 0x1p120f;
+  }
+  static MOE_INLINE F32 block_scale(Block block) { return block.stored_scale() * (1 / kOutputFactor); }
 #ifdef MOE_BYTE_PERMUTES
   static MOE_INLINE U32 pair(Block block, int step, int index) { return code_pair(block.after_scale(), step, index); }
-  static MOE_INLINE F32 pair_scale(Block block) { return block.stored_scale() * (1 / kOutputFactor); }
 #endif
 };
 
 // For blocks that span whole tiles: one fp32 scale, in the room of a one-byte field, then the codes.
 struct Fp8TileScale : Fp8Codes {
   static int block_bytes(int columns, Dtype) { return 1 + round_up(columns, kPairStep); }
-  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+  static void pack(const SourceBlock& source, BlockWriter out) {
     if (out.row == 0) store(out.block, scale_as_float(source) * kScaleFactor);
     if (pack_codes(source, out, 1)) store(out.block, __builtin_nanf(""));
   }
   static MOE_INLINE F32 weight(Block block, int step, int column) {
     return code(block.skip(1), step, column) * load<float>(block.start);
   }
+  static MOE_INLINE F32 unscaled(Block block, int step, int column) {
+    return code(block.skip(1), step, column) * 0x1p120f;
+  }
+  static MOE_INLINE F32 block_scale(Block block) { return splat(load<float>(block.start) * 0x1p-120f); }
 #ifdef MOE_BYTE_PERMUTES
   static MOE_INLINE U32 pair(Block block, int step, int index) { return code_pair(block.skip(1), step, index); }
-  static MOE_INLINE F32 pair_scale(Block block) { return splat(load<float>(block.start) * 0x1p-120f); }
 #endif
 
  private:

@@ -9,7 +9,12 @@
 #include <cstdint>
 #include <cstring>
 
+#ifdef __CUDACC__
+#define MOE_INLINE __host__ __device__ __forceinline__
+#else
 #define MOE_INLINE inline __attribute__((always_inline))
+#endif
+#define MOE_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace moe {
 
@@ -32,12 +37,17 @@ constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-// Checkpoints and callers promise no alignment.
+// Checkpoints and callers promise no alignment. On a device everything is aligned, and loads are wide only if it says
+// so.
 template <class T>
 MOE_INLINE T load(const void* from) {
+#ifdef MOE_DEVICE_CODE
+  return *static_cast<const T*>(from);
+#else
   T value;
   std::memcpy(&value, from, sizeof value);
   return value;
+#endif
 }
 
 template <class T>

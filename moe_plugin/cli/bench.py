@@ -7,7 +7,9 @@ from rich.table import Table
 
 from moe_plugin.bench import SHAPES, Bench, Result
 from moe_plugin.checks import check_choice
-from moe_plugin.cli.output import JsonOption, chosen_formats, print_json, reporting_errors
+from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
+from moe_plugin.cuda import bench as cuda
+from moe_plugin.devices import open_device
 from moe_plugin.machine.tiers import cpu_name
 
 
@@ -21,24 +23,46 @@ def bench(
     threads: Annotated[int | None, typer.Option(help="By default, one for each physical core.")] = None,
     isa: Annotated[str | None, typer.Option(help="By default, the CPU's best tier.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Figures are medians over these.")] = 11,
+    device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
-    """Time one layer of experts, beside this machine's memory bandwidth and multiply-add peak."""
-    results = []
+    """Time one layer of experts, beside the device's memory bandwidth, and the CPU's multiply-add peak or torch."""
+    results: list[Result | cuda.Result] = []
     with reporting_errors(as_json):
         check_choice("--shape", shape, SHAPES)
-        for format in chosen_formats(formats or ["int4"]):
-            results.append(Bench(format, SHAPES[shape], precision, threads, isa).run(tokens or [1, 8, 64, 512], rounds))
+        chosen, gpu = chosen_formats(formats or ["int4"]), open_device("--device", device)
+        for format in chosen:
+            options = (format, SHAPES[shape], precision, threads, isa)
+            result = (cuda.GpuBench(gpu, *options) if gpu else Bench(*options)).run(tokens or [1, 8, 64, 512], rounds)
+            results.append(result)
             if not as_json:
-                _print(shape, results[-1])
+                _print(shape, result) if isinstance(result, Result) else _print_gpu(
+                    shape, gpu.name if gpu else device, result
+                )
     if as_json:
-        print_json({"cpu": cpu_name(), "shape": {"name": shape, **vars(SHAPES[shape])}, "results": results})
+        machine = {"cpu": cpu_name(), **({"gpu": gpu.name} if gpu else {})}
+        print_json({**machine, "shape": {"name": shape, **vars(SHAPES[shape])}, "results": results})
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in ("tokens", "ms", "GB/s", *headings):
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _print_gpu(shape: str, name: str, result: cuda.Result) -> None:
+    table = _table("of copy", "Gop/s", "torch bf16, ms", "speed-up")
+    for row in result.timings:
+        ours = (f"{row.ms:.4f}", f"{row.gb_per_s:.1f}", f"{row.share_of_copy:.0%}", f"{row.gop_per_s:.0f}")
+        table.add_row(str(row.tokens), *ours, f"{row.torch_ms:.4f}", f"{row.speed_up:.2f}")
+    print(f"{result.kernel}, {shape}, {name}\nlimit: copy {result.copy_gb_per_s:.1f} GB/s, read and written")
+    Console().print(table)
+    print(f"error {result.error:.2%}; a hand-off to the CPU adds {result.hand_off_us:.1f} µs to a layer\n")
 
 
 def _print(shape: str, result: Result) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("tokens", "ms", "GB/s", "of read", "Gop/s", f"of {result.peak} peak"):
-        table.add_column(heading, justify="right")
+    table = _table("of read", "Gop/s", f"of {result.peak} peak")
     for row in result.timings:
         figures = (
             f"{row.gb_per_s:.1f}",

@@ -12,6 +12,7 @@ from moe_plugin.checks import check_choice
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import FORMATS, Format
 
+DeviceOption = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from ctypes import c_int64
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
 
 import torch
 
@@ -18,14 +19,23 @@ from moe_plugin.weight import Weight
 class CpuLayer:
     poison = False  # fill scratch and output with NaN before every call; slow, and meant for checks
 
-    def __init__(self, definition: LayerDefinition, tier: Tier, precision: str, threads: int) -> None:
+    def __init__(
+        self,
+        definition: LayerDefinition,
+        tier: Tier,
+        precision: str,
+        threads: int,
+        experts: Sequence[int] | None = None,
+    ) -> None:
+        """With `experts` it holds only those, numbered from zero."""
+        experts = range(definition.experts) if experts is None else experts
         libraries.load(libraries.needed_for(tier, (weight._encoding.codec for weight in definition.weights)))
         runtime, activation = pool.runtime(), definition.activation
         spec = abi.LayerSpec(
             tier=libraries.kernel_table(libraries.tier_library(tier)),
             projections=tuple(_projection_spec(weight, tier) for weight in definition.projections),
             activation=abi.Activation(list(ACTIVATIONS).index(activation.name), tuple(activation.parameters.values())),
-            experts=definition.experts,
+            experts=len(experts),
             threads=threads,
             precise=precision == "precise",
             weight_on_input=definition.weight_on_input,
@@ -38,16 +48,25 @@ class CpuLayer:
         self._handle_tensor = torch.tensor([self.handle], device="cpu")
         self._op = torch.ops.moe_plugin.experts.default
 
-        for expert in range(definition.experts):
+        for slot, expert in enumerate(experts):
             for role, weight in enumerate(definition.projections):
                 if weight:
                     matrix = weight._expert(expert)
                     source = abi.Source(*map(abi.plane, (matrix.data, matrix.scale, matrix.zero_point)))
                     bias = None if matrix.bias is None else matrix.bias.data_ptr()
-                    runtime.moe_pack(self.handle, expert, role, source, bias, matrix.global_scale)
+                    runtime.moe_pack(self.handle, slot, role, source, bias, matrix.global_scale)
 
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return self._op(x, ids, weights, self._handle_tensor)
+
+    def packed(self) -> c_void_p:
+        """For a device's runtime. It lasts as long as the layer."""
+        pool.runtime().moe_show_layer(self.handle, address := c_void_p())
+        return address
+
+
+class PoisonedLayer(CpuLayer):
+    poison = True
 
 
 def _projection_spec(weight: Weight | None, tier: Tier) -> abi.ProjectionSpec:
@@ -57,10 +76,10 @@ def _projection_spec(weight: Weight | None, tier: Tier) -> abi.ProjectionSpec:
     block_columns = encoding.format.packed_columns or (encoding.block[1] if encoding.block else columns)
     scale_type = abi.DTYPES.index(encoding.scale_dtype) if encoding.scale_dtype in abi.DTYPES else 0
     kernels = libraries.kernel_table(libraries.codec_library(tier, encoding.codec))
-    layout = abi.Layout(rows, columns, block_columns, scale_type, _codebook(encoding.codec))
+    layout = abi.Layout(rows, columns, block_columns, scale_type, codebook(encoding.codec))
     return abi.ProjectionSpec(kernels, layout, encoding.has_bias)
 
 
 @functools.cache  # which also keeps it alive for the kernels
-def _codebook(codec: Codec) -> bytes | None:
+def codebook(codec: Codec) -> bytes | None:
     return codec.codebook() if codec.codebook else None

@@ -1,6 +1,7 @@
 """The structures and functions of csrc/bindings/c_api.cpp."""
 
 import ctypes
+from collections.abc import Mapping
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
@@ -59,6 +60,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "moe_set_cores": [POINTER(c_int32), c_int32, POINTER(c_int32), c_int32],
     "moe_create_layer": [POINTER(LayerSpec), POINTER(c_int64), POINTER(c_int64)],
     "moe_destroy_layer": [c_int64],
+    "moe_show_layer": [c_int64, POINTER(c_void_p)],
     "moe_pack": [c_int64, c_int32, c_int32, POINTER(Source), c_void_p, c_float],
     "moe_quantize": [c_void_p, c_int32, POINTER(Plane), c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p],
     "moe_measure_reading": [c_int64, c_void_p, c_int32, POINTER(c_double)],
@@ -71,7 +73,7 @@ def _raise_if_failed(message: Any, *_: object) -> None:
         raise PluginError(message.decode())
 
 
-def declare(runtime: ctypes.CDLL) -> None:
-    for name, arguments in _SIGNATURES.items():
+def declare(runtime: ctypes.CDLL, signatures: Mapping[str, list[Any]] = _SIGNATURES) -> None:
+    for name, arguments in signatures.items():
         function = getattr(runtime, name)
         function.argtypes, function.restype, function.errcheck = arguments, c_char_p, _raise_if_failed

@@ -35,6 +35,20 @@ class Library:
     name: str
     sources: tuple[str, ...]  # under SOURCE_ROOT
     flags: tuple[str, ...]
+    folders: tuple[str, ...] = ("bindings", "common", "cpu", "formats")  # all that it may include
+
+    def compiler(self) -> str | None:
+        """The versions of whatever builds it. None if something is missing."""
+        return toolchain.compiler_version()
+
+    def missing_compiler(self) -> tuple[str, str]:
+        """The problem and its remedy."""
+        return f"no C++ compiler: `{toolchain.compiler_command()}` does not run", toolchain.COMPILER_REMEDY
+
+    def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
+        sources = [SOURCE_ROOT / source for source in self.sources]
+        flags = (*self.flags, *own_flags)
+        return toolchain.compile_library(f"moe_{self.name}", sources, flags, SOURCE_ROOT, folder, link_flags)
 
 
 def cache_root() -> Path:
@@ -48,13 +62,14 @@ def _digest(content: object) -> str:
 
 
 @functools.cache
-def _sources_digest() -> str:
-    files = sorted(path for path in SOURCE_ROOT.rglob("*") if path.suffix in (".h", ".cpp"))
-    return _digest([(str(path.relative_to(SOURCE_ROOT)), _digest(path.read_bytes())) for path in files])
+def _sources_digest(folders: tuple[str, ...]) -> str:
+    found = (path for folder in folders for path in (SOURCE_ROOT / folder).rglob("*"))
+    files = sorted(path for path in found if path.suffix in (".h", ".cpp", ".cu"))
+    return _digest([(os.path.relpath(path, SOURCE_ROOT), _digest(path.read_bytes())) for path in files])
 
 
 def _folder(library: Library) -> Path:
-    key = (_sources_digest(), library, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
+    key = (_sources_digest(library.folders), library, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
     return cache_root() / f"{library.name}-{_digest(key)}"
 
 
@@ -71,16 +86,14 @@ def find(library: Library, compiler: str | None) -> Path | None:
 
 
 def provide(libraries: Sequence[Library]) -> list[Path]:
-    """The libraries' files, compiling those that the cache lacks."""
-    compiler = toolchain.compiler_version()
+    """The libraries' files, compiling those that the cache lacks. They all have the same compiler."""
+    compiler = libraries[0].compiler() if libraries else None
     paths = {library: path for library in libraries if (path := find(library, compiler))}
     if missing := [library for library in dict.fromkeys(libraries) if library not in paths]:
         names = ", ".join(library.name for library in missing)
         if compiler is None:
-            raise BuildError(
-                f"no C++ compiler: `{toolchain.compiler_command()}` does not run, and {cache_root()} lacks {names}. "
-                + toolchain.COMPILER_REMEDY
-            )
+            problem, remedy = missing[0].missing_compiler()
+            raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
         log.info("compiling %s into %s (first use only)", names, cache_root())
         with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
             paths.update(zip(missing, executor.map(lambda library: _build(library, compiler), missing), strict=True))
@@ -109,6 +122,5 @@ def _compile_into(folder: Path, library: Library, compiler: str) -> Path:
     for abandoned in folder.glob("building-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:
-        sources = [SOURCE_ROOT / source for source in library.sources]
-        built = toolchain.compile_library(f"moe_{library.name}", sources, library.flags, SOURCE_ROOT, Path(private))
+        built = library.compile(Path(private))
         return built.replace(folder / f"{_digest(compiler)}-{_digest(built.read_bytes())}.so")

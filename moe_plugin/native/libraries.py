@@ -6,7 +6,7 @@ can run before the CPU has been checked.
 
 import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -50,7 +50,7 @@ def needed_for(tier: Tier, codecs: Iterable[Codec]) -> list[Library]:
     return [RUNTIME, tier_library(tier), *(codec_library(tier, codec) for codec in codecs)]
 
 
-def load(libraries: list[Library]) -> None:
+def load(libraries: Sequence[Library]) -> None:
     with _loading:
         if missing := [library for library in dict.fromkeys(libraries) if library not in _loaded]:
             toolchain.check_torch()
@@ -71,12 +71,15 @@ def _open(library: Library, path: Path) -> ctypes.CDLL:
     return opened
 
 
+def opened(library: Library) -> ctypes.CDLL:
+    load([library])
+    return _loaded[library]
+
+
 def runtime() -> ctypes.CDLL:
-    load([RUNTIME])
-    return _loaded[RUNTIME]
+    return opened(RUNTIME)
 
 
 def kernel_table(library: Library) -> int:
     """The address of a tier's or a codec's table of functions."""
-    load([library])
-    return ctypes.addressof(ctypes.c_char.in_dll(_loaded[library], "moe_kernels"))
+    return ctypes.addressof(ctypes.c_char.in_dll(opened(library), "moe_kernels"))

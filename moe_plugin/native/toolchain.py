@@ -49,7 +49,9 @@ def _put_ninja_on_path() -> None:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])
 
 
-def compile_library(name: str, sources: Sequence[Path], flags: Sequence[str], include: Path, folder: Path) -> Path:
+def compile_library(
+    name: str, sources: Sequence[Path], flags: Sequence[str], include: Path, folder: Path, link_flags: Sequence[str]
+) -> Path:
     from torch.utils import cpp_extension  # slow to import, and not needed with a warm cache
 
     _put_ninja_on_path()
@@ -59,6 +61,7 @@ def compile_library(name: str, sources: Sequence[Path], flags: Sequence[str], in
                 name,
                 [str(source) for source in sources],
                 extra_cflags=list(flags),
+                extra_ldflags=list(link_flags),
                 extra_include_paths=[str(include)],
                 build_directory=str(folder),
                 with_cuda=False,

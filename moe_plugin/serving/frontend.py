@@ -3,11 +3,17 @@
 import argparse
 from typing import Any, Protocol
 
+from moe_plugin.cuda import libraries
 from moe_plugin.errors import PluginError
 from moe_plugin.log import log
 from moe_plugin.machine.tiers import candidate_tiers
+from moe_plugin.native import cache
 from moe_plugin.serving.gguf_file import GgufFile
+from moe_plugin.serving.placement import WITHOUT_CUDA_KERNELS
 from moe_plugin.settings import Settings
+
+# A graph cannot stream experts. Beyond this size the CPU's share takes so long that a graph saves nothing.
+MAX_CAPTURED_TOKENS = 128
 
 
 class Arguments(Protocol):
@@ -30,7 +36,13 @@ class Arguments(Protocol):
 
     def is_on_cpu(self) -> bool: ...
 
+    def cuda_architecture(self) -> int | None:
+        """Such as 89. None if the engine is not on CUDA."""
+
     def turn_off_cuda_graphs(self) -> None: ...
+
+    def limit_captured_prompts(self, tokens: int) -> bool:
+        """False if the user has chosen."""
 
     def turn_off_automatic_numa_binding(self) -> bool:
         """False if the user has chosen."""
@@ -57,10 +69,26 @@ def configure(arguments: Arguments) -> None:
     arguments.leave_experts_to_the_plugin()
     if arguments.is_on_cpu():
         return
-    arguments.turn_off_cuda_graphs()
-    log.info("CUDA graphs are off: every MoE layer copies its tokens to the CPU and back")
-    if arguments.turn_off_automatic_numa_binding():
+    _configure_graphs(arguments, settings)
+    if settings.placement != "gpu" and arguments.turn_off_automatic_numa_binding():
         log.info(
             "workers are not bound to NUMA nodes, so that experts can use every core (%s overrides this)",
             arguments.numa_flag,
+        )
+
+
+def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
+    try:
+        if (architecture := arguments.cuda_architecture()) is None:
+            raise PluginError("the engine's GPU is no CUDA device. Only --moe-placement cpu works beside it.")
+        cache.provide([libraries.runtime_library(architecture)])
+    except PluginError as error:
+        if settings.placement != "cpu":
+            raise type(error)(f"moe-plugin: {error}") from error
+        arguments.turn_off_cuda_graphs()
+        log.warning(WITHOUT_CUDA_KERNELS, error)
+        return
+    if settings.placement != "gpu" and arguments.limit_captured_prompts(MAX_CAPTURED_TOKENS):
+        log.info(
+            "CUDA graphs take prompts of up to %d tokens, so that longer ones can stream experts", MAX_CAPTURED_TOKENS
         )

@@ -1,11 +1,14 @@
 """One layer of a served model, from its declaration to its packed experts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
 from moe_plugin.cpu import quantize
 from moe_plugin.cpu.selection import choose_tier
+from moe_plugin.cuda import preparation
+from moe_plugin.cuda.gpu import Gpu
+from moe_plugin.cuda.layer import CudaLayer, Target
 from moe_plugin.errors import PluginError
 from moe_plugin.experts import Experts
 from moe_plugin.layer_definition import LayerDefinition
@@ -30,8 +33,11 @@ class ServedLayer:
         settings: Settings,
         gguf: GgufFile | None,
         spare: Spare,
+        place_layers: Callable[[], None],
     ) -> None:
-        self.spec, self._settings = spec, settings
+        self.spec, self._settings, self._place_layers = spec, settings, place_layers
+        self.is_placed, self.gpu_experts = False, 0
+        self.prepared: preparation.Prepared | None = None
         self.threads = settings.threads or default_threads()
         self._router: torch.Tensor | None = None
         source: Source = (
@@ -44,7 +50,7 @@ class ServedLayer:
         self._source: Source | None = source
 
         preview = source.preview()
-        planned = self._definition(self._plan_quantizing(preview))
+        self._planned = planned = self._definition(self._plan_quantizing(preview))
         self.is_quantizable = _are_16_bit(preview)
         self.source_bytes, self.planned_bytes = self._definition(preview).stored_bytes, planned.stored_bytes
         # Compiles and checks the kernels, before any weight is read.
@@ -53,6 +59,26 @@ class ServedLayer:
     @property
     def is_packed(self) -> bool:
         return self._source is None
+
+    @property
+    def host_bytes(self) -> int:
+        """As planned, until it is packed."""
+        if not self.is_packed:
+            return self.planned_bytes - self.planned_bytes * self.gpu_experts // len(self.spec.expert_ids)
+        layer = self.experts._layer
+        return layer.host_bytes if isinstance(layer, CudaLayer) else layer.nbytes
+
+    def expert_bytes(self, gpu: Gpu) -> int:
+        return preparation.expert_bytes(self._planned, self._target(gpu))
+
+    def place(self, gpu: Gpu | None, gpu_experts: int) -> None:
+        """The GPU gets the first of this rank's experts."""
+        has_host_share = gpu_experts < len(self.spec.expert_ids)
+        self.prepared = preparation.prepare(self._planned, self._target(gpu), has_host_share) if gpu else None
+        self.is_placed, self.gpu_experts = True, gpu_experts
+
+    def _target(self, gpu: Gpu) -> Target:
+        return Target(gpu, self._tier, self._settings.precision, self.threads)
 
     def find_router(self, block: torch.nn.Module) -> None:
         """Remembers the router of the engine's MoE block, to compare with a GGUF file's once it is loaded."""
@@ -85,6 +111,7 @@ class ServedLayer:
         return {name: quantize.preview(weight, self._settings.quantize) for name, weight in weights.items()}
 
     def _pack(self, weights: Weights) -> None:
+        self._place_layers()  # for loaders that do not say when the model is declared
         settings = self._settings
         if settings.quantize and self.is_quantizable:
             weights = {
@@ -100,6 +127,8 @@ class ServedLayer:
             precision=settings.precision,
             threads=self.threads,
             isa=settings.isa,
+            device=f"cuda:{self.prepared.workspace.gpu.index}" if self.prepared else "cpu",
+            device_experts=range(self.gpu_experts) if self.prepared else None,
         )
         self._source = None
 

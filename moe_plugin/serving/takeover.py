@@ -1,5 +1,6 @@
 """The MoE layers that one worker process takes over from its engine."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,6 +11,7 @@ from moe_plugin.errors import PluginError
 from moe_plugin.log import format_bytes, log
 from moe_plugin.machine.memory import require_memory
 from moe_plugin.serving.gguf_file import GgufFile
+from moe_plugin.serving.placement import EngineDevice, Placer
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.spec import LayerSpec
 from moe_plugin.serving.staging import Spare
@@ -20,15 +22,16 @@ class Takeover:
     """An adapter calls `add` for each layer, `prepare` once a model is declared, `complete` once its checkpoint has
     been read, and `report` at the end."""
 
-    def __init__(self, settings: Settings, ranks_on_host: int = 1) -> None:
+    def __init__(self, settings: Settings, ranks_on_host: int = 1, engine: EngineDevice | None = None) -> None:
         self.settings, self._ranks_on_host = settings, ranks_on_host
+        self._placer = Placer(settings, engine or EngineDevice())
         self.layers: list[ServedLayer] = []
         self._spare: Spare = {}
         self._gguf = GgufFile(settings.gguf) if settings.gguf else None
 
     def add(self, spec: LayerSpec, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
         gguf = self._gguf if self.reads_gguf(spec) else None
-        self.layers.append(ServedLayer(spec, declared, self.settings, gguf, self._spare))
+        self.layers.append(ServedLayer(spec, declared, self.settings, gguf, self._spare, self._place))
         return self.layers[-1]
 
     def reads_gguf(self, spec: LayerSpec) -> bool:
@@ -50,8 +53,11 @@ class Takeover:
             raise PluginError(
                 "moe-plugin: --moe-quantize takes 16-bit experts, and these are already quantized. Drop the flag."
             )
+        self._place()
         can_shrink = is_quantizable and self.settings.quantize != "int4"
-        peak = sum(layer.planned_bytes for layer in pending) + max(layer.source_bytes for layer in pending)
+        peak = sum(layer.host_bytes for layer in pending) + max(
+            layer.source_bytes + layer.planned_bytes - layer.host_bytes for layer in pending
+        )
         require_memory(
             peak * self._ranks_on_host,
             f"moe-plugin: the experts of {len(pending)} layers",
@@ -83,8 +89,21 @@ class Takeover:
             ", ".join(dict.fromkeys(name for kernel in kernels for name in kernel.split("/")[0].split("+"))),
             ", ".join(kernel if len(kernels) == 1 else f"{kernel} ({count})" for kernel, count in kernels.items()),
             self.layers[0].threads,
-            format_bytes(sum(layer.experts.nbytes for layer in self.layers)),
+            format_bytes(sum(layer.host_bytes for layer in self.layers)),
         )
+        if (gpu := self._placer.gpu) and (prepared := self.layers[0].prepared):
+            routes = prepared.break_even_routes
+            log.info(
+                "%s holds %d of %d experts, in %s%s",
+                gpu.name,
+                sum(layer.gpu_experts for layer in self.layers),
+                sum(len(layer.spec.expert_ids) for layer in self.layers),
+                format_bytes(sum(layer.experts.nbytes - layer.host_bytes for layer in self.layers)),
+                f"; streaming one takes as long as {routes:g} routes on the CPU" if math.isfinite(routes) else "",
+            )
+
+    def _place(self) -> None:
+        self._placer.place([layer for layer in self.layers if not layer.is_placed])
 
     def _pending(self) -> list[ServedLayer]:
         return [layer for layer in self.layers if not layer.is_packed]

@@ -22,6 +22,12 @@ MOE_INLINE F32 as_float(U32 bits) { return (F32)bits; }
 MOE_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 MOE_INLINE F32 to_float(U32 below_2_31) { return to_float((I32)below_2_31); }
 
+template <class Vector>
+MOE_INLINE Vector select(I32 mask, Vector if_set, Vector otherwise) {
+  return mask ? if_set : otherwise;
+}
+MOE_INLINE I32 larger(I32 a, I32 b) { return a > b ? a : b; }
+
 // Both let a NaN through.
 MOE_INLINE F32 at_most(F32 value, float limit) { return value > limit ? splat(limit) : value; }
 MOE_INLINE F32 at_least(F32 value, float limit) { return value < limit ? splat(limit) : value; }

@@ -50,7 +50,7 @@ struct AmxIntegers {
 // Inputs come as fp32, and keep 16 bits as two terms of bf16.
 template <class Codec>
 struct AmxPairs {
-  using Unpacked = UnpackedPairs<ScaledPairCodec<Codec>>;
+  using Unpacked = UnpackedPairs<ScaledFloatCodec<Codec>>;
   static constexpr int kGroups = 1, kGroupBytes = 2 * kPairStep;
 
   struct Staged {
@@ -75,7 +75,7 @@ struct AmxPairs {
   }
 
   static MOE_INLINE F32 add(F32 total, U32 sums, const Staged&, Block weights, int) {
-    if constexpr (ScaledPairCodec<Codec>) return multiply_add(as_float(sums), Unpacked::pair_scale(weights), total);
+    if constexpr (ScaledFloatCodec<Codec>) return multiply_add(as_float(sums), Unpacked::block_scale(weights), total);
     return total + as_float(sums);
   }
 };

@@ -10,7 +10,7 @@ template <bool kScaled>
 struct UnpackedPairs {
   static constexpr int kRowBytes = 2 * kPairStep + 4 * kScaled;
   static MOE_INLINE U32 pair(Block block, int, int index) { return block.u32(4 * index); }
-  static MOE_INLINE F32 pair_scale(Block block) { return block.f32(2 * kPairStep); }
+  static MOE_INLINE F32 block_scale(Block block) { return block.f32(2 * kPairStep); }
 
   template <class Codec>
   static MOE_INLINE void unpack(Block block, int step, BlockWriter out) {
@@ -19,7 +19,7 @@ struct UnpackedPairs {
     for (int index = 0; index < kPairStep / 2; ++index) pairs[index] = Codec::pair(block, step, index);
     MOE_UNROLL
     for (int index = 0; index < kPairStep / 2; ++index) out.put_lanes(4 * index, pairs[index]);
-    if constexpr (kScaled) out.put_lanes(2 * kPairStep, Codec::pair_scale(block));
+    if constexpr (kScaled) out.put_lanes(2 * kPairStep, Codec::block_scale(block));
   }
 };
 
@@ -70,7 +70,7 @@ struct Bf16Steps {
     if constexpr (kScaled) {
       MOE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const F32 scale = Codec::pair_scale(rows(v));
+        const F32 scale = Codec::block_scale(rows(v));
         MOE_UNROLL
         for (int i = 0; i < kCount; ++i) totals[v][i] = multiply_add(sums[v][i], scale, totals[v][i]);
       }

@@ -29,7 +29,7 @@ struct StepsOf<Codec> {
 #ifdef MOE_BF16_DOT
 template <PairCodec Codec>
 struct StepsOf<Codec> {
-  using Type = Bf16Steps<ScaledPairCodec<Codec>>;
+  using Type = Bf16Steps<ScaledFloatCodec<Codec>>;
 };
 #endif
 

@@ -14,7 +14,6 @@ constexpr int kStrip = 64;         // output rows in a task: four tiles
 constexpr int kMaxTerms = 2;
 constexpr int kTasksPerThread = 4;  // with fewer, threads stand idle at the end of a phase
 constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
-constexpr int kReproducibleTokens = 16;
 static_assert(Routing::kMaxGroup * kMaxTerms <= kMaxInputs);
 
 // Consecutive rows of one slice.
@@ -253,18 +252,8 @@ class Pass {
 }  // namespace
 
 void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& workspace) {
-  if (batch.tokens == 0) return;
-  const int64_t max_tokens = std::max(kMaxRoutes / std::max(batch.top_k, 1), 1);
-  const int64_t pass_tokens = ceil_div(batch.tokens, ceil_div(batch.tokens, max_tokens));
-  for (int64_t first = 0; first < batch.tokens; first += pass_tokens) {
-    const Batch part{.x = batch.x.from_row(first),
-                     .ids = batch.ids.from_row(first),
-                     .weights = batch.weights.from_row(first),
-                     .out = batch.out + first * layer.width() * size_of(batch.x.type),
-                     .tokens = std::min(pass_tokens, batch.tokens - first),
-                     .top_k = batch.top_k};
-    Pass(layer, part, workspace).run(pool);
-  }
+  batch.in_parts(std::max(kMaxRoutes / std::max(batch.top_k, 1), 1), layer.width(),
+                 [&](const Batch& part) { Pass(layer, part, workspace).run(pool); });
 }
 
 }  // namespace moe

@@ -5,13 +5,6 @@
 
 namespace moe {
 
-struct Batch {
-  Matrix x, ids, weights;
-  uint8_t* out;  // contiguous, in x's type
-  int64_t tokens;
-  int top_k;
-};
-
 // Memory that outlives a call, so that a warm one allocates nothing. All layers share it.
 struct Workspace {
   Routing routing;

@@ -13,7 +13,7 @@ Slice::Slice(const LayerSpec& spec, const Share& share) {
       const int64_t steps = (ceil_div(all_rows, kStepColumns) * thread + spec.threads / 2) / spec.threads;
       return std::min<int>(steps * kStepColumns, all_rows);
     };
-    Part& part = parts_[role];
+    PackedRows& part = parts_[role];
     part.first_row = rows_before(share.first_thread);
     part.rows = rows_before(share.first_thread + share.threads) - part.first_row;
     part.has_bias = has_bias;
@@ -29,7 +29,20 @@ Slice::Slice(const LayerSpec& spec, const Share& share) {
 }
 
 Layer::Layer(const LayerSpec& spec, const Topology& topology) : spec_(spec), crew_(topology.crew(spec.threads)) {
-  for (const Share& share : crew_.shares) slices_.emplace_back(spec, share);
+  for (const Share& share : crew_.shares) packed_slices_.push_back(slices_.emplace_back(spec, share).packed());
+}
+
+const PackedLayer& Layer::show(int64_t handle, decltype(PackedLayer::forward) forward) {
+  return packed_ = {.handle = handle,
+                    .forward = forward,
+                    .slices = packed_slices_.data(),
+                    .slice_count = int(packed_slices_.size()),
+                    .experts = spec_.experts,
+                    .layouts = {projection(kGate).layout, projection(kUp).layout, projection(kDown).layout},
+                    .activation = spec_.activation,
+                    .precise = spec_.precise,
+                    .weight_on_input = spec_.weight_on_input,
+                    .poison = spec_.poison};
 }
 
 size_t Layer::bytes() const {

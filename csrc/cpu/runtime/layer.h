@@ -2,16 +2,12 @@
 
 #include <vector>
 
+#include "common/packed_layer.h"
 #include "cpu/kernel_tables.h"
 #include "cpu/runtime/pages.h"
 #include "cpu/runtime/pool.h"
 
 namespace moe {
-
-enum Role { kGate, kUp, kDown };
-
-// A whole number of steps in every codec. Rows are divided in these, since they become the next projection's columns.
-inline constexpr int kStepColumns = 32;
 
 // The specs are mirrored in moe_plugin/native/abi.py.
 struct ProjectionSpec {
@@ -38,6 +34,7 @@ class Slice {
   Slice(const LayerSpec& spec, const Share& share);
 
   const Pages& bank() const { return bank_; }
+  PackedSlice packed() const { return {bank_.data(), expert_bytes_, {parts_[0], parts_[1], parts_[2]}}; }
   int first_row(Role role) const { return parts_[role].first_row; }
   int rows(Role role) const { return parts_[role].rows; }
 
@@ -46,7 +43,7 @@ class Slice {
     return at(expert, parts_[role].tiles_offset) + (row - first_row(role)) / kTileRows * parts_[role].tile_bytes;
   }
   float* bias(int expert, Role role, int row) const {
-    const Part& part = parts_[role];
+    const PackedRows& part = parts_[role];
     return part.has_bias ? reinterpret_cast<float*>(at(expert, part.bias_offset)) + (row - part.first_row) : nullptr;
   }
   float& multiplier(int expert, Role role) const {
@@ -54,15 +51,9 @@ class Slice {
   }
 
  private:
-  struct Part {
-    int first_row, rows;
-    bool has_bias;
-    size_t tile_bytes, tiles_offset, bias_offset, multiplier_offset;
-  };
-
   uint8_t* at(int expert, size_t offset) const { return bank_.data() + expert * expert_bytes_ + offset; }
 
-  Part parts_[3] = {};
+  PackedRows parts_[3] = {};
   size_t expert_bytes_ = 0;
   Pages bank_;
 };
@@ -83,11 +74,15 @@ class Layer {
   // Encodings of each input, every one of what those before it lost.
   int terms(Role role) const { return spec_.precise && projection(role).kernels->encoding_is_lossy ? 2 : 1; }
   size_t bytes() const;
+  // It lasts as long as the layer.
+  const PackedLayer& show(int64_t handle, decltype(PackedLayer::forward) forward);
 
  private:
   LayerSpec spec_;
   Crew crew_;
   std::vector<Slice> slices_;
+  std::vector<PackedSlice> packed_slices_;
+  PackedLayer packed_{};
 };
 
 }  // namespace moe

@@ -3,21 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "formats/layout.h"
+#include "common/batch.h"
 
 namespace moe {
-
-// One of the caller's two-dimensional tensors. Strides count elements.
-struct Matrix {
-  const uint8_t* start;
-  Dtype type;
-  int64_t row_stride, column_stride;
-
-  const uint8_t* at(int64_t row, int64_t column = 0) const {
-    return start + (row * row_stride + column * column_stride) * size_of(type);
-  }
-  Matrix from_row(int64_t row) const { return {at(row), type, row_stride, column_stride}; }
-};
 
 // The active routes of a batch, sorted by expert. This is the only place that looks at an expert id.
 struct Routing {

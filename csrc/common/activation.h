@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace moe {
+
+// In the order of ACTIVATIONS in moe_plugin/activation.py.
+enum class ActivationKind : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kSitu, kRelu2 };
+
+struct Activation {
+  ActivationKind kind;
+  float parameters[2];
+};
+
+}  // namespace moe

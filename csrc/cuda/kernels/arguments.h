@@ -1,0 +1,133 @@
+// What the runtime, which is plain C++, asks of the kernels.
+//
+// Scratch has a row for each route of a pass, numbered token * top_k + slot. Only those of active routes are touched.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/packed_layer.h"
+
+namespace moe::gpu {
+
+inline constexpr int kMaxTopK = 1024;
+inline constexpr int kGroupRoutes = 32;
+
+// Takes an expert's id to its slot in a bank. Only `count` slots, from `first` on, are in that bank.
+struct SlotMap {
+  const int32_t* slots;
+  int experts, first, count;
+};
+
+// The tokens of a pass: rows of the caller's tensors, listed or consecutive.
+struct Routes {
+  Matrix ids, weights;
+  int top_k;
+  SlotMap map;
+  const int32_t* listed_rows;
+  int first_row, tokens;
+};
+
+// 32 inputs as signed bytes.
+struct alignas(16) ByteStep {
+  uint32_t quads[8];
+  float scale;
+  int32_t sums[2];  // of each half
+  int32_t unused;
+};
+
+inline constexpr int kFloatStepBytes = kStepColumns * sizeof(float);
+
+// Rows of steps. A step is 32 floats, or a ByteStep for each term, every one of what those before it lost.
+struct Inputs {
+  uint8_t* start;
+  int steps, terms;
+  bool floats;
+
+  constexpr int step_bytes() const { return floats ? kFloatStepBytes : terms * int(sizeof(ByteStep)); }
+  constexpr uint8_t* row(int64_t index) const { return start + index * steps * step_bytes(); }
+};
+
+// Where 32 rows lie among an expert's bytes, which are those of its slices one after another.
+struct StripOffsets {
+  size_t tiles, bias, multiplier;
+};
+
+struct Projection {
+  Layout layout;
+  const StripOffsets* strips;
+  size_t tile_bytes;
+  int block_bytes;
+  bool has_bias;
+};
+
+// Consecutive sorted routes to one slot.
+struct Group {
+  int slot, first, count;
+};
+
+struct Sorted {
+  int32_t* routes;
+  Group* groups;
+  int32_t* totals;    // of groups, then of routes
+  int32_t* counters;  // by slot
+};
+
+// Gate and up share a launch if they share a codec. Otherwise the gate's rows wait in `sums`.
+enum class Phase { kGateAlone, kGateAndUp, kUpAfterGate, kUngated, kDown };
+
+struct Product {
+  Phase phase;
+  Routes routes;
+  Sorted sorted;  // null for few tokens
+  const uint8_t* bank;
+  size_t expert_bytes;
+  Projection projections[2];  // the phase's own, then the gate if that shares the launch
+  Inputs inputs;              // a row for each token, or for each route in Phase::kDown
+  Inputs hidden;
+  float* sums;  // rows padded to whole strips
+  Activation activation;
+  bool weight_on_input;
+
+  constexpr int projection_count() const { return phase == Phase::kGateAndUp ? 2 : 1; }
+  constexpr int strips() const { return ceil_div(projections[0].layout.rows, kStepColumns); }
+};
+
+// One codec on one architecture.
+struct CodecKernels {
+  bool takes_floats;
+  int (*block_bytes)(int columns, Dtype scale_type);
+  cudaError_t (*multiply)(const Product&, cudaStream_t);
+};
+
+// What the CPU is asked to do. A captured graph keeps it among its kernels' arguments.
+struct Request {
+  int64_t handle;
+  const char* (*forward)(int64_t, const Batch*);
+  int32_t tokens, top_k;
+};
+
+// Host memory that both sides use. Rows are contiguous, and ids are slots of the CPU's bank.
+struct Exchange {
+  Request* request;
+  uint32_t* failed;
+  float *x, *weights, *out;
+  int32_t* ids;
+};
+
+// Adds, in this order: `earlier`, the rows of the active routes, and the CPU's share. Any may be absent.
+struct Sum {
+  Routes routes;
+  int width;
+  const float *earlier, *route_rows;
+  SlotMap host_map;
+  Exchange host;
+  uint8_t* out;
+  Dtype out_type;
+};
+
+cudaError_t encode_tokens(const Routes&, const Matrix& x, int width, const Inputs&, cudaStream_t);
+cudaError_t sort_routes(const Routes&, const Sorted&, cudaStream_t);
+cudaError_t send_to_host(const Routes&, const Matrix& x, int width, const Request&, const Exchange&, cudaStream_t);
+cudaError_t add_up(const Sum&, cudaStream_t);
+
+}  // namespace moe::gpu

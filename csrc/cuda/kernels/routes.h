@@ -1,0 +1,49 @@
+// Reads the caller's tensors.
+#pragma once
+
+#include "cuda/kernels/arguments.h"
+#include "cuda/kernels/lanes.h"
+
+namespace moe::gpu {
+
+inline constexpr int kInactive = -1;
+
+MOE_DEVICE float float_at(const Matrix& matrix, int64_t row, int column) {
+  const uint8_t* at = matrix.at(row, column);
+  if (matrix.type == Dtype::kF32) return load<float>(at);
+  const uint16_t bits = load<uint16_t>(at);
+  return matrix.type == Dtype::kF16 ? __half2float(__ushort_as_half(bits)) : same_bits<float>(uint32_t{bits} << 16);
+}
+
+MOE_DEVICE int row_of(const Routes& routes, int token) {
+  return routes.listed_rows ? routes.listed_rows[routes.first_row + token] : routes.first_row + token;
+}
+
+// This is the only place that looks at an expert id.
+MOE_DEVICE int slot_in(const SlotMap& map, const Matrix& ids, int row, int column) {
+  if (map.count == 0) return kInactive;
+  const uint8_t* at = ids.at(row, column);
+  const int64_t id = ids.type == Dtype::kI64 ? load<int64_t>(at) : load<int32_t>(at);
+  if (id < 0 || id >= map.experts) return kInactive;
+  const int slot = map.slots[id] - map.first;
+  return slot >= 0 && slot < map.count ? slot : kInactive;
+}
+
+MOE_DEVICE int slot_of(const Routes& routes, int route) {
+  return slot_in(routes.map, routes.ids, row_of(routes, route / routes.top_k), route % routes.top_k);
+}
+
+MOE_DEVICE float weight_of(const Routes& routes, int route) {
+  return float_at(routes.weights, row_of(routes, route / routes.top_k), route % routes.top_k);
+}
+
+// For the whole block to call.
+MOE_DEVICE bool has_active_route(const SlotMap& map, const Routes& routes, int row) {
+  bool found = false;
+  for (int column = threadIdx.x; column < routes.top_k; column += blockDim.x) {
+    found |= slot_in(map, routes.ids, row, column) != kInactive;
+  }
+  return __syncthreads_or(found);
+}
+
+}  // namespace moe::gpu

@@ -1,0 +1,75 @@
+// A strip is 32 rows of a projection: eight threads' vectors, and one step of the next projection's inputs.
+#pragma once
+
+#include "common/activation_functions.h"
+#include "cuda/kernels/encode.h"
+#include "cuda/kernels/routes.h"
+#include "formats/codec.h"
+
+namespace moe::gpu {
+
+// Moves along one vector of a strip, `stride` steps at a time, without dividing.
+class Cursor {
+ public:
+  // Rows beyond the matrix read those of an earlier tile, so that loops need no test. Their sums are dropped.
+  MOE_DEVICE Cursor(const Projection& projection, const uint8_t* expert, int strip, int vector, int step, int stride)
+      : layout_(projection.layout),
+        row_(vector % kVectorsPerTile * kLanes),
+        block_bytes_(projection.block_bytes),
+        block_steps_(ceil_div(layout_.block_columns, kStepColumns)),
+        step_(step % block_steps_),
+        stride_steps_(stride % block_steps_),
+        stride_bytes_(stride / block_steps_ * block_bytes_) {
+    const bool second = vector >= kVectorsPerTile && strip * kStepColumns + kTileRows < layout_.rows;
+    start_ = expert + projection.strips[strip].tiles + (second ? projection.tile_bytes : 0) +
+             int64_t{step / block_steps_} * block_bytes_;
+  }
+
+  MOE_DEVICE Block block() const { return {start_, row_, &layout_}; }
+  MOE_DEVICE int step() const { return step_; }  // within the block
+
+  MOE_DEVICE void advance() {
+    step_ += stride_steps_;
+    const bool carry = step_ >= block_steps_;
+    step_ -= carry ? block_steps_ : 0;
+    start_ += stride_bytes_ + (carry ? block_bytes_ : 0);
+  }
+
+ private:
+  Layout layout_;
+  const uint8_t* start_;
+  int row_, block_bytes_, block_steps_, step_, stride_steps_, stride_bytes_;
+};
+
+MOE_DEVICE const uint8_t* input_row(const Product& product, int route) {
+  return product.inputs.row(product.phase == Phase::kDown ? route : route / product.routes.top_k);
+}
+
+// Turns a route's sums into rows of `sums` or into a step of `hidden`. `gate` counts only if it shares the launch.
+// Eight neighbouring threads hold a strip. The whole warp must call it, `wanted` or not.
+MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, int route, int strip, F32 own, F32 gate,
+                             bool wanted) {
+  const int vector = threadIdx.x % kStripVectors, row = strip * kStepColumns + vector * kLanes;
+  const int rows = product.projections[0].layout.rows;
+  const bool is_down = product.phase == Phase::kDown;
+  const float weight = is_down != product.weight_on_input ? weight_of(product.routes, route) : 1;
+  const auto project = [&](const Projection& projection, F32 sums) {
+    const StripOffsets& offsets = projection.strips[strip];
+    const F32 bias =
+        projection.has_bias && row < rows ? load<F32>(expert + offsets.bias + vector * sizeof(F32)) : F32{};
+    return multiply_add(sums, splat(load<float>(expert + offsets.multiplier) * (is_down ? 1 : weight)), bias);
+  };
+  own = project(product.projections[0], own);
+  F32& stored =
+      reinterpret_cast<F32*>(product.sums)[(int64_t{route} * product.strips() + strip) * kStripVectors + vector];
+  if (is_down || product.phase == Phase::kGateAlone) {
+    if (wanted) stored = is_down ? own * weight : own;
+    return;
+  }
+  if (product.phase == Phase::kGateAndUp) gate = project(product.projections[1], gate);
+  if (product.phase == Phase::kUpAfterGate) gate = stored;
+  const F32 hidden = activate(product.activation, gate, own);
+  encode_step(product.hidden, route, strip, select(I32{0, 1, 2, 3} + row < rows, hidden, F32{}), wanted);
+}
+
+}  // namespace moe::gpu

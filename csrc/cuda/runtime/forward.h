@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cuda/runtime/layer.h"
+
+namespace moe::gpu {
+
+// Enqueues a layer. With `break_even_routes` above zero, and outside capture, it waits for the routes and streams the
+// CPU's busiest experts; see StreamPlan. Otherwise it never waits.
+void forward(const Layer& layer, const Batch& batch, double break_even_routes, cudaStream_t stream);
+
+}  // namespace moe::gpu

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "cuda/kernels/arguments.h"
+
+namespace moe::gpu {
+
+// In memory that the GPU can reach. A graph freezes the values that it writes and waits for, so these are flags and
+// not counts: the stream clears `done`, sends the inputs, sets `ready` and waits for `done`; the host clears `ready`.
+struct Bell {
+  alignas(128) std::atomic<uint32_t> ready{0};
+  alignas(128) std::atomic<uint32_t> done{0};
+  alignas(128) std::atomic<uint32_t> failed{0};
+  Request request{};
+};
+
+// The thread that runs the CPU's share when the bell rings, and its watchdog. Neither makes a CUDA call or takes the
+// GIL, since whoever holds those may be waiting for the stream.
+class HostWorker {
+ public:
+  using Seconds = std::chrono::duration<double>;
+
+  HostWorker(Bell& bell, const Exchange& exchange, int width, Seconds patience);
+  ~HostWorker();
+
+  Bell& bell() const { return bell_; }
+  uint64_t answered() const { return answered_; }
+
+  // A write from the GPU wakes no thread, so without this the first request after a pause waits for the next poll.
+  void wake();
+
+  // From then on every wait ends unanswered, and the CPU's share is NaN.
+  void fail(const std::string& reason);
+  bool has_failed() const { return bell_.failed; }
+  void throw_if_failed() const;
+
+ private:
+  void serve();
+  void answer();
+  void watch();
+  void stop();
+
+  Bell& bell_;
+  const Exchange exchange_;
+  const int width_;
+  const Seconds patience_;
+  std::atomic<uint64_t> answered_{0};
+  std::atomic<int> tokens_in_hand_{0};
+  std::atomic<bool> stopping_{false}, woken_{false};
+
+  mutable std::mutex mutex_;
+  std::condition_variable worker_sleep_, watchdog_sleep_;
+  std::string failure_;
+  std::thread worker_, watchdog_;
+};
+
+}  // namespace moe::gpu

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cuda/runtime/workspace.h"
+
+namespace moe::gpu {
+
+// Mirrored in moe_plugin/cuda/abi.py.
+struct LayerSpec {
+  Workspace* workspace;
+  const PackedLayer* to_upload;              // the GPU's experts, or null. It may be freed afterwards.
+  const PackedLayer* on_host;                // the CPU's experts, or null
+  const int32_t *device_slots, *host_slots;  // by expert id, or -1
+  const CodecKernels* kernels[3];            // by Role; null for the gate of ungated experts
+  int32_t codebook_bytes[3];
+};
+
+// A layer's experts on the GPU, and the maps that divide routes between it and the CPU. An expert is the same bytes
+// on both sides.
+class Layer {
+ public:
+  explicit Layer(const LayerSpec& spec);
+
+  Workspace& workspace() const { return workspace_; }
+  const PackedLayer& description() const { return description_; }  // without its banks
+  const PackedLayer* on_host() const { return on_host_; }
+  bool is_pinned() const { return is_pinned_; }
+
+  const CodecKernels* kernels(Role role) const { return kernels_[role]; }
+  const Projection& projection(Role role) const { return projections_[role]; }
+  size_t expert_bytes() const { return expert_bytes_; }
+  int experts_per_load() const { return workspace_.spec.load_bytes / expert_bytes_; }
+  const uint8_t* bank() const { return bank_.get(); }
+
+  SlotMap device_map() const { return {device_slots_.get(), workspace_.spec.experts, 0, device_experts_}; }
+  SlotMap host_map() const { return {host_slots_.get(), workspace_.spec.experts, 0, on_host_->experts}; }
+  std::span<const int32_t> host_slots() const { return host_slots_on_host_; }
+
+  // On the workspace's stream for copies.
+  void copy_expert(const PackedLayer& from, int slot, uint8_t* to) const;
+
+ private:
+  template <class T>
+  DeviceArray<T> upload(const T* values, size_t count) const;
+  void describe(const LayerSpec& spec, Role role);
+
+  Workspace& workspace_;
+  PackedLayer description_;
+  const PackedLayer* on_host_;
+  std::vector<int32_t> host_slots_on_host_;
+  int device_experts_;
+  size_t expert_bytes_ = 0;
+  const CodecKernels* kernels_[3] = {};
+  Projection projections_[3] = {};
+  bool is_pinned_ = true;
+
+  // Before the device memory, since freeing that waits for the copies that read these.
+  std::vector<Registration> registrations_;
+  DeviceArray<uint8_t> bank_, codebooks_[3];
+  DeviceArray<StripOffsets> strips_[3];
+  DeviceArray<int32_t> device_slots_, host_slots_;
+};
+
+}  // namespace moe::gpu

@@ -1,0 +1,52 @@
+#include "cuda/runtime/workspace.h"
+
+#include <algorithm>
+
+namespace moe::gpu {
+namespace {
+
+// With fewer routes a token, tokens limit a pass; with more, routes limit a hand-off.
+constexpr int kPassTopK = 8, kHandOffTopK = 32;
+
+// Floats are the largest encoding.
+size_t row_bytes(int columns) { return round_up(columns, kStepColumns) * sizeof(float); }
+static_assert(2 * sizeof(ByteStep) <= kFloatStepBytes);
+
+int hand_off_routes(const WorkspaceSpec& spec) { return std::max(spec.hand_off_tokens * kHandOffTopK, kMaxTopK); }
+
+}  // namespace
+
+Workspace::Workspace(const WorkspaceSpec& spec)
+    : spec(spec),
+      copies(new_stream()),
+      inputs(device_array<uint8_t>(input_bytes(pass_tokens(1)))),
+      hidden(device_array<uint8_t>(hidden_bytes(spec.pass_routes))),
+      sums(device_array<float>(sums_bytes(spec.pass_routes) / sizeof(float))),
+      sorted_routes(device_array<int32_t>(spec.pass_routes)),
+      sorted_totals(device_array<int32_t>(2)),
+      counters(device_array<int32_t>(spec.experts)),
+      groups(device_array<Group>(spec.pass_routes / kGroupRoutes + spec.experts)),
+      last_call(new_event()) {
+  if (spec.hand_off_tokens == 0) return;
+  totals = device_array<float>(size_t(spec.hand_off_tokens) * spec.width);
+  streamed_slots = device_array<int32_t>(spec.experts);
+  streamed_rows = device_array<int32_t>(hand_off_routes(spec));
+  for (Dock& dock : docks) dock = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
+  hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds));
+}
+
+int Workspace::pass_tokens(int top_k) const { return spec.pass_routes / std::max(top_k, kPassTopK); }
+
+int Workspace::hand_off_tokens(int top_k) const {
+  return std::min(spec.hand_off_tokens, hand_off_routes(spec) / top_k);
+}
+
+size_t Workspace::input_bytes(size_t tokens) const { return tokens * row_bytes(spec.width); }
+
+size_t Workspace::hidden_bytes(size_t routes) const { return routes * row_bytes(spec.intermediate); }
+
+size_t Workspace::sums_bytes(size_t routes) const {
+  return routes * row_bytes(std::max(spec.width, spec.intermediate));
+}
+
+}  // namespace moe::gpu

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "cuda/runtime/hand_off.h"
+
+namespace moe::gpu {
+
+// Mirrored in moe_plugin/cuda/abi.py.
+struct WorkspaceSpec {
+  int32_t device;
+  int32_t experts, width, intermediate;
+  int32_t pass_routes;  // what the scratch holds
+  // The rest is zero if the CPU has no share.
+  int32_t hand_off_tokens;
+  int64_t load_bytes;  // of each of the two buffers for streamed experts
+  double patience_seconds;
+};
+
+// Every buffer that a call needs. Layers of one shape share it, and it never grows, since graphs hold its addresses.
+struct Workspace {
+  // One of the two buffers that streamed experts pass through.
+  struct Dock {
+    DeviceArray<uint8_t> bank;
+    Event filled, emptied;
+  };
+
+  explicit Workspace(const WorkspaceSpec& spec);
+
+  int pass_tokens(int top_k) const;
+  int hand_off_tokens(int top_k) const;
+  size_t input_bytes(size_t tokens) const;
+  size_t hidden_bytes(size_t routes) const;
+  size_t sums_bytes(size_t routes) const;
+
+  const WorkspaceSpec spec;
+  // First, so that it ends last: freeing device memory waits for the streams, and those may wait for the worker.
+  std::optional<HandOff> hand_off;
+  Stream copies;
+  DeviceArray<uint8_t> inputs, hidden;
+  DeviceArray<float> sums;
+  DeviceArray<int32_t> sorted_routes, sorted_totals, counters;
+  DeviceArray<Group> groups;
+
+  DeviceArray<float> totals;  // of the GPU's share, until the CPU's arrives
+  DeviceArray<int32_t> streamed_slots, streamed_rows;
+  Dock docks[2];
+
+  std::mutex mutex;  // held while a call is enqueued
+  Event last_call;
+};
+
+}  // namespace moe::gpu

@@ -1,0 +1,36 @@
+import itertools
+from typing import Annotated
+
+import typer
+
+from moe_plugin import selftest as checks
+from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
+from moe_plugin.devices import open_device
+from moe_plugin.machine.tiers import cpu_name
+
+
+def selftest(
+    device: DeviceOption = "cpu",
+    formats: Annotated[list[str] | None, typer.Option("--format", help="Repeatable. By default, all.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every format and activation against float64. On a GPU, also graphs, the split and streaming."""
+    outcomes: list[checks.Outcome] = []
+    with reporting_errors(as_json):
+        chosen, gpu = chosen_formats(formats or ["all"]), open_device("--device", device)
+        for subject, group in itertools.groupby(checks.run(gpu, chosen), lambda outcome: outcome.subject):
+            outcomes += (own := list(group))
+            if not as_json:
+                print(f"{subject:22}", "  ".join(map(_cell, own)), flush=True)
+    failures, name = [outcome for outcome in outcomes if outcome.problem], gpu.name if gpu else cpu_name()
+    if as_json:
+        print_json({"ok": not failures, "device": name, "outcomes": outcomes})
+    else:
+        for failure in failures:
+            print(f"{failure.subject}, {failure.check}: {failure.problem}")
+        print(f"{len(outcomes) - len(failures)} of {len(outcomes)} checks passed on {name}")
+    raise typer.Exit(1 if failures else 0)
+
+
+def _cell(outcome: checks.Outcome) -> str:
+    return f"{outcome.check} {'FAILED' if outcome.problem else f'{outcome.error:.2%}'}"

@@ -1,0 +1,66 @@
+"""The structures and functions of csrc/cuda/runtime/c_api.cpp."""
+
+from ctypes import POINTER, Structure, c_bool, c_double, c_int32, c_int64, c_void_p
+from typing import Any
+
+import torch
+
+from moe_plugin.native.abi import DTYPES
+
+MAX_TOP_K = 1024
+REPRODUCIBLE_TOKENS = 16
+
+
+class WorkspaceSpec(Structure):
+    _fields_ = (
+        ("device", c_int32),
+        ("experts", c_int32),
+        ("width", c_int32),
+        ("intermediate", c_int32),
+        ("pass_routes", c_int32),
+        ("hand_off_tokens", c_int32),
+        ("load_bytes", c_int64),
+        ("patience_seconds", c_double),
+    )
+
+
+class LayerSpec(Structure):
+    _fields_ = (
+        ("workspace", c_void_p),
+        ("to_upload", c_void_p),
+        ("on_host", c_void_p),
+        ("device_slots", POINTER(c_int32)),
+        ("host_slots", POINTER(c_int32)),
+        ("kernels", c_void_p * 3),
+        ("codebook_bytes", c_int32 * 3),
+    )
+
+
+class Matrix(Structure):
+    _fields_ = (("start", c_void_p), ("type", c_int32), ("row_stride", c_int64), ("column_stride", c_int64))
+
+
+class Batch(Structure):
+    _fields_ = (
+        ("x", Matrix),
+        ("ids", Matrix),
+        ("weights", Matrix),
+        ("out", c_void_p),
+        ("tokens", c_int64),
+        ("top_k", c_int32),
+    )
+
+
+def matrix(tensor: torch.Tensor) -> Matrix:
+    return Matrix(tensor.data_ptr(), DTYPES.index(tensor.dtype), *tensor.stride())
+
+
+SIGNATURES: dict[str, list[Any]] = {
+    "moe_cuda_create_workspace": [POINTER(WorkspaceSpec), POINTER(c_void_p), POINTER(c_bool)],
+    "moe_cuda_destroy_workspace": [c_void_p],
+    "moe_cuda_expect_work": [c_void_p],
+    "moe_cuda_create_layer": [POINTER(LayerSpec), POINTER(c_void_p), POINTER(c_bool)],
+    "moe_cuda_destroy_layer": [c_void_p],
+    "moe_cuda_forward": [c_void_p, POINTER(Batch), c_double, c_void_p],
+    "moe_cuda_rehearse_copies": [c_void_p],
+}

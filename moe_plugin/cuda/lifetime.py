@@ -1,0 +1,24 @@
+"""Frees native objects. That waits for the GPU, which would ruin a capture, and garbage is collected at any time."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from moe_plugin.cuda.gpu import Gpu
+
+_postponed: deque[tuple[Callable[[], None], object]] = deque()
+
+
+def free_with(owner: object, gpu: Gpu, free: Callable[[], None], needs: object = None) -> None:
+    """`needs` is kept alive until then."""
+    weakref.finalize(owner, _release, gpu, os.getpid(), free, needs).atexit = False
+
+
+def _release(gpu: Gpu, process: int, free: Callable[[], None], needs: object) -> None:
+    _postponed.append((free, needs))
+    if os.getpid() != process or gpu.is_capturing():  # a forked child has neither the threads nor the context
+        return
+    while _postponed:
+        free, needs = _postponed.popleft()
+        free()

@@ -1,0 +1,102 @@
+"""Decides, before any weight is read, which of a worker's experts its GPU holds."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from moe_plugin.amounts import Amount
+from moe_plugin.cuda import gpu, workspace
+from moe_plugin.errors import OutOfMemoryError, PluginError
+from moe_plugin.log import format_bytes, log
+from moe_plugin.serving.served_layer import ServedLayer
+from moe_plugin.settings import Settings
+
+WITHOUT_CUDA_KERNELS = (
+    "CUDA graphs are off, every MoE layer waits for its copies to and from the CPU, and long prompts get no help from "
+    "the GPU, because %s"
+)
+
+
+@dataclass(frozen=True)
+class EngineDevice:
+    """How the engine runs the rest of the model."""
+
+    is_cuda: bool = False
+    flag_for_no_graphs: str | None = None  # if it will capture graphs
+    max_batch_tokens: int | None = None
+
+
+class Placer:
+    """With `cpu` placement, an engine on CUDA still needs the back end, for its graphs and its long prompts."""
+
+    def __init__(self, settings: Settings, engine: EngineDevice) -> None:
+        self._settings, self._engine = settings, engine
+        self.gpu: gpu.Gpu | None = None
+        if engine.max_batch_tokens:
+            workspace.expect_batches_of(engine.max_batch_tokens)
+        if settings.placement != "cpu" or engine.is_cuda:
+            with self._falling_back():
+                self.gpu = gpu.open_gpu()
+
+    def place(self, layers: Sequence[ServedLayer]) -> None:
+        """Every device buffer but the experts' own exists afterwards."""
+        if self.gpu and layers:
+            with self._falling_back():
+                self._place_on(self.gpu, layers)
+        if not self.gpu:
+            for layer in layers:
+                layer.place(None, 0)
+
+    @contextlib.contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        try:
+            yield
+        except PluginError as error:
+            if self._settings.placement != "cpu":
+                raise type(error)(f"moe-plugin: {error}") from error
+            if flag := self._engine.flag_for_no_graphs:
+                raise type(error)(f"moe-plugin: {error} Or serve without CUDA graphs: add {flag}.") from error
+            log.warning(WITHOUT_CUDA_KERNELS, error)
+            self.gpu = None
+
+    def _place_on(self, device: gpu.Gpu, layers: Sequence[ServedLayer]) -> None:
+        sizes = [layer.expert_bytes(device) for layer in layers]
+        counts = self._counts(layers, sizes)
+        for layer, count in zip(layers, counts, strict=True):
+            layer.place(device, count)
+        needed, free = sum(count * size for count, size in zip(counts, sizes, strict=True)), device.free_bytes()
+        if needed > free:
+            spec = layers[0].spec
+            most = free // sum(sizes) * spec.total_experts // len(spec.expert_ids)
+            raise OutOfMemoryError(
+                f"the GPU's experts need {format_bytes(needed)}, but {device.name} has {format_bytes(free)} free. At "
+                f"most {most} a layer fit, and the KV cache needs room too: use --moe-placement hybrid with a smaller "
+                "--moe-gpu-experts."
+            )
+
+    def _counts(self, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
+        """A count or a share is of the whole model, so with expert parallelism each rank takes its part of it."""
+        if self._settings.placement == "hybrid":
+            amount = Amount.parse(self._settings.gpu_experts)
+        else:
+            amount = Amount(Fraction(self._settings.placement == "gpu"), "share")
+        specs = [layer.spec for layer in layers]
+        if amount.unit == "bytes":  # a draft model is loaded when they have been spent
+            return _spread(int(amount.value), sizes, [0 if spec.is_draft else len(spec.expert_ids) for spec in specs])
+        if amount.unit == "share":
+            return [int(amount.value * len(spec.expert_ids)) for spec in specs]
+        if amount.value > (most := max(spec.total_experts for spec in specs)) and not specs[0].is_draft:
+            raise PluginError(f"--moe-gpu-experts is {amount.value}, but a layer has {most} experts. Lower it.")
+        return [int(min(amount.value / spec.total_experts, Fraction(1)) * len(spec.expert_ids)) for spec in specs]
+
+
+def _spread(budget: int, sizes: Sequence[int], limits: Sequence[int]) -> list[int]:
+    """One more expert for each layer in turn."""
+    counts = [0] * len(sizes)
+    for level in range(max(limits)):
+        for index, (size, limit) in enumerate(zip(sizes, limits, strict=True)):
+            if level < limit and size <= budget:
+                counts[index] += 1
+                budget -= size
+    return counts
