@@ -11,8 +11,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--emulate",
-        choices=["missing", "all"],
-        help="run only the tests that depend on a tier, emulating the tiers that this CPU lacks, or all",
+        choices=["missing", "all", "cuda"],
+        help="run only the tests of the tiers that this CPU lacks, of all tiers, or of the CUDA back end, emulated",
     )
 
 

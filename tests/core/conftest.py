@@ -1,39 +1,79 @@
 import logging
 
 import pytest
+import torch
 
 from moe_plugin.cpu.layer import CpuLayer
+from moe_plugin.cuda import gpu as gpu_module
 from moe_plugin.formats import FORMATS
-from moe_plugin.machine.tiers import TIERS, runnable_tiers
+from moe_plugin.machine.tiers import TIERS, candidate_tiers, runnable_tiers
 from moe_plugin.native import cache, libraries
+from support import emulated_gpu
 from support.emulation import emulated, require_simde
 
 
+class Backend(dict):
+    """The arguments of Experts that choose a tier or a GPU."""
+
+    def __init__(self, name, **arguments):
+        super().__init__(arguments)
+        self.name, self.is_gpu = name, "device" in arguments
+
+
 def chosen_tiers(config):
-    if not (choice := config.getoption("emulate")):
+    if (choice := config.getoption("emulate")) in (None, "cuda"):
         return runnable_tiers()
     skipped = runnable_tiers() if choice == "missing" else [TIERS["portable"]]
     return [emulated(tier) for tier in TIERS.values() if tier not in skipped]
 
 
 def pytest_generate_tests(metafunc):
+    tiers = [pytest.param(tier, id=tier.name) for tier in chosen_tiers(metafunc.config)]
     if "isa" in metafunc.fixturenames:
-        metafunc.parametrize("isa", chosen_tiers(metafunc.config), ids=lambda tier: tier.name, indirect=True)
+        metafunc.parametrize("isa", tiers, indirect=True)
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", [*tiers, pytest.param(None, id="cuda", marks=pytest.mark.cuda)], indirect=True)
 
 
+def tier_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("isa") or parameters.get("backend")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("emulate"):
-        items[:] = [item for item in items if "isa" in item.fixturenames]
+    """Tests marked `cuda` run where there is a GPU, or when asked for. The rest of that folder never needs one."""
+    choice = config.getoption("emulate")
+    has_gpu = torch.cuda.is_available() or config.getoption("markexpr") == "cuda"
+
+    def is_wanted(item):
+        if "gpu" in item.fixturenames and "emulator" not in item.fixturenames:
+            item.add_marker("cuda")
+        if item.get_closest_marker("cuda"):
+            return choice == "cuda" or (has_gpu and not choice)
+        if item.path.parent.name == "cuda":
+            return choice == "cuda"
+        return not choice or (choice != "cuda" and tier_of(item))
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _compiled(request):
     """All at once, which uses every core."""
-    if request.config.getoption("emulate"):
+    items, codecs = request.session.items, [codec for format in FORMATS.values() for codec in format.codecs]
+    tiers = set(filter(None, map(tier_of, items)))
+    if request.config.getoption("emulate") == "cuda":
+        gpu_module.open_gpu = emulated_gpu.open_gpu
+    elif request.config.getoption("emulate"):
         require_simde()
-    used = {item.callspec.params["isa"] for item in request.session.items if "isa" in item.fixturenames}
-    codecs = [codec for format in FORMATS.values() for codec in format.codecs]
-    cache.provide([library for tier in used for library in libraries.needed_for(tier, codecs)])
+    if any(
+        "case" in item.fixturenames and item.get_closest_marker("cuda") and "backend" in item.fixturenames
+        for item in items
+    ):
+        tiers.add(candidate_tiers()[0])
+        cache.provide(gpu_module.open_gpu().libraries(codecs))
+    cache.provide([library for tier in tiers for library in libraries.needed_for(tier, codecs)])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,6 +86,14 @@ def _poisoned():
 def isa(request, monkeypatch):
     monkeypatch.setitem(TIERS, request.param.name, request.param)
     return request.param.name
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    if request.param is None:
+        return Backend(f"sm_{gpu_module.open_gpu().architecture}", device="cuda")
+    monkeypatch.setitem(TIERS, request.param.name, request.param)
+    return Backend(request.param.name, isa=request.param.name)
 
 
 @pytest.fixture(params=["fast", "precise"])

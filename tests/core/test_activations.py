@@ -19,11 +19,13 @@ def test_every_activation_has_an_oracle():
 
 
 @pytest.mark.parametrize(("name", "parameters"), VARIANTS)
-def test_from_zero_to_far_into_saturation(name, parameters, isa):
+def test_from_zero_to_far_into_saturation(name, parameters, backend):
     """Projections that only pick a column make the layer's output the activation itself."""
     magnitudes = np.concatenate([[0], np.geomspace(1e-8, 1e8, 161), np.linspace(0.01, 110, 1500)])
     gates = np.concatenate([magnitudes, -magnitudes])
-    x = torch.cartesian_prod(*(torch.tensor(v, dtype=torch.float32) for v in (gates, gates[::41])))
+    x = torch.cartesian_prod(
+        *(torch.tensor(v, dtype=torch.float32) for v in (gates, gates[:: 1663 if backend.is_gpu else 41]))
+    )
     x = x.flip(1) if name == "relu2" else x
     pick = torch.eye(2, dtype=torch.float16)[None]
     experts = Experts(
@@ -31,7 +33,8 @@ def test_from_zero_to_far_into_saturation(name, parameters, isa):
         up=Weight("fp16", pick[:, 1:]),
         down=Weight("fp16", pick[:, :, :1]),
         activation=Activation(name, **parameters),
-        isa=isa,
+        precision="precise",
+        **backend,
     )
     actual = experts(x, torch.zeros(len(x), 1, dtype=torch.int32), torch.ones(len(x), 1))[:, 0].double().numpy()
     g, u = x.double().numpy().T
@@ -44,19 +47,19 @@ def test_from_zero_to_far_into_saturation(name, parameters, isa):
 @pytest.mark.parametrize(("name", "parameters"), VARIANTS)
 @pytest.mark.parametrize("weight_on_input", [False, True])
 @pytest.mark.parametrize("case", ["int4", "bf16"])
-def test_layers_with_biases(name, parameters, weight_on_input, case, isa, precision):
+def test_layers_with_biases(name, parameters, weight_on_input, case, backend, precision):
     layer = random_layer(case, bias=True, activation=name, parameters=parameters, weight_on_input=weight_on_input)
-    experts = layer.experts(isa=isa, precision=precision)
+    experts = layer.experts(precision=precision, **backend)
     for tokens in (1, 24):
         assert layer.error(experts, *layer.batch(tokens)) <= TOLERANCE[precision]
 
 
 @pytest.mark.parametrize("name", ["silu", "swiglu_oai"])
 @pytest.mark.parametrize("tokens", [1, 24])
-def test_the_clamp_is_not_dropped(name, tokens, isa, precision):
+def test_the_clamp_is_not_dropped(name, tokens, backend, precision):
     layer = random_layer("mxfp4", activation=name, parameters={"limit": 7})
     x, ids, weights = layer.batch(tokens)
-    actual = layer.experts(isa=isa, precision=precision)(8 * x, ids, weights)
+    actual = layer.experts(precision=precision, **backend)(8 * x, ids, weights)
     assert relative_error(actual, layer.expected(8 * x, ids, weights)) <= TOLERANCE[precision]
     layer.parameters = {"limit": np.inf}
     assert relative_error(actual, layer.expected(8 * x, ids, weights)) > 0.3

@@ -94,7 +94,7 @@ def test_the_key_covers_sources_flags_and_compiler(monkeypatch):
     assert cache.find(LIBRARY, compiler)
     assert not cache.find(LIBRARY, "another compiler")
     assert not cache.find(cache.Library(LIBRARY.name, LIBRARY.sources, (*LIBRARY.flags, "-g")), compiler)
-    monkeypatch.setattr(cache, "_sources_digest", lambda: "edited")
+    monkeypatch.setattr(cache, "_sources_digest", lambda _: "edited")
     assert not cache.find(LIBRARY, compiler)
 
 

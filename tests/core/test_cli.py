@@ -59,6 +59,9 @@ def test_bench_covers_every_format(monkeypatch):
     [
         ("build --format int3", "--format: expected bf16, "),
         ("build --isa sse", "--isa: expected "),
+        ("build --device cuda --arch ampere", "--arch: expected a compute capability"),
+        ("build --arch 80", "--arch with --device cuda"),
+        ("selftest --device gpu", "--device: expected cpu, cuda or cuda:N"),
         ("bench --shape llama", "--shape: expected qwen3"),
         ("bench --shape granite-1b --precision best --json", "precision: expected fast or precise"),
     ],
@@ -66,6 +69,13 @@ def test_bench_covers_every_format(monkeypatch):
 def test_bad_options(command, message):
     result = invoke(command)
     assert result.exit_code == 2 and message in result.stderr
+
+
+def test_selftest():
+    report = json.loads(invoke("selftest --format int4 --format q4_k --json").stdout)
+    assert report["ok"] and {"int4", "int4 with zero points", "q4_k", "situ"} <= {
+        o["subject"] for o in report["outcomes"]
+    }
 
 
 def test_the_example_runs():

@@ -21,9 +21,9 @@ KINDS = ["bf16", "fp8", "int4", "int8", "q4_k"]
 
 @pytest.mark.parametrize("case", KINDS)
 @pytest.mark.parametrize("tokens", [6, 16, 70])
-def test_inactive_routes_add_exactly_zero(case, tokens, isa, precision):
+def test_inactive_routes_add_exactly_zero(case, tokens, backend, precision):
     layer = random_layer(case, bias=True)
-    experts = layer.experts(isa=isa, precision=precision)
+    experts = layer.experts(precision=precision, **backend)
     x, ids, weights = layer.batch(tokens)
     unpadded = experts(x, ids, weights)
 
@@ -43,9 +43,9 @@ def test_inactive_routes_add_exactly_zero(case, tokens, isa, precision):
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0), (3, 2)])
-def test_nothing_to_do(tokens, top_k):
+def test_nothing_to_do(tokens, top_k, backend):
     x, weights = torch.full((tokens, 256), math.nan), torch.full((tokens, top_k), math.nan)
-    out = random_layer("int4").experts()(x, torch.full((tokens, top_k), -1), weights)
+    out = random_layer("int4").experts(**backend)(x, torch.full((tokens, top_k), -1), weights)
     assert same_bits(out, torch.zeros(tokens, 256))
 
 
@@ -60,9 +60,9 @@ def test_padding_reads_neither_expert_zero_nor_its_row_of_x():
 
 @pytest.mark.parametrize("case", KINDS)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_bad_input_spoils_its_own_token_and_no_other(case, value, isa, precision):
+def test_a_bad_input_spoils_its_own_token_and_no_other(case, value, backend, precision):
     layer = random_layer(case)
-    experts, (x, ids, weights) = layer.experts(isa=isa, precision=precision), layer.batch(12)
+    experts, (x, ids, weights) = layer.experts(precision=precision, **backend), layer.batch(12)
     clean = experts(x, ids, weights)
     x[0, 77] = value
     out = experts(x, ids, weights)
@@ -71,10 +71,10 @@ def test_a_bad_input_spoils_its_own_token_and_no_other(case, value, isa, precisi
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-42, 1e-12, 1e12])
-def test_inputs_of_any_size(size, isa, precision):
+def test_inputs_of_any_size(size, backend, precision):
     layer = random_layer("int8", bias=size < 1e-20)
     x, ids, weights = layer.batch(4)
-    assert layer.error(layer.experts(isa=isa, precision=precision), size * x, ids, weights) <= TOLERANCE[precision]
+    assert layer.error(layer.experts(precision=precision, **backend), size * x, ids, weights) <= TOLERANCE[precision]
 
 
 @pytest.mark.parametrize("case", formats.TABLE)
@@ -175,14 +175,14 @@ def test_the_same_bytes_give_the_same_bits_however_they_are_loaded(path, case, i
     assert same_bits(reloaded(layer, LOAD_PATHS[path], isa=isa)(*batch), layer.experts(isa=isa)(*batch))
 
 
-def test_a_permuted_expert_map_gives_the_same_bits(isa, precision):
+def test_a_permuted_expert_map_gives_the_same_bits(backend, precision):
     layer = random_layer("int4", 8)
     x, ids, weights = layer.batch(9, top_k=5)
-    expected = layer.experts(isa=isa, precision=precision)(x, ids, weights)
+    expected = layer.experts(precision=precision, **backend)(x, ids, weights)
     order = torch.tensor([5, 2, 7, 0, 3, 6, 1, 4])
     for sample in layer.samples.values():
         sample.extras["global_scale"] = sample.extras["global_scale"][order]
-    permuted = reloaded(layer, lambda _, tensor: tensor[order], isa=isa, precision=precision)
+    permuted = reloaded(layer, lambda _, tensor: tensor[order], precision=precision, **backend)
     assert same_bits(permuted(x, localize(ids, order.argsort()), weights), expected)
 
 
@@ -192,20 +192,21 @@ def test_an_expert_map_keeps_inactive_routes_inactive():
 
 @pytest.mark.parametrize("path", ["columns first", "padded rows", "offset 1", "offset 2", "offset 6"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_inputs_may_have_any_strides_and_alignment(path, dtype, isa):
+def test_inputs_may_have_any_strides_and_alignment(path, dtype, backend):
     layer = random_layer("int4")
-    experts, batch = layer.experts(isa=isa), layer.batch(9, dtype=dtype)
+    experts, batch = layer.experts(**backend), layer.batch(9, dtype=dtype)
     assert same_bits(experts(*(LOAD_PATHS[path]("x", tensor[None])[0] for tensor in batch)), experts(*batch))
 
 
-def test_padding_in_fp8_scales_is_never_read(isa):
+def test_padding_in_fp8_scales_is_never_read(backend):
     layer = random_layer("fp8", 2, 2560, 640)
     scale = layer.samples["down"].arguments["scale"]
     padded = torch.cat([scale, torch.full((2, 20, 1), math.nan)], dim=2)
     assert padded.shape == (2, 20, 6)
     batch = layer.batch(3)
     assert same_bits(
-        layer.experts(down=layer.samples["down"].weight(scale=padded), isa=isa)(*batch), layer.experts(isa=isa)(*batch)
+        layer.experts(down=layer.samples["down"].weight(scale=padded), **backend)(*batch),
+        layer.experts(**backend)(*batch),
     )
 
 

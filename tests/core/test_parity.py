@@ -27,10 +27,10 @@ def test_the_table_covers_every_format_and_codec():
     }
 
 
-def test_decode_and_prefill_agree_with_float64(case, isa, precision):
+def test_decode_and_prefill_agree_with_float64(case, backend, precision):
     layer = cached_layer(case, 4, 768, 256)
-    experts = layer.experts(isa=isa, precision=precision)
-    assert experts.kernel == f"{layer.samples['up'].format}/{isa}/{precision}"
+    experts = layer.experts(precision=precision, **backend)
+    assert experts.kernel == f"{layer.samples['up'].format}/{backend.name}/{precision}"
     x, ids, weights = layer.batch(40)
     assert layer.error(experts, x, ids, weights) <= TOLERANCE[precision]
     # One to thirteen routes to an expert cross every threshold between paths.
@@ -39,36 +39,36 @@ def test_decode_and_prefill_agree_with_float64(case, isa, precision):
     for tokens in range(1, 14):
         assert same_bits(experts(x[:tokens], ids[:tokens], weights[:tokens]), together[:tokens])
     assert layer.error(experts, x[:1], ids[:1], weights[:1]) <= TOLERANCE[precision]
-    rounds_differently = isa == "amx" and layer.samples["up"].format in ("bf16", "fp8")
+    rounds_differently = backend.is_gpu or (backend.name == "amx" and layer.samples["up"].format in ("bf16", "fp8"))
     assert same_bits(experts(x, ids, weights)[:16], together) != rounds_differently
 
 
 @pytest.mark.parametrize("up", ["bf16", "fp8", "int4-zero", "q6_k"])
-def test_groups_around_every_threshold_of_prefill(up, isa, precision):
+def test_groups_around_every_threshold_of_prefill(up, backend, precision):
     """Rows are long enough for several panels."""
     counts = torch.tensor([4, 5, 6, 7, 8, 9, 11, 12, 13, 15, 16, 17, 21, 33])
     layer = cached_layer(("bf16", up, "bf16"), len(counts), 1280, 48)
     x, _, weights = layer.batch(int(counts.sum()), top_k=1)
     ids = torch.arange(len(counts)).repeat_interleave(counts)[:, None]
-    out, expected = layer.experts(isa=isa, precision=precision)(x, ids, weights), layer.expected(x, ids, weights)
+    out, expected = layer.experts(precision=precision, **backend)(x, ids, weights), layer.expected(x, ids, weights)
     for expert in range(len(counts)):
         own = ids[:, 0] == expert
         assert relative_error(out[own], expected[own]) <= TOLERANCE[precision]
 
 
-def test_outlier_channels(case, isa):
+def test_outlier_channels(case, backend):
     layer = cached_layer(case, 4, 768, 256)
     x, ids, weights = layer.batch(32)
     x[:, 5::97] *= 20
-    assert layer.error(layer.experts(isa=isa), x / 2, ids, weights) <= 2.5e-2
+    assert layer.error(layer.experts(**backend), x / 2, ids, weights) <= 2.5e-2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64])
-def test_input_types(dtype, id_dtype, isa, precision):
+def test_input_types(dtype, id_dtype, backend, precision):
     layer = cached_layer("int4")
     x, ids, weights = layer.batch(9, dtype=dtype)
-    experts, batch = layer.experts(isa=isa, precision=precision), (x, ids.to(id_dtype), weights.to(dtype))
+    experts, batch = layer.experts(precision=precision, **backend), (x, ids.to(id_dtype), weights.to(dtype))
     assert layer.error(experts, *batch) <= TOLERANCE[precision]
     assert same_bits(experts(*batch), experts(x.float(), ids, weights.to(dtype).double()).to(dtype))
 
@@ -88,9 +88,9 @@ def test_input_types(dtype, id_dtype, isa, precision):
         (("int4", "fp16", "q3_k"), 160, 256),
     ],
 )
-def test_ragged_sizes_and_mixed_formats(cases, width, intermediate, isa, precision):
+def test_ragged_sizes_and_mixed_formats(cases, width, intermediate, backend, precision):
     layer = cached_layer(cases, 2, width, intermediate, bias=True)
-    experts = layer.experts(isa=isa, precision=precision)
+    experts = layer.experts(precision=precision, **backend)
     for tokens in (1, 11, 19):
         assert layer.error(experts, *layer.batch(tokens)) <= TOLERANCE[precision]
 
@@ -105,21 +105,23 @@ def test_any_whole_number_of_blocks(case, data):
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(3, 32), (95, 1), (96, 40), (97, 40), (409, 40), (410, 40), (900, 40)])
-def test_large_groups_and_batches_of_several_passes(tokens, top_k, precision):
+def test_large_groups_and_batches_of_several_passes(tokens, top_k, backend, precision):
     layer = cached_layer("int4", 40, 64, 32)
-    assert layer.error(layer.experts(precision=precision), *layer.batch(tokens, top_k)) <= TOLERANCE[precision]
+    assert (
+        layer.error(layer.experts(precision=precision, **backend), *layer.batch(tokens, top_k)) <= TOLERANCE[precision]
+    )
 
 
-def test_a_token_may_use_one_expert_twice():
+def test_a_token_may_use_one_expert_twice(backend):
     layer = cached_layer("int4")
     x, ids, weights = layer.batch(5, top_k=3)
     ids[:, 2] = ids[:, 0]
-    assert layer.error(layer.experts(), x, ids, weights) <= TOLERANCE["fast"]
+    assert layer.error(layer.experts(**backend), x, ids, weights) <= TOLERANCE["fast"]
 
 
 @pytest.mark.parametrize("case", ["int8", "q8_0", "iq4_nl", "q5_0", "q6_k", "int4"])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-def test_integer_sums_cannot_overflow(case, byte, isa, precision):
+def test_integer_sums_cannot_overflow(case, byte, backend, precision):
     """The largest codes against the largest inputs, all of one sign."""
     layer = random_layer(case, 1, activation="relu2")
     up = layer.samples["up"]
@@ -136,4 +138,4 @@ def test_integer_sums_cannot_overflow(case, byte, isa, precision):
     up.extras["bias"] = torch.ones(1, 256)
     _, ids, weights = layer.batch(14, top_k=1)
     x = torch.ones(14, 256) * torch.tensor([[1], [-1]]).repeat(7, 1)
-    assert layer.error(layer.experts(isa=isa, precision=precision), x, ids, weights) <= TOLERANCE[precision]
+    assert layer.error(layer.experts(precision=precision, **backend), x, ids, weights) <= TOLERANCE[precision]

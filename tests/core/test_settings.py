@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from moe_plugin.amounts import Amount
 from moe_plugin.settings import Settings
 
 
@@ -36,7 +37,14 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
     ("flags", "message"),
     [
         ("--moe-placement disk", "--moe-placement 'disk': expected 'cpu'"),
-        ("--moe-placement hybrid", "--moe-placement 'hybrid': this release has no GPU back end; use cpu"),
+        ("--moe-placement hybrid", "--moe-placement hybrid needs --moe-gpu-experts with a count"),
+        ("--moe-placement gpu --moe-gpu-experts 4", "--moe-gpu-experts does nothing with --moe-placement gpu"),
+        ("--moe-placement gpu --moe-device vulkan", "--moe-device 'vulkan': expected 'cuda'"),
+        ("--moe-placement gpu --moe-adapt on", "--moe-adapt 'on': expected 'off'"),
+        *(
+            (f"--moe-placement hybrid --moe-gpu-experts={text}", f"--moe-gpu-experts '{text}': expected a count")
+            for text in ("-1", "0.25", "101%", "12KiB", "GiB", "1e3", "nan")
+        ),
         ("--moe-placement cpu --moe-quantize int3", "--moe-quantize 'int3': expected 'int8' or 'int4'"),
         ("--moe-placement cpu --moe-threads 0", "--moe-threads '0': expected greater than or equal to 1"),
         ("--moe-placement cpu --moe-isa sse", "--moe-isa 'sse': expected one of .*portable"),
@@ -46,6 +54,19 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
 def test_a_bad_flag_is_named(flags, message):
     with pytest.raises(ValueError, match=f"^moe-plugin: {message}"):
         resolve(*flags.split())
+
+
+@pytest.mark.parametrize(
+    ("texts", "value", "unit"),
+    [
+        (["32", " 32 ", "32.0"], 32, "experts"),
+        (["25%", "25 %", "25.0%"], 0.25, "share"),
+        (["12GiB", "12G", "12 GB", "12gib", "12Gi", "12288MiB"], 12 << 30, "bytes"),
+        ([".5T"], 1 << 39, "bytes"),
+    ],
+)
+def test_amounts_are_read_as_people_type_them(texts, value, unit):
+    assert {Amount.parse(text) for text in texts} == {Amount(value, unit)}
 
 
 def test_a_bad_variable_is_named(monkeypatch):

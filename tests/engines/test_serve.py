@@ -1,6 +1,7 @@
 """The real `vllm serve` or `sglang serve`, over HTTP."""
 
 import json
+import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,18 @@ def test_deepseek_with_int4_experts(serve, tiny):
         assert len(re.findall(f"format int4.* {max(default_threads() // 2, 1)} threads", serve.log())) == 2
     else:
         assert "format int4" in serve.log() and re.search("DYNAMO_TRACE_ONCE|VLLM_COMPILE", serve.log())
+
+
+def test_hybrid_placement_on_an_emulated_gpu(serve, tiny):
+    """The whole prompt takes the tensor cores' path, and its start the other. On vLLM, under torch.compile."""
+    model = tiny("deepseek", "ct-int4")
+    flags = ("--moe-placement", "hybrid", "--moe-gpu-experts", "50%", "--moe-adapt", "off", "--skip-tokenizer-init")
+    path = f"{ROOT}/tests/support/emulated_site:{os.environ.get('PYTHONPATH', '')}"
+    with serve(model.folder, *flags, eager=False, PYTHONPATH=path) as server:
+        for tokens in (len(PROMPT), 16):
+            assert disagreement(server.prompt_logprobs(PROMPT[:tokens]), model.logprobs[: tokens - 1]) <= AGREEMENT
+    held, experts = map(int, re.search(r"an emulated GPU holds (\d+) of (\d+) experts", serve.log()).groups())
+    assert 2 * held == experts and re.search(r"kernel int4/sm_80\+\w+/fast", serve.log())
 
 
 def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):

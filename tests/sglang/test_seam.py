@@ -1,5 +1,6 @@
 """The adapter against SGLang's own classes, with no model loaded."""
 
+import contextlib
 import os
 import pickle
 from types import SimpleNamespace
@@ -11,12 +12,14 @@ from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
 from sglang.srt.model_executor import forward_batch_info, forward_context
+from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 import moe_plugin_sglang
 from moe_plugin import Activation
+from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
 from moe_plugin_sglang import seam
@@ -79,13 +82,40 @@ def test_a_bad_value_is_refused_before_any_worker_starts():
         configure("--moe-placement cpu --moe-quantize int5")
 
 
-def test_on_a_gpu_cuda_graphs_and_numa_binding_are_turned_off(caplog):
-    configure("--device cuda --moe-placement cpu --numa-node 0")
-    assert "SGLANG_AUTO_NUMA_BIND" not in os.environ
+@pytest.fixture
+def on_cuda(monkeypatch):
+    monkeypatch.setattr("sglang.srt.utils.is_cuda", lambda: True)
+    monkeypatch.setattr("sglang.srt.utils.get_device_capability", lambda: (12, 0))
+
+
+def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(on_cuda, monkeypatch, caplog):
+    monkeypatch.setattr(frontend.cache, "provide", (built := []).extend)
+    server = configure("--device cuda --moe-placement cpu --numa-node 0 --cuda-graph-max-bs-prefill 512")
+    assert "SGLANG_AUTO_NUMA_BIND" not in os.environ and server.cuda_graph_max_bs_prefill == 512
+    assert [library.name for library in built] == ["sm_120"]
+    assert configure("--device cuda --moe-placement gpu").cuda_graph_max_bs_prefill is None
+    server = configure("--device cuda --moe-placement hybrid --moe-gpu-experts 25%")
+    assert (server.cuda_graph_backend_decode, server.cuda_graph_max_bs_prefill) == (None, 128)
+    assert os.environ["SGLANG_AUTO_NUMA_BIND"] == "0" and "--numa-node overrides" in caplog.text
+
+
+def test_without_nvcc_only_cpu_placement_serves(on_cuda, tmp_path, caplog):
+    os.environ.update(CUDACXX="/no/such/nvcc", MOE_PLUGIN_CACHE_DIR=str(tmp_path))
     server = configure('--device cuda --moe-placement cpu --cuda-graph-config {"decode":{"backend":"full"}}')
     assert (server.cuda_graph_backend_decode, server.cuda_graph_backend_prefill) == ("disabled", "disabled")
-    assert server.cuda_graph_config is None and os.environ["SGLANG_AUTO_NUMA_BIND"] == "0"
-    assert "moe-plugin: CUDA graphs are off" in caplog.text and "--numa-node overrides" in caplog.text
+    assert server.cuda_graph_config is None and "moe-plugin: warning: CUDA graphs are off" in caplog.text
+    with pytest.raises(PluginError, match="no nvcc"):
+        configure("--device cuda --moe-placement gpu")
+
+
+def test_the_runners_steps_are_watched(monkeypatch):
+    server, calls = configure("--moe-placement cpu"), []
+    monkeypatch.setattr(workspace, "before_step", lambda: calls.append("check"))
+    monkeypatch.setattr(seam, "taking_over", lambda _: contextlib.suppress(Exception))  # there is no model to load
+    runner = SimpleNamespace(server_args=server, forward=calls.append)
+    ModelRunner.load_model(runner)
+    runner.forward("step")
+    assert calls == ["check", "step"]
 
 
 def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_for(monkeypatch):

@@ -1,17 +1,22 @@
 """The adapter against vLLM's own classes, with no model loaded."""
 
+import re
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.platforms.interface import DeviceCapability
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import moe_plugin_vllm
 from moe_plugin import Activation
+from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
 from moe_plugin_vllm import seam
@@ -50,13 +55,48 @@ def test_refused_before_any_worker_starts(flags, message):
         configure(f"--moe-placement cpu {flags}")
 
 
-def test_on_a_gpu_cuda_graphs_and_numa_binding_are_turned_off(monkeypatch, caplog):
-    monkeypatch.setattr(seam.Arguments, "is_on_cpu", lambda _: False)
-    arguments = configure('--moe-placement cpu -cc {"cudagraph_mode":"FULL"}')
-    assert arguments.compilation_config.cudagraph_mode == CUDAGraphMode.NONE and arguments.numa_bind is False
-    assert "moe-plugin: CUDA graphs are off" in caplog.text
+@pytest.fixture
+def platform(monkeypatch):
+    configure("")
+    found = SimpleNamespace(
+        is_cpu=lambda: False, is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(8, 9)
+    )
+    monkeypatch.setitem(seam._vllm._found, "current_platform", found)
+    return found
+
+
+def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(platform, monkeypatch):
+    monkeypatch.setattr(frontend.cache, "provide", (built := []).extend)
+    arguments = configure("--moe-placement hybrid --moe-gpu-experts 25%")
+    assert [library.name for library in built] == ["sm_89"] and arguments.numa_bind is False
+    compilation = arguments.compilation_config
+    assert (compilation.cudagraph_mode, compilation.max_cudagraph_capture_size) == (None, 128)
+    for flags in ("cpu --max-cudagraph-capture-size 256", "cpu --cudagraph-capture-sizes 1 2", "gpu"):
+        assert configure(f"--moe-placement {flags}").compilation_config.max_cudagraph_capture_size is None
     assert configure("--moe-placement cpu --numa-bind").numa_bind is True
-    assert configure("").compilation_config.cudagraph_mode is None
+
+
+@pytest.mark.parametrize("problem", ["no nvcc", "not sm_75", "no CUDA device"])
+def test_without_cuda_kernels_only_cpu_placement_serves(problem, platform, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CUDACXX", "/no/such/nvcc")
+    monkeypatch.setenv("MOE_PLUGIN_CACHE_DIR", str(tmp_path))
+    platform.is_cuda = lambda: problem != "no CUDA device"
+    platform.get_device_capability = lambda: DeviceCapability(*((7, 5) if "75" in problem else (9, 0)))
+    arguments = configure('--moe-placement cpu -cc {"cudagraph_mode":"FULL"}')
+    assert arguments.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
+    assert re.search(f"moe-plugin: warning: CUDA graphs are off, .*{problem}", caplog.text)
+    with pytest.raises(PluginError, match=problem):
+        configure("--moe-placement gpu")
+
+
+def test_the_workers_steps_are_watched(monkeypatch):
+    configure("")
+    monkeypatch.setattr(workspace, "before_step", lambda: calls.append("check"))
+    calls, config = [], SimpleNamespace(additional_config={"moe_plugin": {"placement": "cpu"}})
+    worker = MagicMock(vllm_config=config, execute_model=calls.append)
+    WorkerWrapperBase.init_device(MagicMock(worker=worker, vllm_config=None))
+    worker.execute_model("step")
+    assert calls == ["check", "step"]
 
 
 def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_for(monkeypatch):

@@ -1,0 +1,37 @@
+import gc
+
+import pytest
+
+from moe_plugin.cuda import gpu as gpu_module
+from moe_plugin.cuda import workspace
+from support.emulated_gpu import KNOBS
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Buffers are small, so that small batches need several passes, parts and loads."""
+    for name, value in {
+        "SCRATCH_BYTES": 0,
+        "LOAD_BYTES": 250_000,
+        "_batch_tokens": 200,
+        "_shared": type(workspace._shared)(),
+    }.items():
+        monkeypatch.setattr(workspace, name, value)
+    return gpu_module.open_gpu()
+
+
+@pytest.fixture
+def emulator(gpu):
+    """The emulated runtime's knobs and counters."""
+    gc.collect()
+    before = {name: getattr(gpu.controls, name) for name in KNOBS}
+    yield gpu.controls
+    for name, value in before.items():
+        setattr(gpu.controls, name, value)
+    assert gpu.controls.forbidden_calls == 0
+
+
+@pytest.fixture(params=["memory operations", "host functions"])
+def doorbell(request, emulator):
+    emulator.lacks_memory_operations = request.param == "host functions"
+    return request.param

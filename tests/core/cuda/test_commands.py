@@ -1,0 +1,50 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from moe_plugin import bench, selftest
+from moe_plugin.cli import app
+from moe_plugin.cuda import bench as gpu_bench
+from moe_plugin.cuda.layer import CudaLayer
+
+
+def invoke(command):
+    return CliRunner().invoke(app, command.split())
+
+
+@pytest.fixture
+def small_selftest(monkeypatch):
+    for name, value in {"_WIDTH": 64, "_INTERMEDIATE": 64, "_MANY": 40}.items():
+        monkeypatch.setattr(selftest, name, value)
+
+
+def test_selftest(gpu, small_selftest):
+    result = invoke("selftest --device cuda --format int8 --json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0 and report["ok"] and report["device"] == gpu.name
+    checks = [outcome["check"] for outcome in report["outcomes"] if outcome["subject"] == "int8"]
+    assert checks == ["decode", "prefill", "precise", "padding", "split", "graph", "streaming"]
+
+
+def test_selftest_notices_a_graph_that_does_not_replay_and_a_wrong_result(gpu, small_selftest, monkeypatch):
+    capture, run = gpu.capture, CudaLayer.run
+    monkeypatch.setattr(gpu, "capture", lambda function: (capture(function)(), lambda: None)[1])
+    monkeypatch.setattr(CudaLayer, "run", lambda *a: run(*a).mul_(1.01) if len(a[1]) == 40 else run(*a))
+    result = invoke("selftest --device cuda --format int8")
+    assert (
+        result.exit_code == 1 and "graph FAILED" in result.stdout and "int8, precise: an error of 0.01" in result.stdout
+    )
+
+
+def test_bench(gpu, monkeypatch):
+    monkeypatch.setitem(bench.SHAPES, "granite-1b", bench.Shape(4, 2, 64, 64))
+    for name, value in {"_SECONDS_PER_ROUND": 0, "_COPIED_BYTES": 4096, "_HAND_OFFS": 2}.items():
+        monkeypatch.setattr(gpu_bench, name, value)
+    command = "bench --device cuda --shape granite-1b --tokens 1 --tokens 20 --rounds 1"
+    (result,) = json.loads(invoke(f"{command} --json").stdout)["results"]
+    assert result["kernel"] == f"int4/sm_{gpu.architecture}/fast" and result["error"] < 2e-2
+    for timing in result["timings"]:
+        assert timing["gop_per_s"] * timing["ms"] * 1e6 == pytest.approx(timing["tokens"] * 2 * 6 * 64 * 64)
+        assert timing["share_of_copy"] == pytest.approx(timing["gb_per_s"] / result["copy_gb_per_s"])
+    assert "torch bf16" in invoke(command).stdout

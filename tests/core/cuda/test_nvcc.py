@@ -1,0 +1,95 @@
+"""The real toolchain, which needs no GPU."""
+
+import ctypes
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from moe_plugin.cuda import abi, libraries, toolkit
+from moe_plugin.errors import BuildError, PluginError
+from moe_plugin.formats import FORMATS
+from moe_plugin.native import abi as native_abi
+from moe_plugin.native import cache
+from support.tools import lacking, python
+
+ARCHITECTURES = (80, 89, 90, 120)
+
+
+@pytest.fixture(scope="module")
+def nvcc():
+    return toolkit.find_toolkit() or lacking("nvcc")
+
+
+def test_every_kernel_compiles_for_every_architecture_without_spills(nvcc, tmp_path):
+    def compile_one(library):
+        (folder := tmp_path / library.name).mkdir()
+        flags = (*library.kernel_flags, "-Xptxas=-v", "-Werror=all-warnings", "--keep", f"--keep-dir={folder}")
+        report = nvcc.compile(cache.SOURCE_ROOT / library.kernels, ARCHITECTURES, flags, folder / "kernels.o")
+        return report, next(folder.glob("*.ptx")).read_text()
+
+    wanted = libraries.needed_for(80, (codec for format in FORMATS.values() for codec in format.codecs))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as executor:
+        for library, (report, ptx) in zip(wanted, executor.map(compile_one, wanted), strict=True):
+            kernels = 2 if library.definitions else 4
+            assert sorted(map(int, re.findall(r"entry function .* for 'sm_(\d+)'", report))) == sorted(
+                ARCHITECTURES * kernels
+            )
+            assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, library.name
+            assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), library.name
+            if library.definitions:
+                assert re.search(r"mma\.sync\.aligned\.m16n8k(8|16|32)", ptx), library.name
+                assert re.search(r"ld\.global(\.nc)?\.v4\.", ptx), library.name
+
+
+def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc):
+    command = ("-m", "moe_plugin", "build", "--device", "cuda", "--arch", "8.9", "--arch", "sm_89", "--format", "mxfp4")
+    paths = json.loads(python(*command, "--json").stdout)["libraries"]
+    assert [path.split("/")[-2].split("-")[0] for path in paths] == ["sm_89", "sm_89_Mxfp4"]
+    runtime, codec = map(ctypes.CDLL, paths)
+    native_abi.declare(runtime, abi.SIGNATURES)
+    assert not ctypes.c_bool.in_dll(codec, "moe_kernels").value and not hasattr(runtime, "cudaMalloc")
+    assert json.loads(python(*command, "--json", CUDACXX="/no/such/nvcc").stdout)["libraries"] == paths
+    if not torch.cuda.is_available():
+        with pytest.raises(PluginError, match="CUDA failed while starting"):
+            runtime.moe_cuda_create_workspace(abi.WorkspaceSpec(), ctypes.c_void_p(), ctypes.c_bool())
+
+
+def test_no_nvcc(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDACXX", "/no/such/nvcc")
+    monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
+    with pytest.raises(BuildError, match=r"no nvcc of CUDA 12 or later.* lacks sm_80. Install CUDA .*CUDACXX"):
+        cache.provide([libraries.runtime_library(80)])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [(75, r"need sm_80 .* not sm_75. Use a newer GPU"), (999, "cannot compile for sm_999. Install a CUDA release")],
+)
+def test_an_unsupported_architecture(architecture, message, nvcc):
+    with pytest.raises(BuildError, match=message):
+        cache.provide([libraries.runtime_library(architecture)])
+
+
+def test_the_nvcc_of_torchs_own_release_is_preferred_and_pips_is_found(tmp_path, monkeypatch):
+    for folder, version in {"home": "12.8.1", "site/nvidia/cu13": "13.0.2", "path": "11.8.0"}.items():
+        (script := tmp_path / folder / "bin/nvcc").parent.mkdir(parents=True)
+        script.write_text(f"#!/bin/sh\necho 'release, V{version}'; echo sm_80\n")
+        script.chmod(0o755)
+    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
+    monkeypatch.setattr("sys.path", [str(tmp_path / "site")])
+    for release, root in {"13.0": "site/nvidia/cu13", "12.9": "home", "11.8": "home"}.items():
+        monkeypatch.setattr(torch.version, "cuda", release)
+        assert toolkit.find_toolkit().root == tmp_path / root
+
+
+def test_no_cuda_device():
+    result = python("-m", "moe_plugin", "selftest", "--device", "cuda", check=False, CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1 and re.match(
+        "moe-plugin: error: no CUDA device: .* keep the experts on the CPU", result.stderr
+    )

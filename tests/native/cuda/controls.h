@@ -1,0 +1,19 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+// What tests set and read. Mirrored in tests/support/emulated_gpu.py.
+struct Controls {
+  using Number = std::atomic<int64_t>;
+
+  Number capacity{int64_t{1} << 34};
+  Number refuses_registering, refuses_host_allocating, lacks_memory_operations, cannot_capture_memory_operations;
+  Number copy_delay_us, kernel_delay_us;
+  Number is_paused;       // no stream starts anything
+  Number ignores_events;  // for negative controls
+
+  Number device_bytes, pinned_bytes;  // at present
+  Number allocations, synchronizations, kernels, copied_bytes, host_functions, waits_for_memory;
+  Number forbidden_calls;  // from a host function, or from a thread that a stream may be waiting for
+};

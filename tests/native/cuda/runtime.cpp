@@ -1,0 +1,393 @@
+// A CUDA runtime for tests. Every stream is a thread, so work really is asynchronous, and graphs keep and replay what
+// was captured. Where CUDA leaves something undefined or only discouraged, this one is strict.
+#include <cuda.h>
+#include <pthread.h>
+
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <future>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "controls.h"
+#include "threads.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+using Work = std::function<void()>;
+using Microseconds = std::chrono::microseconds;
+
+Controls controls;
+}  // namespace
+
+inline namespace emulated_cuda {
+
+struct EmulatedGraph {
+  std::vector<Work> nodes;
+  bool is_invalid = false;
+};
+
+struct EmulatedEvent {
+  std::shared_future<void> latest;
+};
+
+struct EmulatedStream {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Work> queue;  // whose front stays while it runs
+  bool is_closing = false;
+  std::unique_ptr<EmulatedGraph> capture;
+  std::thread thread{[this] { run(); }};
+
+  ~EmulatedStream() {
+    push([this] { is_closing = true; });
+    thread.join();
+  }
+
+  void push(Work work) {
+    const std::lock_guard lock(mutex);
+    queue.push_back(std::move(work));
+    changed.notify_all();
+  }
+
+  void drain() {
+    std::unique_lock lock(mutex);
+    changed.wait(lock, [&] { return queue.empty(); });
+  }
+
+  void run() {
+    pthread_setname_np(pthread_self(), "emulated-stream");
+    for (std::unique_lock lock(mutex); !is_closing;) {
+      changed.wait(lock, [&] { return !queue.empty(); });
+      const Work& work = queue.front();
+      lock.unlock();
+      while (controls.is_paused) std::this_thread::sleep_for(Microseconds(200));
+      work();
+      lock.lock();
+      queue.pop_front();
+      if (queue.empty()) changed.notify_all();
+    }
+  }
+};
+
+namespace {
+
+struct Region {
+  size_t bytes;
+  bool is_mapped;
+};
+using Regions = std::map<const char*, Region>;
+
+struct Device {
+  std::recursive_mutex mutex;
+  std::map<cudaStream_t, std::shared_ptr<EmulatedStream>> streams;
+  Regions memory, pinned;
+  std::atomic<cudaError_t> fault{cudaSuccess};
+}& device = *new Device;
+
+thread_local cudaError_t last_error = cudaSuccess;
+
+cudaError_t failure(cudaError_t error) { return error ? last_error = error : error; }
+
+// Every entry point takes one.
+std::unique_lock<std::recursive_mutex> enter() {
+  char name[16];
+  pthread_getname_np(pthread_self(), name, sizeof name);
+  if (std::string_view(name).starts_with("moe-") || std::string_view(name) == "emulated-stream")
+    ++controls.forbidden_calls;
+  return std::unique_lock(device.mutex);
+}
+
+std::optional<Region> region_of(const Regions& regions, const void* start, size_t bytes) {
+  const auto after = regions.upper_bound(static_cast<const char*>(start));
+  if (after == regions.begin()) return {};
+  const auto& [first, region] = *std::prev(after);
+  return static_cast<const char*>(start) + bytes <= first + region.bytes ? std::optional(region) : std::nullopt;
+}
+
+// For what no capture may contain. It ruins that of the stream, or with no stream every one.
+cudaError_t outside_capture(cudaStream_t only = nullptr) {
+  const auto lock = enter();
+  cudaError_t status = cudaSuccess;
+  for (const auto& [stream, _] : device.streams) {
+    if (!stream->capture || (only && stream != only)) continue;
+    stream->capture->is_invalid = true;
+    status = cudaErrorStreamCaptureUnsupported;
+  }
+  return failure(status);
+}
+
+cudaError_t submit(cudaStream_t stream, Work work) {
+  const auto lock = enter();
+  if (!device.streams.contains(stream)) return failure(cudaErrorInvalidValue);
+  if (!stream->capture) {
+    stream->push(std::move(work));
+    return failure(device.fault);
+  }
+  stream->capture->nodes.push_back(std::move(work));
+  return failure(stream->capture->is_invalid ? cudaErrorStreamCaptureInvalidated : cudaSuccess);
+}
+
+cudaError_t add_pinned(void* start, size_t bytes, bool is_mapped) {
+  const auto lock = enter();
+  if (region_of(device.pinned, start, 1)) return failure(cudaErrorHostMemoryAlreadyRegistered);
+  device.pinned[static_cast<char*>(start)] = {bytes, is_mapped};
+  controls.pinned_bytes += bytes;
+  return cudaSuccess;
+}
+
+CUresult memory_operation(CUstream stream, CUdeviceptr address, std::function<void(std::atomic<uint32_t>&)> action) {
+  const auto lock = enter();
+  auto* word = reinterpret_cast<std::atomic<uint32_t>*>(address);
+  if (const auto region = region_of(device.pinned, word, 4); !region || !region->is_mapped)
+    return CUDA_ERROR_INVALID_VALUE;
+  if (controls.cannot_capture_memory_operations && outside_capture(stream)) return CUDA_ERROR_NOT_SUPPORTED;
+  return submit(stream, [=] { action(*word); }) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult write_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
+  return memory_operation(stream, address, [=](std::atomic<uint32_t>& word) { word = value; });
+}
+
+CUresult wait_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  if (flags != CU_STREAM_WAIT_VALUE_EQ) return CUDA_ERROR_INVALID_VALUE;
+  return memory_operation(stream, address, [=](std::atomic<uint32_t>& word) {
+    ++controls.waits_for_memory;
+    while (word != value) std::this_thread::sleep_for(Microseconds(20));
+  });
+}
+
+}  // namespace
+
+const char* cudaGetErrorString(cudaError_t error) {
+  thread_local std::string text;
+  return (text = error == cudaErrorMemoryAllocation ? "out of memory" : "error " + std::to_string(error)).c_str();
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+cudaError_t cudaGetDevice(int* index) { return cudaSetDevice(*index = 0); }
+
+cudaError_t cudaSetDevice(int index) {
+  const auto lock = enter();
+  return failure(index == 0 ? cudaSuccess : cudaErrorInvalidValue);
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  if (const cudaError_t error = outside_capture()) return error;
+  ++controls.synchronizations;
+  auto lock = enter();
+  const auto streams = device.streams;
+  lock.unlock();
+  for (const auto& [stream, _] : streams) stream->drain();
+  return failure(device.fault);
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long, void*) {
+  const std::map<std::string_view, decltype(&write_value)> known{{"cuStreamWriteValue32", write_value},
+                                                                 {"cuStreamWaitValue32", wait_value}};
+  *function = controls.lacks_memory_operations ? nullptr : reinterpret_cast<void*>(known.at(name));
+  return cudaSuccess;
+}
+
+// Of exactly that size, so that a sanitizer sees any access beyond it.
+cudaError_t cudaMalloc(void** start, size_t bytes) {
+  const auto lock = enter();
+  if (const cudaError_t error = outside_capture()) return error;
+  if (controls.device_bytes + int64_t(bytes) > controls.capacity || posix_memalign(start, 256, bytes)) {
+    return failure(cudaErrorMemoryAllocation);
+  }
+  std::memset(*start, 0xff, std::min<size_t>(bytes, 1 << 16));
+  device.memory[static_cast<char*>(*start)] = {bytes, false};
+  controls.device_bytes += bytes;
+  ++controls.allocations;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* start) {
+  if (const cudaError_t error = cudaDeviceSynchronize()) return error;
+  const auto lock = enter();
+  controls.device_bytes -= device.memory.extract(static_cast<char*>(start)).mapped().bytes;
+  std::free(start);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** start, size_t bytes, unsigned flags) {
+  if (const cudaError_t error = outside_capture()) return error;
+  if (controls.refuses_host_allocating || posix_memalign(start, 4096, bytes)) return failure(cudaErrorMemoryAllocation);
+  return add_pinned(*start, bytes, flags & cudaHostAllocMapped);
+}
+
+cudaError_t cudaFreeHost(void* start) {
+  const cudaError_t status = cudaHostUnregister(start);
+  std::free(start);
+  return status;
+}
+
+cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned flags) {
+  if (const cudaError_t error = outside_capture()) return error;
+  if (bytes == 0) return failure(cudaErrorInvalidValue);
+  if (controls.refuses_registering) return failure(cudaErrorMemoryAllocation);
+  return add_pinned(start, bytes, flags & cudaHostRegisterMapped);
+}
+
+cudaError_t cudaHostUnregister(void* start) {
+  const auto lock = enter();
+  controls.pinned_bytes -= device.pinned.extract(static_cast<char*>(start)).mapped().bytes;
+  return outside_capture();
+}
+
+cudaError_t cudaHostGetDevicePointer(void** mapped, void* start, unsigned) {
+  const auto lock = enter();
+  const auto region = region_of(device.pinned, *mapped = start, 1);
+  return failure(region && region->is_mapped ? cudaSuccess : cudaErrorInvalidValue);
+}
+
+// The source is read only when the copy runs, since CUDA promises no more even of memory that is not pinned.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+  const auto lock = enter();
+  if (const cudaError_t error = outside_capture(stream)) return error;
+  if (!region_of(device.memory, to, bytes)) return failure(cudaErrorInvalidValue);
+  controls.copied_bytes += bytes;
+  return submit(stream, [=] {
+    std::this_thread::sleep_for(Microseconds(controls.copy_delay_us));
+    std::memcpy(to, from, bytes);
+  });
+}
+
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+  return submit(stream, [=] { std::memset(to, value, bytes); });
+}
+
+cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, std::function<void()> kernel) {
+  const auto [x, y, z] = config.gridDim;
+  const unsigned threads = config.blockDim.x;
+  if (x == 0 || y == 0 || y > 65535 || z != 1 || threads % 32 || threads > 1024 || config.dynamicSmemBytes > 48 << 10) {
+    return failure(cudaErrorInvalidConfiguration);
+  }
+  return submit(config.stream, [=] {
+    std::this_thread::sleep_for(Microseconds(controls.kernel_delay_us));
+    if (!run_grid(config, kernel)) device.fault = cudaErrorLaunchFailure;
+    ++controls.kernels;
+  });
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* data) {
+  return submit(stream, [=] {
+    ++controls.host_functions;
+    function(data);
+  });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  const auto lock = enter();
+  const auto created = std::make_shared<EmulatedStream>();
+  device.streams[*stream = created.get()] = created;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  stream->drain();
+  const auto lock = enter();
+  device.streams.erase(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (const cudaError_t error = outside_capture(stream)) return error;
+  ++controls.synchronizations;
+  stream->drain();
+  return failure(device.fault);
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  if (const cudaError_t error = outside_capture(stream)) return error;
+  const std::lock_guard lock(stream->mutex);
+  return stream->queue.empty() ? failure(device.fault) : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  *event = new EmulatedEvent;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (const cudaError_t error = outside_capture(stream)) return error;
+  const auto reached = std::make_shared<std::promise<void>>();
+  event->latest = reached->get_future();
+  return submit(stream, [=] { reached->set_value(); });
+}
+
+// For the event's latest record at the time of the call, if there is one.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  if (const cudaError_t error = outside_capture(stream)) return error;
+  if (!event->latest.valid() || controls.ignores_events) return cudaSuccess;
+  return submit(stream, [latest = event->latest] { latest.wait(); });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  const auto lock = enter();
+  stream->capture = std::make_unique<EmulatedGraph>();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const auto lock = enter();
+  std::unique_ptr<EmulatedGraph> captured = std::move(stream->capture);
+  *graph = captured->is_invalid ? nullptr : captured.release();
+  return failure(*graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  const auto lock = enter();
+  *status = stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
+  *executable = new EmulatedGraph(*graph);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  return submit(stream, [nodes = executable->nodes] {
+    for (const Work& node : nodes) node();
+  });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return cudaGraphDestroy(executable); }
+
+}  // namespace emulated_cuda
+
+// What torch.cuda would do, for ctypes.
+EXPORT Controls* emulated_controls() { return &controls; }
+EXPORT int emulated_new_stream(cudaStream_t* stream) {
+  return cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking);
+}
+EXPORT int emulated_synchronize() {
+  const cudaError_t status = cudaDeviceSynchronize();
+  --controls.synchronizations;
+  device.fault = cudaSuccess;
+  return status;
+}
+EXPORT int emulated_begin_capture(cudaStream_t stream) {
+  return cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+}
+EXPORT int emulated_end_capture(cudaStream_t stream, cudaGraph_t* graph) { return cudaStreamEndCapture(stream, graph); }
+EXPORT int emulated_replay(cudaGraph_t graph, cudaStream_t stream) { return cudaGraphLaunch(graph, stream); }

@@ -1,0 +1,39 @@
+// A grid of GPU threads on one host thread. See threads.cpp.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+
+#pragma GCC visibility push(default)
+inline namespace emulated_cuda {
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+struct Place {
+  dim3 thread, block, block_size;
+  void* shared_memory;
+};
+
+// Takes the operands of each of the 32 lanes.
+using Collective = void (*)(void* const* operands);
+
+const Place& this_place();
+bool block_barrier(bool vote);  // returns whether any thread voted
+void warp_collective(Collective, void* operands);
+
+// Returns false if a warp or a block disagreed on where to meet.
+bool run_grid(const cudaLaunchConfig_t&, const std::function<void()>& kernel);
+cudaError_t enqueue_kernel(const cudaLaunchConfig_t&, std::function<void()> kernel);
+
+}  // namespace emulated_cuda
+#pragma GCC visibility pop

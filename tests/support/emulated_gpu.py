@@ -1,0 +1,163 @@
+"""The CUDA back end, built from its own sources against the stand-ins in tests/native/cuda. Tensors stay on the CPU."""
+
+import contextlib
+import ctypes
+import functools
+import shlex
+import threading
+from ctypes import c_void_p
+
+import torch
+
+from moe_plugin.cuda import libraries
+from moe_plugin.cuda.gpu import Gpu
+from moe_plugin.machine import tiers
+from moe_plugin.native import cache
+from moe_plugin.native import libraries as native
+from support.sanitizers import SANITIZING
+from support.tools import ROOT
+
+FOLDER = ROOT / "tests/native/cuda"
+_AVX2 = tiers.TIERS["avx2"]
+KNOBS = [
+    "capacity",
+    "refuses_registering",
+    "refuses_host_allocating",
+    "lacks_memory_operations",
+    "cannot_capture_memory_operations",
+    "copy_delay_us",
+    "kernel_delay_us",
+    "is_paused",
+    "ignores_events",
+]
+_COUNTERS = [
+    "device_bytes",
+    "pinned_bytes",
+    "allocations",
+    "synchronizations",
+    "kernels",
+    "copied_bytes",
+    "host_functions",
+    "waits_for_memory",
+    "forbidden_calls",
+]
+
+
+class Controls(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in KNOBS + _COUNTERS]
+
+
+def _library(name, sources, *flags, folders=()):
+    vectors = _AVX2.flags if _AVX2 in tiers.runnable_tiers() else ()
+    own = (
+        *flags,
+        "-O2",
+        *SANITIZING,
+        "-fno-strict-aliasing",
+        "-Wno-psabi",
+        *vectors,
+        f"-iquote{FOLDER}",
+        f"-I{FOLDER}",
+        "-DMOE_DEVICE_CODE",
+    )
+    return cache.Library(
+        f"emulated_{name}", sources, (*native.COMMON_FLAGS, *map(shlex.quote, own)), (*folders, str(FOLDER))
+    )
+
+
+class EmulatedGpu(Gpu):
+    """Torch's CPU operations are on no stream, so calls and replays are waited for, except within `asynchronous`."""
+
+    def __init__(self):
+        self.index, self.device, self.name, self.architecture = 0, torch.device("cpu"), "an emulated GPU", 80
+        self._thread = threading.local()
+        (path,) = cache.provide([_library("cuda", (str(FOLDER / "runtime.cpp"), str(FOLDER / "threads.cpp")))])
+        self._cuda = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+        self._cuda.emulated_controls.restype = ctypes.POINTER(Controls)
+        self.controls = self._cuda.emulated_controls().contents
+
+    def libraries(self, codecs):
+        return [self.emulated(library) for library in libraries.needed_for(self.architecture, codecs)]
+
+    @functools.cache  # noqa: B019
+    def emulated(self, real):
+        if real.definitions:
+            sources, flags = real.sources, (*real.definitions, "-include", real.kernels)
+        else:
+            sources, flags = (*real.sources, str(FOLDER / "layer_kernels.cpp")), ()
+        return _library(real.name, sources, *flags, folders=real.folders)
+
+    @functools.cached_property
+    def runtime(self):
+        runtime = Gpu.runtime.func(self)
+
+        class Waiting:
+            def __getattr__(_, name):
+                return getattr(runtime, name)
+
+            def moe_cuda_forward(_, *arguments):
+                runtime.moe_cuda_forward(*arguments)
+                self._keep_pace()
+
+        return Waiting()
+
+    def _keep_pace(self):
+        if not (self.is_capturing() or getattr(self._thread, "is_asynchronous", False)):
+            self.synchronize()
+
+    @contextlib.contextmanager
+    def _setting(self, name):
+        setattr(self._thread, name, True)
+        try:
+            yield
+        finally:
+            setattr(self._thread, name, False)
+
+    @contextlib.contextmanager
+    def asynchronous(self):
+        """The caller keeps every tensor alive until the end."""
+        try:
+            with self._setting("is_asynchronous"):
+                yield
+        finally:
+            self.controls.is_paused = False
+            self.synchronize()
+
+    def stream(self):
+        """Each thread has its own."""
+        if not hasattr(self._thread, "stream"):
+            self._thread.stream = c_void_p()
+            self._cuda.emulated_new_stream(ctypes.byref(self._thread.stream))
+        return self._thread.stream
+
+    def is_capturing(self):
+        return getattr(self._thread, "is_capturing", False)
+
+    def free_bytes(self):
+        return self.controls.capacity - self.controls.device_bytes
+
+    def synchronize(self):
+        assert self._cuda.emulated_synchronize() == 0, "a kernel's threads diverged, or a capture was under way"
+
+    def capture(self, function):
+        graph = c_void_p()
+        self._cuda.emulated_begin_capture(self.stream())
+        try:
+            with self._setting("is_capturing"):
+                function()
+        finally:
+            status = self._cuda.emulated_end_capture(self.stream(), ctypes.byref(graph))
+        assert status == 0, "the capture was invalidated"
+
+        def replay():
+            assert self._cuda.emulated_replay(graph, self.stream()) == 0
+            self._keep_pace()
+
+        return replay
+
+
+emulated_gpu = functools.cache(EmulatedGpu)
+
+
+def open_gpu(index=None):
+    return emulated_gpu()

@@ -1,0 +1,26 @@
+"""With this folder on PYTHONPATH, every process of a server finds the emulated GPU once it looks for one."""
+
+import importlib.abc
+import importlib.machinery
+import sys
+from pathlib import Path
+
+
+def open_gpu(index=None):
+    sys.path.append(str(Path(__file__).parents[2]))
+    from support import emulated_gpu
+
+    return emulated_gpu.open_gpu(index)
+
+
+class Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name != "moe_plugin.cuda.gpu":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), setattr(module, "open_gpu", open_gpu))
+        return spec
+
+
+sys.meta_path.insert(0, Finder())

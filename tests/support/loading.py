@@ -1,0 +1,63 @@
+"""One layer of a checkpoint, loaded as an engine would load it."""
+
+import torch
+
+from moe_plugin import Activation
+from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.takeover import Takeover
+from moe_plugin.settings import Settings
+from support.checkpoints import DIALECTS
+from support.formats import Sample
+from support.oracle import Layer
+
+EXPERTS = 3
+
+
+class Checkpoint:
+    def __init__(self, dialect, width=256, intermediate=512, activation="silu", name="model.layers.7.mlp.experts"):
+        _, write, config = DIALECTS[dialect]
+        block = config.get("weight_block_size")
+        self.spec = LayerSpec(
+            name,
+            width,
+            intermediate,
+            tuple(range(EXPERTS)),
+            EXPERTS,
+            Activation(activation),
+            fp8_block=block,
+            quantization=config,
+        )
+        self.axis = int(dialect.startswith(("gptq", "awq")))
+        self.tensors, samples, generator = {}, {}, torch.Generator().manual_seed(0)
+        for projection in self.spec.projections:
+            shape = self.spec.shape(projection)
+            written = [write(torch.randn(shape, generator=generator) / shape[1] ** 0.5) for _ in range(EXPERTS)]
+            samples[projection] = Sample("", {}, torch.stack([values for _, values in written]).double().numpy())
+            for expert, (tensors, _) in enumerate(written):
+                self.tensors |= {(projection, expert, suffix): t for suffix, t in tensors.items() if suffix != "g_idx"}
+        self.layer = Layer(samples, activation)
+
+    def declare(self):
+        declared = {}
+        for (projection, _, suffix), tensor in self.tensors.items():
+            shape = list(tensor.shape) or [1]
+            shape[self.axis] *= 2 if projection != "down" and self.spec.gated else 1
+            name = f"{'w2' if projection == 'down' else 'w13'}_{suffix}"
+            declared[name] = torch.empty(EXPERTS, *shape, dtype=tensor.dtype, device="meta")
+        return declared
+
+    def load(self, served, keys=None):
+        for projection, expert, suffix in keys or self.tensors:
+            tensor = self.tensors[projection, expert, suffix]
+            target = served.parameters[f"{'w2' if projection == 'down' else 'w13'}_{suffix}"].data[expert]
+            if projection != "down" and self.spec.gated:
+                target = target.chunk(2, self.axis)[projection == "up"]
+            target[tuple(map(slice, tensor.shape))].copy_(tensor)
+
+    def serve(self, declared=None, **settings):
+        takeover = Takeover(Settings(placement="cpu", **settings))
+        served = takeover.add(self.spec, declared or self.declare())
+        takeover.prepare()
+        self.load(served)
+        takeover.report()
+        return served.experts

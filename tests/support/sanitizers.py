@@ -1,0 +1,22 @@
+"""scripts/test-cuda preloads a sanitizer into Python and names it in SANITIZER. Native code is then built for it."""
+
+import ctypes
+import dataclasses
+import os
+
+from moe_plugin.native import libraries
+
+_NAME = os.environ.pop("SANITIZER", None)
+# Fibers would confuse the thread sanitizer's record of calls.
+SANITIZING = {
+    None: (),
+    "address": ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    "thread": ("-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
+}[_NAME]
+
+if _NAME:
+    assert hasattr(ctypes.CDLL(None), f"__{_NAME[0]}san_init"), "the sanitizer is not loaded"
+    del os.environ["LD_PRELOAD"]  # or compilers would run under it
+if _NAME == "thread":  # it must see the CPU's side of the hand-off too
+    libraries.COMMON_FLAGS = (*libraries.COMMON_FLAGS, *SANITIZING)
+    libraries.RUNTIME = dataclasses.replace(libraries.RUNTIME, flags=(*libraries.RUNTIME.flags, *SANITIZING))
