@@ -16,11 +16,11 @@ from support.oracle import random_layer, same_bits
 from support.processes import workers
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_one_compiled_graph_serves_every_layer_and_batch(backend):
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_one_compiled_graph_serves_every_layer_and_batch(compiler):
     first, second = random_layer("int4"), random_layer("int4", seed=1)
 
-    @torch.compile(fullgraph=True, dynamic=True, backend=backend)
+    @torch.compile(fullgraph=True, dynamic=True, backend=compiler)
     def block(experts, x, ids, weights):
         return experts(2 * x, ids, weights) / 2
 
