@@ -21,7 +21,7 @@ from moe_plugin.trial import TOLERANCE
 from moe_plugin.weight import Encoding
 
 _EXPERTS, _TOP_K, _WIDTH, _INTERMEDIATE = 6, 3, 512, 256
-_FEW, _MANY = 5, 80
+_FEW, _MANY, _CALLS = 5, 80, 8
 
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -142,25 +142,26 @@ class _Subject:
             x[rows] = weights[rows] = weights[::2, 1] = math.nan
         return x, ids, weights
 
-    def _judge(self, actual: torch.Tensor, batch: Batch) -> float:
-        if actual.cpu()[batch[1][:, 0] < 0].count_nonzero():
+    def _error(self, experts: Callable[..., torch.Tensor], tokens: int, padded: bool = False) -> float:
+        """Over several calls if they are small, since the rounding error of a few tokens scatters widely."""
+        batch = self._batch(max(tokens, _FEW * _CALLS), padded)
+        parts = zip(*(tensor.split(tokens) for tensor in batch), strict=True)
+        actual = torch.cat([experts(*part).cpu() for part in parts])
+        if actual[batch[1][:, 0] < 0].count_nonzero():
             raise PluginError("a row of padding did not give zeros")
-        error = reference.relative_error(actual.cpu(), reference.forward(self._definition, *batch))
+        error = reference.relative_error(actual, reference.forward(self._definition, *batch))
         return math.inf if math.isnan(error) else error
 
-    def _error(self, experts: Experts, tokens: int, padded: bool = False) -> float:
-        batch = self._batch(tokens, padded)
-        return self._judge(experts(*batch), batch)
-
     def _replay_error(self, experts: Experts, tokens: int) -> float:
-        assert self._gpu
-        inputs, outputs, errors = [tensor.to(self._gpu.device) for tensor in self._batch(tokens, False)], [], []
-        replay = self._gpu.capture(lambda: outputs.append(experts(*inputs)))
-        for _ in range(3):
-            batch = self._batch(tokens, padded=True)
+        gpu = self._gpu
+        assert gpu
+        inputs, outputs = [tensor.to(gpu.device) for tensor in self._batch(tokens, padded=False)], []
+        replay = gpu.capture(lambda: outputs.append(experts(*inputs)))
+
+        def run_graph(*batch: torch.Tensor) -> torch.Tensor:
             for tensor, values in zip(inputs, batch, strict=True):
                 tensor.copy_(values)
             replay()
-            self._gpu.synchronize()
-            errors.append(self._judge(outputs[0], batch))
-        return max(errors)
+            return outputs[0].clone()
+
+        return max(self._error(run_graph, tokens, padded=True) for _ in range(1 if tokens == _FEW else 3))

@@ -68,8 +68,8 @@ class Trial:
             self.x[-1] = self.weights[-1] = math.nan
             self._expected = reference.forward(self.definition, self.x, self.ids, self.weights)
 
-    def judge(self, actual: torch.Tensor, ran_on: str, remedy: str, rows: slice = slice(None)) -> None:
-        error, allowed = reference.relative_error(actual, self._expected[rows]), TOLERANCE[self._precision]
+    def judge(self, actual: torch.Tensor, ran_on: str, remedy: str) -> None:
+        error, allowed = reference.relative_error(actual, self._expected), TOLERANCE[self._precision]
         if not error <= allowed:
             raise WrongResultError(
                 f"the kernel {self.definition.format_names}/{ran_on}/{self._precision} failed its start-up check, with "

@@ -36,18 +36,24 @@ _CONFLICTS = {
     "offload_group_size": 0,
     "weight_transfer_config": None,
 }
+_PROMPT_CAPTURE_SIZES = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "max_prefill_cudagraph_capture_tokens",
+    "prefill_cudagraph_capture_token_sizes",
+)
 
 _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
         "add_cli_args from_cli_args create_engine_config additional_config compilation_config kernel_config numa_bind "
-        f"numa_bind_nodes numa_bind_cpus cudagraph_capture_sizes max_cudagraph_capture_size {' '.join(_CONFLICTS)}",
+        f"numa_bind_nodes numa_bind_cpus {' '.join(_CONFLICTS)}",
     ),
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
     "WorkerBase": ("vllm.v1.worker.worker_base", "load_model execute_model vllm_config local_rank"),
     "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
-    "CompilationConfig": ("vllm.config", "cudagraph_mode cudagraph_capture_sizes max_cudagraph_capture_size"),
+    "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(_PROMPT_CAPTURE_SIZES)}"),
     "SchedulerConfig": ("vllm.config", "max_num_batched_tokens"),
     "LoadConfig": ("vllm.config", "load_format"),
     "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config"),
@@ -157,9 +163,9 @@ class Arguments:
 
     def limit_captured_prompts(self, tokens: int) -> bool:
         holders = (self._engine, self._engine.compilation_config)
-        if any(each.cudagraph_capture_sizes or each.max_cudagraph_capture_size for each in holders):
+        if any(getattr(holder, name, None) is not None for holder in holders for name in _PROMPT_CAPTURE_SIZES):
             return False
-        self._engine.compilation_config.max_cudagraph_capture_size = tokens
+        self._engine.compilation_config.max_prefill_cudagraph_capture_tokens = tokens
         return True
 
     def turn_off_automatic_numa_binding(self) -> bool:

@@ -1,5 +1,6 @@
 """Frees native objects. That waits for the GPU, which would ruin a capture, and garbage is collected at any time."""
 
+import contextlib
 import os
 import weakref
 from collections import deque
@@ -19,6 +20,7 @@ def _release(gpu: Gpu, process: int, free: Callable[[], None], needs: object) ->
     _postponed.append((free, needs))
     if os.getpid() != process or gpu.is_capturing():  # a forked child has neither the threads nor the context
         return
-    while _postponed:
-        free, needs = _postponed.popleft()
-        free()
+    with contextlib.suppress(IndexError):  # another thread may take the last
+        while True:
+            free, needs = _postponed.popleft()
+            free()

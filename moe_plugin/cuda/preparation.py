@@ -76,10 +76,11 @@ def check_kernels(recipe: Recipe, target: Target, has_host_share: bool) -> None:
         sizes = dataclasses.replace(sizes, hand_off_tokens=len(trial.x), load_bytes=expert_bytes(definition, target))
     held = range(0, experts, 2 if has_host_share else 1)
     layer = CudaLayer(definition, target, held, Workspace(gpu, sizes), break_even_routes=4)
-    for rows in (slice(None), slice(abi.REPRODUCIBLE_TOKENS), slice(-abi.REPRODUCIBLE_TOKENS, None)):
-        actual = layer(*(tensor[rows].to(gpu.device) for tensor in (trial.x, trial.ids, trial.weights))).cpu()
-        remedy = "point CUDACXX at another nvcc, and report it with the output of `moe-plugin selftest --device cuda`"
-        trial.judge(actual, f"sm_{gpu.architecture}", remedy, rows)
+    inputs = [tensor.to(gpu.device) for tensor in (trial.x, trial.ids, trial.weights)]
+    remedy = "point CUDACXX at another nvcc, and report it with the output of `moe-plugin selftest --device cuda`"
+    for tokens in (len(trial.x), abi.REPRODUCIBLE_TOKENS):
+        parts = zip(*(tensor.split(tokens) for tensor in inputs), strict=True)
+        trial.judge(torch.cat([layer(*part) for part in parts]).cpu(), f"sm_{gpu.architecture}", remedy)
 
 
 def _measure_break_even(definition: LayerDefinition, target: Target, workspace: Workspace) -> float:

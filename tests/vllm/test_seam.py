@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms.interface import DeviceCapability
@@ -70,9 +70,13 @@ def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(platform, monkey
     arguments = configure("--moe-placement hybrid --moe-gpu-experts 25%")
     assert [library.name for library in built] == ["sm_89"] and arguments.numa_bind is False
     compilation = arguments.compilation_config
-    assert (compilation.cudagraph_mode, compilation.max_cudagraph_capture_size) == (None, 128)
-    for flags in ("cpu --max-cudagraph-capture-size 256", "cpu --cudagraph-capture-sizes 1 2", "gpu"):
-        assert configure(f"--moe-placement {flags}").compilation_config.max_cudagraph_capture_size is None
+    assert (compilation.cudagraph_mode, compilation.max_prefill_cudagraph_capture_tokens) == (None, 128)
+    for flags in (
+        "cpu --max-cudagraph-capture-size 256",
+        'cpu -cc {"prefill_cudagraph_capture_token_sizes":[8]}',
+        "gpu",
+    ):
+        assert configure(f"--moe-placement {flags}").compilation_config.max_prefill_cudagraph_capture_tokens is None
     assert configure("--moe-placement cpu --numa-bind").numa_bind is True
 
 
@@ -94,7 +98,7 @@ def test_the_workers_steps_are_watched(monkeypatch):
     monkeypatch.setattr(workspace, "before_step", lambda: calls.append("check"))
     calls, config = [], SimpleNamespace(additional_config={"moe_plugin": {"placement": "cpu"}})
     worker = MagicMock(vllm_config=config, execute_model=calls.append)
-    WorkerWrapperBase.init_device(MagicMock(worker=worker, vllm_config=None))
+    WorkerWrapperBase.init_device(MagicMock(worker=worker, vllm_config=VllmConfig()))
     worker.execute_model("step")
     assert calls == ["check", "step"]
 

@@ -30,20 +30,24 @@ struct Routes {
 // 32 inputs as signed bytes.
 struct alignas(16) ByteStep {
   uint32_t quads[8];
-  float scale;
-  int32_t sums[2];  // of each half
-  int32_t unused;
+  float scales[2];  // of each half, as are the sums
+  int32_t sums[2];
 };
 
 inline constexpr int kFloatStepBytes = kStepColumns * sizeof(float);
+
+// A codec's inputs. As bytes, they have a scale wherever its weights have one.
+enum class Encoding : int32_t { kFloats, kBytesBy32, kBytesBy16 };
 
 // Rows of steps. A step is 32 floats, or a ByteStep for each term, every one of what those before it lost.
 struct Inputs {
   uint8_t* start;
   int steps, terms;
-  bool floats;
+  Encoding encoding;
 
-  constexpr int step_bytes() const { return floats ? kFloatStepBytes : terms * int(sizeof(ByteStep)); }
+  constexpr int step_bytes() const {
+    return encoding == Encoding::kFloats ? kFloatStepBytes : terms * int(sizeof(ByteStep));
+  }
   constexpr uint8_t* row(int64_t index) const { return start + index * steps * step_bytes(); }
 };
 
@@ -94,7 +98,7 @@ struct Product {
 
 // One codec on one architecture.
 struct CodecKernels {
-  bool takes_floats;
+  Encoding encoding;
   int (*block_bytes)(int columns, Dtype scale_type);
   cudaError_t (*multiply)(const Product&, cudaStream_t);
 };

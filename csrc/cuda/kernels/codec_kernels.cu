@@ -19,6 +19,6 @@ cudaError_t multiply(const Product& product, cudaStream_t stream) {
 
 }  // namespace
 
-CodecKernels codec_kernels() { return {!IntegerCodec<Codec>, Codec::block_bytes, multiply}; }
+CodecKernels codec_kernels() { return {Step::kEncoding, Codec::block_bytes, multiply}; }
 
 }  // namespace moe::gpu

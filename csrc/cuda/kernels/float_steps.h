@@ -11,6 +11,8 @@ class FloatStep {
   static constexpr int kFragments = kStepColumns / kFloatStep;
 
  public:
+  static constexpr Encoding kEncoding = Encoding::kFloats;
+
   MOE_DEVICE FloatStep(Block block, int step) : block_(block), step_(step), scale_(splat(1)) {
     if constexpr (ScaledFloatCodec<Codec>) scale_ = Codec::block_scale(block);
   }

@@ -14,15 +14,17 @@ class IntegerStep {
   struct Summary {
     I32 words;
 
-    MOE_DEVICE float scale() const { return same_bits<float>(words[0]); }
-    MOE_DEVICE int sum(int group) const { return kGroups == 2 ? words[1 + group] : words[1] + words[2]; }
+    MOE_DEVICE float scale(int group) const { return same_bits<float>(words[group]); }
+    MOE_DEVICE int sum(int group) const { return kGroups == 2 ? words[2 + group] : words[2] + words[3]; }
     // Sums start from this, so that they end as the bits of kRounder plus the result, which spares a conversion.
     MOE_DEVICE int start(int group) const { return same_bits<int32_t>(kRounder) - kZero * sum(group); }
   };
 
-  static MOE_DEVICE Summary summary_of(const uint8_t* input) { return {load<I32>(input + offsetof(ByteStep, scale))}; }
+  static MOE_DEVICE Summary summary_of(const uint8_t* input) { return {load<I32>(input + offsetof(ByteStep, scales))}; }
 
  public:
+  static constexpr Encoding kEncoding = kGroups == 2 ? Encoding::kBytesBy16 : Encoding::kBytesBy32;
+
   MOE_DEVICE IntegerStep(Block block, int step) : block_(block), step_(step) {
     MOE_UNROLL
     for (int group = 0; group < kGroups; ++group) {
@@ -94,8 +96,9 @@ class IntegerStep {
 
  private:
   MOE_DEVICE void add_group(int group, I32 dot, Summary input, F32& total) const {
-    total = multiply_add((F32)dot - kRounder, scales_[group] * input.scale(), total);
-    if constexpr (kHasOffset) total = multiply_add(offsets_[group], splat(input.scale() * input.sum(group)), total);
+    total = multiply_add((F32)dot - kRounder, scales_[group] * input.scale(group), total);
+    if constexpr (kHasOffset)
+      total = multiply_add(offsets_[group], splat(input.scale(group) * input.sum(group)), total);
   }
 
   Block block_;

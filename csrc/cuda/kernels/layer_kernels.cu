@@ -82,9 +82,9 @@ __global__ void sum_kernel(const Sum sum) {
     if (is_active[slot]) total += sum.route_rows[(token * routes.top_k + slot) * padded_width + column];
   }
   if (has_host_share) {
-    // Never from a cache, since the CPU has written there.
-    const uint32_t failed = __ldcv(sum.host.failed);
-    total = failed ? same_bits<float>(~0u) : total + __ldcv(sum.host.out + index);
+    // Never from a cache, since the CPU has written there. Both reads cross the bus at once.
+    const float share = __ldcv(sum.host.out + index);
+    total = __ldcv(sum.host.failed) ? same_bits<float>(~0u) : total + share;
   }
   store_as(sum.out_type, sum.out, index, total);
 }

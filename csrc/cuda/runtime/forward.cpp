@@ -81,7 +81,7 @@ class Call {
 
   Inputs inputs_of(Role role, uint8_t* start) const {
     return {start, ceil_div(layer_.projection(role).layout.columns, kStepColumns), layer_.description().precise ? 2 : 1,
-            layer_.kernels(role)->takes_floats};
+            layer_.kernels(role)->encoding};
   }
 
   // Leaves the weighted output of every active route in the workspace's sums.

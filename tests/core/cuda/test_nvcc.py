@@ -51,7 +51,8 @@ def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc):
     assert [path.split("/")[-2].split("-")[0] for path in paths] == ["sm_89", "sm_89_Mxfp4"]
     runtime, codec = map(ctypes.CDLL, paths)
     native_abi.declare(runtime, abi.SIGNATURES)
-    assert not ctypes.c_bool.in_dll(codec, "moe_kernels").value and not hasattr(runtime, "cudaMalloc")
+    assert ctypes.c_int.in_dll(codec, "moe_kernels").value == 1  # Encoding::kBytesBy32
+    assert not hasattr(runtime, "cudaMalloc")
     assert json.loads(python(*command, "--json", CUDACXX="/no/such/nvcc").stdout)["libraries"] == paths
     if not torch.cuda.is_available():
         with pytest.raises(PluginError, match="CUDA failed while starting"):

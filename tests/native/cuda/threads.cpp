@@ -53,7 +53,7 @@ struct Scheduler {
   }
 };
 
-thread_local Scheduler* scheduler;
+thread_local Scheduler* scheduler __attribute__((tls_model("initial-exec")));
 
 void fiber_main() {
   for (Scheduler& own = *scheduler;; (*own.kernel)()) own.stop(State::kFinished);
