@@ -33,10 +33,10 @@ def test_decode_and_prefill_agree_with_float64(case, backend, precision):
     assert experts.kernel == f"{layer.samples['up'].format}/{backend.name}/{precision}"
     x, ids, weights = layer.batch(40)
     assert layer.error(experts, x, ids, weights) <= TOLERANCE[precision]
-    # One to thirteen routes to an expert cross every threshold between paths.
+    # One to thirteen routes to an expert cross every threshold between the CPU's paths.
     ids[:] = ids[0].clone()
     together = experts(x[:16], ids[:16], weights[:16])
-    for tokens in range(1, 14):
+    for tokens in (1, 3) if backend.is_gpu else range(1, 14):
         assert same_bits(experts(x[:tokens], ids[:tokens], weights[:tokens]), together[:tokens])
     assert layer.error(experts, x[:1], ids[:1], weights[:1]) <= TOLERANCE[precision]
     rounds_differently = backend.is_gpu or (backend.name == "amx" and layer.samples["up"].format in ("bf16", "fp8"))

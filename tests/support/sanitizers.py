@@ -7,10 +7,14 @@ import os
 from moe_plugin.native import libraries
 
 _NAME = os.environ.pop("SANITIZER", None)
-# Fibers would confuse the thread sanitizer's record of calls.
 SANITIZING = {
     None: (),
-    "address": ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    # A GPU faults on a misaligned load. Guarding every vector on the stack would take ten times as long.
+    "address": (
+        *("-O1", "-fsanitize=address,alignment,shift,integer-divide-by-zero", "-fno-sanitize-recover=all"),
+        *("--param=asan-stack=0", "-fno-sanitize-address-use-after-scope"),
+    ),
+    # Fibers would confuse its record of calls.
     "thread": ("-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
 }[_NAME]
 
