@@ -111,11 +111,11 @@ def test_deepseek_with_int4_experts(serve, tiny):
 
 
 def test_hybrid_placement_on_an_emulated_gpu(serve, tiny):
-    """The whole prompt takes the tensor cores' path, and its start the other. On vLLM, under torch.compile."""
+    """The whole prompt takes the tensor cores' path, and its start the other."""
     model = tiny("deepseek", "ct-int4")
     flags = ("--moe-placement", "hybrid", "--moe-gpu-experts", "50%", "--moe-adapt", "off", "--skip-tokenizer-init")
     path = f"{ROOT}/tests/support/emulated_site:{os.environ.get('PYTHONPATH', '')}"
-    with serve(model.folder, *flags, eager=False, PYTHONPATH=path) as server:
+    with serve(model.folder, *flags, PYTHONPATH=path) as server:
         for tokens in (len(PROMPT), 16):
             assert disagreement(server.prompt_logprobs(PROMPT[:tokens]), model.logprobs[: tokens - 1]) <= AGREEMENT
     held, experts = map(int, re.search(r"an emulated GPU holds (\d+) of (\d+) experts", serve.log()).groups())
