@@ -131,6 +131,7 @@ class ServedLayer:
             device_experts=range(self.gpu_experts) if self.prepared else None,
         )
         self._source = None
+        del self._planned  # which may hold views of a mapped file
 
 
 def _are_16_bit(weights: Weights) -> bool:

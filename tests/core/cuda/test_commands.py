@@ -1,11 +1,13 @@
 import json
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
-from moe_plugin import bench, selftest
+from moe_plugin import bench, doctor, selftest
 from moe_plugin.cli import app
 from moe_plugin.cuda import bench as gpu_bench
+from moe_plugin.cuda import preparation
 from moe_plugin.cuda.layer import CudaLayer
 
 
@@ -35,6 +37,16 @@ def test_selftest_notices_a_graph_that_does_not_replay_and_a_wrong_result(gpu, s
     assert (
         result.exit_code == 1 and "graph FAILED" in result.stdout and "int8, precise: an error of 0.01" in result.stdout
     )
+
+
+def test_doctor_tries_the_gpu(gpu, monkeypatch):
+    for name, value in {"is_available": True, "device_count": 1, "get_device_name": gpu.name}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    assert "hand-off to the CPU agree" in doctor._gpu().found
+    preparation.check_kernels.cache_clear()
+    monkeypatch.setattr(CudaLayer, "run", lambda _, x, *others: torch.zeros_like(x))
+    finding = doctor._gpu()
+    assert finding.status == "warning" and "failed its start-up check" in finding.remedy
 
 
 def test_bench(gpu, monkeypatch):
