@@ -15,9 +15,9 @@ from support.emulation import emulated, require_simde
 class Backend(dict):
     """The arguments of Experts that choose a tier or a GPU."""
 
-    def __init__(self, name, **arguments):
+    def __init__(self, name, is_emulated, **arguments):
         super().__init__(arguments)
-        self.name, self.is_gpu = name, "device" in arguments
+        self.name, self.is_emulated, self.is_gpu = name, is_emulated, "device" in arguments
 
 
 def chosen_tiers(config):
@@ -90,10 +90,11 @@ def isa(request, monkeypatch):
 
 @pytest.fixture
 def backend(request, monkeypatch):
+    is_emulated = bool(request.config.getoption("emulate"))
     if request.param is None:
-        return Backend(f"sm_{gpu_module.open_gpu().architecture}", device="cuda")
+        return Backend(f"sm_{gpu_module.open_gpu().architecture}", is_emulated, device="cuda")
     monkeypatch.setitem(TIERS, request.param.name, request.param)
-    return Backend(request.param.name, isa=request.param.name)
+    return Backend(request.param.name, is_emulated, isa=request.param.name)
 
 
 @pytest.fixture(params=["fast", "precise"])

@@ -40,7 +40,7 @@ def assert_decodes(sample, backend, probe=1.0):
 
 @pytest.mark.parametrize("case", formats.TABLE)
 def test_every_position_of_every_block(case, backend):
-    sample = formats.sample(case, (1, SIZE, SIZE // 2 if backend.is_gpu else SIZE))  # emulating one is slow
+    sample = formats.sample(case, (1, SIZE, SIZE // 2 if backend.is_emulated else SIZE))
     # Formats with offsets subtract, so their rounding is relative to the largest weight.
     np.testing.assert_allclose(
         read_back(sample.weight(), backend), sample.values[0], rtol=0, atol=1e-6 * abs(sample.values).max()
