@@ -24,7 +24,7 @@ def test_from_zero_to_far_into_saturation(name, parameters, backend):
     magnitudes = np.concatenate([[0], np.geomspace(1e-8, 1e8, 161), np.linspace(0.01, 110, 1500)])
     gates = np.concatenate([magnitudes, -magnitudes])
     x = torch.cartesian_prod(
-        *(torch.tensor(v, dtype=torch.float32) for v in (gates, gates[:: 1663 if backend.is_gpu else 41]))
+        *(torch.tensor(v, dtype=torch.float32) for v in (gates, gates[200::1000] if backend.is_gpu else gates[::41]))
     )
     x = x.flip(1) if name == "relu2" else x
     pick = torch.eye(2, dtype=torch.float16)[None]
