@@ -37,13 +37,17 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
-class Timing:
-    """Medians over the rounds. The shares are medians of each round's own ratio."""
+class Rates:
+    """Medians over the rounds. A ratio in a subclass is the median of each round's own."""
 
     tokens: int
     ms: float
     gb_per_s: float
     gop_per_s: float
+
+
+@dataclass(frozen=True)
+class Timing(Rates):
     share_of_read: float
     share_of_peak: float
 

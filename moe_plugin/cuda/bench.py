@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from moe_plugin import reference, samples
-from moe_plugin.bench import Shape, random_layer
+from moe_plugin.bench import Rates, Shape, random_layer
 from moe_plugin.cuda.gpu import Gpu
 from moe_plugin.errors import OutOfMemoryError
 from moe_plugin.experts import Experts
@@ -21,13 +21,7 @@ _HAND_OFFS = 32
 
 
 @dataclass(frozen=True)
-class Timing:
-    """Medians over the rounds. The ratios are medians of each round's own."""
-
-    tokens: int
-    ms: float
-    gb_per_s: float
-    gop_per_s: float
+class Timing(Rates):
     share_of_copy: float
     torch_ms: float
     speed_up: float

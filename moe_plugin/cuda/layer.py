@@ -48,7 +48,6 @@ class CudaLayer:
         self._experts, self._width = workspace.sizes.experts, definition.width
         host_experts = sorted(set(range(definition.experts)) - set(device_experts))
         codecs = [weight._encoding.codec if weight else None for weight in definition.projections]
-        libraries.load(self.gpu.libraries(filter(None, codecs)))
 
         staged = target.pack(definition, device_experts) if device_experts else None
         self.host = target.pack(definition, host_experts) if host_experts else None
