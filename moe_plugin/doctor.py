@@ -14,8 +14,8 @@ import torch
 from moe_plugin.checks import listed
 from moe_plugin.cpu.selection import first_sound_tier
 from moe_plugin.cuda import gpu, toolkit
-from moe_plugin.cuda.layer import Target
 from moe_plugin.cuda.preparation import check_kernels
+from moe_plugin.device.interface import Target
 from moe_plugin.engines import ENGINES
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import FORMATS
@@ -146,7 +146,7 @@ def _cuda_kernels() -> Finding:
     try:
         device = gpu.open_gpu()
         target = Target(device, first_sound_tier(_RECIPE, tuple(tiers.candidate_tiers())), _RECIPE.precision, threads=2)
-        check_kernels(_RECIPE, target, has_host_share=True)
+        check_kernels(device, _RECIPE, target, has_host_share=True)
     except PluginError as error:
         return Finding(
             "gpu", f"{names}; only --moe-placement cpu will work, without CUDA graphs", "warning", str(error)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from numbers import Integral
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
@@ -12,9 +12,10 @@ from moe_plugin.activation import Activation
 from moe_plugin.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, shape_error
 from moe_plugin.cpu.layer import CpuLayer
 from moe_plugin.cpu.selection import choose_tier
-from moe_plugin.cuda.layer import CudaLayer, Target
-from moe_plugin.cuda.preparation import build_layer
-from moe_plugin.devices import open_device
+from moe_plugin.device.interface import Target
+from moe_plugin.device.layer import DeviceLayer
+from moe_plugin.device.opening import open_device
+from moe_plugin.device.preparation import build_layer
 from moe_plugin.layer_definition import PRECISIONS, LayerDefinition
 from moe_plugin.machine.cores import MAX_THREADS, default_threads
 from moe_plugin.machine.memory import require_memory
@@ -71,15 +72,22 @@ class Experts:
 
         require_memory(definition.stored_bytes, "these experts")
         tier, threads = choose_tier(definition, precision, isa), threads or default_threads()
-        self._layer: CpuLayer | CudaLayer
         if gpu:
-            self._layer = build_layer(definition, Target(gpu, tier, precision, threads), held)
-            runs_on = f"sm_{gpu.architecture}{f'+{tier.name}' if self._layer.host else ''}"
+            self._adopt(definition, build_layer(definition, Target(gpu, tier, precision, threads), held))
         else:
-            self._layer, runs_on = CpuLayer(definition, tier, precision, threads), tier.name
-        self._device = gpu.device if gpu else torch.device("cpu")
-        self._kernel = f"{definition.format_names}/{runs_on}/{precision}"
-        self._width = definition.width
+            self._adopt(definition, CpuLayer(definition, tier, precision, threads))
+
+    @classmethod
+    def _of(cls, definition: LayerDefinition, layer: CpuLayer | DeviceLayer) -> Self:
+        """For a server, which has prepared its layers before it has their weights."""
+        experts = cls.__new__(cls)
+        experts._adopt(definition, layer)
+        return experts
+
+    def _adopt(self, definition: LayerDefinition, layer: CpuLayer | DeviceLayer) -> None:
+        self._layer, self._width = layer, definition.width
+        self._device = layer.target.gpu.device if isinstance(layer, DeviceLayer) else torch.device("cpu")
+        self._kernel = f"{definition.format_names}/{layer.runs_on}"
 
     @property
     def nbytes(self) -> int:

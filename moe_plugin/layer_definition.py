@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moe_plugin.activation import ACTIVATIONS, Activation
 from moe_plugin.checks import shape_error
-from moe_plugin.weight import Weight
+from moe_plugin.weight import Encoding, Weight
 
 PRECISIONS = ("fast", "precise")
 
@@ -41,6 +41,10 @@ class LayerDefinition:
     @property
     def weights(self) -> list[Weight]:
         return [weight for weight in self.projections if weight]
+
+    @property
+    def encodings(self) -> tuple[Encoding | None, ...]:
+        return tuple(weight._encoding if weight else None for weight in self.projections)
 
     @property
     def experts(self) -> int:

@@ -26,7 +26,11 @@ class Settings(BaseSettings):
         coerce_numbers_to_str=True,
         description="With hybrid placement, how many experts the GPU holds: a count for each layer, 25% or 12GiB.",
     )
-    adapt: Literal["off"] = Field("off", description="Experts stay where they are loaded, and have one copy.")
+    adapt: Literal["on", "off"] = Field(
+        "on",
+        description="With hybrid placement, move the busiest experts to the GPU while serving (the default). With off, "
+        "outputs are reproducible and the GPU's experts take no RAM.",
+    )
     quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
     gguf: Path | None = Field(
         None, description="Take the experts from this GGUF file, or from the parts that it is one of."
@@ -58,6 +62,10 @@ class Settings(BaseSettings):
         if value is not None and value not in TIERS:
             raise ValueError(f"expected one of {', '.join(TIERS)}")
         return value
+
+    @property
+    def adapts(self) -> bool:
+        return self.placement == "hybrid" and self.adapt == "on"
 
     @staticmethod
     def flag(field: str) -> str:

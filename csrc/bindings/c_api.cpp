@@ -42,10 +42,11 @@ MOE_EXPORT const char* moe_set_cores(const int32_t* core_of_cpu, int32_t cpus, c
   });
 }
 
-MOE_EXPORT const char* moe_create_layer(const LayerSpec* spec, int64_t* handle, int64_t* bytes) {
+MOE_EXPORT const char* moe_create_layer(const LayerSpec* spec, int64_t* handle, int64_t* bytes, const Work** work) {
   return guarded([&](Process& process) {
     auto layer = std::make_unique<Layer>(*spec, process.pool().topology());
     *bytes = layer->bytes();
+    *work = &layer->work();
     *handle = process.add(std::move(layer));
   });
 }

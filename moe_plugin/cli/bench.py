@@ -9,7 +9,7 @@ from moe_plugin.bench import SHAPES, Bench, Result
 from moe_plugin.checks import check_choice
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
 from moe_plugin.cuda import bench as cuda
-from moe_plugin.devices import open_device
+from moe_plugin.device.opening import open_device
 from moe_plugin.machine.tiers import cpu_name
 
 

@@ -5,7 +5,7 @@ import typer
 
 from moe_plugin import selftest as checks
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
-from moe_plugin.devices import open_device
+from moe_plugin.device.opening import open_device
 from moe_plugin.machine.tiers import cpu_name
 
 

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
+from ctypes import POINTER, c_int64, c_void_p
 
 import torch
 
@@ -41,10 +41,11 @@ class CpuLayer:
             weight_on_input=definition.weight_on_input,
             poison=self.poison,
         )
-        handle, nbytes = c_int64(), c_int64()
-        runtime.moe_create_layer(spec, handle, nbytes)
+        handle, nbytes, self._work = c_int64(), c_int64(), POINTER(abi.Work)()
+        runtime.moe_create_layer(spec, handle, nbytes, self._work)
         weakref.finalize(self, runtime.moe_destroy_layer, handle.value).atexit = False
         self.handle, self.nbytes, self.threads = handle.value, nbytes.value, threads
+        self.runs_on = f"{tier.name}/{precision}"
         self._handle_tensor = torch.tensor([self.handle], device="cpu")
         self._op = torch.ops.moe_plugin.experts.default
 
@@ -58,6 +59,10 @@ class CpuLayer:
 
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return self._op(x, ids, weights, self._handle_tensor)
+
+    def work(self) -> abi.Work:
+        """Since it was built. Any thread may ask, at any time."""
+        return abi.Work.from_buffer_copy(self._work.contents)
 
     def packed(self) -> c_void_p:
         """For a device's runtime. It lasts as long as the layer."""

@@ -20,6 +20,7 @@ class WorkspaceSpec(Structure):
         ("pass_routes", c_int32),
         ("hand_off_tokens", c_int32),
         ("load_bytes", c_int64),
+        ("staging_bytes", c_int64),
         ("patience_seconds", c_double),
     )
 
@@ -28,6 +29,8 @@ class LayerSpec(Structure):
     _fields_ = (
         ("workspace", c_void_p),
         ("to_upload", c_void_p),
+        ("uploaded_slots", POINTER(c_int32)),
+        ("device_experts", c_int32),
         ("on_host", c_void_p),
         ("device_slots", POINTER(c_int32)),
         ("host_slots", POINTER(c_int32)),
@@ -62,5 +65,9 @@ SIGNATURES: dict[str, list[Any]] = {
     "moe_cuda_create_layer": [POINTER(LayerSpec), POINTER(c_void_p), POINTER(c_bool)],
     "moe_cuda_destroy_layer": [c_void_p],
     "moe_cuda_forward": [c_void_p, POINTER(Batch), c_double, c_void_p],
+    "moe_cuda_read_tally": [c_void_p, c_void_p],
+    "moe_cuda_stage": [c_void_p, c_int32, c_int64],
+    "moe_cuda_is_staged": [c_void_p, POINTER(c_bool)],
+    "moe_cuda_admit": [c_void_p, c_int32, c_int64, c_int32, c_int32, c_void_p],
     "moe_cuda_rehearse_copies": [c_void_p],
 }

@@ -6,19 +6,28 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from moe_plugin.cuda import abi, libraries
+from moe_plugin.cuda import abi, libraries, preparation
+from moe_plugin.device.interface import Device, Prepared, Split, Target
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import Codec
+from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.native import abi as native_abi
 from moe_plugin.native import libraries as native
 from moe_plugin.native.cache import Library
 
 
-class Gpu:
+class Gpu(Device):
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.index, self.device = index, torch.device("cuda", index)
         self.name, self.architecture = properties.name, 10 * properties.major + properties.minor
+
+    @property
+    def label(self) -> str:
+        return f"sm_{self.architecture}"
+
+    def prepare(self, definition: LayerDefinition, target: Target, split: Split) -> Prepared:
+        return preparation.prepare(self, definition, target, split)
 
     def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
         """The runtime, and then one for each codec."""

@@ -1,81 +1,84 @@
-"""A layer with some or all of its experts on a GPU, and the rest on the CPU."""
+"""A layer on a CUDA device."""
 
 import functools
 import math
 from collections.abc import Sequence
-from ctypes import Array, c_bool, c_int32, c_void_p
+from ctypes import c_bool, c_int32, c_void_p
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
-from moe_plugin.cpu.layer import CpuLayer, PoisonedLayer, codebook
+from moe_plugin.cpu.layer import codebook
 from moe_plugin.cuda import abi, lifetime, op
-from moe_plugin.cuda.gpu import Gpu
 from moe_plugin.cuda.workspace import Workspace
+from moe_plugin.device.interface import Prepared
+from moe_plugin.device.layer import DeviceLayer, Tally, Upload
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.log import log
-from moe_plugin.machine.tiers import Tier
 from moe_plugin.native import libraries
+
+if TYPE_CHECKING:
+    from moe_plugin.cuda.gpu import Gpu
 
 
 @dataclass(frozen=True)
-class Target:
-    """What a layer is built for. The CPU packs the GPU's experts too."""
+class PreparedCuda(Prepared):
+    workspace: Workspace
+    break_even_routes: float = math.inf  # that the CPU runs in the time that copying an expert takes
 
-    gpu: Gpu
-    tier: Tier
-    precision: str
-    threads: int
-    poison: bool = False
+    def build(self, definition: LayerDefinition, device_experts: Sequence[int]) -> "CudaLayer":
+        return CudaLayer(definition, self, device_experts)
 
-    def pack(self, definition: LayerDefinition, experts: Sequence[int]) -> CpuLayer:
-        return (PoisonedLayer if self.poison else CpuLayer)(
-            definition, self.tier, self.precision, self.threads, experts
-        )
+    def remark(self) -> str | None:
+        routes = self.break_even_routes
+        return f"streaming one takes as long as {routes:g} routes on the CPU" if math.isfinite(routes) else None
 
 
-class CudaLayer:
-    def __init__(
-        self,
-        definition: LayerDefinition,
-        target: Target,
-        device_experts: Sequence[int],
-        workspace: Workspace,
-        break_even_routes: float = math.inf,
-    ) -> None:
-        """Copying an expert to the GPU takes as long as the CPU takes for `break_even_routes`."""
-        self.gpu, self.break_even_routes = target.gpu, break_even_routes
-        self._experts, self._width = workspace.sizes.experts, definition.width
-        host_experts = sorted(set(range(definition.experts)) - set(device_experts))
-        codecs = [weight._encoding.codec if weight else None for weight in definition.projections]
+class CudaLayer(DeviceLayer):
+    def __init__(self, definition: LayerDefinition, prepared: PreparedCuda, device_experts: Sequence[int]) -> None:
+        self._workspace, self.break_even_routes = prepared.workspace, prepared.break_even_routes
+        self.gpu, self.staging_bytes = self._workspace.gpu, self._workspace.sizes.staging_bytes
+        self._experts, self._width = self._workspace.sizes.experts, definition.width
+        self._codecs = [weight._encoding.codec if weight else None for weight in definition.projections]
+        super().__init__(definition, prepared, device_experts)
 
-        staged = target.pack(definition, device_experts) if device_experts else None
-        self.host = target.pack(definition, host_experts) if host_experts else None
-        self.device_bytes, self.host_bytes = (part.nbytes if part else 0 for part in (staged, self.host))
+    def _upload(self, upload: Upload) -> None:
+        missing = [-1] * (self._experts - self.experts)  # the layer that times streaming has fewer than its workspace
         spec = abi.LayerSpec(
-            workspace=workspace.handle,
-            to_upload=staged and staged.packed(),
+            workspace=self._workspace.handle,
+            to_upload=upload.source and upload.source.packed(),
+            uploaded_slots=upload.source_slots,
+            device_experts=len(self.device_experts),
             on_host=self.host and self.host.packed(),
-            device_slots=self._slot_map(device_experts),
-            host_slots=self._slot_map(host_experts),
-            kernels=tuple(codec and libraries.kernel_table(self.gpu.libraries([codec])[1]) for codec in codecs),
-            codebook_bytes=tuple(len((codec and codebook(codec)) or b"") for codec in codecs),
+            device_slots=(c_int32 * self._experts)(*upload.device_slots, *missing),
+            host_slots=(c_int32 * self._experts)(*upload.host_slots, *missing),
+            kernels=tuple(codec and libraries.kernel_table(self.gpu.libraries([codec])[1]) for codec in self._codecs),
+            codebook_bytes=tuple(len((codec and codebook(codec)) or b"") for codec in self._codecs),
         )
         runtime, self._native = self.gpu.runtime, c_void_p()
         runtime.moe_cuda_create_layer(spec, self._native, is_pinned := c_bool())
         free = functools.partial(runtime.moe_cuda_destroy_layer, self._native)
-        lifetime.free_with(self, self.gpu, free, needs=(self.host, workspace))
+        lifetime.free_with(self, self.gpu, free, needs=(self.host, self._workspace))
         self._handle_tensor = op.register(self)
         if not is_pinned:
             _warn_of_pageable_memory(self.gpu)
 
-    def _slot_map(self, held: Sequence[int]) -> Array[c_int32]:
-        slots = {expert: slot for slot, expert in enumerate(held)}
-        return (c_int32 * self._experts)(*(slots.get(expert, -1) for expert in range(self._experts)))
+    def tally(self) -> Tally:
+        counts = np.empty(self._experts + 3, np.int64)
+        self.gpu.runtime.moe_cuda_read_tally(self._native, counts.ctypes.data)
+        return Tally(counts[:-3], *counts[-3:].tolist())
 
-    @property
-    def nbytes(self) -> int:
-        return self.device_bytes + self.host_bytes
+    def stage(self, expert: int, offset: int) -> None:
+        self.gpu.runtime.moe_cuda_stage(self._native, expert, offset)
+
+    def is_staged(self) -> bool:
+        self.gpu.runtime.moe_cuda_is_staged(self._workspace.handle, is_staged := c_bool())
+        return is_staged.value
+
+    def _admit(self, expert: int, offset: int, evicted: int, slot: int) -> None:
+        self.gpu.runtime.moe_cuda_admit(self._native, expert, offset, evicted, slot, self.gpu.stream())
 
     def streams_above(self, top_k: int) -> float:
         """The tokens at which the average expert is half way to breaking even, so that the busiest are there."""
@@ -106,7 +109,7 @@ class CudaLayer:
 
 
 @functools.cache
-def _warn_of_pageable_memory(gpu: Gpu) -> None:
+def _warn_of_pageable_memory(gpu: "Gpu") -> None:
     log.warning(
         "the system would not pin the CPU's experts, so long prompts reach %s more slowly. "
         "Raise the limit on locked memory (ulimit -l, or --ulimit memlock=-1 for a container).",

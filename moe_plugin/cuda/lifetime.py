@@ -5,18 +5,20 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from moe_plugin.cuda.gpu import Gpu
+if TYPE_CHECKING:
+    from moe_plugin.cuda.gpu import Gpu
 
 _postponed: deque[tuple[Callable[[], None], object]] = deque()
 
 
-def free_with(owner: object, gpu: Gpu, free: Callable[[], None], needs: object = None) -> None:
+def free_with(owner: object, gpu: "Gpu", free: Callable[[], None], needs: object = None) -> None:
     """`needs` is kept alive until then."""
     weakref.finalize(owner, _release, gpu, os.getpid(), free, needs).atexit = False
 
 
-def _release(gpu: Gpu, process: int, free: Callable[[], None], needs: object) -> None:
+def _release(gpu: "Gpu", process: int, free: Callable[[], None], needs: object) -> None:
     _postponed.append((free, needs))
     if os.getpid() != process or gpu.is_capturing():  # a forked child has neither the threads nor the context
         return

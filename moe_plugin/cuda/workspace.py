@@ -4,11 +4,16 @@ import dataclasses
 import functools
 import weakref
 from ctypes import c_bool, c_void_p
+from typing import TYPE_CHECKING
 
 from moe_plugin.cuda import abi, lifetime
-from moe_plugin.cuda.gpu import Gpu
+from moe_plugin.device import interface
+from moe_plugin.device.interface import Split
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.log import log
+
+if TYPE_CHECKING:
+    from moe_plugin.cuda.gpu import Gpu
 
 SCRATCH_BYTES = 128 << 20
 LOAD_BYTES = 64 << 20  # of each buffer for streamed experts, or one expert if that is more
@@ -32,20 +37,25 @@ class Sizes:
     pass_routes: int
     hand_off_tokens: int = 0
     load_bytes: int = 0
+    staging_bytes: int = 0
 
 
-def sizes_for(definition: LayerDefinition, host_expert_bytes: int | None) -> Sizes:
-    """`host_expert_bytes` is None if the CPU has no share."""
+def sizes_for(definition: LayerDefinition, split: Split, expert_bytes: int) -> Sizes:
     experts, intermediate, width = definition.up._shape
     route_bytes = 4 * (max(width, intermediate) + intermediate) + width // 2
     sizes = Sizes(experts, width, intermediate, min(max(SCRATCH_BYTES // route_bytes, abi.MAX_TOP_K), _MAX_PASS_ROUTES))
-    if host_expert_bytes is None:
+    if split is Split.NONE:
         return sizes
-    return dataclasses.replace(sizes, hand_off_tokens=_batch_tokens, load_bytes=max(LOAD_BYTES, host_expert_bytes))
+    return dataclasses.replace(
+        sizes,
+        hand_off_tokens=_batch_tokens,
+        load_bytes=max(LOAD_BYTES, expert_bytes),
+        staging_bytes=max(interface.STAGING_BYTES, expert_bytes) if split is Split.ADAPTING else 0,
+    )
 
 
 class Workspace:
-    def __init__(self, gpu: Gpu, sizes: Sizes) -> None:
+    def __init__(self, gpu: "Gpu", sizes: Sizes) -> None:
         self.gpu, self.sizes, self.handle = gpu, sizes, c_void_p()
         spec = abi.WorkspaceSpec(gpu.index, *dataclasses.astuple(sizes), PATIENCE_SECONDS)
         gpu.runtime.moe_cuda_create_workspace(spec, self.handle, uses_host_functions := c_bool())
@@ -54,10 +64,10 @@ class Workspace:
             _warn_of_host_functions(gpu)
 
 
-_shared: weakref.WeakValueDictionary[tuple[Gpu, Sizes], Workspace] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[tuple["Gpu", Sizes], Workspace] = weakref.WeakValueDictionary()
 
 
-def shared_workspace(gpu: Gpu, sizes: Sizes) -> Workspace:
+def shared_workspace(gpu: "Gpu", sizes: Sizes) -> Workspace:
     if (workspace := _shared.get((gpu, sizes))) is None:
         workspace = _shared[gpu, sizes] = Workspace(gpu, sizes)
     return workspace
@@ -70,7 +80,7 @@ def before_step() -> None:
 
 
 @functools.cache
-def _warn_of_host_functions(gpu: Gpu) -> None:
+def _warn_of_host_functions(gpu: "Gpu") -> None:
     log.warning(
         "%s cannot replay stream memory operations, so layers reach the CPU through host functions, which is slower. "
         "A newer driver may help.",

@@ -43,6 +43,10 @@ class LayerSpec(Structure):
     )
 
 
+class Work(Structure):
+    _fields_ = (("routes", c_int64), ("inactive_routes", c_int64), ("bytes", c_int64), ("nanoseconds", c_int64))
+
+
 class Plane(Structure):
     _fields_ = (("start", c_void_p), ("row_bytes", c_int64))
 
@@ -58,7 +62,7 @@ def plane(matrix: torch.Tensor | None) -> Plane:
 
 _SIGNATURES: dict[str, list[Any]] = {
     "moe_set_cores": [POINTER(c_int32), c_int32, POINTER(c_int32), c_int32],
-    "moe_create_layer": [POINTER(LayerSpec), POINTER(c_int64), POINTER(c_int64)],
+    "moe_create_layer": [POINTER(LayerSpec), POINTER(c_int64), POINTER(c_int64), POINTER(POINTER(Work))],
     "moe_destroy_layer": [c_int64],
     "moe_show_layer": [c_int64, POINTER(c_void_p)],
     "moe_pack": [c_int64, c_int32, c_int32, POINTER(Source), c_void_p, c_float],

@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping
 import torch
 
 from moe_plugin.cpu import quantize
+from moe_plugin.cpu.layer import CpuLayer
 from moe_plugin.cpu.selection import choose_tier
-from moe_plugin.cuda import preparation
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.cuda.layer import CudaLayer, Target
+from moe_plugin.device import preparation
+from moe_plugin.device.interface import Device, Prepared, Split, Target
+from moe_plugin.device.layer import DeviceLayer
 from moe_plugin.errors import PluginError
 from moe_plugin.experts import Experts
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.machine.cores import default_threads
+from moe_plugin.machine.memory import require_memory
 from moe_plugin.serving.gguf_file import GgufFile
 from moe_plugin.serving.gguf_source import GgufSource
 from moe_plugin.serving.sources import CheckpointSource, DummySource, Source, Weights
@@ -37,7 +39,7 @@ class ServedLayer:
     ) -> None:
         self.spec, self._settings, self._place_layers = spec, settings, place_layers
         self.is_placed, self.gpu_experts = False, 0
-        self.prepared: preparation.Prepared | None = None
+        self.prepared: Prepared | None = None
         self.threads = settings.threads or default_threads()
         self._router: torch.Tensor | None = None
         source: Source = (
@@ -63,21 +65,28 @@ class ServedLayer:
     @property
     def host_bytes(self) -> int:
         """As planned, until it is packed."""
-        if not self.is_packed:
-            return self.planned_bytes - self.planned_bytes * self.gpu_experts // len(self.spec.expert_ids)
-        layer = self.experts._layer
-        return layer.host_bytes if isinstance(layer, CudaLayer) else layer.nbytes
+        if self.is_packed:
+            layer = self.experts._layer
+            return layer.host_bytes if isinstance(layer, DeviceLayer) else layer.nbytes
+        absent = 0 if self.adapts else self.gpu_experts
+        return self.planned_bytes - self.planned_bytes * absent // len(self.spec.expert_ids)
 
-    def expert_bytes(self, gpu: Gpu) -> int:
+    @property
+    def adapts(self) -> bool:
+        return self.prepared is not None and self.prepared.split is Split.ADAPTING
+
+    def expert_bytes(self, gpu: Device) -> int:
         return preparation.expert_bytes(self._planned, self._target(gpu))
 
-    def place(self, gpu: Gpu | None, gpu_experts: int) -> None:
-        """The GPU gets the first of this rank's experts."""
-        has_host_share = gpu_experts < len(self.spec.expert_ids)
-        self.prepared = preparation.prepare(self._planned, self._target(gpu), has_host_share) if gpu else None
+    def place(self, gpu: Device | None, gpu_experts: int) -> None:
+        """The GPU starts with the first of this rank's experts."""
+        split = Split.ADAPTING if self._settings.adapts else Split.FIXED
+        if gpu_experts == len(self.spec.expert_ids):
+            split = Split.NONE
+        self.prepared = gpu.prepare(self._planned, self._target(gpu), split) if gpu else None
         self.is_placed, self.gpu_experts = True, gpu_experts
 
-    def _target(self, gpu: Gpu) -> Target:
+    def _target(self, gpu: Device) -> Target:
         return Target(gpu, self._tier, self._settings.precision, self.threads)
 
     def find_router(self, block: torch.nn.Module) -> None:
@@ -118,17 +127,16 @@ class ServedLayer:
                 name: quantize.quantize(weight, settings.quantize, self._tier, self.threads)
                 for name, weight in weights.items()
             }
-        self.experts = Experts(
-            gate=weights.get("gate"),
-            up=weights["up"],
-            down=weights["down"],
-            activation=self.spec.activation,
-            weight_on_input=self.spec.weight_on_input,
-            precision=settings.precision,
-            threads=self.threads,
-            isa=settings.isa,
-            device=f"cuda:{self.prepared.workspace.gpu.index}" if self.prepared else "cpu",
-            device_experts=range(self.gpu_experts) if self.prepared else None,
+        definition = self._definition(weights)
+        if definition.encodings != self._planned.encodings:  # scales keep the checkpoint's type, not the declared one
+            self._planned, self._tier = definition, choose_tier(definition, settings.precision, settings.isa)
+            self.place(self.prepared.target.gpu if self.prepared else None, self.gpu_experts)
+        require_memory(definition.stored_bytes, f"moe-plugin: the experts of {self.spec.name}")
+        self.experts = Experts._of(
+            definition,
+            self.prepared.build(definition, range(self.gpu_experts))
+            if self.prepared
+            else CpuLayer(definition, self._tier, settings.precision, self.threads),
         )
         self._source = None
         del self._planned  # which may hold views of a mapped file

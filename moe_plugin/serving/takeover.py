@@ -1,6 +1,5 @@
 """The MoE layers that one worker process takes over from its engine."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -92,14 +91,13 @@ class Takeover:
             format_bytes(sum(layer.host_bytes for layer in self.layers)),
         )
         if (gpu := self._placer.gpu) and (prepared := self.layers[0].prepared):
-            routes = prepared.break_even_routes
             log.info(
                 "%s holds %d of %d experts, in %s%s",
                 gpu.name,
                 sum(layer.gpu_experts for layer in self.layers),
                 sum(len(layer.spec.expert_ids) for layer in self.layers),
                 format_bytes(sum(layer.experts.nbytes - layer.host_bytes for layer in self.layers)),
-                f"; streaming one takes as long as {routes:g} routes on the CPU" if math.isfinite(routes) else "",
+                f"; {remark}" if (remark := prepared.remark()) else "",
             )
 
     def _place(self) -> None:

@@ -40,7 +40,7 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
         ("--moe-placement hybrid", "--moe-placement hybrid needs --moe-gpu-experts with a count"),
         ("--moe-placement gpu --moe-gpu-experts 4", "--moe-gpu-experts does nothing with --moe-placement gpu"),
         ("--moe-placement gpu --moe-device vulkan", "--moe-device 'vulkan': expected 'cuda'"),
-        ("--moe-placement gpu --moe-adapt on", "--moe-adapt 'on': expected 'off'"),
+        ("--moe-placement gpu --moe-adapt yes", "--moe-adapt 'yes': expected 'on' or 'off'"),
         *(
             (f"--moe-placement hybrid --moe-gpu-experts={text}", f"--moe-gpu-experts '{text}': expected a count")
             for text in ("-1", "0.25", "101%", "12KiB", "GiB", "1e3", "nan")

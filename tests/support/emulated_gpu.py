@@ -25,6 +25,7 @@ KNOBS = [
     "refuses_host_allocating",
     "lacks_memory_operations",
     "cannot_capture_memory_operations",
+    "garbles_copies",
     "copy_delay_us",
     "kernel_delay_us",
     "is_paused",

@@ -2,6 +2,7 @@
 #include "cpu/runtime/forward.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "cpu/runtime/encoded_rows.h"
@@ -252,8 +253,16 @@ class Pass {
 }  // namespace
 
 void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& workspace) {
-  batch.in_parts(std::max(kMaxRoutes / std::max(batch.top_k, 1), 1), layer.width(),
-                 [&](const Batch& part) { Pass(layer, part, workspace).run(pool); });
+  Work& work = layer.work();
+  const Routing& routing = workspace.routing;
+  const auto start = std::chrono::steady_clock::now();
+  batch.in_parts(std::max(kMaxRoutes / std::max(batch.top_k, 1), 1), layer.width(), [&](const Batch& part) {
+    Pass(layer, part, workspace).run(pool);
+    work.routes += routing.sorted.size();
+    work.inactive_routes += routing.place_of.size() - routing.sorted.size();
+    work.bytes += layer.bytes() / layer.spec().experts * routing.experts_used;
+  });
+  work.nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
 }
 
 }  // namespace moe

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "common/packed_layer.h"
@@ -25,6 +26,11 @@ struct LayerSpec {
   bool precise;
   bool weight_on_input;
   bool poison;  // fill scratch and output with NaN before use, so that reading or leaving any of it shows
+};
+
+// All that a layer has done. Python reads it in place, so that watching never holds up a call.
+struct Work {
+  std::atomic<int64_t> routes, inactive_routes, bytes, nanoseconds;
 };
 
 // One NUMA node's rows of every projection of every expert. An expert's are one contiguous, position-independent run
@@ -74,6 +80,7 @@ class Layer {
   // Encodings of each input, every one of what those before it lost.
   int terms(Role role) const { return spec_.precise && projection(role).kernels->encoding_is_lossy ? 2 : 1; }
   size_t bytes() const;
+  Work& work() const { return work_; }
   // It lasts as long as the layer.
   const PackedLayer& show(int64_t handle, decltype(PackedLayer::forward) forward);
 
@@ -83,6 +90,7 @@ class Layer {
   std::vector<Slice> slices_;
   std::vector<PackedSlice> packed_slices_;
   PackedLayer packed_{};
+  mutable Work work_;
 };
 
 }  // namespace moe

@@ -22,6 +22,7 @@ struct Routing {
   std::vector<int> expert_at;  // by place
   std::vector<int> tokens;     // those with an active route
   std::vector<Group> groups;
+  int experts_used;
 
   void build(const Matrix& ids, int token_count, int top_k, int experts) {
     place_of.resize(size_t(token_count) * top_k);
@@ -40,10 +41,11 @@ struct Routing {
       }
       if (any_active) tokens.push_back(token);
     }
-    int placed = 0;
+    int placed = experts_used = 0;
     for (int expert = 0; expert < experts; ++expert) {
       int left = next_place_[expert];
       next_place_[expert] = placed;
+      experts_used += left > 0;
       while (left > 0) {
         const int count = ceil_div(left, ceil_div(left, kMaxGroup));
         groups.push_back({expert, placed, count});

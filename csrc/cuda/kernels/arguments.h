@@ -118,6 +118,25 @@ struct Exchange {
   int32_t* ids;
 };
 
+// Routes since a layer was built: to each expert, then those that ran in the layer's own bank, then inactive ones.
+// They are counted on the GPU and copied to host memory, where reading them takes no CUDA call.
+struct Tally {
+  using Count = unsigned long long;
+  static constexpr int kTotals = 2;
+
+  Count *counts, *on_host;
+  SlotMap resident;
+};
+
+// Puts an expert that is already on the GPU in the slot of another, which returns to the CPU.
+struct Admission {
+  const uint8_t* from;
+  uint8_t* bank;
+  size_t expert_bytes;
+  int32_t *device_slots, *host_slots;
+  int32_t admitted, evicted, slot;
+};
+
 // Adds, in this order: `earlier`, the rows of the active routes, and the CPU's share. Any may be absent.
 struct Sum {
   Routes routes;
@@ -127,11 +146,13 @@ struct Sum {
   Exchange host;
   uint8_t* out;
   Dtype out_type;
+  Tally tally;  // null unless this is the last sum of its tokens
 };
 
 cudaError_t encode_tokens(const Routes&, const Matrix& x, int width, const Inputs&, cudaStream_t);
 cudaError_t sort_routes(const Routes&, const Sorted&, cudaStream_t);
 cudaError_t send_to_host(const Routes&, const Matrix& x, int width, const Request&, const Exchange&, cudaStream_t);
 cudaError_t add_up(const Sum&, cudaStream_t);
+cudaError_t admit(const Admission&, cudaStream_t);
 
 }  // namespace moe::gpu

@@ -66,8 +66,29 @@ MOE_DEVICE void store_as(Dtype type, uint8_t* out, int64_t index, float value) {
   }
 }
 
+// For one whole block to call.
+MOE_DEVICE void count_routes(const Routes& routes, const Tally& tally) {
+  const int experts = tally.resident.experts;
+  Tally::Count resident = 0, inactive = 0;
+  for (int route = threadIdx.x; route < routes.tokens * routes.top_k; route += kThreads) {
+    const int id = id_at(routes.ids, row_of(routes, route / routes.top_k), route % routes.top_k, experts);
+    if (id == kInactive) {
+      ++inactive;
+    } else {
+      atomicAdd(tally.counts + id, Tally::Count{1});
+      resident += tally.resident.slots[id] != kInactive;
+    }
+  }
+  if (resident) atomicAdd(tally.counts + experts, resident);
+  if (inactive) atomicAdd(tally.counts + experts + 1, inactive);
+  __syncthreads();
+  for (int index = threadIdx.x; index < experts + Tally::kTotals; index += kThreads)
+    __stwt(tally.on_host + index, __ldcv(tally.counts + index));
+}
+
 __global__ void sum_kernel(const Sum sum) {
   const Routes& routes = sum.routes;
+  if (sum.tally.counts && blockIdx.x == 0 && blockIdx.y == 0) count_routes(routes, sum.tally);
   const int token = blockIdx.x, row = row_of(routes, token), column = blockIdx.y * kThreads + threadIdx.x;
   bool* is_active = static_cast<bool*>(shared_memory());
   for (int slot = threadIdx.x; slot < routes.top_k; slot += kThreads) {
@@ -89,7 +110,25 @@ __global__ void sum_kernel(const Sum sum) {
   store_as(sum.out_type, sum.out, index, total);
 }
 
+// One launch, so that the bytes and the maps change together or not at all.
+__global__ void admit_kernel(const Admission swap) {
+  const size_t index = size_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index < swap.expert_bytes / sizeof(uint4)) {
+    reinterpret_cast<uint4*>(swap.bank + swap.slot * swap.expert_bytes)[index] =
+        reinterpret_cast<const uint4*>(swap.from)[index];
+  }
+  if (index != 0) return;
+  swap.device_slots[swap.admitted] = swap.slot;
+  swap.host_slots[swap.evicted] = swap.evicted;
+  swap.device_slots[swap.evicted] = swap.host_slots[swap.admitted] = kInactive;
+}
+
 }  // namespace
+
+cudaError_t admit(const Admission& swap, cudaStream_t stream) {
+  const dim3 blocks(ceil_div<size_t>(swap.expert_bytes / sizeof(uint4), kThreads));
+  return launch(admit_kernel, blocks, kThreads, 0, stream, swap);
+}
 
 cudaError_t encode_tokens(const Routes& routes, const Matrix& x, int width, const Inputs& inputs, cudaStream_t stream) {
   const dim3 blocks(routes.tokens, ceil_div(width, kThreads * kLanes));

@@ -20,11 +20,15 @@ MOE_DEVICE int row_of(const Routes& routes, int token) {
 }
 
 // This is the only place that looks at an expert id.
-MOE_DEVICE int slot_in(const SlotMap& map, const Matrix& ids, int row, int column) {
-  if (map.count == 0) return kInactive;
+MOE_DEVICE int id_at(const Matrix& ids, int row, int column, int experts) {
   const uint8_t* at = ids.at(row, column);
   const int64_t id = ids.type == Dtype::kI64 ? load<int64_t>(at) : load<int32_t>(at);
-  if (id < 0 || id >= map.experts) return kInactive;
+  return id >= 0 && id < experts ? id : kInactive;
+}
+
+MOE_DEVICE int slot_in(const SlotMap& map, const Matrix& ids, int row, int column) {
+  const int id = map.count ? id_at(ids, row, column, map.experts) : kInactive;
+  if (id == kInactive) return kInactive;
   const int slot = map.slots[id] - map.first;
   return slot >= 0 && slot < map.count ? slot : kInactive;
 }

@@ -13,6 +13,14 @@ const char* on_device(int device, Function function) noexcept {
   });
 }
 
+template <class Function>
+const char* with_workspace(Workspace& workspace, Function function) noexcept {
+  return on_device(workspace.spec.device, [&] {
+    const std::lock_guard lock(workspace.mutex);
+    function();
+  });
+}
+
 }  // namespace
 
 MOE_EXPORT const char* moe_cuda_create_workspace(const WorkspaceSpec* spec, Workspace** workspace,
@@ -39,8 +47,7 @@ MOE_EXPORT const char* moe_cuda_expect_work(Workspace* workspace) {
 }
 
 MOE_EXPORT const char* moe_cuda_create_layer(const LayerSpec* spec, Layer** layer, bool* is_pinned) {
-  return on_device(spec->workspace->spec.device, [&] {
-    const std::lock_guard lock(spec->workspace->mutex);
+  return with_workspace(*spec->workspace, [&] {
     *layer = new Layer(*spec);
     *is_pinned = (*layer)->is_pinned();
   });
@@ -59,11 +66,31 @@ MOE_EXPORT const char* moe_cuda_forward(const Layer* layer, const Batch* batch, 
   return on_device(layer->workspace().spec.device, [&] { forward(*layer, *batch, break_even_routes, stream); });
 }
 
+MOE_EXPORT const char* moe_cuda_read_tally(const Layer* layer, uint64_t* counts) {
+  return error_of([&] { layer->read_tally(counts); });
+}
+
+MOE_EXPORT const char* moe_cuda_stage(const Layer* layer, int32_t expert, int64_t offset) {
+  return with_workspace(layer->workspace(), [&] { layer->stage(expert, offset); });
+}
+
+MOE_EXPORT const char* moe_cuda_is_staged(Workspace* workspace, bool* is_staged) {
+  return with_workspace(*workspace, [&] {
+    const cudaError_t status = cudaEventQuery(workspace->staging.filled.get());
+    *is_staged = succeeded(status);
+    if (status != cudaErrorNotReady) check(status, "copying an expert");
+  });
+}
+
+MOE_EXPORT const char* moe_cuda_admit(Layer* layer, int32_t expert, int64_t offset, int32_t evicted, int32_t slot,
+                                      cudaStream_t stream) {
+  return with_workspace(layer->workspace(), [&] { layer->admit(expert, offset, evicted, slot, stream); });
+}
+
 // Copies each of the CPU's experts as streaming would, and waits.
 MOE_EXPORT const char* moe_cuda_rehearse_copies(const Layer* layer) {
   Workspace& workspace = layer->workspace();
-  return on_device(workspace.spec.device, [&] {
-    const std::lock_guard lock(workspace.mutex);
+  return with_workspace(workspace, [&] {
     const Workspace::Dock& dock = workspace.docks[0];
     check(cudaStreamWaitEvent(workspace.copies.get(), dock.emptied.get(), 0), "ordering copies");
     for (int slot = 0; slot < layer->on_host()->experts; ++slot)

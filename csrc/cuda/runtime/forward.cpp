@@ -143,6 +143,7 @@ class Call {
   Sum into_output(Sum sum) const {
     sum.out = batch_.out;
     sum.out_type = batch_.x.type;
+    sum.tally = layer_.tally();
     return sum;
   }
 
@@ -155,6 +156,7 @@ class Call {
     StreamPlan plan({workspace_.hand_off->on_host.ids, size_t(batch_.tokens) * batch_.top_k}, batch_.top_k,
                     layer_.on_host()->experts, break_even_routes, layer_.experts_per_load());
     if (plan.slots.empty()) return {};
+    layer_.count_streamed(plan.routes);
     std::vector<int32_t> slots, rows;
     for (const int32_t slot : layer_.host_slots()) slots.push_back(slot < 0 ? -1 : plan.place_of[slot]);
     for (const std::vector<int32_t>& own : plan.rows) rows.insert(rows.end(), own.begin(), own.end());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 namespace moe::gpu {
 namespace {
@@ -19,7 +20,7 @@ Layer::Layer(const LayerSpec& spec)
       description_(spec.on_host ? *spec.on_host : *spec.to_upload),
       on_host_(spec.on_host),
       host_slots_on_host_(spec.host_slots, spec.host_slots + workspace_.spec.experts),
-      device_experts_(spec.to_upload ? spec.to_upload->experts : 0) {
+      device_experts_(spec.device_experts) {
   for (const PackedSlice& slice : slices_of(description_)) expert_bytes_ += slice.expert_bytes;
   if ((spec.to_upload && !std::ranges::equal(slices_of(*spec.to_upload), slices_of(description_), same_slice)) ||
       (on_host_ && experts_per_load() == 0)) {
@@ -30,9 +31,10 @@ Layer::Layer(const LayerSpec& spec)
   }
   device_slots_ = upload(spec.device_slots, workspace_.spec.experts);
   host_slots_ = upload(spec.host_slots, workspace_.spec.experts);
+  start_counting();
   bank_ = device_array<uint8_t>(device_experts_ * expert_bytes_);
   for (int slot = 0; slot < device_experts_; ++slot)
-    copy_expert(*spec.to_upload, slot, bank_.get() + slot * expert_bytes_);
+    copy_expert(*spec.to_upload, spec.uploaded_slots[slot], bank_.get() + slot * expert_bytes_);
   check(cudaStreamSynchronize(workspace_.copies.get()), "uploading experts");
 
   // Copies from memory that is not pinned work too, only more slowly.
@@ -86,6 +88,49 @@ void Layer::copy_expert(const PackedLayer& from, int slot, uint8_t* to) const {
           "copying an expert");
     to += slice.expert_bytes;
   }
+}
+
+void Layer::start_counting() {
+  try {
+    counts_on_host_.emplace(tally_size() * sizeof(Tally::Count));
+  } catch (const std::runtime_error&) {
+    if (on_host_) throw;
+    return;
+  }
+  std::fill_n(counts_on_host_->on_host<Tally::Count>(), tally_size(), 0);
+  counts_ = upload(counts_on_host_->on_host<Tally::Count>(), tally_size());
+}
+
+Tally Layer::tally() const {
+  if (!counts_) return {};
+  return {counts_.get(), counts_on_host_->on_device(counts_on_host_->on_host<Tally::Count>()), device_map()};
+}
+
+void Layer::read_tally(uint64_t* counts) const {
+  for (int index = 0; index < tally_size(); ++index)
+    counts[index] = counts_ ? __atomic_load_n(counts_on_host_->on_host<Tally::Count>() + index, __ATOMIC_RELAXED) : 0;
+  counts[tally_size()] = streamed_routes_;
+}
+
+void Layer::stage(int expert, size_t offset) const {
+  const Workspace::Dock& staging = workspace_.staging;
+  check(cudaStreamWaitEvent(workspace_.copies.get(), staging.emptied.get(), 0), "ordering copies");
+  copy_expert(*on_host_, expert, staging.bank.get() + offset);
+  check(cudaEventRecord(staging.filled.get(), workspace_.copies.get()), "ordering copies");
+}
+
+void Layer::admit(int expert, size_t offset, int evicted, int slot, cudaStream_t stream) {
+  const Workspace::Dock& staging = workspace_.staging;
+  for (const Event* earlier : {&staging.filled, &std::as_const(workspace_).last_call})
+    check(cudaStreamWaitEvent(stream, earlier->get(), 0), "ordering a swap");
+  check(gpu::admit({staging.bank.get() + offset, bank_.get(), expert_bytes_, device_slots_.get(), host_slots_.get(),
+                    expert, evicted, slot},
+                   stream),
+        "swapping experts");
+  host_slots_on_host_[expert] = -1;
+  host_slots_on_host_[evicted] = evicted;
+  for (const Event* later : {&staging.emptied, &std::as_const(workspace_).last_call})
+    check(cudaEventRecord(later->get(), stream), "ordering a swap");
 }
 
 }  // namespace moe::gpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <vector>
 
@@ -10,7 +11,9 @@ namespace moe::gpu {
 // Mirrored in moe_plugin/cuda/abi.py.
 struct LayerSpec {
   Workspace* workspace;
-  const PackedLayer* to_upload;              // the GPU's experts, or null. It may be freed afterwards.
+  const PackedLayer* to_upload;   // has the GPU's experts, or is null. It may be freed afterwards.
+  const int32_t* uploaded_slots;  // where it has each
+  int32_t device_experts;
   const PackedLayer* on_host;                // the CPU's experts, or null
   const int32_t *device_slots, *host_slots;  // by expert id, or -1
   const CodecKernels* kernels[3];            // by Role; null for the gate of ungated experts
@@ -41,9 +44,20 @@ class Layer {
   // On the workspace's stream for copies.
   void copy_expert(const PackedLayer& from, int slot, uint8_t* to) const;
 
+  Tally tally() const;
+  void count_streamed(int routes) const { streamed_routes_ += routes; }
+  // The tally's counts, and then the streamed routes.
+  void read_tally(uint64_t* counts) const;
+
+  // Swaps, for a layer whose every expert the CPU has. The caller holds the workspace's mutex.
+  void stage(int expert, size_t offset) const;
+  void admit(int expert, size_t offset, int evicted, int slot, cudaStream_t stream);
+
  private:
   template <class T>
   DeviceArray<T> upload(const T* values, size_t count) const;
+  int tally_size() const { return workspace_.spec.experts + Tally::kTotals; }
+  void start_counting();
   void describe(const LayerSpec& spec, Role role);
 
   Workspace& workspace_;
@@ -55,12 +69,15 @@ class Layer {
   const CodecKernels* kernels_[3] = {};
   Projection projections_[3] = {};
   bool is_pinned_ = true;
+  mutable std::atomic<uint64_t> streamed_routes_{0};
 
-  // Before the device memory, since freeing that waits for the copies that read these.
+  // Before the device memory, since freeing that waits for the work that uses these.
+  std::optional<MappedMemory> counts_on_host_;  // with no pinned memory at all, nothing is counted
   std::vector<Registration> registrations_;
   DeviceArray<uint8_t> bank_, codebooks_[3];
   DeviceArray<StripOffsets> strips_[3];
   DeviceArray<int32_t> device_slots_, host_slots_;
+  DeviceArray<Tally::Count> counts_;
 };
 
 }  // namespace moe::gpu

@@ -13,6 +13,7 @@ struct StreamPlan {
   std::vector<int> slots;                  // in the CPU's bank, in the order of their copies
   std::vector<int> place_of;               // by slot: its place in that order, or -1
   std::vector<std::vector<int32_t>> rows;  // by load: the tokens that use it
+  int routes = 0;
 
   // Copying an expert takes as long as the CPU takes for `break_even_routes`, and both go on at once. So the busiest
   // experts are streamed, for as long as that shortens the longer of the two. Their routes become -1 in `ids`.
@@ -38,6 +39,7 @@ struct StreamPlan {
       std::vector<int32_t>& own = rows[place_of[ids[route]] / experts_per_load];
       if (const int32_t row = route / top_k; own.empty() || own.back() != row) own.push_back(row);
       ids[route] = -1;
+      ++routes;
     }
   }
 };

@@ -32,6 +32,7 @@ Workspace::Workspace(const WorkspaceSpec& spec)
   streamed_slots = device_array<int32_t>(spec.experts);
   streamed_rows = device_array<int32_t>(hand_off_routes(spec));
   for (Dock& dock : docks) dock = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
+  staging = {device_array<uint8_t>(spec.staging_bytes), new_event(), new_event()};
   hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds));
 }
 

@@ -14,13 +14,14 @@ struct WorkspaceSpec {
   int32_t pass_routes;  // what the scratch holds
   // The rest is zero if the CPU has no share.
   int32_t hand_off_tokens;
-  int64_t load_bytes;  // of each of the two buffers for streamed experts
+  int64_t load_bytes;     // of each of the two buffers for streamed experts
+  int64_t staging_bytes;  // for experts on their way to a slot; zero if none ever moves
   double patience_seconds;
 };
 
 // Every buffer that a call needs. Layers of one shape share it, and it never grows, since graphs hold its addresses.
 struct Workspace {
-  // One of the two buffers that streamed experts pass through.
+  // A buffer that experts pass through.
   struct Dock {
     DeviceArray<uint8_t> bank;
     Event filled, emptied;
@@ -45,7 +46,8 @@ struct Workspace {
 
   DeviceArray<float> totals;  // of the GPU's share, until the CPU's arrives
   DeviceArray<int32_t> streamed_slots, streamed_rows;
-  Dock docks[2];
+  Dock docks[2];  // for streaming
+  Dock staging;
 
   std::mutex mutex;  // held while a call is enqueued
   Event last_call;

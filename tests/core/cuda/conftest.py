@@ -4,6 +4,7 @@ import pytest
 
 from moe_plugin.cuda import gpu as gpu_module
 from moe_plugin.cuda import workspace
+from moe_plugin.device import interface
 from support.emulated_gpu import KNOBS
 
 
@@ -17,6 +18,7 @@ def gpu(monkeypatch):
         "_shared": type(workspace._shared)(),
     }.items():
         monkeypatch.setattr(workspace, name, value)
+    monkeypatch.setattr(interface, "STAGING_BYTES", 250_000)
     return gpu_module.open_gpu()
 
 

@@ -139,10 +139,10 @@ def test_each_expert_has_one_copy_and_only_the_cpus_are_pinned_at_their_exact_si
     first = split(layer, held)  # which makes the workspace
     each, before = first.nbytes // 6, (emulator.device_bytes, emulator.pinned_bytes, emulator.copied_bytes)
     second = split(layer, held)
-    tables = 256
+    tables, counters = 320, 8 * (6 + 2)
     assert 0 <= emulator.device_bytes - before[0] - len(held) * each <= tables
     assert 0 <= emulator.copied_bytes - before[2] - len(held) * each <= tables
-    assert emulator.pinned_bytes - before[1] == second._layer.host_bytes == (6 - len(held)) * each
+    assert emulator.pinned_bytes - before[1] - counters == second._layer.host_bytes == (6 - len(held)) * each
     del first, second
     assert (emulator.device_bytes, emulator.pinned_bytes) == start
 

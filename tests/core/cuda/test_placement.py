@@ -36,7 +36,7 @@ def declared(checkpoint, layers=2, engine=ON_CUDA, spec=None, **settings):
         ({"placement": "cpu"}, [0, 0]),
         ({"placement": "gpu"}, [3, 3]),
         *(
-            ({"placement": "hybrid", "gpu_experts": amount}, counts)
+            ({"placement": "hybrid", "gpu_experts": amount, "adapt": "off"}, counts)
             for amount, counts in {
                 0: [0, 0],
                 2: [2, 2],

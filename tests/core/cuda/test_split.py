@@ -94,7 +94,7 @@ def test_experts_that_are_sliced_over_numa_nodes_give_the_same_bits(gpu, monkeyp
         patch.setattr(
             pool, "process_cores", lambda: cores.Cores(tuple((2000 + n,) for n in range(5)), nodes=(0, 0, 1, 2, 2))
         )
-        patch.setattr("moe_plugin.cuda.preparation._expert_bytes", {})
+        patch.setattr("moe_plugin.device.preparation._expert_bytes", {})
         sliced = split(layer, [4, 1], 2, threads=5)
         assert sliced.nbytes > whole.nbytes
         assert all(same_bits(sliced(*batch), out) for batch, out in zip(batches, expected, strict=True))

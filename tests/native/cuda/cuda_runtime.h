@@ -27,6 +27,10 @@ struct alignas(8) uint2 {
   uint32_t x, y;
 };
 
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
 inline int min(int a, int b) { return std::min(a, b); }
 inline int max(int a, int b) { return std::max(a, b); }
 
@@ -35,9 +39,12 @@ inline int __syncthreads_or(int vote) { return block_barrier(vote); }
 
 // Threads take turns, so nothing can come between.
 inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
+inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
 
 inline float __ldcv(const float* at) { return *at; }
 inline uint32_t __ldcv(const uint32_t* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
+inline unsigned long long __ldcv(const unsigned long long* at) { return *at; }
+inline void __stwt(unsigned long long* at, unsigned long long value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
   const uint64_t bytes = uint64_t{high} << 32 | low;

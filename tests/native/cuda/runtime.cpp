@@ -255,10 +255,12 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (const cudaError_t error = outside_capture(stream)) return error;
   if (!region_of(device.memory, to, bytes)) return failure(cudaErrorInvalidValue);
   controls.copied_bytes += bytes;
-  return submit(stream, [=] {
+  const bool is_garbled = controls.garbles_copies;
+  const cudaError_t status = submit(stream, [=] {
     std::this_thread::sleep_for(Microseconds(controls.copy_delay_us));
-    std::memcpy(to, from, bytes);
+    std::memcpy(to, from, is_garbled ? bytes / 2 : bytes);
   });
+  return is_garbled ? failure(cudaErrorInvalidValue) : status;
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
@@ -327,6 +329,12 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const auto reached = std::make_shared<std::promise<void>>();
   event->latest = reached->get_future();
   return submit(stream, [=] { reached->set_value(); });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (const cudaError_t error = outside_capture()) return error;
+  const bool is_pending = event->latest.valid() && event->latest.wait_for(Microseconds(0)) != std::future_status::ready;
+  return is_pending && !controls.ignores_events ? cudaErrorNotReady : failure(device.fault);
 }
 
 // For the event's latest record at the time of the call, if there is one.
