@@ -17,10 +17,11 @@ from moe_plugin.engines import SGLANG, PrivateNames
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import declarations, frontend, refusals
 from moe_plugin.serving.declarations import ALL, Layout
+from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.spec import LayerSpec, describe_model
 from moe_plugin.serving.takeover import Takeover
-from moe_plugin.serving.worker import taking_over, watching
+from moe_plugin.serving.worker import taking_over
 from moe_plugin.settings import Settings
 
 _MOE, _QUANTIZATION = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
@@ -84,6 +85,9 @@ _NAMES = {
     "utils": ("sglang.srt", "is_cpu is_cuda get_device_capability"),
     **dict.fromkeys(("get_exec", "get_parallel", "max_prefill_buffer_tokens"), ("sglang.srt.runtime_context", "")),
     "ModelRunner": (f"{_EXECUTOR}.model_runner", "load_model forward server_args device model_config is_draft_worker"),
+    "scheduler": ("sglang.srt.managers", "freeze_gc"),
+    "HEALTH_CHECK_RID_PREFIX": ("sglang.srt.constants", ""),
+    "ForwardBatch": (f"{_EXECUTOR}.forward_batch_info", "rids"),
     "forward_batch_info": (_EXECUTOR, "enable_num_token_non_padded"),
     "forward_context": (_EXECUTOR, "has_forward_context get_forward_context"),
     "ForwardContext": (f"{_EXECUTOR}.forward_context", "moe_num_token_non_padded"),
@@ -139,6 +143,8 @@ _LEAVES_SCALING_OFF_CUDA = {
 # Checkpoints hold these for other kernels, and models expect somewhere to put them.
 _UNREAD = ("input_scale", "input_global_scale", "weight_shape", "weight_g_idx", "g_idx")
 _SETTINGS = "_moe_plugin"  # an attribute of ServerArgs, which is pickled with it
+# The server warms up with an ordinary request, and then has the scheduler freeze its garbage. `Engine` does neither.
+_MOST_WARM_UP_STEPS = 32
 
 
 def install() -> None:
@@ -170,9 +176,11 @@ def install() -> None:
             return stock_load(self)
         _sglang.check()
         _count_padded_rows()
-        with taking_over(worker):
+        with taking_over(worker, monitor := Monitor(_MOST_WARM_UP_STEPS)):
             stock_load(self)
-        self.forward = watching(self.forward)
+        self.forward = monitor.watching(self.forward, _is_health_check)
+        scheduler = _sglang("scheduler")
+        scheduler.freeze_gc = monitor.ending_warm_up(scheduler.freeze_gc)
 
     runner.load_model, server_args.resolve_once = load_model, resolve_once
     server_args.add_cli_args, server_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
@@ -306,6 +314,11 @@ class Worker:
             patch.object(loader, "device_loading_context", stage),
         ):
             yield
+
+
+def _is_health_check(forward_batch: Any, *args: Any, **kwargs: Any) -> bool:
+    prefix = _sglang("HEALTH_CHECK_RID_PREFIX")
+    return bool(forward_batch.rids) and all(str(rid).startswith(prefix) for rid in forward_batch.rids)
 
 
 def _count_padded_rows() -> None:

@@ -16,11 +16,12 @@ from moe_plugin import routes
 from moe_plugin.activation import Activation
 from moe_plugin.engines import VLLM, PrivateNames
 from moe_plugin.errors import PluginError
-from moe_plugin.serving import frontend, refusals
+from moe_plugin.serving import frontend, metrics, refusals
+from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.spec import LayerSpec, describe_model
 from moe_plugin.serving.takeover import Takeover
-from moe_plugin.serving.worker import taking_over, watching
+from moe_plugin.serving.worker import taking_over
 from moe_plugin.settings import Settings
 
 _MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
@@ -50,7 +51,10 @@ _NAMES = {
         f"numa_bind_nodes numa_bind_cpus {' '.join(_CONFLICTS)}",
     ),
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
-    "WorkerBase": ("vllm.v1.worker.worker_base", "load_model execute_model vllm_config local_rank"),
+    "WorkerBase": (
+        "vllm.v1.worker.worker_base",
+        "load_model compile_or_warm_up_model execute_model vllm_config local_rank",
+    ),
     "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
     "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(_PROMPT_CAPTURE_SIZES)}"),
@@ -196,6 +200,8 @@ def _hook_arguments() -> None:
 
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
         frontend.configure(Arguments(self))
+        if _settings(self):
+            metrics.collect_in_this_process()
         return stock_create(self, *args, **kwargs)
 
     engine_args.add_cli_args, engine_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
@@ -268,7 +274,7 @@ class Worker:
 
 
 def _hook_model_loading() -> None:
-    """Wraps `load_model` and `execute_model`, of whichever class the worker has."""
+    """Wraps loading, warm-up and the steps, of whichever class the worker has."""
     _vllm.check("WorkerWrapperBase")
     wrapper = _vllm("WorkerWrapperBase")
     stock_init = wrapper.init_device
@@ -278,13 +284,15 @@ def _hook_model_loading() -> None:
         if _settings(self.worker.vllm_config):
             _vllm.check()
             worker, stock_load = Worker(self.worker.vllm_config, self.worker.local_rank), self.worker.load_model
+            monitor = Monitor()
 
             def load_model(*args: Any, **kwargs: Any) -> None:
-                with taking_over(worker):
+                with taking_over(worker, monitor):
                     stock_load(*args, **kwargs)
 
             self.worker.load_model, self.worker.reload_weights = load_model, _refuse_reloading
-            self.worker.execute_model = watching(self.worker.execute_model)
+            self.worker.execute_model = monitor.watching(self.worker.execute_model)
+            self.worker.compile_or_warm_up_model = monitor.ending_warm_up(self.worker.compile_or_warm_up_model)
 
     wrapper.init_device = init_device
 

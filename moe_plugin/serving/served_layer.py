@@ -36,8 +36,9 @@ class ServedLayer:
         gguf: GgufFile | None,
         spare: Spare,
         place_layers: Callable[[], None],
+        on_packed: Callable[[int], None],
     ) -> None:
-        self.spec, self._settings, self._place_layers = spec, settings, place_layers
+        self.spec, self._settings, self._place_layers, self._on_packed = spec, settings, place_layers, on_packed
         self.is_placed, self.gpu_experts = False, 0
         self.prepared: Prepared | None = None
         self.threads = settings.threads or default_threads()
@@ -140,6 +141,7 @@ class ServedLayer:
         )
         self._source = None
         del self._planned  # which may hold views of a mapped file
+        self._on_packed(self.source_bytes)
 
 
 def _are_16_bit(weights: Weights) -> bool:

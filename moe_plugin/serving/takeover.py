@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 
 import torch
-from tqdm import tqdm
 
 from moe_plugin.errors import PluginError
 from moe_plugin.log import format_bytes, log
 from moe_plugin.machine.memory import require_memory
 from moe_plugin.serving.gguf_file import GgufFile
 from moe_plugin.serving.placement import EngineDevice, Placer
+from moe_plugin.serving.progress import Progress
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.spec import LayerSpec
 from moe_plugin.serving.staging import Spare
@@ -26,11 +26,12 @@ class Takeover:
         self._placer = Placer(settings, engine or EngineDevice())
         self.layers: list[ServedLayer] = []
         self._spare: Spare = {}
+        self._progress: Progress | None = None
         self._gguf = GgufFile(settings.gguf) if settings.gguf else None
 
     def add(self, spec: LayerSpec, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
         gguf = self._gguf if self.reads_gguf(spec) else None
-        self.layers.append(ServedLayer(spec, declared, self.settings, gguf, self._spare, self._place))
+        self.layers.append(ServedLayer(spec, declared, self.settings, gguf, self._spare, self._place, self._advance))
         return self.layers[-1]
 
     def reads_gguf(self, spec: LayerSpec) -> bool:
@@ -54,25 +55,23 @@ class Takeover:
             )
         self._place()
         can_shrink = is_quantizable and self.settings.quantize != "int4"
+        remedies = ["add --moe-quantize int4" if can_shrink else "use a checkpoint with fewer bits a weight"]
+        if any(layer.adapts and layer.gpu_experts for layer in pending):
+            remedies.append("add --moe-adapt off, with which the GPU's experts take no RAM")
         peak = sum(layer.host_bytes for layer in pending) + max(
             layer.source_bytes + layer.planned_bytes - layer.host_bytes for layer in pending
         )
         require_memory(
             peak * self._ranks_on_host,
             f"moe-plugin: the experts of {len(pending)} layers",
-            "add --moe-quantize int4" if can_shrink else "use a checkpoint with fewer bits a weight",
+            " or ".join(remedies),
         )
+        self._progress = Progress(len(pending), sum(layer.source_bytes for layer in pending))
 
     def complete(self) -> None:
         """Reads the GGUF file if there is one, and raises unless every expert tensor has been loaded."""
-        pending = self._pending()
-        total, is_reading = sum(layer.source_bytes for layer in pending), pending and self._gguf
-        with tqdm(
-            desc="moe-plugin: reading GGUF experts", total=total, unit="B", unit_scale=True, disable=not is_reading
-        ) as bar:
-            for layer in pending:
-                layer.finish()
-                bar.update(layer.source_bytes)
+        for layer in self._pending():
+            layer.finish()
         self._gguf = None  # unmaps it
         self._spare.clear()
 
@@ -99,6 +98,10 @@ class Takeover:
                 format_bytes(sum(layer.experts.nbytes - layer.host_bytes for layer in self.layers)),
                 f"; {remark}" if (remark := prepared.remark()) else "",
             )
+
+    def _advance(self, size: int) -> None:
+        if self._progress:
+            self._progress.add_layer(size)
 
     def _place(self) -> None:
         self._placer.place([layer for layer in self.layers if not layer.is_placed])

@@ -1,18 +1,14 @@
 """In each worker: takes over the MoE layers while a model loads."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol
 
-from moe_plugin.cuda import workspace
 from moe_plugin.machine import cores
+from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.takeover import Takeover
 from moe_plugin.settings import Settings
-
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
 
 
 class Worker(Protocol):
@@ -36,7 +32,7 @@ class Worker(Protocol):
 
 
 @contextlib.contextmanager
-def taking_over(worker: Worker) -> Iterator[None]:
+def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     rank, ranks = worker.place_on_host()
     cores.share_host(rank, ranks)
     takeover = Takeover(Settings.parse(worker.settings), ranks, worker.engine_device())
@@ -53,14 +49,5 @@ def taking_over(worker: Worker) -> Iterator[None]:
         yield
     require_layers()  # again, for loaders that build the model their own way
     takeover.report()
-
-
-def watching(step: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Wraps the engine's step, which is the only Python that is sure to run when graphs are replayed."""
-
-    @functools.wraps(step)
-    def watched(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        workspace.before_step()
-        return step(*args, **kwargs)
-
-    return watched
+    is_draft = all(layer.spec.is_draft for layer in takeover.layers)
+    monitor.attach([layer.experts._layer for layer in takeover.layers], f"{rank}{'-draft' * is_draft}")

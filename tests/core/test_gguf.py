@@ -68,15 +68,17 @@ def test_every_type(case, path):
     assert layer.error(experts, *layer.batch(7)) <= TOLERANCE["precise"]
 
 
-def test_types_may_differ_by_projection_and_by_layer(path, log, capsys):
+def test_types_may_differ_by_projection_and_by_layer(path, log, monkeypatch):
+    monkeypatch.setattr("moe_plugin.serving.progress._SECONDS_BETWEEN_LINES", 0)
     (first, first_tensors), (second, second_tensors) = gguf_layer(("q4_k", "q4_k", "q6_k"), 0), gguf_layer("iq4_nl")
     takeover = Takeover(Settings(placement="cpu", gguf=write_gguf(path, first_tensors | second_tensors)))
     served = [takeover.add(dataclasses.replace(SPEC, name=f"model.layers.{index}.mlp.experts"), {}) for index in (0, 1)]
+    takeover.prepare()
     takeover.report()
     for layer, own in zip((first, second), served, strict=True):
         assert layer.error(own.experts, *layer.batch(7)) <= TOLERANCE["fast"]
     assert "format q4_k, q6_k, iq4_nl, kernel q4_k+q6_k/" in log.text
-    assert "reading GGUF experts: 100%" in capsys.readouterr().err
+    assert "loaded 1 of 2 layers at" in log.text
     assert str(path) not in Path("/proc/self/maps").read_text()
 
 

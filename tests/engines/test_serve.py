@@ -16,6 +16,7 @@ from local_server import GRANITE, DidNotStartError, serving
 from moe_plugin.machine.cores import default_threads
 from support import engine, tiny_models
 from support.engine import ENGINE
+from support.scraping import scrape
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.tools import ROOT, python
 
@@ -33,6 +34,7 @@ def serve(tmp_path):
 
         def start(model, *flags, eager=True, command=None, **environment):
             own = {"vllm": ["--enforce-eager"] * eager, "sglang": ["--dtype", "float32"] * (model == GRANITE)}[ENGINE]
+            own += ["--enable-metrics"] * (ENGINE == "sglang")
             return serving(ENGINE, model, *flags, *own, log=log, environment=environment, command=command)
 
         start.log = path.read_text
@@ -111,13 +113,17 @@ def test_deepseek_with_int4_experts(serve, tiny):
 
 
 def test_hybrid_placement_on_an_emulated_gpu(serve, tiny):
-    """The whole prompt takes the tensor cores' path, and its start the other."""
+    """The whole prompt takes the tensor cores' path, and its start the other. Experts move meanwhile."""
     model = tiny("deepseek", "ct-int4")
-    flags = ("--moe-placement", "hybrid", "--moe-gpu-experts", "50%", "--moe-adapt", "off", "--skip-tokenizer-init")
+    flags = ("--moe-placement", "hybrid", "--moe-gpu-experts", "50%", "--skip-tokenizer-init")
     path = f"{ROOT}/tests/support/emulated_site:{os.environ.get('PYTHONPATH', '')}"
     with serve(model.folder, *flags, PYTHONPATH=path) as server:
-        for tokens in (len(PROMPT), 16):
+        assert not any(value for key, value in scrape(server).items() if "routes" in key)
+        for tokens in (16, len(PROMPT)) * 10:
             assert disagreement(server.prompt_logprobs(PROMPT[:tokens]), model.logprobs[: tokens - 1]) <= AGREEMENT
+        seen = scrape(server, until=lambda now: now["swaps_total"])
+        assert seen["routes_total cpu"] and seen["routes_total gpu"] and seen["cpu_read_bytes_total"]
+        assert seen["expert_bytes cpu"] == 2 * seen["expert_bytes gpu"] and not seen["failed_swaps_total"]
     held, experts = map(int, re.search(r"an emulated GPU holds (\d+) of (\d+) experts", serve.log()).groups())
     assert 2 * held == experts and re.search(r"kernel int4/sm_80\+\w+/fast", serve.log())
 

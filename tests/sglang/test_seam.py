@@ -111,7 +111,7 @@ def test_without_nvcc_only_cpu_placement_serves(on_cuda, tmp_path, caplog):
 def test_the_runners_steps_are_watched(monkeypatch):
     server, calls = configure("--moe-placement cpu"), []
     monkeypatch.setattr(workspace, "before_step", lambda: calls.append("check"))
-    monkeypatch.setattr(seam, "taking_over", lambda _: contextlib.suppress(Exception))  # there is no model to load
+    monkeypatch.setattr(seam, "taking_over", lambda *_: contextlib.suppress(Exception))  # there is no model to load
     runner = SimpleNamespace(server_args=server, forward=calls.append)
     ModelRunner.load_model(runner)
     runner.forward("step")

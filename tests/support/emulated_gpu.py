@@ -140,6 +140,10 @@ class EmulatedGpu(Gpu):
     def synchronize(self):
         assert self._cuda.emulated_synchronize() == 0, "a kernel's threads diverged, or a capture was under way"
 
+    def drain(self):
+        """This thread's stream alone."""
+        assert self._cuda.emulated_drain(self.stream()) == 0
+
     def capture(self, function):
         graph = c_void_p()
         self._cuda.emulated_begin_capture(self.stream())

@@ -394,6 +394,7 @@ EXPORT int emulated_synchronize() {
   device.fault = cudaSuccess;
   return status;
 }
+EXPORT int emulated_drain(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
 EXPORT int emulated_begin_capture(cudaStream_t stream) {
   return cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
 }
