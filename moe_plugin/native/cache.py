@@ -10,9 +10,10 @@ import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -20,7 +21,7 @@ from filelock import FileLock, Timeout
 from moe_plugin.errors import BuildError
 from moe_plugin.log import log
 from moe_plugin.machine.cores import default_threads
-from moe_plugin.native import toolchain
+from moe_plugin.native import preludes, toolchain
 
 CACHE_VARIABLE = "MOE_PLUGIN_CACHE_DIR"
 _LOCK_SECONDS = 900
@@ -36,6 +37,7 @@ class Library:
     sources: tuple[str, ...]  # under SOURCE_ROOT
     flags: tuple[str, ...]
     folders: tuple[str, ...] = ("bindings", "common", "cpu", "formats")  # all that it may include
+    prelude: preludes.Prelude | None = field(default=None, repr=False)
 
     def compiler(self) -> str | None:
         """The versions of whatever builds it. None if something is missing."""
@@ -96,16 +98,28 @@ def provide(libraries: Sequence[Library]) -> list[Path]:
             raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
         log.info("compiling %s into %s (first use only)", names, cache_root())
         with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
-            paths.update(zip(missing, executor.map(lambda library: _build(library, compiler), missing), strict=True))
+            for batch, flags in _batches(missing):
+                built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
+                paths.update(zip(batch, built, strict=True))
     return [paths[library] for library in libraries]
 
 
-def _build(library: Library, compiler: str) -> Path:
+def _batches(libraries: Sequence[Library]) -> Iterator[tuple[list[Library], Sequence[str]]]:
+    """Each with further flags, which hold until the next is asked for."""
+    counts = Counter(library.prelude for library in libraries)
+    shared = [prelude for prelude, count in counts.items() if prelude and count >= preludes.WORTH_IT]
+    yield [library for library in libraries if library.prelude not in shared], ()
+    for prelude in shared:
+        with preludes.precompiled(prelude, SOURCE_ROOT) as flags:
+            yield [library for library in libraries if library.prelude == prelude], flags
+
+
+def _build(library: Library, compiler: str, flags: Sequence[str]) -> Path:
     folder = _folder(library)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock", timeout=_LOCK_SECONDS):
-            return find(library, compiler) or _compile_into(folder, library, compiler)
+            return find(library, compiler) or _compile_into(folder, library, compiler, flags)
     except Timeout as error:
         raise BuildError(
             f"another process has held {error.lock_file} for {_LOCK_SECONDS} s. "
@@ -118,9 +132,9 @@ def _build(library: Library, compiler: str) -> Path:
         ) from error
 
 
-def _compile_into(folder: Path, library: Library, compiler: str) -> Path:
+def _compile_into(folder: Path, library: Library, compiler: str, flags: Sequence[str]) -> Path:
     for abandoned in folder.glob("building-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:
-        built = library.compile(Path(private))
+        built = library.compile(Path(private), flags)
         return built.replace(folder / f"{_digest(compiler)}-{_digest(built.read_bytes())}.so")

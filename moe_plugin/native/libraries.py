@@ -16,6 +16,7 @@ from moe_plugin.formats import Codec
 from moe_plugin.machine.tiers import Tier
 from moe_plugin.native import abi, cache, toolchain
 from moe_plugin.native.cache import Library
+from moe_plugin.native.preludes import Prelude
 
 # Without contraction, an operation rounds the same way in every kernel that it is inlined into.
 COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-pthread")
@@ -43,7 +44,8 @@ def tier_library(tier: Tier) -> Library:
 
 def codec_library(tier: Tier, codec: Codec) -> Library:
     flags = (*_tier_flags(tier), "-include", f"formats/{codec.header}", f"-DMOE_CODEC={codec.struct}")
-    return Library(f"{tier.name}_{codec.struct}", ("cpu/codec_library.cpp",), flags)
+    prelude = Prelude(f"cpu/isa/{tier.name}.h", (*COMMON_FLAGS, *tier.flags))
+    return Library(f"{tier.name}_{codec.struct}", ("cpu/codec_library.cpp",), flags, prelude=prelude)
 
 
 def needed_for(tier: Tier, codecs: Iterable[Codec]) -> list[Library]:

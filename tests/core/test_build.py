@@ -11,10 +11,11 @@ import pytest
 
 from moe_plugin.cpu import selection
 from moe_plugin.errors import BuildError
+from moe_plugin.formats import FORMATS
 from moe_plugin.machine import tiers
-from moe_plugin.native import cache, libraries, toolchain
+from moe_plugin.native import cache, libraries, preludes, toolchain
 from support.oracle import random_layer
-from support.tools import python
+from support.tools import python, run
 
 LIBRARY = libraries.tier_library(tiers.TIERS["portable"])
 PROVIDE = """
@@ -129,3 +130,11 @@ def test_a_tier_that_the_toolchain_cannot_build_falls_back_with_a_warning(monkey
     monkeypatch.setattr(selection, "candidate_tiers", lambda isa: [future, tiers.TIERS["portable"]])
     assert layer.experts().kernel == "int4/portable/fast"
     assert "using the slower portable kernels" in log.text and "no-such-extension" in log.text
+
+
+def test_the_compiler_takes_the_precompiled_header():
+    library = libraries.codec_library(tiers.TIERS["portable"], FORMATS["bf16"].codecs[0])
+    with preludes.precompiled(library.prelude, cache.SOURCE_ROOT) as flags:
+        source = cache.SOURCE_ROOT / library.sources[0]
+        command = ("g++", *library.flags, *flags, "-fPIC", f"-I{cache.SOURCE_ROOT}", "-E", "-fpch-preprocess", source)
+        assert "pch_preprocess" in run(*command).stdout
