@@ -123,6 +123,9 @@ class Bench:
             timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
         )
 
+    def decoding_gb_per_s(self, rounds: int = 5) -> float:
+        return statistics.median(self._time_calls(1)[1] for _ in range(rounds)) / 1e9
+
     def _inputs(self, tokens: int) -> torch.Tensor:
         return torch.randn(tokens, self._shape.width, generator=self._generator).bfloat16()
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from moe_plugin.cli import bench, build, doctor, selftest
+from moe_plugin.cli import bench, build, doctor, plan, selftest
 
 app = typer.Typer(
     help="Check, prepare and measure this machine for moe-plugin.",
@@ -10,5 +10,5 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (doctor.doctor, build.build, selftest.selftest, bench.bench):
+for command in (doctor.doctor, build.build, selftest.selftest, bench.bench, plan.plan):
     app.command()(command)

@@ -1,0 +1,184 @@
+import contextlib
+import re
+import shlex
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from moe_plugin.amounts import Amount
+from moe_plugin.checks import check_choice
+from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
+from moe_plugin.cuda import gpu
+from moe_plugin.engines import ENGINES
+from moe_plugin.errors import PluginError
+from moe_plugin.log import format_bytes
+from moe_plugin.machine.memory import available_bytes
+from moe_plugin.planning import speed
+from moe_plugin.planning.budget import Budget
+from moe_plugin.planning.command import launch_command
+from moe_plugin.planning.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.planning.model import Model, read_model
+from moe_plugin.planning.plan import CUDA_CONTEXT_BYTES, Plan, Request, make_plan
+from moe_plugin.planning.remedies import remedies
+from moe_plugin.serving.gguf_file import GgufError
+
+_USUAL_CONTEXT = 32768
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A folder, a Hugging Face name or a GGUF file.")],
+    vram: Annotated[str | None, typer.Option(help="Of each GPU, or 0 for none. By default, what is free.")] = None,
+    ram: Annotated[str | None, typer.Option(help="Such as 768GiB. By default, what is available.")] = None,
+    context: Annotated[str | None, typer.Option(help="Tokens, such as 8192 or 128k. By default, up to 32k.")] = None,
+    tp: Annotated[int, typer.Option(min=1, help="The tensor parallel size.")] = 1,
+    engine: Annotated[str | None, typer.Option(help="vllm or sglang. By default, the installed one.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="int8 or int4, as --moe-quantize.")] = None,
+    gguf: Annotated[str | None, typer.Option(help="A file with MODEL's experts, as --moe-gguf.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what goes where, whether it fits, and the command that serves it. No weights are read."""
+    with reporting_errors(as_json):
+        engine = engine.lower() if engine else _installed_engine()
+        check_choice("--engine", engine, [each.distribution for each in ENGINES])
+        if quantize:
+            check_choice("--quantize", quantize, ("int8", "int4"))
+        sizes = (
+            available_bytes() if ram is None else _size("--ram", ram),
+            _free_vram() if vram is None else _size("--vram", vram),
+        )
+        tokens, found = None if context is None else _tokens(context), _read(model, gguf)
+        usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
+        made = make_plan(Request(found, engine, *sizes, tokens or usual, tp, quantize))
+    report = _report(made)
+    print_json(report) if as_json else _print(made, report)
+
+
+def _installed_engine() -> str:
+    names = [engine.distribution for engine in ENGINES]
+    return next((name for name in names if any(metadata.distributions(name=name))), names[0])
+
+
+def _size(flag: str, text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (amount := Amount.parse(text)).unit == "bytes" or amount.value == 0:
+            return int(amount.value)
+    raise ValueError(f"{flag} {text!r}: expected a size with its unit, such as 24GiB, 24G or 1.5TB")
+
+
+def _tokens(text: str) -> int:
+    match = re.fullmatch(r"([1-9][0-9]{0,8})\s*([km]?)", re.sub(r"[,_](?=[0-9]{3})", "", text.strip().lower()))
+    if not match:
+        raise ValueError(f"--context {text!r}: expected a number of tokens, such as 8192 or 128k")
+    return int(match[1]) * 1024 ** ("", "k", "m").index(match[2])
+
+
+def _free_vram() -> int:
+    try:
+        return gpu.open_gpu().free_bytes() + CUDA_CONTEXT_BYTES  # this process has one too
+    except PluginError:
+        return 0
+
+
+def _read(model: str, gguf: str | None) -> Model:
+    try:
+        if gguf:
+            return with_gguf_experts(read_model(model), Path(gguf).expanduser().absolute())
+        if model.lower().endswith(".gguf"):
+            return read_gguf_model(Path(model).expanduser().absolute())
+        return read_model(model)
+    except GgufError as error:
+        raise ValueError(str(error).removeprefix("moe-plugin: --moe-gguf ")) from None
+    except (OSError, RuntimeError) as error:  # of a path that is too long or forbidden, or of an unknown home
+        raise ValueError(f"cannot read the model ({error}). Check the path and its permissions.") from None
+
+
+def _report(plan: Plan) -> dict[str, Any]:
+    request, model = plan.request, plan.request.model
+    config, notes, estimate = model.architecture.config, list(model.notes), None
+    if config.auto_map:
+        notes.append("The model comes with code of its own, which --trust-remote-code runs.")
+    try:
+        if config.top_k:
+            estimate = speed.estimate(plan, speed.measure_cpu(plan))
+    except PluginError as error:
+        notes.append(f"There is no estimate of speed: {error}")
+    return {
+        "model": model.name,
+        "basis": model.basis,
+        "engine": request.engine,
+        "fits": plan.fits,
+        "expert_bytes": sum(bank.stored for bank in model.weights.banks),
+        "format": "+".join(dict.fromkeys(bank.format for bank in model.weights.banks)),
+        "moe_layers": len(plan.banks),
+        "experts": config.experts,
+        "top_k": config.top_k,
+        "context": request.context,
+        "tp": request.ranks,
+        "placement": plan.placement,
+        "adapt": plan.adapts,
+        "gpu_experts": min(plan.gpu_experts),
+        "prefill_chunk": plan.work.batch_tokens,
+        "ram": _sums(plan.ram),
+        "vram": _sums(plan.vram),
+        "remedies": remedies(plan),
+        "decode_estimate": estimate,
+        "command": shlex.join(launch_command(plan)),
+        "notes": notes,
+    }
+
+
+def _sums(budget: Budget) -> dict[str, Any]:
+    parts = {name: size for name, size in budget.needs.items() if size}
+    return {"available": budget.available, "needed": budget.needed, "short": budget.short, "parts": parts}
+
+
+def _print(plan: Plan, report: dict[str, Any]) -> None:
+    budgets = {"RAM": plan.ram}
+    if plan.request.vram:
+        budgets["VRAM of each GPU" if plan.request.ranks > 1 else "VRAM"] = plan.vram
+    print(
+        "{model}, from its {basis}\n{moe_layers} MoE layers of {experts} experts in {format}: ".format(**report)
+        + f"{format_bytes(report['expert_bytes'])} as stored. Context: {report['context']} tokens.\n"
+    )
+    Console().print(_table(budgets))
+    if plan.fits:
+        print(f"\nIt fits. {_arrangement(plan)}")
+    else:
+        lacks = [f"{format_bytes(budget.short)} of {name}" for name, budget in budgets.items() if budget.short]
+        print(f"\nIt does not fit: it lacks {' and '.join(lacks)}. It would with any one of:")
+        print("".join(f"  - {remedy}\n" for remedy in report["remedies"]), end="")
+    if estimate := report["decode_estimate"]:
+        assumed = estimate.assumed_gpu_gb_per_s
+        print(
+            f"Decode speed, an estimate: up to {estimate.tokens_per_s:.1f} tokens/s for one request, from "
+            f"{estimate.measured_cpu_gb_per_s:.0f} GB/s measured on this CPU"
+            f"{f' and {assumed:.0f} GB/s assumed for a GPU' if assumed else ''}."
+        )
+    print("".join(f"{note}\n" for note in report["notes"]))
+    print(report["command"] if plan.fits else f"With the memory that it lacks:\n{report['command']}")
+
+
+def _table(budgets: dict[str, Budget]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    for name in budgets:
+        table.add_column(name, justify="right")
+    for name in dict.fromkeys(name for budget in reversed(budgets.values()) for name in budget.needs):
+        if any(sizes := [budget.needs.get(name) for budget in budgets.values()]):
+            table.add_row(name, *(format_bytes(size) if size else "" for size in sizes))
+    for name in ("needed", "available"):
+        table.add_row(name, *(format_bytes(getattr(budget, name)) for budget in budgets.values()), style="bold")
+    return table
+
+
+def _arrangement(plan: Plan) -> str:
+    if plan.placement == "gpu":
+        return "The GPU holds every expert."
+    if plan.placement == "cpu":
+        return "The CPU runs every expert." if plan.request.vram else "With no GPU, the CPU runs the whole model."
+    copies = "RAM holds them all, so that hot ones can move" if plan.adapts else "RAM has room only for the others"
+    return f"The GPU holds about {sum(plan.gpu_experts) / len(plan.banks):.1f} experts of each layer. {copies}."

@@ -1,0 +1,115 @@
+"""What an engine will yet allocate on a rank, once its model is declared. All but the KV cache are estimates."""
+
+from dataclasses import dataclass
+
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.budget import Needs
+from moe_plugin.planning.weights import Weights
+
+KV_CACHE, ACTIVATIONS, GRAPHS, MARGIN = "KV cache", "activations", "graphs and kernels", "margin"
+WITHHELD = "kept free by the engine"
+
+MARGIN_BYTES = 512 << 20  # for rounded allocations, and for what the estimates miss
+_KERNEL_BYTES = _GRAPH_BYTES = 512 << 20
+_SAMPLING_BYTES = 24  # for each logit: copies in fp32, and the indices of a sort
+_PAGE_TOKENS = 256  # caches come in pages, and hold one back
+
+# vLLM leaves the larger of these unused, even with a utilization of 1.
+_VLLM_FLOOR_BYTES, _VLLM_SHARE_OF_ACTIVATIONS = 1 << 30, 0.75
+_VLLM_UNPACKED_TOKENS, _VLLM_BATCHES_IN_FLIGHT, _VLLM_STATES = 1 << 16, 2, 3
+_SGLANG_STATES = 6  # for one request, with its checkpoints and the padding slot
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Architecture
+    context: int
+    batch_tokens: int
+    requests: int
+    ranks: int = 1  # of tensor parallelism
+    stages: int = 1
+    item_bytes: int = 2
+    cache_item_bytes: int = 2
+    uses_graphs: bool = True
+    draft: Architecture | None = None  # for speculative decoding; its experts stay on the CPU
+
+    def cache_bytes(self, tokens: int, windowed_tokens: int) -> int:
+        layers = self.model.layers + (self.draft.layers if self.draft else [])
+        elements = sum(
+            max(mixer.heads // self.ranks, 1) * (mixer.kept * tokens + mixer.windowed * windowed_tokens)
+            for mixer in (layer.mixer for layer in layers)
+        )
+        return self._of_a_stage(elements * self.cache_item_bytes)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one request."""
+        return self._of_a_stage(4 * sum(layer.mixer.state for layer in self.model.layers) // self.ranks)
+
+    @property
+    def activation_bytes(self) -> int:
+        """The outputs of the widest block twice over, the residual streams, and the sampler's."""
+        config = self.model.config
+        blocks = (block for layer in self.model.layers for block in (layer.mixer.matrices, layer.mlp))
+        widest = max(sum(rows for rows, _ in block.values()) for block in blocks)
+        elements = 2 * widest // self.ranks + 4 * config.hc_mult * config.hidden_size
+        unpacked = min(8 * self.context, _VLLM_UNPACKED_TOKENS) * max(each.mixer.unpacked for each in self.model.layers)
+        sampling = self.requests * config.vocab_size * _SAMPLING_BYTES
+        return (self.batch_tokens * elements + unpacked // self.ranks) * self.item_bytes + sampling
+
+    def common_needs(self) -> Needs:
+        # Latent attention keeps a second copy of the matrix that unpacks it.
+        rearranged = sum(layer.mixer.unpacked for layer in self.model.layers) * self.model.config.kv_lora_rank
+        return {
+            "rearranged weights": self._of_a_stage(rearranged * self.item_bytes // self.ranks),
+            "draft model": Weights.calculate(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
+        }
+
+    def running_needs(self) -> Needs:
+        return {ACTIVATIONS: self.activation_bytes, GRAPHS: _KERNEL_BYTES + _GRAPH_BYTES * self.uses_graphs}
+
+    def _of_a_stage(self, size: int) -> int:
+        layers = len(self.model.layers)
+        return size * -(-layers // self.stages) // layers
+
+
+def vllm_cache_bytes(work: Workload, frees_windows: bool = True) -> int:
+    """For one request of the whole context, without which vLLM does not start."""
+    tokens, layers = work.context + _PAGE_TOKENS, work.model.layers
+    in_flight = work.model.config.window + _VLLM_BATCHES_IN_FLIGHT * work.batch_tokens + _PAGE_TOKENS
+    size = work.cache_bytes(tokens, min(in_flight, tokens) if frees_windows else tokens)
+    if not (recurrent := sum(layer.mixer.state > 0 for layer in layers)):
+        return size
+    # A block has a page for as many layers as the rarer kind has. Graphs need a block for each request.
+    attending = sum(layer.mixer.kept + layer.mixer.windowed > 0 for layer in layers)
+    block = work.state_bytes * min(attending or recurrent, recurrent) // recurrent
+    return max(size + _VLLM_STATES * work.state_bytes + 2 * block, (work.requests + 1) * block * work.uses_graphs)
+
+
+def vllm_needs(work: Workload, cache_bytes: int, withheld: int = 0) -> Needs:
+    """`withheld` is what --gpu-memory-utilization leaves of the memory that was free at the start."""
+    least = max(_VLLM_FLOOR_BYTES, int(_VLLM_SHARE_OF_ACTIVATIONS * work.activation_bytes))
+    return {
+        **work.common_needs(),
+        KV_CACHE: cache_bytes,
+        **work.running_needs(),
+        WITHHELD: max(withheld, least),
+    }
+
+
+def sglang_cache_bytes(
+    work: Workload, window_ratio: float = 0.8, state_ratio: float = 0.9, states: int | None = None
+) -> int:
+    """SGLang divides its pool by fixed ratios, unless it is given a number of states."""
+    tokens = work.context + _PAGE_TOKENS
+    size = work.cache_bytes(tokens, int(window_ratio * tokens))
+    if states or not work.state_bytes:
+        return size + ((states or 0) + 1) * work.state_bytes
+    return int(max(size, _SGLANG_STATES * work.state_bytes / state_ratio) * (1 + state_ratio))
+
+
+def sglang_needs(work: Workload, cache_bytes: int, withheld: int | None = None) -> Needs:
+    """`withheld` is what --mem-fraction-static leaves for activations and graphs. By default, it is just enough."""
+    running = work.running_needs()
+    spare = MARGIN_BYTES if withheld is None else max(withheld - sum(running.values()), 0)
+    return {**work.common_needs(), KV_CACHE: cache_bytes, **running, WITHHELD: spare}

@@ -1,0 +1,91 @@
+"""The bytes of a model's weights: calculated from its config, or read from its tensors' headers."""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.quantization import SIXTEEN_BITS, Quantization
+
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_ROUTED = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.")
+_UNREAD = re.compile(r"(^|\.)mtp[._]|\.(weight_shape|(weight_)?g_idx|input(_global)?_scale)$")
+_ON_EVERY_RANK = re.compile(
+    r"\.(gate|router|\w+_a_proj\w*|wq_a|wkv|compressor|indexer|routed_expert_\w+)\b|latent|norm"
+)
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|embed|token_embd)\b")
+_FP8_PACKING = 1 + 1 / 128  # each row of a tile has a copy of its block's scale
+
+
+@dataclass(frozen=True)
+class Bank:
+    """The routed experts of one layer."""
+
+    format: str
+    stored: int
+    held: int  # once packed
+    with_wide_scales: int  # held, if the engine loads the scales of integers as fp32
+    unit: int = 1  # ranks can divide the intermediate size only at multiples of this
+
+
+@dataclass(frozen=True)
+class Weights:
+    banks: list[Bank]
+    dense: dict[str, int]  # by name
+
+    @classmethod
+    def calculate(cls, model: Architecture) -> Self:
+        config, quantization = model.config, Quantization(model.config)
+        table = SIXTEEN_BITS.nbytes(config.vocab_size, config.hidden_size)
+        dense = {"embed_tokens": table} | ({} if config.tie_word_embeddings else {"lm_head": table})
+        for index in range(len(model.layers)):
+            matrices = model.dense_matrices(index).items()
+            dense |= {name: quantization.of(name).nbytes(*shape) for name, shape in matrices if all(shape)}
+        return cls([_bank(model, index, quantization) for index in model.moe_layers], dense)
+
+    def corrected(self, model: Architecture, tensors: Mapping[str, int]) -> Self:
+        """By the bytes of a checkpoint's tensors. A layer whose experts it lacks stays as calculated."""
+        routed, dense = Counter[int](), {}
+        for name, size in tensors.items():
+            index = int(layer[1]) if (layer := _LAYER.search(name)) else 0
+            if _UNREAD.search(name) or index >= len(model.layers):
+                continue
+            size //= 1 + (model.config.dtype == "float32" and not _ROUTED.search(name))
+            if _ROUTED.search(name):
+                routed[index] += size
+            elif not (model.config.tie_word_embeddings and "lm_head" in name):
+                dense[name] = size
+        banks = [
+            _resized(bank, routed[index] or bank.stored)
+            for index, bank in zip(model.moe_layers, self.banks, strict=True)
+        ]
+        return dataclasses.replace(self, banks=banks, dense=dense)
+
+    def dense_on_a_rank(self, ranks: int, names: Iterable[str] | None = None) -> int:
+        chosen = self.dense if names is None else names
+        return sum(self.dense[name] // (1 if _ON_EVERY_RANK.search(name) else ranks) for name in chosen)
+
+    def read_for_a_token(self, model: Architecture, ranks: int) -> int:
+        """Of the dense weights, on a rank."""
+        is_tied = model.config.tie_word_embeddings
+        return self.dense_on_a_rank(ranks, (name for name in self.dense if is_tied or not _EMBEDDING.search(name)))
+
+
+def _bank(model: Architecture, index: int, quantization: Quantization) -> Bank:
+    config, shapes = model.config, model.expert_matrices.values()
+    storage = quantization.of(f"{model.module(index, 'mlp')}.experts.0.up_proj")
+    biases = config.experts * sum(rows for rows, _ in shapes) * model.experts_have_biases
+    narrow, wide = (config.experts * sum(storage.nbytes(*shape, wide) for shape in shapes) for wide in (False, True))
+    packing = _FP8_PACKING if storage.layout.fp8_block else 1
+    held = (math.ceil(size * packing) + 4 * biases for size in (narrow, wide))
+    stored = (narrow + 2 * biases) * (1 + (config.dtype == "float32" and storage == SIXTEEN_BITS))
+    return Bank(storage.format, stored, next(held), next(held), storage.layout.unit)
+
+
+def _resized(bank: Bank, stored: int) -> Bank:
+    held, wide = (size * stored // bank.stored for size in (bank.held, bank.with_wide_scales))
+    return dataclasses.replace(bank, stored=stored, held=held, with_wide_scales=wide)
