@@ -29,7 +29,7 @@ ENGINES = (VLLM, SGLANG)
 
 
 class PrivateNames:
-    """`table` gives each name's module, and the members that are used. Those may be ones that an __init__ sets."""
+    """`table` gives each name's module, and the members that are used. Those may be ones that a method sets."""
 
     def __init__(self, engine: Engine, table: Mapping[str, tuple[str, str]]) -> None:
         self._engine, self._table = engine, table
@@ -64,6 +64,7 @@ class PrivateNames:
 def _has(owner: Any, member: str) -> bool:
     if hasattr(owner, member) or member in getattr(owner, "__annotations__", ()):
         return True
-    initializers = (inspect.unwrap(each.__init__) for each in getattr(owner, "__mro__", [owner]))
-    steps = (step for each in initializers if inspect.isfunction(each) for step in dis.get_instructions(each))
+    values = (value for each in getattr(owner, "__mro__", ()) for value in vars(each).values())
+    methods = (inspect.unwrap(value) for value in values if inspect.isfunction(value))
+    steps = (step for each in methods if inspect.isfunction(each) for step in dis.get_instructions(each))
     return any(step.opname == "STORE_ATTR" and step.argval == member for step in steps)

@@ -24,7 +24,8 @@ class Settings(BaseSettings):
     gpu_experts: str = Field(
         "auto",
         coerce_numbers_to_str=True,
-        description="With hybrid placement, how many experts the GPU holds: a count for each layer, 25% or 12GiB.",
+        description="With hybrid placement, how many experts the GPU holds: auto (the default), a count for each "
+        "layer, 25% or 12GiB.",
     )
     adapt: Literal["on", "off"] = Field(
         "on",
@@ -100,11 +101,6 @@ class Settings(BaseSettings):
         if settings.placement is None:
             raise ValueError(
                 f"moe-plugin: {cls.flag(next(iter(given)))} does nothing without --moe-placement; add that"
-            )
-        if settings.placement == "hybrid" and settings.gpu_experts == "auto":
-            raise ValueError(
-                "moe-plugin: --moe-placement hybrid needs --moe-gpu-experts with a count for each layer, a share or a "
-                "size, such as 32, 25% or 12GiB; this release cannot choose by itself"
             )
         if settings.placement != "hybrid" and settings.gpu_experts != "auto":
             raise ValueError(

@@ -15,6 +15,10 @@ from moe_plugin import routes
 from moe_plugin.activation import Activation
 from moe_plugin.engines import SGLANG, PrivateNames
 from moe_plugin.errors import PluginError
+from moe_plugin.planning import engine_needs
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.budget import Needs
+from moe_plugin.planning.model import read_config
 from moe_plugin.serving import declarations, frontend, refusals
 from moe_plugin.serving.declarations import ALL, Layout
 from moe_plugin.serving.monitor import Monitor
@@ -78,13 +82,23 @@ _NAMES = {
         "sglang.srt.server_args",
         "add_cli_args from_cli_args resolve_once device numa_node nnodes dp_size cuda_graph_config "
         f"disable_shared_experts_fusion cuda_graph_max_bs_prefill cuda_graph_bs_prefill "
+        "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
+        "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
+        "speculative_draft_model_path "
         f"{' '.join([*_CONFLICTS, *_GRAPHS_OFF])}",
     ),
     "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
     "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND"),
     "utils": ("sglang.srt", "is_cpu is_cuda get_device_capability"),
-    **dict.fromkeys(("get_exec", "get_parallel", "max_prefill_buffer_tokens"), ("sglang.srt.runtime_context", "")),
-    "ModelRunner": (f"{_EXECUTOR}.model_runner", "load_model forward server_args device model_config is_draft_worker"),
+    **dict.fromkeys(
+        ("get_exec", "get_model", "get_parallel", "get_schedule", "get_spec", "max_prefill_buffer_tokens"),
+        ("sglang.srt.runtime_context", ""),
+    ),
+    "ModelRunner": (
+        f"{_EXECUTOR}.model_runner",
+        "load_model forward server_args device model_config is_draft_worker pre_model_load_memory",
+    ),
+    "ModelConfig": ("sglang.srt.configs.model_config", "model_path hf_config hf_text_config context_len dtype"),
     "scheduler": ("sglang.srt.managers", "freeze_gc"),
     "HEALTH_CHECK_RID_PREFIX": ("sglang.srt.constants", ""),
     "ForwardBatch": (f"{_EXECUTOR}.forward_batch_info", "rids"),
@@ -274,6 +288,39 @@ class Worker:
             is_cuda=self._runner.device == "cuda" and _sglang("utils").is_cuda(),
             flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
             max_batch_tokens=_sglang("max_prefill_buffer_tokens")(),
+            needs=lambda: self._needs(bool(uses_graphs)),
+            flags_for_room="--context-length or --max-total-tokens, or --chunked-prefill-size",
+        )
+
+    def _needs(self, uses_graphs: bool) -> Needs:
+        config, schedule, parallel = self._runner.model_config, _sglang("get_schedule")(), _sglang("get_parallel")()
+        model = Architecture.parse(config.hf_config.to_dict())
+        work = engine_needs.Workload(
+            model,
+            context=schedule.max_total_tokens or config.context_len,
+            batch_tokens=_sglang("max_prefill_buffer_tokens")() or config.context_len,
+            requests=schedule.max_running_requests or 1,
+            ranks=parallel.attn_tp_size,
+            stages=parallel.pp_size,
+            item_bytes=config.dtype.itemsize,
+            cache_item_bytes=1 if _sglang("get_model")().kv_cache_dtype.startswith("fp8") else config.dtype.itemsize,
+            uses_graphs=uses_graphs,
+            draft=self._draft(model),
+        )
+        window_ratio = 1 if schedule.disable_hybrid_swa_memory else schedule.swa_full_tokens_ratio
+        size = engine_needs.sglang_cache_bytes(
+            work, window_ratio, schedule.mamba_full_memory_ratio, schedule.max_mamba_cache_size
+        )
+        withheld = 2**30 * self._runner.pre_model_load_memory * (1 - schedule.mem_fraction_static)
+        return engine_needs.sglang_needs(work, size, int(withheld))
+
+    def _draft(self, target: Architecture) -> Architecture | None:
+        speculative = _sglang("get_spec")()
+        if speculative.speculative_algorithm in (None, "NGRAM"):
+            return None
+        path = speculative.speculative_draft_model_path
+        return (
+            target.predicting_layers() if path in (None, self.model_name()) else Architecture.parse(read_config(path))
         )
 
     @contextlib.contextmanager

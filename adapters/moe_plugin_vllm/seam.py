@@ -16,6 +16,9 @@ from moe_plugin import routes
 from moe_plugin.activation import Activation
 from moe_plugin.engines import VLLM, PrivateNames
 from moe_plugin.errors import PluginError
+from moe_plugin.planning import engine_needs
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.budget import Needs
 from moe_plugin.serving import frontend, metrics, refusals
 from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import EngineDevice
@@ -55,15 +58,20 @@ _NAMES = {
         "vllm.v1.worker.worker_base",
         "load_model compile_or_warm_up_model execute_model vllm_config local_rank",
     ),
+    "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory"),
+    "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
     "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
     "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(_PROMPT_CAPTURE_SIZES)}"),
-    "SchedulerConfig": ("vllm.config", "max_num_batched_tokens"),
+    "SchedulerConfig": ("vllm.config", "max_num_batched_tokens max_num_seqs disable_hybrid_kv_cache_manager"),
+    "CacheConfig": ("vllm.config", "cache_dtype kv_cache_memory_bytes"),
+    "SpeculativeConfig": ("vllm.config", "method draft_model_config"),
     "LoadConfig": ("vllm.config", "load_format"),
-    "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config"),
+    "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config dtype max_model_len"),
     "ParallelConfig": (
         "vllm.config",
-        "local_world_size pipeline_parallel_size data_parallel_size_local data_parallel_rank_local",
+        "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
+        "data_parallel_rank_local",
     ),
     "BaseModelLoader": ("vllm.model_executor.model_loader.base_loader", "create_model"),
     "RoutedExperts": (
@@ -214,6 +222,7 @@ class Worker:
 
     _config: Any
     _local_rank: int
+    _worker: Any
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -236,7 +245,42 @@ class Worker:
             is_cuda=_vllm("current_platform").is_cuda(),
             flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
+            needs=lambda: self._needs(uses_graphs),
+            flags_for_room="--max-model-len or --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
         )
+
+    def _needs(self, uses_graphs: bool) -> Needs:
+        config, cache, scheduler = self._config, self._config.cache_config, self._config.scheduler_config
+        model, item_bytes = (
+            Architecture.parse(config.model_config.hf_config.to_dict()),
+            config.model_config.dtype.itemsize,
+        )
+        work = engine_needs.Workload(
+            model,
+            context=config.model_config.max_model_len,
+            batch_tokens=scheduler.max_num_batched_tokens,
+            requests=scheduler.max_num_seqs,
+            ranks=config.parallel_config.tensor_parallel_size,
+            stages=config.parallel_config.pipeline_parallel_size,
+            item_bytes=item_bytes,
+            cache_item_bytes=1 if cache.cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2") else item_bytes,
+            uses_graphs=uses_graphs,
+            draft=self._draft(model),
+        )
+        if cache.kv_cache_memory_bytes:  # which overrides the utilization
+            return engine_needs.vllm_needs(work, cache.kv_cache_memory_bytes)
+        size = engine_needs.vllm_cache_bytes(work, frees_windows=not scheduler.disable_hybrid_kv_cache_manager)
+        return engine_needs.vllm_needs(
+            work, size, self._worker.init_snapshot.free_memory - self._worker.requested_memory
+        )
+
+    def _draft(self, target: Architecture) -> Architecture | None:
+        speculative = self._config.speculative_config
+        draft = speculative and speculative.draft_model_config
+        if draft is None or draft is self._config.model_config:  # as with n-grams
+            return None
+        is_within = speculative.method == "mtp" or draft.model == self.model_name()
+        return target.predicting_layers() if is_within else Architecture.parse(draft.hf_config.to_dict())
 
     @contextlib.contextmanager
     def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
@@ -283,7 +327,8 @@ def _hook_model_loading() -> None:
         stock_init(self)
         if _settings(self.worker.vllm_config):
             _vllm.check()
-            worker, stock_load = Worker(self.worker.vllm_config, self.worker.local_rank), self.worker.load_model
+            worker = Worker(self.worker.vllm_config, self.worker.local_rank, self.worker)
+            stock_load = self.worker.load_model
             monitor = Monitor()
 
             def load_model(*args: Any, **kwargs: Any) -> None:

@@ -35,6 +35,8 @@ def spread(budget: int, sizes: Sequence[int], limits: Sequence[int]) -> list[int
     """One more expert for each layer in turn."""
     counts = [0] * len(sizes)
     for level in range(max(limits)):
+        if budget < min(sizes):
+            break
         for index, (size, limit) in enumerate(zip(sizes, limits, strict=True)):
             if level < limit and size <= budget:
                 counts[index] += 1

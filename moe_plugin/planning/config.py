@@ -39,20 +39,30 @@ class Config(BaseModel):
     # Which layer is what.
     layer_types: Annotated[list[str], _named("layer_types", "layers_block_type")] = []
     hybrid_override_pattern: str = ""
-    full_attention_interval: PositiveInt = 1
+    full_attention_interval: Annotated[PositiveInt, _named("full_attention_interval", "attn_layer_period")] = 1
     mlp_layer_types: list[str] = []
-    first_dense_layers: Annotated[NonNegativeInt, _named("first_k_dense_replace", "num_dense_layers")] = 0
+    first_dense_layers: Annotated[
+        NonNegativeInt, _named("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+    ] = 0
     moe_layer_freq: PositiveInt | list[int] = 1
-    moe_step: Annotated[NonNegativeInt, _named("decoder_sparse_step", "interleave_moe_layer_step")] = 1
+    moe_step: Annotated[
+        NonNegativeInt, _named("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
+    ] = 1
     mlp_only_layers: list[int] = []
 
     # Experts, and the other MLPs.
-    experts: Annotated[NonNegativeInt, _named("n_routed_experts", "num_experts", "num_local_experts")] = 0
-    top_k: Annotated[NonNegativeInt, _named("num_experts_per_tok", "num_experts_per_token", "experts_per_token")] = 0
+    experts: Annotated[
+        NonNegativeInt, _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+    ] = 0
+    top_k: Annotated[
+        NonNegativeInt, _named("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k")
+    ] = 0
     expert_intermediate: Annotated[NonNegativeInt, _named("moe_intermediate_size", "intermediate_size")] = 0
     dense_intermediate: Annotated[NonNegativeInt, _named("intermediate_size_mlp", "intermediate_size")] = 0
     latent_width: Annotated[NonNegativeInt, _named("routed_expert_hidden_size", "moe_latent_size")] = 0
-    shared_experts: Annotated[NonNegativeInt, _named("n_shared_experts", "num_shared_experts")] = 0
+    shared_experts: Annotated[
+        NonNegativeInt, _named("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+    ] = 0
     shared_intermediate: Annotated[
         NonNegativeInt,
         _named("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"),

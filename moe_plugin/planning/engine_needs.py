@@ -7,7 +7,7 @@ from moe_plugin.planning.budget import Needs
 from moe_plugin.planning.weights import Weights
 
 KV_CACHE, ACTIVATIONS, GRAPHS, MARGIN = "KV cache", "activations", "graphs and kernels", "margin"
-WITHHELD = "kept free by the engine"
+BUFFERS, WITHHELD = "plugin's buffers", "kept free by the engine"
 
 MARGIN_BYTES = 512 << 20  # for rounded allocations, and for what the estimates miss
 _KERNEL_BYTES = _GRAPH_BYTES = 512 << 20

@@ -8,7 +8,7 @@ from moe_plugin.checks import listed
 from moe_plugin.cpu.quantize import GROUP, SOURCE_FORMATS
 from moe_plugin.planning import buffers, engine_needs
 from moe_plugin.planning.budget import Budget, Needs, spread
-from moe_plugin.planning.engine_needs import ACTIVATIONS, KV_CACHE, MARGIN, MARGIN_BYTES, Workload
+from moe_plugin.planning.engine_needs import ACTIVATIONS, BUFFERS, KV_CACHE, MARGIN, MARGIN_BYTES, Workload
 from moe_plugin.planning.model import Model
 from moe_plugin.planning.weights import Bank
 
@@ -144,7 +144,7 @@ def _with_a_gpu(
     others = {
         DENSE: request.model.weights.dense_on_a_rank(ranks),
         CUDA_CONTEXT: CUDA_CONTEXT_BYTES,
-        "plugin's buffers": buffers.device_bytes(work, None if placement == "gpu" else max(sizes), adapts),
+        BUFFERS: buffers.device_bytes(work, None if placement == "gpu" else max(sizes), adapts),
         **_engine_needs(request, work),
         MARGIN: MARGIN_BYTES,
     }
@@ -157,7 +157,7 @@ def _with_a_gpu(
     )
     needs = {
         EXPERTS: sum(on_host),
-        "plugin's buffers": 0 if placement == "gpu" else ranks * buffers.pinned_bytes(work),
+        BUFFERS: 0 if placement == "gpu" else ranks * buffers.pinned_bytes(work),
         **_host_needs(request, banks),
     }
     return Plan(request, work, placement, adapts, banks, counts, Budget(request.ram, needs), vram)

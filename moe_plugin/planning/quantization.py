@@ -22,6 +22,11 @@ class Storage:
     format: str
     layout: Layout
 
+    def __post_init__(self) -> None:
+        blocks = [size for stored in self.layout.tensors.values() for size in (stored.rows, stored.columns)]
+        if not all(isinstance(size, int) and size >= 0 for size in blocks):
+            raise TypeError("a block's size is no whole number")
+
     def nbytes(self, rows: int, columns: int, wide_scales: bool = False) -> int:
         """Layouts declare the scales of integers as fp32, which checkpoints store in 16 bits."""
         total = 0
@@ -66,7 +71,7 @@ class Quantization:
             skipped = [f"re:{key[2:]}" for key in self._values.get("dynamic") or () if key.startswith("-:")]
             self._excluded = Names([*skipped, *(name for key in _EXCLUSIONS for name in self._values.get(key) or ())])
             self._rules = self._read_rules()
-        except (AttributeError, KeyError, TypeError, re.error) as error:
+        except (AttributeError, LookupError, TypeError, re.error) as error:
             raise ValueError(f"quantization_config is incomplete or malformed ({error})") from None
 
     def of(self, module: str) -> Storage:

@@ -1,10 +1,11 @@
 """The bytes of a model's weights: calculated from its config, or read from its tensors' headers."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -48,7 +49,7 @@ class Weights:
         return cls([_bank(model, index, quantization) for index in model.moe_layers], dense)
 
     def corrected(self, model: Architecture, tensors: Mapping[str, int]) -> Self:
-        """By the bytes of a checkpoint's tensors. A layer whose experts it lacks stays as calculated."""
+        """By the bytes of a checkpoint's tensors. One that goes with a GGUF file may lack experts."""
         routed, dense = Counter[int](), {}
         for name, size in tensors.items():
             index = int(layer[1]) if (layer := _LAYER.search(name)) else 0
@@ -59,20 +60,21 @@ class Weights:
                 routed[index] += size
             elif not (model.config.tie_word_embeddings and "lm_head" in name):
                 dense[name] = size
-        banks = [
-            _resized(bank, routed[index] or bank.stored)
-            for index, bank in zip(model.moe_layers, self.banks, strict=True)
-        ]
-        return dataclasses.replace(self, banks=banks, dense=dense)
+        calculated = dict(zip(model.moe_layers, self.banks, strict=True))
+        banks = [_resized(calculated.get(index, self.banks[0]), size) for index, size in sorted(routed.items()) if size]
+        return dataclasses.replace(self, banks=banks or self.banks, dense=dense)
 
-    def dense_on_a_rank(self, ranks: int, names: Iterable[str] | None = None) -> int:
-        chosen = self.dense if names is None else names
-        return sum(self.dense[name] // (1 if _ON_EVERY_RANK.search(name) else ranks) for name in chosen)
+    def dense_on_a_rank(self, ranks: int) -> int:
+        return self._on_every_rank + (sum(self.dense.values()) - self._on_every_rank) // ranks
 
     def read_for_a_token(self, model: Architecture, ranks: int) -> int:
         """Of the dense weights, on a rank."""
-        is_tied = model.config.tie_word_embeddings
-        return self.dense_on_a_rank(ranks, (name for name in self.dense if is_tied or not _EMBEDDING.search(name)))
+        looked_up = sum(size for name, size in self.dense.items() if _EMBEDDING.search(name))
+        return self.dense_on_a_rank(ranks) - (0 if model.config.tie_word_embeddings else looked_up // ranks)
+
+    @functools.cached_property
+    def _on_every_rank(self) -> int:
+        return sum(size for name, size in self.dense.items() if _ON_EVERY_RANK.search(name))
 
 
 def _bank(model: Architecture, index: int, quantization: Quantization) -> Bank:

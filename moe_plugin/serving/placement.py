@@ -1,7 +1,7 @@
 """Decides, before any weight is read, which of a worker's experts its GPU holds."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,6 +9,8 @@ from moe_plugin.amounts import Amount
 from moe_plugin.cuda import gpu, workspace
 from moe_plugin.errors import OutOfMemoryError, PluginError
 from moe_plugin.log import format_bytes, log
+from moe_plugin.planning.budget import Budget, Needs, spread
+from moe_plugin.planning.engine_needs import BUFFERS, MARGIN, MARGIN_BYTES
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.settings import Settings
 
@@ -25,6 +27,8 @@ class EngineDevice:
     is_cuda: bool = False
     flag_for_no_graphs: str | None = None  # if it will capture graphs
     max_batch_tokens: int | None = None
+    needs: Callable[[], Needs] = dict  # what it will yet allocate on its GPU, once the model is declared
+    flags_for_room: str = ""  # those to lower, so that it needs less
 
 
 class Placer:
@@ -62,7 +66,8 @@ class Placer:
 
     def _place_on(self, device: gpu.Gpu, layers: Sequence[ServedLayer]) -> None:
         sizes = [layer.expert_bytes(device) for layer in layers]
-        counts = self._counts(layers, sizes)
+        is_automatic = self._settings.placement == "hybrid" and self._settings.gpu_experts == "auto"
+        counts = self._counts_that_fit(device, layers, sizes) if is_automatic else self._counts(layers, sizes)
         for layer, count in zip(layers, counts, strict=True):
             layer.place(device, count)
         needed, free = sum(count * size for count, size in zip(counts, sizes, strict=True)), device.free_bytes()
@@ -75,6 +80,28 @@ class Placer:
                 "--moe-gpu-experts."
             )
 
+    def _counts_that_fit(self, device: gpu.Gpu, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
+        if layers[0].spec.is_draft:  # it is loaded when the room has been spent
+            return [0] * len(layers)
+        before = device.free_bytes()
+        for layer in layers:
+            layer.place(device, 0)  # allocates our buffers
+        is_shared = self._engine.is_cuda and self._settings.device == "cuda"
+        try:
+            engine = self._engine.needs() if is_shared else {}
+        except ValueError as error:
+            raise PluginError(
+                f"--moe-gpu-experts auto cannot tell from the model's config what the engine will need: {error}. "
+                "Give a count for each layer, a share or a size instead."
+            ) from error
+        budget = Budget(before, {BUFFERS: before - device.free_bytes(), **engine, MARGIN: MARGIN_BYTES})
+        counts = spread(budget.left, sizes, [len(layer.spec.expert_ids) for layer in layers])
+        log.info("room for experts on %s: %s, which holds %.1f a layer", device.name, budget, sum(counts) / len(counts))
+        if not any(counts):
+            remedy = f"Lower {self._engine.flags_for_room}" if is_shared else "Free some of its memory"
+            log.warning("%s has no room for experts, so the CPU runs them all. %s.", device.name, remedy)
+        return counts
+
     def _counts(self, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
         """A count or a share is of the whole model, so with expert parallelism each rank takes its part of it."""
         if self._settings.placement == "hybrid":
@@ -83,20 +110,9 @@ class Placer:
             amount = Amount(Fraction(self._settings.placement == "gpu"), "share")
         specs = [layer.spec for layer in layers]
         if amount.unit == "bytes":  # a draft model is loaded when they have been spent
-            return _spread(int(amount.value), sizes, [0 if spec.is_draft else len(spec.expert_ids) for spec in specs])
+            return spread(int(amount.value), sizes, [0 if spec.is_draft else len(spec.expert_ids) for spec in specs])
         if amount.unit == "share":
             return [int(amount.value * len(spec.expert_ids)) for spec in specs]
         if amount.value > (most := max(spec.total_experts for spec in specs)) and not specs[0].is_draft:
             raise PluginError(f"--moe-gpu-experts is {amount.value}, but a layer has {most} experts. Lower it.")
         return [int(min(amount.value / spec.total_experts, Fraction(1)) * len(spec.expert_ids)) for spec in specs]
-
-
-def _spread(budget: int, sizes: Sequence[int], limits: Sequence[int]) -> list[int]:
-    """One more expert for each layer in turn."""
-    counts = [0] * len(sizes)
-    for level in range(max(limits)):
-        for index, (size, limit) in enumerate(zip(sizes, limits, strict=True)):
-            if level < limit and size <= budget:
-                counts[index] += 1
-                budget -= size
-    return counts

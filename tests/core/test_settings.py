@@ -37,7 +37,6 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
     ("flags", "message"),
     [
         ("--moe-placement disk", "--moe-placement 'disk': expected 'cpu'"),
-        ("--moe-placement hybrid", "--moe-placement hybrid needs --moe-gpu-experts with a count"),
         ("--moe-placement gpu --moe-gpu-experts 4", "--moe-gpu-experts does nothing with --moe-placement gpu"),
         ("--moe-placement gpu --moe-device vulkan", "--moe-device 'vulkan': expected 'cuda'"),
         ("--moe-placement gpu --moe-adapt yes", "--moe-adapt 'yes': expected 'on' or 'off'"),

@@ -1,0 +1,89 @@
+"""`--moe-gpu-experts auto`, and the plan that foresees it."""
+
+import dataclasses
+import re
+
+import pytest
+
+from moe_plugin.errors import PluginError
+from moe_plugin.planning import buffers
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.engine_needs import MARGIN_BYTES, Workload
+from moe_plugin.serving.placement import EngineDevice
+from moe_plugin.serving.takeover import Takeover
+from moe_plugin.settings import Settings
+from support.loading import Checkpoint
+from support.oracle import TOLERANCE
+from support.published_configs import CONFIGS
+
+KV_BYTES = 3 << 30
+ON_CUDA = EngineDevice(is_cuda=True, needs=lambda: {"KV cache": KV_BYTES}, flags_for_room="--max-model-len")
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    return Checkpoint("ct-int4", 64, 64)
+
+
+def declared(checkpoint, engine, drafts=0, **settings):
+    takeover = Takeover(Settings.resolve({"placement": "hybrid", **settings}), engine=engine)
+    for is_draft, layers in ((False, 2), (True, drafts)):
+        for _ in range(layers):
+            takeover.add(dataclasses.replace(checkpoint.spec, is_draft=is_draft), checkpoint.declare())
+        takeover.prepare()
+    return takeover
+
+
+def buffers_and_expert(checkpoint, gpu, emulator, **settings):
+    """The bytes of each, from a start that is then let go."""
+    before = emulator.device_bytes
+    layer = declared(checkpoint, ON_CUDA, gpu_experts=1, **settings).layers[0]
+    return emulator.device_bytes - before, layer.expert_bytes(gpu)
+
+
+@pytest.mark.parametrize(
+    ("engine", "room", "counts"),
+    [
+        (ON_CUDA, 3.5, [2, 1]),
+        (ON_CUDA, 0.9, [0, 0]),
+        (ON_CUDA, 99, [3, 3]),
+        (dataclasses.replace(ON_CUDA, is_cuda=False), 2.5, [1, 1]),
+    ],
+)
+def test_auto_leaves_the_engine_what_it_needs(engine, room, counts, checkpoint, gpu, emulator, log):
+    before, (ours, expert) = emulator.device_bytes, buffers_and_expert(checkpoint, gpu, emulator)
+    reserved = KV_BYTES * engine.is_cuda + MARGIN_BYTES
+    emulator.capacity = before + ours + reserved + int(room * expert)
+    takeover = declared(checkpoint, engine)
+    for served in takeover.layers:
+        checkpoint.load(served)
+    assert [served.gpu_experts for served in takeover.layers] == counts and gpu.free_bytes() >= reserved
+    assert checkpoint.layer.error(takeover.layers[0].experts, *checkpoint.layer.batch(5)) <= TOLERANCE["fast"]
+    (sums,) = re.findall(r"room for experts on an emulated GPU: .* margin = .*", log.text)
+    assert ("- 3.00 GiB KV cache" in sums) == engine.is_cuda
+    assert ("Lower --max-model-len" in log.text) == (counts == [0, 0])
+
+
+def test_a_cache_too_large_for_the_gpu_is_left_for_the_engine_to_judge(checkpoint, emulator, log):
+    emulator.capacity = emulator.device_bytes + (1 << 30)
+    assert [served.gpu_experts for served in declared(checkpoint, ON_CUDA).layers] == [0, 0]
+    assert "= 2.50 GiB too little" in log.text and "Lower --max-model-len" in log.text
+
+
+def test_a_drafts_experts_stay_on_the_cpu(checkpoint, emulator):
+    emulator.capacity = 1 << 40
+    assert [served.gpu_experts for served in declared(checkpoint, ON_CUDA, drafts=1).layers] == [3, 3, 0]
+
+
+def test_a_config_that_is_not_understood_stops_only_auto(checkpoint, gpu):
+    engine = dataclasses.replace(ON_CUDA, needs=lambda: Architecture.parse({}))
+    with pytest.raises(PluginError, match=r"^moe-plugin: .* hidden_size is missing.* Give a count"):
+        declared(checkpoint, engine)
+    assert declared(checkpoint, engine, gpu_experts=1).layers[0].gpu_experts == 1
+
+
+def test_the_plan_counts_the_buffers_that_are_allocated(checkpoint, gpu, emulator):
+    allocated, expert = buffers_and_expert(checkpoint, gpu, emulator)
+    model = Architecture.parse(CONFIGS["qwen3"] | {"hidden_size": 64, "moe_intermediate_size": 64})
+    work = Workload(model, context=200, batch_tokens=200, requests=1)
+    assert buffers.device_bytes(work, expert, adapts=False) == pytest.approx(allocated, rel=0.01)

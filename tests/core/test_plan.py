@@ -1,0 +1,277 @@
+"""`moe-plugin plan`, from what a user types to the command that it prints."""
+
+import json
+import shlex
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+from moe_plugin.cli import app
+from moe_plugin.cli import plan as command
+from moe_plugin.errors import BuildError
+from moe_plugin.planning import speed
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.engine_needs import Workload
+from moe_plugin.planning.weights import Weights
+from support.checkpoints import DIALECTS
+from support.gguf_files import write_gguf
+from support.loading import EXPERTS, Checkpoint
+from support.published_configs import CONFIGS, write_config
+
+GIB = 2**30
+MEASURE_CPU = speed.measure_cpu
+# The sizes of support.loading.Checkpoint.
+TINY = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": EXPERTS, "num_experts_per_tok": 2}
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    monkeypatch.setattr(speed, "measure_cpu", lambda _: 100.0)
+    monkeypatch.setattr(command, "_free_vram", lambda: 0)
+    monkeypatch.setattr(command, "available_bytes", lambda: 2048 * GIB)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return lambda name, **changes: write_config(tmp_path / name, name, **changes)
+
+
+def invoke(model, flags=""):
+    return CliRunner().invoke(app, ["plan", str(model), *shlex.split(flags)], catch_exceptions=False)
+
+
+def plan(model, flags=""):
+    result = invoke(model, f"{flags} --json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "experts", "expert_bytes"),
+    [
+        ("kimi-k3", 92, 896, 3 * 3584 * 3072 * 17 // 32),
+        ("kimi-k2.5", 60, 384, 3 * 7168 * 2048 * 9 // 16),
+        ("kimi-k2", 60, 384, 3 * (7168 * 2048 + 56 * 16 * 4)),
+        ("deepseek-v4-flash", 43, 256, 3 * 4096 * 2048 * 17 // 32),
+        ("qwen3", 48, 128, 3 * 2048 * 768 * 2),
+        ("qwen3-fp8", 48, 128, 3 * (2048 * 768 + 16 * 6 * 4)),
+        ("gpt-oss", 36, 128, 3 * (2880 * 2880 * 17 // 32 + 2880 * 2)),
+        ("nemotron-nano", 23, 128, 2 * 2688 * 1856 * 2),
+        ("nemotron-super", 40, 512, 2 * 1024 * 2688 * 2),
+        ("granite", 24, 32, 3 * 1024 * 512 * 2),
+    ],
+)
+def test_expert_bytes_of_real_shapes(name, layers, experts, expert_bytes, folder):
+    report = plan(folder(name))
+    assert (report["moe_layers"], report["expert_bytes"]) == (layers, layers * experts * expert_bytes)
+    assert report["fits"] and report["basis"] == "config"
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_config_gives_the_bytes_that_each_dialect_stores(dialect):
+    format, _, quantization = DIALECTS[dialect]
+    values = CONFIGS["qwen3"] | TINY | {"quantization_config": quantization}
+    values["dtype"] = "float16" if dialect == "fp16" else "bfloat16"
+    bank = Weights.calculate(Architecture.parse(values)).banks[0]
+    tensors = Checkpoint(dialect).tensors.items()
+    stored = sum(tensor.nbytes for (*_, suffix), tensor in tensors if "input" not in suffix and "shape" not in suffix)
+    assert (bank.format, bank.stored) == (format, stored)
+
+
+@pytest.mark.parametrize("dialect", ["bf16", "ct-int4", "fp8", "nvfp4"])
+def test_planned_ram_is_what_a_packed_layer_takes(dialect, folder):
+    model = folder("qwen3", **TINY, num_hidden_layers=1, quantization_config=DIALECTS[dialect][2])
+    assert plan(model)["ram"]["parts"]["experts"] == pytest.approx(Checkpoint(dialect).serve().nbytes, rel=0.005)
+
+
+def test_modelopt_may_describe_each_layer_in_a_file_of_its_own(folder):
+    layers = {f"backbone.layers.{index}.mixer.experts.0.up_proj": {"quant_algo": "NVFP4"} for index in range(3, 52)}
+    quantization = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (model := folder("nemotron-nano")).joinpath("hf_quant_config.json").write_text(
+        json.dumps({"quantization": quantization})
+    )
+    assert plan(model)["expert_bytes"] == 128 * 2 * (2688 * 1856 * 2 + 22 * (2688 * 1856 * 9 // 16 + 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "for_a_token", "windowed", "state"),
+    [
+        ("qwen3", 48 * 2 * 4 * 128, 0, 0),
+        ("kimi-k2", 61 * 576, 0, 0),
+        ("gpt-oss", 18 * 2 * 8 * 64, 18 * 2 * 8 * 64, 0),
+        ("deepseek-v4-flash", 21 * (512 + 128) // 4 + 20 * 512 // 128, 43 * 512, 0),
+        ("kimi-k3", 24 * 576, 0, 69 * (96 * 128 * 128 * 4 + 3 * 3 * 96 * 128 * 2)),
+        ("nemotron-nano", 6 * 2 * 2 * 128, 0, 23 * (4096 * 128 * 4 + 3 * (4096 + 2 * 8 * 128) * 2)),
+    ],
+)
+def test_the_cache_of_each_kind_of_layer(name, for_a_token, windowed, state):
+    work = Workload(Architecture.parse(CONFIGS[name]), context=1, batch_tokens=1, requests=1)
+    assert (work.cache_bytes(1, 0), work.cache_bytes(0, 1), work.state_bytes) == (2 * for_a_token, 2 * windowed, state)
+
+
+def test_ranks_divide_heads_but_not_a_latent_cache(folder):
+    def cache(name, ranks):
+        return plan(folder(name), f"--vram 80G --tp {ranks}")["vram"]["parts"]["KV cache"]
+
+    assert cache("qwen3", 1) == 4 * cache("qwen3", 4) == 4 * cache("qwen3", 8)
+    assert cache("kimi-k2", 1) == cache("kimi-k2", 4)
+
+
+def test_headers_win_over_the_config_and_leave_out_further_layers(folder):
+    model = folder("qwen3", num_hidden_layers=1)
+    sizes = {
+        "model.layers.0.mlp.experts.0.up_proj.weight": 1000,
+        "model.layers.0.mlp.shared_experts.up_proj.weight": 200,
+        "model.embed_tokens.weight": 30,
+        "model.layers.1.mlp.experts.0.up_proj.weight": 4,
+        "mtp.layers.0.mlp.experts.0.up_proj.weight": 5,
+    }
+    save_file({name: torch.zeros(size, dtype=torch.uint8) for name, size in sizes.items()}, model / "model.safetensors")
+    report = plan(model)
+    assert (report["basis"], report["expert_bytes"], report["ram"]["parts"]["dense weights"]) == ("headers", 1000, 230)
+
+    (model / "model.safetensors").write_text("version of a pointer to a large file")
+    assert plan(model)["basis"] == "config" and "headers cannot be read" in plan(model)["notes"][0]
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "yet-to-come.safetensors"}}')
+    assert plan(model)["expert_bytes"] == 128 * 3 * 2048 * 768 * 2
+
+
+@pytest.mark.parametrize(
+    ("machine_flags", "flags"),
+    [
+        ("--vram 80G --ram 8G", "--moe-placement gpu --max"),
+        ("--vram 24G --ram 64G", "--moe-placement hybrid --max"),
+        ("--vram 24G --ram 48G", "--moe-placement hybrid --moe-adapt off"),
+        ("--ram 40G --quantize int4", "--moe-placement cpu --moe-quantize int4"),
+    ],
+)
+def test_the_placement_suits_the_machine(machine_flags, flags, folder):
+    report = plan(folder("qwen3"), machine_flags)
+    assert report["fits"] and flags in report["command"]
+    ram, vram = (report[name]["parts"].get("experts", 0) for name in ("ram", "vram"))
+    assert ram + vram * (not report["adapt"]) == report["expert_bytes"] * (9 / 32 if "int4" in flags else 1)
+    if report["placement"] == "hybrid":
+        assert 0 <= report["vram"]["available"] - report["vram"]["needed"] < report["expert_bytes"] / 48 / 128
+
+
+def test_the_prefill_chunk_is_large_unless_vram_is_short(folder):
+    roomy, tight = (plan(folder("kimi-k2.5"), f"--vram {size} --engine sglang") for size in ("96G", "31G"))
+    assert "--chunked-prefill-size 16384" in roomy["command"]
+    assert tight["fits"] and tight["prefill_chunk"] < 16384
+
+
+def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(folder):
+    model, small = folder("qwen3"), "--vram 12G --ram 32G"
+    report = plan(model, small)
+    assert not report["fits"] and report["ram"]["short"] == report["ram"]["needed"] - 32 * GIB > 0
+    assert f"lacks {report['ram']['short'] / GIB:.2f} GiB of RAM" in invoke(model, small).stdout
+    ram, vram, *others = report["remedies"]
+    for flag, remedy in (("--ram", ram), ("--vram", vram)):
+        size = int(remedy.split()[0])
+        assert [plan(model, f"{small} {flag} {each}G")["fits"] for each in (size - 1, size)] == [False, True]
+    assert others and all(plan(model, f"{small} {remedy.split(': ')[1]}")["fits"] for remedy in others)
+    assert "--context 4096" in plan(model, "--vram 7G")["remedies"][1]
+    assert "of RAM together with" in plan(folder("kimi-k3"), small)["remedies"][0]
+
+
+def test_a_shell_reads_the_command_as_it_was_meant(tmp_path):
+    model = write_config(tmp_path / "Ann's $models [new]; *", "kimi-k2.5")
+    line = invoke(model, "--context 8k").stdout.splitlines()[-1]
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {line}"], text=True).splitlines()
+    assert words[:3] == ["vllm", "serve", str(model)] and words[-1] == "--trust-remote-code"
+    assert words[words.index("--max-model-len") + 1] == "8192"
+
+
+def test_the_speed_is_an_estimate_from_the_bytes_that_a_token_reads(folder, monkeypatch):
+    model = folder("granite")
+    parts = (report := plan(model))["ram"]["parts"]
+    assert report["decode_estimate"]["tokens_per_s"] == pytest.approx(
+        1e11 / (parts["experts"] / 4 + parts["dense weights"])
+    )
+    monkeypatch.setattr(speed, "measure_cpu", MEASURE_CPU)
+    monkeypatch.setattr(speed, "_TIMED_BYTES", 0)
+    assert "an estimate: up to" in invoke(model, "--quantize int4").stdout
+
+    def no_compiler(*_):
+        raise BuildError("there is no compiler.")
+
+    monkeypatch.setattr(speed, "Bench", no_compiler)
+    assert plan(model)["notes"] == ["There is no estimate of speed: there is no compiler."]
+
+
+def test_sizes_and_configs_as_people_write_them(folder):
+    model = folder("granite")
+    expected, text = plan(model, "--vram 24GiB --context 8192"), (model / "config.json").read_text()
+    for size in ("24G", "'24 GB'", "24gib", "24576M"):
+        assert plan(model, f"--vram {size} --context 8,192") == expected
+    nested = json.dumps({"hidden_size": 7, "text_config": CONFIGS["granite"]})
+    for data in (text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16"), nested.encode()):
+        (model / "config.json").write_bytes(data)
+        assert plan(model / "config.json", "--vram 24G --context 8K") == expected
+
+
+def test_a_gguf_file_alone_and_with_its_model(folder, tmp_path):
+    bank = (np.zeros((EXPERTS, 256, 144), np.uint8), "Q4_K")
+    tensors = {f"blk.{layer}.ffn_{name}_exps.weight": bank for layer in range(2) for name in ("gate", "up", "down")}
+    tensors["token_embd.weight"] = np.zeros((10, 256), np.float32)
+    file = write_gguf(tmp_path / "my model.gguf", tensors, split_max_tensors=4)
+    model = folder("qwen3", **TINY | {"moe_intermediate_size": 256}, num_hidden_layers=2)
+    alone, both = plan(file), plan(model, f"--gguf '{file}'")
+    for report, name in ((alone, "HF_MODEL"), (both, str(model))):
+        assert (report["expert_bytes"], report["format"]) == (6 * bank[0].nbytes, "q4_k")
+        assert f"serve {name} " in report["command"] and f"--moe-gguf '{file}'" in report["command"]
+    assert alone["ram"]["parts"]["dense weights"] == 2 * 10 * 256 and "in place of HF_MODEL" in alone["notes"][0]
+    assert "Use a file made from that model" in invoke(folder("granite"), f"--gguf '{file}'").stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({}, "--vram 24", "--vram '24': expected a size with its unit"),
+        ({}, "--ram lots", "--ram 'lots': expected a size"),
+        ({}, "--context 0", "--context '0': expected a number of tokens"),
+        ({}, "--context 1m", "the model takes 40960. Lower it"),
+        ({}, "--engine ollama", "--engine: expected vllm or sglang"),
+        ({}, "--tp 3", "--tp 3 does not divide the model's 32 attention heads"),
+        ({}, "--tp 4", "768 rows, in blocks of 128. Use 1 or 2"),
+        ({}, "--quantize int4", "these are fp8. Drop it"),
+        ({"num_experts": None}, "", "is a dense model"),
+        ({"hidden_size": None}, "", "hidden_size is missing"),
+        ({"num_experts_per_tok": None}, "", "num_experts_per_tok is missing"),
+        ({"num_experts": "many"}, "", "num_experts is unusable"),
+        ({"layer_types": ["full_attention"]}, "", "the types of only 1 are given"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "", "bitsandbytes, is none of those"),
+        ({"quantization_config": {"quant_method": "awq"}}, "", "quantization_config is incomplete"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": "x"}}, "", "or malformed"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": ["x", 1]}}, "", "or malformed"),
+    ],
+)
+def test_a_bad_option_or_config_is_named(changes, flags, message, folder):
+    result = invoke(folder("qwen3-fp8", **changes), f"{flags} --json")
+    assert result.exit_code == 2 and message in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("config.json", "<html>", "config.json is not JSON"),
+        ("config.json", "[]", "holds no JSON object"),
+        ("model.safetensors", "", "neither a config.json nor a .gguf file"),
+        ("model.gguf", "text", "model.gguf is not a GGUF file"),
+        ("model.gguf", None, "model.gguf does not exist"),
+        (".", None, "Give the folder that holds config.json"),
+        ("./no/such/folder", None, "does not exist. Give a folder"),
+        ("made-up/model", None, "HF_HUB_OFFLINE is set"),
+    ],
+)
+def test_a_model_that_cannot_be_read(name, text, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if text is not None:
+        (tmp_path / name).write_text(text)
+    result = invoke(name)
+    assert result.exit_code == 2 and message in result.stderr
