@@ -153,11 +153,12 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
         print(f"\nIt does not fit: it lacks {' and '.join(lacks)}. It would with any one of:")
         print("".join(f"  - {remedy}\n" for remedy in report["remedies"]), end="")
     if estimate := report["decode_estimate"]:
-        assumed = estimate.assumed_gpu_gb_per_s
+        rates = [f"{estimate.measured_cpu_gb_per_s:.0f} GB/s measured on this CPU"] * (plan.placement != "gpu")
+        if assumed := estimate.assumed_gpu_gb_per_s:
+            rates.append(f"{assumed:.0f} GB/s assumed for a GPU")
         print(
             f"Decode speed, an estimate: up to {estimate.tokens_per_s:.1f} tokens/s for one request, from "
-            f"{estimate.measured_cpu_gb_per_s:.0f} GB/s measured on this CPU"
-            f"{f' and {assumed:.0f} GB/s assumed for a GPU' if assumed else ''}."
+            f"{' and '.join(rates)}."
         )
     print("".join(f"{note}\n" for note in report["notes"]))
     print(report["command"] if plan.fits else f"With the memory that it lacks:\n{report['command']}")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 _LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
+_Count = Annotated[int, Field(ge=0, le=10_000)]  # of things that are listed one by one
 
 
 def _named(*names: str) -> Any:
@@ -26,7 +27,7 @@ class Config(BaseModel):
     dtype: Annotated[str, _named("dtype", "torch_dtype")] = "bfloat16"
     hidden_size: PositiveInt
     vocab_size: PositiveInt
-    num_hidden_layers: Annotated[int, Field(ge=0, le=10_000)] = 0
+    num_hidden_layers: _Count = 0
     tie_word_embeddings: bool = False
     max_position_embeddings: NonNegativeInt = 0
     rope: Annotated[dict[str, Any], _named("rope_scaling", "rope_parameters")] = {}
@@ -51,9 +52,7 @@ class Config(BaseModel):
     mlp_only_layers: list[int] = []
 
     # Experts, and the other MLPs.
-    experts: Annotated[
-        NonNegativeInt, _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
-    ] = 0
+    experts: Annotated[_Count, _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")] = 0
     top_k: Annotated[
         NonNegativeInt, _named("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k")
     ] = 0

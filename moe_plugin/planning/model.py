@@ -33,6 +33,9 @@ def read_model(name: str) -> Model:
     values = read_json(folder / _CONFIG)
     if not values.get("quantization_config") and (folder / _MODELOPT_CONFIG).is_file():
         values["quantization_config"] = read_json(folder / _MODELOPT_CONFIG).get("quantization")
+    is_dense = ValueError(f"{name} is a dense model: its config has no routed experts. Serve it without moe-plugin.")
+    if "expert" not in json.dumps(values):  # whatever it calls its other sizes
+        raise is_dense
     try:
         architecture = Architecture.parse(values)
         config, weights = architecture.config, Weights.calculate(architecture)
@@ -42,7 +45,7 @@ def read_model(name: str) -> Model:
     except ValueError as error:
         raise ValueError(f"cannot plan from the config of {name}: {error}. Correct it, or use another model.") from None
     if not weights.banks:
-        raise ValueError(f"{name} is a dense model: its config has no routed experts. Serve it without moe-plugin.")
+        raise is_dense
     try:
         tensors = _local_tensors(folder) or ({} if is_local else _remote_tensors(name))
     except (OSError, ValueError, errors.SafetensorsParsingError) as error:

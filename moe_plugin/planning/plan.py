@@ -16,8 +16,9 @@ EXPERTS, DENSE, ENGINE, LOADING = "experts", "dense weights", "engine's processe
 CUDA_CONTEXT, CUDA_CONTEXT_BYTES = "CUDA context", 512 << 20
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 
-# Without any model, as measured on a CPU: the front end, and each rank.
-_PROCESS_BYTES = {"vllm": (1 << 30, 1 << 30), "sglang": (1 << 30, 1 << 30)}
+# The front end and each rank, less the model, as measured on a CPU. What CUDA adds to a rank is an allowance.
+_PROCESS_BYTES = {"vllm": (1440 << 20, 640 << 20), "sglang": (960 << 20, 480 << 20)}
+_CUDA_HOST_BYTES = 1 << 30
 _LEAST_CHUNK, _MOST_CHUNK = 2048, 16384
 _STREAMED_ROUTES = 256  # to the average expert. Copying one over PCIe takes as long as a few dozen on a server's CPU.
 
@@ -119,9 +120,13 @@ def _engine_needs(request: Request, work: Workload) -> Needs:
     return engine_needs.sglang_needs(work, engine_needs.sglang_cache_bytes(work))
 
 
-def _host_needs(request: Request, banks: list[Bank]) -> Needs:
+def _host_needs(request: Request, banks: list[Bank], allocated_later: int = 0) -> Needs:
+    """Loading takes up to two layers more, and is over when the KV cache is allocated."""
     front_end, rank = _PROCESS_BYTES[request.engine]
-    return {ENGINE: front_end + request.ranks * rank, LOADING: 2 * max(max(b.stored, b.held) for b in banks)}
+    return {
+        ENGINE: front_end + request.ranks * (rank + _CUDA_HOST_BYTES * (request.vram > 0)),
+        LOADING: max(2 * max(max(bank.stored, bank.held) for bank in banks) - allocated_later, 0),
+    }
 
 
 def _on_the_cpu(request: Request, banks: list[Bank]) -> Plan:
@@ -131,7 +136,7 @@ def _on_the_cpu(request: Request, banks: list[Bank]) -> Plan:
         EXPERTS: sum(bank.held for bank in banks),
         DENSE: request.ranks * request.model.weights.dense_on_a_rank(request.ranks),
         **{name: request.ranks * engine[name] for name in (*work.common_needs(), KV_CACHE, ACTIVATIONS)},
-        **_host_needs(request, banks),
+        **_host_needs(request, banks, request.ranks * (engine[KV_CACHE] + engine[ACTIVATIONS])),
     }
     return Plan(request, work, "cpu", False, banks, [0] * len(banks), Budget(request.ram, needs), Budget(0, {}))
 

@@ -219,13 +219,16 @@ def test_a_gguf_file_alone_and_with_its_model(folder, tmp_path):
     bank = (np.zeros((EXPERTS, 256, 144), np.uint8), "Q4_K")
     tensors = {f"blk.{layer}.ffn_{name}_exps.weight": bank for layer in range(2) for name in ("gate", "up", "down")}
     tensors["token_embd.weight"] = np.zeros((10, 256), np.float32)
-    file = write_gguf(tmp_path / "my model.gguf", tensors, split_max_tensors=4)
+    tensors |= {f"blk.{layer}.attn_output.weight": np.zeros((1, 256), np.float32) for layer in range(2)}
+    sizes = {"attention.head_count": 32, "attention.head_count_kv": 4, "attention.key_length": 128}
+    file = write_gguf(tmp_path / "my model.gguf", tensors, sizes=sizes | {"expert_used_count": 2}, split_max_tensors=4)
     model = folder("qwen3", **TINY | {"moe_intermediate_size": 256}, num_hidden_layers=2)
     alone, both = plan(file), plan(model, f"--gguf '{file}'")
     for report, name in ((alone, "HF_MODEL"), (both, str(model))):
         assert (report["expert_bytes"], report["format"]) == (6 * bank[0].nbytes, "q4_k")
         assert f"serve {name} " in report["command"] and f"--moe-gguf '{file}'" in report["command"]
-    assert alone["ram"]["parts"]["dense weights"] == 2 * 10 * 256 and "in place of HF_MODEL" in alone["notes"][0]
+    assert alone["ram"]["parts"]["dense weights"] == 2 * 12 * 256 and "in place of HF_MODEL" in alone["notes"][0]
+    assert alone["ram"]["parts"]["KV cache"] == both["ram"]["parts"]["KV cache"]
     assert "Use a file made from that model" in invoke(folder("granite"), f"--gguf '{file}'").stderr
 
 
@@ -260,6 +263,7 @@ def test_a_bad_option_or_config_is_named(changes, flags, message, folder):
     ("name", "text", "message"),
     [
         ("config.json", "<html>", "config.json is not JSON"),
+        ("config.json", '{"n_embd": 768}', "is a dense model"),
         ("config.json", "[]", "holds no JSON object"),
         ("model.safetensors", "", "neither a config.json nor a .gguf file"),
         ("model.gguf", "text", "model.gguf is not a GGUF file"),

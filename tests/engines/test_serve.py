@@ -3,16 +3,20 @@
 import json
 import os
 import re
+import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import transformers
 from huggingface_hub import snapshot_download
+from typer.testing import CliRunner
 
 from local_server import GRANITE, DidNotStartError, serving
+from moe_plugin.cli import app
 from moe_plugin.machine.cores import default_threads
 from support import engine, tiny_models
 from support.engine import ENGINE
@@ -54,9 +58,16 @@ def assert_granite_agrees(logprobs, expected):
     assert abs(np.mean(logprobs) - expected.mean()) <= 0.03
 
 
-def test_granite_agrees_streams_and_shuts_down(serve, granite):
+def unreclaimable_bytes(processes):
+    text = "".join(Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in processes)
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
+
+
+def test_granite_starts_as_planned_agrees_streams_and_shuts_down(serve, granite):
     _, tokens, expected = granite
-    with serve(GRANITE, "--moe-placement", "cpu") as server:
+    plan = json.loads(CliRunner().invoke(app, ["plan", GRANITE, "--vram", "0", "--context", "8k", "--json"]).stdout)
+    words, parts = shlex.split(plan["command"]), plan["ram"]["parts"]
+    with serve(*words[words.index(GRANITE) :], command=words[: words.index(GRANITE)]) as server:
         assert_granite_agrees(server.prompt_logprobs(tokens), expected)
 
         def complete(country):
@@ -76,11 +87,16 @@ def test_granite_agrees_streams_and_shuts_down(serve, granite):
         processes = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(recursive=True)]
         listening = [c.laddr.ip for each in processes for c in each.net_connections() if c.status == "LISTEN"]
         assert set(listening) <= {"127.0.0.1", "::1"}
+        in_float32 = (parts["dense weights"] + parts["KV cache"]) * (ENGINE == "sglang")
+        assert plan["ram"]["needed"] + in_float32 == pytest.approx(unreclaimable_bytes(processes), rel=0.05)
         server.process.terminate()
         _, alive = psutil.wait_procs(processes, timeout=60)
         assert len(processes) > 1 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     (line,) = re.findall("moe-plugin: took over .*", serve.log())
     assert re.search(r"24 MoE layers of 32 experts: format bf16, kernel bf16/\w+/fast, \d+ threads, 2.25 GiB", line)
+    assert plan["expert_bytes"] == parts["experts"] == 2.25 * 2**30
+    cached = re.search(r"(?:KV cache size: |max_total_num_tokens=)([\d,]+)", serve.log())[1]
+    assert 8192 <= int(cached.replace(",", "")) <= 1.05 * 8192
 
 
 def test_granite_with_zeroed_experts_fails_the_same_check(granite, tmp_path):

@@ -8,6 +8,8 @@ from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
+from sglang.srt import runtime_context
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
@@ -23,6 +25,7 @@ from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
 from moe_plugin_sglang import seam
+from support.published_configs import write_config
 
 
 @pytest.fixture(autouse=True)
@@ -116,6 +119,24 @@ def test_the_runners_steps_are_watched(monkeypatch):
     ModelRunner.load_model(runner)
     runner.forward("step")
     assert calls == ["check", "step"]
+
+
+def test_auto_follows_sglangs_own_options(tmp_path):
+    model = write_config(tmp_path / "target", "qwen3", architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16")
+    runner = SimpleNamespace(model_config=ModelConfig(str(model), context_length=32768), pre_model_load_memory=24)
+
+    def needs(**options):
+        with runtime_context.get_context().override_server_args(mem_fraction_static=0.75, **options):
+            return seam.Worker(runner)._needs(uses_graphs=True)
+
+    usual = needs(chunked_prefill_size=4096)
+    assert usual["KV cache"] == pytest.approx(3 << 30, rel=0.01) and usual["draft model"] == 0
+    assert sum(usual.values()) - usual["KV cache"] == 6 << 30
+    assert needs(max_total_tokens=131072, kv_cache_dtype="fp8_e4m3")["KV cache"] == pytest.approx(6 << 30, rel=0.01)
+    draft = write_config(tmp_path / "draft", "granite")
+    drafting = needs(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
+    assert drafting["KV cache"] == 1.5 * usual["KV cache"]
+    assert drafting["draft model"] == 2 * 1024 * (49155 + 24 * (3 * 1024 + 32))
 
 
 def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_for(monkeypatch):

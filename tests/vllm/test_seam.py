@@ -20,6 +20,7 @@ from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
 from moe_plugin_vllm import seam
+from support.published_configs import write_config
 
 
 def configure(flags):
@@ -101,6 +102,24 @@ def test_the_workers_steps_are_watched(monkeypatch):
     WorkerWrapperBase.init_device(MagicMock(worker=worker, vllm_config=VllmConfig()))
     worker.execute_model("step")
     assert calls == ["check", "step"]
+
+
+def test_auto_follows_vllms_own_options(tmp_path):
+    model = write_config(tmp_path, "qwen3", architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16")
+    arguments = EngineArgs(str(model), skip_tokenizer_init=True, max_model_len=32768, enforce_eager=True)
+    config = arguments.create_engine_config()
+    worker = SimpleNamespace(init_snapshot=SimpleNamespace(free_memory=24 << 30), requested_memory=18 << 30)
+    config.cache_config.kv_cache_memory_bytes = None
+    needs = seam.Worker(config, 0, worker).engine_device().needs
+    assert needs()["KV cache"] == pytest.approx(3 << 30, rel=0.01) and needs()["kept free by the engine"] == 6 << 30
+
+    config.cache_config.cache_dtype = "fp8"
+    config.speculative_config = SimpleNamespace(method="ngram", draft_model_config=config.model_config)
+    assert needs()["KV cache"] == pytest.approx(3 << 29, rel=0.01) and needs()["draft model"] == 0
+    config.speculative_config = SimpleNamespace(method="mtp", draft_model_config=object())
+    assert needs()["draft model"] == 2 * 2048 * (2 * 151936 + 2 * 4096 + 2 * 512 + 128)
+    config.cache_config.kv_cache_memory_bytes = 12345
+    assert needs()["KV cache"] == 12345 and needs()["kept free by the engine"] < 6 << 30
 
 
 def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_for(monkeypatch):
