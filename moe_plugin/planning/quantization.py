@@ -115,7 +115,8 @@ class Quantization:
         if (layout := declarations.compressed_tensors(weights, format)) is None:
             raise _unsupported(f"{kind} by {weights['strategy']}")
         name = {"float8": "fp8", "float4": "mxfp4" if weights.get("group_size") == 32 else "nvfp4"}.get(kind, kind)
-        return None if "Linear" in targets else Names(targets), Storage(name, layout)
+        modules = Names("experts" if target in ("FusedMoE", "RoutedExperts") else target for target in targets)
+        return None if "Linear" in targets else modules, Storage(name, layout)
 
 
 def _modelopt(algorithm: str) -> Storage:
