@@ -6,6 +6,7 @@ from typing import Literal
 
 from moe_plugin.checks import listed
 from moe_plugin.cpu.quantize import GROUP, SOURCE_FORMATS
+from moe_plugin.device.interface import Split
 from moe_plugin.planning import buffers, engine_needs
 from moe_plugin.planning.budget import Budget, Needs, spread
 from moe_plugin.planning.engine_needs import ACTIVATIONS, BUFFERS, KV_CACHE, MARGIN, MARGIN_BYTES, Workload
@@ -96,8 +97,9 @@ def _check(request: Request) -> None:
 def _as_served(bank: Bank, request: Request) -> Bank:
     if request.quantize and bank.format in SOURCE_FORMATS:
         bits = int(request.quantize.removeprefix("int")) + 16 / GROUP
-        return dataclasses.replace(bank, format=request.quantize, held=int(bank.held * bits / 16))
-    return dataclasses.replace(bank, held=bank.with_wide_scales) if request.engine == "sglang" else bank
+        size = int(bank.held * bits / 16)
+        return dataclasses.replace(bank, format=request.quantize, held=size, declared=size)
+    return bank if request.engine == "sglang" else dataclasses.replace(bank, declared=bank.held)
 
 
 def _chunks(request: Request) -> list[int]:
@@ -123,9 +125,11 @@ def _engine_needs(request: Request, work: Workload) -> Needs:
 def _host_needs(request: Request, banks: list[Bank], allocated_later: int = 0) -> Needs:
     """Loading takes up to two layers more, and is over when the KV cache is allocated."""
     front_end, rank = _PROCESS_BYTES[request.engine]
+    loading = 2 * max(max(bank.stored, bank.held) for bank in banks)
+    asked_for = sum(bank.declared - bank.held for bank in banks)  # by the server's own check, which sees no headers
     return {
         ENGINE: front_end + request.ranks * (rank + _CUDA_HOST_BYTES * (request.vram > 0)),
-        LOADING: max(2 * max(max(bank.stored, bank.held) for bank in banks) - allocated_later, 0),
+        LOADING: max(loading + asked_for - allocated_later, 0),
     }
 
 
@@ -145,11 +149,12 @@ def _with_a_gpu(
     request: Request, banks: list[Bank], chunk: int, placement: Literal["cpu", "gpu", "hybrid"], adapts: bool = False
 ) -> Plan:
     work, ranks, experts = _workload(request, chunk), request.ranks, request.model.architecture.config.experts
-    sizes = [-(-bank.held // (experts * ranks)) for bank in banks]
+    sizes = [-(-bank.declared // (experts * ranks)) for bank in banks]
+    split = Split.NONE if placement == "gpu" else Split.ADAPTING if adapts else Split.FIXED
     others = {
         DENSE: request.model.weights.dense_on_a_rank(ranks),
         CUDA_CONTEXT: CUDA_CONTEXT_BYTES,
-        BUFFERS: buffers.device_bytes(work, None if placement == "gpu" else max(sizes), adapts),
+        BUFFERS: buffers.device_bytes(work, split, max(sizes)),
         **_engine_needs(request, work),
         MARGIN: MARGIN_BYTES,
     }

@@ -29,7 +29,7 @@ class Bank:
     format: str
     stored: int
     held: int  # once packed
-    with_wide_scales: int  # held, if the engine loads the scales of integers as fp32
+    declared: int  # the same as it seems before loading, where the scales of integers are declared as fp32
     unit: int = 1  # ranks can divide the intermediate size only at multiples of this
 
 
@@ -89,5 +89,5 @@ def _bank(model: Architecture, index: int, quantization: Quantization) -> Bank:
 
 
 def _resized(bank: Bank, stored: int) -> Bank:
-    held, wide = (size * stored // bank.stored for size in (bank.held, bank.with_wide_scales))
-    return dataclasses.replace(bank, stored=stored, held=held, with_wide_scales=wide)
+    held, wide = (size * stored // bank.stored for size in (bank.held, bank.declared))
+    return dataclasses.replace(bank, stored=stored, held=held, declared=wide)

@@ -89,6 +89,13 @@ def test_planned_ram_is_what_a_packed_layer_takes(dialect, folder):
     assert plan(model)["ram"]["parts"]["experts"] == pytest.approx(Checkpoint(dialect).serve().nbytes, rel=0.005)
 
 
+def test_on_sglang_the_plan_leaves_room_for_the_servers_own_check(folder):
+    """That takes each scale for fp32."""
+    parts = plan(folder("kimi-k2.5"), "--vram 48G --engine sglang")["ram"]["parts"]
+    assert parts["experts"] == 60 * 384 * 3 * 7168 * 2048 * 9 // 16
+    assert parts["experts"] + parts["room to load"] > 61 * 384 * 3 * 7168 * 2048 * 10 // 16
+
+
 def test_modelopt_may_describe_each_layer_in_a_file_of_its_own(folder):
     layers = {f"backbone.layers.{index}.mixer.experts.0.up_proj": {"quant_algo": "NVFP4"} for index in range(3, 52)}
     quantization = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from moe_plugin.device.interface import Split
 from moe_plugin.errors import PluginError
 from moe_plugin.planning import buffers
 from moe_plugin.planning.architecture import Architecture
@@ -82,8 +83,9 @@ def test_a_config_that_is_not_understood_stops_only_auto(checkpoint, gpu):
     assert declared(checkpoint, engine, gpu_experts=1).layers[0].gpu_experts == 1
 
 
-def test_the_plan_counts_the_buffers_that_are_allocated(checkpoint, gpu, emulator):
-    allocated, expert = buffers_and_expert(checkpoint, gpu, emulator)
+@pytest.mark.parametrize(("adapt", "split"), [("on", Split.ADAPTING), ("off", Split.FIXED)])
+def test_the_plan_counts_the_buffers_that_are_allocated(adapt, split, checkpoint, gpu, emulator):
+    allocated, expert = buffers_and_expert(checkpoint, gpu, emulator, adapt=adapt)
     model = Architecture.parse(CONFIGS["qwen3"] | {"hidden_size": 64, "moe_intermediate_size": 64})
     work = Workload(model, context=200, batch_tokens=200, requests=1)
-    assert buffers.device_bytes(work, expert, adapts=False) == pytest.approx(allocated, rel=0.01)
+    assert buffers.device_bytes(work, split, expert) == pytest.approx(allocated, rel=0.01)
