@@ -78,12 +78,18 @@ def vllm_cache_bytes(work: Workload, frees_windows: bool = True) -> int:
     tokens, layers = work.context + _PAGE_TOKENS, work.model.layers
     in_flight = work.model.config.window + _VLLM_BATCHES_IN_FLIGHT * work.batch_tokens + _PAGE_TOKENS
     size = work.cache_bytes(tokens, min(in_flight, tokens) if frees_windows else tokens)
-    if not (recurrent := sum(layer.mixer.state > 0 for layer in layers)):
-        return size
-    # A block has a page for as many layers as the rarer kind has. Graphs need a block for each request.
+    recurrent = sum(layer.mixer.state > 0 for layer in layers)
     attending = sum(layer.mixer.kept + layer.mixer.windowed > 0 for layer in layers)
-    block = work.state_bytes * min(attending or recurrent, recurrent) // recurrent
-    return max(size + _VLLM_STATES * work.state_bytes + 2 * block, (work.requests + 1) * block * work.uses_graphs)
+    if not (recurrent and attending):
+        return size + (work.requests + _VLLM_STATES) * work.state_bytes
+    # A page holds a layer's state, rounded up to whole tokens. A block has a page for each layer of a group.
+    page = work.state_bytes // recurrent + work.cache_bytes(_PAGE_TOKENS, _PAGE_TOKENS) // attending
+    fewer, more = sorted((attending, recurrent))
+    group = more if more < 1.5 * fewer else fewer
+    attending_groups, recurrent_groups = -(-attending // group), -(-recurrent // group)
+    blocks = attending_groups + _VLLM_STATES * recurrent_groups + 1
+    one_request = size * attending_groups * group // attending + blocks * group * page
+    return max(one_request, (work.requests + 1) * group * page * work.uses_graphs)  # graphs need a block for each
 
 
 def vllm_needs(work: Workload, cache_bytes: int, withheld: int = 0) -> Needs:

@@ -134,7 +134,9 @@ def _host_needs(request: Request, banks: list[Bank], allocated_later: int = 0) -
 
 
 def _on_the_cpu(request: Request, banks: list[Bank]) -> Plan:
-    work = _workload(request, _LEAST_CHUNK)
+    # On most CPUs, vLLM cannot divide a prompt for latent attention.
+    is_whole = request.engine == "vllm" and request.model.architecture.config.kv_lora_rank > 0
+    work = _workload(request, max(request.context * is_whole, _LEAST_CHUNK))
     engine = _engine_needs(request, work)
     needs = {
         EXPERTS: sum(bank.held for bank in banks),

@@ -15,7 +15,7 @@ from moe_plugin.cli import plan as command
 from moe_plugin.errors import BuildError
 from moe_plugin.planning import speed
 from moe_plugin.planning.architecture import Architecture
-from moe_plugin.planning.engine_needs import Workload
+from moe_plugin.planning.engine_needs import Workload, vllm_cache_bytes
 from moe_plugin.planning.weights import Weights
 from support.checkpoints import DIALECTS
 from support.gguf_files import write_gguf
@@ -119,6 +119,15 @@ def test_modelopt_may_describe_each_layer_in_a_file_of_its_own(folder):
 def test_the_cache_of_each_kind_of_layer(name, for_a_token, windowed, state):
     work = Workload(Architecture.parse(CONFIGS[name]), context=1, batch_tokens=1, requests=1)
     assert (work.cache_bytes(1, 0), work.cache_bytes(0, 1), work.state_bytes) == (2 * for_a_token, 2 * windowed, state)
+
+
+def test_vllm_keeps_states_in_whole_pages_and_needs_a_block_for_each_request():
+    model = Architecture.parse(CONFIGS["nemotron-nano"])
+    page_tokens = 2176  # a layer's state, in whole blocks of 128 tokens
+    block = 6 * page_tokens * 1024
+    for requests, blocks in ((1, -(-8192 // page_tokens) + 4 * 3 + 1), (256, 257)):
+        size = vllm_cache_bytes(Workload(model, context=8192, batch_tokens=2048, requests=requests))
+        assert blocks * block <= size <= 1.15 * blocks * block
 
 
 def test_ranks_divide_heads_but_not_a_latent_cache(folder):
