@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "vulkan/runtime/instance.h"
+
+namespace moe::vulkan {
+
+enum class Memory { kDevice, kToDevice, kFromDevice };  // the host can map the last two
+
+// A logical device and its one queue. Any thread may use it.
+class Device : public Object {
+ public:
+  Device(const Instance& instance, int index, double patience_seconds);
+
+  VkDevice get() const { return device_.get(); }
+  uint32_t family() const { return family_; }
+  // Throws in a forked child, and for good once work has been lost. Call it before taking any lock.
+  void check_usable() const;
+  int64_t free_bytes() const;
+
+  // The device may still be using what lost work refers to, so after that nothing is destroyed.
+  template <class Handle, class Destroy>
+  Owned<Handle> own(Handle handle, Destroy destroy) const {
+    return {handle, [this, destroy](Handle own) {
+              if (loss_ == VK_SUCCESS) destroy(get(), own, nullptr);
+            }};
+  }
+  template <class Info, class Handle, class Destroy>
+  Owned<Handle> make(VkResult (*create)(VkDevice, const Info*, const VkAllocationCallbacks*, Handle*), Destroy destroy,
+                     const Info& info, const char* doing) const {
+    Handle handle;
+    check(create(get(), &info, nullptr, &handle), doing);
+    return own(handle, destroy);
+  }
+  Owned<VkDeviceMemory> allocate(const VkMemoryRequirements& needs, Memory kind);
+
+  void submit(VkCommandBuffer commands, VkFence fence);
+  void wait(VkFence fence);
+
+  const Functions& vk;
+
+ private:
+  uint32_t memory_type(uint32_t allowed, Memory kind) const;
+
+  const Instance& instance_;
+  VkPhysicalDevice physical_;
+  uint32_t family_;
+  uint64_t patience_nanoseconds_;
+  bool has_budget_;
+  VkPhysicalDeviceMemoryProperties memory_;
+  std::atomic<VkResult> loss_{VK_SUCCESS};
+  std::atomic<int64_t> allocated_[VK_MAX_MEMORY_HEAPS] = {};
+  Owned<VkDevice> device_;
+  VkQueue queue_;
+  std::mutex queue_mutex_;
+};
+
+}  // namespace moe::vulkan

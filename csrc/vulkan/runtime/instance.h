@@ -1,0 +1,72 @@
+// The loader is opened at run time, so nothing links to it.
+#pragma once
+
+#define VK_NO_PROTOTYPES
+#include <sys/types.h>
+#include <vulkan/vulkan_core.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace moe::vulkan {
+
+// clang-format off
+#define MOE_VULKAN_FUNCTIONS(F)                                                                                        \
+  F(AllocateCommandBuffers) F(AllocateDescriptorSets) F(AllocateMemory) F(BeginCommandBuffer) F(BindBufferMemory)      \
+  F(CmdBindDescriptorSets) F(CmdBindPipeline) F(CmdCopyBuffer) F(CmdDispatchIndirect) F(CmdPipelineBarrier)            \
+  F(CmdPushConstants) F(CreateBuffer) F(CreateCommandPool) F(CreateComputePipelines) F(CreateDescriptorPool)           \
+  F(CreateDescriptorSetLayout) F(CreateDevice) F(CreateFence) F(CreatePipelineLayout) F(CreateShaderModule)            \
+  F(DestroyBuffer) F(DestroyCommandPool) F(DestroyDescriptorPool) F(DestroyDescriptorSetLayout) F(DestroyDevice)       \
+  F(DestroyFence) F(DestroyInstance) F(DestroyPipeline) F(DestroyPipelineLayout) F(DestroyShaderModule)                \
+  F(EndCommandBuffer) F(EnumerateDeviceExtensionProperties) F(EnumeratePhysicalDevices) F(FreeMemory)                  \
+  F(GetBufferDeviceAddress) F(GetBufferMemoryRequirements) F(GetDeviceQueue) F(GetPhysicalDeviceFeatures2)             \
+  F(GetPhysicalDeviceMemoryProperties2) F(GetPhysicalDeviceProperties) F(GetPhysicalDeviceQueueFamilyProperties)       \
+  F(MapMemory) F(QueueSubmit) F(ResetCommandPool) F(ResetFences) F(UpdateDescriptorSets) F(WaitForFences)
+// clang-format on
+
+struct Functions {
+#define MOE_DECLARE(name) PFN_vk##name name;
+  MOE_VULKAN_FUNCTIONS(MOE_DECLARE)
+#undef MOE_DECLARE
+};
+
+// What Python holds a handle to. It frees an object only after all that were made from it.
+struct Object {
+  Object() = default;
+  Object(const Object&) = delete;
+  virtual ~Object() = default;
+};
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
+
+// Mirrored in moe_plugin/vulkan/abi.py.
+struct Adapter {
+  char name[VK_MAX_PHYSICAL_DEVICE_NAME_SIZE];
+  int32_t type;       // a VkPhysicalDeviceType
+  const char* lacks;  // the first thing that is needed and missing, or null
+};
+
+// Throws, with the cause and a remedy.
+void check(VkResult result, const char* doing);
+
+class Instance : public Object {
+ public:
+  explicit Instance(const char* loader);
+
+  void check_process() const;
+  int count() const { return devices_.size(); }
+  VkPhysicalDevice physical(int index) const { return devices_.at(index); }
+  Adapter describe(int index) const;
+  int compute_family(int index) const;  // or -1
+
+  Functions vk{};
+
+ private:
+  pid_t process_;
+  Owned<VkInstance> instance_;
+  std::vector<VkPhysicalDevice> devices_;
+};
+
+}  // namespace moe::vulkan

@@ -1,0 +1,154 @@
+#include "vulkan/runtime/layer.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace moe::vulkan {
+namespace {
+
+constexpr size_t kMaxExpertBytes = 1 << 30;          // every device allows an allocation of this size
+constexpr uint32_t kMaxRows = 65535 * kStepColumns;  // and this many workgroups
+
+std::span<const PackedSlice> slices_of(const PackedLayer& layer) { return {layer.slices, size_t(layer.slice_count)}; }
+
+template <class T>
+std::span<const std::byte> bytes_of(const T& value) {
+  return std::as_bytes(std::span(&value, 1));
+}
+
+}  // namespace
+
+Layer::Layer(const LayerSpec& spec)
+    : workspace_(*spec.workspace),
+      staging_(spec.staging),
+      on_host_(spec.on_host),
+      sizes_{workspace_.request.size(), uint32_t(spec.source->layouts[kUp].columns),
+             uint32_t(spec.source->layouts[kUp].rows)},
+      poison_(spec.source->poison),
+      device_slots_(spec.device_slots, spec.device_slots + spec.experts),
+      host_slots_(spec.host_slots, spec.host_slots + spec.experts),
+      counts_(spec.experts + 2) {
+  for (const PackedSlice& slice : slices_of(*spec.source)) expert_bytes_ += slice.expert_bytes;
+  if (expert_bytes_ > kMaxExpertBytes || std::max(sizes_.width, sizes_.intermediate) > kMaxRows ||
+      sizes_.pass_routes() == 0) {
+    throw std::runtime_error("an expert is too large for Vulkan, at over 1 GiB or 2 million rows. Use the CPU.");
+  }
+  if (spec.slots == 0) return;
+  Device& device = workspace_.device;
+  bank_slots_ = std::max<size_t>(spec.bank_bytes / expert_bytes_, 1);
+  for (size_t first = 0; first < size_t(spec.slots); first += bank_slots_)
+    banks_.emplace_back(device, std::min(bank_slots_, spec.slots - first) * expert_bytes_);
+  for (int slot = 0; slot < spec.slots; ++slot) upload(*spec.source, spec.source_slots[slot], place_of(slot));
+  describe(*spec.source);
+  const std::lock_guard lock(workspace_.mutex);
+  for (size_t variant = 0; variant < std::size(kGroupRoutes); ++variant) record(spec, variant);
+}
+
+void Layer::upload(const PackedLayer& from, int slot, Place to) const {
+  for (const PackedSlice& slice : slices_of(from)) {
+    workspace_.uploader.upload(slice.bank + slot * slice.expert_bytes, to, slice.expert_bytes);
+    to.offset += slice.expert_bytes;
+  }
+}
+
+// A table says where each strip of 32 rows has its tiles, its bias and its multiplier, since that depends on its slice.
+void Layer::describe(const PackedLayer& source) {
+  std::vector<Vector> strips;
+  for (const Role role : {kGate, kUp, kDown}) {
+    const Layout& layout = source.layouts[role];
+    const PackedRows& any = source.slices[0].parts[role];
+    projections_[role] = {.strips = strips.size() * sizeof(Vector),
+                          .rows = uint32_t(layout.rows),
+                          .columns = uint32_t(layout.columns),
+                          .block_columns = uint32_t(layout.block_columns),
+                          .scale_type = uint32_t(layout.scale_type),
+                          .tile_bytes = uint32_t(any.tile_bytes),
+                          .has_bias = any.has_bias,
+                          .is_down = role == kDown,
+                          .is_weighted = (role == kDown) != source.weight_on_input};
+    if (layout.codebook) std::copy_n(layout.codebook, 16, projections_[role].codebook);
+    size_t start = 0;
+    for (const PackedSlice& slice : slices_of(source)) {
+      const PackedRows& part = slice.parts[role];
+      for (int row = 0; row < part.rows; row += kStepColumns) {
+        strips.push_back({uint32_t(start + part.tiles_offset + row / kTileRows * part.tile_bytes),
+                          uint32_t(start + part.bias_offset + row * sizeof(float)),
+                          uint32_t(start + part.multiplier_offset)});
+      }
+      start += slice.expert_bytes;
+    }
+  }
+  strips_.emplace(workspace_.device, strips.size() * sizeof(Vector));
+  workspace_.uploader.upload(strips.data(), {*strips_}, strips_->size());
+  for (Projection& projection : projections_) projection.strips += strips_->address();
+}
+
+void Layer::record(const LayerSpec& spec, int variant) {
+  Workspace& shared = workspace_;
+  Commands& commands = variants_.emplace_back(shared.device);
+  const auto multiply = [&](Role role, Wiring wiring) {
+    if (poison_) {
+      shared.dispatch(commands, shared.poison, wiring, kPoisoning);
+      commands.barrier();
+    }
+    shared.dispatch(commands, shared.pipeline(spec.shaders[role], kGroupRoutes[variant]), wiring,
+                    role == kDown ? kDownward : kGateOrUp, bytes_of(projections_[role]));
+  };
+  const struct {
+    uint32_t intermediate;
+    Activation activation;
+  } activating{sizes_.intermediate, spec.source->activation};
+
+  commands.record([&] {
+    shared.dispatch(commands, shared.receive, kRequestToJob, kReceiving);
+    commands.barrier();
+    if (spec.shaders[kGate].code) multiply(kGate, kJobToFirst);
+    multiply(kUp, kJobToSecond);
+    commands.barrier();
+    shared.dispatch(commands, shared.activate, kFirstToSecond, kActivating, bytes_of(activating));
+    commands.barrier();
+    multiply(kDown, kSecondToFirst);
+    if (poison_) shared.dispatch(commands, shared.poison, kFirstToResults, kPoisoning);
+    commands.barrier();
+    shared.dispatch(commands, shared.sum, kFirstToResults, kSumming, bytes_of(sizes_.width));
+  });
+}
+
+void Layer::check_swap(int expert, size_t offset) const {
+  workspace_.device.check_usable();
+  if (!staging_ || expert < 0 || expert >= on_host_->experts || offset > staging_->size() ||
+      expert_bytes_ > staging_->size() - offset) {
+    throw std::invalid_argument("the layer does not adapt, or has no such expert or place in its staging buffer");
+  }
+}
+
+// A thread does the copy. It first joins the one before it, and passes on that one's failure.
+void Layer::stage(int expert, size_t offset) {
+  check_swap(expert, offset);
+  const std::lock_guard lock(staging_mutex_);
+  staged_ = std::async(std::launch::async, [this, expert, offset, earlier = std::move(staged_)]() mutable {
+    if (earlier.valid()) earlier.get();
+    upload(*on_host_, expert, {*staging_, offset});
+  });
+}
+
+bool Layer::is_staged() {
+  workspace_.device.check_usable();
+  const std::lock_guard lock(staging_mutex_);
+  if (staged_.valid() && staged_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) staged_.get();
+  return !staged_.valid();
+}
+
+// If the copy cannot be submitted, the slot and the maps stay as they were.
+void Layer::admit(int expert, size_t offset, int evicted) {
+  check_swap(expert, offset);
+  const std::lock_guard lock(workspace_.mutex);
+  if (device_slots_[expert] >= 0 || device_slots_.at(evicted) < 0)
+    throw std::invalid_argument("a swap needs an expert that the device lacks, and one that it has");
+  workspace_.copies.copy({*staging_, offset}, place_of(device_slots_[evicted]), expert_bytes_);
+  std::swap(device_slots_[expert], device_slots_[evicted]);
+  host_slots_[expert] = -1;
+  host_slots_[evicted] = evicted;
+}
+
+}  // namespace moe::vulkan

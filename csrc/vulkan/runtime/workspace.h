@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "vulkan/runtime/pass.h"
+#include "vulkan/runtime/resources.h"
+
+namespace moe::vulkan {
+
+// SPIR-V. This and the spec are mirrored in moe_plugin/vulkan/abi.py.
+struct Shader {
+  const char* code;
+  int64_t bytes;
+};
+
+struct WorkspaceSpec {
+  Device* device;
+  int64_t buffer_bytes;
+  Shader receive, poison, activate, sum;
+};
+
+// What a stage reads and writes. Gate and then down write the first of two buffers, and up the second.
+enum Wiring { kRequestToJob, kJobToFirst, kJobToSecond, kFirstToSecond, kSecondToFirst, kFirstToResults, kWirings };
+
+// All that a device's layers share, whatever their shapes. They take turns.
+class Workspace : public Object {
+ public:
+  explicit Workspace(const WorkspaceSpec& spec);
+
+  VkPipeline pipeline(Shader shader, uint32_t group_routes = 0);
+  void dispatch(const Commands& commands, VkPipeline pipeline, Wiring wiring, Grid grid,
+                std::span<const std::byte> arguments = {}) const;
+
+  Device& device;
+  std::mutex mutex;
+  Buffer request, results;
+  Uploader uploader;
+  Commands copies;
+  VkPipeline receive, poison, activate, sum;
+
+ private:
+  void wire();
+
+  Buffer job_, first_, second_;
+  Owned<VkDescriptorSetLayout> set_layout_;
+  Owned<VkPipelineLayout> layout_;
+  Owned<VkDescriptorPool> pool_;
+  VkDescriptorSet sets_[kWirings];
+  std::map<std::pair<std::string, uint32_t>, Owned<VkPipeline>> pipelines_;
+};
+
+}  // namespace moe::vulkan
