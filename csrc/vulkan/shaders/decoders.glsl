@@ -9,4 +9,5 @@
 #include "decoders/gguf_iq4.glsl"
 #include "decoders/gguf_k.glsl"
 #include "decoders/gguf_legacy.glsl"
-#include "decoders/integers.glsl"
+#include "decoders/int4.glsl"
+#include "decoders/int8.glsl"

@@ -40,10 +40,10 @@ void main() {
 
   for (uint step = thread / kStripVectors; step < steps; step += kParts) {
     block = tile + step / block_steps * 16 * block_bytes();
-    UNROLL for (uint half_step = 0; half_step < 2; ++half_step) {
+    [[unroll]] for (uint half_step = 0; half_step < 2; ++half_step) {
       precise vec4 sums[kGroupRoutes];
       [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) sums[member] = vec4(0);
-      UNROLL for (uint index = 0; index < 4; ++index) {
+      [[unroll]] for (uint index = 0; index < 4; ++index) {
         const uint quad = 4 * half_step + index;
         const mat4 columns = weights(step % block_steps, quad);
         [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) {

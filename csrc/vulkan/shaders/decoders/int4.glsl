@@ -1,10 +1,7 @@
-#if defined(Int4) || defined(Int4ZeroPoint) || defined(Int8)
-vec4 scale(uint step, uint half_step) { return stored_scale(); }
-#endif
-
 #ifdef Int4
 uint block_bytes() { return scale_bytes() + projection.block_columns / 2; }
 mat4 weights(uint step, uint quad) { return centred(packed_nibbles(scale_bytes() + 16 * step, quad), 8); }
+vec4 scale(uint step, uint half_step) { return stored_scale(); }
 #endif
 
 #ifdef Int4ZeroPoint
@@ -12,9 +9,5 @@ uint block_bytes() { return scale_bytes() + 1 + projection.block_columns / 2; }
 mat4 weights(uint step, uint quad) {
   return centred(packed_nibbles(scale_bytes() + 1 + 16 * step, quad), vec4(u8(scale_bytes())));
 }
-#endif
-
-#ifdef Int8
-uint block_bytes() { return scale_bytes() + projection.block_columns; }
-mat4 weights(uint step, uint quad) { return centred(u32(scale_bytes() + 32 * step + 4 * quad), 128); }
+vec4 scale(uint step, uint half_step) { return stored_scale(); }
 #endif

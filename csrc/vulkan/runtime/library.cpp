@@ -1,0 +1,9 @@
+// The runtime as one translation unit, which compiles several times faster than its parts.
+#include "vulkan/runtime/c_api.cpp"
+#include "vulkan/runtime/device.cpp"
+#include "vulkan/runtime/forward.cpp"
+#include "vulkan/runtime/instance.cpp"
+#include "vulkan/runtime/layer.cpp"
+#include "vulkan/runtime/pass.cpp"
+#include "vulkan/runtime/resources.cpp"
+#include "vulkan/runtime/workspace.cpp"

@@ -1,0 +1,1 @@
+"""The Vulkan back end. Importing it needs nothing of Vulkan."""
