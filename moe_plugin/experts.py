@@ -35,7 +35,7 @@ class Experts:
             bf16. "precise" keeps about 15 bits.
         threads: by default, one for each physical core that the process may use.
         isa: by default, the best instruction set tier that the CPU has.
-        device: "cpu", "cuda" or "cuda:N".
+        device: "cpu", "cuda", "cuda:N", "vulkan" or "vulkan:N".
         device_experts: the ids of those that a GPU holds, by default all. The rest run on the CPU.
         weight_on_input: multiply an expert's input by the route's weight, instead of its output.
     """

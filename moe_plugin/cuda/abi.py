@@ -3,9 +3,7 @@
 from ctypes import POINTER, Structure, c_bool, c_double, c_int32, c_int64, c_void_p
 from typing import Any
 
-import torch
-
-from moe_plugin.native.abi import DTYPES
+from moe_plugin.native.abi import Batch
 
 MAX_TOP_K = 1024
 REPRODUCIBLE_TOKENS = 16
@@ -37,25 +35,6 @@ class LayerSpec(Structure):
         ("kernels", c_void_p * 3),
         ("codebook_bytes", c_int32 * 3),
     )
-
-
-class Matrix(Structure):
-    _fields_ = (("start", c_void_p), ("type", c_int32), ("row_stride", c_int64), ("column_stride", c_int64))
-
-
-class Batch(Structure):
-    _fields_ = (
-        ("x", Matrix),
-        ("ids", Matrix),
-        ("weights", Matrix),
-        ("out", c_void_p),
-        ("tokens", c_int64),
-        ("top_k", c_int32),
-    )
-
-
-def matrix(tensor: torch.Tensor) -> Matrix:
-    return Matrix(tensor.data_ptr(), DTYPES.index(tensor.dtype), *tensor.stride())
 
 
 SIGNATURES: dict[str, list[Any]] = {

@@ -23,8 +23,16 @@ class Gpu(Device):
         self.name, self.architecture = properties.name, 10 * properties.major + properties.minor
 
     @property
+    def argument(self) -> str:
+        return f"cuda:{self.index}"
+
+    @property
     def label(self) -> str:
         return f"sm_{self.architecture}"
+
+    def copier(self, size: int) -> Callable[[], object]:
+        both = torch.zeros(2, size, dtype=torch.uint8, device=self.device)
+        return lambda: both[0].copy_(both[1])
 
     def prepare(self, definition: LayerDefinition, target: Target, split: Split) -> Prepared:
         return preparation.prepare(self, definition, target, split)

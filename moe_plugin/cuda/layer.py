@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from moe_plugin.cpu.layer import codebook
-from moe_plugin.cuda import abi, lifetime, op
+from moe_plugin.cuda import abi, lifetime
+from moe_plugin.device import op
+from moe_plugin.native.abi import Batch, matrix
 from moe_plugin.cuda.workspace import Workspace
 from moe_plugin.device.interface import Prepared
 from moe_plugin.device.layer import DeviceLayer, Tally, Upload
@@ -91,18 +93,14 @@ class CudaLayer(DeviceLayer):
         return op.experts(x, ids, weights, self._handle_tensor)
 
     def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        op.check(x, ids, weights, self.gpu.device, self._width)
         tokens, top_k = ids.shape
-        if not x.device == ids.device == weights.device == self.gpu.device or (
-            (x.shape, weights.shape) != ((tokens, self._width), ids.shape)
-            or (x.is_floating_point(), ids.is_floating_point(), weights.is_floating_point()) != (True, False, True)
-        ):
-            raise ValueError("moe_plugin_cuda::experts got unsuitable tensors; call it through moe_plugin.Experts")
         if top_k > abi.MAX_TOP_K:
             raise ValueError(f"topk_ids: expected at most {abi.MAX_TOP_K} routes a token on a GPU, got {top_k}")
         if tokens == 0 or top_k == 0:
             return x.new_zeros(x.shape)
         out = x.new_empty(x.shape)
-        batch = abi.Batch(abi.matrix(x), abi.matrix(ids), abi.matrix(weights), out.data_ptr(), tokens, top_k)
+        batch = Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), tokens, top_k)
         break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
         self.gpu.runtime.moe_cuda_forward(self._native, batch, break_even, self.gpu.stream())
         return out

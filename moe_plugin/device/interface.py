@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,8 @@ import torch
 from moe_plugin.cpu.layer import CpuLayer, PoisonedLayer
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.machine.tiers import Tier
+from moe_plugin.formats import Codec, Format
+from moe_plugin.native.cache import Library
 
 if TYPE_CHECKING:
     from moe_plugin.device.layer import DeviceLayer
@@ -32,8 +34,24 @@ class Device(ABC):
 
     @property
     @abstractmethod
+    def argument(self) -> str:
+        """The name that opens it, such as cuda:0."""
+
+    @property
+    @abstractmethod
     def label(self) -> str:
         """Its part of a kernel's name."""
+
+    def runs(self, format: Format) -> bool:
+        return True
+
+    @abstractmethod
+    def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
+        """All that it compiles for these."""
+
+    @abstractmethod
+    def copier(self, size: int) -> Callable[[], object]:
+        """Returns what copies that many bytes within its memory, for the benchmark."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...

@@ -2,13 +2,16 @@
 
 import re
 
-from moe_plugin.cuda import gpu
+from moe_plugin.cuda import gpu as cuda
+from moe_plugin.device.interface import Device
+from moe_plugin.vulkan import gpu as vulkan
 
 
-def open_device(argument: str, name: object) -> gpu.Gpu | None:
+def open_device(argument: str, name: object) -> Device | None:
     """None for the CPU."""
-    if re.fullmatch(r"vulkan(:\d+)?", str(name)):
-        raise ValueError(f"{argument}: this release has no back end for {name}; use cpu or cuda")
-    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))):
-        raise ValueError(f"{argument}: expected cpu, cuda or cuda:N, got {name!r}")
-    return None if match[0] == "cpu" else gpu.open_gpu(int(match[1]) if match[1] else None)
+    if not (match := re.fullmatch(r"cpu|(cuda|vulkan)(?::(\d+))?", str(name))):
+        raise ValueError(f"{argument}: expected cpu, cuda, cuda:N, vulkan or vulkan:N, got {name!r}")
+    if match[0] == "cpu":
+        return None
+    index = int(match[2]) if match[2] else None
+    return cuda.open_gpu(index) if match[1] == "cuda" else vulkan.open_gpu(index)

@@ -60,6 +60,25 @@ def plane(matrix: torch.Tensor | None) -> Plane:
     return Plane() if matrix is None else Plane(matrix.data_ptr(), matrix.stride(0) * matrix.element_size())
 
 
+class Matrix(Structure):
+    _fields_ = (("start", c_void_p), ("type", c_int32), ("row_stride", c_int64), ("column_stride", c_int64))
+
+
+class Batch(Structure):
+    _fields_ = (
+        ("x", Matrix),
+        ("ids", Matrix),
+        ("weights", Matrix),
+        ("out", c_void_p),
+        ("tokens", c_int64),
+        ("top_k", c_int32),
+    )
+
+
+def matrix(tensor: torch.Tensor) -> Matrix:
+    return Matrix(tensor.data_ptr(), DTYPES.index(tensor.dtype), *tensor.stride())
+
+
 _SIGNATURES: dict[str, list[Any]] = {
     "moe_set_cores": [POINTER(c_int32), c_int32, POINTER(c_int32), c_int32],
     "moe_create_layer": [POINTER(LayerSpec), POINTER(c_int64), POINTER(c_int64), POINTER(POINTER(Work))],

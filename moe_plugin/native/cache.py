@@ -14,7 +14,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
+from typing import ClassVar
 
 from filelock import FileLock, Timeout
 
@@ -38,6 +40,7 @@ class Library:
     flags: tuple[str, ...]
     folders: tuple[str, ...] = ("bindings", "common", "cpu", "formats")  # all that it may include
     prelude: preludes.Prelude | None = field(default=None, repr=False)
+    suffix: ClassVar[str] = ".so"
 
     def compiler(self) -> str | None:
         """The versions of whatever builds it. None if something is missing."""
@@ -66,7 +69,7 @@ def _digest(content: object) -> str:
 @functools.cache
 def _sources_digest(folders: tuple[str, ...]) -> str:
     found = (path for folder in folders for path in (SOURCE_ROOT / folder).rglob("*"))
-    files = sorted(path for path in found if path.suffix in (".h", ".cpp", ".cu"))
+    files = sorted(path for path in found if path.suffix in (".h", ".cpp", ".cu", ".comp", ".glsl"))
     return _digest([(os.path.relpath(path, SOURCE_ROOT), _digest(path.read_bytes())) for path in files])
 
 
@@ -78,7 +81,8 @@ def _folder(library: Library) -> Path:
 def find(library: Library, compiler: str | None) -> Path | None:
     """With no compiler, as in an image that was built ahead of time, the work of any compiler will do."""
     try:
-        for path in sorted(_folder(library).glob("*.so" if compiler is None else f"{_digest(compiler)}-*.so")):
+        prefix = "" if compiler is None else f"{_digest(compiler)}-"
+        for path in sorted(_folder(library).glob(f"{prefix}*{library.suffix}")):
             # Loading a damaged library could crash the process.
             if path.stem.endswith(_digest(path.read_bytes())):
                 return path
@@ -88,19 +92,20 @@ def find(library: Library, compiler: str | None) -> Path | None:
 
 
 def provide(libraries: Sequence[Library]) -> list[Path]:
-    """The libraries' files, compiling those that the cache lacks. They all have the same compiler."""
-    compiler = libraries[0].compiler() if libraries else None
-    paths = {library: path for library in libraries if (path := find(library, compiler))}
+    """The libraries' files, compiling those that the cache lacks."""
+    one_of_each = {type(library): library for library in libraries}  # those of a class have the same compiler
+    compilers = {kind: library.compiler() for kind, library in one_of_each.items()}
+    paths = {library: path for library in libraries if (path := find(library, compilers[type(library)]))}
     if missing := [library for library in dict.fromkeys(libraries) if library not in paths]:
         names = ", ".join(library.name for library in missing)
-        if compiler is None:
-            problem, remedy = missing[0].missing_compiler()
+        if stuck := [library for library in missing if compilers[type(library)] is None]:
+            problem, remedy = stuck[0].missing_compiler()
             raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
         log.info("compiling %s into %s (first use only)", names, cache_root())
         with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
             for batch, flags in _batches(missing):
-                built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
-                paths.update(zip(batch, built, strict=True))
+                versions = [compilers[type(library)] for library in batch]
+                paths.update(zip(batch, executor.map(_build, batch, versions, repeat(flags)), strict=True))
     return [paths[library] for library in libraries]
 
 
@@ -137,4 +142,4 @@ def _compile_into(folder: Path, library: Library, compiler: str, flags: Sequence
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:
         built = library.compile(Path(private), flags)
-        return built.replace(folder / f"{_digest(compiler)}-{_digest(built.read_bytes())}.so")
+        return built.replace(folder / f"{_digest(compiler)}-{_digest(built.read_bytes())}{library.suffix}")

@@ -30,7 +30,7 @@ class VulkanGpu(Device):
     label = "vulkan"
 
     def __init__(self, adapter: adapters.Adapter) -> None:
-        self.name, self.device, self.argument = str(adapter), torch.device("cpu"), f"vulkan:{adapter.index}"
+        self.name, self.device, self.index = str(adapter), torch.device("cpu"), adapter.index
         self._is_software = adapter.kind == "software"
         instance, patience = adapters.instance(), PATIENCE_SECONDS * (30 if self._is_software else 1)
         self._handle = Handle("device", instance, adapter.index, patience, needs=instance)
@@ -42,6 +42,10 @@ class VulkanGpu(Device):
                 "Install the GPU's Vulkan driver, or keep the experts on the CPU.",
                 adapter,
             )
+
+    @property
+    def argument(self) -> str:
+        return f"vulkan:{self.index}"
 
     def runs(self, format: Format) -> bool:
         return libraries.has_shader(format)
