@@ -14,8 +14,7 @@ import torch
 from moe_plugin.checks import listed
 from moe_plugin.cpu.selection import first_sound_tier
 from moe_plugin.cuda import gpu, toolkit
-from moe_plugin.cuda.preparation import check_kernels
-from moe_plugin.device.interface import Target
+from moe_plugin.device.interface import Device, Split, Target
 from moe_plugin.engines import ENGINES
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import FORMATS
@@ -24,7 +23,9 @@ from moe_plugin.machine import cgroups, cores, memory, tiers
 from moe_plugin.native import cache, toolchain
 from moe_plugin.samples import usual_encoding
 from moe_plugin.settings import Settings
-from moe_plugin.trial import Recipe
+from moe_plugin.trial import Recipe, Trial
+from moe_plugin.vulkan import adapters
+from moe_plugin.vulkan import gpu as vulkan
 
 _RECIPE = Recipe((usual_encoding(FORMATS["int4"]),) * 3, "silu", "fast")
 
@@ -48,6 +49,7 @@ def examine() -> Iterator[Finding]:
     yield from _engines()
     yield _gpu()
     yield _nvcc()
+    yield _vulkan()
 
 
 def _version(distribution: str) -> str | None:
@@ -144,14 +146,18 @@ def _gpu() -> Finding:
 def _cuda_kernels() -> Finding:
     names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
     try:
-        device = gpu.open_gpu()
-        target = Target(device, first_sound_tier(_RECIPE, tuple(tiers.candidate_tiers())), _RECIPE.precision, threads=2)
-        check_kernels(device, _RECIPE, target, has_host_share=True)
+        verdict = _try_kernels(gpu.open_gpu())
     except PluginError as error:
         return Finding(
             "gpu", f"{names}; only --moe-placement cpu will work, without CUDA graphs", "warning", str(error)
         )
-    return Finding("gpu", f"{names}; its int4 kernel and the hand-off to the CPU agree with the reference")
+    return Finding("gpu", f"{names}; {verdict}")
+
+
+def _try_kernels(device: Device) -> str:
+    tier = first_sound_tier(_RECIPE, tuple(tiers.candidate_tiers()))
+    device.prepare(Trial(_RECIPE).definition, Target(device, tier, _RECIPE.precision, threads=2), Split.FIXED)
+    return "its int4 kernel and the hand-off to the CPU agree with the reference"
 
 
 def _nvcc() -> Finding:
@@ -160,3 +166,17 @@ def _nvcc() -> Finding:
     if torch.cuda.is_available():
         return Finding("nvcc", "none, so only cached CUDA kernels can be used", "warning", toolkit.REMEDY)
     return Finding("nvcc", "none, and only a GPU would need it")
+
+
+def _vulkan() -> Finding:
+    """Its absence is no fault, since nothing else needs it."""
+    try:
+        found = adapters.find()
+        device = vulkan.open_gpu()
+    except PluginError as error:
+        return Finding("vulkan", "not usable, and only --moe-device vulkan would need it", remedy=str(error))
+    names = ", ".join(f"{each}{f', which lacks {each.lacks}' if each.lacks else ''}" for each in found)
+    try:
+        return Finding("vulkan", f"{names}; {device.argument} is the default, and {_try_kernels(device)}")
+    except PluginError as error:
+        return Finding("vulkan", f"{names}; {device.argument} is not usable", "warning", str(error))

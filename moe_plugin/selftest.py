@@ -11,6 +11,7 @@ from moe_plugin import reference, samples
 from moe_plugin.activation import ACTIVATIONS, Activation
 from moe_plugin.cuda.gpu import Gpu
 from moe_plugin.cuda.layer import CudaLayer
+from moe_plugin.device.interface import Device
 from moe_plugin.errors import BuildError, PluginError
 from moe_plugin.experts import Experts
 from moe_plugin.formats import Format
@@ -34,7 +35,7 @@ class Outcome:
     problem: str | None = None
 
 
-def run(gpu: Gpu | None, formats: Sequence[Format]) -> Iterator[Outcome]:
+def run(gpu: Device | None, formats: Sequence[Format]) -> Iterator[Outcome]:
     codecs = [codec for format in formats for codec in format.codecs]
     cache.provide(libraries.needed_for(candidate_tiers()[0], codecs))  # all at once, which uses every core
     if gpu:
@@ -43,7 +44,9 @@ def run(gpu: Gpu | None, formats: Sequence[Format]) -> Iterator[Outcome]:
         for name, encoding in _encodings(format).items():
             layer = _Subject(name, gpu, encoding, Activation("silu"))
             checks = [layer.decode, layer.prefill, layer.precise, layer.padding]
-            yield from map(layer.attempt, checks + ([layer.split, layer.graph, layer.streaming] if gpu else []))
+            checks += [layer.split] if gpu else []
+            checks += [layer.graph, layer.streaming] if isinstance(gpu, Gpu) else []
+            yield from map(layer.attempt, checks)
     for name in ACTIVATIONS:
         activation = Activation(name, limit=1.5) if "limit" in ACTIVATIONS[name].defaults else Activation(name)
         layer = _Subject(name, gpu, samples.usual_encoding(formats[0]), activation)
@@ -64,7 +67,7 @@ def _encodings(format: Format) -> dict[str, Encoding]:
 class _Subject:
     """Each check returns its largest error, or raises."""
 
-    def __init__(self, name: str, gpu: Gpu | None, encoding: Encoding, activation: Activation) -> None:
+    def __init__(self, name: str, gpu: Device | None, encoding: Encoding, activation: Activation) -> None:
         self._name, self._gpu, self._generator = name, gpu, torch.Generator().manual_seed(0)
         gate, up, down = (
             samples.random_weight(encoding, _EXPERTS, rows, columns, self._generator)
@@ -116,8 +119,8 @@ class _Subject:
 
     def _split(self, break_even_routes: float) -> Experts:
         experts = self._experts("fast", device_experts=[1, 4])
-        assert isinstance(experts._layer, CudaLayer)
-        experts._layer.break_even_routes = break_even_routes
+        if isinstance(experts._layer, CudaLayer):
+            experts._layer.break_even_routes = break_even_routes
         return experts
 
     def _experts(self, precision: str, device_experts: list[int] | None = None) -> Experts:
@@ -128,7 +131,7 @@ class _Subject:
             down=layer.down,
             activation=layer.activation,
             precision=precision,
-            device=f"cuda:{self._gpu.index}" if self._gpu else "cpu",
+            device=self._gpu.argument if self._gpu else "cpu",
             device_experts=device_experts,
         )
 
@@ -154,7 +157,7 @@ class _Subject:
 
     def _replay_error(self, experts: Experts, tokens: int) -> float:
         gpu = self._gpu
-        assert gpu
+        assert isinstance(gpu, Gpu)
         inputs, outputs = [tensor.to(gpu.device) for tensor in self._batch(tokens, padded=False)], []
         replay = gpu.capture(lambda: outputs.append(experts(*inputs)))
 

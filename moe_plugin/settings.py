@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -20,7 +21,10 @@ class Settings(BaseSettings):
     placement: Literal["cpu", "gpu", "hybrid"] | None = Field(
         None, description="Where routed experts run. Without this flag the plugin changes nothing."
     )
-    device: Literal["cuda"] = Field("cuda", description="The kind of GPU that holds experts.")
+    device: str = Field(
+        "cuda",
+        description="The GPU that holds experts: cuda (the engine's own, and the default), vulkan or vulkan:N.",
+    )
     gpu_experts: str = Field(
         "auto",
         coerce_numbers_to_str=True,
@@ -43,6 +47,13 @@ class Settings(BaseSettings):
         None, ge=1, le=MAX_THREADS, description="Threads in each worker. By default, its share of the physical cores."
     )
     isa: str | None = Field(None, description=f"Instruction set tier: {', '.join(TIERS)}. By default, the CPU's best.")
+
+    @field_validator("device")
+    @classmethod
+    def _is_a_device(cls, value: str) -> str:
+        if not re.fullmatch(r"cuda|vulkan(:\d+)?", value):
+            raise ValueError("expected cuda, vulkan or vulkan:N")
+        return value
 
     @field_validator("gpu_experts")
     @classmethod
@@ -67,6 +78,10 @@ class Settings(BaseSettings):
     @property
     def adapts(self) -> bool:
         return self.placement == "hybrid" and self.adapt == "on"
+
+    @property
+    def uses_vulkan(self) -> bool:
+        return self.device.startswith("vulkan")
 
     @staticmethod
     def flag(field: str) -> str:
@@ -106,6 +121,8 @@ class Settings(BaseSettings):
             raise ValueError(
                 f"moe-plugin: --moe-gpu-experts does nothing with --moe-placement {settings.placement}; use hybrid"
             )
+        if settings.placement == "cpu" and settings.uses_vulkan:
+            raise ValueError("moe-plugin: --moe-device does nothing with --moe-placement cpu; use hybrid or gpu")
         return settings
 
     @classmethod

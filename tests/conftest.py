@@ -14,6 +14,7 @@ def pytest_addoption(parser):
         choices=["missing", "all", "cuda"],
         help="run only the tests of the tiers that this CPU lacks, of all tiers, or of the CUDA back end, emulated",
     )
+    parser.addoption("--vulkan", action="store_true", help="run only the tests of the Vulkan back end")
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from rich.table import Table
 from moe_plugin.bench import SHAPES, Bench, Result
 from moe_plugin.checks import check_choice
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
-from moe_plugin.cuda import bench as cuda
+from moe_plugin.device import bench as on_device
 from moe_plugin.device.opening import open_device
 from moe_plugin.machine.tiers import cpu_name
 
@@ -27,13 +27,13 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time one layer of experts, beside the device's memory bandwidth, and the CPU's multiply-add peak or torch."""
-    results: list[Result | cuda.Result] = []
+    results: list[Result | on_device.Result] = []
     with reporting_errors(as_json):
         check_choice("--shape", shape, SHAPES)
-        chosen, gpu = chosen_formats(formats or ["int4"]), open_device("--device", device)
-        for format in chosen:
+        gpu = open_device("--device", device)
+        for format in chosen_formats(formats or ["int4"], gpu.runs if gpu else None):
             options = (format, SHAPES[shape], precision, threads, isa)
-            result = (cuda.GpuBench(gpu, *options) if gpu else Bench(*options)).run(tokens or [1, 8, 64, 512], rounds)
+            result = (on_device.GpuBench(gpu, *options) if gpu else Bench(*options)).run(tokens or [1, 8, 64, 512], rounds)
             results.append(result)
             if not as_json:
                 _print(shape, result) if isinstance(result, Result) else _print_gpu(
@@ -51,11 +51,11 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _print_gpu(shape: str, name: str, result: cuda.Result) -> None:
-    table = _table("of copy", "Gop/s", "torch bf16, ms", "speed-up")
+def _print_gpu(shape: str, name: str, result: on_device.Result) -> None:
+    table = _table("of copy", "Gop/s", *(("torch bf16, ms", "speed-up") if result.timings[0].torch_ms else ()))
     for row in result.timings:
         ours = (f"{row.ms:.4f}", f"{row.gb_per_s:.1f}", f"{row.share_of_copy:.0%}", f"{row.gop_per_s:.0f}")
-        table.add_row(str(row.tokens), *ours, f"{row.torch_ms:.4f}", f"{row.speed_up:.2f}")
+        table.add_row(str(row.tokens), *ours, *((f"{row.torch_ms:.4f}", f"{row.speed_up:.2f}") if row.torch_ms else ()))
     print(f"{result.kernel}, {shape}, {name}\nlimit: copy {result.copy_gb_per_s:.1f} GB/s, read and written")
     Console().print(table)
     print(f"error {result.error:.2%}; a hand-off to the CPU adds {result.hand_off_us:.1f} µs to a layer\n")

@@ -11,12 +11,13 @@ from moe_plugin.cuda import libraries as cuda_libraries
 from moe_plugin.cuda.gpu import open_gpu
 from moe_plugin.machine.tiers import TIERS
 from moe_plugin.native import cache, libraries, toolchain
+from moe_plugin.vulkan import libraries as vulkan_libraries
 
 
 def build(
     formats: Annotated[list[str] | None, typer.Option("--format", help="Repeatable. By default, all.")] = None,
     isa: Annotated[list[str] | None, typer.Option(help="Repeatable. By default, all for this architecture.")] = None,
-    device: Annotated[str, typer.Option(help="cpu or cuda. A GPU needs the kernels of both.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, cuda or vulkan. A GPU needs the CPU's too.")] = "cpu",
     arch: Annotated[
         list[str] | None, typer.Option(help="For cuda, such as 80 or 120. Repeatable. By default, this machine's GPUs.")
     ] = None,
@@ -25,11 +26,12 @@ def build(
     """Compile kernels ahead of time, such as for a container image. This machine need not be able to run them."""
     start = time.perf_counter()
     with reporting_errors(as_json):
-        check_choice("--device", device, ["cpu", "cuda"])
-        if isa if device == "cuda" else arch:
+        check_choice("--device", device, ["cpu", "cuda", "vulkan"])
+        if (isa and device != "cpu") or (arch and device != "cuda"):
             raise ValueError("--isa goes with --device cpu, and --arch with --device cuda; run the command for each")
-        codecs = [codec for format in chosen_formats(formats or ["all"]) for codec in format.codecs]
-        wanted: list[cache.Library] = []
+        chosen = chosen_formats(formats or ["all"], vulkan_libraries.has_shader if device == "vulkan" else None)
+        codecs = [codec for format in chosen for codec in format.codecs]
+        wanted = vulkan_libraries.needed_for(codecs) if device == "vulkan" else []
         for architecture in _architectures(arch) if device == "cuda" else ():
             wanted += cuda_libraries.needed_for(architecture, codecs)
         for name in _tiers(isa) if device == "cpu" else ():

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -12,7 +12,7 @@ from moe_plugin.checks import check_choice
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import FORMATS, Format
 
-DeviceOption = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, vulkan or vulkan:N.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
@@ -31,7 +31,10 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
         raise typer.Exit(1 if isinstance(error, PluginError) else 2) from None
 
 
-def chosen_formats(names: Sequence[str]) -> list[Format]:
+def chosen_formats(names: Sequence[str], runs: Callable[[Format], bool] | None = None) -> list[Format]:
+    """`all` stands for those that a device `runs`."""
     for name in names:
         check_choice("--format", name, [*FORMATS, "all"])
-    return [FORMATS[name] for name in (FORMATS if "all" in names else dict.fromkeys(names))]
+    if "all" in names:
+        return list(filter(runs, FORMATS.values()))
+    return [FORMATS[name] for name in dict.fromkeys(names)]

@@ -14,10 +14,11 @@ def selftest(
     formats: Annotated[list[str] | None, typer.Option("--format", help="Repeatable. By default, all.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check every format and activation against float64. On a GPU, also graphs, the split and streaming."""
+    """Check every format and activation against float64. On a GPU also the split, and on CUDA graphs and streaming."""
     outcomes: list[checks.Outcome] = []
     with reporting_errors(as_json):
-        chosen, gpu = chosen_formats(formats or ["all"]), open_device("--device", device)
+        gpu = open_device("--device", device)
+        chosen = chosen_formats(formats or ["all"], gpu.runs if gpu else None)
         for subject, group in itertools.groupby(checks.run(gpu, chosen), lambda outcome: outcome.subject):
             outcomes += (own := list(group))
             if not as_json:

@@ -1,5 +1,7 @@
-"""Times one layer on a GPU, beside the device's copy bandwidth and plain torch. All run as graphs, as in a server."""
+"""Times one layer on a GPU, beside the device's copy bandwidth. On CUDA, also beside plain torch, and all as graphs."""
 
+import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from torch.nn import functional
 from moe_plugin import reference, samples
 from moe_plugin.bench import Rates, Shape, random_layer
 from moe_plugin.cuda.gpu import Gpu
+from moe_plugin.device.interface import Device
 from moe_plugin.errors import OutOfMemoryError
 from moe_plugin.experts import Experts
 from moe_plugin.formats import Format
@@ -19,12 +22,14 @@ _SECONDS_PER_ROUND = 0.05
 _COPIED_BYTES = 256 << 20  # several times any L2
 _HAND_OFFS = 32
 
+Timer = Callable[[], float]
+
 
 @dataclass(frozen=True)
 class Timing(Rates):
     share_of_copy: float
-    torch_ms: float
-    speed_up: float
+    torch_ms: float | None = None
+    speed_up: float | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Result:
 
 class GpuBench:
     def __init__(
-        self, gpu: Gpu, format: Format, shape: Shape, precision: str, threads: int | None, isa: str | None
+        self, gpu: Device, format: Format, shape: Shape, precision: str, threads: int | None, isa: str | None
     ) -> None:
         self._gpu, self._shape, self._generator = gpu, shape, torch.Generator().manual_seed(0)
         self._in_graphs: list[object] = []  # a graph does not keep its tensors alive
@@ -52,32 +57,34 @@ class GpuBench:
                 precision=precision,
                 threads=threads,
                 isa=isa,
-                device=f"cuda:{gpu.index}",
+                device=gpu.argument,
                 device_experts=held,
             )
             for held in (None, [0])
         )
         try:
-            self._copied = torch.zeros(2, _COPIED_BYTES, dtype=torch.uint8, device=gpu.device)
+            self._copy = gpu.copier(_COPIED_BYTES)
             self._plain = [
                 reference.dequantize(weight, 0).bfloat16().to(gpu.device).repeat(shape.experts, 1, 1)
                 for weight in layer.weights
+                if isinstance(gpu, Gpu)
             ]
         except torch.OutOfMemoryError as error:
             raise OutOfMemoryError(f"{gpu.name} has no room for torch's bf16 copy; use a smaller --shape") from error
 
     def run(self, token_counts: Sequence[int], rounds: int) -> Result:
-        median, copy = statistics.median, self._timer(lambda: self._copied[0].copy_(self._copied[1]))
+        median, copy = statistics.median, self._timer([self._copy])
         cases = {tokens: self._case(tokens) for tokens in token_counts}
         bandwidths: list[float] = []
         rows: dict[int, list[tuple[float, ...]]] = {tokens: [] for tokens in cases}
         for _ in range(rounds):
             bandwidths.append(2 * _COPIED_BYTES / copy())
             for tokens, (ours, plain, read) in cases.items():
-                seconds, plain_seconds = ours(), plain()
+                seconds, plain_seconds = ours(), plain() if plain else None
                 operations = 6 * tokens * self._shape.top_k * self._shape.width * self._shape.intermediate
                 rates = (read / seconds / 1e9, operations / seconds / 1e9, read / seconds / bandwidths[-1])
-                rows[tokens].append((seconds * 1e3, *rates, plain_seconds * 1e3, plain_seconds / seconds))
+                beside_torch = (plain_seconds * 1e3, plain_seconds / seconds) if plain_seconds else ()
+                rows[tokens].append((seconds * 1e3, *rates, *beside_torch))
         return Result(
             kernel=self._experts.kernel,
             bytes_held=self._experts.nbytes,
@@ -87,21 +94,25 @@ class GpuBench:
             timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
         )
 
-    def _timer(self, work: Callable[[], object], calls: int = 1) -> Callable[[], float]:
-        """Returns what measures the seconds of one of the calls that `work` makes."""
-        work()
-        self._gpu.synchronize()
-        replay, repeats = self._gpu.capture(lambda: self._in_graphs.append((work, work()))), 1
+    def _timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        """Returns what measures the seconds of one of the calls, which take turns."""
+        turns, calls_a_turn, repeats = itertools.cycle(calls), 1, 1
+        if isinstance(self._gpu, Gpu):
+            for call in calls:
+                call()
+            self._gpu.synchronize()
+            replay = self._gpu.capture(lambda: self._in_graphs.extend((call, call()) for call in calls))
+            turns, calls_a_turn = itertools.cycle([replay]), len(calls)
 
         def measure() -> float:
             nonlocal repeats
             start = time.perf_counter()
             for _ in range(repeats):
-                replay()
+                next(turns)()
             self._gpu.synchronize()
             seconds = (time.perf_counter() - start) / repeats
             repeats = min(max(int(_SECONDS_PER_ROUND / seconds), 1), 1000)
-            return seconds / calls
+            return seconds / calls_a_turn
 
         measure()
         return measure
@@ -109,16 +120,17 @@ class GpuBench:
     def _inputs(self, tokens: int) -> torch.Tensor:
         return torch.randn(tokens, self._shape.width, generator=self._generator).bfloat16().to(self._gpu.device)
 
-    def _case(self, tokens: int) -> tuple[Callable[[], float], Callable[[], float], float]:
+    def _case(self, tokens: int) -> tuple[Timer, Timer | None, float]:
         """Our timer, torch's, and the bytes that we read. Routes move on from call to call, past what L2 holds."""
         shape, device, x = self._shape, self._gpu.device, self._inputs(tokens)
         routes, weights = samples.cycling_routes(tokens, shape.experts, shape.top_k, self._generator)
         routes, weights = [ids.to(device) for ids in routes], weights.to(device)
-        ours = self._timer(lambda: [self._experts(x, ids, weights) for ids in routes], len(routes))
+        ours = self._timer([functools.partial(self._experts, x, ids, weights) for ids in routes])
         # Torch is spared the sorting.
         groups = [[(e, *(ids == e).nonzero(as_tuple=True)) for e in ids.unique().tolist()] for ids in routes[:2]]
-        plain = self._timer(lambda: [self._in_torch(x, weights, each) for each in groups], len(groups))
-        return ours, plain, self._experts.nbytes * len(groups[0]) / shape.experts
+        in_torch = [functools.partial(self._in_torch, x, weights, each) for each in groups]
+        read = self._experts.nbytes * len(groups[0]) / shape.experts
+        return ours, self._timer(in_torch) if self._plain else None, read
 
     def _in_torch(
         self, x: torch.Tensor, weights: torch.Tensor, groups: Sequence[tuple[int, torch.Tensor, torch.Tensor]]
@@ -134,8 +146,8 @@ class GpuBench:
         x = self._inputs(1)
         ids, weights = (x.new_zeros(1, 1, dtype=dtype) for dtype in (torch.int32, torch.float32))
 
-        def timer(experts: Experts) -> Callable[[], float]:
-            return self._timer(lambda: [experts(x, ids, weights) for _ in range(_HAND_OFFS)], _HAND_OFFS)
+        def timer(experts: Experts) -> Timer:
+            return self._timer([functools.partial(experts, x, ids, weights)] * _HAND_OFFS)
 
         split, whole = timer(self._split), timer(self._experts)
         return statistics.median(split() - whole() for _ in range(rounds))

@@ -78,9 +78,16 @@ def configure(arguments: Arguments) -> None:
 
 
 def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
+    if settings.uses_vulkan:
+        arguments.turn_off_cuda_graphs()
+        log.warning(
+            "CUDA graphs are off, and every MoE layer waits for its copies to and from the host, because a graph "
+            "cannot wait for a Vulkan device."
+        )
+        return
     try:
         if (architecture := arguments.cuda_architecture()) is None:
-            raise PluginError("the engine's GPU is no CUDA device. Only --moe-placement cpu works beside it.")
+            raise PluginError("the engine's GPU is no CUDA device. Beside it, use --moe-placement cpu or --moe-device vulkan.")
         cache.provide([libraries.runtime_library(architecture)])
     except PluginError as error:
         if settings.placement != "cpu":

@@ -16,6 +16,7 @@ from moe_plugin.formats import Codec, Format
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.log import log
 from moe_plugin.machine.memory import available_bytes
+from moe_plugin.native import cache
 from moe_plugin.native.cache import Library
 from moe_plugin.trial import Recipe, Trial
 from moe_plugin.vulkan import abi, adapters, libraries
@@ -64,8 +65,6 @@ class VulkanGpu(Device):
         return functools.partial(runtime().moe_vulkan_copy_half, self._workspace, self._buffer(2 * size))
 
     def prepare(self, definition: LayerDefinition, target: Target, split: Split) -> PreparedVulkan:
-        for weight in definition.weights:
-            libraries.require_shader(weight._format)
         self._check_kernels(Recipe.of(definition, target.precision), target, split is not Split.NONE)
         if split is not Split.ADAPTING:
             return PreparedVulkan(target, split, self._workspace)
@@ -85,6 +84,7 @@ class VulkanGpu(Device):
         """The whole trial takes the shader for groups of routes, and its tokens one by one take the other."""
         if (key := (recipe, target.tier, has_host_share)) in self._checked:
             return
+        cache.provide(self.libraries(encoding.codec for encoding in recipe.encodings if encoding))
         trial, target = Trial(recipe), dataclasses.replace(target, poison=True)
         prepared = PreparedVulkan(target, Split.FIXED if has_host_share else Split.NONE, self._workspace)
         layer = prepared.build(trial.definition, range(0, trial.definition.experts, 2 if has_host_share else 1))

@@ -80,13 +80,11 @@ def has_shader(format: Format) -> bool:
     return (SHADERS / "decoders" / format.codec.header).with_suffix(".glsl").exists()
 
 
-def require_shader(format: Format) -> None:
+def codec_shader(codec: Codec) -> Shader:
+    format = next(format for format in FORMATS.values() if codec in format.codecs)
     if not has_shader(format):
         others = listed(name for name, other in FORMATS.items() if has_shader(other))
         raise ValueError(f"format {format.name} has no Vulkan shader. Keep these experts on the CPU, or use {others}.")
-
-
-def codec_shader(codec: Codec) -> Shader:
     return Shader(f"vulkan_{codec.struct}", ("multiply.comp",), (f"-D{codec.struct}",))
 
 

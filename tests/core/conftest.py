@@ -1,4 +1,6 @@
 import logging
+import os
+import re
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from moe_plugin.cuda import gpu as gpu_module
 from moe_plugin.formats import FORMATS
 from moe_plugin.machine.tiers import TIERS, candidate_tiers, runnable_tiers
 from moe_plugin.native import cache, libraries
-from support import emulated_gpu
+from moe_plugin.vulkan import libraries as vulkan_libraries
+from support import emulated_gpu, vulkan
 from support.emulation import emulated, require_simde
 
 
@@ -31,13 +34,31 @@ def pytest_generate_tests(metafunc):
     tiers = [pytest.param(tier, id=tier.name) for tier in chosen_tiers(metafunc.config)]
     if "isa" in metafunc.fixturenames:
         metafunc.parametrize("isa", tiers, indirect=True)
-    if "backend" in metafunc.fixturenames:
+    if "backend" in metafunc.fixturenames and metafunc.config.getoption("vulkan"):
+        metafunc.parametrize("backend", [pytest.param(None, id="vulkan")], indirect=True)
+    elif "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", [*tiers, pytest.param(None, id="cuda", marks=pytest.mark.cuda)], indirect=True)
 
 
 def tier_of(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     return parameters.get("isa") or parameters.get("backend")
+
+
+def suits_vulkan(item):
+    """Its shaders have one precision, which is held to the stricter tolerance."""
+    if item.path.parent.name == "vulkan":
+        return True
+    words = set(re.findall(r"\w+", str(item.callspec.params))) if "backend" in item.fixturenames else None
+    return words is not None and item.path.parent.name == "core" and words.isdisjoint(["fast", *vulkan.WITHOUT_SHADER])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.passed and (found := vulkan.complaints(report.capstdout)):
+        report.outcome, report.longrepr = "failed", "\n".join(["The validation layers complained:", *found[:5]])
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,6 +68,8 @@ def pytest_collection_modifyitems(config, items):
     has_gpu = torch.cuda.is_available() or config.getoption("markexpr") == "cuda"
 
     def is_wanted(item):
+        if config.getoption("vulkan") or item.path.parent.name == "vulkan":
+            return config.getoption("vulkan") and suits_vulkan(item)
         if "gpu" in item.fixturenames and "emulator" not in item.fixturenames:
             item.add_marker("cuda")
         if item.get_closest_marker("cuda"):
@@ -63,6 +86,10 @@ def _compiled(request):
     """All at once, which uses every core."""
     items, codecs = request.session.items, [codec for format in FORMATS.values() for codec in format.codecs]
     tiers = set(filter(None, map(tier_of, items)))
+    if request.config.getoption("vulkan"):
+        os.environ.update(vulkan.VALIDATION)
+        codecs = [codec for each in FORMATS.values() if vulkan_libraries.has_shader(each) for codec in each.codecs]
+        cache.provide([*libraries.needed_for(candidate_tiers()[0], codecs), *vulkan_libraries.needed_for(codecs)])
     if request.config.getoption("emulate") == "cuda":
         gpu_module.open_gpu = emulated_gpu.open_gpu
     elif request.config.getoption("emulate"):
@@ -91,6 +118,8 @@ def isa(request, monkeypatch):
 @pytest.fixture
 def backend(request, monkeypatch):
     is_emulated = bool(request.config.getoption("emulate"))
+    if request.config.getoption("vulkan"):
+        return Backend("vulkan", is_emulated=True, device="vulkan")
     if request.param is None:
         return Backend(f"sm_{gpu_module.open_gpu().architecture}", is_emulated, device="cuda")
     monkeypatch.setitem(TIERS, request.param.name, request.param)

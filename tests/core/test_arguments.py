@@ -114,7 +114,7 @@ BAD = [
     (lambda: experts(threads=0), ValueError, "threads: expected .* got 0"),
     (lambda: experts(threads=2.0), ValueError, "threads: expected .* got 2.0"),
     (lambda: experts(isa="sse9"), ValueError, "isa: expected .* got 'sse9'"),
-    (lambda: experts(device="vulkan:1"), ValueError, "no back end for vulkan:1; use cpu or cuda"),
+    (lambda: experts(device="vulkan:x"), ValueError, "vulkan or vulkan:N, got 'vulkan:x'"),
     (lambda: experts(device="cuda", device_experts=[2]), ValueError, "device_experts: expected ids from 0 to 1, got 2"),
     (lambda: experts(device="cuda", device_experts=[1, 1]), ValueError, "device_experts: expected each id once"),
     (lambda: experts(device="cuda", device_experts=1), TypeError, "device_experts: expected a list of expert ids"),

@@ -38,7 +38,8 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
     [
         ("--moe-placement disk", "--moe-placement 'disk': expected 'cpu'"),
         ("--moe-placement gpu --moe-gpu-experts 4", "--moe-gpu-experts does nothing with --moe-placement gpu"),
-        ("--moe-placement gpu --moe-device vulkan", "--moe-device 'vulkan': expected 'cuda'"),
+        ("--moe-placement gpu --moe-device cuda:1", "--moe-device 'cuda:1': expected cuda, vulkan or vulkan:N"),
+        ("--moe-placement cpu --moe-device vulkan:1", "--moe-device does nothing with --moe-placement cpu"),
         ("--moe-placement gpu --moe-adapt yes", "--moe-adapt 'yes': expected 'on' or 'off'"),
         *(
             (f"--moe-placement hybrid --moe-gpu-experts={text}", f"--moe-gpu-experts '{text}': expected a count")
