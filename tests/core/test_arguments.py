@@ -119,7 +119,7 @@ BAD = [
     (lambda: experts(device="cuda", device_experts=[1, 1]), ValueError, "device_experts: expected each id once"),
     (lambda: experts(device="cuda", device_experts=1), TypeError, "device_experts: expected a list of expert ids"),
     (lambda: experts(device="cuda", device_experts=[True]), TypeError, "device_experts: expected a list"),
-    (lambda: experts(device="tpu"), ValueError, "device: expected cpu, cuda or cuda:N, got 'tpu'"),
+    (lambda: experts(device="tpu"), ValueError, "device: expected cpu, cuda, cuda:N, vulkan or vulkan:N, got 'tpu'"),
     (lambda: experts(device_experts=[0]), ValueError, "device_experts: expected None"),
     (lambda: experts(weight_on_input="no"), TypeError, "weight_on_input: expected True or False"),
     (lambda: call(x=torch.ones(3, 31)), ValueError, r"x: expected shape \[T, 32\], got \[3, 31\]"),

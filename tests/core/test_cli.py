@@ -61,7 +61,7 @@ def test_bench_covers_every_format(monkeypatch):
         ("build --isa sse", "--isa: expected "),
         ("build --device cuda --arch ampere", "--arch: expected a compute capability"),
         ("build --arch 80", "--arch with --device cuda"),
-        ("selftest --device gpu", "--device: expected cpu, cuda or cuda:N"),
+        ("selftest --device gpu", "--device: expected cpu, cuda, cuda:N, vulkan or vulkan:N"),
         ("bench --shape llama", "--shape: expected qwen3"),
         ("bench --shape granite-1b --precision best --json", "precision: expected fast or precise"),
     ],

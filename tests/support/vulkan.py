@@ -1,10 +1,14 @@
 """The validation layers, and a loader that lets a test make up devices, watch calls and fail them."""
 
 import ctypes
+import dataclasses
 import re
+import shutil
 from collections import defaultdict
 from ctypes import CFUNCTYPE, Structure, c_bool, c_char_p, c_int32, c_int64, c_uint32, c_uint64
 
+from moe_plugin.native import cache
+from moe_plugin.vulkan import libraries
 from support.tools import ROOT, run
 
 # The layers print to standard output.
@@ -18,11 +22,35 @@ INTEGRATED, DISCRETE, SOFTWARE = 1, 2, 4
 TIMEOUT, OUT_OF_DEVICE_MEMORY, DEVICE_LOST = 2, -2, -4
 DEVICE_LOCAL = 1  # the type of memory that the host cannot map
 
+# The format, a shader's file, and what to replace in it.
+FAULTS = {
+    "wrong high-bit index": ("q5_0", "decoders/gguf_legacy.glsl", "u32(header), quad, 1", "u32(header), 7 - quad, 1"),
+    "swapped nibble planes": ("iq4_nl", "block.glsl", "quad / 4); }", "1 - quad / 4); }"),
+    "swapped int4 nibbles": ("int4", "block.glsl", "quad % 2); }", "1 - quad % 2); }"),
+    "output left unwritten": ("q8_0", "multiply.comp", "member >= group.w)", "member >= group.w || thread == 5)"),
+}
+
 _Hook = CFUNCTYPE(c_int32, c_char_p, c_uint64, c_uint64)
 
 
 def complaints(output):
     return re.findall(r"Validation (?:Error|Warning|Performance Warning).*", output)
+
+
+def with_fault(name, monkeypatch, folder):
+    """Layers that are built from now on get faulty shaders, which stay out of the real cache."""
+    _, file, old, new = FAULTS[name]
+    path = shutil.copytree(libraries.SHADERS, folder / "shaders") / file
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+
+    def faulty(codec, sound=libraries.codec_shader):
+        return dataclasses.replace(sound(codec), sources=(str(folder / "shaders/multiply.comp"),))
+
+    monkeypatch.setattr(libraries, "codec_shader", faulty)
+    monkeypatch.setattr(
+        cache, "_folder", lambda library, real=cache._folder: folder if str(folder) in library.sources[0] else real(library)
+    )
 
 
 class Card(Structure):
