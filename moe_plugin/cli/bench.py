@@ -33,7 +33,9 @@ def bench(
         gpu = open_device("--device", device)
         for format in chosen_formats(formats or ["int4"], gpu.runs if gpu else None):
             options = (format, SHAPES[shape], precision, threads, isa)
-            result = (on_device.GpuBench(gpu, *options) if gpu else Bench(*options)).run(tokens or [1, 8, 64, 512], rounds)
+            result = (on_device.GpuBench(gpu, *options) if gpu else Bench(*options)).run(
+                tokens or [1, 8, 64, 512], rounds
+            )
             results.append(result)
             if not as_json:
                 _print(shape, result) if isinstance(result, Result) else _print_gpu(

@@ -12,14 +12,14 @@ import torch
 
 from moe_plugin.cpu.layer import codebook
 from moe_plugin.cuda import abi, lifetime
-from moe_plugin.device import op
-from moe_plugin.native.abi import Batch, matrix
 from moe_plugin.cuda.workspace import Workspace
+from moe_plugin.device import op
 from moe_plugin.device.interface import Prepared
 from moe_plugin.device.layer import DeviceLayer, Tally, Upload
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.log import log
 from moe_plugin.native import libraries
+from moe_plugin.native.abi import Batch, matrix
 
 if TYPE_CHECKING:
     from moe_plugin.cuda.gpu import Gpu

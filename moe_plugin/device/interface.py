@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from moe_plugin.cpu.layer import CpuLayer, PoisonedLayer
+from moe_plugin.formats import Codec, Format
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.machine.tiers import Tier
-from moe_plugin.formats import Codec, Format
 from moe_plugin.native.cache import Library
 
 if TYPE_CHECKING:

@@ -87,7 +87,9 @@ def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
         return
     try:
         if (architecture := arguments.cuda_architecture()) is None:
-            raise PluginError("the engine's GPU is no CUDA device. Beside it, use --moe-placement cpu or --moe-device vulkan.")
+            raise PluginError(
+                "the engine's GPU is no CUDA device. Beside it, use --moe-placement cpu or --moe-device vulkan."
+            )
         cache.provide([libraries.runtime_library(architecture)])
     except PluginError as error:
         if settings.placement != "cpu":

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from moe_plugin.amounts import Amount
-from moe_plugin.cuda import gpu, workspace
+from moe_plugin.cuda import workspace
+from moe_plugin.device.interface import Device
+from moe_plugin.device.opening import open_device
 from moe_plugin.errors import OutOfMemoryError, PluginError
 from moe_plugin.log import format_bytes, log
 from moe_plugin.planning.budget import Budget, Needs, spread
@@ -36,12 +38,12 @@ class Placer:
 
     def __init__(self, settings: Settings, engine: EngineDevice) -> None:
         self._settings, self._engine = settings, engine
-        self.gpu: gpu.Gpu | None = None
+        self.gpu: Device | None = None
         if engine.max_batch_tokens:
             workspace.expect_batches_of(engine.max_batch_tokens)
         if settings.placement != "cpu" or engine.is_cuda:
             with self._falling_back():
-                self.gpu = gpu.open_gpu()
+                self.gpu = open_device("--moe-device", settings.device)
 
     def place(self, layers: Sequence[ServedLayer]) -> None:
         """Every device buffer but the experts' own exists afterwards."""
@@ -64,7 +66,7 @@ class Placer:
             log.warning(WITHOUT_CUDA_KERNELS, error)
             self.gpu = None
 
-    def _place_on(self, device: gpu.Gpu, layers: Sequence[ServedLayer]) -> None:
+    def _place_on(self, device: Device, layers: Sequence[ServedLayer]) -> None:
         sizes = [layer.expert_bytes(device) for layer in layers]
         is_automatic = self._settings.placement == "hybrid" and self._settings.gpu_experts == "auto"
         counts = self._counts_that_fit(device, layers, sizes) if is_automatic else self._counts(layers, sizes)

@@ -31,7 +31,7 @@ class PreparedVulkan(Prepared):
 class VulkanLayer(DeviceLayer):
     def __init__(self, definition: LayerDefinition, prepared: PreparedVulkan, device_experts: Sequence[int]) -> None:
         self._prepared, self._width, self.staging_bytes = prepared, definition.width, prepared.staging_bytes
-        self._shaders = [weight and libraries.codec_shader(weight._encoding.codec) for weight in definition.projections]
+        self._shaders = [libraries.codec_shader(each.codec) if each else None for each in definition.encodings]
         super().__init__(definition, prepared, device_experts)
         self._handle_tensor = op.register(self)
 

@@ -39,7 +39,9 @@ def _version(program: str) -> str | None:
 class Runtime(Library):
     def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
         try:
-            return super().compile(folder, [*own_flags, *(f"-I{path}" for path in _sdk("include"))], [*link_flags, "-ldl"])
+            return super().compile(
+                folder, [*own_flags, *(f"-I{path}" for path in _sdk("include"))], [*link_flags, "-ldl"]
+            )
         except BuildError as error:
             if "vulkan_core.h" not in str(error):
                 raise
@@ -71,7 +73,9 @@ class Shader(Library):
         return output
 
 
-RUNTIME = Runtime("vulkan", ("vulkan/runtime/library.cpp",), COMMON_FLAGS, ("bindings", "common", "formats", "vulkan/runtime"))
+RUNTIME = Runtime(
+    "vulkan", ("vulkan/runtime/library.cpp",), COMMON_FLAGS, ("bindings", "common", "formats", "vulkan/runtime")
+)
 # In the order of WorkspaceSpec.
 STAGES = tuple(Shader(f"vulkan_{name}", (f"{name}.comp",), ()) for name in ("receive", "poison", "activate", "sum"))
 

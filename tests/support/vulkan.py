@@ -49,7 +49,9 @@ def with_fault(name, monkeypatch, folder):
 
     monkeypatch.setattr(libraries, "codec_shader", faulty)
     monkeypatch.setattr(
-        cache, "_folder", lambda library, real=cache._folder: folder if str(folder) in library.sources[0] else real(library)
+        cache,
+        "_folder",
+        lambda library, real=cache._folder: folder if str(folder) in library.sources[0] else real(library),
     )
 
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #define VK_NO_PROTOTYPES
-#include <sys/types.h>
 #include <vulkan/vulkan_core.h>
 
 #include <functional>
@@ -64,7 +63,7 @@ class Instance : public Object {
   Functions vk{};
 
  private:
-  pid_t process_;
+  int process_;
   Owned<VkInstance> instance_;
   std::vector<VkPhysicalDevice> devices_;
 };

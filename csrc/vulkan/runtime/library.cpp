@@ -1,4 +1,6 @@
 // The runtime as one translation unit, which compiles several times faster than its parts.
+#include "vulkan/runtime/instance.h"  // first, so that a lack of Vulkan's headers is the first error
+// The parts:
 #include "vulkan/runtime/c_api.cpp"
 #include "vulkan/runtime/device.cpp"
 #include "vulkan/runtime/forward.cpp"

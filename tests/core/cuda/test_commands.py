@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from moe_plugin import bench, doctor, selftest
 from moe_plugin.cli import app
-from moe_plugin.device import bench as gpu_bench
 from moe_plugin.cuda import preparation
 from moe_plugin.cuda.layer import CudaLayer
+from moe_plugin.device import bench as gpu_bench
 
 
 def invoke(command):

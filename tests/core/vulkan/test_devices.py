@@ -48,13 +48,13 @@ def test_an_unsuitable_device_is_refused(cards, name, message, loader):
 def test_no_driver(afresh, monkeypatch):
     for variable in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"):
         monkeypatch.setenv(variable, "/no/such/driver.json")
-    with pytest.raises(PluginError, match="no Vulkan device. Install the GPU's Vulkan driver"):
+    with pytest.raises(PluginError, match=r"no Vulkan device. Install the GPU's Vulkan driver"):
         opened("vulkan")
 
 
 def test_no_loader(afresh, monkeypatch):
     monkeypatch.setattr(adapters, "LOADER", "libvulkan.so.absent")
-    with pytest.raises(PluginError, match="no Vulkan loader .*apt-get install libvulkan1"):
+    with pytest.raises(PluginError, match=r"no Vulkan loader .*apt-get install libvulkan1"):
         opened("vulkan")
 
 
@@ -63,7 +63,7 @@ def test_without_glslc_only_cached_shaders_serve(monkeypatch, tmp_path):
     monkeypatch.setattr(libraries, "_glslc", lambda: None)
     assert [path.parent for path in cache.provide(libraries.STAGES)] == [path.parent for path in built]
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
-    with pytest.raises(BuildError, match="there is no glslc.* Install it"):
+    with pytest.raises(BuildError, match=r"there is no glslc.* Install it"):
         cache.provide(libraries.STAGES)
 
 
@@ -73,13 +73,13 @@ def test_no_headers(monkeypatch, tmp_path):
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
-    with pytest.raises(BuildError, match="Vulkan's headers are missing.*libvulkan-dev"):
+    with pytest.raises(BuildError, match=r"Vulkan's headers are missing.*libvulkan-dev"):
         cache.provide([libraries.RUNTIME])
 
 
 def test_a_format_with_no_shader_is_refused_by_name():
     assert {name for name, format in FORMATS.items() if not libraries.has_shader(format)} == set(WITHOUT_SHADER)
-    with pytest.raises(ValueError, match="format iq2_xxs has no Vulkan shader. Keep these experts on the CPU"):
+    with pytest.raises(ValueError, match=r"format iq2_xxs has no Vulkan shader. Keep these experts on the CPU"):
         random_layer(("q4_k", "iq2_xxs", "q5_0")).experts(device="vulkan")
 
 

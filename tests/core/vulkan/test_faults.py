@@ -1,14 +1,9 @@
 """Negative controls: shaders with a fault put in, and a runtime with no barriers."""
 
-import dataclasses
-import shutil
-
 import pytest
 
 from moe_plugin.device.opening import open_device
 from moe_plugin.errors import PluginError
-from moe_plugin.native import cache
-from moe_plugin.vulkan import libraries
 from support.oracle import TOLERANCE, random_layer
 from support.vulkan import FAULTS, complaints, with_fault
 
@@ -23,7 +18,7 @@ def test_the_parity_check_goes_red(fault, unchecked, monkeypatch, tmp_path):
 def test_a_shader_that_fails_its_check_is_not_used(monkeypatch, tmp_path):
     with_fault("wrong high-bit index", monkeypatch, tmp_path)
     monkeypatch.setattr(open_device("device", "vulkan"), "_checked", set())
-    with pytest.raises(PluginError, match="q5_0/vulkan/fast failed its start-up check.* update the driver"):
+    with pytest.raises(PluginError, match=r"q5_0/vulkan/fast failed its start-up check.* update the driver"):
         random_layer("q5_0").experts(device="vulkan")
 
 

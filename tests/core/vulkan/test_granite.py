@@ -44,7 +44,9 @@ def quantized(format, weights):
 
 
 @pytest.mark.parametrize(("format", "fault"), [("q5_0", "wrong high-bit index"), ("iq4_nl", "swapped nibble planes")])
-def test_real_bytes_agree_with_float64_unless_the_shader_is_wrong(format, fault, originals, request, monkeypatch, tmp_path):
+def test_real_bytes_agree_with_float64_unless_the_shader_is_wrong(
+    format, fault, originals, request, monkeypatch, tmp_path
+):
     layer = Layer({name: quantized(format, weights) for name, weights in originals.items()})
     assert all(relative_error(originals[name], sample.values) < 0.1 for name, sample in layer.samples.items())
     experts = layer.experts(device="vulkan")

@@ -112,7 +112,7 @@ def test_a_forked_child_gets_an_error():
         status = 1
         try:
             for attempt in (lambda: experts(*batch), lambda: layer.experts(device="vulkan")):
-                with pytest.raises(PluginError, match="forked .* 'spawn'"):
+                with pytest.raises(PluginError, match=r"forked .* 'spawn'"):
                     attempt()
             experts = None
             status = 0

@@ -49,7 +49,8 @@ void GetPhysicalDeviceProperties(VkPhysicalDevice device, VkPhysicalDeviceProper
   REAL(GetPhysicalDeviceProperties)(physical, properties);
   properties->deviceType = VkPhysicalDeviceType(pretence(device).type);
   properties->apiVersion = pretence(device).version;
-  std::snprintf(properties->deviceName, sizeof properties->deviceName, "card %td", &pretence(device) - controls.devices);
+  std::snprintf(properties->deviceName, sizeof properties->deviceName, "card %td",
+                &pretence(device) - controls.devices);
 }
 
 void GetPhysicalDeviceFeatures2(VkPhysicalDevice device, VkPhysicalDeviceFeatures2* features) {
@@ -61,13 +62,15 @@ void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice, uint32_t* count, V
   REAL(GetPhysicalDeviceQueueFamilyProperties)(physical, count, families);
 }
 
-VkResult EnumerateDeviceExtensionProperties(VkPhysicalDevice, const char*, uint32_t* count, VkExtensionProperties* all) {
+VkResult EnumerateDeviceExtensionProperties(VkPhysicalDevice, const char*, uint32_t* count,
+                                            VkExtensionProperties* all) {
   *count = 1;
   if (all) std::strcpy(all->extensionName, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
   return VK_SUCCESS;
 }
 
-VkResult CreateDevice(VkPhysicalDevice, const VkDeviceCreateInfo* info, const VkAllocationCallbacks*, VkDevice* device) {
+VkResult CreateDevice(VkPhysicalDevice, const VkDeviceCreateInfo* info, const VkAllocationCallbacks*,
+                      VkDevice* device) {
   VkDeviceCreateInfo real = *info;
   real.enabledExtensionCount = 0;
   return REAL(CreateDevice)(physical, &real, nullptr, device);
