@@ -99,14 +99,14 @@ create_peers() {
   "$cmake" --build "$work/build" --target ggml-cpu >/dev/null
 }
 
-# Two of llama.cpp's quantizers, without the rest of ggml.
+# Two of llama.cpp's quantizers, without the rest of ggml, which only their error messages need.
 create_quantizers() {
   step "Compiling llama.cpp's quantizers"
   local work=$cache/quantizers
   rm -rf "$work"
   "$cache/tools/bin/python" -m unearth --no-binary --download "$work" "$llama_cpp_source" >/dev/null
   tar -xzf "$work"/*.tar.gz -C "$work" --strip-components=4 --wildcards '*/vendor/llama.cpp/ggml/*'
-  echo 'void ggml_abort() { __builtin_abort(); }' >"$work/abort.c"
+  printf 'void ggml_%s() { __builtin_abort(); }\n' abort type_name type_size >"$work/abort.c"
   echo '{ global: quantize_row_q5_0_ref; quantize_iq4_nl; local: *; };' >"$work/exports"
   gcc -O1 -shared -fPIC -ffunction-sections -I"$work"/{include,src} "$work/src/ggml-quants.c" "$work/abort.c" \
     -Wl,--gc-sections,--version-script="$work/exports" -lm -o "$cache/quantizers.so"

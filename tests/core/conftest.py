@@ -8,6 +8,7 @@ import torch
 from moe_plugin.cpu.layer import CpuLayer
 from moe_plugin.cuda import gpu as gpu_module
 from moe_plugin.formats import FORMATS
+from moe_plugin.machine import tiers as tiers_module
 from moe_plugin.machine.tiers import TIERS, candidate_tiers, runnable_tiers
 from moe_plugin.native import cache, libraries
 from moe_plugin.vulkan import libraries as vulkan_libraries
@@ -88,6 +89,7 @@ def _compiled(request):
     tiers = set(filter(None, map(tier_of, items)))
     if request.config.getoption("vulkan"):
         os.environ.update(vulkan.VALIDATION)
+        tiers_module.runnable_tiers = lambda: [TIERS["portable"]]  # every tier packs alike, and this compiles soonest
         codecs = [codec for each in FORMATS.values() if vulkan_libraries.has_shader(each) for codec in each.codecs]
         cache.provide([*libraries.needed_for(candidate_tiers()[0], codecs), *vulkan_libraries.needed_for(codecs)])
     if request.config.getoption("emulate") == "cuda":

@@ -10,6 +10,8 @@
 #include "decoders.glsl"
 
 layout(constant_id = 0) const uint kGroupRoutes = 1;
+// A lone route waits for memory, so all of a step's loads start at once. A group has arithmetic enough.
+const uint kUnrolledQuads = kGroupRoutes == 1 ? 8 : 1;
 
 const uint kStripVectors = 8, kParts = kThreads / kStripVectors;
 
@@ -31,20 +33,18 @@ void main() {
 #endif
 
   uint inputs[kGroupRoutes];
-  precise vec4 totals[kGroupRoutes];
+  precise vec4 totals[kGroupRoutes], sums[kGroupRoutes];  // the latter of up to 16 columns, not yet scaled
   [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) {
     const uvec4 route = job.at[job.routes + group.z + min(member, group.w - 1)];
     inputs[member] = projection.is_down ? route.x * 8 * steps : job.x + route.y * 8 * steps;
-    totals[member] = vec4(0);
+    totals[member] = sums[member] = vec4(0);
   }
 
   for (uint step = thread / kStripVectors; step < steps; step += kParts) {
     block = tile + step / block_steps * 16 * block_bytes();
-    [[unroll]] for (uint half_step = 0; half_step < 2; ++half_step) {
-      precise vec4 sums[kGroupRoutes];
-      [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) sums[member] = vec4(0);
-      [[unroll]] for (uint index = 0; index < 4; ++index) {
-        const uint quad = 4 * half_step + index;
+    for (uint first = 0; first < 8; first += kUnrolledQuads) {
+      [[unroll]] for (uint index = 0; index < kUnrolledQuads; ++index) {
+        const uint quad = first + index;
         const mat4 columns = weights(step % block_steps, quad);
         [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) {
           const vec4 x = uintBitsToFloat(source[inputs[member] + 8 * step + quad]);
@@ -52,10 +52,13 @@ void main() {
             sums[member] = fma(columns[column], vec4(x[column]), sums[member]);
           }
         }
-      }
-      const vec4 factor = scale(step % block_steps, half_step);
-      [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) {
-        totals[member] = fma(sums[member], factor, totals[member]);
+        if (quad % 4 == 3) {
+          const vec4 factor = scale(step % block_steps, quad / 4);
+          [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) {
+            totals[member] = fma(sums[member], factor, totals[member]);
+            sums[member] = vec4(0);
+          }
+        }
       }
     }
   }
