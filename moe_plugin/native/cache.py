@@ -6,6 +6,7 @@ private folder, under a lock that the system releases when its holder dies, and 
 
 import functools
 import hashlib
+import itertools
 import os
 import platform
 import shutil
@@ -40,6 +41,7 @@ class Library:
     flags: tuple[str, ...]
     folders: tuple[str, ...] = ("bindings", "common", "cpu", "formats")  # all that it may include
     prelude: preludes.Prelude | None = field(default=None, repr=False)
+
     suffix: ClassVar[str] = ".so"
 
     def compiler(self) -> str | None:
@@ -93,19 +95,22 @@ def find(library: Library, compiler: str | None) -> Path | None:
 
 def provide(libraries: Sequence[Library]) -> list[Path]:
     """The libraries' files, compiling those that the cache lacks."""
-    one_of_each = {type(library): library for library in libraries}  # those of a class have the same compiler
-    compilers = {kind: library.compiler() for kind, library in one_of_each.items()}
-    paths = {library: path for library in libraries if (path := find(library, compilers[type(library)]))}
+    return [path for _, alike in itertools.groupby(libraries, type) for path in _provide(list(alike))]
+
+
+def _provide(libraries: Sequence[Library]) -> list[Path]:
+    """They all have the same compiler."""
+    compiler = libraries[0].compiler()
+    paths = {library: path for library in libraries if (path := find(library, compiler))}
     if missing := [library for library in dict.fromkeys(libraries) if library not in paths]:
         names = ", ".join(library.name for library in missing)
-        if stuck := [library for library in missing if compilers[type(library)] is None]:
-            problem, remedy = stuck[0].missing_compiler()
+        if compiler is None:
+            problem, remedy = missing[0].missing_compiler()
             raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
         log.info("compiling %s into %s (first use only)", names, cache_root())
         with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
             for batch, flags in _batches(missing):
-                versions = [compilers[type(library)] for library in batch]
-                paths.update(zip(batch, executor.map(_build, batch, versions, repeat(flags)), strict=True))
+                paths.update(zip(batch, executor.map(_build, batch, repeat(compiler), repeat(flags)), strict=True))
     return [paths[library] for library in libraries]
 
 

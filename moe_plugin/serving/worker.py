@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from moe_plugin.device.opening import open_device
+from moe_plugin.log import log
 from moe_plugin.machine import cores
 from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import EngineDevice
@@ -35,7 +37,9 @@ class Worker(Protocol):
 def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     rank, ranks = worker.place_on_host()
     cores.share_host(rank, ranks)
-    takeover = Takeover(Settings.parse(worker.settings), ranks, worker.engine_device())
+    takeover = Takeover(settings := Settings.parse(worker.settings), ranks, worker.engine_device())
+    if settings.uses_vulkan and ranks > 1 and (gpu := open_device("--moe-device", settings.device)):
+        log.info("worker %d uses %s, which all %d workers on this host share", rank, gpu.name, ranks)
 
     def require_layers() -> None:
         if not worker.may_hold_only_dense_layers():

@@ -11,7 +11,7 @@ import torch
 
 from moe_plugin.device import interface
 from moe_plugin.device.interface import Device, Split, Target
-from moe_plugin.device.preparation import expert_bytes, judge, kind_of
+from moe_plugin.device.preparation import expert_bytes, judge
 from moe_plugin.formats import Codec, Format
 from moe_plugin.layer_definition import LayerDefinition
 from moe_plugin.log import log
@@ -35,7 +35,7 @@ class VulkanGpu(Device):
         self._is_software = adapter.kind == "software"
         instance, patience = adapters.instance(), PATIENCE_SECONDS * (30 if self._is_software else 1)
         self._handle = Handle("device", instance, adapter.index, patience, needs=instance)
-        self._staging: weakref.WeakValueDictionary[object, Handle] = weakref.WeakValueDictionary()
+        self._staging: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self._checked: set[object] = set()
         if self._is_software:
             log.warning(
@@ -68,8 +68,8 @@ class VulkanGpu(Device):
         self._check_kernels(Recipe.of(definition, target.precision), target, split is not Split.NONE)
         if split is not Split.ADAPTING:
             return PreparedVulkan(target, split, self._workspace)
-        size, kind = max(interface.STAGING_BYTES, expert_bytes(definition, target)), kind_of(definition, target)
-        staging = self._staging[kind, size] = self._staging.get((kind, size)) or self._buffer(size)
+        size = max(interface.STAGING_BYTES, expert_bytes(definition, target))
+        staging = self._staging[size] = self._staging.get(size) or self._buffer(size)
         return PreparedVulkan(target, split, self._workspace, staging, size)
 
     @functools.cached_property

@@ -18,11 +18,11 @@ from typer.testing import CliRunner
 from local_server import GRANITE, DidNotStartError, serving
 from moe_plugin.cli import app
 from moe_plugin.machine.cores import default_threads
-from support import engine, tiny_models
+from support import engine, tiny_models, vulkan
 from support.engine import ENGINE
 from support.scraping import scrape
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
-from support.tools import ROOT, python
+from support.tools import ROOT, python, require
 
 TEXT = (
     "A lighthouse keeper on a northern island kept a notebook of the ships that passed. In winter there were few, and "
@@ -142,6 +142,21 @@ def test_hybrid_placement_on_an_emulated_gpu(serve, tiny):
         assert seen["expert_bytes cpu"] == 2 * seen["expert_bytes gpu"] and not seen["failed_swaps_total"]
     held, experts = map(int, re.search(r"an emulated GPU holds (\d+) of (\d+) experts", serve.log()).groups())
     assert 2 * held == experts and re.search(r"kernel int4/sm_80\+\w+/fast", serve.log())
+
+
+def test_hybrid_placement_on_vulkan_agrees_with_the_cpu_while_experts_move(serve, tiny):
+    require("glslc")
+    model = tiny("deepseek", "ct-int4")
+    on_cpu = np.array(engine.run(model.folder, PROMPT).logprobs)
+    flags = ("--moe-placement", "hybrid", "--moe-device", "vulkan", "--moe-gpu-experts", "25%", "--skip-tokenizer-init")
+    with serve(model.folder, *flags, **vulkan.VALIDATION) as server:
+        for tokens in (8, len(PROMPT)) * 15:
+            assert disagreement(server.prompt_logprobs(PROMPT[:tokens]), on_cpu[: tokens - 1]) <= AGREEMENT
+        seen = scrape(server, until=lambda now: now["swaps_total"])
+        assert seen["routes_total cpu"] and seen["routes_total gpu"] and not seen["failed_swaps_total"]
+        assert seen["expert_bytes cpu"] == 4 * seen["expert_bytes gpu"]
+        assert disagreement(server.prompt_logprobs(PROMPT), on_cpu) <= AGREEMENT
+    assert re.search(r"kernel int4/vulkan\+\w+/fast", serve.log()) and vulkan.complaints(serve.log()) == []
 
 
 def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):

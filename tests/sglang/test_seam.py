@@ -102,6 +102,12 @@ def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(on_cuda, monkeyp
     assert os.environ["SGLANG_AUTO_NUMA_BIND"] == "0" and "--numa-node overrides" in caplog.text
 
 
+def test_beside_a_vulkan_device_graphs_are_off(on_cuda, caplog):
+    server = configure("--device cuda --moe-placement gpu --moe-device vulkan")
+    assert (server.cuda_graph_backend_decode, server.cuda_graph_backend_prefill) == ("disabled", "disabled")
+    assert "CUDA graphs are off" in caplog.text and "Vulkan" in caplog.text
+
+
 def test_without_nvcc_only_cpu_placement_serves(on_cuda, tmp_path, caplog):
     os.environ.update(CUDACXX="/no/such/nvcc", MOE_PLUGIN_CACHE_DIR=str(tmp_path))
     server = configure('--device cuda --moe-placement cpu --cuda-graph-config {"decode":{"backend":"full"}}')

@@ -81,6 +81,12 @@ def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(platform, monkey
     assert configure("--moe-placement cpu --numa-bind").numa_bind is True
 
 
+def test_beside_a_vulkan_device_graphs_are_off(platform, caplog):
+    arguments = configure("--moe-placement hybrid --moe-device vulkan:1 --moe-gpu-experts 25%")
+    assert arguments.compilation_config.cudagraph_mode == CUDAGraphMode.NONE and arguments.numa_bind is False
+    assert re.search("moe-plugin: warning: CUDA graphs are off, .*Vulkan", caplog.text)
+
+
 @pytest.mark.parametrize("problem", ["no nvcc", "not sm_75", "no CUDA device"])
 def test_without_cuda_kernels_only_cpu_placement_serves(problem, platform, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CUDACXX", "/no/such/nvcc")

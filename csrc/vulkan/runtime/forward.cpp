@@ -1,5 +1,6 @@
 // The device's share is submitted, the CPU's runs meanwhile, and the two are added in fp32.
 #include <algorithm>
+#include <future>
 #include <stdexcept>
 
 #include "vulkan/runtime/layer.h"

@@ -122,21 +122,14 @@ void Layer::check_swap(int expert, size_t offset) const {
   }
 }
 
-// A thread does the copy. It first joins the one before it, and passes on that one's failure.
 void Layer::stage(int expert, size_t offset) {
   check_swap(expert, offset);
-  const std::lock_guard lock(staging_mutex_);
-  staged_ = std::async(std::launch::async, [this, expert, offset, earlier = std::move(staged_)]() mutable {
-    if (earlier.valid()) earlier.get();
-    upload(*on_host_, expert, {*staging_, offset});
-  });
+  workspace_.errands.start([=, this] { upload(*on_host_, expert, {*staging_, offset}); });
 }
 
-bool Layer::is_staged() {
+bool Layer::is_staged() const {
   workspace_.device.check_usable();
-  const std::lock_guard lock(staging_mutex_);
-  if (staged_.valid() && staged_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) staged_.get();
-  return !staged_.valid();
+  return workspace_.errands.have_ended();
 }
 
 // If the copy cannot be submitted, the slot and the maps stay as they were.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <future>
 #include <optional>
 
 #include "vulkan/runtime/workspace.h"
@@ -33,6 +32,7 @@ struct Projection {
 class Layer : public Object {
  public:
   explicit Layer(const LayerSpec& spec);
+  ~Layer() override { workspace_.errands.wait(); }
 
   // `x` and `weights` are fp32, and x's columns are adjacent. It returns when the output is whole.
   void forward(const Batch& batch);
@@ -40,7 +40,7 @@ class Layer : public Object {
   void tally(int64_t* counts) const;
 
   void stage(int expert, size_t offset);
-  bool is_staged();
+  bool is_staged() const;
   void admit(int expert, size_t offset, int evicted);
 
  private:
@@ -72,8 +72,6 @@ class Layer : public Object {
   std::optional<Buffer> strips_;
   Projection projections_[3] = {};
   std::deque<Commands> variants_;
-  std::mutex staging_mutex_;
-  std::future<void> staged_;  // last, so that it ends before anything is freed
 };
 
 }  // namespace moe::vulkan

@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "vulkan/runtime/errands.h"
 #include "vulkan/runtime/pass.h"
 #include "vulkan/runtime/resources.h"
 
@@ -37,6 +38,7 @@ class Workspace : public Object {
   std::mutex mutex;
   Buffer request, results;
   Uploader uploader;
+  Errands errands;
   Commands copies;
   VkPipeline receive, poison, activate, sum;
 
