@@ -15,7 +15,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import repeat
 from pathlib import Path
 from typing import ClassVar
 
@@ -110,7 +109,8 @@ def _provide(libraries: Sequence[Library]) -> list[Path]:
         log.info("compiling %s into %s (first use only)", names, cache_root())
         with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
             for batch, flags in _batches(missing):
-                paths.update(zip(batch, executor.map(_build, batch, repeat(compiler), repeat(flags)), strict=True))
+                built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
+                paths.update(zip(batch, built, strict=True))
     return [paths[library] for library in libraries]
 
 

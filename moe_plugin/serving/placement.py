@@ -82,7 +82,7 @@ class Placer:
                 "--moe-gpu-experts."
             )
 
-    def _counts_that_fit(self, device: gpu.Gpu, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
+    def _counts_that_fit(self, device: Device, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
         if layers[0].spec.is_draft:  # it is loaded when the room has been spent
             return [0] * len(layers)
         before = device.free_bytes()

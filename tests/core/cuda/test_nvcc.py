@@ -34,7 +34,7 @@ def test_every_kernel_compiles_for_every_architecture_without_spills(nvcc, tmp_p
     wanted = libraries.needed_for(80, (codec for format in FORMATS.values() for codec in format.codecs))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as executor:
         for library, (report, ptx) in zip(wanted, executor.map(compile_one, wanted), strict=True):
-            kernels = 2 if library.definitions else 4
+            kernels = 2 if library.definitions else 5
             assert sorted(map(int, re.findall(r"entry function .* for 'sm_(\d+)'", report))) == sorted(
                 ARCHITECTURES * kernels
             )
