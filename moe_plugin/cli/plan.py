@@ -150,7 +150,8 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
         print(f"\nIt fits. {_arrangement(plan)}")
     else:
         lacks = [f"{format_bytes(budget.short)} of {name}" for name, budget in budgets.items() if budget.short]
-        print(f"\nIt does not fit: it lacks {' and '.join(lacks)}. It would with any one of:")
+        choice = " any one of" * (len(report["remedies"]) > 1)
+        print(f"\nIt does not fit: it lacks {' and '.join(lacks)}. It would with{choice}:")
         print("".join(f"  - {remedy}\n" for remedy in report["remedies"]), end="")
     if estimate := report["decode_estimate"]:
         rates = [f"{estimate.measured_cpu_gb_per_s:.0f} GB/s measured on this CPU"] * (plan.placement != "gpu")

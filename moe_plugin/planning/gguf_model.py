@@ -87,7 +87,7 @@ def _bank(block: dict[str, GgufTensor]) -> Bank:
     format = tensors.get("ffn_up_exps.weight", tensors["ffn_down_exps.weight"]).format
     assert format
     size = sum(tensor.data.nbytes for tensor in tensors.values())
-    return Bank(format.name, size, size, size)
+    return Bank(format.name, size, size)
 
 
 def _config(file: GgufFile, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:

@@ -97,9 +97,8 @@ def _check(request: Request) -> None:
 def _as_served(bank: Bank, request: Request) -> Bank:
     if request.quantize and bank.format in SOURCE_FORMATS:
         bits = int(request.quantize.removeprefix("int")) + 16 / GROUP
-        size = int(bank.held * bits / 16)
-        return dataclasses.replace(bank, format=request.quantize, held=size, declared=size)
-    return bank if request.engine == "sglang" else dataclasses.replace(bank, declared=bank.held)
+        return dataclasses.replace(bank, format=request.quantize, held=int(bank.held * bits / 16))
+    return bank
 
 
 def _chunks(request: Request) -> list[int]:
@@ -126,10 +125,9 @@ def _host_needs(request: Request, banks: list[Bank], allocated_later: int = 0) -
     """Loading takes up to two layers more, and is over when the KV cache is allocated."""
     front_end, rank = _PROCESS_BYTES[request.engine]
     loading = 2 * max(max(bank.stored, bank.held) for bank in banks)
-    asked_for = sum(bank.declared - bank.held for bank in banks)  # by the server's own check, which sees no headers
     return {
         ENGINE: front_end + request.ranks * (rank + _CUDA_HOST_BYTES * (request.vram > 0)),
-        LOADING: max(loading + asked_for - allocated_later, 0),
+        LOADING: max(loading - allocated_later, 0),
     }
 
 
@@ -151,7 +149,7 @@ def _with_a_gpu(
     request: Request, banks: list[Bank], chunk: int, placement: Literal["cpu", "gpu", "hybrid"], adapts: bool = False
 ) -> Plan:
     work, ranks, experts = _workload(request, chunk), request.ranks, request.model.architecture.config.experts
-    sizes = [-(-bank.declared // (experts * ranks)) for bank in banks]
+    sizes = [-(-bank.held // (experts * ranks)) for bank in banks]
     split = Split.NONE if placement == "gpu" else Split.ADAPTING if adapts else Split.FIXED
     others = {
         DENSE: request.model.weights.dense_on_a_rank(ranks),

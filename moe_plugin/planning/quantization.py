@@ -27,16 +27,14 @@ class Storage:
         if not all(isinstance(size, int) and size >= 0 for size in blocks):
             raise TypeError("a block's size is no whole number")
 
-    def nbytes(self, rows: int, columns: int, wide_scales: bool = False) -> int:
-        """Layouts declare the scales of integers as fp32, which checkpoints store in 16 bits."""
+    def nbytes(self, rows: int, columns: int) -> int:
         total = 0
         for stored in self.layout.tensors.values():
-            is_narrow = stored.dtype == torch.float32 and self.format.startswith("int") and not wide_scales
             down, across = (
                 1 if block == ALL else -(-size // block)
                 for size, block in ((rows, stored.rows), (columns, stored.columns))
             )
-            total += down * across * (2 if is_narrow else stored.dtype.itemsize)
+            total += down * across * stored.dtype.itemsize
         return total
 
 

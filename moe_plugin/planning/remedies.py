@@ -51,6 +51,6 @@ def _as_gguf(plan: Plan, bits: float) -> dict[str, Any]:
     model = plan.request.model
     weights = model.architecture.config.experts * sum(map(math.prod, model.architecture.expert_matrices.values()))
     size = int(weights * bits / 8)
-    banks = [dataclasses.replace(bank, stored=size, held=size, declared=size) for bank in plan.banks]
+    banks = [dataclasses.replace(bank, stored=size, held=size) for bank in plan.banks]
     smaller = dataclasses.replace(model.weights, banks=banks)
     return {"model": dataclasses.replace(model, weights=smaller), "quantize": None}

@@ -29,7 +29,6 @@ class Bank:
     format: str
     stored: int
     held: int  # once packed
-    declared: int  # the same as it seems before loading, where the scales of integers are declared as fp32
     unit: int = 1  # ranks can divide the intermediate size only at multiples of this
 
 
@@ -81,13 +80,11 @@ def _bank(model: Architecture, index: int, quantization: Quantization) -> Bank:
     config, shapes = model.config, model.expert_matrices.values()
     storage = quantization.of(f"{model.module(index, 'mlp')}.experts.0.up_proj")
     biases = config.experts * sum(rows for rows, _ in shapes) * model.experts_have_biases
-    narrow, wide = (config.experts * sum(storage.nbytes(*shape, wide) for shape in shapes) for wide in (False, True))
+    size = config.experts * sum(storage.nbytes(*shape) for shape in shapes)
     packing = _FP8_PACKING if storage.layout.fp8_block else 1
-    held = (math.ceil(size * packing) + 4 * biases for size in (narrow, wide))
-    stored = (narrow + 2 * biases) * (1 + (config.dtype == "float32" and storage == SIXTEEN_BITS))
-    return Bank(storage.format, stored, next(held), next(held), storage.layout.unit)
+    stored = (size + 2 * biases) * (1 + (config.dtype == "float32" and storage == SIXTEEN_BITS))
+    return Bank(storage.format, stored, math.ceil(size * packing) + 4 * biases, storage.layout.unit)
 
 
 def _resized(bank: Bank, stored: int) -> Bank:
-    held, wide = (size * stored // bank.stored for size in (bank.held, bank.declared))
-    return dataclasses.replace(bank, stored=stored, held=held, declared=wide)
+    return dataclasses.replace(bank, stored=stored, held=bank.held * stored // bank.stored)

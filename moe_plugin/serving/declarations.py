@@ -60,7 +60,8 @@ _FP8, _FP4_PAIRS, _PER_TENSOR = Stored(torch.float8_e4m3fn), Stored(torch.uint8,
 
 
 def _scale(group: int = ALL) -> Stored:
-    return Stored(torch.float32, 1, max(group, ALL))  # configs say -1 for a whole row
+    """Of integers. Memory is planned by this type, which is the usual one; loading keeps the checkpoint's own."""
+    return Stored(torch.bfloat16, 1, max(group, ALL))  # configs say -1 for a whole row
 
 
 def plain(dtype: torch.dtype) -> Layout:
@@ -74,7 +75,8 @@ def fp8(block: tuple[int, int] | None = None, scale_name: str = "weight_scale_in
 
 
 def per_channel(dtype: torch.dtype) -> Layout:
-    return Layout({"weight": Stored(dtype), "weight_scale": _scale()})
+    scale = Stored(torch.float32, 1, ALL) if dtype.is_floating_point else _scale()
+    return Layout({"weight": Stored(dtype), "weight_scale": scale})
 
 
 def mxfp4(data_name: str = "weight") -> Layout:

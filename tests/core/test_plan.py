@@ -89,11 +89,11 @@ def test_planned_ram_is_what_a_packed_layer_takes(dialect, folder):
     assert plan(model)["ram"]["parts"]["experts"] == pytest.approx(Checkpoint(dialect).serve().nbytes, rel=0.005)
 
 
-def test_on_sglang_the_plan_leaves_room_for_the_servers_own_check(folder):
-    """That takes each scale for fp32."""
-    parts = plan(folder("kimi-k2.5"), "--vram 48G --engine sglang")["ram"]["parts"]
-    assert parts["experts"] == 60 * 384 * 3 * 7168 * 2048 * 9 // 16
-    assert parts["experts"] + parts["room to load"] > 61 * 384 * 3 * 7168 * 2048 * 10 // 16
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_loading_takes_two_layers_more(engine, folder):
+    parts = plan(folder("kimi-k2.5"), f"--vram 48G --engine {engine}")["ram"]["parts"]
+    layer = 384 * 3 * 7168 * 2048 * 9 // 16
+    assert (parts["experts"], parts["room to load"]) == (60 * layer, 2 * layer)
 
 
 def test_modelopt_may_describe_each_layer_in_a_file_of_its_own(folder):
