@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# gpt-oss-120b with its native MXFP4 experts, which take 57 GiB of RAM. The rest takes about 4 GiB of VRAM.
+# gpt-oss-120b with its native MXFP4 experts, which take 57 GiB of RAM. The rest takes about 4 GiB of VRAM,
+# before the KV cache. Hot experts fill what is left.
 # Arguments go to the server, such as --tp-size 2.
 exec sglang serve --model-path openai/gpt-oss-120b --host 127.0.0.1 \
-  --moe-placement cpu --context-length 32768 "$@"
+  --moe-placement hybrid --context-length 32768 "$@"

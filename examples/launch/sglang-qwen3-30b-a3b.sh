@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Qwen3-30B-A3B with fp8 experts, which take 27 GiB of RAM. The rest takes about 2 GiB of VRAM.
+# Qwen3-30B-A3B with fp8 experts, which take 27 GiB of RAM. The rest takes about 2 GiB of VRAM,
+# before the KV cache. Hot experts fill what is left.
 # Arguments go to the server, such as --tp-size 2.
 exec sglang serve --model-path Qwen/Qwen3-30B-A3B-FP8 --host 127.0.0.1 \
-  --moe-placement cpu --context-length 32768 "$@"
+  --moe-placement hybrid --context-length 32768 "$@"
