@@ -11,6 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import SafetensorsFileMetadata
 
+from moe_plugin.cpu.quantize import SOURCE_FORMATS
 from moe_plugin.planning.architecture import Architecture
 from moe_plugin.planning.weights import Weights
 
@@ -46,13 +47,16 @@ def read_model(name: str) -> Model:
         raise ValueError(f"cannot plan from the config of {name}: {error}. Correct it, or use another model.") from None
     if not weights.banks:
         raise is_dense
+    notes: tuple[str, ...] = ()
+    if config.quantization_config and all(bank.format in SOURCE_FORMATS for bank in weights.banks):
+        notes = ("The quantization_config covers no routed expert, so they count as 16-bit. Check its targets.",)
     try:
         tensors = _local_tensors(folder) or ({} if is_local else _remote_tensors(name))
     except (OSError, ValueError, errors.SafetensorsParsingError) as error:
         note = f"The checkpoint's headers cannot be read ({_brief(error)}). If it is damaged, download it again."
-        return Model(name, architecture, weights, "config", notes=(note,))
+        return Model(name, architecture, weights, "config", notes=(*notes, note))
     if not tensors:
-        return Model(name, architecture, weights, "config")
+        return Model(name, architecture, weights, "config", notes=notes)
     return Model(name, architecture, weights.corrected(architecture, tensors), "headers")
 
 

@@ -1,5 +1,6 @@
 """`moe-plugin plan`, from what a user types to the command that it prints."""
 
+import copy
 import json
 import shlex
 import subprocess
@@ -94,6 +95,15 @@ def test_loading_takes_two_layers_more(engine, folder):
     parts = plan(folder("kimi-k2.5"), f"--vram 48G --engine {engine}")["ram"]["parts"]
     layer = 384 * 3 * 7168 * 2048 * 9 // 16
     assert (parts["experts"], parts["room to load"]) == (60 * layer, 2 * layer)
+
+
+@pytest.mark.parametrize(("target", "format"), [("Linear", "int4"), ("linear ", "bf16")])
+def test_a_quantization_that_misses_the_experts_is_pointed_out(target, format, folder):
+    quantization = copy.deepcopy(DIALECTS["ct-int4"][2])
+    for group in quantization["config_groups"].values():
+        group["targets"] = [target]
+    report = plan(folder("qwen3", quantization_config=quantization))
+    assert (report["format"], "covers no routed expert" in str(report["notes"])) == (format, format == "bf16")
 
 
 def test_modelopt_may_describe_each_layer_in_a_file_of_its_own(folder):
