@@ -31,7 +31,7 @@ class Mover:
         self._waiting: deque[Swap] = deque()
         self._load: list[tuple[Swap, int]] = []  # being copied, each to this offset
         self._steps = self._recent_failures = 0
-        self._next_load_at = 0.0
+        self._next_load_at, self._has_stopped = 0.0, False
         self.swaps = self.failures = 0
 
     def observe(self, is_traffic: bool = True) -> None:
@@ -41,13 +41,13 @@ class Mover:
             self._policy.observe([now - then for now, then in zip(self._seen, before, strict=True)])
 
     def step(self) -> None:
-        if self._recent_failures == _FAILURES_IN_A_ROW:
+        if self._has_stopped:
             return
         self._steps += 1
         with self._turn:
             if self._load:
                 self._admit_if_staged()
-            if self._steps % STEPS_PER_DECISION == 0:
+            if self._steps % STEPS_PER_DECISION == 0 and not self._has_stopped:
                 self._decide()
             if self._waiting and not self._load and self._clock() >= self._next_load_at:
                 self._stage()
@@ -84,15 +84,18 @@ class Mover:
             except PluginError as error:
                 return self._give_up(error)
             for swap, offset in self._load:
-                self._layers[swap.layer].admit(swap.expert, offset, swap.evicted)
+                try:
+                    self._layers[swap.layer].admit(swap.expert, offset, swap.evicted)
+                except PluginError as error:  # the device's maps agree with its slots, but perhaps not with our list
+                    return self._give_up(error, is_final=True)
                 self.swaps += 1
             self._recent_failures = 0
         self._load = []
 
-    def _give_up(self, error: PluginError) -> None:
+    def _give_up(self, error: PluginError, is_final: bool = False) -> None:
         self._load = []
         self._waiting.clear()
         self.failures += 1
         self._recent_failures += 1
-        is_last = self._recent_failures == _FAILURES_IN_A_ROW
-        log.warning("experts stay where they are%s, because %s", " from now on" if is_last else "", error)
+        self._has_stopped = is_final or self._recent_failures == _FAILURES_IN_A_ROW
+        log.warning("experts stay where they are%s, because %s", " from now on" if self._has_stopped else "", error)

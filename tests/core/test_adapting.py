@@ -1,6 +1,7 @@
 """The policy and the mover, on layers that only count."""
 
 import itertools
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -99,6 +100,13 @@ def test_after_three_failures_in_a_row_it_stops_trying(log):
     layers[0].is_broken = True
     assert serve(mover, layers, LAST_ARE_HOT, 200) == 0
     assert mover.failures == 3 and "stay where they are from now on, because the bus is down" in log.text
+
+
+def test_a_swap_that_fails_at_its_last_step_ends_swapping_and_not_the_server(log):
+    mover, layers = made(1)
+    layers[0].admit = Mock(side_effect=PluginError("the queue is full"))
+    assert serve(mover, layers, LAST_ARE_HOT, 200) == 0
+    assert layers[0].admit.call_count == 1 and "from now on, because the queue is full" in log.text
 
 
 @given(
