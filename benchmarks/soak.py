@@ -15,8 +15,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from local_server import GRANITE, Server, serving
 
 CLIENTS = 16
@@ -49,12 +47,6 @@ def client(server: Server, seed: int, end: float) -> Counter[str]:
     return outcomes
 
 
-def memory(server: Server) -> int:
-    """Without the pages of files, which the system takes back as it likes."""
-    first = psutil.Process(server.process.pid)
-    return sum(info.rss - info.shared for info in (each.memory_info() for each in (first, *first.children(True))))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("engine", choices=list(_ROOM_FOR_ALL))
@@ -68,7 +60,7 @@ def main() -> None:
             logged, end, sizes = Path(log.name).stat().st_size, time.monotonic() + 60 * arguments.minutes, []
             clients = [pool.submit(client, server, seed, end) for seed in range(CLIENTS)]
             while time.monotonic() < end and server.process.poll() is None:
-                sizes.append(memory(server))
+                sizes.append(server.memory())
                 time.sleep(1)
             outcomes = sum((each.result() for each in clients), Counter[str]())
             errors = re.findall(rb".*(?:Traceback|ERROR|moe-plugin: warning).*", Path(log.name).read_bytes()[logged:])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,7 +12,10 @@ import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
+
+import psutil
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 COMMANDS = {"vllm": ("vllm", "serve"), "sglang": ("sglang", "serve", "--model-path")}
@@ -45,6 +49,15 @@ class Server:
     def post(self, path: str, **body: Any) -> Any:
         with self.open(path, **body) as response:
             return json.load(response)
+
+    def processes(self) -> list[psutil.Process]:
+        first = psutil.Process(self.process.pid)
+        return [first, *first.children(recursive=True)]
+
+    def memory(self) -> int:
+        """Bytes of RAM, without the pages of files, which the system takes back as it likes."""
+        text = "".join(Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in self.processes())
+        return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
 
     def prompt_logprobs(self, tokens: Sequence[int]) -> list[float]:
         """Of each token after the first."""

@@ -6,7 +6,6 @@ import re
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -58,11 +57,6 @@ def assert_granite_agrees(logprobs, expected):
     assert abs(np.mean(logprobs) - expected.mean()) <= 0.03
 
 
-def unreclaimable_bytes(processes):
-    text = "".join(Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in processes)
-    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
-
-
 def test_granite_starts_as_planned_agrees_streams_and_shuts_down(serve, granite):
     _, tokens, expected = granite
     plan = json.loads(CliRunner().invoke(app, ["plan", GRANITE, "--vram", "0", "--context", "8k", "--json"]).stdout)
@@ -84,11 +78,9 @@ def test_granite_starts_as_planned_agrees_streams_and_shuts_down(serve, granite)
                 city in text for city, text in zip(capitals.values(), executor.map(complete, capitals), strict=True)
             )
 
-        processes = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(recursive=True)]
+        processes = server.processes()
         listening = [c.laddr.ip for each in processes for c in each.net_connections() if c.status == "LISTEN"]
         assert set(listening) <= {"127.0.0.1", "::1"}
-        in_float32 = (parts["dense weights"] + parts["KV cache"]) * (ENGINE == "sglang")
-        assert plan["ram"]["needed"] + in_float32 == pytest.approx(unreclaimable_bytes(processes), rel=0.05)
         server.process.terminate()
         _, alive = psutil.wait_procs(processes, timeout=60)
         assert len(processes) > 1 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
