@@ -18,7 +18,7 @@ CUDA_CONTEXT, CUDA_CONTEXT_BYTES = "CUDA context", 512 << 20
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 
 # The front end and each rank, less the model, as measured on a CPU. What CUDA adds to a rank is an allowance.
-_PROCESS_BYTES = {"vllm": (1440 << 20, 640 << 20), "sglang": (960 << 20, 480 << 20)}
+_PROCESS_BYTES = {"vllm": (1440 << 20, 800 << 20), "sglang": (960 << 20, 560 << 20)}
 _CUDA_HOST_BYTES = 1 << 30
 _LEAST_CHUNK, _MOST_CHUNK = 2048, 16384
 _STREAMED_ROUTES = 256  # to the average expert. Copying one over PCIe takes as long as a few dozen on a server's CPU.

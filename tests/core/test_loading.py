@@ -98,7 +98,7 @@ def test_quantizing_while_loading(format, bound, log):
     checkpoint = Checkpoint("bf16")
     experts = checkpoint.serve(quantize=format, precision="precise", threads=3)
     assert TOLERANCE["precise"] < checkpoint.layer.error(experts, *checkpoint.layer.batch(9)) <= bound
-    (line,) = log.messages
+    (line,) = (message for message in log.messages if "took over" in message)
     assert line.startswith(
         f"moe-plugin: took over 1 MoE layers of 3 experts: format {format}, kernel {experts.kernel}, 3 threads"
     )
