@@ -1,6 +1,7 @@
 """vLLM's `LLM`."""
 
 import gc
+import multiprocessing
 import os
 from unittest.mock import MagicMock
 
@@ -22,6 +23,7 @@ preload(
 def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, **options):
     import torch
     from vllm.model_executor.models import registry
+    from vllm.v1.executor import multiproc_executor
 
     import vllm
 
@@ -29,6 +31,8 @@ def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_f
     gc.freeze()  # or each of vLLM's many collections walks all that was imported
     torch.compiler.set_stance("force_eager")  # its sampler would be compiled
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import everything again
+    if pp == 1:  # forked ranks skip the imports; pipelines keep vLLM's own way of starting them under test
+        multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     llm = vllm.LLM(
         folder,
         skip_tokenizer_init=True,
