@@ -20,6 +20,8 @@ from local_server import GRANITE, Server, serving
 CLIENTS = 16
 PROMPT_TOKENS, NEW_TOKENS = (1, 3, 10, 17, 40, 100, 400), (1, 4, 16, 32)
 MOST_GROWTH = 0.01  # from the second quarter of the run to the last
+# On a CPU, torch keeps a bf16 kernel for each batch size of the engine's dense layers, which would pass for a leak.
+_FEW_DENSE_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 _ROOM_FOR_ALL = {
     "vllm": ("--max-num-seqs", CLIENTS),
     "sglang": ("--max-running-requests", CLIENTS, "--max-total-tokens", 4096, "--enable-metrics"),
@@ -56,7 +58,10 @@ def main() -> None:
     flags = [*map(str, _ROOM_FOR_ALL[arguments.engine]), "--moe-placement", "cpu", *flags]
     with tempfile.NamedTemporaryFile("w", prefix="soak-", suffix=".log", delete=False) as log:
         print(f"the server logs to {log.name}", flush=True)
-        with serving(arguments.engine, arguments.model, *flags, log=log) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        with (
+            serving(arguments.engine, arguments.model, *flags, log=log, environment=_FEW_DENSE_KERNELS) as server,
+            ThreadPoolExecutor(CLIENTS) as pool,
+        ):
             logged, end, sizes = Path(log.name).stat().st_size, time.monotonic() + 60 * arguments.minutes, []
             clients = [pool.submit(client, server, seed, end) for seed in range(CLIENTS)]
             while time.monotonic() < end and server.process.poll() is None:
