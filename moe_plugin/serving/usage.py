@@ -54,7 +54,8 @@ class Usage:
             busy, rate = self.cpu_nanoseconds / 1e9 / seconds, self.cpu_bytes_per_second / 1e9
             parts.append(f"CPU experts ran {busy:.0%} of the time, at {rate:.1f} GB/s")
         if self.swaps or self.failed_swaps:
-            parts.append(f"{self.swaps} swaps{f', {self.failed_swaps} failed' if self.failed_swaps else ''}")
+            failed = f", {self.failed_swaps} failed" if self.failed_swaps else ""
+            parts.append(f"{self.swaps} {'swap' if self.swaps == 1 else 'swaps'}{failed}")
         return "; ".join(parts)
 
     def __add__(self, other: Self) -> Self:
