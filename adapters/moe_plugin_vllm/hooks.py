@@ -1,0 +1,72 @@
+"""Attaches the plugin to vLLM's flags and to its model loading."""
+
+from typing import Any
+
+from moe_plugin.errors import PluginError
+from moe_plugin.serving import frontend, metrics, refusals
+from moe_plugin.serving.monitor import Monitor
+from moe_plugin.serving.worker import taking_over
+from moe_plugin.settings import Settings
+from moe_plugin_vllm.arguments import Arguments, stored_settings
+from moe_plugin_vllm.seam import private
+from moe_plugin_vllm.worker import Worker
+
+
+def install() -> None:
+    _hook_arguments()
+    _hook_model_loading()
+
+
+def _hook_arguments() -> None:
+    """`LLM()` parses no flags, so only `create_engine_config` is sure to run."""
+    private.check("EngineArgs", "add_cli_args from_cli_args create_engine_config")
+    engine_args = private("EngineArgs")
+    stock_add, stock_parse = engine_args.add_cli_args, engine_args.from_cli_args.__func__
+    stock_create = engine_args.create_engine_config
+
+    def add_cli_args(parser: Any) -> Any:
+        Settings.add_flags(parser := stock_add(parser))
+        return parser
+
+    def from_cli_args(cls: type, args: Any) -> Any:
+        frontend.keep_flags(args, Arguments(engine := stock_parse(cls, args)))
+        return engine
+
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        frontend.configure(Arguments(self))
+        if stored_settings(self):
+            metrics.collect_in_this_process()
+        return stock_create(self, *args, **kwargs)
+
+    engine_args.add_cli_args, engine_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
+    engine_args.create_engine_config = create_engine_config
+
+
+def _hook_model_loading() -> None:
+    """Wraps loading, warm-up and the steps, of whichever class the worker has."""
+    private.check("WorkerWrapperBase")
+    wrapper = private("WorkerWrapperBase")
+    stock_init = wrapper.init_device
+
+    def init_device(self: Any) -> None:
+        stock_init(self)
+        if stored_settings(self.worker.vllm_config):
+            private.check()
+            worker = Worker(self.worker.vllm_config, self.worker.local_rank, self.worker)
+            stock_load = self.worker.load_model
+            monitor = Monitor()
+
+            def load_model(*args: Any, **kwargs: Any) -> None:
+                with taking_over(worker, monitor):
+                    stock_load(*args, **kwargs)
+
+            self.worker.load_model, self.worker.reload_weights = load_model, _refuse_reloading
+            self.worker.execute_model = monitor.watching(self.worker.execute_model)
+            self.worker.compile_or_warm_up_model = monitor.ending_warm_up(self.worker.compile_or_warm_up_model)
+
+    wrapper.init_device = init_device
+
+
+def _refuse_reloading(*args: Any, **kwargs: Any) -> None:
+    """Packed experts have no parameters left to write to, so a reload could change only the rest of the model."""
+    raise PluginError(refusals.RELOADING)
