@@ -1,4 +1,4 @@
-"""The SGLang adapter. It imports SGLang only through `seam`."""
+"""The SGLang adapter. Only `seam` touches SGLang."""
 
 import logging
 import os
@@ -11,9 +11,9 @@ def register() -> None:
     nothing would notice the variable, so it takes a SystemExit.
     """
     try:
-        from moe_plugin_sglang import hooks
+        from moe_plugin_sglang import seam
 
-        hooks.install()
+        seam.install()
     except Exception as error:
         if os.environ.get("MOE_PLUGIN_PLACEMENT"):
             raise SystemExit(f"moe-plugin is unavailable, and MOE_PLUGIN_PLACEMENT asks for it: {error}") from error

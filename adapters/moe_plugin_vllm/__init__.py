@@ -1,4 +1,4 @@
-"""The vLLM adapter. It imports vLLM only through `seam`."""
+"""The vLLM adapter. Only `seam` touches vLLM."""
 
 import logging
 import os
@@ -11,9 +11,9 @@ def register() -> None:
     vLLM only logs a plugin that fails to import and then serves without it, so nothing is imported before this runs.
     """
     try:
-        from moe_plugin_vllm import hooks
+        from moe_plugin_vllm import seam
 
-        hooks.install()
+        seam.install()
     except Exception as error:
         if os.environ.get("MOE_PLUGIN_PLACEMENT") or any(
             a.replace("_", "-").startswith("--moe-placement") for a in sys.argv

@@ -24,11 +24,7 @@ from moe_plugin import Activation
 from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
-from moe_plugin_sglang import hooks, seam
-from moe_plugin_sglang.arguments import Arguments
-from moe_plugin_sglang.layers import _activation
-from moe_plugin_sglang.method import _local_routes, method_class
-from moe_plugin_sglang.worker import Worker
+from moe_plugin_sglang import seam
 from support.published_configs import write_config
 
 
@@ -41,22 +37,22 @@ def own_environment():
 def configure(flags):
     load_plugins()
     server = prepare_server_args(["--model-path", "model", *flags.split()])
-    frontend.configure(Arguments(server))
+    frontend.configure(seam.Arguments(server))
     return server
 
 
 def test_settings_travel_with_the_servers_arguments(monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_THREADS", "3")
     server = pickle.loads(pickle.dumps(configure("--moe-placement cpu --moe-quantize=int4")))
-    assert Arguments(server).settings.items() >= {"placement": "cpu", "quantize": "int4", "threads": 3}.items()
+    assert seam.Arguments(server).settings.items() >= {"placement": "cpu", "quantize": "int4", "threads": 3}.items()
     assert server.disable_shared_experts_fusion and server.moe_runner_backend == "triton"
     untouched = configure("")
-    assert Arguments(untouched).settings == {} and untouched.moe_runner_backend == "auto"
+    assert seam.Arguments(untouched).settings == {} and untouched.moe_runner_backend == "auto"
 
 
 def test_settings_from_a_config_file(tmp_path):
     (tmp_path / "server.yaml").write_text("moe-placement: cpu\nmoe-threads: 5\n")
-    assert Arguments(configure(f"--config {tmp_path}/server.yaml")).settings["threads"] == 5
+    assert seam.Arguments(configure(f"--config {tmp_path}/server.yaml")).settings["threads"] == 5
 
 
 @pytest.mark.parametrize(
@@ -124,7 +120,7 @@ def test_without_nvcc_only_cpu_placement_serves(on_cuda, tmp_path, caplog):
 def test_the_runners_steps_are_watched(monkeypatch):
     server, calls = configure("--moe-placement cpu"), []
     monkeypatch.setattr(workspace, "before_step", lambda: calls.append("check"))
-    monkeypatch.setattr(hooks, "taking_over", lambda *_: contextlib.suppress(Exception))  # there is no model to load
+    monkeypatch.setattr(seam, "taking_over", lambda *_: contextlib.suppress(Exception))  # there is no model to load
     runner = SimpleNamespace(server_args=server, forward=calls.append)
     ModelRunner.load_model(runner)
     runner.forward("step")
@@ -137,7 +133,7 @@ def test_auto_follows_sglangs_own_options(tmp_path):
 
     def needs(**options):
         with runtime_context.get_context().override_server_args(mem_fraction_static=0.75, **options):
-            return Worker(runner)._needs(uses_graphs=True)
+            return seam.Worker(runner)._needs(uses_graphs=True)
 
     usual = needs(chunked_prefill_size=4096)
     assert usual["KV cache"] == pytest.approx(3 << 30, rel=0.01) and usual["draft model"] == 0
@@ -166,7 +162,7 @@ def test_an_engine_that_cannot_even_take_the_flags(monkeypatch, caplog):
 
 
 def activation(kind, **parameters):
-    return _activation("layers.3", MoeRunnerConfig(activation=kind, **parameters))
+    return seam._activation("layers.3", MoeRunnerConfig(activation=kind, **parameters))
 
 
 def test_activation_parameters_are_carried_over():
@@ -211,13 +207,13 @@ def test_every_form_of_routes_gives_local_ids_and_no_work_for_padding(form, real
     }[form]
     context = forward_context.ForwardContext(None, lambda: None if real_rows is None else torch.tensor(real_rows))
     with forward_context.forward_context(context):
-        ids, weights = _local_routes(SimpleNamespace(moe_ep_rank=1, num_local_experts=4), routes)
+        ids, weights = seam._local_routes(SimpleNamespace(moe_ep_rank=1, num_local_experts=4), routes)
     expected = [row if real_rows is None or index < real_rows else [-1, -1] for index, row in enumerate(LOCAL.tolist())]
     assert ids.clamp(min=-1).tolist() == expected and torch.equal(weights, WEIGHTS)
 
 
 def test_graph_runners_count_the_real_rows():
-    seam.count_padded_rows()
+    seam._count_padded_rows()
     assert forward_batch_info.enable_num_token_non_padded() and decode_cuda_graph_runner.enable_num_token_non_padded()
 
 
@@ -225,4 +221,4 @@ def test_off_cuda_an_unknown_models_scaling_is_not_guessed():
     layer = MagicMock(should_fuse_routed_scaling_factor_in_topk=False)
     layer.moe_runner_config.routed_scaling_factor = 2.5
     with pytest.raises(PluginError, match="whether Identity applies routed_scaling_factor"):
-        method_class().meet(MagicMock(), layer, torch.nn.Identity())
+        seam._method_class().meet(MagicMock(), layer, torch.nn.Identity())

@@ -101,5 +101,5 @@ def scale_as_on_cuda(model, plugin):
 
     for module, block in ((deepseek_v2, deepseek_v2.DeepseekV2MoE), (glm4_moe, glm4_moe.Glm4MoeSparseMoeBlock)):
         block.forward_normal = on_cuda(block.forward_normal, module)
-    seam.private._found["utils"] = MagicMock(is_cuda=lambda: plugin)
+    seam._sglang._found["utils"] = MagicMock(is_cuda=lambda: plugin)
     return {}

@@ -20,17 +20,13 @@ from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
 from moe_plugin_vllm import seam
-from moe_plugin_vllm.arguments import Arguments
-from moe_plugin_vllm.layers import _activation
-from moe_plugin_vllm.method import method_class
-from moe_plugin_vllm.worker import Worker
 from support.published_configs import write_config
 
 
 def configure(flags):
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())  # which loads the plugins
     arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(flags.split()))
-    frontend.configure(Arguments(arguments))
+    frontend.configure(seam.Arguments(arguments))
     return arguments
 
 
@@ -66,7 +62,7 @@ def platform(monkeypatch):
     found = SimpleNamespace(
         is_cpu=lambda: False, is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(8, 9)
     )
-    monkeypatch.setitem(seam.private._found, "current_platform", found)
+    monkeypatch.setitem(seam._vllm._found, "current_platform", found)
     return found
 
 
@@ -120,7 +116,7 @@ def test_auto_follows_vllms_own_options(tmp_path):
     config = arguments.create_engine_config()
     worker = SimpleNamespace(init_snapshot=SimpleNamespace(free_memory=24 << 30), requested_memory=18 << 30)
     config.cache_config.kv_cache_memory_bytes = None
-    needs = Worker(config, 0, worker).engine_device().needs
+    needs = seam.Worker(config, 0, worker).engine_device().needs
     assert needs()["KV cache"] == pytest.approx(3 << 30, rel=0.01) and needs()["kept free by the engine"] == 6 << 30
 
     config.cache_config.cache_dtype = "fp8"
@@ -156,7 +152,7 @@ def activation(kind, limit=None, alpha=None, beta=None, situ=(None, None)):
         activation_situ_linear_beta=situ[1],
         **values,
     )
-    return _activation("layers.3", moe)
+    return seam._activation("layers.3", moe)
 
 
 def test_activation_parameters_are_carried_over():
@@ -194,5 +190,7 @@ def test_padded_rows_and_other_ranks_experts_are_inactive(monkeypatch):
         SimpleNamespace(_experts=lambda x, ids, weights: ids),
         SimpleNamespace(expert_map=torch.tensor([-1, 1, 0])),
     )
-    ids = method_class().apply(method, layer, torch.ones(2, 8), torch.ones(2, 3), torch.tensor([[0, 2, -1], [1, 2, 0]]))
+    ids = seam._method_class().apply(
+        method, layer, torch.ones(2, 8), torch.ones(2, 3), torch.tensor([[0, 2, -1], [1, 2, 0]])
+    )
     assert ids.tolist() == [[-1, 0, -1], [-1, -1, -1]]
