@@ -58,7 +58,7 @@ _NAMES = {
         "vllm.v1.worker.worker_base",
         "load_model compile_or_warm_up_model execute_model vllm_config local_rank",
     ),
-    "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory"),
+    "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights"),
     "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
     "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability"),
     "CUDAGraphMode": ("vllm.config", "NONE"),

@@ -135,6 +135,12 @@ def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_fo
         configure("--moe-placement cpu")
 
 
+def test_an_engine_whose_reloading_could_not_be_refused_is_refused(monkeypatch):
+    monkeypatch.delattr("vllm.v1.worker.gpu_worker.Worker.reload_weights")
+    with pytest.raises(PluginError, match=r"lacks Worker.reload_weights"):
+        configure("--moe-placement cpu")
+
+
 def test_an_engine_that_cannot_even_take_the_flags(monkeypatch, caplog):
     monkeypatch.delattr(EngineArgs, "create_engine_config")
     moe_plugin_vllm.register()
