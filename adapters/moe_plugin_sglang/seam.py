@@ -1,4 +1,7 @@
-"""Every private name of SGLang that the plugin touches. All of them are checked at start."""
+"""Every private name of SGLang that the plugin touches. Those in the table are checked at start.
+
+`_resolution_finished` is not: only `resolve_once` shows it, and another plugin may have wrapped that method.
+"""
 
 import contextlib
 import dataclasses
