@@ -30,6 +30,7 @@ KNOBS = [
     "kernel_delay_us",
     "is_paused",
     "ignores_events",
+    "is_hollow",
 ]
 _COUNTERS = [
     "device_bytes",

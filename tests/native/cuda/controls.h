@@ -13,6 +13,8 @@ struct Controls {
   Number copy_delay_us, kernel_delay_us;
   Number is_paused;       // no stream starts anything
   Number ignores_events;  // for negative controls
+  // Kernels and copies are checked and ordered but not run, so a rehearsal of any size touches next to no memory.
+  Number is_hollow;
 
   Number device_bytes, pinned_bytes;  // at present
   Number allocations, synchronizations, kernels, copied_bytes, host_functions, waits_for_memory;

@@ -2,6 +2,7 @@
 // was captured. Where CUDA leaves something undefined or only discouraged, this one is strict.
 #include <cuda.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <condition_variable>
 #include <cstring>
@@ -140,6 +141,8 @@ cudaError_t add_pinned(void* start, size_t bytes, bool is_mapped) {
   if (region_of(device.pinned, start, 1)) return failure(cudaErrorHostMemoryAlreadyRegistered);
   device.pinned[static_cast<char*>(start)] = {bytes, is_mapped};
   controls.pinned_bytes += bytes;
+  // The host reads zeros where a kernel would have written.
+  if (controls.is_hollow && is_mapped) madvise(start, bytes, MADV_DONTNEED);
   return cudaSuccess;
 }
 
@@ -255,6 +258,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (const cudaError_t error = outside_capture(stream)) return error;
   if (!region_of(device.memory, to, bytes)) return failure(cudaErrorInvalidValue);
   controls.copied_bytes += bytes;
+  if (controls.is_hollow) return submit(stream, [] {});
   const bool is_garbled = controls.garbles_copies;
   const cudaError_t status = submit(stream, [=] {
     std::this_thread::sleep_for(Microseconds(controls.copy_delay_us));
@@ -273,6 +277,7 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, std::function<void(
   if (x == 0 || y == 0 || y > 65535 || z != 1 || threads % 32 || threads > 1024 || config.dynamicSmemBytes > 48 << 10) {
     return failure(cudaErrorInvalidConfiguration);
   }
+  if (controls.is_hollow) return submit(config.stream, [] { ++controls.kernels; });
   return submit(config.stream, [=] {
     std::this_thread::sleep_for(Microseconds(controls.kernel_delay_us));
     if (!run_grid(config, kernel)) device.fault = cudaErrorLaunchFailure;
