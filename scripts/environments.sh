@@ -75,6 +75,14 @@ create_sglang_without_gpu() {
   uv pip install -p "$cache/sglang" --no-deps "sglang==$sglang_version"
 }
 
+# Only the packages themselves. Torch and all that they need come from vLLM's environment, which has CUDA's builds.
+create_sglang_over_vllm() {
+  step "Installing SGLang $sglang_version for rehearsals"
+  rm -rf "$cache/sglang-over-vllm"
+  grep -vE '^(torchvision|triton)\b' "$root/scripts/sglang_without_gpu/requirements.txt" |
+    uv pip install -q -p "$cache/vllm" --target "$cache/sglang-over-vllm" --no-deps -r - "sglang==$sglang_version"
+}
+
 build_vllm_kernels() {
   step "No GPU: compiling vLLM's own CPU kernels (about 3 minutes on two cores)"
   local work=$cache/vllm-source
@@ -165,6 +173,20 @@ use_sglang() {
   once sglang "$sglang_version $core_torch $(checksum "$shim/requirements.txt")" create_sglang_without_gpu
   enter sglang test -e "$shim"
   export SGLANG_USE_CPU_ENGINE=1 SGLANG_EXTERNAL_MODEL_PACKAGE=sglang_without_gpu.models TORCHDYNAMO_DISABLE=1
+}
+
+# use_rehearsal ENGINE: for tests/rehearsal. It may be called from within either engine's environment.
+use_rehearsal() {
+  check_machine
+  once tools 1 create_tools
+  once vllm "$vllm_version" create_vllm
+  enter vllm test
+  unset NO_GPU_VLLM_KERNELS SGLANG_USE_CPU_ENGINE SGLANG_EXTERNAL_MODEL_PACKAGE TORCHDYNAMO_DISABLE
+  export PYTHONPATH=$root/tests OMP_NUM_THREADS=1
+  [[ $1 == sglang ]] || return 0
+  once sglang-over-vllm "$sglang_version $(checksum "$root/scripts/sglang_without_gpu/requirements.txt")" \
+    create_sglang_over_vllm
+  PYTHONPATH+=:$cache/sglang-over-vllm
 }
 
 # choose_engine DEFAULT ARGUMENT...: sets `engine` from a leading --engine, and `taken` to the arguments that this used.

@@ -48,7 +48,10 @@ class CpuLayer:
         self.runs_on = f"{tier.name}/{precision}"
         self._handle_tensor = torch.tensor([self.handle], device="cpu")
         self._op = torch.ops.moe_plugin.experts.default
+        self._pack(definition, experts)
 
+    def _pack(self, definition: LayerDefinition, experts: Sequence[int]) -> None:
+        runtime = pool.runtime()
         for slot, expert in enumerate(experts):
             for role, weight in enumerate(definition.projections):
                 if weight:

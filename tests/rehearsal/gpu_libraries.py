@@ -1,0 +1,78 @@
+"""The driver, and the libraries that compile kernels while an engine runs. Launching one of those does nothing."""
+
+import ctypes
+import importlib
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+
+from moe_plugin.native import cache
+
+_FOLDER = Path(__file__).parent
+
+
+class Driver(cache.Library):
+    def compile(self, folder, own_flags=(), link_flags=()):
+        return super().compile(folder, own_flags, ("-Wl,-soname,libcuda.so.1",))
+
+
+class Kernels:
+    """A compiled module or a kernel. Unlike a mock it keeps no argument, since those would hold on to VRAM."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *_, **__):
+        return self
+
+    def __getitem__(self, _):
+        return self
+
+
+def compiled(*_, **__):
+    return Kernels()
+
+
+def load_driver():
+    """The engines' own libraries link to it, and must load to register their operations."""
+    (path,) = cache.provide([Driver("absent_driver", (str(_FOLDER / "driver.cpp"),), ("-O1",), (str(_FOLDER),))])
+    ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+
+
+def install(card):
+    _triton(card)
+    _inductor()
+    core = importlib.import_module("flashinfer.jit.core")
+    for spec in vars(core).values():
+        if isinstance(spec, type) and "build_and_load" in vars(spec):
+            spec.build_and_load = compiled
+    importlib.import_module("flashinfer.sampling").get_seed_and_offset = lambda *_, **__: (0, 0)
+    importlib.import_module("tilelang.jit").JITImpl.__call__ = compiled
+
+
+def _inductor():
+    """Functions that would go to it run as they are. vLLM has a back end of its own, which is kept."""
+    stock = torch.compile
+
+    def compile(function=None, *, backend="inductor", **options):
+        if backend != "inductor":
+            return stock(function, backend=backend, **options)
+        return function or (lambda later: later)
+
+    torch.compile = compile
+
+
+def _triton(card):
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import autotuner, driver, jit
+
+    jit.JITFunction.run = autotuner.Autotuner.run = autotuner.Heuristics.run = compiled
+    driver.set_active(active := MagicMock())
+    active.get_current_target.return_value = GPUTarget("cuda", card.architecture, 32)
+    active.utils.get_device_properties.return_value = {
+        "max_shared_mem": card.properties.shared_memory_per_block_optin,
+        "multiprocessor_count": card.properties.multi_processor_count,
+    }

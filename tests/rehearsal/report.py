@@ -1,0 +1,49 @@
+"""Where the VRAM went."""
+
+from dataclasses import dataclass
+
+from moe_plugin.log import format_bytes
+
+EXPERTS, PLUGIN, ACTIVATIONS, IDLE = "experts", "plugin's buffers and page tables", "activations", "never used"
+
+
+@dataclass(frozen=True)
+class Report:
+    card: str
+    vram: dict  # bytes by purpose, which add up to the card's
+    gpu_experts: list  # for each layer of the model, and then of a draft
+    kernels: list
+    context: int
+    prefill_chunk: int
+    requests: int
+    events: dict
+
+    @classmethod
+    def of(cls, card, server, models):
+        layers = [layer for model in models for layer in model]
+        experts = sum(getattr(layer, "device_bytes", 0) for layer in layers)
+        held = {EXPERTS: experts, PLUGIN: card.emulator.device_bytes - experts, **card.tensors + card.outside_torch}
+        held[ACTIVATIONS] = card.activation_bytes
+        return cls(
+            card=f"{card.properties.name}, sm_{card.architecture}",
+            vram={**held, IDLE: card.total_bytes - sum(held.values())},
+            gpu_experts=[[len(getattr(layer, "device_experts", ())) for layer in model] for model in models],
+            kernels=sorted({layer.runs_on for layer in layers}),
+            context=server.context,
+            prefill_chunk=server.prefill_chunk,
+            requests=server.requests,
+            events=dict(card.events),
+        )
+
+    def __str__(self):
+        sizes = {**self.vram, "in all": sum(self.vram.values())}
+        held = (f"{sum(counts) / len(counts):.1f} in each of {len(counts)} layers" for counts in self.gpu_experts if counts)
+        return "\n".join(
+            [
+                self.card,
+                *(f"  {name:34}{format_bytes(size):>12}" for name, size in sizes.items() if size),
+                f"Experts on the GPU: {'; of the draft, '.join(held) or 'none'}.",
+                f"Context {self.context}, prefill chunk {self.prefill_chunk}, {self.requests} requests at once.",
+                ", ".join(f"{count} {name}" for name, count in self.events.items()) + ".",
+            ]
+        )

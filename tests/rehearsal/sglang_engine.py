@@ -1,0 +1,169 @@
+"""SGLang's scheduler in its CUDA mode, in this process. It opens no port."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import itertools
+import logging
+import os
+import re
+import sys
+from array import array
+from pathlib import Path
+
+import torch
+
+from rehearsal import card as purposes
+from rehearsal import gpu_libraries, tensors
+
+VARIABLES = {
+    "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_PLUGINS": "moe_plugin",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+_ABSENT = ("deep_gemm", "flash_attn", "flash_mla", "sgl_fa3", "sgl_kernel")
+
+
+def _like(x, *_, out=None, **__):
+    return torch.empty_like(x) if out is None else out
+
+
+def _halved(x, out=None, **_):
+    return x.new_empty(*x.shape[:-1], x.shape[-1] // 2) if out is None else out
+
+
+def _product(a, b, a_scales, b_scales, out_dtype, *_, **__):
+    return a.new_empty(a.shape[0], b.shape[1], dtype=out_dtype)
+
+
+# The functions of those libraries that return a tensor. The others write to one that Python has allocated.
+_RESULTS = {
+    **dict.fromkeys(("rmsnorm", "gemma_rmsnorm"), _like),
+    **dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), _halved),
+    **dict.fromkeys(("fp8_scaled_mm", "fp8_blockwise_scaled_mm"), _product),
+    "get_num_sms": lambda: torch.cuda.get_device_properties(0).multi_processor_count,
+    "weak_ref_tensor": lambda tensor: tensors.uncounted(tensor.shape, tensor.stride(), tensor.dtype),
+}
+
+
+class AbsentLibraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """SGLang's compiled libraries are not installed."""
+
+    def find_spec(self, name, path, target=None):
+        if name == "sgl_kernel.scalar_type":  # plain Python, which vLLM has too
+            return importlib.util.spec_from_file_location(name, Path(torch.__file__).parents[1] / "vllm/scalar_type.py")
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in _ABSENT else None
+
+    def exec_module(self, module):
+        def function(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return lambda *args, **kwargs: _RESULTS.get(name, gpu_libraries.compiled)(*args, **kwargs)
+
+        module.__getattr__ = function
+
+
+class Models(dict):
+    """SGLang's classes by name. It would import hundreds at once, and this imports each when it is asked for."""
+
+    def __init__(self):
+        (folder,) = importlib.util.find_spec("sglang.srt.models").submodule_search_locations
+        self.modules = {path.stem: path.read_text().partition("\nEntryClass")[2] for path in Path(folder).glob("*.py")}
+
+    def __contains__(self, name):
+        return self.get(name) is not None
+
+    def __missing__(self, name):
+        for module, entry in self.modules.items():
+            if re.search(rf"\b{re.escape(name)}\b", entry):
+                return getattr(importlib.import_module(f"sglang.srt.models.{module}"), name)
+        return None
+
+    def get(self, name):
+        return self[name]
+
+
+def _replace_everywhere(stock, replacement):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sglang"):
+            vars(module).update({key: replacement for key, value in vars(module).items() if value is stock})
+
+
+def import_as_on_cuda():
+    sys.modules["vllm"] = None  # which SGLang would use if it found it
+    sys.meta_path.insert(0, AbsentLibraries())
+    loader = importlib.import_module("sglang.kernels.jit.utils.compile.loader")
+    _replace_everywhere(loader.load_jit, gpu_libraries.compiled)
+    importlib.import_module("sglang.srt.managers.scheduler")
+    importlib.import_module("sglang.srt.managers.tp_worker")
+    models = Models()
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(models.modules)
+    importlib.import_module("sglang.srt.models.registry").ModelRegistry.models = models
+
+
+def adapt(card):
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.utils import device
+
+    load_plugins()
+    _replace_everywhere(device.get_nvgpu_memory_capacity, lambda: card.total_bytes >> 20)  # which asks nvidia-smi
+    full_cuda_graph_backend._upload_cuda_graph = lambda *_: None
+    card.charge(ModelRunner, "load_model", purposes.DENSE)
+    card.charge(ModelRunner, "alloc_memory_pool", purposes.KV_CACHE)
+    stock_attention = ModelRunner.init_attention_backends
+    ModelRunner.init_attention_backends = lambda runner: card.load_kernels() or stock_attention(runner)
+
+
+class Server:
+    def __init__(self, folder, flags, has_weights, scratch):
+        from sglang.srt.managers import scheduler
+        from sglang.srt.runtime_context import get_schedule
+        from sglang.srt.server_args import PortArgs, prepare_server_args
+
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/ranks"
+        own = ["--host", "127.0.0.1", "--skip-tokenizer-init", "--grammar-backend", "none"]
+        own += [] if has_weights else ["--load-format", "dummy"]
+        arguments = prepare_server_args(["--model-path", folder, *own, *flags])
+        logging.basicConfig(level=logging.INFO, force=True)
+        arguments.resolve_once()
+        arguments.check_server_args()
+        scheduler.publish(arguments, role="scheduler", ranks=scheduler.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+        self._scheduler = scheduler.Scheduler(arguments, PortArgs.init_new(arguments))
+        self.context = min(self._scheduler.model_config.context_len, self._scheduler.max_total_num_tokens)
+        self.prefill_chunk = get_schedule().chunked_prefill_size
+        self.requests = self._scheduler.max_running_requests
+
+    def generate(self, prompts, new_tokens, most_steps):
+        scheduler, steps = self._scheduler, itertools.count()
+
+        def ingest_requests():
+            if (step := next(steps)) == 0:
+                scheduler.process_input_requests([_request(prompt, new_tokens) for prompt in prompts])
+            elif step > most_steps:
+                raise RuntimeError(f"the requests are not finished after {most_steps} steps")
+
+        scheduler.ingest_requests, scheduler.gracefully_exit = ingest_requests, False
+        scheduler.on_idle = lambda: setattr(scheduler, "gracefully_exit", True)
+        scheduler.run_event_loop()
+
+
+def _request(prompt, new_tokens):
+    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    sampling = SamplingParams(max_new_tokens=new_tokens, top_p=0.9, top_k=20, ignore_eos=True)
+    sampling.normalize(None)
+    return TokenizedGenerateReqInput(
+        rid=str(prompt[0]),
+        input_text="",
+        input_ids=array("q", prompt),
+        sampling_params=sampling,
+        logprob_start_len=-1,
+        top_logprobs_num=0,
+        **dict.fromkeys(("input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")),
+        **dict.fromkeys(("return_logprob", "stream"), False),
+    )

@@ -1,0 +1,69 @@
+"""A process that stands in for a machine with a card."""
+
+import gc
+import importlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from rehearsal import gpu_libraries, tensors, torch_cuda
+from rehearsal.card import Card
+from rehearsal.report import Report
+from rehearsal.runtime import Runtime
+
+_OFFLINE = {"DO_NOT_TRACK": "1", "FLASHINFER_NO_DOWNLOAD": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+_LONGEST_PROMPT = 32768
+
+
+class Stage:
+    """Engines note the architecture as they are imported, so it is fixed here. The process may fork afterwards."""
+
+    def __init__(self, engine, architecture):
+        self._engine = importlib.import_module(f"rehearsal.{engine}_engine")
+        os.environ.update(_OFFLINE | self._engine.VARIABLES)
+        self._card = card = Card(architecture)
+        self._runtime = Runtime(card)
+        gc.disable()  # imports make much to walk, and little to free
+        gpu_libraries.load_driver()
+        importlib.import_module("torch._dynamo")  # which must find torch's own functions
+        torch_cuda.install(card, self._runtime)
+        gpu_libraries.install(card)
+        with tensors.install(card):
+            self._engine.import_as_on_cuda()
+        gc.freeze()
+        gc.unfreeze = lambda: None
+        gc.enable()
+
+    def rehearse(self, folder, flags, vram_bytes, ram_bytes, after_loading=lambda layers: None):
+        """Once in a process: starts the server, and sends one long prompt and then a full batch of short ones.
+
+        It raises whatever would stop a real one.
+        """
+        from rehearsal import plugin
+
+        card, has_weights = self._card, any(Path(folder).glob("*.safetensors"))
+        card.properties.total_memory = vram_bytes
+        models = plugin.install(card, self._runtime, ram_bytes, after_loading)
+        self._runtime.synchronize()
+        with tempfile.TemporaryDirectory() as scratch, tensors.OnPaper(card):
+            self._engine.adapt(card)
+            model = folder if has_weights else _without_own_code(Path(folder), Path(scratch))
+            server = self._engine.Server(str(model), flags, has_weights, Path(scratch))
+            longest = min(server.context - 8, _LONGEST_PROMPT)
+            server.generate([[5] * longest], 1, most_steps=longest // server.prefill_chunk + 16)
+            server.generate([[6 + each] * 4 for each in range(min(server.requests, 256))], 3, most_steps=64)
+            self._runtime.synchronize()
+        return Report.of(card, server, models)
+
+
+def _without_own_code(folder, scratch):
+    """A config may name Python files that are not beside it. The engines have classes of their own for such models."""
+
+    def stripped(values):
+        return {key: value for key, value in values.items() if key != "auto_map"}
+
+    (copy := scratch / folder.name).mkdir()
+    for path in folder.glob("*.json"):
+        (copy / path.name).write_text(json.dumps(json.loads(path.read_bytes(), object_hook=stripped)))
+    return copy

@@ -1,0 +1,122 @@
+"""vLLM's CUDA worker and its engine core, in this process."""
+
+import importlib
+import itertools
+
+import torch
+
+from rehearsal import card as purposes
+from rehearsal import tensors
+
+VARIABLES = {
+    "VLLM_DISABLE_COMPILE_CACHE": "1",  # a real server must never find what was traced here
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_PLUGINS": "moe_plugin",
+}
+_GRANULE = 2 << 20
+# Inductor and these warm-ups compile kernels. Dynamo still traces the model, and vLLM still splits the graph.
+_WITHOUT_COMPILERS = {"enable_jit_warmup": False, "enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False}
+
+
+class VirtualMemory:
+    """The driver's calls with which vLLM's KV cache reserves addresses, and backs them as it grows."""
+
+    def __init__(self, card):
+        self._card, self._sizes, self._handles = card, {}, itertools.count(1)
+
+    def granularity(self, *_):
+        return _GRANULE
+
+    def reserve(self, size):
+        return next(self._handles) << 44
+
+    def create(self, size, *_):
+        self._card.take(purposes.KV_CACHE, size)
+        self._sizes[handle := next(self._handles)] = size
+        return handle
+
+    def release(self, handle):
+        self._card.take(purposes.KV_CACHE, -self._sizes.pop(handle))
+
+    def _nothing(self, *_):
+        return None
+
+    ensure_context = unusable_runtime_reason = map = unmap = set_access = free_reserved = _nothing
+
+
+def import_as_on_cuda():
+    from vllm import platforms
+
+    platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cuda.CudaPlatform"
+    platforms._current_platform = None
+    for name in ("engine.arg_utils", "v1.engine.llm_engine", "v1.worker.gpu_worker", "v1.worker.gpu.model_runner"):
+        importlib.import_module(f"vllm.{name}")
+
+
+def adapt(card):
+    from vllm.model_executor.models import registry
+    from vllm.utils import extensible_tensor, vmm_driver
+    from vllm.v1.worker.gpu.async_utils import AsyncOutput
+    from vllm.v1.worker.gpu_worker import Worker
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+    vmm_driver.CudaVmmDriver = lambda: VirtualMemory(card)
+    extensible_tensor.uint8_tensor_from_ptr = lambda _, size, __: tensors.uncounted([size], [1], torch.uint8)
+    card.charge(Worker, "load_model", purposes.DENSE)
+    stock_profile = Worker.determine_available_memory
+    Worker.determine_available_memory = lambda worker: card.load_kernels() or stock_profile(worker)
+    tensors.RESULTS.update(_RESULTS)
+    stock_output = AsyncOutput.get_output
+
+    def get_output(output):
+        output.num_sampled_tokens_np.fill(1)  # which the sampler's kernel would have written
+        return stock_output(output)
+
+    AsyncOutput.get_output = get_output
+
+
+def _attention(queries, keys, values, out, *_, **__):
+    out = queries.new_empty(*queries.shape[:-1], values.shape[-1]) if out is None else out
+    return [out, queries.new_empty(queries.shape[1], queries.shape[0], dtype=torch.float32)]
+
+
+_RESULTS = {
+    "_C::weak_ref_tensor": lambda tensor: tensors.uncounted(tensor.shape, tensor.stride(), tensor.dtype),
+    "_C::get_cuda_view_from_cpu_tensor": lambda host: tensors.uncounted(host.shape, host.stride(), host.dtype),
+    "_vllm_fa2_C::varlen_fwd": _attention,
+    "_vllm_fa3_C::get_scheduler_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32, device="cuda"),
+    "deep_gemm::transform_sf_into_required_layout": lambda scales, *_, **__: scales.clone(),
+}
+
+
+class Server:
+    def __init__(self, folder, flags, has_weights, scratch):
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+        from vllm.v1.engine.llm_engine import LLMEngine
+
+        own = ["--skip-tokenizer-init", *([] if has_weights else ["--load-format", "dummy"])]
+        parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--model", folder, *own, *flags])
+        arguments = AsyncEngineArgs.from_cli_args(parsed)
+        arguments.compilation_config.backend = "eager"
+        vars(arguments.kernel_config).update(_WITHOUT_COMPILERS)
+        self._engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
+        config = self._engine.vllm_config
+        self.context = config.model_config.max_model_len
+        self.prefill_chunk = config.scheduler_config.max_num_batched_tokens
+        self.requests = config.scheduler_config.max_num_seqs
+
+    def generate(self, prompts, new_tokens, most_steps):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(max_tokens=new_tokens, top_p=0.9, top_k=20, ignore_eos=True, detokenize=False)
+        for prompt in prompts:
+            self._engine.add_request(str(prompt[0]), {"prompt_token_ids": prompt}, sampling)
+        for _ in range(most_steps):
+            if not self._engine.has_unfinished_requests():
+                return
+            self._engine.step()
+        raise RuntimeError(f"the requests are not finished after {most_steps} steps")
