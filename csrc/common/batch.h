@@ -18,9 +18,14 @@ struct Matrix {
 
 struct Batch {
   Matrix x, ids, weights;
-  uint8_t* out;  // contiguous, in x's type
+  uint8_t* out;  // contiguous, in `out_type`
   int64_t tokens;
   int top_k;
+  // Only the CPU heeds these two, which are for its share of a GPU's layer.
+  bool has_float_output = false;
+  int awake_microseconds = 0;  // for which its threads should expect another batch
+
+  Dtype out_type() const { return has_float_output ? Dtype::kF32 : x.type; }
 
   // Calls `function` with parts of nearly equal size.
   template <class Function>
@@ -29,7 +34,8 @@ struct Batch {
     const int64_t size = ceil_div(tokens, ceil_div(tokens, max_tokens));
     for (int64_t first = 0; first < tokens; first += size) {
       function(Batch{x.from_row(first), ids.from_row(first), weights.from_row(first),
-                     out + first * width * size_of(x.type), size < tokens - first ? size : tokens - first, top_k});
+                     out + first * width * size_of(out_type()), size < tokens - first ? size : tokens - first, top_k,
+                     has_float_output, awake_microseconds});
     }
   }
 };

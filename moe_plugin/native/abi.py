@@ -72,6 +72,8 @@ class Batch(Structure):
         ("out", c_void_p),
         ("tokens", c_int64),
         ("top_k", c_int32),
+        ("has_float_output", c_bool),
+        ("awake_microseconds", c_int32),
     )
 
 

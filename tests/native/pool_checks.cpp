@@ -169,6 +169,7 @@ int main() {
       workers_read_only_their_own_slice(pool, threads, 7168, 2560 + 32);
     }
     every_thread_can_work_at_once(pool, cores);
+    if (cores <= 4) pool.stay_awake(pool.topology().crew(cores), std::chrono::hours(1));  // and yet the pool must end
     a_workers_error_reaches_the_caller(pool);
     every_task_runs_once_and_workers_stay_on_their_node(pool, cores);
   }

@@ -98,7 +98,7 @@ class Pass {
     for (int thread = 0; thread < spec_.threads; ++thread) std::memset(kernel_scratch(thread), 0xff, needed);
   }
 
-  size_t output_bytes() const { return batch_.tokens * layer_.width() * size_of(batch_.x.type); }
+  size_t output_bytes() const { return batch_.tokens * layer_.width() * size_of(batch_.out_type()); }
   uint8_t* kernel_scratch(int thread) const { return thread_scratch_ + thread * thread_bytes_; }
   float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
   float* sums_of(const Strip& own) const { return sums_ + own.first_row * down_inputs(); }
@@ -230,8 +230,8 @@ class Pass {
         tier_.accumulate(projected(kDown, own, routing_.expert_at[place], sums, place, 1),
                          spec_.weight_on_input ? 1 : weights_[route], own.rows, total);
       }
-      tier_.from_floats(total, own.rows, batch_.x.type,
-                        batch_.out + (token * layer_.width() + own.first_row) * size_of(batch_.x.type));
+      tier_.from_floats(total, own.rows, batch_.out_type(),
+                        batch_.out + (token * layer_.width() + own.first_row) * size_of(batch_.out_type()));
     }
   }
 
@@ -262,6 +262,8 @@ void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& work
     work.inactive_routes += routing.place_of.size() - routing.sorted.size();
     work.bytes += layer.bytes() / layer.spec().experts * routing.experts_used;
   });
+  // Even after a batch with no route here, since the next may have one.
+  if (batch.awake_microseconds) pool.stay_awake(layer.crew(), Microseconds(batch.awake_microseconds));
   work.nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
 }
 

@@ -32,10 +32,12 @@ struct Pool::Table {
   };
 
   Table(Pool& pool, int first_seat)
-      : team([this, &pool, first_seat](int member) {
-          pool.take_tasks({share, first_seat + member}, pool.parts_[share].first_thread + first_seat + member);
-          return pool.awake_time_;
-        }) {}
+      : team(
+            [this, &pool, first_seat](int member) {
+              pool.take_tasks({share, first_seat + member}, pool.parts_[share].first_thread + first_seat + member);
+              return pool.awake_time_;
+            },
+            pool.bedtime_) {}
 
   Counter next[Team::kSize];  // of each seat's range
   Counter drained;            // the job's first number, once all of those have run out
@@ -51,6 +53,10 @@ Pool::~Pool() = default;
 void Pool::set_topology(Topology topology) {
   topology_ = std::move(topology);
   tables_.clear();
+}
+
+void Pool::stay_awake(const Crew& crew, Microseconds time) {
+  if (crew.threads <= topology_.cores()) bedtime_.store(Moment::clock::now() + time, std::memory_order_relaxed);
 }
 
 // The caller is not ours to pin. So it takes the seat of the core that it is on, whose worker sits the job out.

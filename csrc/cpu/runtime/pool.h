@@ -27,6 +27,9 @@ class Pool {
   void set_topology(Topology topology);
   const Topology& topology() const { return topology_; }
 
+  // Workers that are up stay so for this long, giving way to any other thread, unless the crew outnumbers the cores.
+  void stay_awake(const Crew& crew, Microseconds time);
+
   // Calls function(share, task, thread) for every task below tasks_of(share), on that share's threads. Only when they
   // are long overdue does the caller step in. Rethrows the first exception.
   template <class Count, class Function>
@@ -88,6 +91,7 @@ class Pool {
   Microseconds awake_time_{0};
   std::atomic<bool> failed_{false};
 
+  alignas(kApart) std::atomic<Moment> bedtime_{};
   alignas(kApart) std::map<int, Tables> tables_;  // by node
 };
 

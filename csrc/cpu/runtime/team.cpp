@@ -65,8 +65,12 @@ void Team::sleep(int member) {
 
 void Team::serve(int member) {
   const uint32_t invited = 1 << member << kInvited, working = 1 << member << kWorking;
+  const auto called = [&] { return gate_ & (invited | kDismissed); };
   for (Microseconds awake = kSpinTime; !(gate_ & kDismissed);) {
-    if (!wait_until([&] { return gate_ & (invited | kDismissed); }, kSpinTime, awake)) sleep(member);
+    bool is_called = wait_until(called, kSpinTime, awake);
+    while (!is_called && Moment::clock::now() < bedtime_.load(std::memory_order_relaxed))
+      is_called = wait_until(called, Microseconds{0}, kSpinTime);
+    if (!is_called) sleep(member);
     uint32_t gate = gate_;
     while (gate & invited && !gate_.compare_exchange_weak(gate, gate ^ invited ^ working)) {
     }

@@ -19,8 +19,9 @@ class Team {
  public:
   static constexpr int kSize = 8;
 
-  // `work` returns how long its member should stay awake for another job.
-  explicit Team(std::function<Microseconds(int member)> work) : work_(std::move(work)) {}
+  // `work` returns how long its member should stay awake for another job. Nor does any fall asleep before `bedtime`.
+  Team(std::function<Microseconds(int member)> work, const std::atomic<Moment>& bedtime)
+      : work_(std::move(work)), bedtime_(bedtime) {}
   ~Team();
 
   // Starts the member's thread, if it has none.
@@ -45,6 +46,7 @@ class Team {
 
   alignas(kApart) std::atomic<uint32_t> gate_{0};
   alignas(kApart) const std::function<Microseconds(int)> work_;
+  const std::atomic<Moment>& bedtime_;
   std::thread threads_[kSize];
 };
 

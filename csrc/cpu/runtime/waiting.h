@@ -7,6 +7,7 @@
 namespace moe {
 
 using Microseconds = std::chrono::microseconds;
+using Moment = std::chrono::steady_clock::time_point;
 
 // Long enough to bridge the phases of a layer. Any longer takes the core from torch's own threads.
 inline constexpr Microseconds kSpinTime{50};
