@@ -161,7 +161,14 @@ def _try_kernels(device: Device) -> str:
 
 
 def _nvcc() -> Finding:
-    if found := toolkit.find_toolkit():
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_initialized() else (0, 0)
+    architecture, driver = 10 * major + minor or None, toolkit.driver_release()
+    if found := toolkit.find_toolkit(architecture):
+        remedy = f"Install a CUDA release that suits, and point {toolkit.NVCC_VARIABLE} at its nvcc."
+        if architecture and architecture not in found.architectures:
+            return Finding("nvcc", f"{found}, which cannot compile for sm_{architecture}", "warning", remedy)
+        if driver and found.version[0] > driver[0]:
+            return Finding("nvcc", f"{found}, but the driver runs only CUDA {driver[0]}", "warning", remedy)
         return Finding("nvcc", f"{found}, at {found.nvcc}")
     if torch.cuda.is_available():
         return Finding("nvcc", "none, so only cached CUDA kernels can be used", "warning", toolkit.REMEDY)

@@ -1,5 +1,6 @@
 """Finds nvcc and drives it. cpp_extension will not beside a CPU-only torch, and misses the nvcc that pip brings."""
 
+import ctypes
 import functools
 import os
 import re
@@ -51,10 +52,10 @@ class Toolkit:
         return [*self.root.glob(name), *self.root.glob(f"targets/*/{name}")]
 
     def compile(self, source: Path, architectures: Sequence[int], flags: Sequence[str], output: Path) -> str:
-        """Returns what nvcc printed. Nothing newer than the oldest architecture's instructions is used."""
-        codes = ",".join(f"sm_{architecture}" for architecture in architectures)
+        """Returns what nvcc printed. No PTX is kept, since a driver older than nvcc could not compile it."""
+        targets = [f"-gencode=arch=compute_{each},code=sm_{each}" for each in architectures]
         compiler = ["-ccbin", shlex.split(toolchain.compiler_command())[-1]] if "CXX" in os.environ else []
-        command = [self.nvcc, *compiler, *_FLAGS, f"-arch=compute_{OLDEST_ARCHITECTURE}", f"-code={codes}", *flags]
+        command = [self.nvcc, *compiler, *_FLAGS, *targets, *flags]
         result = subprocess.run(
             [*command, "-c", source, "-o", output], capture_output=True, text=True, errors="replace"
         )
@@ -69,11 +70,30 @@ class Toolkit:
         return printed
 
 
-def find_toolkit() -> Toolkit | None:
-    """One of torch's own major release comes first, since the driver is known to run that."""
-    found = [toolkit for nvcc in _candidates() if (toolkit := _examine(nvcc))]
-    major = int((torch.version.cuda or "0").split(".")[0])
-    return min(found, key=lambda toolkit: toolkit.version[0] != major, default=None)
+def find_toolkit(architecture: int | None = None) -> Toolkit | None:
+    """The first that suits best. If none can compile for the architecture, it is one whose error will say so."""
+    torchs = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2]))
+    newest = driver_release() or (torchs[0], 99)  # whatever driver there will be, it runs torch's major release
+
+    def drawbacks(toolkit: Toolkit) -> tuple[bool, ...]:
+        return (
+            architecture is not None and architecture not in toolkit.architectures,
+            toolkit.version[0] > newest[0],  # the driver refuses it
+            toolkit.version[:2] > newest,  # it runs, but only by the compatibility of minor releases
+            toolkit.version[0] != torchs[0],
+        )
+
+    return min((toolkit for nvcc in _candidates() if (toolkit := _examine(nvcc))), key=drawbacks, default=None)
+
+
+@functools.cache
+def driver_release() -> tuple[int, int] | None:
+    """The newest CUDA release that the driver supports. Asking does not initialize CUDA."""
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    except (OSError, AttributeError):
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def _candidates() -> Iterator[str]:

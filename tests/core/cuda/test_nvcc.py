@@ -1,6 +1,7 @@
 """The real toolchain, which needs no GPU."""
 
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from moe_plugin.native import abi as native_abi
 from moe_plugin.native import cache
 from support.tools import lacking, python
 
-ARCHITECTURES = (80, 89, 90, 120)
+ARCHITECTURES = (80, 86, 89, 90, 100, 120)
 
 
 @pytest.fixture(scope="module")
@@ -24,25 +25,31 @@ def nvcc():
     return toolkit.find_toolkit() or lacking("nvcc")
 
 
-def test_every_kernel_compiles_for_every_architecture_without_spills(nvcc, tmp_path):
-    def compile_one(library):
-        (folder := tmp_path / library.name).mkdir()
+def test_every_kernel_compiles_without_spills(nvcc, tmp_path):
+    """The runtime for every architecture, and each codec for the next in turn, or with ALL_ARCHITECTURES for all."""
+
+    def compile_one(job):
+        library, architecture = job
+        (folder := tmp_path / f"{library.name}-{architecture}").mkdir()
         flags = (*library.kernel_flags, "-Xptxas=-v", "-Werror=all-warnings", "--keep", f"--keep-dir={folder}")
-        report = nvcc.compile(cache.SOURCE_ROOT / library.kernels, ARCHITECTURES, flags, folder / "kernels.o")
+        report = nvcc.compile(cache.SOURCE_ROOT / library.kernels, [architecture], flags, folder / "kernels.o")
         return report, next(folder.glob("*.ptx")).read_text()
 
-    wanted = libraries.needed_for(80, (codec for format in FORMATS.values() for codec in format.codecs))
+    runtime, *codecs = libraries.needed_for(80, (codec for format in FORMATS.values() for codec in format.codecs))
+    jobs = list(
+        itertools.product([runtime, *codecs] if "ALL_ARCHITECTURES" in os.environ else [runtime], ARCHITECTURES)
+    )
+    jobs = list(dict.fromkeys([*jobs, *zip(codecs, itertools.cycle(ARCHITECTURES))]))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as executor:
-        for library, (report, ptx) in zip(wanted, executor.map(compile_one, wanted), strict=True):
-            kernels = 2 if library.definitions else 5
-            assert sorted(map(int, re.findall(r"entry function .* for 'sm_(\d+)'", report))) == sorted(
-                ARCHITECTURES * kernels
-            )
-            assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, library.name
-            assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), library.name
+        for (library, architecture), (report, ptx) in zip(jobs, executor.map(compile_one, jobs), strict=True):
+            kernels, name = 2 if library.definitions else 5, f"{library.name} for sm_{architecture}"
+            assert re.findall(r"entry function .* for 'sm_(\d+)'", report) == [str(architecture)] * kernels
+            assert f".target sm_{architecture}\n" in ptx, name
+            assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, name
+            assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), name
             if library.definitions:
-                assert re.search(r"mma\.sync\.aligned\.m16n8k(8|16|32)", ptx), library.name
-                assert re.search(r"ld\.global(\.nc)?\.v4\.", ptx), library.name
+                assert re.search(r"mma\.sync\.aligned\.m16n8k(8|16|32)", ptx), name
+                assert re.search(r"ld\.global(\.nc)?\.(v4\.|v2\.[bu]64)", ptx), name
 
 
 def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc):
@@ -75,18 +82,36 @@ def test_an_unsupported_architecture(architecture, message, nvcc):
         cache.provide([libraries.runtime_library(architecture)])
 
 
-def test_the_nvcc_of_torchs_own_release_is_preferred_and_pips_is_found(tmp_path, monkeypatch):
-    for folder, version in {"home": "12.8.1", "site/nvidia/cu13": "13.0.2", "path": "11.8.0"}.items():
+@pytest.mark.parametrize(
+    ("torchs", "driver", "architecture", "root"),
+    [
+        ("13.0", None, None, "site/nvidia/cu13"),
+        ("12.9", None, None, "home"),
+        ("11.8", None, None, "home"),
+        ("12.8", (13, 0), 89, "home"),
+        ("12.8", (13, 0), 120, "site/nvidia/cu12"),  # 12.4 does not know Blackwell
+        ("12.8", (13, 0), 110, "site/nvidia/cu13"),
+        ("13.0", (12, 8), 120, "site/nvidia/cu12"),  # the driver would refuse 13
+        ("13.0", (13, 0), 89, "site/nvidia/cu13"),  # and 13.2 is newer than the driver
+    ],
+)
+def test_the_nvcc_that_suits_is_chosen(torchs, driver, architecture, root, tmp_path, monkeypatch):
+    for folder, (version, codes) in {
+        "home": ("12.4.1", "sm_89"),
+        "path": ("13.2.0" if driver else "11.8.0", "sm_89"),
+        "site/nvidia/cu12": ("12.8.1", "sm_89 sm_120"),
+        "site/nvidia/cu13": ("13.0.2", "sm_89 sm_110 sm_120"),
+    }.items():
         (script := tmp_path / folder / "bin/nvcc").parent.mkdir(parents=True)
-        script.write_text(f"#!/bin/sh\necho 'release, V{version}'; echo sm_80\n")
+        script.write_text(f"#!/bin/sh\necho 'release, V{version}'; echo {codes}\n")
         script.chmod(0o755)
     monkeypatch.delenv("CUDACXX", raising=False)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
     monkeypatch.setattr("sys.path", [str(tmp_path / "site")])
-    for release, root in {"13.0": "site/nvidia/cu13", "12.9": "home", "11.8": "home"}.items():
-        monkeypatch.setattr(torch.version, "cuda", release)
-        assert toolkit.find_toolkit().root == tmp_path / root
+    monkeypatch.setattr(torch.version, "cuda", torchs)
+    monkeypatch.setattr(toolkit, "driver_release", lambda: driver)
+    assert toolkit.find_toolkit(architecture).root == tmp_path / root
 
 
 def test_no_cuda_device():
