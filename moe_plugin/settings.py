@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from moe_plugin.amounts import Amount
+from moe_plugin.cuda import pinning
 from moe_plugin.machine.cores import MAX_THREADS
 from moe_plugin.machine.tiers import TIERS
 
@@ -47,6 +48,17 @@ class Settings(BaseSettings):
         None, ge=1, le=MAX_THREADS, description="Threads in each worker. By default, its share of the physical cores."
     )
     isa: str | None = Field(None, description=f"Instruction set tier: {', '.join(TIERS)}. By default, the CPU's best.")
+    pin: str = Field(
+        "auto",
+        coerce_numbers_to_str=True,
+        description="On CUDA, how much of the CPU's experts all workers on a host may pin, so that long prompts reach "
+        "the GPU sooner: auto (the default), 64GiB, 40% of RAM, or 0.",
+    )
+    hand_off: Literal["auto", "memory", "host-functions"] = Field(
+        "auto",
+        description="On CUDA, how the GPU calls the CPU and waits for it: with stream memory operations or with host "
+        "functions, which are slower. By default, the first that works.",
+    )
 
     @field_validator("device")
     @classmethod
@@ -60,6 +72,12 @@ class Settings(BaseSettings):
     def _is_an_amount(cls, value: str) -> str:
         if value != "auto":
             Amount.parse(value)
+        return value
+
+    @field_validator("pin")
+    @classmethod
+    def _is_a_budget(cls, value: str) -> str:
+        pinning.parse(value)
         return value
 
     @field_validator("gguf")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from moe_plugin.cuda import abi, libraries, preparation
+from moe_plugin.cuda import abi, libraries, pinning, preparation
 from moe_plugin.device.interface import Device, Prepared, Split, Target
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import Codec
@@ -56,6 +56,9 @@ class Gpu(Device):
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()  # the back end cannot use what torch keeps
         return torch.cuda.mem_get_info(self.device)[0]
+
+    def cost_of_host_experts(self, host_bytes: int) -> int:
+        return pinning.page_table_bytes(min(host_bytes, pinning.ledger().left))
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

@@ -13,7 +13,10 @@ from moe_plugin.native.libraries import COMMON_FLAGS
 
 RUNTIME_SOURCES = tuple(
     f"cuda/runtime/{name}.cpp"
-    for name in ("c_api", "doorbell", "forward", "host_worker", "layer", "resources", "workspace")
+    for name in (
+        *("c_api", "doorbell", "forward", "host_worker", "layer", "outbox"),
+        *("pinned_memory", "probe", "resources", "ring", "workspace"),
+    )
 )
 _KERNEL_FOLDERS = ("common", "cuda/kernels", "formats")
 
@@ -31,7 +34,7 @@ class CudaLibrary(Library):
         return (f"-I{SOURCE_ROOT}", "-DMOE_DEVICE_CODE", *self.definitions)
 
     def compiler(self) -> str | None:
-        host, found = super().compiler(), toolkit.find_toolkit()
+        host, found = super().compiler(), toolkit.find_toolkit(self.architecture)
         return f"{host}, {found}" if host and found else None
 
     def missing_compiler(self) -> tuple[str, str]:
@@ -40,7 +43,7 @@ class CudaLibrary(Library):
         return f"there is no nvcc of CUDA {toolkit.OLDEST_RELEASE} or later", toolkit.REMEDY
 
     def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
-        found, kernels = toolkit.find_toolkit(), folder / "kernels.o"
+        found, kernels = toolkit.find_toolkit(self.architecture), folder / "kernels.o"
         assert found
         if self.architecture not in found.architectures:
             raise BuildError(

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import math
-import timeit
 from typing import TYPE_CHECKING
 
 import torch
 
 from moe_plugin import samples
-from moe_plugin.cuda import abi
+from moe_plugin.cuda import abi, rates
 from moe_plugin.cuda.layer import PreparedCuda
 from moe_plugin.cuda.workspace import Sizes, Workspace, shared_workspace, sizes_for
 from moe_plugin.device.interface import Split, Target
@@ -22,9 +20,9 @@ from moe_plugin.trial import Recipe, Trial
 if TYPE_CHECKING:
     from moe_plugin.cuda.gpu import Gpu
 
-_TIMED_BYTES, _MAX_TIMED_EXPERTS, _TIMED_ROUTES = 128 << 20, 16, 64  # routes to each
+_TIMED_ROUTES = 64  # to each expert
 
-_break_even_routes: dict[object, float] = {}
+_timings: dict[object, tuple[float, float]] = {}
 
 
 def prepare(gpu: "Gpu", definition: LayerDefinition, target: Target, split: Split) -> PreparedCuda:
@@ -35,9 +33,10 @@ def prepare(gpu: "Gpu", definition: LayerDefinition, target: Target, split: Spli
     workspace = shared_workspace(gpu, sizes_for(definition, split, expert_bytes(definition, target)))
     if split is Split.NONE:
         return PreparedCuda(target, split, workspace)
-    if (kind := kind_of(definition, target)) not in _break_even_routes:
-        _break_even_routes[kind] = _measure_break_even(definition, target, workspace)
-    return PreparedCuda(target, split, workspace, _break_even_routes[kind])
+    if (kind := kind_of(definition, target)) not in _timings:
+        _timings[kind] = _time_copy_and_route(definition, target, workspace)
+    copy_seconds, route_seconds = _timings[kind]
+    return PreparedCuda(target, split, workspace, rates.break_even(copy_seconds, route_seconds), route_seconds)
 
 
 @functools.cache
@@ -55,14 +54,12 @@ def check_kernels(gpu: "Gpu", recipe: Recipe, target: Target, has_host_share: bo
     judge(trial, layer, target, (len(trial.x), abi.REPRODUCIBLE_TOKENS), remedy)
 
 
-def _measure_break_even(definition: LayerDefinition, target: Target, workspace: Workspace) -> float:
-    """On blank experts, so that it is known before any weight is read."""
-    count = min(max(_TIMED_BYTES // expert_bytes(definition, target), 1), _MAX_TIMED_EXPERTS, definition.experts)
+def _time_copy_and_route(definition: LayerDefinition, target: Target, workspace: Workspace) -> tuple[float, float]:
+    """On blank experts, so that they are known before any weight is read."""
+    count = rates.timed_experts(expert_bytes(definition, target), definition.experts)
     layer = PreparedCuda(target, Split.FIXED, workspace).build(samples.blank_layer(definition, count), [])
     assert layer.host
     ids = torch.arange(count, device="cpu").expand(_TIMED_ROUTES, count)
     x = torch.ones(_TIMED_ROUTES, definition.width, dtype=torch.float32, device="cpu")
     compute = functools.partial(layer.host, x, ids, x[:, :1].expand_as(ids))
-    copying, computing = (min(timeit.repeat(work, number=1, repeat=4)) for work in (layer.rehearse_copies, compute))
-    # Rounded, so that one start mostly chooses as the last did.
-    return 2.0 ** round(math.log2(_TIMED_ROUTES * copying / computing))
+    return layer.copy_seconds(count), rates.least_seconds(compute) / (count * _TIMED_ROUTES)

@@ -56,6 +56,10 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
+    def cost_of_host_experts(self, host_bytes: int) -> int:
+        """The most of its own memory that it takes when its layers keep that many further bytes on the CPU."""
+        return 0
+
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all that it has been given."""

@@ -26,4 +26,4 @@ def device_bytes(work: Workload, split: Split, expert_bytes: int) -> int:
 
 
 def pinned_bytes(work: Workload) -> int:
-    return 8 * work.batch_tokens * (work.model.expert_width + _HAND_OFF_TOP_K)
+    return 8 * work.batch_tokens * (work.model.expert_width + _HAND_OFF_TOP_K) + workspace.RING_BYTES

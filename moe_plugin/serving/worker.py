@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from moe_plugin.cuda import pinning, workspace
 from moe_plugin.device.opening import open_device
 from moe_plugin.log import log
 from moe_plugin.machine import cores
@@ -37,7 +38,10 @@ class Worker(Protocol):
 def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     rank, ranks = worker.place_on_host()
     cores.share_host(rank, ranks)
-    takeover = Takeover(settings := Settings.parse(worker.settings), ranks, worker.engine_device())
+    settings = Settings.parse(worker.settings)
+    pinning.set_budget(settings.pin, ranks)
+    workspace.hand_off_through(settings.hand_off)
+    takeover = Takeover(settings, ranks, worker.engine_device())
     if settings.uses_vulkan and ranks > 1 and (gpu := open_device("--moe-device", settings.device)):
         log.info("worker %d uses %s, which all %d workers on this host share", rank, gpu.name, ranks)
 
@@ -53,5 +57,6 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
         yield
     require_layers()  # again, for loaders that build the model their own way
     takeover.report()
+    pinning.ledger().leave_head_room()
     is_draft = all(layer.spec.is_draft for layer in takeover.layers)
     monitor.attach([layer.experts._layer for layer in takeover.layers], f"{rank}{'-draft' * is_draft}")

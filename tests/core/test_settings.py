@@ -45,6 +45,11 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
             (f"--moe-placement hybrid --moe-gpu-experts={text}", f"--moe-gpu-experts '{text}': expected a count")
             for text in ("-1", "0.25", "101%", "12KiB", "GiB", "1e3", "nan")
         ),
+        *(
+            (f"--moe-placement cpu --moe-pin={text}", f"--moe-pin '{text}': expected auto, a size")
+            for text in ("12", "-1G", "101%", "all")
+        ),
+        ("--moe-placement cpu --moe-hand-off flags", "--moe-hand-off 'flags': expected 'auto', 'memory' or 'host-"),
         ("--moe-placement cpu --moe-quantize int3", "--moe-quantize 'int3': expected 'int8' or 'int4'"),
         ("--moe-placement cpu --moe-threads 0", "--moe-threads '0': expected greater than or equal to 1"),
         ("--moe-placement cpu --moe-isa sse", "--moe-isa 'sse': expected one of .*portable"),

@@ -31,6 +31,10 @@ KNOBS = [
     "is_paused",
     "ignores_events",
     "is_hollow",
+    "page_table_bytes_per_gib",
+    "pin_limit",
+    "waits_go_wrong",
+    "launches_block",
 ]
 _COUNTERS = [
     "device_bytes",
@@ -42,7 +46,19 @@ _COUNTERS = [
     "host_functions",
     "waits_for_memory",
     "forbidden_calls",
+    "host_bytes_read",
+    "host_bytes_written",
+    "shared_host_reads",
+    "pageable_bytes",
+    "contexts",
+    "graph_nodes",
 ]
+TROUBLES = {"writes are lost": 1, "waits miss the CPU": 2, "waits fail": 3, "waits never end": 4}  # for waits_go_wrong
+# Reports every load and store to bus.cpp. The codecs' kernels would take too long with it, so one test adds it to them.
+COUNTING = (
+    *("-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"),
+    *("-U_FORTIFY_SOURCE", "-include", "counted_copies.h"),
+)
 
 
 class Controls(ctypes.Structure):
@@ -73,7 +89,8 @@ class EmulatedGpu(Gpu):
     def __init__(self):
         self.index, self.device, self.name, self.architecture = 0, torch.device("cpu"), "an emulated GPU", 80
         self._thread = threading.local()
-        (path,) = cache.provide([_library("cuda", (str(FOLDER / "runtime.cpp"), str(FOLDER / "threads.cpp")))])
+        sources = tuple(str(FOLDER / name) for name in ("bus.cpp", "runtime.cpp", "threads.cpp"))
+        (path,) = cache.provide([_library("cuda", sources)])
         self._cuda = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
         self._cuda.emulated_controls.restype = ctypes.POINTER(Controls)
         self.controls = self._cuda.emulated_controls().contents
@@ -86,7 +103,7 @@ class EmulatedGpu(Gpu):
         if real.definitions:
             sources, flags = real.sources, (*real.definitions, "-include", real.kernels)
         else:
-            sources, flags = (*real.sources, str(FOLDER / "layer_kernels.cpp")), ()
+            sources, flags = (*real.sources, str(FOLDER / "layer_kernels.cpp")), () if SANITIZING else COUNTING
         return _library(real.name, sources, *flags, folders=real.folders)
 
     @functools.cached_property

@@ -108,18 +108,21 @@ struct Request {
   int64_t handle;
   const char* (*forward)(int64_t, const Batch*);
   int32_t tokens, top_k;
+  Dtype x_type;
+  int32_t awake_microseconds;
 };
 
-// Host memory that both sides use. Rows are contiguous, and ids are slots of the CPU's bank.
+// Host memory that both sides use. Ids are slots of the CPU's bank. Inputs keep their type, in rows of `width` words.
+// Every access crosses the bus, and those to one word queue up, so no two threads of a kernel may read the same.
 struct Exchange {
   Request* request;
-  uint32_t* failed;
-  float *x, *weights, *out;
+  uint32_t *done, *x;
+  float *weights, *out;
   int32_t* ids;
 };
 
 // Routes since a layer was built: to each expert, then those that ran in the layer's own bank, then inactive ones.
-// They are counted on the GPU and copied to host memory, where reading them takes no CUDA call.
+// They are counted on the GPU, and those that change are copied to host memory, where reading takes no CUDA call.
 struct Tally {
   using Count = unsigned long long;
   static constexpr int kTotals = 2;

@@ -41,19 +41,31 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const Routes routes,
   }
 }
 
+constexpr int words_in_row(const Matrix& x, int width) { return ceil_div<int>(width * size_of(x.type), 4); }
+
+// One fp32 input, or two of 16 bits.
+MOE_DEVICE uint32_t word_at(const Matrix& x, int64_t row, int word, int width) {
+  if (x.type == Dtype::kF32) return load<uint32_t>(x.at(row, word));
+  const uint32_t high = 2 * word + 1 < width ? load<uint16_t>(x.at(row, 2 * word + 1)) : 0;
+  return high << 16 | load<uint16_t>(x.at(row, 2 * word));
+}
+
 __global__ void send_kernel(const Routes routes, const Matrix x, int width, const Request request,
                             const Exchange host) {
   const int64_t row = blockIdx.x;
   if (blockIdx.y == 0) {
-    if (row == 0 && threadIdx.x == 0) *host.request = request;
+    if (row == 0 && threadIdx.x == 0) {
+      *host.request = request;
+      __stwt(host.done, 0u);  // here, it takes no node of a graph
+    }
     for (int column = threadIdx.x; column < routes.top_k; column += kThreads) {
       host.ids[row * routes.top_k + column] = slot_in(routes.map, routes.ids, row, column);
       host.weights[row * routes.top_k + column] = float_at(routes.weights, row, column);
     }
   }
-  const int column = blockIdx.y * kThreads + threadIdx.x;
-  if (has_active_route(routes.map, routes, row) && column < width)
-    host.x[row * width + column] = float_at(x, row, column);
+  const int word = blockIdx.y * kThreads + threadIdx.x;
+  if (has_active_route(routes.map, routes, row) && word < words_in_row(x, width))
+    host.x[row * width + word] = word_at(x, row, word, width);
 }
 
 MOE_DEVICE void store_as(Dtype type, uint8_t* out, int64_t index, float value) {
@@ -68,27 +80,35 @@ MOE_DEVICE void store_as(Dtype type, uint8_t* out, int64_t index, float value) {
 
 // For one whole block to call.
 MOE_DEVICE void count_routes(const Routes& routes, const Tally& tally) {
-  const int experts = tally.resident.experts;
-  Tally::Count resident = 0, inactive = 0;
-  for (int route = threadIdx.x; route < routes.tokens * routes.top_k; route += kThreads) {
-    const int id = id_at(routes.ids, row_of(routes, route / routes.top_k), route % routes.top_k, experts);
+  const int experts = tally.resident.experts, count = routes.tokens * routes.top_k;
+  Tally::Count resident = 0, inactive = 0, reached = 0;
+  int id = kInactive;
+  for (int route = threadIdx.x; route < count; route += kThreads) {
+    id = id_at(routes.ids, row_of(routes, route / routes.top_k), route % routes.top_k, experts);
     if (id == kInactive) {
       ++inactive;
     } else {
-      atomicAdd(tally.counts + id, Tally::Count{1});
+      reached = atomicAdd(tally.counts + id, Tally::Count{1}) + 1;
       resident += tally.resident.slots[id] != kInactive;
     }
   }
   if (resident) atomicAdd(tally.counts + experts, resident);
   if (inactive) atomicAdd(tally.counts + experts + 1, inactive);
   __syncthreads();
-  for (int index = threadIdx.x; index < experts + Tally::kTotals; index += kThreads)
+  // With a thread for each route, the last to count an expert reports it. More routes change most counts anyway.
+  const bool is_few = count <= kThreads;
+  if (is_few && id != kInactive && __ldcv(tally.counts + id) == reached) __stwt(tally.on_host + id, reached);
+  for (int index = (is_few ? experts : 0) + threadIdx.x; index < experts + Tally::kTotals; index += kThreads)
     __stwt(tally.on_host + index, __ldcv(tally.counts + index));
 }
 
 __global__ void sum_kernel(const Sum sum) {
   const Routes& routes = sum.routes;
-  if (sum.tally.counts && blockIdx.x == 0 && blockIdx.y == 0) count_routes(routes, sum.tally);
+  // A block beyond the last column counts, so that no sum waits for that.
+  if (int(blockIdx.y) * kThreads >= sum.width) {
+    if (blockIdx.x == 0) count_routes(routes, sum.tally);
+    return;
+  }
   const int token = blockIdx.x, row = row_of(routes, token), column = blockIdx.y * kThreads + threadIdx.x;
   bool* is_active = static_cast<bool*>(shared_memory());
   for (int slot = threadIdx.x; slot < routes.top_k; slot += kThreads) {
@@ -98,16 +118,13 @@ __global__ void sum_kernel(const Sum sum) {
   if (column >= sum.width) return;
 
   const int64_t index = int64_t{row} * sum.width + column, padded_width = round_up(sum.width, int{kStepColumns});
+  // First, so that it crosses the bus while the rest is added. Never from a cache, since the CPU has written there.
+  const float share = has_host_share ? __ldcv(sum.host.out + index) : 0;
   float total = sum.earlier ? sum.earlier[index] : 0;
   for (int slot = 0; slot < routes.top_k; ++slot) {
     if (is_active[slot]) total += sum.route_rows[(token * routes.top_k + slot) * padded_width + column];
   }
-  if (has_host_share) {
-    // Never from a cache, since the CPU has written there. Both reads cross the bus at once.
-    const float share = __ldcv(sum.host.out + index);
-    total = __ldcv(sum.host.failed) ? same_bits<float>(~0u) : total + share;
-  }
-  store_as(sum.out_type, sum.out, index, total);
+  store_as(sum.out_type, sum.out, index, has_host_share ? total + share : total);
 }
 
 // One launch, so that the bytes and the maps change together or not at all.
@@ -141,12 +158,12 @@ cudaError_t sort_routes(const Routes& routes, const Sorted& sorted, cudaStream_t
 
 cudaError_t send_to_host(const Routes& routes, const Matrix& x, int width, const Request& request, const Exchange& host,
                          cudaStream_t stream) {
-  const dim3 blocks(routes.tokens, ceil_div(width, kThreads));
+  const dim3 blocks(routes.tokens, ceil_div(words_in_row(x, width), kThreads));
   return launch(send_kernel, blocks, kThreads, 0, stream, routes, x, width, request, host);
 }
 
 cudaError_t add_up(const Sum& sum, cudaStream_t stream) {
-  const dim3 blocks(sum.routes.tokens, ceil_div(sum.width, kThreads));
+  const dim3 blocks(sum.routes.tokens, ceil_div(sum.width, kThreads) + (sum.tally.counts ? 1 : 0));
   return launch(sum_kernel, blocks, kThreads, sum.routes.top_k * sizeof(bool), stream, sum);
 }
 

@@ -1,4 +1,6 @@
 // The CUDA back end, for ctypes; see moe_plugin/cuda/abi.py. Each function returns null or an error.
+#include <stdexcept>
+
 #include "bindings/guarded.h"
 #include "cuda/runtime/forward.h"
 
@@ -6,16 +8,28 @@ namespace moe::gpu {
 namespace {
 
 template <class Function>
-const char* on_device(int device, Function function) noexcept {
+const char* in_own_process(const Workspace& workspace, Function function) noexcept {
   return error_of([&] {
-    const OnDevice guard(device);
+    if (workspace.process != getpid()) {
+      throw std::runtime_error(
+          "this process was forked from the one that put these experts on the GPU, and has neither its CUDA context "
+          "nor its pinned memory. Start processes with the 'spawn' method, and build the experts in each.");
+    }
+    function();
+  });
+}
+
+template <class Function>
+const char* on_device(const Workspace& workspace, Function function) noexcept {
+  return in_own_process(workspace, [&] {
+    const OnDevice guard(workspace.spec.device);
     function();
   });
 }
 
 template <class Function>
 const char* with_workspace(Workspace& workspace, Function function) noexcept {
-  return on_device(workspace.spec.device, [&] {
+  return on_device(workspace, [&] {
     const std::lock_guard lock(workspace.mutex);
     function();
   });
@@ -25,7 +39,8 @@ const char* with_workspace(Workspace& workspace, Function function) noexcept {
 
 MOE_EXPORT const char* moe_cuda_create_workspace(const WorkspaceSpec* spec, Workspace** workspace,
                                                  bool* uses_host_functions) {
-  return on_device(spec->device, [&] {
+  return error_of([&] {
+    const OnDevice guard(spec->device);
     *workspace = new Workspace(*spec);
     *uses_host_functions = (*workspace)->hand_off && (*workspace)->hand_off->doorbell.uses_host_functions();
   });
@@ -33,29 +48,42 @@ MOE_EXPORT const char* moe_cuda_create_workspace(const WorkspaceSpec* spec, Work
 
 // One that has failed is kept, since its worker may be stuck with its buffers in hand.
 MOE_EXPORT const char* moe_cuda_destroy_workspace(Workspace* workspace) {
-  return on_device(workspace->spec.device, [&] {
+  return on_device(*workspace, [&] {
     if (!workspace->hand_off || !workspace->hand_off->worker.has_failed()) delete workspace;
   });
 }
 
 MOE_EXPORT const char* moe_cuda_expect_work(Workspace* workspace) {
-  return error_of([&] {
+  return in_own_process(*workspace, [&] {
     if (!workspace->hand_off) return;
     workspace->hand_off->worker.throw_if_failed();
     workspace->hand_off->worker.wake();
   });
 }
 
-MOE_EXPORT const char* moe_cuda_create_layer(const LayerSpec* spec, Layer** layer, bool* is_pinned) {
-  return with_workspace(*spec->workspace, [&] {
-    *layer = new Layer(*spec);
-    *is_pinned = (*layer)->is_pinned();
+MOE_EXPORT const char* moe_cuda_create_layer(const LayerSpec* spec, Layer** layer) {
+  return with_workspace(*spec->workspace, [&] { *layer = new Layer(*spec); });
+}
+
+MOE_EXPORT const char* moe_cuda_pin_experts(Layer* layer, bool* is_pinned) {
+  return with_workspace(layer->workspace(), [&] { *is_pinned = layer->pin_experts(); });
+}
+
+MOE_EXPORT const char* moe_cuda_unpin_experts(Layer* layer) {
+  return with_workspace(layer->workspace(), [&] { layer->unpin_experts(); });
+}
+
+// Finds out by doing it, since no system tells its limit.
+MOE_EXPORT const char* moe_cuda_can_pin(const Workspace* workspace, int64_t bytes, bool* can_pin) {
+  return on_device(*workspace, [&] {
+    const Mapping pages = map_pages(bytes);
+    *can_pin = pages && pin(pages.get(), bytes, cudaHostRegisterDefault);
   });
 }
 
 // Work that is still on its way may need the layer, and the CPU's share of it.
 MOE_EXPORT const char* moe_cuda_destroy_layer(Layer* layer) {
-  return on_device(layer->workspace().spec.device, [&] {
+  return on_device(layer->workspace(), [&] {
     succeeded(cudaDeviceSynchronize());
     delete layer;
   });
@@ -63,11 +91,11 @@ MOE_EXPORT const char* moe_cuda_destroy_layer(Layer* layer) {
 
 MOE_EXPORT const char* moe_cuda_forward(const Layer* layer, const Batch* batch, double break_even_routes,
                                         cudaStream_t stream) {
-  return on_device(layer->workspace().spec.device, [&] { forward(*layer, *batch, break_even_routes, stream); });
+  return on_device(layer->workspace(), [&] { forward(*layer, *batch, break_even_routes, stream); });
 }
 
 MOE_EXPORT const char* moe_cuda_read_tally(const Layer* layer, uint64_t* counts) {
-  return error_of([&] { layer->read_tally(counts); });
+  return in_own_process(layer->workspace(), [&] { layer->read_tally(counts); });
 }
 
 MOE_EXPORT const char* moe_cuda_stage(const Layer* layer, int32_t expert, int64_t offset) {
@@ -87,14 +115,13 @@ MOE_EXPORT const char* moe_cuda_admit(Layer* layer, int32_t expert, int64_t offs
   return with_workspace(layer->workspace(), [&] { layer->admit(expert, offset, evicted, slot, stream); });
 }
 
-// Copies each of the CPU's experts as streaming would, and waits.
-MOE_EXPORT const char* moe_cuda_rehearse_copies(const Layer* layer) {
+// Copies the first of the CPU's experts as streaming would, and waits.
+MOE_EXPORT const char* moe_cuda_rehearse_copies(const Layer* layer, int32_t experts) {
   Workspace& workspace = layer->workspace();
   return with_workspace(workspace, [&] {
     const Workspace::Dock& dock = workspace.docks[0];
     check(cudaStreamWaitEvent(workspace.copies.get(), dock.emptied.get(), 0), "ordering copies");
-    for (int slot = 0; slot < layer->on_host()->experts; ++slot)
-      layer->copy_expert(*layer->on_host(), slot, dock.bank.get());
+    for (int slot = 0; slot < experts; ++slot) layer->copy_expert(slot, dock.bank.get());
     check(cudaStreamSynchronize(workspace.copies.get()), "timing copies");
   });
 }

@@ -8,103 +8,51 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kProbePatience = 60s;
 constexpr auto kSpinTime = 2ms;
 
 void check_driver(CUresult status) {
   if (status == CUDA_SUCCESS) return;
-  throw std::runtime_error("a stream memory operation failed with CUDA error " + std::to_string(status) +
-                           ". Run `moe-plugin selftest --device cuda` to check this GPU.");
+  throw std::runtime_error(
+      "a stream memory operation failed with CUDA error " + std::to_string(status) +
+      ". Try --moe-hand-off host-functions, and check this GPU with `moe-plugin selftest --device cuda`.");
 }
 
 void ring_from_host(void* data) {
   HostWorker& worker = *static_cast<HostWorker*>(data);
-  worker.bell().done = 0;
   worker.bell().ready = 1;
   worker.wake();
 }
 
 void await_on_host(void* data) {
-  const Bell& bell = static_cast<HostWorker*>(data)->bell();
-  for (const auto start = Clock::now(); !bell.done && !bell.failed;) {
+  const HostWorker& worker = *static_cast<HostWorker*>(data);
+  for (const auto start = Clock::now(); !worker.bell().done && !worker.has_failed();) {
     Clock::now() - start < kSpinTime ? std::this_thread::yield() : std::this_thread::sleep_for(50us);
   }
 }
 
 }  // namespace
 
-Doorbell::Doorbell(HostWorker& worker, const MappedMemory& bell_memory)
+Doorbell::Doorbell(HostWorker& worker, const MappedMemory& bell_memory, Way way)
     : worker_(worker),
+      way_(way),
       ready_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().ready))),
       done_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().done))),
-      write_(find("cuStreamWriteValue32")),
-      wait_(find("cuStreamWaitValue32")) {
-  if (write_ && wait_ && survives_replay()) return;
-  write_ = wait_ = nullptr;
-  if (!survives_replay()) {
-    throw std::runtime_error(
-        "this GPU's driver can replay neither stream memory operations nor host functions in a graph. Update the "
-        "driver, or put every expert on the GPU.");
-  }
-}
-
-// Through the runtime, so that building needs no driver.
-Doorbell::MemoryOperation Doorbell::find(const char* name) {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  const cudaError_t status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr);
-#else
-  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr);
-#endif
-  return succeeded(status) ? reinterpret_cast<MemoryOperation>(function) : nullptr;
-}
-
-void Doorbell::clear(cudaStream_t stream) const {
-  if (write_) check_driver(write_(stream, done_, 0, CU_STREAM_WRITE_VALUE_DEFAULT));
-}
+      write_(reinterpret_cast<MemoryOperation>(driver_function("cuStreamWriteValue32"))),
+      wait_(reinterpret_cast<MemoryOperation>(driver_function("cuStreamWaitValue32"))) {}
 
 // The default write comes after a system-wide fence, so the host sees the inputs first.
 void Doorbell::ring(cudaStream_t stream) const {
-  if (write_) return check_driver(write_(stream, ready_, 1, CU_STREAM_WRITE_VALUE_DEFAULT));
-  check(cudaLaunchHostFunc(stream, ring_from_host, &worker_), "calling the CPU");
+  if (uses_host_functions()) return check(cudaLaunchHostFunc(stream, ring_from_host, &worker_), "calling the CPU");
+  check_driver(write_ ? write_(stream, ready_, 1, CU_STREAM_WRITE_VALUE_DEFAULT) : CUDA_ERROR_NOT_SUPPORTED);
 }
 
 void Doorbell::await(cudaStream_t stream) const {
-  if (wait_) return check_driver(wait_(stream, done_, 1, CU_STREAM_WAIT_VALUE_EQ));
-  check(cudaLaunchHostFunc(stream, await_on_host, &worker_), "waiting for the CPU");
+  if (uses_host_functions()) return check(cudaLaunchHostFunc(stream, await_on_host, &worker_), "waiting for the CPU");
+  check_driver(wait_ ? wait_(stream, done_, 1, CU_STREAM_WAIT_VALUE_EQ) : CUDA_ERROR_NOT_SUPPORTED);
 }
 
-// Captures an empty request, and replays it twice.
-bool Doorbell::survives_replay() const {
-  const Stream stream = new_stream();
-  check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), "capturing a graph");
-  bool captured = true;
-  try {
-    clear(stream.get());
-    ring(stream.get());
-    await(stream.get());
-  } catch (const std::runtime_error&) {
-    captured = false;
-  }
-  cudaGraph_t graph = nullptr;
-  captured &= succeeded(cudaStreamEndCapture(stream.get(), &graph));
-  const Owned<cudaGraph_t, cudaGraphDestroy> own_graph(graph);
-  cudaGraphExec_t executable;
-  if (!captured || !succeeded(cudaGraphInstantiateWithFlags(&executable, graph, 0))) return false;
-  const Owned<cudaGraphExec_t, cudaGraphExecDestroy> own_executable(executable);
-
-  for (int replay = 0; replay < 2; ++replay) {
-    const uint64_t before = worker_.answered();
-    if (!succeeded(cudaGraphLaunch(executable, stream.get()))) return false;
-    cudaError_t status;
-    for (const auto start = Clock::now(); (status = cudaStreamQuery(stream.get())) == cudaErrorNotReady;) {
-      if (Clock::now() - start > kProbePatience) break;
-      std::this_thread::sleep_for(100us);
-    }
-    check(status, "trying the hand-off to the CPU");
-    if (worker_.answered() != before + 1) return false;
-  }
-  return true;
+void Doorbell::answer(cudaStream_t stream) const {
+  if (!uses_host_functions() && write_) write_(stream, done_, 1, CU_STREAM_WRITE_VALUE_DEFAULT);
 }
 
 }  // namespace moe::gpu

@@ -1,33 +1,32 @@
 #pragma once
 
-#include <cuda.h>
-
 #include "cuda/runtime/host_worker.h"
-#include "cuda/runtime/resources.h"
 
 namespace moe::gpu {
 
-// The stream's side of the bell: memory operations where they can be captured and replayed, or else host functions.
-// Either way a graph refers only to the bell and the worker, never to anything that belongs to one call.
+// How a stream rings and waits. Mirrored in moe_plugin/cuda/abi.py.
+enum class Way : int32_t { kAny, kMemoryOperations, kHostFunctions };
+
+// The stream's side of the bell. A graph refers only to the bell and the worker, never to anything of one call's.
 class Doorbell {
  public:
-  Doorbell(HostWorker& worker, const MappedMemory& bell_memory);
+  Doorbell(HostWorker& worker, const MappedMemory& bell_memory, Way way);
 
-  bool uses_host_functions() const { return !write_; }
+  bool uses_host_functions() const { return way_ == Way::kHostFunctions; }
 
-  void clear(cudaStream_t stream) const;
+  // `done` must have been cleared, earlier in the stream.
   void ring(cudaStream_t stream) const;
   void await(cudaStream_t stream) const;
+  // Sets `done` from the GPU's side, for a wait on another stream that does not see the CPU's writes.
+  void answer(cudaStream_t stream) const;
 
  private:
   using MemoryOperation = CUresult (*)(CUstream, CUdeviceptr, cuuint32_t, unsigned);
 
-  static MemoryOperation find(const char* name);
-  bool survives_replay() const;
-
   HostWorker& worker_;
-  CUdeviceptr ready_, done_;
-  MemoryOperation write_, wait_;
+  const Way way_;
+  const CUdeviceptr ready_, done_;
+  const MemoryOperation write_, wait_;
 };
 
 }  // namespace moe::gpu

@@ -32,8 +32,8 @@ class Call {
   void run_on_both(double break_even_routes) const {
     HandOff& hand_off = *workspace_.hand_off;
     const PackedLayer& host = *layer_.on_host();
-    const Request request{host.handle, host.forward, int32_t(batch_.tokens), batch_.top_k};
-    hand_off.doorbell.clear(stream_);
+    const Request request{host.handle,  host.forward,  int32_t(batch_.tokens),
+                          batch_.top_k, batch_.x.type, layer_.awake_microseconds()};
     check(send_to_host(all_routes(layer_.host_map()), batch_.x, width_, request, hand_off.on_device, stream_),
           "sending tokens to the CPU");
     std::optional<StreamPlan> plan;
@@ -181,8 +181,7 @@ class Call {
       routes.tokens = plan.rows[load].size();
       check(cudaStreamWaitEvent(copies, dock.emptied.get(), 0), "ordering copies");
       for (int index = 0; index < routes.map.count; ++index) {
-        layer_.copy_expert(*layer_.on_host(), plan.slots[routes.map.first + index],
-                           dock.bank.get() + index * layer_.expert_bytes());
+        layer_.copy_expert(plan.slots[routes.map.first + index], dock.bank.get() + index * layer_.expert_bytes());
       }
       check(cudaEventRecord(dock.filled.get(), copies), "ordering copies");
       check(cudaStreamWaitEvent(stream_, dock.filled.get(), 0), "ordering copies");

@@ -19,8 +19,8 @@ constexpr int kTokensPerPatience = 1024;
 
 }  // namespace
 
-HostWorker::HostWorker(Bell& bell, const Exchange& exchange, int width, Seconds patience)
-    : bell_(bell), exchange_(exchange), width_(width), patience_(patience) {
+HostWorker::HostWorker(Bell& bell, const Exchange& exchange, Outbox& outbox, int width, Seconds patience)
+    : bell_(bell), exchange_(exchange), outbox_(outbox), width_(width), patience_(patience) {
   try {
     worker_ = std::thread(&HostWorker::serve, this);
     watchdog_ = std::thread(&HostWorker::watch, this);
@@ -56,7 +56,10 @@ void HostWorker::wake() {
 
 void HostWorker::fail(const std::string& reason) {
   const std::lock_guard lock(mutex_);
-  if (!bell_.failed.exchange(1)) failure_ = reason;
+  if (has_failed()) return;
+  outbox_.spoil();  // before any wait can end
+  failure_ = reason;
+  has_failed_ = true;
   watchdog_sleep_.notify_one();
 }
 
@@ -89,13 +92,17 @@ void HostWorker::answer() {
   const auto matrix = [](const void* start, Dtype type, int columns) {
     return Matrix{static_cast<const uint8_t*>(start), type, columns, 1};
   };
-  const Batch batch{.x = matrix(exchange_.x, Dtype::kF32, width_),
+  const Batch batch{.x = matrix(exchange_.x, request.x_type, width_ * sizeof(uint32_t) / size_of(request.x_type)),
                     .ids = matrix(exchange_.ids, Dtype::kI32, request.top_k),
                     .weights = matrix(exchange_.weights, Dtype::kF32, request.top_k),
                     .out = reinterpret_cast<uint8_t*>(exchange_.out),
                     .tokens = request.tokens,
-                    .top_k = request.top_k};
+                    .top_k = request.top_k,
+                    .has_float_output = true,
+                    .awake_microseconds = request.awake_microseconds};
   if (const char* error = request.tokens ? request.forward(request.handle, &batch) : nullptr) fail(error);
+  const std::lock_guard lock(mutex_);
+  outbox_.publish(size_t(request.tokens) * width_ * sizeof(float));
   ++answered_;
   bell_.ready = 0;
   bell_.done = 1;

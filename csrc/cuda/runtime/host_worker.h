@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "cuda/kernels/arguments.h"
+#include "cuda/runtime/outbox.h"
 
 namespace moe::gpu {
 
@@ -16,8 +17,7 @@ namespace moe::gpu {
 struct Bell {
   alignas(128) std::atomic<uint32_t> ready{0};
   alignas(128) std::atomic<uint32_t> done{0};
-  alignas(128) std::atomic<uint32_t> failed{0};
-  Request request{};
+  alignas(128) Request request{};
 };
 
 // The thread that runs the CPU's share when the bell rings, and its watchdog. Neither makes a CUDA call or takes the
@@ -26,7 +26,7 @@ class HostWorker {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  HostWorker(Bell& bell, const Exchange& exchange, int width, Seconds patience);
+  HostWorker(Bell& bell, const Exchange& exchange, Outbox& outbox, int width, Seconds patience);
   ~HostWorker();
 
   Bell& bell() const { return bell_; }
@@ -37,7 +37,7 @@ class HostWorker {
 
   // From then on every wait ends unanswered, and the CPU's share is NaN.
   void fail(const std::string& reason);
-  bool has_failed() const { return bell_.failed; }
+  bool has_failed() const { return has_failed_; }
   void throw_if_failed() const;
 
  private:
@@ -48,11 +48,12 @@ class HostWorker {
 
   Bell& bell_;
   const Exchange exchange_;
+  Outbox& outbox_;
   const int width_;
   const Seconds patience_;
   std::atomic<uint64_t> answered_{0};
   std::atomic<int> tokens_in_hand_{0};
-  std::atomic<bool> stopping_{false}, woken_{false};
+  std::atomic<bool> stopping_{false}, woken_{false}, has_failed_{false};
 
   mutable std::mutex mutex_;
   std::condition_variable worker_sleep_, watchdog_sleep_;

@@ -20,7 +20,8 @@ Layer::Layer(const LayerSpec& spec)
       description_(spec.on_host ? *spec.on_host : *spec.to_upload),
       on_host_(spec.on_host),
       host_slots_on_host_(spec.host_slots, spec.host_slots + workspace_.spec.experts),
-      device_experts_(spec.device_experts) {
+      device_experts_(spec.device_experts),
+      awake_microseconds_(spec.awake_microseconds) {
   for (const PackedSlice& slice : slices_of(description_)) expert_bytes_ += slice.expert_bytes;
   if ((spec.to_upload && !std::ranges::equal(slices_of(*spec.to_upload), slices_of(description_), same_slice)) ||
       (on_host_ && experts_per_load() == 0)) {
@@ -34,15 +35,24 @@ Layer::Layer(const LayerSpec& spec)
   start_counting();
   bank_ = device_array<uint8_t>(device_experts_ * expert_bytes_);
   for (int slot = 0; slot < device_experts_; ++slot)
-    copy_expert(*spec.to_upload, spec.uploaded_slots[slot], bank_.get() + slot * expert_bytes_);
+    copy_from(*spec.to_upload, spec.uploaded_slots[slot], bank_.get() + slot * expert_bytes_, nullptr);
   check(cudaStreamSynchronize(workspace_.copies.get()), "uploading experts");
-
-  // Copies from memory that is not pinned work too, only more slowly.
-  for (const PackedSlice& slice : on_host_ ? slices_of(*on_host_) : std::span<const PackedSlice>()) {
-    registrations_.push_back(pin(slice.bank, on_host_->experts * slice.expert_bytes, cudaHostRegisterDefault));
-    is_pinned_ &= bool(registrations_.back());
-  }
   description_.slices = nullptr;
+}
+
+bool Layer::pin_experts() {
+  std::vector<Registration> registrations;
+  for (const PackedSlice& slice : slices_of(*on_host_)) {
+    registrations.push_back(pin(slice.bank, on_host_->experts * slice.expert_bytes, cudaHostRegisterDefault));
+    if (!registrations.back()) return false;
+  }
+  registrations_ = std::move(registrations);
+  return true;
+}
+
+void Layer::unpin_experts() {
+  check(cudaStreamSynchronize(workspace_.copies.get()), "waiting for copies");
+  registrations_.clear();
 }
 
 template <class T>
@@ -81,11 +91,19 @@ void Layer::describe(const LayerSpec& spec, Role role) {
                         .has_bias = any.has_bias};
 }
 
-void Layer::copy_expert(const PackedLayer& from, int slot, uint8_t* to) const {
+void Layer::copy_expert(int slot, uint8_t* to) const {
+  copy_from(*on_host_, slot, to, registrations_.empty() ? &*workspace_.ring : nullptr);
+}
+
+void Layer::copy_from(const PackedLayer& from, int slot, uint8_t* to, Ring* through) const {
+  const cudaStream_t copies = workspace_.copies.get();
   for (const PackedSlice& slice : slices_of(from)) {
-    check(cudaMemcpyAsync(to, slice.bank + slot * slice.expert_bytes, slice.expert_bytes, cudaMemcpyHostToDevice,
-                          workspace_.copies.get()),
-          "copying an expert");
+    const uint8_t* start = slice.bank + slot * slice.expert_bytes;
+    if (through) {
+      through->copy(to, start, slice.expert_bytes, copies);
+    } else {
+      check(cudaMemcpyAsync(to, start, slice.expert_bytes, cudaMemcpyHostToDevice, copies), "copying an expert");
+    }
     to += slice.expert_bytes;
   }
 }
@@ -115,7 +133,7 @@ void Layer::read_tally(uint64_t* counts) const {
 void Layer::stage(int expert, size_t offset) const {
   const Workspace::Dock& staging = workspace_.staging;
   check(cudaStreamWaitEvent(workspace_.copies.get(), staging.emptied.get(), 0), "ordering copies");
-  copy_expert(*on_host_, expert, staging.bank.get() + offset);
+  copy_expert(expert, staging.bank.get() + offset);
   check(cudaEventRecord(staging.filled.get(), workspace_.copies.get()), "ordering copies");
 }
 

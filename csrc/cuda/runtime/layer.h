@@ -18,6 +18,7 @@ struct LayerSpec {
   const int32_t *device_slots, *host_slots;  // by expert id, or -1
   const CodecKernels* kernels[3];            // by Role; null for the gate of ungated experts
   int32_t codebook_bytes[3];
+  int32_t awake_microseconds;  // of the CPU's threads, after its share
 };
 
 // A layer's experts on the GPU, and the maps that divide routes between it and the CPU. An expert is the same bytes
@@ -29,7 +30,11 @@ class Layer {
   Workspace& workspace() const { return workspace_; }
   const PackedLayer& description() const { return description_; }  // without its banks
   const PackedLayer* on_host() const { return on_host_; }
-  bool is_pinned() const { return is_pinned_; }
+  int awake_microseconds() const { return awake_microseconds_; }
+
+  // All of the CPU's experts, or none if the system refuses. The caller holds the workspace's mutex.
+  bool pin_experts();
+  void unpin_experts();
 
   const CodecKernels* kernels(Role role) const { return kernels_[role]; }
   const Projection& projection(Role role) const { return projections_[role]; }
@@ -41,8 +46,8 @@ class Layer {
   SlotMap host_map() const { return {host_slots_.get(), workspace_.spec.experts, 0, on_host_->experts}; }
   std::span<const int32_t> host_slots() const { return host_slots_on_host_; }
 
-  // On the workspace's stream for copies.
-  void copy_expert(const PackedLayer& from, int slot, uint8_t* to) const;
+  // One of the CPU's, on the workspace's stream for copies.
+  void copy_expert(int slot, uint8_t* to) const;
 
   Tally tally() const;
   void count_streamed(int routes) const { streamed_routes_ += routes; }
@@ -56,6 +61,7 @@ class Layer {
  private:
   template <class T>
   DeviceArray<T> upload(const T* values, size_t count) const;
+  void copy_from(const PackedLayer& from, int slot, uint8_t* to, Ring* through) const;
   int tally_size() const { return workspace_.spec.experts + Tally::kTotals; }
   void start_counting();
   void describe(const LayerSpec& spec, Role role);
@@ -64,11 +70,10 @@ class Layer {
   PackedLayer description_;
   const PackedLayer* on_host_;
   std::vector<int32_t> host_slots_on_host_;
-  int device_experts_;
+  int device_experts_, awake_microseconds_;
   size_t expert_bytes_ = 0;
   const CodecKernels* kernels_[3] = {};
   Projection projections_[3] = {};
-  bool is_pinned_ = true;
   mutable std::atomic<uint64_t> streamed_routes_{0};
 
   // Before the device memory, since freeing that waits for the work that uses these.

@@ -1,12 +1,8 @@
 #include "cuda/runtime/resources.h"
 
-#include <unistd.h>
-
-#include <cstdlib>
+#include <future>
 #include <stdexcept>
 #include <string>
-
-#include "formats/layout.h"
 
 namespace moe::gpu {
 namespace {
@@ -20,6 +16,24 @@ const char* remedy(cudaError_t status) {
     default:
       return "Run `moe-plugin selftest --device cuda` to check this GPU.";
   }
+}
+
+struct ContextFunctions {
+  CUresult (*get)(CUcontext*);
+  CUresult (*set)(CUcontext);
+};
+
+// Any call of the runtime may bind a context, so the first caller has these looked up on another thread.
+const ContextFunctions& context_functions(int device) {
+  const auto look_up = [device] {
+    check(cudaSetDevice(device), "starting");
+    const ContextFunctions found{reinterpret_cast<decltype(found.get)>(driver_function("cuCtxGetCurrent")),
+                                 reinterpret_cast<decltype(found.set)>(driver_function("cuCtxSetCurrent"))};
+    if (!found.get || !found.set) check(cudaErrorInsufficientDriver, "starting");
+    return found;
+  };
+  static const ContextFunctions functions = std::async(std::launch::async, look_up).get();
+  return functions;
 }
 
 }  // namespace
@@ -41,15 +55,27 @@ bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+void* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr);
+#else
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr);
+#endif
+  return succeeded(status) ? function : nullptr;
+}
+
 // Set even if it is current, since that binds its context to the thread. Every library has a CUDA runtime of its own,
 // and the context is what they share.
-OnDevice::OnDevice(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "starting");
+OnDevice::OnDevice(int device) {
+  context_functions(device).get(&previous_);
   check(cudaSetDevice(device), "selecting the GPU");
 }
 
+// Not with cudaSetDevice. A fresh thread reports device 0, and setting that would create a context there.
 OnDevice::~OnDevice() {
-  if (previous_ != device_) succeeded(cudaSetDevice(previous_));
+  const ContextFunctions& functions = context_functions(0);
+  if (CUcontext own = nullptr; functions.get(&own) != CUDA_SUCCESS || own != previous_) functions.set(previous_);
 }
 
 Stream new_stream() {
@@ -68,28 +94,6 @@ void* allocate_on_device(size_t bytes) {
   void* start = nullptr;
   if (bytes) check(cudaMalloc(&start, bytes), ("allocating " + std::to_string(bytes >> 20) + " MiB").c_str());
   return start;
-}
-
-Registration pin(void* start, size_t bytes, unsigned flags) {
-  return Registration(succeeded(cudaHostRegister(start, bytes, flags)) ? start : nullptr);
-}
-
-// Whole pages, since two registrations may not share one.
-MappedMemory::MappedMemory(size_t bytes)
-    : own_(std::aligned_alloc(getpagesize(), round_up<size_t>(bytes, getpagesize())), std::free) {
-  if (own_) registration_ = pin(own_.get(), bytes, cudaHostRegisterMapped);
-  if (!registration_) {
-    own_.reset();
-    void* start;
-    if (!succeeded(cudaHostAlloc(&start, bytes, cudaHostAllocMapped))) {
-      throw std::runtime_error("the system refused " + std::to_string(bytes >> 20) +
-                               " MiB of pinned memory; free some RAM, or raise the limit (ulimit -l)");
-    }
-    drivers_.reset(start);
-  }
-  void* mapped;
-  check(cudaHostGetDevicePointer(&mapped, on_host<void>(), 0), "mapping host memory");
-  device_start_ = static_cast<uint8_t*>(mapped);
 }
 
 }  // namespace moe::gpu

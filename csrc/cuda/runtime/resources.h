@@ -1,6 +1,7 @@
 // CUDA's errors as exceptions, and its resources as objects.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
@@ -17,6 +18,10 @@ bool succeeded(cudaError_t status);
 
 bool is_capturing(cudaStream_t stream);
 
+// Null if the driver lacks it. It is found through the runtime, so that building needs no driver.
+void* driver_function(const char* name);
+
+// Makes the device current, and then leaves the thread as it found it: with another's context, or with none.
 class OnDevice {
  public:
   explicit OnDevice(int device);
@@ -24,7 +29,7 @@ class OnDevice {
   ~OnDevice();
 
  private:
-  int device_, previous_;
+  CUcontext previous_ = nullptr;
 };
 
 template <auto kRelease>
@@ -39,7 +44,6 @@ using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 template <class T>
 using DeviceArray = Owned<T*, cudaFree>;
-using Registration = Owned<void*, cudaHostUnregister>;
 
 Stream new_stream();
 Event new_event();
@@ -49,30 +53,5 @@ template <class T>
 DeviceArray<T> device_array(size_t count) {
   return DeviceArray<T>(static_cast<T*>(allocate_on_device(count * sizeof(T))));
 }
-
-// Pins exactly these bytes. Null if the system refuses.
-Registration pin(void* start, size_t bytes, unsigned flags);
-
-// Pinned host memory that kernels can reach.
-class MappedMemory {
- public:
-  explicit MappedMemory(size_t bytes);
-
-  template <class T>
-  T* on_host() const {
-    return static_cast<T*>(own_ ? own_.get() : drivers_.get());
-  }
-  // The device's address for a place in it.
-  template <class T>
-  T* on_device(T* place) const {
-    return reinterpret_cast<T*>(device_start_ + (reinterpret_cast<uint8_t*>(place) - on_host<uint8_t>()));
-  }
-
- private:
-  std::unique_ptr<void, void (*)(void*)> own_;
-  Registration registration_;
-  Owned<void*, cudaFreeHost> drivers_;
-  uint8_t* device_start_;
-};
 
 }  // namespace moe::gpu

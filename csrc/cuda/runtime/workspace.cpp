@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/runtime/probe.h"
+
 namespace moe::gpu {
 namespace {
 
@@ -14,10 +16,16 @@ static_assert(2 * sizeof(ByteStep) <= kFloatStepBytes);
 
 int hand_off_routes(const WorkspaceSpec& spec) { return std::max(spec.hand_off_tokens * kHandOffTopK, kMaxTopK); }
 
+// Before anything is allocated, since after a wait that never ends nothing could be freed.
+WorkspaceSpec with_working_way(WorkspaceSpec spec) {
+  if (spec.hand_off_tokens) spec.way = working_way(spec.way, HostWorker::Seconds(spec.probe_seconds));
+  return spec;
+}
+
 }  // namespace
 
-Workspace::Workspace(const WorkspaceSpec& spec)
-    : spec(spec),
+Workspace::Workspace(const WorkspaceSpec& wanted)
+    : spec(with_working_way(wanted)),
       copies(new_stream()),
       inputs(device_array<uint8_t>(input_bytes(pass_tokens(1)))),
       hidden(device_array<uint8_t>(hidden_bytes(spec.pass_routes))),
@@ -33,7 +41,9 @@ Workspace::Workspace(const WorkspaceSpec& spec)
   streamed_rows = device_array<int32_t>(hand_off_routes(spec));
   for (Dock& dock : docks) dock = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
   staging = {device_array<uint8_t>(spec.staging_bytes), new_event(), new_event()};
-  hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds));
+  hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds),
+                   spec.way);
+  ring.emplace(spec.ring_bytes);
 }
 
 int Workspace::pass_tokens(int top_k) const { return spec.pass_routes / std::max(top_k, kPassTopK); }

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <mutex>
 #include <optional>
 
 #include "cuda/runtime/hand_off.h"
+#include "cuda/runtime/ring.h"
 
 namespace moe::gpu {
 
@@ -16,7 +19,9 @@ struct WorkspaceSpec {
   int32_t hand_off_tokens;
   int64_t load_bytes;     // of each of the two buffers for streamed experts
   int64_t staging_bytes;  // for experts on their way to a slot; zero if none ever moves
-  double patience_seconds;
+  int64_t ring_bytes;
+  double patience_seconds, probe_seconds;
+  Way way;
 };
 
 // Every buffer that a call needs. Layers of one shape share it, and it never grows, since graphs hold its addresses.
@@ -36,8 +41,10 @@ struct Workspace {
   size_t sums_bytes(size_t routes) const;
 
   const WorkspaceSpec spec;
-  // First, so that it ends last: freeing device memory waits for the streams, and those may wait for the worker.
+  const pid_t process = getpid();
+  // First, so that they end last: freeing device memory waits for the streams, and those may need these.
   std::optional<HandOff> hand_off;
+  std::optional<Ring> ring;  // made in any case, since by the time that it is needed nothing more may be pinned
   Stream copies;
   DeviceArray<uint8_t> inputs, hidden;
   DeviceArray<float> sums;

@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from moe_plugin.cuda import gpu as gpu_module
-from moe_plugin.cuda import workspace
+from moe_plugin.cuda import pinning, workspace
 from moe_plugin.device import interface
 from support.emulated_gpu import KNOBS
 
@@ -14,11 +14,14 @@ def gpu(monkeypatch):
     for name, value in {
         "SCRATCH_BYTES": 0,
         "LOAD_BYTES": 250_000,
+        "RING_BYTES": 100_000,
         "_batch_tokens": 200,
+        "_way": None,
         "_shared": type(workspace._shared)(),
     }.items():
         monkeypatch.setattr(workspace, name, value)
     monkeypatch.setattr(interface, "STAGING_BYTES", 250_000)
+    monkeypatch.setattr(pinning, "_ledger", pinning.Ledger(1 << 40))
     return gpu_module.open_gpu()
 
 
@@ -30,7 +33,7 @@ def emulator(gpu):
     yield gpu.controls
     for name, value in before.items():
         setattr(gpu.controls, name, value)
-    assert gpu.controls.forbidden_calls == 0
+    assert gpu.controls.forbidden_calls == 0 == gpu.controls.shared_host_reads
 
 
 @pytest.fixture(params=["memory operations", "host functions"])

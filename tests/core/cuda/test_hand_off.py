@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import threading
 import time
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import pytest
 import torch
 
 from moe_plugin.cpu import pool
-from moe_plugin.cuda import layer as layer_module
 from moe_plugin.cuda import workspace
 from moe_plugin.errors import OutOfMemoryError, PluginError
+from moe_plugin.machine import cores
 from support.oracle import TOLERANCE, random_layer, same_bits
+from support.processes import workers
+from support.sanitizers import SANITIZING
 from support.splits import Graph, padded_batch, split
 
 Forward = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -114,6 +117,61 @@ def test_the_watchdog_turns_a_stuck_cpu_into_an_error(layer, gpu, emulator, door
     assert_failed(experts, Graph(gpu, experts, batch), batch, "no answer in")
 
 
+@pytest.mark.parametrize("memory", ["our own", "the driver's"])
+def test_a_stuck_cpu_that_wakes_later_cannot_undo_the_nan(memory, layer, gpu, emulator, monkeypatch):
+    split(layer, [1])
+    monkeypatch.setattr(workspace, "PATIENCE_SECONDS", 0.3)
+    emulator.refuses_registering = memory == "the driver's"
+    experts, batch, may_wake = split(layer, [1]), layer.batch(12, top_k=1), threading.Event()
+    intercept(experts, may_wake.wait)
+    graph = Graph(gpu, experts, batch)
+    assert graph(*batch).isnan().any()
+    may_wake.set()
+    while not experts._layer.host.work().nanoseconds:  # until it has written its whole share
+        time.sleep(0.001)
+    assert_failed(experts, graph, batch, "no answer in")
+
+
+def is_asleep(task):
+    return (task / "stat").read_text().split()[2] == "S"
+
+
+def naps(task):
+    return int((task / "status").read_text().split("\nvoluntary_ctxt_switches:")[1].split()[0])
+
+
+@pytest.mark.skipif(bool(SANITIZING), reason="a sanitizer's locks put threads to sleep")
+@pytest.mark.parametrize(
+    ("case", "machine"),
+    [
+        ("beside a GPU", cores.Cores(((2000,), (2001,)))),
+        ("crowded", cores.Cores(((2002,),))),
+        ("with no quota to spare", cores.Cores(((2003,), (2004,), (2005,)), quota=2)),
+        ("on the CPU alone", cores.Cores(((2006,), (2007,)))),
+    ],
+)
+def test_workers_stay_awake_between_layers_only_beside_a_gpu(case, machine, layer, emulator, monkeypatch):
+    monkeypatch.setattr(pool, "process_cores", lambda: machine)
+    monkeypatch.setattr(pool, "AWAKE_MICROSECONDS", 1)
+    brief, batch = split(layer, [1], threads=2), layer.batch(3)
+    monkeypatch.setattr(pool, "AWAKE_MICROSECONDS", 2_000_000_000)  # which outlasts the test's timeout
+    experts = layer.experts(threads=2) if case == "on the CPU alone" else split(layer, [1], threads=2)
+    experts(*batch)
+    if case == "beside a GPU":
+        while all(map(is_asleep, workers())):
+            experts(*batch)
+        for _ in range(3):  # it may have been woken only after the job, and pinning it counts as a nap
+            experts(*batch), time.sleep(0.01)
+        before = sum(map(naps, workers()))
+        for _ in range(20):
+            experts(*batch), time.sleep(0.002)
+        assert sum(map(naps, workers())) - before < 5 and not all(map(is_asleep, workers()))
+        brief(*batch)
+    while not all(map(is_asleep, workers())):  # the test's timeout ends this
+        time.sleep(0.01)
+    assert workers()
+
+
 def test_an_idle_host_thread_sleeps_and_a_replay_still_finds_it(layer, gpu, emulator):
     def threads():
         return {task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "moe-doorbell\n"}
@@ -121,7 +179,7 @@ def test_an_idle_host_thread_sleeps_and_a_replay_still_finds_it(layer, gpu, emul
     others, batch = threads(), layer.batch(3)
     graph = Graph(gpu, experts := split(layer, [1]), batch)
     (own,) = threads() - others
-    while (own / "stat").read_text().split()[2] != "S":  # the test's timeout ends this
+    while not is_asleep(own):  # the test's timeout ends this
         time.sleep(0.01)
     assert same_bits(graph(*batch), experts(*batch))
 
@@ -148,11 +206,10 @@ def test_each_expert_has_one_copy_and_only_the_cpus_are_pinned_at_their_exact_si
 
 
 def test_refused_pinning_is_slower_but_works(layer, gpu, emulator, log):
-    layer_module._warn_of_pageable_memory.cache_clear()
     emulator.refuses_registering = True
     experts, batch = split(layer, [1], break_even_routes=1), layer.batch(40)
     assert layer.error(experts, *batch) <= TOLERANCE["fast"] >= layer.error(Graph(gpu, experts, batch), *batch)
-    assert log.text.count("ulimit -l") == 1
+    assert log.text.count("would not pin") == 1 and "ulimit" not in log.text
 
 
 def test_with_no_pinned_memory_at_all_only_the_gpu_can_run(layer, emulator):

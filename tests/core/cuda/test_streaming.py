@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from moe_plugin.cuda import preparation
+from moe_plugin.cuda import preparation, rates
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.splits import padded_batch, split
 
@@ -72,12 +72,12 @@ def test_copies_and_kernels_wait_for_each_other(layer, slow, emulator):
 
 
 def test_the_threshold_follows_the_measured_rates(layer, emulator, monkeypatch):
-    monkeypatch.setattr(preparation, "_MAX_TIMED_EXPERTS", 1)
-    monkeypatch.setattr(preparation, "_break_even_routes", {})
+    monkeypatch.setattr(rates, "_MAX_TIMED_EXPERTS", 1)
+    monkeypatch.setattr(preparation, "_timings", {})
     times = iter([0.004, 0.001, 0.016, 0.001])
-    monkeypatch.setattr(preparation.timeit, "repeat", lambda work, **_: [(work(), next(times))[1]])
+    monkeypatch.setattr(rates.timeit, "repeat", lambda work, **_: [(work(), next(times))[1]])
     for expected in (256, 1024):
-        preparation._break_even_routes.clear()
+        preparation._timings.clear()
         built = layer.experts(device="cuda", device_experts=HELD)._layer
         assert (built.break_even_routes, built.streams_above(top_k=2)) == (expected, 3 * expected)
 

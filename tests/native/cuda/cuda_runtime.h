@@ -39,11 +39,13 @@ inline int __syncthreads_or(int vote) { return block_barrier(vote); }
 
 // Threads take turns, so nothing can come between.
 inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
-inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
+inline unsigned long long atomicAdd(unsigned long long* at, unsigned long long value) {
+  return std::exchange(*at, *at + value);
+}
 
 inline float __ldcv(const float* at) { return *at; }
-inline uint32_t __ldcv(const uint32_t* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 inline unsigned long long __ldcv(const unsigned long long* at) { return *at; }
+inline void __stwt(uint32_t* at, uint32_t value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 inline void __stwt(unsigned long long* at, unsigned long long value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "bus.h"
 #include "controls.h"
 #include "threads.h"
 
@@ -44,6 +45,7 @@ struct EmulatedStream {
   std::condition_variable changed;
   std::deque<Work> queue;  // whose front stays while it runs
   bool is_closing = false;
+  std::atomic<cudaError_t> error{cudaSuccess};  // of this stream alone
   std::unique_ptr<EmulatedGraph> capture;
   std::thread thread{[this] { run(); }};
 
@@ -83,6 +85,7 @@ namespace {
 struct Region {
   size_t bytes;
   bool is_mapped;
+  int64_t table_bytes = 0;
 };
 using Regions = std::map<const char*, Region>;
 
@@ -91,9 +94,26 @@ struct Device {
   std::map<cudaStream_t, std::shared_ptr<EmulatedStream>> streams;
   Regions memory, pinned;
   std::atomic<cudaError_t> fault{cudaSuccess};
+  std::atomic<uint64_t> writes{0};  // by memory operations
 }& device = *new Device;
 
 thread_local cudaError_t last_error = cudaSuccess;
+
+// The devices differ only in their contexts. A thread starts with none, and gets device 0's once it needs one.
+constexpr int kDevices = 8, kNoContext = -1;
+thread_local int current_device = kNoContext;
+
+void bind_context(int index = std::max(current_device, 0)) { controls.contexts |= 1 << (current_device = index); }
+
+CUresult get_context(CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(intptr_t{current_device} - kNoContext);
+  return CUDA_SUCCESS;
+}
+
+CUresult set_context(CUcontext context) {
+  current_device = reinterpret_cast<intptr_t>(context) + kNoContext;
+  return CUDA_SUCCESS;
+}
 
 cudaError_t failure(cudaError_t error) { return error ? last_error = error : error; }
 
@@ -139,7 +159,14 @@ cudaError_t submit(cudaStream_t stream, Work work) {
 cudaError_t add_pinned(void* start, size_t bytes, bool is_mapped) {
   const auto lock = enter();
   if (region_of(device.pinned, start, 1)) return failure(cudaErrorHostMemoryAlreadyRegistered);
-  device.pinned[static_cast<char*>(start)] = {bytes, is_mapped};
+  bind_context();
+  const int64_t table_bytes = __int128(bytes) * controls.page_table_bytes_per_gib >> 30;
+  if (int64_t(bytes) > controls.pin_limit - controls.pinned_bytes ||
+      (table_bytes && controls.device_bytes + table_bytes > controls.capacity)) {
+    return failure(cudaErrorMemoryAllocation);
+  }
+  device.pinned[static_cast<char*>(start)] = {bytes, is_mapped, table_bytes};
+  controls.device_bytes += table_bytes;
   controls.pinned_bytes += bytes;
   // The host reads zeros where a kernel would have written.
   if (controls.is_hollow && is_mapped) madvise(start, bytes, MADV_DONTNEED);
@@ -156,14 +183,24 @@ CUresult memory_operation(CUstream stream, CUdeviceptr address, std::function<vo
 }
 
 CUresult write_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
-  return memory_operation(stream, address, [=](std::atomic<uint32_t>& word) { word = value; });
+  return memory_operation(stream, address, [=](std::atomic<uint32_t>& word) {
+    if (controls.waits_go_wrong == kWritesAreLost) return;
+    ++device.writes;
+    word = value;
+  });
 }
 
 CUresult wait_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
   if (flags != CU_STREAM_WAIT_VALUE_EQ) return CUDA_ERROR_INVALID_VALUE;
   return memory_operation(stream, address, [=](std::atomic<uint32_t>& word) {
     ++controls.waits_for_memory;
-    while (word != value) std::this_thread::sleep_for(Microseconds(20));
+    const auto wait_while = [](auto condition) {
+      while (condition()) std::this_thread::sleep_for(Microseconds(20));
+    };
+    const uint64_t writes = device.writes;
+    if (controls.waits_go_wrong == kWaitsFail) return stream->error.store(cudaErrorNotPermitted);
+    wait_while([&] { return controls.waits_go_wrong == kWaitsMissTheCpu && device.writes == writes; });
+    wait_while([&] { return controls.waits_go_wrong == kWaitsNeverEnd || word != value; });
   });
 }
 
@@ -175,11 +212,17 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
-cudaError_t cudaGetDevice(int* index) { return cudaSetDevice(*index = 0); }
+
+cudaError_t cudaGetDevice(int* index) {
+  *index = std::max(current_device, 0);
+  return cudaSuccess;
+}
 
 cudaError_t cudaSetDevice(int index) {
   const auto lock = enter();
-  return failure(index == 0 ? cudaSuccess : cudaErrorInvalidValue);
+  if (index < 0 || index >= kDevices) return failure(cudaErrorInvalidValue);
+  bind_context(index);
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
@@ -193,9 +236,14 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long, void*) {
-  const std::map<std::string_view, decltype(&write_value)> known{{"cuStreamWriteValue32", write_value},
-                                                                 {"cuStreamWaitValue32", wait_value}};
-  *function = controls.lacks_memory_operations ? nullptr : reinterpret_cast<void*>(known.at(name));
+  bind_context();  // which CUDA's documentation does not rule out
+  const auto unless_lacking = [](auto operation) { return controls.lacks_memory_operations ? nullptr : operation; };
+  const std::map<std::string_view, void*> known{
+      {"cuStreamWriteValue32", reinterpret_cast<void*>(unless_lacking(write_value))},
+      {"cuStreamWaitValue32", reinterpret_cast<void*>(unless_lacking(wait_value))},
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(set_context)}};
+  *function = known.at(name);
   return cudaSuccess;
 }
 
@@ -203,6 +251,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 cudaError_t cudaMalloc(void** start, size_t bytes) {
   const auto lock = enter();
   if (const cudaError_t error = outside_capture()) return error;
+  bind_context();
   if (controls.device_bytes + int64_t(bytes) > controls.capacity || posix_memalign(start, 256, bytes)) {
     return failure(cudaErrorMemoryAllocation);
   }
@@ -224,7 +273,9 @@ cudaError_t cudaFree(void* start) {
 cudaError_t cudaHostAlloc(void** start, size_t bytes, unsigned flags) {
   if (const cudaError_t error = outside_capture()) return error;
   if (controls.refuses_host_allocating || posix_memalign(start, 4096, bytes)) return failure(cudaErrorMemoryAllocation);
-  return add_pinned(*start, bytes, flags & cudaHostAllocMapped);
+  const cudaError_t status = add_pinned(*start, bytes, flags & cudaHostAllocMapped);
+  if (status) std::free(*start);
+  return status;
 }
 
 cudaError_t cudaFreeHost(void* start) {
@@ -242,7 +293,9 @@ cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned flags) {
 
 cudaError_t cudaHostUnregister(void* start) {
   const auto lock = enter();
-  controls.pinned_bytes -= device.pinned.extract(static_cast<char*>(start)).mapped().bytes;
+  const Region region = device.pinned.extract(static_cast<char*>(start)).mapped();
+  controls.pinned_bytes -= region.bytes;
+  controls.device_bytes -= region.table_bytes;
   return outside_capture();
 }
 
@@ -258,6 +311,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (const cudaError_t error = outside_capture(stream)) return error;
   if (!region_of(device.memory, to, bytes)) return failure(cudaErrorInvalidValue);
   controls.copied_bytes += bytes;
+  if (!region_of(device.pinned, from, bytes)) controls.pageable_bytes += bytes;
   if (controls.is_hollow) return submit(stream, [] {});
   const bool is_garbled = controls.garbles_copies;
   const cudaError_t status = submit(stream, [=] {
@@ -278,9 +332,17 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, std::function<void(
     return failure(cudaErrorInvalidConfiguration);
   }
   if (controls.is_hollow) return submit(config.stream, [] { ++controls.kernels; });
+  const auto lock = enter();
+  std::vector<HostRange> ranges;  // a kernel can reach any pinned memory, mapped by request or not
+  for (const auto& [start, region] : device.pinned)
+    ranges.push_back({uintptr_t(start), uintptr_t(start) + region.bytes});
   return submit(config.stream, [=] {
     std::this_thread::sleep_for(Microseconds(controls.kernel_delay_us));
+    BusTraffic traffic(ranges);
     if (!run_grid(config, kernel)) device.fault = cudaErrorLaunchFailure;
+    controls.host_bytes_read += traffic.bytes_read;
+    controls.host_bytes_written += traffic.bytes_written;
+    controls.shared_host_reads += traffic.shared_reads;
     ++controls.kernels;
   });
 }
@@ -316,7 +378,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   if (const cudaError_t error = outside_capture(stream)) return error;
   const std::lock_guard lock(stream->mutex);
-  return stream->queue.empty() ? failure(device.fault) : cudaErrorNotReady;
+  return stream->queue.empty() ? failure(stream->error ? stream->error : device.fault) : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
@@ -358,6 +420,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   const auto lock = enter();
   std::unique_ptr<EmulatedGraph> captured = std::move(stream->capture);
+  controls.graph_nodes = captured->nodes.size();
   *graph = captured->is_invalid ? nullptr : captured.release();
   return failure(*graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated);
 }
@@ -374,9 +437,11 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  return submit(stream, [nodes = executable->nodes] {
+  const cudaError_t status = submit(stream, [nodes = executable->nodes] {
     for (const Work& node : nodes) node();
   });
+  if (controls.launches_block) stream->drain();
+  return status;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
@@ -399,6 +464,8 @@ EXPORT int emulated_synchronize() {
   device.fault = cudaSuccess;
   return status;
 }
+EXPORT int emulated_set_device(int index) { return cudaSetDevice(index); }
+EXPORT int emulated_bound_device() { return current_device; }
 EXPORT int emulated_drain(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
 EXPORT int emulated_begin_capture(cudaStream_t stream) {
   return cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
