@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -65,9 +66,14 @@ class Gpu(Device):
 
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """Returns what replays the function's work as a graph."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):
-            function()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # destroying an older graph would ruin this one
+        try:
+            with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):
+                function()
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph.replay
 
 

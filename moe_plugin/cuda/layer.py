@@ -90,6 +90,10 @@ class CudaLayer(DeviceLayer):
         self.break_even_routes = max(self.break_even_routes, rates.break_even(timed[size], self._route_seconds))
 
     @property
+    def uses_host_functions(self) -> bool:
+        return self._workspace.uses_host_functions
+
+    @property
     def host_experts(self) -> int:
         return self.experts if self.adapts else self.experts - len(self.device_experts)
 

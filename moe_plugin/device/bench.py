@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from moe_plugin import reference, samples
 from moe_plugin.bench import Rates, Shape, random_layer
+from moe_plugin.cuda import workspace
 from moe_plugin.cuda.gpu import Gpu
 from moe_plugin.device.interface import Device
 from moe_plugin.errors import OutOfMemoryError
@@ -42,12 +43,44 @@ class Result:
     timings: list[Timing]
 
 
+class Stopwatch:
+    """On CUDA it times a graph of the calls, unless told not to."""
+
+    def __init__(self, gpu: Device, uses_graphs: bool = True) -> None:
+        self._gpu, self._uses_graphs = gpu, uses_graphs
+        self._in_graphs: list[object] = []  # a graph does not keep its tensors alive
+
+    def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        """Returns what measures the seconds of one of the calls, which take turns."""
+        turns, calls_a_turn, repeats = itertools.cycle(calls), 1, 1
+        if isinstance(self._gpu, Gpu) and self._uses_graphs:
+            for call in calls:
+                call()
+            self._gpu.synchronize()
+            replay = self._gpu.capture(lambda: self._in_graphs.extend((call, call()) for call in calls))
+            turns, calls_a_turn = itertools.cycle([replay]), len(calls)
+
+        def measure() -> float:
+            nonlocal repeats
+            workspace.before_step()  # as a server does, or the first hand-off would wait for a poll
+            start = time.perf_counter()
+            for _ in range(repeats):
+                next(turns)()
+            self._gpu.synchronize()
+            seconds = (time.perf_counter() - start) / repeats
+            repeats = min(max(int(_SECONDS_PER_ROUND / seconds), 1), 1000)
+            return seconds / calls_a_turn
+
+        measure()
+        return measure
+
+
 class GpuBench:
     def __init__(
         self, gpu: Device, format: Format, shape: Shape, precision: str, threads: int | None, isa: str | None
     ) -> None:
         self._gpu, self._shape, self._generator = gpu, shape, torch.Generator().manual_seed(0)
-        self._in_graphs: list[object] = []  # a graph does not keep its tensors alive
+        self._timer = Stopwatch(gpu).timer
         self._definition = layer = random_layer(format, shape, self._generator)
         self._experts, self._split = (
             Experts(
@@ -93,29 +126,6 @@ class GpuBench:
             hand_off_us=self._hand_off(rounds) * 1e6,
             timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
         )
-
-    def _timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
-        """Returns what measures the seconds of one of the calls, which take turns."""
-        turns, calls_a_turn, repeats = itertools.cycle(calls), 1, 1
-        if isinstance(self._gpu, Gpu):
-            for call in calls:
-                call()
-            self._gpu.synchronize()
-            replay = self._gpu.capture(lambda: self._in_graphs.extend((call, call()) for call in calls))
-            turns, calls_a_turn = itertools.cycle([replay]), len(calls)
-
-        def measure() -> float:
-            nonlocal repeats
-            start = time.perf_counter()
-            for _ in range(repeats):
-                next(turns)()
-            self._gpu.synchronize()
-            seconds = (time.perf_counter() - start) / repeats
-            repeats = min(max(int(_SECONDS_PER_ROUND / seconds), 1), 1000)
-            return seconds / calls_a_turn
-
-        measure()
-        return measure
 
     def _inputs(self, tokens: int) -> torch.Tensor:
         return torch.randn(tokens, self._shape.width, generator=self._generator).bfloat16().to(self._gpu.device)

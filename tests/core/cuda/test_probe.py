@@ -35,7 +35,7 @@ def test_memory_operations_that_go_wrong_give_way_to_host_functions(
     emulator.waits_go_wrong, emulator.launches_block = TROUBLES[trouble], launches_block
     experts, batch = split(layer, [1]), layer.batch(3)
     assert layer.error(Graph(gpu, experts, batch), *batch) <= TOLERANCE["fast"]
-    assert experts._layer._workspace.uses_host_functions and log.text.count("through host functions") == 1
+    assert experts._layer.uses_host_functions and log.text.count("through host functions") == 1
 
 
 def test_a_wait_that_nothing_ends_is_an_error_that_names_the_setting(gpu, emulator, monkeypatch):
@@ -63,7 +63,7 @@ def test_forced_memory_operations_do_not_fall_back(gpu, emulator):
 def test_outside_a_server_the_variable_chooses(layer, gpu, monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_HAND_OFF", "host-functions")
     experts, batch = split(layer, [1]), layer.batch(3)
-    assert experts._layer._workspace.uses_host_functions
+    assert experts._layer.uses_host_functions
     assert layer.error(Graph(gpu, experts, batch), *batch) <= TOLERANCE["fast"]
     monkeypatch.setenv("MOE_PLUGIN_HAND_OFF", "flags")
     with pytest.raises(ValueError, match=r"MOE_PLUGIN_HAND_OFF: expected .*host-functions"):

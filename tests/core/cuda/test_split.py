@@ -117,6 +117,7 @@ def test_calls_from_several_threads_share_the_workspace_safely(layer, gpu):
 
 def test_a_layer_that_is_collected_during_a_capture_does_not_ruin_it(layer, gpu):
     experts, doomed, batch = split(layer, [1]), [split(layer, [2])], layer.batch(3)
+    gc.collect()  # the graphs of earlier tests, which torch cannot destroy during a capture
 
     def model(*inputs):
         doomed.clear()

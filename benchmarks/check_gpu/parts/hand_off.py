@@ -1,0 +1,48 @@
+"""A graph of layers that only send a token to the CPU and fetch its answer, in each of the two ways."""
+
+import functools
+import gc
+from collections.abc import Iterator
+
+import torch
+
+from check_gpu import workloads
+from check_gpu.findings import Figure, Finding
+from check_gpu.sizes import Sizes
+from moe_plugin.bench import Shape
+from moe_plugin.cuda import workspace
+from moe_plugin.cuda.gpu import Gpu
+from moe_plugin.device.bench import Stopwatch
+
+AIM_US = 25
+
+
+def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+    workspace.expect_batches_of(16)
+    for way in ("auto", "host-functions"):
+        workspace.hand_off_through(way)
+        for width in sizes.hand_off_widths:
+            yield from _measure(gpu, sizes, width, is_default=way == "auto")
+            gc.collect()  # or the next way would inherit this one's workspace
+
+
+def _measure(gpu: Gpu, sizes: Sizes, width: int, is_default: bool) -> Iterator[Finding]:
+    definition = workloads.int4_layer(Shape(experts=1, top_k=1, width=width, intermediate=32))
+    layer, stopwatch = workloads.on_gpu(gpu, definition, []), Stopwatch(gpu)
+    x, weights = torch.randn(1, width).bfloat16().to(gpu.device), torch.ones(1, 1, device=gpu.device)
+    routed, unrouted = (torch.full((1, 1), expert, dtype=torch.int32, device=gpu.device) for expert in (0, -1))
+    full, empty = (
+        stopwatch.timer([functools.partial(layer, x, ids, weights)] * sizes.layers) for ids in (routed, unrouted)
+    )
+
+    def without_the_cpus_work() -> float:
+        assert layer.host
+        before, seconds, after = layer.host.work(), full(), layer.host.work()
+        return seconds - (after.nanoseconds - before.nanoseconds) / 1e9 / (after.routes - before.routes)
+
+    seconds = workloads.medians({"full": without_the_cpus_work, "empty": empty}, sizes.rounds)
+    way = "host functions" if layer.uses_host_functions else "memory operations"
+    name = f"{way}{' (the default)' * is_default}, width {width}"
+    yield Figure(f"{name}, a token each way", seconds["full"] * 1e6, "µs", at_most=AIM_US if is_default else None)
+    yield Figure(f"{name}, no route", seconds["empty"] * 1e6, "µs")
+    yield from workloads.errors(name, definition, layer(x, routed, weights), x, routed, weights)

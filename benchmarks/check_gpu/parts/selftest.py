@@ -1,0 +1,21 @@
+"""What `moe-plugin selftest --device cuda` does."""
+
+from collections.abc import Iterator
+
+from check_gpu.findings import Figure, Finding, Problem
+from check_gpu.sizes import Sizes
+from moe_plugin import selftest
+from moe_plugin.cuda.gpu import Gpu
+from moe_plugin.formats import FORMATS
+
+
+def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+    errors = []
+    for outcome in selftest.run(gpu, [FORMATS[name] for name in sizes.formats]):
+        print(outcome)
+        if outcome.problem:
+            yield Problem(f"{outcome.subject}, {outcome.check}: {outcome.problem}")
+        else:
+            errors.append(outcome.error or 0)
+    yield Figure("checks passed", len(errors))
+    yield Figure("their largest error", 100 * max(errors, default=0), "%")

@@ -1,0 +1,61 @@
+"""A long prompt on a layer whose experts are all on the CPU, pinned and then through the ring."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from check_gpu import workloads
+from check_gpu.findings import Figure, Finding, Problem
+from check_gpu.sizes import Sizes
+from moe_plugin import samples
+from moe_plugin.cuda import workspace
+from moe_plugin.cuda.gpu import Gpu
+from moe_plugin.device.bench import Stopwatch
+
+_EVERY_EXPERT = 1e-6  # routes at which one breaks even
+
+
+def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+    shape, tokens, stopwatch = sizes.shape, sizes.prompt_tokens, Stopwatch(gpu, uses_graphs=False)
+    workspace.expect_batches_of(tokens)
+    layer = workloads.on_gpu(gpu, definition := workloads.int4_layer(shape), [])
+    ids, weights = samples.random_routes(tokens, shape.experts, shape.top_k, torch.default_generator)
+    batch = [tensor.to(gpu.device) for tensor in (torch.randn(tokens, shape.width).bfloat16(), ids, weights)]
+    size = len(ids.unique()) * layer.host_bytes // shape.experts
+    source = torch.zeros(size, dtype=torch.uint8, pin_memory=gpu.device.type == "cuda")
+    copy = functools.partial(torch.empty_like(source, device=gpu.device).copy_, source, non_blocking=True)
+
+    def call(break_even_routes: float) -> torch.Tensor:
+        layer.break_even_routes = break_even_routes
+        return layer(*batch)
+
+    def measure(way: str) -> Iterator[Finding]:
+        chosen = layer.break_even_routes
+        cases = {"chosen": chosen, "all": _EVERY_EXPERT, "none": math.inf}
+        timers = {key: stopwatch.timer([functools.partial(call, routes)]) for key, routes in cases.items()}
+        seconds = workloads.medians({**timers, "pcie": stopwatch.timer([copy])}, min(sizes.rounds, 3))
+        before, out = layer.tally().streamed, call(_EVERY_EXPERT)
+        gpu.synchronize()
+        if (streamed := layer.tally().streamed - before) != ids.numel():
+            yield Problem(f"{way}: {streamed} of {ids.numel()} routes were streamed, where all should be")
+        yield from workloads.errors(way, definition, out, *batch)
+        yield Figure(f"{way}, PCIe beside it", size / seconds["pcie"] / 1e9, "GB/s")
+        yield Figure(
+            f"{way}, copying experts alone", layer.host_bytes / shape.experts / layer.copy_seconds(16) / 1e9, "GB/s"
+        )
+        yield Figure(f"{way}, streaming every expert", seconds["all"] * 1e3, "ms")
+        yield Figure(f"{way}, which moves them at", 100 * seconds["pcie"] / seconds["all"], "% of PCIe")
+        yield Figure(f"{way}, streaming none", seconds["none"] * 1e3, "ms")
+        yield Figure(f"{way}, as a server chooses", seconds["chosen"] * 1e3, "ms")
+        yield Figure(f"{way}, where an expert breaks even at", chosen, "routes")
+        layer.break_even_routes = chosen
+
+    yield Figure("tokens", tokens)
+    if layer.is_pinned:
+        yield from measure("pinned")
+        layer.unpin()
+    else:
+        yield Figure("pinned", "not measured, since the budget or the system does not allow it")
+    yield from measure("ring")

@@ -1,0 +1,63 @@
+"""How much each part does."""
+
+from dataclasses import dataclass
+
+from moe_plugin.bench import SHAPES, Shape
+from moe_plugin.formats import FORMATS
+
+_QWEN, _KIMI = SHAPES["qwen3-30b-a3b"], SHAPES["kimi-k2"]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    formats: tuple[str, ...]  # to compile and check
+    rounds: int
+    shape: Shape
+    layers: int
+    stacked_shape: Shape  # of each of those; the GPU holds half of its experts
+    attention_us: float
+    most_attention_bytes: int
+    hand_off_widths: tuple[int, ...]
+    kernels: tuple[tuple[str, str, Shape], ...]  # a model, a format and its shape
+    kernel_tokens: tuple[int, ...]
+    prompt_tokens: int
+    cpu_tokens: tuple[int, ...]
+    pinned_bytes: int
+    tests: tuple[str, ...]  # arguments for pytest
+
+
+FULL = Sizes(
+    formats=tuple(FORMATS),
+    rounds=5,
+    shape=_QWEN,
+    layers=48,
+    # A quarter of the experts, so that it fits a small machine. A step still reads more than any cache holds.
+    stacked_shape=Shape(32, _QWEN.top_k, _QWEN.width, _QWEN.intermediate),
+    attention_us=200,
+    most_attention_bytes=1 << 30,
+    hand_off_widths=(_QWEN.width, _KIMI.width),
+    kernels=(*(("Qwen3-30B", name, _QWEN) for name in ("int4", "fp8", "mxfp4", "q4_k")), ("Kimi-K2", "int4", _KIMI)),
+    kernel_tokens=(1, 16, 4096),
+    prompt_tokens=4096,
+    cpu_tokens=(1, 256),
+    pinned_bytes=8 << 30,
+    tests=("tests/core",),
+)
+
+_SMALL = Shape(8, 4, 64, 32)
+TINY = Sizes(
+    formats=("int4",),
+    rounds=1,
+    shape=_SMALL,
+    layers=2,
+    stacked_shape=_SMALL,
+    attention_us=10,
+    most_attention_bytes=1 << 16,
+    hand_off_widths=(64,),
+    kernels=(("tiny", "int4", _SMALL),),
+    kernel_tokens=(1, 17),
+    prompt_tokens=20,
+    cpu_tokens=(1,),
+    pinned_bytes=1 << 20,
+    tests=("tests/core/cuda/test_split.py", "-k", "says_of_itself or has_a_limit"),
+)
