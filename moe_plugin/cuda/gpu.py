@@ -2,11 +2,12 @@
 
 import ctypes
 import functools
+import gc
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from moe_plugin.cuda import abi, libraries, preparation
+from moe_plugin.cuda import abi, libraries, pinning, preparation
 from moe_plugin.device.interface import Device, Prepared, Split, Target
 from moe_plugin.errors import PluginError
 from moe_plugin.formats import Codec
@@ -57,14 +58,22 @@ class Gpu(Device):
         torch.cuda.empty_cache()  # the back end cannot use what torch keeps
         return torch.cuda.mem_get_info(self.device)[0]
 
+    def cost_of_host_experts(self, host_bytes: int) -> int:
+        return pinning.page_table_bytes(min(host_bytes, pinning.ledger().left))
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """Returns what replays the function's work as a graph."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):
-            function()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # destroying an older graph would ruin this one
+        try:
+            with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):
+                function()
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph.replay
 
 
