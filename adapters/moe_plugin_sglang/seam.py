@@ -6,6 +6,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -22,10 +23,10 @@ from moe_plugin.planning import engine_needs
 from moe_plugin.planning.architecture import Architecture
 from moe_plugin.planning.budget import Needs
 from moe_plugin.planning.model import read_config
-from moe_plugin.serving import declarations, frontend, refusals
+from moe_plugin.serving import declarations, frontend, refusals, sizing
 from moe_plugin.serving.declarations import ALL, Layout
 from moe_plugin.serving.monitor import Monitor
-from moe_plugin.serving.placement import EngineDevice
+from moe_plugin.serving.placement import EngineDevice, Room
 from moe_plugin.serving.spec import LayerSpec, describe_model
 from moe_plugin.serving.takeover import Takeover
 from moe_plugin.serving.worker import taking_over
@@ -87,11 +88,14 @@ _NAMES = {
         f"disable_shared_experts_fusion cuda_graph_max_bs_prefill cuda_graph_bs_prefill "
         "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
-        "speculative_draft_model_path "
+        "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
+        "json_model_override_args trust_remote_code revision "
         f"{' '.join([*_CONFLICTS, *_GRAPHS_OFF])}",
     ),
     "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
-    "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND"),
+    "get_config": ("sglang.srt.hf_transformers.config", ""),
+    "get_device_memory_capacity": ("sglang.srt.utils", ""),
+    "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND SGLANG_MAX_KV_CHUNK_CAPACITY"),
     "utils": ("sglang.srt", "is_cpu is_cuda get_device_capability"),
     **dict.fromkeys(
         ("get_exec", "get_model", "get_parallel", "get_schedule", "get_spec", "max_prefill_buffer_tokens"),
@@ -134,6 +138,7 @@ _NAMES = {
         f"{_QUANTIZATION}.fp8",
         "is_checkpoint_fp8_serialized use_mxfp8 is_fp4_experts weight_block_size ignored_layers packed_modules_mapping",
     ),
+    "Fp8LinearMethod": (f"{_QUANTIZATION}.fp8", "create_weights is_checkpoint_fp8_serialized"),
     "Mxfp4Config": (f"{_QUANTIZATION}.mxfp4", "is_checkpoint_mxfp4_serialized"),
     "CompressedTensorsConfig": (
         f"{_QUANTIZATION}.compressed_tensors.compressed_tensors",
@@ -171,6 +176,7 @@ def install() -> None:
     server_args, runner = _sglang("ServerArgs"), _sglang("ModelRunner")
     stock_add, stock_parse = server_args.add_cli_args, server_args.from_cli_args.__func__
     stock_resolve, stock_load = server_args.resolve_once, runner.load_model
+    room_for_draft = Room()
 
     def add_cli_args(parser: Any) -> None:
         stock_add(parser)
@@ -184,12 +190,13 @@ def install() -> None:
         if getattr(self, "_resolution_finished", False):
             return
         frontend.configure(arguments := Arguments(self))
+        arguments.adapt_to_the_model()
         stock_resolve(self)
         if arguments.settings:  # some models' defaults win even over flags
             _sglang("declare_resolution")(self, "moe-plugin", **_PLAIN_BACK_ENDS)
 
     def load_model(self: Any) -> None:
-        if not (worker := Worker(self)).settings:
+        if not (worker := Worker(self, room_for_draft)).settings:
             return stock_load(self)
         _sglang.check()
         _count_padded_rows()
@@ -229,7 +236,43 @@ class Arguments:
         ]
 
     def leave_experts_to_the_plugin(self) -> None:
-        self._set(disable_shared_experts_fusion=True, **_PLAIN_BACK_ENDS)
+        """Some checkpoints are refused with any runner but one, so that is set only after SGLang has chosen."""
+        self._set(disable_shared_experts_fusion=True, **_PLAIN_BACK_ENDS | {"moe_runner_backend": "auto"})
+
+    def adapt_to_the_model(self) -> None:
+        """On CUDA, refuses what SGLang could not load, and takes the plan's sizes where the user has set none."""
+        if not self.settings or self.is_on_cpu() or self.cuda_architecture() is None:
+            return
+        os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(engine_needs.UNPACKED_TOKENS))
+        server, overrides = self._server, json.loads(self._server.json_model_override_args)
+        try:
+            config = _sglang("get_config")(server.model_path, server.trust_remote_code, server.revision, overrides)
+        except (OSError, ValueError):  # SGLang may yet find the model elsewhere, or will say why not
+            return
+        refusals.require_engine_support(SGLANG.distribution, config, self.cuda_architecture())
+        if sizing.takes_planned_sizes(self.settings):
+            self._take_planned_sizes(config.to_dict())
+
+    def _take_planned_sizes(self, config: dict[str, Any]) -> None:
+        server, chunk = self._server, self._server.chunked_prefill_size
+        context = server.max_total_tokens or server.context_length
+        asked = sizing.Server(
+            SGLANG.distribution,
+            config,
+            int(_sglang("get_device_memory_capacity")("cuda")) << 20,
+            context,
+            server.tp_size,
+            context if chunk and chunk < 0 else chunk,  # -1 turns chunks off
+            server.max_running_requests,
+            "fp8" if server.kv_cache_dtype.startswith("fp8") else None,
+        )
+        flags = sizing.planned_flags(asked, self.settings)
+        if server.mamba_full_memory_ratio != type(server)(model_path=server.model_path).mamba_full_memory_ratio:
+            flags.pop("--max-mamba-cache-size", None)
+        names = {flag: flag.removeprefix("--").replace("-", "_") for flag in flags}
+        taken = {flag: value for flag, value in flags.items() if getattr(server, names[flag]) is None}
+        self._set(**{names[flag]: value for flag, value in taken.items()})
+        sizing.report(taken)
 
     def is_on_cpu(self) -> bool:
         return self._server.device == "cpu" if self._server.device else _sglang("utils").is_cpu()
@@ -265,6 +308,8 @@ class Worker:
     """SGLang's ModelRunner. A draft model has one of its own."""
 
     _runner: Any
+    _room_for_draft: Room = dataclasses.field(default_factory=Room)
+    _unloaded_bytes: int = 0
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -291,13 +336,18 @@ class Worker:
             is_cuda=self._runner.device == "cuda" and _sglang("utils").is_cuda(),
             flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
             max_batch_tokens=_sglang("max_prefill_buffer_tokens")(),
-            needs=lambda: self._needs(bool(uses_graphs)),
-            flags_for_room="--context-length or --max-total-tokens, or --chunked-prefill-size",
+            needs=lambda: {engine_needs.UNLOADED: self._unloaded_bytes, **self._needs(bool(uses_graphs))},
+            flags_for_room="--context-length or --max-total-tokens, --chunked-prefill-size or --max-running-requests",
+            draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
+            room_for_draft=self._room_for_draft,
         )
+
+    def _model(self) -> Architecture:
+        return Architecture.parse(self._runner.model_config.hf_config.to_dict())
 
     def _needs(self, uses_graphs: bool) -> Needs:
         config, schedule, parallel = self._runner.model_config, _sglang("get_schedule")(), _sglang("get_parallel")()
-        model = Architecture.parse(config.hf_config.to_dict())
+        model = self._model()
         work = engine_needs.Workload(
             model,
             context=schedule.max_total_tokens or config.context_len,
@@ -309,6 +359,7 @@ class Worker:
             cache_item_bytes=1 if _sglang("get_model")().kv_cache_dtype.startswith("fp8") else config.dtype.itemsize,
             uses_graphs=uses_graphs,
             draft=self._draft(model),
+            draft_tokens=_sglang("get_spec")().speculative_num_draft_tokens or 0,
         )
         window_ratio = 1 if schedule.disable_hybrid_swa_memory else schedule.swa_full_tokens_ratio
         size = engine_needs.sglang_cache_bytes(
@@ -333,6 +384,8 @@ class Worker:
         stock_stage = loader.device_loading_context
         context: dict[str, Any] = {"is_draft": self._runner.is_draft_worker}
         unpadded: dict[int, int] = {}
+        linear, in_ram = _sglang("Fp8LinearMethod"), set[torch.nn.Module]()
+        stock_linear = linear.create_weights
 
         def init(layer: Any, *args: Any, quant_method: Any = None, **kwargs: Any) -> None:
             if quant_method is None and not layer.is_shared_fused_moe:
@@ -354,12 +407,27 @@ class Worker:
             declared()
             return model
 
-        def stage(module: Any, *args: Any) -> Any:
-            """SGLang would move our stand-ins to the GPU."""
-            return contextlib.nullcontext() if isinstance(module.quant_method, method) else stock_stage(module, *args)
+        def create_linear(linear_method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+            """SGLang would hold all that it quantizes on the GPU in 16 bits, until the last has been read.
+
+            Latent attention copies from `kv_b_proj` before then, and the copy must be on the GPU.
+            """
+            waits = not linear_method.is_checkpoint_fp8_serialized and not layer.prefix.endswith("kv_b_proj")
+            with torch.device("cpu") if waits else contextlib.nullcontext():
+                stock_linear(linear_method, layer, *args, **kwargs)
+            if waits:
+                in_ram.add(layer)
+                self._unloaded_bytes += layer.weight.numel()
+
+        def stage(module: Any, device: torch.device) -> Any:
+            """SGLang would move our stand-ins to the GPU, and quantized dense weights back to RAM."""
+            if module in in_ram:
+                module.weight = torch.nn.Parameter(module.weight.data.to(device), requires_grad=False)
+            return contextlib.nullcontext() if isinstance(module.quant_method, method) else stock_stage(module, device)
 
         with (
             patch.object(fused_moe, "__init__", init),
+            patch.object(linear, "create_weights", create_linear),
             patch.object(loader, "_initialize_model", build),
             patch.object(loader, "device_loading_context", stage),
         ):

@@ -19,7 +19,7 @@ from moe_plugin.errors import PluginError
 from moe_plugin.planning import engine_needs
 from moe_plugin.planning.architecture import Architecture
 from moe_plugin.planning.budget import Needs
-from moe_plugin.serving import frontend, metrics, refusals
+from moe_plugin.serving import frontend, metrics, refusals, sizing
 from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.spec import LayerSpec, describe_model
@@ -28,6 +28,7 @@ from moe_plugin.serving.worker import taking_over
 from moe_plugin.settings import Settings
 
 _MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
+_LATENT_ATTENTION = "vllm.model_executor.layers.attention.mla_attention"
 
 # Engine arguments that would bypass the plugin or move its weights, with the one value of each that does not.
 _CONFLICTS = {
@@ -37,6 +38,7 @@ _CONFLICTS = {
     "enable_eplb": False,
     "enable_lora": False,
     "moe_backend": "auto",
+    "monokernel": False,
     "offload_group_size": 0,
     "weight_transfer_config": None,
 }
@@ -51,7 +53,8 @@ _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
         "add_cli_args from_cli_args create_engine_config additional_config compilation_config kernel_config numa_bind "
-        f"numa_bind_nodes numa_bind_cpus {' '.join(_CONFLICTS)}",
+        "numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype get_batch_defaults "
+        f"_set_default_max_num_seqs_and_batched_tokens_args {' '.join(_CONFLICTS)}",
     ),
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
     "WorkerBase": (
@@ -60,19 +63,21 @@ _NAMES = {
     ),
     "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights"),
     "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
-    "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability"),
+    "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability get_device_total_memory"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
     "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(_PROMPT_CAPTURE_SIZES)}"),
     "SchedulerConfig": ("vllm.config", "max_num_batched_tokens max_num_seqs disable_hybrid_kv_cache_manager"),
     "CacheConfig": ("vllm.config", "cache_dtype kv_cache_memory_bytes"),
     "SpeculativeConfig": ("vllm.config", "method draft_model_config"),
     "LoadConfig": ("vllm.config", "load_format"),
-    "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config dtype max_model_len"),
+    "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config dtype max_model_len original_max_model_len"),
     "ParallelConfig": (
         "vllm.config",
         "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
         "data_parallel_rank_local",
     ),
+    "MLACommonMetadataBuilder": (_LATENT_ATTENTION, "determine_chunked_prefill_workspace_size"),
+    "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, ""),
     "BaseModelLoader": ("vllm.model_executor.model_loader.base_loader", "create_model"),
     "RoutedExperts": (
         _MOE,
@@ -114,11 +119,13 @@ _CHECKPOINT_METHODS = {
     "CompressedTensorsWNA16MoEMethod",
     "Fp8MoEMethod",
     "GptOssMxfp4MoEMethod",
+    "MarlinMxfp4MoEMethod",
     "ModelOptFp8MoEMethod",
     "ModelOptNvFp4FusedMoE",
     "Mxfp4MoEMethod",
     "UnquantizedFusedMoEMethod",
 }
+_FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 _READ_BY_LOADERS = ("weight_dtype", "weight_scale_refine", "uses_weight_scale_2_pattern")
 
 
@@ -154,9 +161,9 @@ class Arguments:
         given = [name for name, fine in _CONFLICTS.items() if getattr(engine, name) not in (fine, None)]
         extra = engine.additional_config if isinstance(engine.additional_config, dict) else {}
         kernels = engine.kernel_config if isinstance(engine.kernel_config, dict) else vars(engine.kernel_config)
-        bypasses = [("decode_backend", extra), ("decode_backend", kernels), ("moe_backend", kernels)]
+        bypasses = [("decode_backend", extra), *((key, kernels) for key in ("decode_backend", "moe_backend", "monokernel"))]
         return [f"--{name.replace('_', '-')}" for name in given] + [
-            f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, "auto")
+            f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, False, "auto")
         ]
 
     def leave_experts_to_the_plugin(self) -> None:
@@ -179,6 +186,35 @@ class Arguments:
             return False
         self._engine.compilation_config.max_prefill_cudagraph_capture_tokens = tokens
         return True
+
+    def adapting_to_the_model(self) -> contextlib.AbstractContextManager[object]:
+        """For while vLLM makes its config. The step that sets the batch sizes is the first to be shown the model."""
+        step = "_set_default_max_num_seqs_and_batched_tokens_args"
+        return patch.object(self._engine, step, functools.partial(self._set_batch_sizes, getattr(self._engine, step)))
+
+    def _set_batch_sizes(self, stock: Callable[..., None], usage: Any, model: Any, parallel: Any) -> None:
+        """The plan's stand in for vLLM's defaults, so that its rules for raising or lowering those still hold."""
+        engine, names = self._engine, ("max_num_batched_tokens", "max_num_seqs")
+        refusals.require_engine_support(VLLM.distribution, model.hf_config, self.cuda_architecture())
+        if self.cuda_architecture() is None or not sizing.takes_planned_sizes(self.settings):
+            return stock(usage, model, parallel)
+        server = sizing.Server(
+            VLLM.distribution,
+            model.hf_config.to_dict(),
+            _vllm("current_platform").get_device_total_memory(),
+            model.max_model_len,
+            parallel.tensor_parallel_size,
+            engine.max_num_batched_tokens,
+            engine.max_num_seqs,
+            "fp8" if engine.kv_cache_dtype in _FP8_CACHES else None,
+        )
+        if not (planned := list(sizing.planned_flags(server, self.settings).values())):
+            return stock(usage, model, parallel)
+        unset = [name for name in names if getattr(engine, name) is None]
+        chunk, requests = planned
+        with patch.object(engine, "get_batch_defaults", return_value=({usage: max(chunk, requests)}, {usage: requests})):
+            stock(usage, model, parallel)
+        sizing.report({f"--{name.replace('_', '-')}": getattr(engine, name) for name in unset})
 
     def turn_off_automatic_numa_binding(self) -> bool:
         engine = self._engine
@@ -208,9 +244,11 @@ def _hook_arguments() -> None:
 
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
         frontend.configure(Arguments(self))
-        if _settings(self):
-            metrics.collect_in_this_process()
-        return stock_create(self, *args, **kwargs)
+        if not _settings(self):
+            return stock_create(self, *args, **kwargs)
+        metrics.collect_in_this_process()
+        with Arguments(self).adapting_to_the_model():
+            return stock_create(self, *args, **kwargs)
 
     engine_args.add_cli_args, engine_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
     engine_args.create_engine_config = create_engine_config
@@ -223,6 +261,7 @@ class Worker:
     _config: Any
     _local_rank: int
     _worker: Any
+    _unloaded_bytes: int = 0
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -245,16 +284,18 @@ class Worker:
             is_cuda=_vllm("current_platform").is_cuda(),
             flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
-            needs=lambda: self._needs(uses_graphs),
+            needs=lambda: {engine_needs.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
+            needs_whole_cache=self._config.model_config.original_max_model_len != -1,  # which means whatever fits
+            draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
             flags_for_room="--max-model-len or --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
         )
 
+    def _model(self) -> Architecture:
+        return Architecture.parse(self._config.model_config.hf_config.to_dict())
+
     def _needs(self, uses_graphs: bool) -> Needs:
         config, cache, scheduler = self._config, self._config.cache_config, self._config.scheduler_config
-        model, item_bytes = (
-            Architecture.parse(config.model_config.hf_config.to_dict()),
-            config.model_config.dtype.itemsize,
-        )
+        model, item_bytes = self._model(), config.model_config.dtype.itemsize
         work = engine_needs.Workload(
             model,
             context=config.model_config.max_model_len,
@@ -263,7 +304,7 @@ class Worker:
             ranks=config.parallel_config.tensor_parallel_size,
             stages=config.parallel_config.pipeline_parallel_size,
             item_bytes=item_bytes,
-            cache_item_bytes=1 if cache.cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2") else item_bytes,
+            cache_item_bytes=1 if cache.cache_dtype in _FP8_CACHES else item_bytes,
             uses_graphs=uses_graphs,
             draft=self._draft(model),
         )
@@ -307,6 +348,8 @@ class Worker:
                     if not isinstance(layer.quant_method, _method_class()):
                         raise refusals.runs_its_own_way(layer.layer_name)
                     layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
+            # Weights that vLLM quantizes while loading have no memory yet. None will take more than a byte.
+            self._unloaded_bytes = sum(parameter.numel() for parameter in model.parameters() if parameter.is_meta)
             declared()
             return model
 
@@ -328,6 +371,8 @@ def _hook_model_loading() -> None:
         if _settings(self.worker.vllm_config):
             _vllm.check()
             worker = Worker(self.worker.vllm_config, self.worker.local_rank, self.worker)
+            if _vllm("current_platform").is_cuda():
+                _unpack_latent_caches_in_parts()
             stock_load = self.worker.load_model
             monitor = Monitor()
 
@@ -340,6 +385,15 @@ def _hook_model_loading() -> None:
             self.worker.compile_or_warm_up_model = monitor.ending_warm_up(self.worker.compile_or_warm_up_model)
 
     wrapper.init_device = init_device
+
+
+def _unpack_latent_caches_in_parts() -> None:
+    """vLLM unpacks up to 65,536 cached tokens at once, for which Kimi-K2 would give up a third of a 24 GiB card."""
+    builder, align = _vllm("MLACommonMetadataBuilder"), _vllm("align_mla_chunked_context_workspace_size")
+    stock = builder.determine_chunked_prefill_workspace_size
+    builder.determine_chunked_prefill_workspace_size = staticmethod(
+        lambda config: min(stock(config), align(config, engine_needs.UNPACKED_TOKENS))
+    )
 
 
 def _refuse_reloading(*args: Any, **kwargs: Any) -> None:

@@ -39,6 +39,8 @@ def plan(
     engine: Annotated[str | None, typer.Option(help="vllm or sglang. By default, the installed one.")] = None,
     quantize: Annotated[str | None, typer.Option(help="int8 or int4, as --moe-quantize.")] = None,
     gguf: Annotated[str | None, typer.Option(help="A file with MODEL's experts, as --moe-gguf.")] = None,
+    dense: Annotated[str | None, typer.Option(help="fp8, for the engine to quantize 16-bit dense weights.")] = None,
+    kv_cache: Annotated[str | None, typer.Option(help="fp8, for a KV cache of half the size.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show what goes where, whether it fits, and the command that serves it. No weights are read."""
@@ -47,13 +49,16 @@ def plan(
         check_choice("--engine", engine, [each.distribution for each in ENGINES])
         if quantize:
             check_choice("--quantize", quantize, ("int8", "int4"))
+        for flag, value in (("--dense", dense), ("--kv-cache", kv_cache)):
+            if value:
+                check_choice(flag, value, ("fp8",))
         sizes = (
             available_bytes() if ram is None else _size("--ram", ram),
             _free_vram() if vram is None else _size("--vram", vram),
         )
         tokens, found = None if context is None else _tokens(context), _read(model, gguf)
         usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
-        made = make_plan(Request(found, engine, *sizes, tokens or usual, tp, quantize))
+        made = make_plan(Request(found, engine, *sizes, tokens or usual, tp, quantize, dense, kv_cache))
     report = _report(made)
     print_json(report) if as_json else _print(made, report)
 

@@ -1,8 +1,10 @@
 """The command that starts a server as planned."""
 
+import json
 import math
 
-from moe_plugin.planning.engine_needs import ACTIVATIONS, GRAPHS, KV_CACHE, WITHHELD
+from moe_plugin.planning.config import Config
+from moe_plugin.planning.engine_needs import ACTIVATIONS, GRAPHS, KV_CACHE, WITHHELD, sglang_states
 from moe_plugin.planning.plan import CUDA_CONTEXT_BYTES, Plan
 
 _STARTS = {"vllm": ("vllm", "serve"), "sglang": ("sglang", "serve", "--model-path")}
@@ -24,27 +26,47 @@ def launch_command(plan: Plan) -> list[str]:
     return [*_STARTS[request.engine], model.name, *words, *["--trust-remote-code"] * has_own_code]
 
 
+def sizing_flags(plan: Plan) -> dict[str, object]:
+    """The sizes that the plan has chosen, where the engine would choose others."""
+    work, vram = plan.work, plan.vram
+    if plan.request.engine == "vllm":
+        return {"--max-num-batched-tokens": work.batch_tokens, "--max-num-seqs": work.requests}
+    flags: dict[str, object] = {"--chunked-prefill-size": work.batch_tokens, "--max-running-requests": work.requests}
+    if states := sglang_states(work):
+        flags["--max-mamba-cache-size"] = states
+    if plan.request.vram:
+        # SGLang's own rule withholds 1.5 MiB for each token of a chunk, whatever the model.
+        withheld = sum(vram.needs[name] for name in (ACTIVATIONS, GRAPHS, WITHHELD))
+        share = withheld / (max(vram.available, vram.needed) - CUDA_CONTEXT_BYTES)
+        flags["--mem-fraction-static"] = math.ceil(1000 * (1 - share)) / 1000
+    return flags
+
+
 def _vllm_flags(plan: Plan) -> dict[str, object]:
-    work = plan.work
+    request, work = plan.request, plan.work
     return {
         "--max-model-len": work.context,
-        "--max-num-batched-tokens": work.batch_tokens,
-        "--max-num-seqs": work.requests,
+        **sizing_flags(plan),
         # On a CPU, either engine would otherwise give the cache most of the RAM.
-        "--kv-cache-memory-bytes": None if plan.request.vram else plan.ram.needs[KV_CACHE] // work.ranks,
+        "--kv-cache-memory-bytes": None if request.vram else plan.ram.needs[KV_CACHE] // work.ranks,
+        # Scales by channel would need sm_89.
+        "--quantization-config.linear": request.dense and "fp8_per_block",
+        "--kv-cache-dtype": request.kv_cache,
     }
 
 
 def _sglang_flags(plan: Plan) -> dict[str, object]:
-    work, vram = plan.work, plan.vram
-    flags = {
+    request, work = plan.request, plan.work
+    return {
         "--context-length": work.context,
-        "--chunked-prefill-size": work.batch_tokens,
-        "--max-running-requests": work.requests,
+        **sizing_flags(plan),
+        **({} if request.vram else {"--device": "cpu", "--max-total-tokens": work.context}),
+        "--json-model-override-args": request.dense and _with_dense_in_fp8(request.model.architecture.config),
+        "--kv-cache-dtype": request.kv_cache and "fp8_e4m3",
     }
-    if not plan.request.vram:
-        return {**flags, "--device": "cpu", "--max-total-tokens": work.context}
-    # SGLang's own rule withholds 1.5 MiB for each token of a chunk, whatever the model.
-    withheld = sum(vram.needs[name] for name in (ACTIVATIONS, GRAPHS, WITHHELD))
-    share = withheld / (max(vram.available, vram.needed) - CUDA_CONTEXT_BYTES)
-    return {**flags, "--mem-fraction-static": math.ceil(1000 * (1 - share)) / 1000}
+
+
+def _with_dense_in_fp8(config: Config) -> str:
+    """SGLang has no flag for it, but takes this key of a compressed-tensors config, which must be given whole."""
+    quantization = config.quantization_config | {"linear_fp8_config": {"activation_scheme": "dynamic"}}
+    return json.dumps({"quantization_config": quantization}, separators=(",", ":"))

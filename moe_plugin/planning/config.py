@@ -20,6 +20,18 @@ class KimiDeltaAttention(BaseModel):
     use_full_rank_gate: bool = False
 
 
+class Vision(BaseModel):
+    """A vision tower, taken for a plain transformer whose output is merged four patches at a time."""
+
+    layers: Annotated[NonNegativeInt, _named("depth", "vt_num_hidden_layers", "num_hidden_layers")] = 0
+    width: Annotated[NonNegativeInt, _named("vt_hidden_size", "hidden_size")] = 0
+    intermediate: Annotated[NonNegativeInt, _named("vt_intermediate_size", "intermediate_size")] = 0
+
+    def weights(self, hidden_size: int) -> int:
+        layer, merged = self.width * (4 * self.width + 2 * self.intermediate), 4 * self.width
+        return self.layers * layer + merged * (merged + hidden_size)
+
+
 class Config(BaseModel):
     """A size of zero means that the model has no such part."""
 
@@ -36,6 +48,7 @@ class Config(BaseModel):
     expert_dtype: str = ""
     predicting_layers: Annotated[NonNegativeInt, _named("num_nextn_predict_layers", "mtp_num_hidden_layers")] = 0
     hc_mult: PositiveInt = 1  # residual streams
+    vision: Annotated[Vision | None, _named("vision_config")] = None
 
     # Which layer is what.
     layer_types: Annotated[list[str], _named("layer_types", "layers_block_type")] = []

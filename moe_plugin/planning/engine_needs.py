@@ -8,16 +8,21 @@ from moe_plugin.planning.weights import Weights
 
 KV_CACHE, ACTIVATIONS, GRAPHS, MARGIN = "KV cache", "activations", "graphs and kernels", "margin"
 BUFFERS, WITHHELD = "plugin's buffers", "kept free by the engine"
+PAGE_TABLES, DRAFT, UNLOADED = "page tables of pinned RAM", "draft model", "dense weights yet to load"
 
 MARGIN_BYTES = 512 << 20  # for rounded allocations, and for what the estimates miss
 _KERNEL_BYTES = _GRAPH_BYTES = 512 << 20
 _SAMPLING_BYTES = 24  # for each logit: copies in fp32, and the indices of a sort
+UNPACKED_TOKENS = 8192  # of a latent cache at a time. On CUDA the plugin lowers the engines' own figures to this.
+_UNPACKED_ON_A_CPU = 1 << 16
+_UNPACKED_COPIES = 2.5  # keys and values are then taken apart, and padded
 _PAGE_TOKENS = 256  # caches come in pages, and hold one back
 
 # vLLM leaves the larger of these unused, even with a utilization of 1.
 _VLLM_FLOOR_BYTES, _VLLM_SHARE_OF_ACTIVATIONS = 1 << 30, 0.75
-_VLLM_UNPACKED_TOKENS, _VLLM_BATCHES_IN_FLIGHT, _VLLM_STATES = 1 << 16, 2, 3
-_SGLANG_STATES = 6  # for one request, with its checkpoints and the padding slot
+_VLLM_BATCHES_IN_FLIGHT, _VLLM_STATES = 2, 3
+_VLLM_LOGIT_ROWS = 1024  # of a prompt at a time, for its logprobs. vLLM keeps room for them, asked for or not.
+_SGLANG_STATES = 5  # for each request, with its checkpoints
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,9 @@ class Workload:
     item_bytes: int = 2
     cache_item_bytes: int = 2
     uses_graphs: bool = True
-    draft: Architecture | None = None  # for speculative decoding; its experts stay on the CPU
+    is_on_gpu: bool = True
+    draft: Architecture | None = None  # for speculative decoding
+    draft_tokens: int = 0  # that a step verifies for each request
 
     def cache_bytes(self, tokens: int, windowed_tokens: int) -> int:
         layers = self.model.layers + (self.draft.layers if self.draft else [])
@@ -53,7 +60,8 @@ class Workload:
         blocks = (block for layer in self.model.layers for block in (layer.mixer.matrices, layer.mlp))
         widest = max(sum(rows for rows, _ in block.values()) for block in blocks)
         elements = 2 * widest // self.ranks + 4 * config.hc_mult * config.hidden_size
-        unpacked = min(8 * self.context, _VLLM_UNPACKED_TOKENS) * max(each.mixer.unpacked for each in self.model.layers)
+        cached = int(UNPACKED_TOKENS * _UNPACKED_COPIES) if self.is_on_gpu else min(8 * self.context, _UNPACKED_ON_A_CPU)
+        unpacked = cached * max(each.mixer.unpacked for each in self.model.layers)
         sampling = self.requests * config.vocab_size * _SAMPLING_BYTES
         return (self.batch_tokens * elements + unpacked // self.ranks) * self.item_bytes + sampling
 
@@ -62,7 +70,7 @@ class Workload:
         rearranged = sum(layer.mixer.unpacked for layer in self.model.layers) * self.model.config.kv_lora_rank
         return {
             "rearranged weights": self._of_a_stage(rearranged * self.item_bytes // self.ranks),
-            "draft model": Weights.calculate(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
+            DRAFT: Weights.calculate(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
         }
 
     def running_needs(self) -> Needs:
@@ -94,24 +102,35 @@ def vllm_cache_bytes(work: Workload, frees_windows: bool = True) -> int:
 
 def vllm_needs(work: Workload, cache_bytes: int, withheld: int = 0) -> Needs:
     """`withheld` is what --gpu-memory-utilization leaves of the memory that was free at the start."""
-    least = max(_VLLM_FLOOR_BYTES, int(_VLLM_SHARE_OF_ACTIVATIONS * work.activation_bytes))
+    running = work.running_needs()
+    logits = _VLLM_LOGIT_ROWS * work.model.config.vocab_size * work.item_bytes * work.is_on_gpu
+    activations = max(running[ACTIVATIONS], logits)
+    least = max(_VLLM_FLOOR_BYTES, int(_VLLM_SHARE_OF_ACTIVATIONS * activations))
     return {
         **work.common_needs(),
         KV_CACHE: cache_bytes,
-        **work.running_needs(),
+        **running,
+        ACTIVATIONS: activations,
         WITHHELD: max(withheld, least),
     }
+
+
+def sglang_states(work: Workload) -> int | None:
+    """The Mamba states that let all the requests run at once. None for a model that has none."""
+    return _SGLANG_STATES * work.requests if work.state_bytes else None
 
 
 def sglang_cache_bytes(
     work: Workload, window_ratio: float = 0.8, state_ratio: float = 0.9, states: int | None = None
 ) -> int:
-    """SGLang divides its pool by fixed ratios, unless it is given a number of states."""
+    """SGLang divides its pool by fixed ratios, unless it is given a number of states. One more state is padding."""
     tokens = work.context + _PAGE_TOKENS
     size = work.cache_bytes(tokens, int(window_ratio * tokens))
-    if states or not work.state_bytes:
-        return size + ((states or 0) + 1) * work.state_bytes
-    return int(max(size, _SGLANG_STATES * work.state_bytes / state_ratio) * (1 + state_ratio))
+    if not work.state_bytes:
+        return size
+    verified = (work.requests + 1) * work.draft_tokens
+    state_bytes = ((states or _SGLANG_STATES * work.requests) + 1 + verified) * work.state_bytes
+    return size + state_bytes if states else int(max(size, state_bytes / state_ratio) * (1 + state_ratio))
 
 
 def sglang_needs(work: Workload, cache_bytes: int, withheld: int | None = None) -> Needs:
@@ -119,3 +138,9 @@ def sglang_needs(work: Workload, cache_bytes: int, withheld: int | None = None) 
     running = work.running_needs()
     spare = MARGIN_BYTES if withheld is None else max(withheld - sum(running.values()), 0)
     return {**work.common_needs(), KV_CACHE: cache_bytes, **running, WITHHELD: spare}
+
+
+def certain_needs(needs: Needs, needs_whole_cache: bool) -> Needs:
+    """What a server cannot start without. Estimates count by half, so that a poor one refuses nobody."""
+    shares = {ACTIVATIONS: 0.5, GRAPHS: 0.5, DRAFT: 0, MARGIN: 0, KV_CACHE: needs_whole_cache}
+    return {name: int(size * shares.get(name, 1)) for name, size in needs.items()}

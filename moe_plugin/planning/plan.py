@@ -1,17 +1,20 @@
 """Decides what goes where on a machine."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
 from moe_plugin.checks import listed
 from moe_plugin.cpu.quantize import GROUP, SOURCE_FORMATS
+from moe_plugin.cuda import pinning
 from moe_plugin.device.interface import Split
 from moe_plugin.planning import buffers, engine_needs
 from moe_plugin.planning.budget import Budget, Needs, spread
-from moe_plugin.planning.engine_needs import ACTIVATIONS, BUFFERS, KV_CACHE, MARGIN, MARGIN_BYTES, Workload
+from moe_plugin.planning.engine_limits import refused_on_cuda
+from moe_plugin.planning.engine_needs import ACTIVATIONS, BUFFERS, KV_CACHE, MARGIN, MARGIN_BYTES, PAGE_TABLES, Workload
 from moe_plugin.planning.model import Model
-from moe_plugin.planning.weights import Bank
+from moe_plugin.planning.weights import Bank, Weights
 
 EXPERTS, DENSE, ENGINE, LOADING = "experts", "dense weights", "engine's processes", "room to load"
 CUDA_CONTEXT, CUDA_CONTEXT_BYTES = "CUDA context", 512 << 20
@@ -33,6 +36,15 @@ class Request:
     context: int
     ranks: int = 1
     quantize: str | None = None
+    dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
+    kv_cache: str | None = None  # its type, if that is not the model's
+    chunk: int | None = None  # by default, the plan chooses
+    requests: int = REQUESTS
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        """As the engine will hold them."""
+        return self.model.weights.with_dense_in_fp8(self.model.architecture) if self.dense else self.model.weights
 
 
 @dataclass(frozen=True)
@@ -51,9 +63,13 @@ class Plan:
         return not (self.ram.short or self.vram.short)
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: Request, checks_request: bool = True) -> Plan:
     """The fastest arrangement that fits, or else the one that needs the least."""
-    _check(request)
+    if not request.model.weights.banks:
+        raise ValueError("it has no routed experts")
+    if checks_request:
+        _check(request)
+        _check_engine(request)
     banks = [_as_served(bank, request) for bank in request.model.weights.banks]
     if not request.vram:
         return _on_the_cpu(request, banks)
@@ -94,6 +110,22 @@ def _check(request: Request) -> None:
         )
 
 
+def _check_engine(request: Request) -> None:
+    config = request.model.architecture.config
+    quantization = config.quantization_config
+    if not request.vram:
+        if request.dense or request.kv_cache:
+            raise ValueError("--dense and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
+        return
+    if request.dense and request.engine == "sglang" and quantization.get("quant_method") != "compressed-tensors":
+        raise ValueError(
+            "SGLang can quantize the dense weights alone only in a compressed-tensors checkpoint. "
+            "Drop --dense, or use --engine vllm."
+        )
+    if problem := refused_on_cuda(request.engine, config.model_type, quantization):
+        raise ValueError(problem)
+
+
 def _as_served(bank: Bank, request: Request) -> Bank:
     if request.quantize and bank.format in SOURCE_FORMATS:
         bits = int(request.quantize.removeprefix("int")) + 16 / GROUP
@@ -103,6 +135,8 @@ def _as_served(bank: Bank, request: Request) -> Bank:
 
 def _chunks(request: Request) -> list[int]:
     """Sizes of a prefill chunk, from one at which streaming pays well down to the least."""
+    if request.chunk:
+        return [request.chunk]
     config, chunks = request.model.architecture.config, [_LEAST_CHUNK]
     wanted = min(_STREAMED_ROUTES * config.experts // max(config.top_k, 1), request.context, _MOST_CHUNK)
     while chunks[0] < wanted:
@@ -112,19 +146,22 @@ def _chunks(request: Request) -> list[int]:
 
 def _workload(request: Request, chunk: int) -> Workload:
     model, is_on_gpu = request.model.architecture, request.vram > 0
-    return Workload(model, request.context, chunk, REQUESTS, request.ranks, uses_graphs=is_on_gpu)
+    cached = 1 if request.kv_cache else 2
+    return Workload(model, request.context, chunk, request.requests, request.ranks, cache_item_bytes=cached, uses_graphs=is_on_gpu, is_on_gpu=is_on_gpu)
 
 
 def _engine_needs(request: Request, work: Workload) -> Needs:
     if request.engine == "vllm":
         return engine_needs.vllm_needs(work, engine_needs.vllm_cache_bytes(work))
-    return engine_needs.sglang_needs(work, engine_needs.sglang_cache_bytes(work))
+    return engine_needs.sglang_needs(work, engine_needs.sglang_cache_bytes(work, states=engine_needs.sglang_states(work)))
 
 
 def _host_needs(request: Request, banks: list[Bank], allocated_later: int = 0) -> Needs:
     """Loading takes up to two layers more, and is over when the KV cache is allocated."""
     front_end, rank = _PROCESS_BYTES[request.engine]
     loading = 2 * max(max(bank.stored, bank.held) for bank in banks)
+    if request.dense and request.engine == "sglang":  # they wait in RAM until all have been read
+        loading += 2 * (sum(request.model.weights.dense.values()) - sum(request.weights.dense.values()))
     return {
         ENGINE: front_end + request.ranks * (rank + _CUDA_HOST_BYTES * (request.vram > 0)),
         LOADING: max(loading - allocated_later, 0),
@@ -152,9 +189,10 @@ def _with_a_gpu(
     sizes = [-(-bank.held // (experts * ranks)) for bank in banks]
     split = Split.NONE if placement == "gpu" else Split.ADAPTING if adapts else Split.FIXED
     others = {
-        DENSE: request.model.weights.dense_on_a_rank(ranks),
+        DENSE: request.weights.dense_on_a_rank(ranks),
         CUDA_CONTEXT: CUDA_CONTEXT_BYTES,
         BUFFERS: buffers.device_bytes(work, split, max(sizes)),
+        PAGE_TABLES: 0 if placement == "gpu" else pinning.page_table_bytes(sum(bank.held for bank in banks) // ranks),
         **_engine_needs(request, work),
         MARGIN: MARGIN_BYTES,
     }

@@ -13,7 +13,7 @@ from moe_plugin.serving import declarations
 from moe_plugin.serving.declarations import ALL, Layout
 
 _EXCLUSIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
-_NEVER_QUANTIZED = (".gate", ".latent_down", ".latent_up", ".compressor")
+NEVER_QUANTIZED = (".gate", ".latent_down", ".latent_up", ".compressor")
 _WRAPPERS = re.compile(r"^((language_)?model\.|backbone\.)+")
 
 
@@ -73,7 +73,7 @@ class Quantization:
             raise ValueError(f"quantization_config is incomplete or malformed ({error})") from None
 
     def of(self, module: str) -> Storage:
-        if module.endswith(_NEVER_QUANTIZED) or module in self._excluded:
+        if module.endswith(NEVER_QUANTIZED) or module in self._excluded:
             return self._plain
         return next((storage for names, storage in self._rules if names is None or module in names), self._plain)
 
@@ -83,20 +83,20 @@ class Quantization:
         match values.get("quant_method") or ("modelopt" if "quant_algo" in values else None):
             case None if not values:
                 return []
-            case "fp8":
+            case "fp8" | "deepseek_v4_fp8":  # vLLM renames some methods in the config that it has read
                 # DeepSeek-V4's configs say fp8 whatever the experts are.
                 usual = "fp4" if self._config.model_type == "deepseek_v4" else "fp8"
                 kind = self._config.expert_dtype or values.get("expert_dtype") or values.get("store_dtype") or usual
                 fp8 = (None, Storage("fp8", declarations.fp8(values.get("weight_block_size"))))
                 return [(experts, Storage("mxfp4", declarations.fp4_under_fp8())), fp8] if "fp4" in kind else [fp8]
-            case "mxfp4":
+            case "mxfp4" | "gpt_oss_mxfp4":
                 return [(experts, Storage("mxfp4", declarations.mxfp4()))]
             case "gptq" | "awq" as method if values["bits"] in (4, 8):
                 layout = getattr(declarations, method)(values["bits"], values["group_size"])
                 return [(None, Storage(f"int{values['bits']}", layout))]
             case "compressed-tensors":
                 return [self._compressed(group) for group in values["config_groups"].values()]
-            case "modelopt" | "modelopt_fp4" if values["quant_algo"] == "MIXED_PRECISION":
+            case "modelopt" | "modelopt_fp4" | "modelopt_mixed" if values["quant_algo"] == "MIXED_PRECISION":
                 kinds: dict[str, list[str]] = {}
                 for name, layer in values["quantized_layers"].items():
                     kinds.setdefault(layer["quant_algo"], []).append(name)

@@ -3,14 +3,16 @@
 import bisect
 import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from moe_plugin.planning.plan import Plan, make_plan
 
 _GIB = 1 << 30
 _MOST_VRAM_GIB, _LEAST_CONTEXT = 192, 1024
+_CHANGES = {"dense": "dense weights in fp8", "kv_cache": "a KV cache in fp8", "context": "a shorter context"}
 _GGUF_BITS = {"Q4_K": 4.5, "Q3_K": 3.4375, "Q2_K": 2.625, "IQ2_XXS": 2.0625}
 
 
@@ -34,9 +36,9 @@ def _single_changes(plan: Plan) -> Iterator[str]:
     if fits(vram=_MOST_VRAM_GIB * _GIB):
         vram = 1 + bisect.bisect(range(1, _MOST_VRAM_GIB), False, key=lambda size: fits(vram=size * _GIB))
         yield f"{vram} GiB of VRAM{' on each GPU' if request.ranks > 1 else ''}"
-    shorter = (_LEAST_CONTEXT << shift for shift in reversed(range((request.context // _LEAST_CONTEXT).bit_length())))
-    if context := next((each for each in shorter if fits(context=each)), None):
+    if context := next((each for each in _contexts(plan) if fits(context=each)), None):
         yield f"a shorter context: --context {context}"
+    yield from _engine_quantizing(plan, fits)
     if request.vram and (ranks := next((each for each in range(request.ranks + 1, 9) if fits(ranks=each)), None)):
         yield f"{ranks} such GPUs: --tp {ranks}"
     if format := next((each for each in ("int8", "int4") if fits(quantize=each)), None):
@@ -45,6 +47,23 @@ def _single_changes(plan: Plan) -> Iterator[str]:
         yield f"experts of {_GGUF_BITS[kind]:.1f} bits a weight, such as {kind}, from a GGUF file: --gguf FILE"
     if request.vram and fits(vram=0):
         yield "the CPU alone, with an engine built for it: --vram 0"
+
+
+def _engine_quantizing(plan: Plan, fits: Callable[..., bool]) -> Iterator[str]:
+    """Either of the engine's two, or else both, or else both with a shorter context."""
+    dense, cache = ({name: "fp8"} if not getattr(plan.request, name) else {} for name in ("dense", "kv_cache"))
+    enough = [changes for changes in (cache, dense) if changes and fits(**changes)]
+    contexts = ({"context": each} if each < plan.request.context else {} for each in _contexts(plan))
+    combined = (changes | context for context in contexts for changes in (dense | cache, cache) if changes)
+    for changes in enough or itertools.islice((each for each in combined if fits(**each)), 1):
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+        yield f"{' and '.join(_CHANGES[name] for name in changes)}: {flags}"
+
+
+def _contexts(plan: Plan) -> list[int]:
+    """The one that was asked for, and then shorter ones."""
+    context = plan.request.context
+    return [context, *(_LEAST_CONTEXT << shift for shift in reversed(range((context // _LEAST_CONTEXT).bit_length())))]
 
 
 def _as_gguf(plan: Plan, bits: float) -> dict[str, Any]:

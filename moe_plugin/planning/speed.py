@@ -29,7 +29,7 @@ def measure_cpu(plan: Plan) -> float:
 def estimate(plan: Plan, cpu_gb_per_s: float) -> Estimate:
     """Routes are taken to be even. Attention and the engine's own work count as nothing."""
     model, ranks = plan.request.model, plan.request.ranks
-    config, dense = model.architecture.config, model.weights.read_for_a_token(model.architecture, ranks)
+    config, dense = model.architecture.config, plan.request.weights.read_for_a_token(model.architecture, ranks)
     share, on_a_gpu = config.top_k / config.experts, plan.vram.needs.get(EXPERTS, 0)
     on_cpu = share * max(sum(bank.held for bank in plan.banks) - ranks * on_a_gpu, 0)
     if not plan.request.vram:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from moe_plugin.planning.architecture import Architecture
-from moe_plugin.planning.quantization import SIXTEEN_BITS, Quantization
+from moe_plugin.planning.quantization import NEVER_QUANTIZED, SIXTEEN_BITS, Quantization
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _ROUTED = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.")
@@ -42,6 +42,8 @@ class Weights:
         config, quantization = model.config, Quantization(model.config)
         table = SIXTEEN_BITS.nbytes(config.vocab_size, config.hidden_size)
         dense = {"embed_tokens": table} | ({} if config.tie_word_embeddings else {"lm_head": table})
+        if config.vision:
+            dense["vision_tower"] = 2 * config.vision.weights(config.hidden_size)
         for index in range(len(model.layers)):
             matrices = model.dense_matrices(index).items()
             dense |= {name: quantization.of(name).nbytes(*shape) for name, shape in matrices if all(shape)}
@@ -62,6 +64,16 @@ class Weights:
         calculated = dict(zip(model.moe_layers, self.banks, strict=True))
         banks = [_resized(calculated.get(index, self.banks[0]), size) for index, size in sorted(routed.items()) if size]
         return dataclasses.replace(self, banks=banks or self.banks, dense=dense)
+
+    def with_dense_in_fp8(self, model: Architecture) -> Self:
+        """Engines leave embeddings, the output layer and routers as they are. What is saved stands as negative sizes."""
+        quantization, layers = Quantization(model.config), map(model.dense_matrices, range(len(model.layers)))
+        matrices = {name: shape for layer in layers for name, shape in layer.items() if all(shape)}
+        linear = {name: shape for name, shape in matrices.items() if not name.endswith(NEVER_QUANTIZED)}
+        if other := {quantization.of(name).format for name in linear} - {"bf16", "fp16"}:
+            raise ValueError(f"--dense takes 16-bit dense weights, and these have {min(other)}. Drop it.")
+        saved = {f"{name}.in_fp8": -math.prod(shape) for name, shape in linear.items()}
+        return dataclasses.replace(self, dense=self.dense | saved)
 
     def dense_on_a_rank(self, ranks: int) -> int:
         return self._on_every_rank + (sum(self.dense.values()) - self._on_every_rank) // ranks

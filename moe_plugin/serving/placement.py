@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from moe_plugin.amounts import Amount
@@ -12,7 +12,7 @@ from moe_plugin.device.opening import open_device
 from moe_plugin.errors import OutOfMemoryError, PluginError
 from moe_plugin.log import format_bytes, log
 from moe_plugin.planning.budget import Budget, Needs, spread
-from moe_plugin.planning.engine_needs import BUFFERS, MARGIN, MARGIN_BYTES
+from moe_plugin.planning.engine_needs import BUFFERS, MARGIN, MARGIN_BYTES, PAGE_TABLES, certain_needs
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.settings import Settings
 
@@ -20,6 +20,13 @@ WITHOUT_CUDA_KERNELS = (
     "CUDA graphs are off, every MoE layer waits for its copies to and from the CPU, and long prompts get no help from "
     "the GPU, because %s"
 )
+
+
+@dataclass
+class Room:
+    """VRAM that a model leaves for the experts of its draft, which is loaded after it."""
+
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,10 @@ class EngineDevice:
     flag_for_no_graphs: str | None = None  # if it will capture graphs
     max_batch_tokens: int | None = None
     needs: Callable[[], Needs] = dict  # what it will yet allocate on its GPU, once the model is declared
+    needs_whole_cache: bool = False  # it does not start with less KV cache than that
     flags_for_room: str = ""  # those to lower, so that it needs less
+    draft_layers: Callable[[], int] = int  # that have experts
+    room_for_draft: Room = field(default_factory=Room)
 
 
 class Placer:
@@ -53,6 +63,36 @@ class Placer:
         if not self.gpu:
             for layer in layers:
                 layer.place(None, 0)
+        elif layers and self._is_shared and not layers[0].spec.is_draft:
+            self._require_room_for_the_engine(self.gpu, layers)
+
+    def _remedy(self) -> str:
+        """For a GPU that has too little room."""
+        if not self._is_shared:
+            return "Free some of its memory."
+        return (
+            f"Lower {self._engine.flags_for_room}, or run `moe-plugin plan` on the model, which lists what would fit: "
+            "dense weights or a KV cache in fp8, or more GPUs."
+        )
+
+    @property
+    def _is_shared(self) -> bool:
+        return self._engine.is_cuda and self._settings.device == "cuda"
+
+    def _require_room_for_the_engine(self, device: Device, layers: Sequence[ServedLayer]) -> None:
+        """The engine would find out too, but only after it has read every weight."""
+        try:
+            engine = certain_needs(self._engine.needs(), self._engine.needs_whole_cache)
+        except ValueError:  # of a config that only the engine understands
+            return
+        experts = sum(layer.gpu_experts * layer.expert_bytes(device) for layer in layers)
+        page_tables = device.cost_of_host_experts(sum(layer.host_bytes for layer in layers))
+        if (budget := Budget(device.free_bytes(), {"experts": experts, PAGE_TABLES: page_tables, **engine})).short:
+            fewer = "Use --moe-placement hybrid with a smaller --moe-gpu-experts. " if experts else ""
+            raise OutOfMemoryError(
+                f"moe-plugin: the server would not start on {device.name}, even at the lowest estimate: {budget}. "
+                f"{fewer}{self._remedy()}"
+            )
 
     @contextlib.contextmanager
     def _falling_back(self) -> Iterator[None]:
@@ -83,25 +123,30 @@ class Placer:
             )
 
     def _counts_that_fit(self, device: Device, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
-        if layers[0].spec.is_draft:  # it is loaded when the room has been spent
-            return [0] * len(layers)
-        before = device.free_bytes()
+        before, room, is_draft = device.free_bytes(), self._engine.room_for_draft, layers[0].spec.is_draft
         for layer in layers:
             layer.place(device, 0)  # allocates our buffers
-        is_shared = self._engine.is_cuda and self._settings.device == "cuda"
+        ours = {
+            BUFFERS: before - device.free_bytes(),
+            PAGE_TABLES: device.cost_of_host_experts(sum(layer.planned_bytes for layer in layers)),
+        }
         try:
-            engine = self._engine.needs() if is_shared else {}
+            engine, draft_layers = (self._engine.needs(), self._engine.draft_layers()) if not is_draft and self._is_shared else ({}, 0)
         except ValueError as error:
             raise PluginError(
                 f"--moe-gpu-experts auto cannot tell from the model's config what the engine will need: {error}. "
                 "Give a count for each layer, a share or a size instead."
             ) from error
-        budget = Budget(before, {BUFFERS: before - device.free_bytes(), **engine, MARGIN: MARGIN_BYTES})
-        counts = spread(budget.left, sizes, [len(layer.spec.expert_ids) for layer in layers])
-        log.info("room for experts on %s: %s, which holds %.1f a layer", device.name, budget, sum(counts) / len(counts))
-        if not any(counts):
-            remedy = f"Lower {self._engine.flags_for_room}" if is_shared else "Free some of its memory"
-            log.warning("%s has no room for experts, so the CPU runs them all. %s.", device.name, remedy)
+        budget = Budget(room.size, ours) if is_draft else Budget(before, {**ours, **engine, MARGIN: MARGIN_BYTES})
+        # A draft's layers get their share as if they were like the model's last, as those that predict tokens are.
+        limits = [len(layer.spec.expert_ids) for layer in layers]
+        shares = spread(budget.left, [*sizes, *sizes[-1:] * draft_layers], [*limits, *limits[-1:] * draft_layers])
+        counts = shares[: len(layers)]
+        room.size = budget.left - sum(count * size for count, size in zip(counts, sizes, strict=True))
+        whose, mean = "the draft's experts" if is_draft else "experts", sum(counts) / len(counts)
+        log.info("room for %s on %s: %s, which holds %.1f a layer", whose, device.name, budget, mean)
+        if not any(counts) and not is_draft:
+            log.warning("%s has no room for experts, so the CPU runs them all. %s", device.name, self._remedy())
         return counts
 
     def _counts(self, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:

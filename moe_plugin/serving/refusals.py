@@ -1,11 +1,13 @@
 """Errors that every adapter raises, in the same words."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from moe_plugin.activation import ACTIVATIONS
 from moe_plugin.checks import listed
 from moe_plugin.errors import PluginError
-from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.planning.engine_limits import refused_on_cuda
+from moe_plugin.serving.spec import LayerSpec, describe_model
 
 RELOADING = "moe-plugin: weights cannot be reloaded. Restart the server."
 
@@ -38,3 +40,11 @@ def require_whole_blocks(spec: LayerSpec, unit: int) -> None:
         f"among {spec.tp_size} ranks would cut one. Use a tensor parallel size of {listed(map(str, sizes))}, "
         "or expert parallelism."
     )
+
+
+def require_engine_support(engine: str, config: Any, architecture: int | None) -> None:
+    """`config` is the model's, from transformers. Without an architecture, the engine is not on CUDA."""
+    text_config = config.get_text_config()
+    quantization = describe_model(config, text_config)["quantization"]
+    if architecture and (problem := refused_on_cuda(engine, text_config.model_type, quantization, architecture)):
+        raise PluginError(f"moe-plugin: {problem}")

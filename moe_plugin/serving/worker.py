@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import torch
+
 from moe_plugin.cuda import pinning, workspace
 from moe_plugin.device.opening import open_device
+from moe_plugin.errors import OutOfMemoryError
 from moe_plugin.log import log
 from moe_plugin.machine import cores
 from moe_plugin.serving.monitor import Monitor
@@ -53,8 +56,14 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
         require_layers()
         takeover.prepare()
 
-    with worker.replacing_moe_methods(takeover, before_reading_checkpoint):
-        yield
+    try:
+        with worker.replacing_moe_methods(takeover, before_reading_checkpoint):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(
+            f"moe-plugin: the weights of {worker.model_name()} that are not routed experts do not fit the GPU. Run "
+            "`moe-plugin plan` on the model, which lists what would fit: dense weights in fp8, or more GPUs."
+        ) from error
     require_layers()  # again, for loaders that build the model their own way
     takeover.report()
     pinning.ledger().leave_head_room()

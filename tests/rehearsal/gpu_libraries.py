@@ -20,6 +20,9 @@ class Driver(cache.Library):
 class Kernels:
     """A compiled module or a kernel. Unlike a mock it keeps no argument, since those would hold on to VRAM."""
 
+    def __init__(self, *_, **__):
+        pass
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
@@ -27,6 +30,9 @@ class Kernels:
 
     def __call__(self, *_, **__):
         return self
+
+    def __gt__(self, _):
+        return False  # it has been asked how much scratch it needs
 
     def __getitem__(self, _):
         return self
@@ -51,6 +57,7 @@ def install(card):
             spec.build_and_load = compiled
     importlib.import_module("flashinfer.sampling").get_seed_and_offset = lambda *_, **__: (0, 0)
     importlib.import_module("tilelang.jit").JITImpl.__call__ = compiled
+    importlib.import_module("cutlass.cute").compile = Kernels()
 
 
 def _inductor():
@@ -70,6 +77,7 @@ def _triton(card):
     from triton.runtime import autotuner, driver, jit
 
     jit.JITFunction.run = autotuner.Autotuner.run = autotuner.Heuristics.run = compiled
+    autotuner.Autotuner.best_config = property(lambda tuner: tuner.configs[0])
     driver.set_active(active := MagicMock())
     active.get_current_target.return_value = GPUTarget("cuda", card.architecture, 32)
     active.utils.get_device_properties.return_value = {

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from moe_plugin.cpu.layer import CpuLayer
-from moe_plugin.cuda import libraries, preparation
+from moe_plugin.cuda import libraries, pinning, preparation
 from moe_plugin.cuda.gpu import Gpu
 from moe_plugin.cuda.layer import CudaLayer
 from moe_plugin.machine import memory
@@ -56,7 +56,8 @@ def install(card, runtime, ram_bytes, after_loading):
     CudaLayer.run, Monitor.attach = run, attach
     Gpu.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
     frontend.libraries = _Emulated(runtime)
-    memory.available_bytes = lambda: ram_bytes
+    memory.available_bytes = pinning.ram_bytes = lambda: ram_bytes
+    runtime.gpu.controls.page_table_bytes_per_gib = pinning.PAGE_TABLE_BYTES_PER_GIB
     return layers
 
 

@@ -38,14 +38,39 @@ def _product(a, b, a_scales, b_scales, out_dtype, *_, **__):
     return a.new_empty(a.shape[0], b.shape[1], dtype=out_dtype)
 
 
+def _attention(*args, out=None, return_softmax_lse=False, **kwargs):
+    queries, _, values = (*args, *(kwargs[name] for name in ("q", "k", "v", "k_cache", "v_cache") if name in kwargs))[:3]
+    result, sums = _latent_attention(queries, head_dim_v=values.shape[-1])
+    result = result if out is None else out
+    return (result, sums.t()) if return_softmax_lse else result
+
+
+def _latent_attention(q, *_, head_dim_v=512, **__):
+    return q.new_empty(*q.shape[:-1], head_dim_v), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
 # The functions of those libraries that return a tensor. The others write to one that Python has allocated.
 _RESULTS = {
     **dict.fromkeys(("rmsnorm", "gemma_rmsnorm"), _like),
     **dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), _halved),
     **dict.fromkeys(("fp8_scaled_mm", "fp8_blockwise_scaled_mm"), _product),
+    **dict.fromkeys(("flash_attn_with_kvcache", "flash_attn_varlen_func"), _attention),
+    "flash_mla_with_kvcache": _latent_attention,
+    "flash_mla_sparse_fwd": lambda q, *_, d_v=512, **__: (*_latent_attention(q, head_dim_v=d_v), None),
+    "get_scheduler_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32, device="cuda"),
     "get_num_sms": lambda: torch.cuda.get_device_properties(0).multi_processor_count,
     "weak_ref_tensor": lambda tensor: tensors.uncounted(tensor.shape, tensor.stride(), tensor.dtype),
 }
+
+
+class CompressionPlanner:
+    """A compiled part of DeepSeek-V4's attention, which allocates its own results: 16 bytes a token, and 8."""
+
+    def plan_decode(self, requests, *_):
+        return requests.new_empty(len(requests), 16, dtype=torch.uint8)
+
+    def plan_prefill(self, requests, *arguments):
+        return [requests.new_empty(arguments[5], size, dtype=torch.uint8) for size in (16, 8)]
 
 
 class AbsentLibraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -60,6 +85,8 @@ class AbsentLibraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         def function(name):
             if name.startswith("__"):
                 raise AttributeError(name)
+            if name[0].isupper():
+                return gpu_libraries.Kernels
             return lambda *args, **kwargs: _RESULTS.get(name, gpu_libraries.compiled)(*args, **kwargs)
 
         module.__getattr__ = function
@@ -104,6 +131,9 @@ def import_as_on_cuda():
 
 
 def adapt(card):
+    from sglang.kernels.jit.utils import occupancy
+    from sglang.kernels.ops.attention.dsv4 import compress
+    from sglang.kernels.ops.memory import small_copy, small_field_copy
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
     from sglang.srt.plugins import load_plugins
@@ -111,6 +141,10 @@ def adapt(card):
 
     load_plugins()
     _replace_everywhere(device.get_nvgpu_memory_capacity, lambda: card.total_bytes >> 20)  # which asks nvidia-smi
+    # Where these kernels decline, torch copies a batch's lengths, and their values stay known.
+    small_field_copy.cached_small_field_copy = small_copy.try_small_copy = lambda *_: False
+    compress._jit_compress_plan_module, torch.from_dlpack = CompressionPlanner, lambda tensor: tensor
+    occupancy._get_max_active_clusters = lambda size, _: card.properties.multi_processor_count // size
     full_cuda_graph_backend._upload_cuda_graph = lambda *_: None
     card.charge(ModelRunner, "load_model", purposes.DENSE)
     card.charge(ModelRunner, "alloc_memory_pool", purposes.KV_CACHE)

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_map_only
 CUDA, _META, _CPU = torch.device("cuda", 0), torch.device("meta"), torch.device("cpu")
 _KNOWN_BYTES = 1 << 18
 _KNOWN_TYPES = (torch.bool, torch.int32, torch.int64, torch.float32)
-# Operations written in Python whose bodies must run, since the plugin is called within.
-_LEADS_TO_EXPERTS = re.compile(r"^(vllm|sglang|moe_plugin_device)::.*(moe|expert|topk)")
+# Operations written in Python whose bodies must run, since they call the plugin or take much memory.
+_FOLLOWED = re.compile(r"^(vllm|sglang|moe_plugin_device)::.*(moe|expert|topk|attention|attn|mamba|gdn)")
 
 _aten, _Key = torch.ops.aten, torch._C.DispatchKey
 # In inference mode these arrive whole, and their parts may cross between the devices.
@@ -52,6 +52,11 @@ def is_on_card(tensor):
 
 def _says_cuda(tensor):
     return not getattr(_thread, "is_in_kernel", False) and is_on_card(tensor)
+
+
+def _pointer(tensor):
+    """Engines compare these. Nothing follows one."""
+    return (_address(tensor) << 12) + tensor.storage_offset() * tensor.element_size()
 
 
 def _track(tensor, give_back=None):
@@ -140,7 +145,7 @@ class OnPaper(TorchDispatchMode):
         inputs, target = _tensors_in((*args, *kwargs.values())), kwargs.get("device")
         if not (target and target.type == "cuda") and not any(map(is_on_card, inputs)):
             return operation(*args, **kwargs)
-        if _LEADS_TO_EXPERTS.search(name):
+        if _FOLLOWED.search(name):
             keys = (_Key.CUDA, _Key.CompositeExplicitAutograd)
             with self:
                 return operation._op_dk(next(filter(operation.has_kernel_for_dispatch_key, keys)), *args, **kwargs)
@@ -259,13 +264,24 @@ def install(card):
     from torch.utils._device import _device_constructors
 
     Tensor, stock_tensor, stock_list, stock_run = torch.Tensor, torch.tensor, torch.Tensor.tolist, threading.Thread.run
+    stock_to, stock_pointer = Tensor.to, Tensor.data_ptr
     Tensor.device = property(lambda tensor: CUDA if _says_cuda(tensor) else _real_device(tensor))
     Tensor.is_cuda = property(_says_cuda)
     Tensor.is_meta = property(lambda tensor: _really_is_meta(tensor) and not _says_cuda(tensor))
     Tensor.get_device = lambda tensor: 0 if is_on_card(tensor) else -1
     Tensor.tolist = lambda tensor: stock_list(tensor.cpu() if is_on_card(tensor) else tensor)
+    Tensor.data_ptr = lambda tensor: _pointer(tensor) if is_on_card(tensor) else stock_pointer(tensor)
     Tensor.record_stream = lambda *_: None
     Tensor.pin_memory = lambda tensor, *_, **__: tensor
+
+    def to(tensor, *args, **kwargs):
+        """Torch would take it to be there already, and its memory would never be given back."""
+        target = kwargs.get("device", args[0] if args else None)
+        if isinstance(target, str | torch.device) and str(target) == "meta" and is_on_card(tensor):
+            tensor = torch.empty_like(tensor, device=_META)
+        return stock_to(tensor, *args, **kwargs)
+
+    Tensor.to = to
 
     def tensor(*args, pin_memory=False, **kwargs):
         return stock_tensor(*args, **kwargs)

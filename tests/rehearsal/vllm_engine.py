@@ -82,10 +82,16 @@ def _attention(queries, keys, values, out, *_, **__):
     return [out, queries.new_empty(queries.shape[1], queries.shape[0], dtype=torch.float32)]
 
 
+def _attention_on_hopper(queries, keys, values, new_keys, new_values, latent_queries, out, *_, **__):
+    out, sums = _attention(queries, keys, values, out)
+    return out, sums, sums.new_empty(0), sums.new_empty(0)
+
+
 _RESULTS = {
     "_C::weak_ref_tensor": lambda tensor: tensors.uncounted(tensor.shape, tensor.stride(), tensor.dtype),
     "_C::get_cuda_view_from_cpu_tensor": lambda host: tensors.uncounted(host.shape, host.stride(), host.dtype),
     "_vllm_fa2_C::varlen_fwd": _attention,
+    "_vllm_fa3_C::fwd": _attention_on_hopper,
     "_vllm_fa3_C::get_scheduler_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32, device="cuda"),
     "deep_gemm::transform_sf_into_required_layout": lambda scales, *_, **__: scales.clone(),
 }
