@@ -1,4 +1,4 @@
-"""The SGLang adapter. Only `seam` touches SGLang."""
+"""The SGLang adapter. `seam` has its hooks, and `names` the private names that it uses."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The vLLM adapter. Only `seam` touches vLLM."""
+"""The vLLM adapter. `seam` has its hooks, and `names` the private names that it uses."""
 
 import logging
 import os

@@ -59,6 +59,7 @@ class CudaLayer(DeviceLayer):
             awake_microseconds=pool.awake_microseconds(self.target.threads),
         )
         runtime, self._native = self.gpu.runtime, c_void_p()
+        torch.cuda.empty_cache()  # loading leaves freed memory there, and only torch's own requests would reclaim it
         runtime.moe_cuda_create_layer(spec, self._native)
         free = functools.partial(runtime.moe_cuda_destroy_layer, self._native)
         lifetime.free_with(self, self.gpu, free, needs=(self.host, self._workspace))

@@ -5,9 +5,10 @@ import math
 
 from moe_plugin.planning.config import Config
 from moe_plugin.planning.engine_needs import ACTIVATIONS, GRAPHS, KV_CACHE, WITHHELD, sglang_states
-from moe_plugin.planning.plan import CUDA_CONTEXT_BYTES, Plan
+from moe_plugin.planning.plan import CUDA_CONTEXT_BYTES, DENSE, Plan
 
 _STARTS = {"vllm": ("vllm", "serve"), "sglang": ("sglang", "serve", "--model-path")}
+_INDEX_BYTES = 64  # of SGLang's tables for each token that its cache holds, which it allocates beside the cache
 
 
 def launch_command(plan: Plan) -> list[str]:
@@ -36,7 +37,8 @@ def sizing_flags(plan: Plan) -> dict[str, object]:
         flags["--max-mamba-cache-size"] = states
     if plan.request.vram:
         # SGLang's own rule withholds 1.5 MiB for each token of a chunk, whatever the model.
-        withheld = sum(vram.needs[name] for name in (ACTIVATIONS, GRAPHS, WITHHELD))
+        most_tokens = max(vram.available - vram.needs[DENSE], 0) // max(work.cache_bytes(1, 0), 4 * _INDEX_BYTES)
+        withheld = sum(vram.needs[name] for name in (ACTIVATIONS, GRAPHS, WITHHELD)) + most_tokens * _INDEX_BYTES
         share = withheld / (max(vram.available, vram.needed) - CUDA_CONTEXT_BYTES)
         flags["--mem-fraction-static"] = math.ceil(1000 * (1 - share)) / 1000
     return flags

@@ -11,9 +11,8 @@ def refused_on_cuda(
 ) -> str | None:
     """The cause and the remedy, if there is a problem. `architecture` is the GPU's, where that is known."""
     if (engine, model_type) == ("vllm", "deepseek_v4") and architecture and architecture < 90:
-        return (
-            f"vLLM has no attention kernel for DeepSeek-V4 on sm_{architecture}. Use a GPU from sm_90 on, or try SGLang."
-        )
+        instead = "Use a GPU from sm_90 on, or try SGLang."
+        return f"vLLM has no attention kernel for DeepSeek-V4 on sm_{architecture}. {instead}"
     if quantization.get("quant_method") != "gptq":
         return None
     # Both load GPTQ only through Marlin, and SGLang asks for that even where only the experts are quantized.

@@ -60,7 +60,9 @@ class Workload:
         blocks = (block for layer in self.model.layers for block in (layer.mixer.matrices, layer.mlp))
         widest = max(sum(rows for rows, _ in block.values()) for block in blocks)
         elements = 2 * widest // self.ranks + 4 * config.hc_mult * config.hidden_size
-        cached = int(UNPACKED_TOKENS * _UNPACKED_COPIES) if self.is_on_gpu else min(8 * self.context, _UNPACKED_ON_A_CPU)
+        cached = (
+            int(UNPACKED_TOKENS * _UNPACKED_COPIES) if self.is_on_gpu else min(8 * self.context, _UNPACKED_ON_A_CPU)
+        )
         unpacked = cached * max(each.mixer.unpacked for each in self.model.layers)
         sampling = self.requests * config.vocab_size * _SAMPLING_BYTES
         return (self.batch_tokens * elements + unpacked // self.ranks) * self.item_bytes + sampling

@@ -147,13 +147,24 @@ def _chunks(request: Request) -> list[int]:
 def _workload(request: Request, chunk: int) -> Workload:
     model, is_on_gpu = request.model.architecture, request.vram > 0
     cached = 1 if request.kv_cache else 2
-    return Workload(model, request.context, chunk, request.requests, request.ranks, cache_item_bytes=cached, uses_graphs=is_on_gpu, is_on_gpu=is_on_gpu)
+    return Workload(
+        model,
+        request.context,
+        chunk,
+        request.requests,
+        request.ranks,
+        cache_item_bytes=cached,
+        uses_graphs=is_on_gpu,
+        is_on_gpu=is_on_gpu,
+    )
 
 
 def _engine_needs(request: Request, work: Workload) -> Needs:
     if request.engine == "vllm":
         return engine_needs.vllm_needs(work, engine_needs.vllm_cache_bytes(work))
-    return engine_needs.sglang_needs(work, engine_needs.sglang_cache_bytes(work, states=engine_needs.sglang_states(work)))
+    return engine_needs.sglang_needs(
+        work, engine_needs.sglang_cache_bytes(work, states=engine_needs.sglang_states(work))
+    )
 
 
 def _host_needs(request: Request, banks: list[Bank], allocated_later: int = 0) -> Needs:

@@ -66,7 +66,7 @@ class Weights:
         return dataclasses.replace(self, banks=banks or self.banks, dense=dense)
 
     def with_dense_in_fp8(self, model: Architecture) -> Self:
-        """Engines leave embeddings, the output layer and routers as they are. What is saved stands as negative sizes."""
+        """Engines leave embeddings, the output layer and routers as they are. Savings stand as negative sizes."""
         quantization, layers = Quantization(model.config), map(model.dense_matrices, range(len(model.layers)))
         matrices = {name: shape for layer in layers for name, shape in layer.items() if all(shape)}
         linear = {name: shape for name, shape in matrices.items() if not name.endswith(NEVER_QUANTIZED)}

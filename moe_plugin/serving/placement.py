@@ -58,12 +58,13 @@ class Placer:
     def place(self, layers: Sequence[ServedLayer]) -> None:
         """Every device buffer but the experts' own exists afterwards."""
         if self.gpu and layers:
+            self._require_room_for_the_engine(self.gpu, layers)  # or our buffers would fail first, and say less
             with self._falling_back():
                 self._place_on(self.gpu, layers)
         if not self.gpu:
             for layer in layers:
                 layer.place(None, 0)
-        elif layers and self._is_shared and not layers[0].spec.is_draft:
+        elif layers:
             self._require_room_for_the_engine(self.gpu, layers)
 
     def _remedy(self) -> str:
@@ -81,11 +82,13 @@ class Placer:
 
     def _require_room_for_the_engine(self, device: Device, layers: Sequence[ServedLayer]) -> None:
         """The engine would find out too, but only after it has read every weight."""
+        if not self._is_shared or layers[0].spec.is_draft:
+            return
         try:
             engine = certain_needs(self._engine.needs(), self._engine.needs_whole_cache)
         except ValueError:  # of a config that only the engine understands
             return
-        experts = sum(layer.gpu_experts * layer.expert_bytes(device) for layer in layers)
+        experts = sum(layer.gpu_experts * layer.expert_bytes(device) for layer in layers if layer.gpu_experts)
         page_tables = device.cost_of_host_experts(sum(layer.host_bytes for layer in layers))
         if (budget := Budget(device.free_bytes(), {"experts": experts, PAGE_TABLES: page_tables, **engine})).short:
             fewer = "Use --moe-placement hybrid with a smaller --moe-gpu-experts. " if experts else ""
@@ -131,7 +134,9 @@ class Placer:
             PAGE_TABLES: device.cost_of_host_experts(sum(layer.planned_bytes for layer in layers)),
         }
         try:
-            engine, draft_layers = (self._engine.needs(), self._engine.draft_layers()) if not is_draft and self._is_shared else ({}, 0)
+            engine, draft_layers = (
+                (self._engine.needs(), self._engine.draft_layers()) if not is_draft and self._is_shared else ({}, 0)
+            )
         except ValueError as error:
             raise PluginError(
                 f"--moe-gpu-experts auto cannot tell from the model's config what the engine will need: {error}. "
@@ -140,7 +145,7 @@ class Placer:
         budget = Budget(room.size, ours) if is_draft else Budget(before, {**ours, **engine, MARGIN: MARGIN_BYTES})
         # A draft's layers get their share as if they were like the model's last, as those that predict tokens are.
         limits = [len(layer.spec.expert_ids) for layer in layers]
-        shares = spread(budget.left, [*sizes, *sizes[-1:] * draft_layers], [*limits, *limits[-1:] * draft_layers])
+        shares = spread(budget.left, [*sizes, *[sizes[-1]] * draft_layers], limits + limits[-1:] * draft_layers)
         counts = shares[: len(layers)]
         room.size = budget.left - sum(count * size for count, size in zip(counts, sizes, strict=True))
         whose, mean = "the draft's experts" if is_draft else "experts", sum(counts) / len(counts)

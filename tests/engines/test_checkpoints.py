@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moe_plugin.machine.cores import default_threads
-from support import checkpoints, engine, tiny_models
+from support import checkpoints, engine, rehearsals, tiny_models
 from support.engine import ENGINE
 from support.processes import EngineError
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
@@ -44,9 +44,27 @@ def assert_agrees(model, format=None, **options):
 
 
 @pytest.mark.parametrize(("architecture", "dialect"), runnable(*MODELS))
-def test_logprobs_agree(architecture, dialect, tiny):
+def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect, tiny):
     dtype = "float16" if (ENGINE, dialect) == ("sglang", "awq") else "bfloat16"  # all that it allows on a CPU
-    assert_agrees(tiny(architecture, dialect), checkpoints.DIALECTS[dialect][0], dtype=dtype)
+    model = tiny(architecture, dialect)
+    on_cpu = assert_agrees(model, checkpoints.DIALECTS[dialect][0], dtype=dtype)
+    if dialect in ("gptq-zero", "gptq-v2-zero"):
+        with pytest.raises(EngineError, match=r"neither engine loads asymmetric GPTQ. Use an AWQ"):
+            rehearsals.packed_on_cuda(model.folder, dtype)
+    else:
+        assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []
+
+
+def test_one_changed_scale_changes_the_bytes_that_cuda_mode_packs(tiny, tmp_path):
+    folder, name = tiny("qwen3", "ct-int4").folder, "model.layers.1.mlp.experts.7.down_proj.weight_scale"
+
+    def change(tensors):
+        tensors[name][-1, -1] *= 2
+        return tensors
+
+    changed = tiny_models.rewritten(folder, tmp_path / "m", change)
+    before, after = (rehearsals.packed_on_cuda(each, "bfloat16") for each in (folder, changed))
+    assert before[0] == after[0] and before[1] != after[1]
 
 
 @pytest.mark.parametrize(

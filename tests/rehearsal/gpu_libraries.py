@@ -51,13 +51,14 @@ def load_driver():
 def install(card):
     _triton(card)
     _inductor()
+    cute = importlib.import_module("cutlass.cute")
+    cute.compile, cute.runtime.from_dlpack = Kernels(), compiled
     core = importlib.import_module("flashinfer.jit.core")
     for spec in vars(core).values():
         if isinstance(spec, type) and "build_and_load" in vars(spec):
             spec.build_and_load = compiled
     importlib.import_module("flashinfer.sampling").get_seed_and_offset = lambda *_, **__: (0, 0)
     importlib.import_module("tilelang.jit").JITImpl.__call__ = compiled
-    importlib.import_module("cutlass.cute").compile = Kernels()
 
 
 def _inductor():

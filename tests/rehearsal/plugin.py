@@ -42,6 +42,7 @@ def install(card, runtime, ram_bytes, after_loading):
         is_dummy = False
 
     def run(layer, *tensors):
+        layer.has_run = True
         card.events["layers captured" if card.is_capturing else "layers run outside graphs"] += 1
         return stock_run(layer, *tensors)
 

@@ -37,7 +37,9 @@ class Report:
 
     def __str__(self):
         sizes = {**self.vram, "in all": sum(self.vram.values())}
-        held = (f"{sum(counts) / len(counts):.1f} in each of {len(counts)} layers" for counts in self.gpu_experts if counts)
+        held = (
+            f"{sum(counts) / len(counts):.1f} in each of {len(counts)} layers" for counts in self.gpu_experts if counts
+        )
         return "\n".join(
             [
                 self.card,

@@ -39,7 +39,9 @@ def _product(a, b, a_scales, b_scales, out_dtype, *_, **__):
 
 
 def _attention(*args, out=None, return_softmax_lse=False, **kwargs):
-    queries, _, values = (*args, *(kwargs[name] for name in ("q", "k", "v", "k_cache", "v_cache") if name in kwargs))[:3]
+    queries, _, values = (*args, *(kwargs[name] for name in ("q", "k", "v", "k_cache", "v_cache") if name in kwargs))[
+        :3
+    ]
     result, sums = _latent_attention(queries, head_dim_v=values.shape[-1])
     result = result if out is None else out
     return (result, sums.t()) if return_softmax_lse else result
@@ -134,8 +136,10 @@ def adapt(card):
     from sglang.kernels.jit.utils import occupancy
     from sglang.kernels.ops.attention.dsv4 import compress
     from sglang.kernels.ops.memory import small_copy, small_field_copy
+    from sglang.srt.managers.utils import GenerationBatchResult
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
+    from sglang.srt.model_loader import loader
     from sglang.srt.plugins import load_plugins
     from sglang.srt.utils import device
 
@@ -145,6 +149,11 @@ def adapt(card):
     small_field_copy.cached_small_field_copy = small_copy.try_small_copy = lambda *_: False
     compress._jit_compress_plan_module, torch.from_dlpack = CompressionPlanner, lambda tensor: tensor
     occupancy._get_max_active_clusters = lambda size, _: card.properties.multi_processor_count // size
+    # No draft token is accepted, but the target's own is.
+    GenerationBatchResult.accept_lens_cpu = property(
+        lambda result: result.lengths, lambda result, read: setattr(result, "lengths", read and [1] * len(read))
+    )
+    loader.initialize_dummy_weights = lambda *_, **__: None  # which would touch the dense weights that wait in RAM
     full_cuda_graph_backend._upload_cuda_graph = lambda *_: None
     card.charge(ModelRunner, "load_model", purposes.DENSE)
     card.charge(ModelRunner, "alloc_memory_pool", purposes.KV_CACHE)

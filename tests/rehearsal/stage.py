@@ -54,6 +54,8 @@ class Stage:
             server.generate([[5] * longest], 1, most_steps=longest // server.prefill_chunk + 16)
             server.generate([[6 + each] * 4 for each in range(min(server.requests, 256))], 3, most_steps=64)
             self._runtime.synchronize()
+        if idle := sum(not hasattr(layer, "has_run") for model in models for layer in model):
+            raise RuntimeError(f"the engine goes round {idle} of the layers that the plugin has taken over")
         return Report.of(card, server, models)
 
 

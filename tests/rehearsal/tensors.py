@@ -1,7 +1,7 @@
 """Tensors on the made-up card. They are meta tensors that say `cuda:0`, and whose bytes the card counts.
 
-Scalars, and small tensors of integers or fp32, also have a copy on the CPU, for as long as torch's own operations can work out their
-values. Engines read such tensors back: maps of experts, lengths, scales. Any other tensor reads as zeros.
+Scalars, and small tensors of integers or fp32, also have a copy on the CPU, for as long as torch's own operations can
+work out their values. Engines read such tensors back: maps of experts, lengths, scales. Any other reads as zeros.
 """
 
 import contextlib
@@ -22,7 +22,9 @@ _FOLLOWED = re.compile(r"^(vllm|sglang|moe_plugin_device)::.*(moe|expert|topk|at
 _aten, _Key = torch.ops.aten, torch._C.DispatchKey
 # In inference mode these arrive whole, and their parts may cross between the devices.
 _TAKEN_APART = {_aten.to, _aten.type_as, _aten.item, _aten.is_nonzero, _aten.pin_memory, _aten.allclose}
-_SIZED_BY_VALUES = {f"aten::{name}" for name in ("_unique2", "bincount", "nonzero", "nonzero_numpy", "repeat_interleave")}
+_SIZED_BY_VALUES = {
+    f"aten::{name}" for name in ("_unique2", "bincount", "nonzero", "nonzero_numpy", "repeat_interleave")
+}
 _real_device, _really_is_meta = torch._C.TensorBase.device.__get__, torch._C.TensorBase.is_meta.__get__
 _storage = torch._C.TensorBase.untyped_storage
 
@@ -92,7 +94,12 @@ def _can_be_known(tensor):
 def _learn(tensor, value):
     """Nothing is known of the tensor if the value is None."""
     address = _address(tensor)
-    if value is None or value.numel() > tensor.numel() or (tensor.numel() and not value.numel()) or not _can_be_known(tensor):
+    if (
+        value is None
+        or value.numel() > tensor.numel()
+        or (tensor.numel() and not value.numel())
+        or not _can_be_known(tensor)
+    ):
         _values[address] = None
         return
     if _known(tensor) is None:

@@ -87,9 +87,21 @@ def _attention_on_hopper(queries, keys, values, new_keys, new_values, latent_que
     return out, sums, sums.new_empty(0), sums.new_empty(0)
 
 
+def _sparse_attention(queries, results):
+    """The output goes to a tensor that vLLM has allocated, and it reads nothing else."""
+    return tuple(queries.new_empty(0) for _ in range(results))
+
+
+def _padded_queries(queries, keys, cache, slots, positions, angles, heads, *_, **__):
+    return queries.new_empty(len(queries), heads, queries.shape[-1])
+
+
 _RESULTS = {
     "_C::weak_ref_tensor": lambda tensor: tensors.uncounted(tensor.shape, tensor.stride(), tensor.dtype),
     "_C::get_cuda_view_from_cpu_tensor": lambda host: tensors.uncounted(host.shape, host.stride(), host.dtype),
+    "_C::fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert": _padded_queries,
+    "_flashmla_C::sparse_decode_fwd": lambda queries, *_, **__: _sparse_attention(queries, 4),
+    "_flashmla_C::sparse_prefill_fwd": lambda queries, *_, **__: list(_sparse_attention(queries, 3)),
     "_vllm_fa2_C::varlen_fwd": _attention,
     "_vllm_fa3_C::fwd": _attention_on_hopper,
     "_vllm_fa3_C::get_scheduler_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32, device="cuda"),

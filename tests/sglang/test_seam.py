@@ -24,7 +24,8 @@ from moe_plugin import Activation
 from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
-from moe_plugin_sglang import seam
+from moe_plugin_sglang import layers, seam
+from moe_plugin_sglang.method import _local_routes, method_class
 from support.published_configs import write_config
 
 
@@ -45,7 +46,8 @@ def test_settings_travel_with_the_servers_arguments(monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_THREADS", "3")
     server = pickle.loads(pickle.dumps(configure("--moe-placement cpu --moe-quantize=int4")))
     assert seam.Arguments(server).settings.items() >= {"placement": "cpu", "quantize": "int4", "threads": 3}.items()
-    assert server.disable_shared_experts_fusion and server.moe_runner_backend == "triton"
+    assert server.disable_shared_experts_fusion and server.moe_a2a_backend == "none"
+    assert configure("--moe-placement cpu --moe-runner-backend triton").moe_runner_backend == "auto"  # until resolved
     untouched = configure("")
     assert seam.Arguments(untouched).settings == {} and untouched.moe_runner_backend == "auto"
 
@@ -162,7 +164,7 @@ def test_an_engine_that_cannot_even_take_the_flags(monkeypatch, caplog):
 
 
 def activation(kind, **parameters):
-    return seam._activation("layers.3", MoeRunnerConfig(activation=kind, **parameters))
+    return layers._activation("layers.3", MoeRunnerConfig(activation=kind, **parameters))
 
 
 def test_activation_parameters_are_carried_over():
@@ -207,7 +209,7 @@ def test_every_form_of_routes_gives_local_ids_and_no_work_for_padding(form, real
     }[form]
     context = forward_context.ForwardContext(None, lambda: None if real_rows is None else torch.tensor(real_rows))
     with forward_context.forward_context(context):
-        ids, weights = seam._local_routes(SimpleNamespace(moe_ep_rank=1, num_local_experts=4), routes)
+        ids, weights = _local_routes(SimpleNamespace(moe_ep_rank=1, num_local_experts=4), routes)
     expected = [row if real_rows is None or index < real_rows else [-1, -1] for index, row in enumerate(LOCAL.tolist())]
     assert ids.clamp(min=-1).tolist() == expected and torch.equal(weights, WEIGHTS)
 
@@ -221,4 +223,4 @@ def test_off_cuda_an_unknown_models_scaling_is_not_guessed():
     layer = MagicMock(should_fuse_routed_scaling_factor_in_topk=False)
     layer.moe_runner_config.routed_scaling_factor = 2.5
     with pytest.raises(PluginError, match="whether Identity applies routed_scaling_factor"):
-        seam._method_class().meet(MagicMock(), layer, torch.nn.Identity())
+        method_class().meet(MagicMock(), layer, torch.nn.Identity())

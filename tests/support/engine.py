@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from moe_plugin.serving.monitor import Monitor
+from support.packed import packed_digests
 from support.processes import EngineError, in_fresh_process
 
 ENGINE = "sglang" if any(metadata.distributions(name="sglang")) else "vllm"
@@ -28,6 +30,11 @@ class Result:
     def reports(self):
         """The line that each rank logged."""
         return re.findall("moe-plugin: (took over .*)", self.log)
+
+    @property
+    def packed(self):
+        """A digest of each layer's packed experts, on every rank."""
+        return re.findall(r"packed: (\w+)", self.log)
 
     @property
     def kernels(self):
@@ -88,4 +95,11 @@ def _redirected(log, settings, function, *arguments, **options):
     with log.open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    stock_attach = Monitor.attach
+
+    def attach(monitor, layers, worker):
+        print(*(f"packed: {digest}" for digest in packed_digests(layers)), flush=True)
+        stock_attach(monitor, layers, worker)
+
+    Monitor.attach = attach
     return function(*arguments, **options)

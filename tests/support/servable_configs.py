@@ -24,7 +24,10 @@ _SIGMOID_ROUTER = {
     "moe_layer_freq": 1,
 }
 _YARN = {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
-_DEEPSEEK_V3 = _SIGMOID_ROUTER | {"model_type": "deepseek_v3", "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+_DEEPSEEK_V3 = _SIGMOID_ROUTER | {
+    "model_type": "deepseek_v3",
+    "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
 
 
 def _mixed_nvfp4(block):
@@ -39,11 +42,26 @@ def _mixed_nvfp4(block):
     }
 
 
+_KIMI_K3 = CONFIGS["kimi-k3"]["text_config"] | {
+    "architectures": ["KimiLinearForCausalLM"],
+    "hidden_act": "situ",
+    "activation_situ_beta": 4.0,
+    "activation_situ_linear_beta": 25.0,
+    "attn_res_block_size": 12,
+    "latent_moe_use_norm": True,
+    "mla_use_nope": True,
+    "routed_scaling_factor": 1.0,
+}
 _QWEN3 = CONFIGS["qwen3"] | {"norm_topk_prob": True}
 _NEMOTRON = (
     CONFIGS["nemotron-nano"]
     | _SIGMOID_ROUTER
-    | {"hybrid_override_pattern": "ME*E" + "ME" * 21 + "M" + "*" * 5, "intermediate_size": 1856, "conv_kernel": 4, "chunk_size": 128}
+    | {
+        "hybrid_override_pattern": "ME*E" + "ME" * 21 + "M" + "*" * 5,
+        "intermediate_size": 1856,
+        "conv_kernel": 4,
+        "chunk_size": 128,
+    }
 )
 
 # By name: the engines' class, and the config.
@@ -55,16 +73,8 @@ MODELS = {
     "kimi-k2": ("DeepseekV3ForCausalLM", CONFIGS["kimi-k2"] | _DEEPSEEK_V3),
     "kimi-k2.5": ("DeepseekV3ForCausalLM", CONFIGS["kimi-k2.5"]["text_config"] | _DEEPSEEK_V3),
     "kimi-k3": (
-        "KimiLinearForCausalLM",
-        CONFIGS["kimi-k3"]["text_config"]
-        | {
-            "hidden_act": "situ",
-            "activation_situ_beta": 4.0,
-            "activation_situ_linear_beta": 25.0,
-            "latent_moe_use_norm": True,
-            "mla_use_nope": True,
-            "routed_scaling_factor": 1.0,
-        },
+        "KimiK3ForConditionalGeneration",
+        {"model_type": "kimi_k3", "text_config": _USUAL | _KIMI_K3, "vision_config": {}},
     ),
     "deepseek-v4": (
         "DeepseekV4ForCausalLM",
@@ -174,15 +184,20 @@ MODELS = {
 def write_servable(folder, name, layers=None, **changes):
     """With `layers`, the model has only its first so many, each of its real size."""
     architecture, values = MODELS[name]
-    values = copy.deepcopy(_USUAL | values | {"architectures": [architecture]} | changes)
+    whole = copy.deepcopy(_USUAL | values | {"architectures": [architecture]} | changes)
     if layers:
-        values["num_hidden_layers"] = layers
-        for key in values.keys() & {"layer_types", "hybrid_override_pattern"}:
-            values[key] = values[key][:layers]
-        if ratios := values.get("compress_ratios"):
-            values["compress_ratios"] = [*ratios[:layers], ratios[-1]]  # the last is that of the predicting layer
-        for key in ("full_attn_layers", "kda_layers") * ("linear_attn_config" in values):
-            values["linear_attn_config"][key] = [each for each in values["linear_attn_config"][key] if each <= layers]
+        _keep_layers(whole.get("text_config", whole), layers)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(values, indent=2))
+    (folder / "config.json").write_text(json.dumps(whole, indent=2))
     return folder
+
+
+def _keep_layers(values, layers):
+    values["num_hidden_layers"] = layers
+    for key in values.keys() & {"layer_types", "hybrid_override_pattern"}:
+        values[key] = values[key][:layers]
+    if ratios := values.get("compress_ratios"):
+        values["compress_ratios"] = [*ratios[:layers], ratios[-1]]  # the last is that of the predicting layer
+    if linear := values.get("linear_attn_config"):
+        for key in ("full_attn_layers", "kda_layers"):
+            linear[key] = [each for each in linear[key] if each <= layers]

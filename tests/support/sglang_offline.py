@@ -89,7 +89,7 @@ def scale_as_on_cuda(model, plugin):
     import torch
     from sglang.srt.models import deepseek_v2, glm4_moe
 
-    from moe_plugin_sglang import seam
+    from moe_plugin_sglang import names
 
     def on_cuda(forward, module):
         def patched(block, *arguments, **options):
@@ -101,5 +101,5 @@ def scale_as_on_cuda(model, plugin):
 
     for module, block in ((deepseek_v2, deepseek_v2.DeepseekV2MoE), (glm4_moe, glm4_moe.Glm4MoeSparseMoeBlock)):
         block.forward_normal = on_cuda(block.forward_normal, module)
-    seam._sglang._found["utils"] = MagicMock(is_cuda=lambda: plugin)
+    names.private._found["utils"] = MagicMock(is_cuda=lambda: plugin)
     return {}

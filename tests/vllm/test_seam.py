@@ -19,7 +19,8 @@ from moe_plugin import Activation
 from moe_plugin.cuda import workspace
 from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
-from moe_plugin_vllm import seam
+from moe_plugin_vllm import layers, names, seam
+from moe_plugin_vllm.method import method_class
 from support.published_configs import write_config
 
 
@@ -46,6 +47,8 @@ def test_settings_travel_in_the_config_beside_the_users_own(monkeypatch):
         ("--enable-lora", "cannot be combined with --enable-lora"),
         ("--enable-eplb --cpu-offload-gb 4", "cannot be combined with --cpu-offload-gb, --enable-eplb"),
         ('--weight-transfer-config {"backend":"nccl"}', "cannot be combined with --weight-transfer-config"),
+        ("--monokernel", "cannot be combined with --monokernel"),
+        ('--kernel-config {"monokernel":true}', "cannot be combined with monokernel=True"),
         ("--moe-backend triton", "cannot be combined with --moe-backend"),
         ('--additional-config {"decode_backend":"latency_specialized"}', "with decode_backend=latency_specialized"),
         ('--kernel-config {"moe_backend":"deep_gemm_mega_moe"}', "with moe_backend=deep_gemm_mega_moe"),
@@ -62,7 +65,7 @@ def platform(monkeypatch):
     found = SimpleNamespace(
         is_cpu=lambda: False, is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(8, 9)
     )
-    monkeypatch.setitem(seam._vllm._found, "current_platform", found)
+    monkeypatch.setitem(names.private._found, "current_platform", found)
     return found
 
 
@@ -158,7 +161,7 @@ def activation(kind, limit=None, alpha=None, beta=None, situ=(None, None)):
         activation_situ_linear_beta=situ[1],
         **values,
     )
-    return seam._activation("layers.3", moe)
+    return layers._activation("layers.3", moe)
 
 
 def test_activation_parameters_are_carried_over():
@@ -196,7 +199,5 @@ def test_padded_rows_and_other_ranks_experts_are_inactive(monkeypatch):
         SimpleNamespace(_experts=lambda x, ids, weights: ids),
         SimpleNamespace(expert_map=torch.tensor([-1, 1, 0])),
     )
-    ids = seam._method_class().apply(
-        method, layer, torch.ones(2, 8), torch.ones(2, 3), torch.tensor([[0, 2, -1], [1, 2, 0]])
-    )
+    ids = method_class().apply(method, layer, torch.ones(2, 8), torch.ones(2, 3), torch.tensor([[0, 2, -1], [1, 2, 0]]))
     assert ids.tolist() == [[-1, 0, -1], [-1, -1, -1]]

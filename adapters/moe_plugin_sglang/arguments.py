@@ -1,0 +1,106 @@
+"""SGLang's options, before any worker starts."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+from moe_plugin.engines import SGLANG
+from moe_plugin.planning import engine_needs
+from moe_plugin.serving import refusals, sizing
+from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
+
+_SETTINGS = "_moe_plugin"  # an attribute of ServerArgs, which is pickled with it
+
+
+@dataclasses.dataclass
+class Arguments:
+    """SGLang's ServerArgs, before they are resolved."""
+
+    _server: Any
+    numa_flag: str = "--numa-node"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return getattr(self._server, _SETTINGS, {})
+
+    def store(self, settings: dict[str, Any]) -> None:
+        setattr(self._server, _SETTINGS, settings)
+
+    def check_engine(self) -> None:
+        private.check()
+
+    def conflicts(self) -> list[str]:
+        defaults = type(self._server)(model_path=self._server.model_path)
+        return [
+            f"--{name.replace('_', '-')}" + (f" {value}" if fine else "")
+            for name, fine in CONFLICTS.items()
+            if (value := getattr(self._server, name)) is not False and value not in (getattr(defaults, name), *fine)
+        ]
+
+    def leave_experts_to_the_plugin(self) -> None:
+        """Some checkpoints are refused with any runner but one, so that is set only after SGLang has chosen."""
+        self._set(disable_shared_experts_fusion=True, **PLAIN_BACK_ENDS | {"moe_runner_backend": "auto"})
+
+    def adapt_to_the_model(self) -> None:
+        """On CUDA, refuses what SGLang could not load, and takes the plan's sizes where the user has set none."""
+        if not self.settings or self.is_on_cpu() or self.cuda_architecture() is None:
+            return
+        os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(engine_needs.UNPACKED_TOKENS))
+        server, overrides = self._server, json.loads(self._server.json_model_override_args)
+        try:
+            config = private("get_config")(server.model_path, server.trust_remote_code, server.revision, overrides)
+        except (OSError, ValueError):  # SGLang may yet find the model elsewhere, or will say why not
+            return
+        refusals.require_engine_support(SGLANG.distribution, config, self.cuda_architecture())
+        if sizing.takes_planned_sizes(self.settings):
+            self._take_planned_sizes(config.to_dict())
+
+    def _take_planned_sizes(self, config: dict[str, Any]) -> None:
+        server, chunk = self._server, self._server.chunked_prefill_size
+        context = server.max_total_tokens or server.context_length
+        asked = sizing.Server(
+            SGLANG.distribution,
+            config,
+            int(private("get_device_memory_capacity")("cuda")) << 20,
+            context,
+            server.tp_size,
+            context if chunk and chunk < 0 else chunk,  # -1 turns chunks off
+            server.max_running_requests,
+            "fp8" if server.kv_cache_dtype.startswith("fp8") else None,
+        )
+        flags = sizing.planned_flags(asked, self.settings)
+        if server.mamba_full_memory_ratio != type(server)(model_path=server.model_path).mamba_full_memory_ratio:
+            flags.pop("--max-mamba-cache-size", None)
+        names = {flag: flag.removeprefix("--").replace("-", "_") for flag in flags}
+        taken = {flag: value for flag, value in flags.items() if getattr(server, names[flag]) is None}
+        self._set(**{names[flag]: value for flag, value in taken.items()})
+        sizing.report(taken)
+
+    def is_on_cpu(self) -> bool:
+        return self._server.device == "cpu" if self._server.device else private("utils").is_cpu()
+
+    def cuda_architecture(self) -> int | None:
+        if not private("utils").is_cuda():
+            return None
+        major, minor = private("utils").get_device_capability()
+        return 10 * major + minor
+
+    def turn_off_cuda_graphs(self) -> None:
+        self._set(cuda_graph_config=None, **GRAPHS_OFF)
+
+    def limit_captured_prompts(self, tokens: int) -> bool:
+        server = self._server
+        if server.cuda_graph_max_bs_prefill or server.cuda_graph_bs_prefill or server.cuda_graph_config:
+            return False
+        self._set(cuda_graph_max_bs_prefill=tokens)
+        return True
+
+    def turn_off_automatic_numa_binding(self) -> bool:
+        if automatic := self._server.numa_node is None and "SGLANG_AUTO_NUMA_BIND" not in os.environ:
+            os.environ["SGLANG_AUTO_NUMA_BIND"] = "0"
+        return automatic
+
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            setattr(self._server, name, value)

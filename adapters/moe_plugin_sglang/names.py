@@ -1,0 +1,128 @@
+"""Every private name of SGLang that the plugin touches. Those in the table are checked at start.
+
+`_resolution_finished` is not: only `resolve_once` shows it, and another plugin may have wrapped that method.
+"""
+
+from moe_plugin.engines import SGLANG, PrivateNames
+
+_MOE, _QUANTIZATION = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
+_EXECUTOR = "sglang.srt.model_executor"
+
+# With any other back end, the layer pads its sizes and models take paths that only that back end has.
+PLAIN_BACK_ENDS = {
+    "moe_runner_backend": "triton",
+    "moe_a2a_backend": "none",
+    "speculative_moe_runner_backend": "triton",
+    "speculative_moe_a2a_backend": "none",
+}
+_FROM_CHECKPOINTS = ("dummy", "pt", "safetensors", "mistral", "fastsafetensors", "instanttensor", "runai_streamer")
+# Options that would bypass the plugin or move its weights, with the values beside the default that do not.
+CONFLICTS: dict[str, tuple[object, ...]] = {
+    **{name: (value, "auto") for name, value in PLAIN_BACK_ENDS.items()},
+    "load_format": _FROM_CHECKPOINTS,
+    "speculative_draft_load_format": ("auto", *_FROM_CHECKPOINTS),
+    **dict.fromkeys(
+        (
+            "checkpoint_engine_wait_weights_before_ready",
+            "cpu_offload_gb",
+            "dwdp_size",
+            "elastic_ep_backend",
+            "enable_amd_monokernel",
+            "enable_eplb",
+            "enable_lora",
+            "enable_nvidia_megakernel",
+            "enable_paged_experts",
+            "enable_single_batch_overlap",
+            "enable_two_batch_overlap",
+            "enable_waterfill",
+            "enforce_shared_experts_fusion",
+            "ep_num_redundant_experts",
+            "init_expert_location",
+            "kt_cpuinfer",
+            "kt_max_deferred_experts_per_token",
+            "kt_method",
+            "kt_num_gpu_experts",
+            "kt_threadpool_count",
+            "kt_weight_path",
+            "lora_paths",
+            "offload_group_size",
+            "startup_weight_load_mode",
+            "weight_cache_mode",
+        ),
+        (),
+    ),
+}
+GRAPHS_OFF = {"cuda_graph_backend_decode": "disabled", "cuda_graph_backend_prefill": "disabled"}
+
+_NAMES = {
+    "ServerArgs": (
+        "sglang.srt.server_args",
+        "add_cli_args from_cli_args resolve_once device numa_node nnodes dp_size cuda_graph_config "
+        f"disable_shared_experts_fusion cuda_graph_max_bs_prefill cuda_graph_bs_prefill "
+        "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
+        "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
+        "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
+        "json_model_override_args trust_remote_code revision "
+        f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
+    ),
+    "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
+    "get_config": ("sglang.srt.hf_transformers.config", ""),
+    "get_device_memory_capacity": ("sglang.srt.utils", ""),
+    "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND SGLANG_MAX_KV_CHUNK_CAPACITY"),
+    "utils": ("sglang.srt", "is_cpu is_cuda get_device_capability"),
+    **dict.fromkeys(
+        ("get_exec", "get_model", "get_parallel", "get_schedule", "get_spec", "max_prefill_buffer_tokens"),
+        ("sglang.srt.runtime_context", ""),
+    ),
+    "ModelRunner": (
+        f"{_EXECUTOR}.model_runner",
+        "load_model forward server_args device model_config is_draft_worker pre_model_load_memory",
+    ),
+    "ModelConfig": ("sglang.srt.configs.model_config", "model_path hf_config hf_text_config context_len dtype"),
+    "scheduler": ("sglang.srt.managers", "freeze_gc"),
+    "HEALTH_CHECK_RID_PREFIX": ("sglang.srt.constants", ""),
+    "ForwardBatch": (f"{_EXECUTOR}.forward_batch_info", "rids"),
+    "forward_batch_info": (_EXECUTOR, "enable_num_token_non_padded"),
+    "forward_context": (_EXECUTOR, "has_forward_context get_forward_context"),
+    "ForwardContext": (f"{_EXECUTOR}.forward_context", "moe_num_token_non_padded"),
+    "loader": ("sglang.srt.model_loader", "_initialize_model device_loading_context"),
+    "weight_updater": (f"{_EXECUTOR}.model_runner_components", "_unsupported_derived_weight_cache_error"),
+    "FusedMoE": (
+        f"{_MOE}.fused_moe_triton.layer",
+        "layer_name layer_id quant_config quant_method moe_runner_config moe_tp_rank moe_tp_size moe_ep_rank "
+        "num_experts num_local_experts num_fused_shared_experts is_shared_fused_moe "
+        "use_padded_loading should_fuse_routed_scaling_factor_in_topk",
+    ),
+    "MoeRunnerConfig": (
+        f"{_MOE}.moe_runner.base",
+        "activation is_gated apply_router_weight_on_input no_combine routed_scaling_factor gemm1_alpha gemm1_beta "
+        "gemm1_clamp_limit swiglu_limit gate_up_interleaved",
+    ),
+    "TopKOutputChecker": (f"{_MOE}.topk", "format_is_standard format_is_bypassed"),
+    "BypassedTopKOutput": (f"{_MOE}.topk", "to_standard"),
+    "PackedTopKOutput": (f"{_MOE}.topk", "packed_topk_ids"),
+    "StandardCombineInput": (f"{_MOE}.token_dispatcher", "hidden_states"),
+    "FusedMoEMethodBase": (
+        f"{_QUANTIZATION}.base_config",
+        "create_weights create_moe_runner process_weights_after_loading apply runner",
+    ),
+    "is_layer_skipped": (f"{_QUANTIZATION}.utils", ""),
+    "Fp8Config": (
+        f"{_QUANTIZATION}.fp8",
+        "is_checkpoint_fp8_serialized use_mxfp8 is_fp4_experts weight_block_size ignored_layers packed_modules_mapping",
+    ),
+    "Fp8LinearMethod": (f"{_QUANTIZATION}.fp8", "create_weights process_weights_after_loading is_checkpoint_fp8_serialized"),
+    "LinearBase": ("sglang.srt.layers.linear", "quant_method"),
+    "Mxfp4Config": (f"{_QUANTIZATION}.mxfp4", "is_checkpoint_mxfp4_serialized"),
+    "CompressedTensorsConfig": (
+        f"{_QUANTIZATION}.compressed_tensors.compressed_tensors",
+        "_get_moe_scheme_dict quant_format",
+    ),
+    "ModelOptFp4Config": (f"{_QUANTIZATION}.modelopt_quant", "is_layer_excluded is_checkpoint_nvfp4_serialized is_awq"),
+    "ModelOptFp8Config": (f"{_QUANTIZATION}.modelopt_quant", "is_layer_excluded is_checkpoint_fp8_serialized"),
+    "ModelOptMixedPrecisionConfig": (f"{_QUANTIZATION}.modelopt_quant", "is_layer_excluded _resolve_quant_algo"),
+    "AWQMarlinConfig": (f"{_QUANTIZATION}.awq.awq", "weight_bits group_size modules_to_not_convert"),
+    "is_layer_skipped_awq": (f"{_QUANTIZATION}.awq.awq", ""),
+    "GPTQMarlinConfig": (f"{_QUANTIZATION}.gptq.gptq", "weight_bits group_size"),
+}
+private = PrivateNames(SGLANG, _NAMES)

@@ -1,0 +1,145 @@
+"""An SGLang worker: what it will need of its GPU, and the replacing of its MoE methods while a model is built."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from moe_plugin.planning import engine_needs
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.budget import Needs
+from moe_plugin.planning.model import read_config
+from moe_plugin.serving import refusals
+from moe_plugin.serving.placement import EngineDevice, Room
+from moe_plugin.serving.spec import describe_model
+from moe_plugin.serving.takeover import Takeover
+from moe_plugin_sglang.arguments import Arguments
+from moe_plugin_sglang.dense import DenseInRam
+from moe_plugin_sglang.method import method_class
+from moe_plugin_sglang.names import private
+
+
+@dataclasses.dataclass
+class Worker:
+    """SGLang's ModelRunner. A draft model has one of its own."""
+
+    _runner: Any
+    _room_for_draft: Room = dataclasses.field(default_factory=Room)
+    _dense: DenseInRam = dataclasses.field(default_factory=DenseInRam)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return Arguments(self._runner.server_args).settings
+
+    def model_name(self) -> str:
+        return self._runner.model_config.model_path
+
+    def may_hold_only_dense_layers(self) -> bool:
+        config = self._runner.model_config.hf_text_config
+        is_moe = any(getattr(config, name, 0) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+        return self._runner.is_draft_worker or (is_moe and private("get_parallel")().pp_size > 1)
+
+    def place_on_host(self) -> tuple[int, int]:
+        parallel, server = private("get_parallel")(), self._runner.server_args
+        size = max(parallel.tp_size * parallel.pp_size // server.nnodes, 1)
+        rank, replica = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, (parallel.dp_rank or 0) % server.dp_size
+        return replica * size + rank % size, server.dp_size * size
+
+    def engine_device(self) -> EngineDevice:
+        graphs = private("get_exec")().graph.cuda_graph_config
+        uses_graphs = graphs and {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
+        return EngineDevice(
+            is_cuda=self._runner.device == "cuda" and private("utils").is_cuda(),
+            flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
+            max_batch_tokens=private("max_prefill_buffer_tokens")(),
+            needs=lambda: {engine_needs.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},
+            flags_for_room="--context-length or --max-total-tokens, --chunked-prefill-size or --max-running-requests",
+            draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
+            room_for_draft=self._room_for_draft,
+        )
+
+    def _model(self) -> Architecture:
+        return Architecture.parse(self._runner.model_config.hf_config.to_dict())
+
+    def _needs(self, uses_graphs: bool) -> Needs:
+        config, schedule, parallel = self._runner.model_config, private("get_schedule")(), private("get_parallel")()
+        model = self._model()
+        work = engine_needs.Workload(
+            model,
+            context=schedule.max_total_tokens or config.context_len,
+            batch_tokens=private("max_prefill_buffer_tokens")() or config.context_len,
+            requests=schedule.max_running_requests or 1,
+            ranks=parallel.attn_tp_size,
+            stages=parallel.pp_size,
+            item_bytes=config.dtype.itemsize,
+            cache_item_bytes=1 if private("get_model")().kv_cache_dtype.startswith("fp8") else config.dtype.itemsize,
+            uses_graphs=uses_graphs,
+            draft=self._draft(model),
+            draft_tokens=private("get_spec")().speculative_num_draft_tokens or 0,
+        )
+        window_ratio = 1 if schedule.disable_hybrid_swa_memory else schedule.swa_full_tokens_ratio
+        size = engine_needs.sglang_cache_bytes(
+            work, window_ratio, schedule.mamba_full_memory_ratio, schedule.max_mamba_cache_size
+        )
+        withheld = 2**30 * self._runner.pre_model_load_memory * (1 - schedule.mem_fraction_static)
+        return engine_needs.sglang_needs(work, size, int(withheld))
+
+    def _draft(self, target: Architecture) -> Architecture | None:
+        speculative = private("get_spec")()
+        if speculative.speculative_algorithm in (None, "NGRAM"):
+            return None
+        path = speculative.speculative_draft_model_path
+        return (
+            target.predicting_layers() if path in (None, self.model_name()) else Architecture.parse(read_config(path))
+        )
+
+    @contextlib.contextmanager
+    def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
+        fused_moe, loader, method = private("FusedMoE"), private("loader"), method_class()
+        stock_init, stock_build = fused_moe.__init__, loader._initialize_model
+        stock_stage = loader.device_loading_context
+        context: dict[str, Any] = {"is_draft": self._runner.is_draft_worker}
+        unpadded: dict[int, int] = {}
+
+        def init(layer: Any, *args: Any, quant_method: Any = None, **kwargs: Any) -> None:
+            if quant_method is None and not layer.is_shared_fused_moe:
+                quant_method = method(takeover, context)
+                if kwargs.get("intermediate_size") in unpadded:
+                    kwargs["intermediate_size"] = unpadded[kwargs["intermediate_size"]]
+            stock_init(layer, *args, quant_method=quant_method, **kwargs)
+
+        def build(model_config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+            context.update(describe_model(model_config.hf_config, model_config.hf_text_config))
+            context["is_dummy"] = load_config.load_format == "dummy"
+            unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
+            model = stock_build(model_config, load_config, *args, **kwargs)
+            for path, layer in model.named_modules():
+                if isinstance(layer, fused_moe) and not layer.is_shared_fused_moe:
+                    if not isinstance(layer.quant_method, method):
+                        raise refusals.runs_its_own_way(path)
+                    layer.quant_method.meet(layer, model.get_submodule(path.rpartition(".")[0]))
+            declared()
+            return model
+
+        def stage(module: Any, device: torch.device) -> Any:
+            """SGLang would move our stand-ins to the GPU, and quantized dense weights back to RAM."""
+            is_ours = isinstance(module.quant_method, method) or module in self._dense
+            return contextlib.nullcontext() if is_ours else stock_stage(module, device)
+
+        with (
+            patch.object(fused_moe, "__init__", init),
+            self._dense.keeping(self._runner.device),
+            patch.object(loader, "_initialize_model", build),
+            patch.object(loader, "device_loading_context", stage),
+        ):
+            yield
+
+
+def _undo_cpu_padding(config: Any) -> dict[int, int]:
+    """On a CPU, SGLang rounds sizes up in the config for its own kernels."""
+    name = "moe_intermediate_size" if hasattr(config, "moe_intermediate_size") else "intermediate_size"
+    original = getattr(config, f"original_{name}", None)
+    return {getattr(config, name): original} if original else {}

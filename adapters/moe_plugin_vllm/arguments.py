@@ -1,0 +1,109 @@
+"""vLLM's options, before any worker starts."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from moe_plugin.engines import VLLM
+from moe_plugin.serving import refusals, sizing
+from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
+
+FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
+# Settings travel in vLLM's config, which reaches every worker and is part of the key of its compile cache.
+_CONFIG_KEY = "moe_plugin"
+
+
+@dataclass
+class Arguments:
+    """vLLM's EngineArgs."""
+
+    _engine: Any
+    numa_flag: str = "--numa-bind"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return settings_of(self._engine)
+
+    def store(self, settings: dict[str, Any]) -> None:
+        self._engine.additional_config = {**self._engine.additional_config, _CONFIG_KEY: settings}
+
+    def check_engine(self) -> None:
+        private.check()
+
+    def conflicts(self) -> list[str]:
+        engine = self._engine
+        given = [name for name, fine in CONFLICTS.items() if getattr(engine, name) not in (fine, None)]
+        extra = engine.additional_config if isinstance(engine.additional_config, dict) else {}
+        kernels = engine.kernel_config if isinstance(engine.kernel_config, dict) else vars(engine.kernel_config)
+        bypasses = [
+            ("decode_backend", extra),
+            *((key, kernels) for key in ("decode_backend", "moe_backend", "monokernel")),
+        ]
+        return [f"--{name.replace('_', '-')}" for name in given] + [
+            f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, False, "auto")
+        ]
+
+    def leave_experts_to_the_plugin(self) -> None:
+        """vLLM chooses kernels in each layer's method, so replacing that is enough."""
+
+    def is_on_cpu(self) -> bool:
+        return private("current_platform").is_cpu()
+
+    def cuda_architecture(self) -> int | None:
+        platform = private("current_platform")
+        capability = platform.get_device_capability() if platform.is_cuda() else None
+        return capability and 10 * capability.major + capability.minor
+
+    def turn_off_cuda_graphs(self) -> None:
+        self._engine.compilation_config.cudagraph_mode = private("CUDAGraphMode").NONE
+
+    def limit_captured_prompts(self, tokens: int) -> bool:
+        holders = (self._engine, self._engine.compilation_config)
+        if any(getattr(holder, name, None) is not None for holder in holders for name in PROMPT_CAPTURE_SIZES):
+            return False
+        self._engine.compilation_config.max_prefill_cudagraph_capture_tokens = tokens
+        return True
+
+    def adapting_to_the_model(self) -> contextlib.AbstractContextManager[object]:
+        """For while vLLM makes its config. The step that sets the batch sizes is the first to be shown the model."""
+        step = "_set_default_max_num_seqs_and_batched_tokens_args"
+        return patch.object(self._engine, step, functools.partial(self._set_batch_sizes, getattr(self._engine, step)))
+
+    def _set_batch_sizes(self, stock: Callable[..., None], usage: Any, model: Any, parallel: Any) -> None:
+        """The plan's stand in for vLLM's defaults, so that its rules for raising or lowering those still hold."""
+        engine, names = self._engine, ("max_num_batched_tokens", "max_num_seqs")
+        refusals.require_engine_support(VLLM.distribution, model.hf_config, self.cuda_architecture())
+        if self.cuda_architecture() is None or not sizing.takes_planned_sizes(self.settings):
+            return stock(usage, model, parallel)
+        server = sizing.Server(
+            VLLM.distribution,
+            model.hf_config.to_dict(),
+            private("current_platform").get_device_total_memory(),
+            model.max_model_len,
+            parallel.tensor_parallel_size,
+            engine.max_num_batched_tokens,
+            engine.max_num_seqs,
+            "fp8" if engine.kv_cache_dtype in FP8_CACHES else None,
+        )
+        if not (planned := list(sizing.planned_flags(server, self.settings).values())):
+            return stock(usage, model, parallel)
+        unset = [name for name in names if getattr(engine, name) is None]
+        chunk, requests = planned
+        with patch.object(
+            engine, "get_batch_defaults", return_value=({usage: max(chunk, requests)}, {usage: requests})
+        ):
+            stock(usage, model, parallel)
+        sizing.report({f"--{name.replace('_', '-')}": getattr(engine, name) for name in unset})
+
+    def turn_off_automatic_numa_binding(self) -> bool:
+        engine = self._engine
+        if automatic := engine.numa_bind is None and not engine.numa_bind_nodes and not engine.numa_bind_cpus:
+            engine.numa_bind = False
+        return automatic
+
+
+def settings_of(holder: Any) -> dict[str, Any]:
+    return holder.additional_config.get(_CONFIG_KEY, {}) if isinstance(holder.additional_config, dict) else {}

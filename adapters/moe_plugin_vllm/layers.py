@@ -1,0 +1,110 @@
+"""vLLM's MoE layers in the plugin's terms, and the checkpoint methods that it can take over."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+from moe_plugin.activation import Activation
+from moe_plugin.errors import PluginError
+from moe_plugin.serving import refusals
+from moe_plugin.serving.spec import LayerSpec, describe_model
+from moe_plugin_vllm.names import private
+
+# The methods that declare tensors just as the checkpoint stores them. Others reorder or requantize while loading.
+CHECKPOINT_METHODS = {
+    "AutoAWQMoEMethod",
+    "AutoGPTQMoEMethod",
+    "CompressedTensorsW4A4Mxfp4MoEMethod",
+    "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "CompressedTensorsW8A8Fp8MoEMethod",
+    "CompressedTensorsW8A8Int8MoEMethod",
+    "CompressedTensorsWNA16MoEMethod",
+    "Fp8MoEMethod",
+    "GptOssMxfp4MoEMethod",
+    "MarlinMxfp4MoEMethod",
+    "ModelOptFp8MoEMethod",
+    "ModelOptNvFp4FusedMoE",
+    "Mxfp4MoEMethod",
+    "UnquantizedFusedMoEMethod",
+}
+
+
+def block_columns(stock: Any, spec: LayerSpec) -> int:
+    if spec.fp8_block:
+        return max(spec.fp8_block)
+    groups = [getattr(holder, "group_size", None) for holder in (stock, getattr(stock, "quant_config", None))]
+    return 32 if "Mxfp4" in type(stock).__name__ else max(group or 1 for group in [1, *groups])
+
+
+@contextlib.contextmanager
+def as_if_marlin_ran_everything() -> Iterator[None]:
+    """With any other back end, the integer methods refuse some checkpoints or rearrange them while loading."""
+    compressed = private("compressed_tensors_moe_wna16")
+    with (
+        patch.object(private("auto_awq"), "check_moe_marlin_supports_layer", return_value=True),
+        patch.object(private("auto_gptq"), "check_moe_marlin_supports_layer", return_value=True),
+        patch.object(compressed, "check_moe_marlin_supports_config", return_value=True),
+        patch.object(compressed, "select_wna16_moe_backend", return_value=(compressed.WNA16MoEBackend.MARLIN, None)),
+    ):
+        yield
+
+
+def describe_layer(layer: Any, stock: Any, model_config: Any, is_draft: bool, is_dummy: bool) -> LayerSpec:
+    moe, name = layer.moe_config, layer.layer_name
+    if moe.moe_parallel_config.use_all2all_kernels:
+        raise PluginError(
+            f"moe-plugin: the all-to-all back end {moe.moe_parallel_config.all2all_backend} is not supported. "
+            "Drop --data-parallel-size or --enable-expert-parallel."
+        )
+    if moe.intermediate_size_per_partition_unpadded < moe.intermediate_size_per_partition:
+        raise PluginError(
+            f"moe-plugin: over {moe.tp_size} ranks, vLLM pads each share of {name} to "
+            f"{moe.intermediate_size_per_partition} rows. Use a smaller tensor parallel size, or expert parallelism."
+        )
+    if getattr(stock, "weight_scale_refine", None) and moe.tp_size == 1:
+        # vLLM would split fp8 blocks for the sake of its own kernels. Ours take a ragged last block.
+        stock.moe_block_shape, stock.weight_scale_refine = stock.weight_block_size, (1, 1)
+    block = getattr(stock, "moe_block_shape", None) or getattr(stock, "weight_block_size", None)
+    expert_map = layer.expert_map_manager.expert_map
+    places = range(moe.num_experts) if expert_map is None else expert_map.tolist()
+    return LayerSpec(
+        name=name,
+        width=moe.hidden_dim,
+        intermediate=moe.intermediate_size_per_partition,
+        expert_ids=tuple(expert for place, expert in sorted((p, e) for e, p in enumerate(places)) if place >= 0),
+        total_experts=moe.num_experts,
+        activation=_activation(name, moe),
+        has_bias=moe.has_bias,
+        interleaved=moe.activation.value == "swigluoai",
+        weight_on_input=layer.apply_router_weight_on_input,
+        tp_rank=moe.tp_rank,
+        tp_size=moe.tp_size,
+        is_draft=is_draft,
+        is_dummy=is_dummy,
+        fp8_block=(block[0], block[1]) if block else None,
+        **describe_model(model_config.hf_config, model_config.hf_text_config),
+    )
+
+
+def _activation(layer_name: str, moe: Any) -> Activation:
+    kind = moe.activation.value
+    values = {"limit": moe.swiglu_limit, "alpha": moe.swiglu_alpha, "beta": moe.swiglu_beta}
+    given = {key: value for key, value in values.items() if value is not None}
+    # Each of vLLM's activations: ours, the values that ours implies, and the parameters that it takes.
+    known: dict[str, tuple[str, dict[str, float], dict[str, Any]]] = {
+        "silu": ("silu", {"alpha": 1, "beta": 0}, {}),
+        "gelu": ("gelu", {}, {}),
+        "gelu_tanh": ("gelu_tanh", {}, {}),
+        "relu2_no_mul": ("relu2", {}, {}),
+        "swigluoai": ("swiglu_oai", {"beta": 1}, {}),
+        "situ": ("situ", {}, {"beta": moe.activation_situ_beta, "linear_beta": moe.activation_situ_linear_beta}),
+    }
+    if given.get("beta") == 1 and "limit" in given:
+        known["swigluoai_uninterleave"] = ("swiglu_oai", {"beta": 1}, {"alpha": 1})
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        name, implied, parameters = known[kind]
+        return Activation(
+            name, **parameters | {key: value for key, value in given.items() if implied.get(key) != value}
+        )
+    raise refusals.unsupported_activation(layer_name, kind, given)

@@ -1,0 +1,72 @@
+"""The MoE method that the plugin gives vLLM's layers."""
+
+import functools
+from typing import Any
+
+import torch
+
+from moe_plugin import routes
+from moe_plugin.serving.spec import LayerSpec
+from moe_plugin.serving.takeover import Takeover
+from moe_plugin_vllm.names import private
+
+_READ_BY_LOADERS = ("weight_dtype", "weight_scale_refine", "uses_weight_scale_2_pattern")
+
+
+@functools.cache
+def method_class() -> Any:
+    padding_mask = private("get_moe_padding_mask")
+
+    class PluginMethod(private("FusedMoEMethodBase")):  # type: ignore[misc]
+        """The checkpoint's own method declares the tensors. It never sees their contents."""
+
+        requires_device_loading = False
+        is_monolithic = False
+
+        def __init__(self, moe: Any, stock: Any, spec: LayerSpec, takeover: Takeover) -> None:
+            super().__init__(moe)
+            self._stock, self._spec, self._takeover = stock, spec, takeover
+            for name in _READ_BY_LOADERS:
+                if hasattr(stock, name):
+                    setattr(self, name, getattr(stock, name))
+
+        def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *_: Any) -> tuple[int, int]:
+            return hidden_size, intermediate_size
+
+        def get_fused_moe_quant_config(self, layer: Any) -> None:
+            return None
+
+        def create_weights(self, layer: Any, **arguments: Any) -> None:
+            layer._skip_layerwise_reload = True  # or vLLM copies the parameters, to restore them later
+            others = dict(layer.named_parameters(recurse=False))  # such as the router's bias
+            with torch.device("meta"), private("skip_checkpoint_backend_selection")():
+                self._stock.create_weights(layer=layer, **arguments)
+            stock = {name: value for name, value in layer.named_parameters(recurse=False) if name not in others}
+            declared = {
+                name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in stock.items()
+            }
+            self.served = self._takeover.add(self._spec, declared)
+            self._names = list(self.served.parameters)
+            for name, original in stock.items():
+                delattr(layer, name)
+                if name in self._names:
+                    parameter = torch.nn.Parameter(self.served.parameters[name], requires_grad=False)
+                    vars(parameter).update(vars(original), weight_loader=original.weight_loader)
+                    layer.register_parameter(name, parameter)
+
+        def process_weights_after_loading(self, layer: Any) -> None:
+            self._takeover.complete()
+            self._experts = self.served.experts
+            while self._names:
+                delattr(layer, self._names.pop())
+
+        def apply(
+            self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
+        ) -> torch.Tensor:
+            if layer.expert_map is not None:
+                topk_ids = routes.localize(topk_ids, layer.expert_map)
+            if (is_padding := padding_mask(x.shape[0])) is not None:  # not every router masks
+                topk_ids = topk_ids.masked_fill(is_padding[:, None], -1)
+            return self._experts(x, topk_ids, topk_weights)
+
+    return PluginMethod

@@ -1,0 +1,90 @@
+"""Every private name of vLLM that the plugin touches. All of them are checked at start.
+
+vLLM's model code is imported only once the plugin has been asked for.
+"""
+
+from moe_plugin.engines import VLLM, PrivateNames
+
+_MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
+_LATENT_ATTENTION = "vllm.model_executor.layers.attention.mla_attention"
+
+# Engine arguments that would bypass the plugin or move its weights, with the one value of each that does not.
+CONFLICTS = {
+    "cpu_offload_gb": 0,
+    "enable_dbo": False,
+    "enable_elastic_ep": False,
+    "enable_eplb": False,
+    "enable_lora": False,
+    "moe_backend": "auto",
+    "monokernel": False,
+    "offload_group_size": 0,
+    "weight_transfer_config": None,
+}
+PROMPT_CAPTURE_SIZES = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "max_prefill_cudagraph_capture_tokens",
+    "prefill_cudagraph_capture_token_sizes",
+)
+
+_NAMES = {
+    "EngineArgs": (
+        "vllm.engine.arg_utils",
+        "add_cli_args from_cli_args create_engine_config additional_config compilation_config kernel_config numa_bind "
+        "numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype get_batch_defaults "
+        f"_set_default_max_num_seqs_and_batched_tokens_args {' '.join(CONFLICTS)}",
+    ),
+    "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
+    "WorkerBase": (
+        "vllm.v1.worker.worker_base",
+        "load_model compile_or_warm_up_model execute_model vllm_config local_rank",
+    ),
+    "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights"),
+    "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
+    "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability get_device_total_memory"),
+    "CUDAGraphMode": ("vllm.config", "NONE"),
+    "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(PROMPT_CAPTURE_SIZES)}"),
+    "SchedulerConfig": ("vllm.config", "max_num_batched_tokens max_num_seqs disable_hybrid_kv_cache_manager"),
+    "CacheConfig": ("vllm.config", "cache_dtype kv_cache_memory_bytes"),
+    "SpeculativeConfig": ("vllm.config", "method draft_model_config"),
+    "LoadConfig": ("vllm.config", "load_format"),
+    "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config dtype max_model_len original_max_model_len"),
+    "ParallelConfig": (
+        "vllm.config",
+        "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
+        "data_parallel_rank_local",
+    ),
+    "MLACommonMetadataBuilder": (_LATENT_ATTENTION, "determine_chunked_prefill_workspace_size"),
+    "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, ""),
+    "BaseModelLoader": ("vllm.model_executor.model_loader.base_loader", "create_model"),
+    "RoutedExperts": (
+        _MOE,
+        "_get_quant_method layer_name moe_config expert_map expert_map_manager "
+        "apply_router_weight_on_input quant_method",
+    ),
+    "ExpertMapManager": (f"{_MOE}.expert_map_manager", "expert_map"),
+    "FusedMoEMethodBase": (
+        _MOE,
+        "create_weights apply process_weights_after_loading get_fused_moe_quant_config maybe_roundup_sizes "
+        "requires_device_loading is_monolithic uses_weight_scale_2_pattern",
+    ),
+    "FusedMoEConfig": (
+        _MOE,
+        "activation hidden_dim intermediate_size_per_partition num_experts has_bias tp_rank tp_size swiglu_limit "
+        "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config "
+        "intermediate_size_per_partition_unpadded",
+    ),
+    "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
+    "get_moe_padding_mask": (f"{_MOE}.router.base_router", ""),
+    "skip_checkpoint_backend_selection": (f"{_QUANTIZATION}.online.requantization", ""),
+    "auto_awq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
+    "auto_gptq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
+    "compressed_tensors_moe_wna16": (
+        f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe",
+        "check_moe_marlin_supports_config select_wna16_moe_backend WNA16MoEBackend",
+    ),
+    "Fp8MoEMethod": (f"{_QUANTIZATION}.fp8", "moe_block_shape weight_block_size weight_scale_refine"),
+}
+
+
+private = PrivateNames(VLLM, _NAMES)

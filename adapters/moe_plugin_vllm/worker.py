@@ -1,0 +1,124 @@
+"""A vLLM worker: what it will need of its GPU, and the replacing of its MoE methods while a model is built."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from moe_plugin.planning import engine_needs
+from moe_plugin.planning.architecture import Architecture
+from moe_plugin.planning.budget import Needs
+from moe_plugin.serving import refusals
+from moe_plugin.serving.placement import EngineDevice
+from moe_plugin.serving.takeover import Takeover
+from moe_plugin_vllm.arguments import FP8_CACHES, settings_of
+from moe_plugin_vllm.layers import CHECKPOINT_METHODS, as_if_marlin_ran_everything, block_columns, describe_layer
+from moe_plugin_vllm.method import method_class
+from moe_plugin_vllm.names import private
+
+
+@dataclass
+class Worker:
+    """vLLM's worker."""
+
+    _config: Any
+    _local_rank: int
+    _worker: Any
+    _unloaded_bytes: int = 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return settings_of(self._config)
+
+    def model_name(self) -> str:
+        return self._config.model_config.model
+
+    def may_hold_only_dense_layers(self) -> bool:
+        return self._config.parallel_config.pipeline_parallel_size > 1 and self._config.model_config.is_moe
+
+    def place_on_host(self) -> tuple[int, int]:
+        parallel = self._config.parallel_config
+        size, replicas = parallel.local_world_size, max(parallel.data_parallel_size_local, 1)
+        return (parallel.data_parallel_rank_local or 0) % replicas * size + self._local_rank % size, replicas * size
+
+    def engine_device(self) -> EngineDevice:
+        uses_graphs = self._config.compilation_config.cudagraph_mode != private("CUDAGraphMode").NONE
+        return EngineDevice(
+            is_cuda=private("current_platform").is_cuda(),
+            flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
+            max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
+            needs=lambda: {engine_needs.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
+            needs_whole_cache=self._config.model_config.original_max_model_len != -1,  # which means whatever fits
+            draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
+            flags_for_room="--max-model-len or --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
+        )
+
+    def _model(self) -> Architecture:
+        return Architecture.parse(self._config.model_config.hf_config.to_dict())
+
+    def _needs(self, uses_graphs: bool) -> Needs:
+        config, cache, scheduler = self._config, self._config.cache_config, self._config.scheduler_config
+        model, item_bytes = self._model(), config.model_config.dtype.itemsize
+        work = engine_needs.Workload(
+            model,
+            context=config.model_config.max_model_len,
+            batch_tokens=scheduler.max_num_batched_tokens,
+            requests=scheduler.max_num_seqs,
+            ranks=config.parallel_config.tensor_parallel_size,
+            stages=config.parallel_config.pipeline_parallel_size,
+            item_bytes=item_bytes,
+            cache_item_bytes=1 if cache.cache_dtype in FP8_CACHES else item_bytes,
+            uses_graphs=uses_graphs,
+            draft=self._draft(model),
+        )
+        if cache.kv_cache_memory_bytes:  # which overrides the utilization
+            return engine_needs.vllm_needs(work, cache.kv_cache_memory_bytes)
+        size = engine_needs.vllm_cache_bytes(work, frees_windows=not scheduler.disable_hybrid_kv_cache_manager)
+        return engine_needs.vllm_needs(
+            work, size, self._worker.init_snapshot.free_memory - self._worker.requested_memory
+        )
+
+    def _draft(self, target: Architecture) -> Architecture | None:
+        speculative = self._config.speculative_config
+        draft = speculative and speculative.draft_model_config
+        if draft is None or draft is self._config.model_config:  # as with n-grams
+            return None
+        is_within = speculative.method == "mtp" or draft.model == self.model_name()
+        return target.predicting_layers() if is_within else Architecture.parse(draft.hf_config.to_dict())
+
+    @contextlib.contextmanager
+    def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
+        routed_experts, loader = private("RoutedExperts"), private("BaseModelLoader")
+        stock_method, stock_create = routed_experts._get_quant_method, loader.create_model
+        building, is_dummy = [self._config.model_config], self._config.load_config.load_format == "dummy"
+
+        def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
+            with private("skip_checkpoint_backend_selection")(), as_if_marlin_ran_everything():
+                stock = stock_method(layer, prefix, quant_config, moe)
+            spec = describe_layer(layer, stock, building[-1], is_draft=len(building) > 2, is_dummy=is_dummy)
+            if not takeover.reads_gguf(spec):
+                if type(stock).__name__ not in CHECKPOINT_METHODS:
+                    raise refusals.unsupported_format(prefix, type(stock).__name__)
+                refusals.require_whole_blocks(spec, block_columns(stock, spec))
+            # Loaders branch on the name of the method's class.
+            return type(type(stock).__name__, (method_class(),), {})(moe, stock, spec, takeover)
+
+        def create_model(own_loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+            building.append(model_config)
+            model = stock_create(own_loader, vllm_config, model_config, prefix)
+            for path, layer in model.named_modules():
+                if isinstance(layer, routed_experts):
+                    if not isinstance(layer.quant_method, method_class()):
+                        raise refusals.runs_its_own_way(layer.layer_name)
+                    layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
+            # Weights that vLLM quantizes while loading have no memory yet. None will take more than a byte.
+            self._unloaded_bytes = sum(parameter.numel() for parameter in model.parameters() if parameter.is_meta)
+            declared()
+            return model
+
+        with (
+            patch.object(routed_experts, "_get_quant_method", get_quant_method),
+            patch.object(loader, "create_model", create_model),
+        ):
+            yield

@@ -1,0 +1,140 @@
+"""Each engine's CUDA-mode Python on made-up cards, from its flags to a decode step. See tests/rehearsal.
+
+Starting for another architecture is slow, so the tests of each stand together.
+"""
+
+import json
+import re
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from moe_plugin.cli import app
+from moe_plugin.planning import speed
+from support import tools
+from support.engine import ENGINE
+from support.processes import EngineError
+from support.rehearsals import CONTEXT, rehearse
+from support.servable_configs import write_servable
+
+GIB = 1 << 30
+IS_VLLM = ENGINE == "vllm"
+CHUNK, REQUESTS, FEW_GRAPHS = {
+    "vllm": ("--max-num-batched-tokens", "--max-num-seqs", "--max-cudagraph-capture-size 4"),
+    "sglang": ("--chunked-prefill-size", "--max-running-requests", "--cuda-graph-max-bs-prefill 4"),
+}[ENGINE]
+QUICK = f"--moe-placement hybrid {CONTEXT} 4096 {FEW_GRAPHS}"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return lambda name, layers=None, **changes: write_servable(tmp_path / name, name, layers, **changes)
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    monkeypatch.setattr(speed, "measure_cpu", lambda _: 100.0)
+
+    def run(folder, flags):
+        arguments = ["plan", str(folder), "--engine", ENGINE, "--ram", "4T", "--json", *flags.split()]
+        return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+
+    return run
+
+
+def flags_of(planned):
+    words = shlex.split(planned["command"])
+    return shlex.join(words[words.index("--moe-placement") :])
+
+
+def assert_agree_on_vram(planned, report):
+    """What is used, within 5% of the card. The cache takes up any difference, so it is compared by itself too."""
+    parts, total = planned["vram"]["parts"], planned["vram"]["available"]
+    used = sum(parts.values()) - parts["margin"] - parts["kept free by the engine"]
+    assert abs(total - report.vram["never used"] - used) <= 0.05 * total
+    assert abs(report.vram["KV cache"] - parts["KV cache"] - parts["margin"]) <= 0.05 * total
+    assert abs(report.vram["experts"] - parts.get("experts", 0)) <= 0.05 * total
+
+
+def test_the_readmes_command_fills_the_card_as_the_plan_would(model, plan):
+    (flags,) = re.findall(rf"^{ENGINE} serve .*-FP8 (.*)", (tools.ROOT / "README.md").read_text(), re.MULTILINE)
+    report, planned = rehearse(folder := model("qwen3-fp8"), flags), plan(folder, "--vram 24G")
+    assert 0 <= report.vram["never used"] <= 2 * GIB and report.context == 32768
+    assert (report.prefill_chunk, report.requests) == (planned["prefill_chunk"], 16)
+    taken = re.search("taking the plan's (.*); give", report.log)[1]
+    assert taken in planned["command"] and ("--mem-fraction-static" in taken) != IS_VLLM
+    assert report.events["layers captured"] > 48 and report.events["graphs replayed"] > 0
+    assert_agree_on_vram(planned, report)
+
+
+def test_the_users_own_sizes_stand(model):
+    report = rehearse(model("granite", 1), f"{QUICK} {CHUNK} 1000")
+    assert (report.prefill_chunk, report.requests) == (1000, 16)
+    assert CHUNK not in re.search("taking the plan's .*", report.log)[0]
+
+
+def test_kimi_starts_on_24_gib_by_the_plans_remedy(model, plan):
+    folder = model("kimi-k2.5")
+    (remedy,) = [each for each in plan(folder, "--vram 24G")["remedies"] if "--dense fp8" in each]
+    planned = plan(folder, f"--vram 24G {remedy.partition(': ')[2]}")
+    report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}")
+    assert planned["fits"] and report.context == planned["context"] >= 16384
+    assert_agree_on_vram(planned, report)
+
+
+def test_a_set_up_that_cannot_start_says_so_before_any_weight_is_read(model):
+    for vram_gib, message in ((4, "not routed experts do not fit the GPU"), (6.5, "would not start")):
+        with pytest.raises(EngineError, match=f"{message}.*moe-plugin plan") as refusal:
+            rehearse(model("kimi-k2.5", 2), QUICK, vram_gib=vram_gib)
+        assert "of experts, in" not in refusal.value.log
+
+
+def test_a_draft_has_its_share_of_the_gpu(model):
+    method = {"vllm": """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'"""}
+    flags = method.get(ENGINE, "--speculative-algorithm EAGLE")
+    report = rehearse(model("glm", 2), f"{QUICK} {REQUESTS} 2 {flags}", vram_gib=13)
+    own, drafts = [count for counts in report.gpu_experts for count in counts]
+    assert 0 < own < 128 and abs(drafts - own) <= 2
+
+
+def test_every_request_has_its_mamba_states(model):
+    report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
+    assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512
+
+
+# With as many layers as it takes to have every kind.
+FAMILIES = {"granite": 1, "qwen3": 1, "kimi-k2": 2, "kimi-k2.5": 2, "kimi-k3": 4, "deepseek-v4": 4, "glm": 2}
+FAMILIES |= {"gpt-oss": 2, "nemotron": 4, "mixtral": 1, "llama4": 4, "nemotron-w4a16": 4, "qwen3-w4a16": 1}
+SPREAD = {
+    "vllm": {89: "granite", 80: "glm gpt-oss kimi-k2", 90: "deepseek-v4 kimi-k3 qwen3", 120: "llama4 mixtral nemotron"},
+    "sglang": {
+        89: "granite llama4 nemotron-w4a16",
+        86: "glm gpt-oss kimi-k2 mixtral nemotron",
+        100: "deepseek-v4 kimi-k3 qwen3-w4a16",
+    },
+}[ENGINE]
+
+
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        everything = dict.fromkeys((89, 80, 86, 90, 100, 120), " ".join(FAMILIES))
+        spread = everything if metafunc.config.getoption("exhaustive") else SPREAD
+        metafunc.parametrize(("sm", "family"), [(sm, each) for sm, names in spread.items() for each in names.split()])
+
+
+def test_each_family_starts_split_and_captured(sm, family, model):
+    start = [model(family, FAMILIES[family]), f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25%", sm, 80]
+    if IS_VLLM and family == "deepseek-v4" and sm < 90:
+        with pytest.raises(EngineError, match=f"no attention kernel for DeepSeek-V4 on sm_{sm}. Use"):
+            rehearse(*start)
+        return
+    report = rehearse(*start)
+    assert all(kernel.startswith(f"sm_{sm}+") for kernel in report.kernels) and min(report.gpu_experts[0]) > 0
+    assert report.events["layers captured"] > 0 and report.events["graphs replayed"] > 0
+
+
+def test_the_command_fails_for_a_server_that_would_not_start(model):
+    command = [tools.ROOT / "scripts/rehearse", "--engine", ENGINE, "--vram", "1G", model("mixtral", 1), *QUICK.split()]
+    result = tools.run(*command, check=False)
+    assert result.returncode == 1 and re.fullmatch("No server would start.* do not fit the GPU.*\n", result.stdout)

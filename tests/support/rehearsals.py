@@ -1,0 +1,57 @@
+"""Rehearsals of this environment's engine, by a worker in the environment that they need."""
+
+import functools
+import json
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+from support.engine import ENGINE
+from support.processes import EngineError
+from support.tools import ROOT
+
+CONTEXT = {"vllm": "--max-model-len", "sglang": "--context-length"}[ENGINE]
+
+
+@functools.lru_cache(maxsize=2)
+def _worker(architecture):
+    """It ends with its input, and so once it is forgotten."""
+    script = 'source scripts/environments.sh; use_rehearsal "$1"; exec python -m rehearsal.worker "$@"'
+    command = ["bash", "-c", script, "rehearse", ENGINE, str(architecture)]
+    worker = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+    return _Closing(worker)
+
+
+class _Closing:
+    def __init__(self, process):
+        self.process = process
+
+    def __del__(self):
+        self.process.communicate()
+
+
+def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=False):
+    """The report's fields, and the log. An error carries the log too."""
+    worker = _worker(architecture).process
+    with tempfile.TemporaryDirectory() as scratch:
+        log, result = Path(scratch, "log"), Path(scratch, "result")
+        request = {"folder": str(folder), "flags": shlex.split(flags), "vram": int(vram_gib * 2**30)}
+        print(
+            json.dumps(request | {"log": str(log), "result": str(result), "only_loads": only_loads}), file=worker.stdin
+        )
+        status = worker.stdout.readline()
+        text = log.read_text() if log.exists() else ""
+        print(text[-20000:])
+        assert status == "0\n", "the rehearsal itself has failed"
+        report = json.loads(result.read_text())
+    if "error" in report:
+        error = EngineError(report["error"])
+        error.log = text
+        raise error
+    return SimpleNamespace(**report, log=text)
+
+
+def packed_on_cuda(folder, dtype):
+    return rehearse(folder, f"--moe-placement cpu {CONTEXT} 256 --dtype {dtype}", only_loads=True).packed
