@@ -18,7 +18,8 @@ from moe_plugin.trial import TOLERANCE
 
 
 def int4_layer(shape: Shape) -> LayerDefinition:
-    return random_layer(FORMATS["int4"], shape, torch.default_generator)
+    """It seeds torch's own generator, so that the inputs that follow are the same in every run too."""
+    return random_layer(FORMATS["int4"], shape, torch.manual_seed(0))
 
 
 def on_gpu(gpu: Gpu, definition: LayerDefinition, held: Sequence[int] | None) -> CudaLayer:

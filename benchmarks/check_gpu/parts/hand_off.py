@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import torch
 
 from check_gpu import workloads
-from check_gpu.findings import Figure, Finding
+from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
 from moe_plugin.bench import Shape
 from moe_plugin.cuda import workspace
 from moe_plugin.cuda.gpu import Gpu
 from moe_plugin.device.bench import Stopwatch
+from moe_plugin.experts import Experts
 
 AIM_US = 25
 
@@ -45,4 +46,7 @@ def _measure(gpu: Gpu, sizes: Sizes, width: int, is_default: bool) -> Iterator[F
     name = f"{way}{' (the default)' * is_default}, width {width}"
     yield Figure(f"{name}, a token each way", seconds["full"] * 1e6, "µs", at_most=AIM_US if is_default else None)
     yield Figure(f"{name}, no route", seconds["empty"] * 1e6, "µs")
-    yield from workloads.errors(name, definition, layer(x, routed, weights), x, routed, weights)
+    # Not against float64, since the rounding error of so small an expert scatters widely.
+    on_cpu = Experts(gate=definition.gate, up=definition.up, down=definition.down)
+    if not torch.equal(layer(x, routed, weights), on_cpu(x, routed, weights)):
+        yield Problem(f"{name}: the answer differs from the CPU's own")

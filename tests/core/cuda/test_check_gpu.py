@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -200,7 +201,7 @@ def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
         "run",
         lambda layer, x, ids, weights: stock(layer, x, ids, kept(weights * 2 if x.shape[1] == 64 else weights)),
     )
-    assert any(isinstance(each, Problem) and "an error of" in each.text for each in tiny_part(name))
+    assert any(isinstance(each, Problem) and re.search("an error of|differs", each.text) for each in tiny_part(name))
 
 
 def test_the_hand_off_is_timed_in_both_ways(tiny_part):
