@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from moe_plugin.engines import SGLANG
 from moe_plugin.serving import frontend
 from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import Room
@@ -66,5 +67,5 @@ def _count_padded_rows() -> None:
     """Without expert parallelism SGLang does not say how many rows are real, and routes the others as if they were."""
     stock = private("forward_batch_info").enable_num_token_non_padded
     for name, module in list(sys.modules.items()):
-        if name.startswith("sglang.") and vars(module).get("enable_num_token_non_padded") is stock:
+        if name.partition(".")[0] == SGLANG.distribution and vars(module).get("enable_num_token_non_padded") is stock:
             vars(module)["enable_num_token_non_padded"] = lambda: True

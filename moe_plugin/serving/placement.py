@@ -113,8 +113,10 @@ class Placer:
         sizes = [layer.expert_bytes(device) for layer in layers]
         is_automatic = self._settings.placement == "hybrid" and self._settings.gpu_experts == "auto"
         counts = self._counts_that_fit(device, layers, sizes) if is_automatic else self._counts(layers, sizes)
+        before = device.free_bytes()
         for layer, count in zip(layers, counts, strict=True):
             layer.place(device, count)
+        self._engine.room_for_draft.size += device.free_bytes() - before  # layers that are whole need fewer buffers
         needed, free = sum(count * size for count, size in zip(counts, sizes, strict=True)), device.free_bytes()
         if needed > free:
             spec = layers[0].spec

@@ -57,7 +57,7 @@ def test_installing_cannot_change_torch_or_the_engine():
     assert not any(re.search("[<~]|==|vllm|sglang", requirement) for requirement in project["project"]["dependencies"])
 
 
-def test_only_an_adapters_seam_imports_its_engine():
+def test_only_an_adapters_table_of_names_imports_its_engine():
     importing = re.compile(r"(import|from) (vllm|sglang)\b|\"(vllm|sglang)\.")
     files = [path for folder in ("moe_plugin", "adapters") for path in (ROOT / folder).rglob("*.py")]
-    assert {path.name for path in files if importing.search(path.read_text())} == {"seam.py"}
+    assert {path.name for path in files if importing.search(path.read_text())} == {"names.py"}

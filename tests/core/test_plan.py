@@ -26,6 +26,7 @@ from support.published_configs import CONFIGS, write_config
 GIB = 2**30
 MEASURE_CPU = speed.measure_cpu
 # The sizes of support.loading.Checkpoint.
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 256, "sym": True}
 TINY = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": EXPERTS, "num_experts_per_tok": 2}
 
 
@@ -205,6 +206,38 @@ def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(folder):
     assert "of RAM together with" in plan(folder("kimi-k3"), small)["remedies"][0]
 
 
+@pytest.mark.parametrize(
+    ("engine", "dense", "cache"),
+    [
+        ("vllm", "--quantization-config.linear fp8_per_block", "--kv-cache-dtype fp8 "),
+        ("sglang", '"linear_fp8_config":{', "--kv-cache-dtype fp8_e4m3"),
+    ],
+)
+def test_dense_weights_and_a_cache_in_fp8(engine, dense, cache, folder):
+    model, machine = folder("kimi-k2.5"), f"--vram 24G --engine {engine}"
+    usual, smaller = plan(model, machine), plan(model, f"{machine} --dense fp8 --kv-cache fp8")
+    before, after = (report["vram"]["parts"] for report in (usual, smaller))
+    attention = 7168 * (1536 + 576 + 8192) + 1536 * 12288 + 512 * 16384
+    assert before["dense weights"] - after["dense weights"] == 61 * attention + 3 * 7168 * (18432 + 60 * 2048)
+    assert before["KV cache"] == 2 * after["KV cache"]
+    assert dense in smaller["command"] and cache in smaller["command"] and "fp8" not in usual["command"]
+    (remedy,) = [each for each in usual["remedies"] if "--dense fp8" in each]
+    assert not usual["fits"] and plan(model, f"{machine} {remedy.split(': ')[1]}")["fits"]
+
+
+def test_pinning_takes_vram_and_a_vision_tower_is_counted(folder):
+    tower = {"vt_num_hidden_layers": 27, "vt_hidden_size": 1152, "vt_intermediate_size": 4304}
+    blind, seeing = (plan(folder("kimi-k2.5", **more), "--vram 48G") for more in ({}, {"vision_config": tower}))
+    assert blind["vram"]["parts"]["page tables of pinned RAM"] == -(-blind["expert_bytes"] * 3 // 1024)
+    added = seeing["vram"]["parts"]["dense weights"] - blind["vram"]["parts"]["dense weights"]
+    assert added == 2 * (27 * 1152 * (4 * 1152 + 2 * 4304) + 4608 * (4608 + 7168))
+
+
+def test_sglang_gets_mamba_states_for_every_request(folder):
+    assert "--max-mamba-cache-size 80" in plan(folder("nemotron-nano"), "--vram 24G --engine sglang")["command"]
+    assert "--max-mamba" not in plan(folder("qwen3"), "--vram 24G --engine sglang")["command"]
+
+
 def test_a_shell_reads_the_command_as_it_was_meant(tmp_path):
     model = write_config(tmp_path / "Ann's $models [new]; *", "kimi-k2.5")
     line = invoke(model, "--context 8k").stdout.splitlines()[-1]
@@ -269,6 +302,12 @@ def test_a_gguf_file_alone_and_with_its_model(folder, tmp_path):
         ({}, "--tp 3", "--tp 3 does not divide the model's 32 attention heads"),
         ({}, "--tp 4", "768 rows, in blocks of 128. Use 1 or 2"),
         ({}, "--quantize int4", "these are fp8. Drop it"),
+        ({}, "--dense int4", "--dense: expected fp8"),
+        ({}, "--kv-cache fp8", "are for an engine on a GPU"),
+        ({}, "--vram 24G --dense fp8", "these have fp8. Drop it"),
+        ({"quantization_config": None}, "--vram 24G --dense fp8 --engine sglang", "only in a compressed-tensors"),
+        ({"quantization_config": GPTQ | {"sym": False}}, "--vram 24G", "neither engine loads asymmetric GPTQ"),
+        ({"quantization_config": GPTQ}, "--vram 24G --engine sglang", "SGLang does not load GPTQ in groups of 256"),
         ({"num_experts": None}, "", "is a dense model"),
         ({"hidden_size": None}, "", "hidden_size is missing"),
         ({"num_experts_per_tok": None}, "", "num_experts_per_tok is missing"),

@@ -51,14 +51,28 @@ def load_driver():
 def install(card):
     _triton(card)
     _inductor()
+    _cute(card)
+    _flashinfer()
+    importlib.import_module("tilelang.jit").JITImpl.__call__ = compiled
+
+
+def _cute(card):
     cute = importlib.import_module("cutlass.cute")
-    cute.compile, cute.runtime.from_dlpack = Kernels(), compiled
+    importlib.import_module("cutlass.cute.experimental").compile = cute.compile = Kernels()
+    cute.runtime.from_dlpack = compiled
+    hardware = importlib.import_module("cutlass.utils").HardwareInfo
+    hardware.__init__ = Kernels.__init__
+    hardware.get_max_active_clusters = lambda _, size, *__: card.properties.multi_processor_count // size
+
+
+def _flashinfer():
+    tuner = importlib.import_module("flashinfer.autotuner").AutoTuner
+    tuner.is_tuning_mode = property(lambda _: False, lambda *_: None)
     core = importlib.import_module("flashinfer.jit.core")
     for spec in vars(core).values():
         if isinstance(spec, type) and "build_and_load" in vars(spec):
             spec.build_and_load = compiled
     importlib.import_module("flashinfer.sampling").get_seed_and_offset = lambda *_, **__: (0, 0)
-    importlib.import_module("tilelang.jit").JITImpl.__call__ = compiled
 
 
 def _inductor():

@@ -150,8 +150,9 @@ def adapt(card):
     compress._jit_compress_plan_module, torch.from_dlpack = CompressionPlanner, lambda tensor: tensor
     occupancy._get_max_active_clusters = lambda size, _: card.properties.multi_processor_count // size
     # No draft token is accepted, but the target's own is.
-    GenerationBatchResult.accept_lens_cpu = property(
-        lambda result: result.lengths, lambda result, read: setattr(result, "lengths", read and [1] * len(read))
+    GenerationBatchResult.accept_lens = property(
+        lambda result: result.lengths,
+        lambda result, given: setattr(result, "lengths", None if given is None else torch.ones_like(given)),
     )
     loader.initialize_dummy_weights = lambda *_, **__: None  # which would touch the dense weights that wait in RAM
     full_cuda_graph_backend._upload_cuda_graph = lambda *_: None

@@ -5,8 +5,9 @@ import re
 
 import pytest
 
+from moe_plugin.cuda import pinning
 from moe_plugin.device.interface import Split
-from moe_plugin.errors import PluginError
+from moe_plugin.errors import OutOfMemoryError, PluginError
 from moe_plugin.planning import buffers
 from moe_plugin.planning.architecture import Architecture
 from moe_plugin.planning.engine_needs import MARGIN_BYTES, Workload
@@ -71,9 +72,26 @@ def test_a_cache_too_large_for_the_gpu_is_left_for_the_engine_to_judge(checkpoin
     assert "= 2.50 GiB too little" in log.text and "Lower --max-model-len" in log.text
 
 
-def test_a_drafts_experts_stay_on_the_cpu(checkpoint, emulator):
-    emulator.capacity = 1 << 40
-    assert [served.gpu_experts for served in declared(checkpoint, ON_CUDA, drafts=1).layers] == [3, 3, 0]
+def test_a_server_that_cannot_start_is_refused_before_the_weights(checkpoint, emulator):
+    emulator.capacity = emulator.device_bytes + KV_BYTES - 1
+    for placement in ("cpu", "gpu", "hybrid"):
+        with pytest.raises(OutOfMemoryError, match=r"would not start .* 3.00 GiB KV cache = .* Lower --max-model-len"):
+            declared(checkpoint, dataclasses.replace(ON_CUDA, needs_whole_cache=True), placement=placement)
+
+
+@pytest.mark.parametrize(("room", "counts"), [(99, [3, 3, 3]), (6.5, [2, 2, 2]), (2.5, [1, 1, 0])])
+def test_a_draft_has_its_share(room, counts, checkpoint, gpu, emulator):
+    before, (ours, expert) = emulator.device_bytes, buffers_and_expert(checkpoint, gpu, emulator)
+    emulator.capacity = before + ours + KV_BYTES + MARGIN_BYTES + int(room * expert)
+    engine = dataclasses.replace(ON_CUDA, draft_layers=lambda: 1)
+    assert [served.gpu_experts for served in declared(checkpoint, engine, drafts=1).layers] == counts
+
+
+def test_auto_leaves_room_for_the_page_tables_of_what_is_pinned(checkpoint, gpu, emulator, monkeypatch):
+    before, (ours, expert) = emulator.device_bytes, buffers_and_expert(checkpoint, gpu, emulator)
+    emulator.capacity = before + ours + KV_BYTES + MARGIN_BYTES + int(5.5 * expert)
+    monkeypatch.setattr(pinning, "PAGE_TABLE_BYTES_PER_GIB", 1 << 29)  # so three experts' worth, for these six
+    assert [served.gpu_experts for served in declared(checkpoint, ON_CUDA).layers] == [1, 1]
 
 
 def test_a_config_that_is_not_understood_stops_only_auto(checkpoint, gpu):

@@ -1,0 +1,50 @@
+"""Every MoE method of vLLM's has been read, and is either taken over or refused. A new one fails here."""
+
+from types import SimpleNamespace
+
+import pytest
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+from moe_plugin.errors import PluginError
+from moe_plugin_vllm import worker
+from moe_plugin_vllm.layers import CHECKPOINT_METHODS
+from support.engine_classes import subclasses
+
+REFUSED = {
+    "bases and wrappers, which no config chooses": """
+        CompressedTensorsMoEMethod FusedMoEModularMethod OnlineMoEMethodBase QuarkMoEMethod _Fp8OnlineMoEBase""",
+    "they quantize while loading": """
+        Fp8BlockExpertsAsMxfp4FusedMoE Fp8PerBlockOnlineMoEMethod Fp8PerTensorOnlineMoEMethod Fp8PtpcOnlineMoEMethod
+        HummingMoEMethod Int4PerGroup32OnlineMoEMethod Int8OnlineMoEMethod LutBOnlineMoEMethod Mxfp4OnlineMoEMethod
+        Mxfp8OnlineMoEMethod Nvfp4OnlineMoEMethod""",
+    "a format or an export that docs/formats.md lacks": """
+        CompressedTensorsW4A8Fp8MoEMethod CompressedTensorsW4A8Int8MoEMethod CompressedTensorsW4A8Mxfp4MoEMethod
+        CompressedTensorsW8A8Mxfp8MoEMethod INCMxfp4MoEMethod INCMxfp8MoEMethod ModelOptBlockQuantMoEMethod
+        ModelOptInt8PbWoMoEMethod ModelOptMxFp8FusedMoE QuarkNvfp4MoEMethod QuarkOCP_MX_MoEMethod
+        QuarkW4A16Int4MoEMethod QuarkW4A8Fp8MoEMethod QuarkW8A8Fp8MoEMethod QuarkW8A8Int8MoEMethod
+        QuarkW8A8Mxfp8MoEMethod""",
+    "it rearranges weights, where Marlin would not run them": "MoeWNA16Method",
+    "for AMD's or Intel's GPUs": """
+        CompressedTensorsW4A16FlydslMoEMethod DeepseekV4HeterogeneousMxfp4MoEMethod INCARKWNA16MoEMethod""",
+    "one family's own way of running experts": """
+        MuseSparkFp8FusedMoE MuseSparkModelOptNvFp4FusedMoE MuseSparkOnlineMXFP4FusedMoE MuseSparkQuarkOCPMXFusedMoE
+        MuseSparkQuarkW8A8Fp8FusedMoE MuseSparkUnquantizedFusedMoE NemotronShortcutMoEMethod
+        NemotronShortcutModelOptMxfp8MoEMethod NemotronShortcutModelOptNvFp4MoEMethod""",
+}
+REFUSED_METHODS = " ".join(REFUSED.values()).split()
+
+
+def test_every_method_is_either_taken_over_or_refused():
+    assert sorted(subclasses("vllm", "FusedMoEMethodBase")) == sorted([*CHECKPOINT_METHODS, *REFUSED_METHODS])
+
+
+@pytest.mark.parametrize("name", [*REFUSED_METHODS, "NextReleasesMoEMethod"])
+def test_a_method_that_is_not_taken_over_is_refused_by_name(name, monkeypatch):
+    monkeypatch.setattr(RoutedExperts, "_get_quant_method", lambda *_: type(name, (), {})())
+    monkeypatch.setattr(worker, "describe_layer", lambda *_, **__: None)
+    config = SimpleNamespace(model_config=None, load_config=SimpleNamespace(load_format="auto"))
+    with (
+        worker.Worker(config, 0, None).replacing_moe_methods(SimpleNamespace(reads_gguf=bool), None),
+        pytest.raises(PluginError, match=f"layers.0, which the engine loads with {name}, is not supported"),
+    ):
+        RoutedExperts._get_quant_method(None, "layers.0", None, None)
