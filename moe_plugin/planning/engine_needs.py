@@ -12,6 +12,7 @@ PAGE_TABLES, DRAFT, UNLOADED = "page tables of pinned RAM", "draft model", "dens
 
 MARGIN_BYTES = 512 << 20  # for rounded allocations, and for what the estimates miss
 _KERNEL_BYTES = _GRAPH_BYTES = 512 << 20
+_VISION_BYTES = 1536 << 20  # an allowance for encoding an image, which is over before the text runs
 _SAMPLING_BYTES = 24  # for each logit: copies in fp32, and the indices of a sort
 UNPACKED_TOKENS = 8192  # of a latent cache at a time. On CUDA the plugin lowers the engines' own figures to this.
 _UNPACKED_ON_A_CPU = 1 << 16
@@ -65,7 +66,8 @@ class Workload:
         )
         unpacked = cached * max(each.mixer.unpacked for each in self.model.layers)
         sampling = self.requests * config.vocab_size * _SAMPLING_BYTES
-        return (self.batch_tokens * elements + unpacked // self.ranks) * self.item_bytes + sampling
+        of_text = (self.batch_tokens * elements + unpacked // self.ranks) * self.item_bytes + sampling
+        return max(of_text, _VISION_BYTES) if config.vision and self.is_on_gpu else of_text
 
     def common_needs(self) -> Needs:
         # Latent attention keeps a second copy of the matrix that unpacks it.

@@ -57,7 +57,7 @@ def _engine_quantizing(plan: Plan, fits: Callable[..., bool]) -> Iterator[str]:
     combined = (changes | context for context in contexts for changes in (dense | cache, cache) if changes)
     for changes in enough or itertools.islice((each for each in combined if fits(**each)), 1):
         flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
-        yield f"{' and '.join(_CHANGES[name] for name in changes)}: {flags}"
+        yield f"{', '.join(_CHANGES[name] for name in changes)}: {flags}"
 
 
 def _contexts(plan: Plan) -> list[int]:
