@@ -135,7 +135,7 @@ class Bench:
         routes, weights = samples.cycling_routes(tokens, shape.experts, shape.top_k, self._generator)
         self._experts(x, routes[-1], weights)
         calls, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < _SECONDS_PER_ROUND:
+        while (elapsed := time.perf_counter() - start) < _SECONDS_PER_ROUND or not calls:
             self._experts(x, routes[calls % len(routes)], weights)
             calls += 1
         seconds = elapsed / calls

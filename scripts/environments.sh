@@ -183,6 +183,8 @@ use_rehearsal() {
   enter vllm test
   unset NO_GPU_VLLM_KERNELS SGLANG_USE_CPU_ENGINE SGLANG_EXTERNAL_MODEL_PACKAGE TORCHDYNAMO_DISABLE
   export PYTHONPATH=$root/tests OMP_NUM_THREADS=1
+  # A real server must never find what an engine has learnt about a made-up card.
+  export VLLM_CACHE_ROOT=$cache/rehearsed/vllm SGLANG_CACHE_DIR=$cache/rehearsed/sglang
   [[ $1 == sglang ]] || return 0
   once sglang-over-vllm "$sglang_version $(checksum "$root/scripts/sglang_without_gpu/requirements.txt")" \
     create_sglang_over_vllm

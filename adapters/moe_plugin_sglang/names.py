@@ -111,7 +111,10 @@ _NAMES = {
         f"{_QUANTIZATION}.fp8",
         "is_checkpoint_fp8_serialized use_mxfp8 is_fp4_experts weight_block_size ignored_layers packed_modules_mapping",
     ),
-    "Fp8LinearMethod": (f"{_QUANTIZATION}.fp8", "create_weights process_weights_after_loading is_checkpoint_fp8_serialized"),
+    "Fp8LinearMethod": (
+        f"{_QUANTIZATION}.fp8",
+        "create_weights process_weights_after_loading is_checkpoint_fp8_serialized",
+    ),
     "LinearBase": ("sglang.srt.layers.linear", "quant_method"),
     "Mxfp4Config": (f"{_QUANTIZATION}.mxfp4", "is_checkpoint_mxfp4_serialized"),
     "CompressedTensorsConfig": (

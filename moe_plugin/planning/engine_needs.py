@@ -22,6 +22,7 @@ _PAGE_TOKENS = 256  # caches come in pages, and hold one back
 # vLLM leaves the larger of these unused, even with a utilization of 1.
 _VLLM_FLOOR_BYTES, _VLLM_SHARE_OF_ACTIVATIONS = 1 << 30, 0.75
 _VLLM_BATCHES_IN_FLIGHT, _VLLM_STATES = 2, 3
+_VLLM_PADDING = 1.25  # of the pages that hold DeepSeek-V4's uncompressed tokens, to the size of its other pages
 _VLLM_LOGIT_ROWS = 1024  # of a prompt at a time, for its logprobs. vLLM keeps room for them, asked for or not.
 _SGLANG_STATES = 5  # for each request, with its checkpoints
 
@@ -89,7 +90,9 @@ def vllm_cache_bytes(work: Workload, frees_windows: bool = True) -> int:
     """For one request of the whole context, without which vLLM does not start."""
     tokens, layers = work.context + _PAGE_TOKENS, work.model.layers
     in_flight = work.model.config.window + _VLLM_BATCHES_IN_FLIGHT * work.batch_tokens + _PAGE_TOKENS
-    size = work.cache_bytes(tokens, min(in_flight, tokens) if frees_windows else tokens)
+    windowed = min(in_flight, tokens) if frees_windows else tokens
+    waiting = 4 * sum(layer.mixer.uncompressed for layer in layers) * windowed // work.stages
+    size = work.cache_bytes(tokens, windowed) + int(waiting * _VLLM_PADDING)
     recurrent = sum(layer.mixer.state > 0 for layer in layers)
     attending = sum(layer.mixer.kept + layer.mixer.windowed > 0 for layer in layers)
     if not (recurrent and attending):

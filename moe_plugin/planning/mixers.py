@@ -19,6 +19,7 @@ class Mixer:
     windowed: int = 0  # the same, but only within the window
     state: int = 0  # of fp32, for each request
     unpacked: int = 0  # what a cached token becomes during a prefill
+    uncompressed: int = 0  # of fp32, for each token that waits to be compressed
 
 
 def attention(config: Config, is_windowed: bool) -> Mixer:
@@ -60,7 +61,12 @@ def compressed_attention(config: Config, ratio: int) -> Mixer:
         "o_b_proj": (hidden, outputs),
         "compressor": ({0: 0, 4: 4}.get(ratio, 2) * entry, hidden),
     }
-    return Mixer(matrices | (_indexer(config) if ratio == 4 else {}), kept=ratio and -(-entry // ratio), windowed=size)
+    return Mixer(
+        matrices | (_indexer(config) if ratio == 4 else {}),
+        kept=ratio and -(-entry // ratio),
+        windowed=size,
+        uncompressed=matrices["compressor"][0],
+    )
 
 
 def _indexer(config: Config) -> Matrices:

@@ -141,6 +141,11 @@ def test_vllm_keeps_states_in_whole_pages_and_needs_a_block_for_each_request():
         assert blocks * block <= size <= 1.15 * blocks * block
 
 
+def test_vllm_keeps_deepseek_v4s_tokens_uncompressed_while_they_are_in_flight():
+    work = Workload(Architecture.parse(CONFIGS["deepseek-v4-flash"]), context=32768, batch_tokens=16384, requests=16)
+    assert 12.55 * GIB <= vllm_cache_bytes(work) <= 1.05 * 12.55 * GIB  # which is what vLLM asks for
+
+
 def test_ranks_divide_heads_but_not_a_latent_cache(folder):
     def cache(name, ranks):
         return plan(folder(name), f"--vram 80G --tp {ranks}")["vram"]["parts"]["KV cache"]

@@ -48,8 +48,8 @@ def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect
     dtype = "float16" if (ENGINE, dialect) == ("sglang", "awq") else "bfloat16"  # all that it allows on a CPU
     model = tiny(architecture, dialect)
     on_cpu = assert_agrees(model, checkpoints.DIALECTS[dialect][0], dtype=dtype)
-    if dialect in ("gptq-zero", "gptq-v2-zero"):
-        with pytest.raises(EngineError, match=r"neither engine loads asymmetric GPTQ. Use an AWQ"):
+    if ENGINE == "sglang" and dialect in ("gptq-zero", "gptq-v2-zero", "gptq-g256"):
+        with pytest.raises(EngineError, match=r"on an NVIDIA GPU, .* (asymmetric GPTQ|groups of 256). Use an AWQ"):
             rehearsals.packed_on_cuda(model.folder, dtype)
     else:
         assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []

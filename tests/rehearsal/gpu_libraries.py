@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import sys
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -34,12 +35,23 @@ class Kernels:
     def __gt__(self, _):
         return False  # it has been asked how much scratch it needs
 
+    def __iter__(self):
+        return iter(())
+
     def __getitem__(self, _):
         return self
 
 
 def compiled(*_, **__):
     return Kernels()
+
+
+def replace_everywhere(stock, replacement):
+    """In every module of its package that has imported it by name."""
+    package = stock.__module__.partition(".")[0]
+    for name, module in list(sys.modules.items()):
+        if name.startswith(package):
+            vars(module).update({key: replacement for key, value in vars(module).items() if value is stock})
 
 
 def load_driver():
@@ -68,6 +80,9 @@ def _cute(card):
 def _flashinfer():
     tuner = importlib.import_module("flashinfer.autotuner").AutoTuner
     tuner.is_tuning_mode = property(lambda _: False, lambda *_: None)
+    jit = importlib.import_module("flashinfer.jit")
+    for downloading in (jit.gen_trtllm_gen_fmha_module, jit.setup_cubin_loader):
+        replace_everywhere(downloading, compiled)
     core = importlib.import_module("flashinfer.jit.core")
     for spec in vars(core).values():
         if isinstance(spec, type) and "build_and_load" in vars(spec):

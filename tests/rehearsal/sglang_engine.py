@@ -114,17 +114,11 @@ class Models(dict):
         return self[name]
 
 
-def _replace_everywhere(stock, replacement):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("sglang"):
-            vars(module).update({key: replacement for key, value in vars(module).items() if value is stock})
-
-
 def import_as_on_cuda():
     sys.modules["vllm"] = None  # which SGLang would use if it found it
     sys.meta_path.insert(0, AbsentLibraries())
     loader = importlib.import_module("sglang.kernels.jit.utils.compile.loader")
-    _replace_everywhere(loader.load_jit, gpu_libraries.compiled)
+    gpu_libraries.replace_everywhere(loader.load_jit, gpu_libraries.compiled)
     importlib.import_module("sglang.srt.managers.scheduler")
     importlib.import_module("sglang.srt.managers.tp_worker")
     models = Models()
@@ -136,6 +130,7 @@ def adapt(card):
     from sglang.kernels.jit.utils import occupancy
     from sglang.kernels.ops.attention.dsv4 import compress
     from sglang.kernels.ops.memory import small_copy, small_field_copy
+    from sglang.kernels.ops.sampling import softmax_jit
     from sglang.srt.managers.utils import GenerationBatchResult
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
@@ -144,11 +139,14 @@ def adapt(card):
     from sglang.srt.utils import device
 
     load_plugins()
-    _replace_everywhere(device.get_nvgpu_memory_capacity, lambda: card.total_bytes >> 20)  # which asks nvidia-smi
+    gpu_libraries.replace_everywhere(
+        device.get_nvgpu_memory_capacity, lambda: card.total_bytes >> 20
+    )  # which asks nvidia-smi
     # Where these kernels decline, torch copies a batch's lengths, and their values stay known.
     small_field_copy.cached_small_field_copy = small_copy.try_small_copy = lambda *_: False
     compress._jit_compress_plan_module, torch.from_dlpack = CompressionPlanner, lambda tensor: tensor
-    occupancy._get_max_active_clusters = lambda size, _: card.properties.multi_processor_count // size
+    processors = card.properties.multi_processor_count
+    occupancy._get_max_active_clusters = softmax_jit._cluster_capacity = lambda size, each: processors * each // size
     # No draft token is accepted, but the target's own is.
     GenerationBatchResult.accept_lens = property(
         lambda result: result.lengths,

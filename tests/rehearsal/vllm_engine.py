@@ -9,7 +9,7 @@ from rehearsal import card as purposes
 from rehearsal import tensors
 
 VARIABLES = {
-    "VLLM_DISABLE_COMPILE_CACHE": "1",  # a real server must never find what was traced here
+    "VLLM_DISABLE_COMPILE_CACHE": "1",  # or a later rehearsal would skip the tracing
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
