@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import re
@@ -12,8 +13,10 @@ from moe_plugin.machine import tiers as tiers_module
 from moe_plugin.machine.tiers import TIERS, candidate_tiers, runnable_tiers
 from moe_plugin.native import cache, libraries
 from moe_plugin.vulkan import libraries as vulkan_libraries
-from support import emulated_gpu, vulkan
+from support import emulated_gpu, shares, vulkan
 from support.emulation import emulated, require_simde
+from support.pairwise import in_pairs
+from support.sanitizers import SANITIZING
 
 
 class Backend(dict):
@@ -41,9 +44,39 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", [*tiers, pytest.param(None, id="cuda", marks=pytest.mark.cuda)], indirect=True)
 
 
+def parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def tier_of(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("isa") or parameters.get("backend")
+    return parameters_of(item).get("isa") or parameters_of(item).get("backend")
+
+
+@functools.cache
+def codecs_on(tier, config):
+    """All on this CPU's best tier and on a GPU. The other tiers, and then the sanitizers, take turns."""
+    if config.getoption("exhaustive"):
+        return shares.CODECS
+    best = candidate_tiers()[0]
+    others = [name for name in TIERS if name != best.name]
+    if SANITIZING:
+        return shares.share(len(others))
+    if tier is None or tier.name == best.name:
+        return shares.CODECS
+    return shares.share(others.index(tier.name))
+
+
+def thinned(items, config):
+    """Only the formats that each tier gets, and of those only enough to cover each test's parameters in pairs."""
+    if config.getoption("exhaustive") or any("[" in argument for argument in config.args):  # asked for by name
+        return items
+
+    def is_in_share(item):
+        return set(shares.codecs_named_in(parameters_of(item).values())) <= set(codecs_on(tier_of(item), config))
+
+    kept = in_pairs(list(filter(is_in_share, items)))
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    return kept
 
 
 def suits_vulkan(item):
@@ -79,30 +112,30 @@ def pytest_collection_modifyitems(config, items):
             return choice == "cuda"
         return not choice or (choice != "cuda" and tier_of(item))
 
-    items[:] = filter(is_wanted, items)
+    items[:] = thinned(list(filter(is_wanted, items)), config)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _compiled(request):
     """All at once, which uses every core."""
-    items, codecs = request.session.items, [codec for format in FORMATS.values() for codec in format.codecs]
+    items, config = request.session.items, request.config
     tiers = set(filter(None, map(tier_of, items)))
-    if request.config.getoption("vulkan"):
+    if config.getoption("vulkan"):
         os.environ.update(vulkan.VALIDATION)
         tiers_module.runnable_tiers = lambda: [TIERS["portable"]]  # every tier packs alike, and this compiles soonest
         codecs = [codec for each in FORMATS.values() if vulkan_libraries.has_shader(each) for codec in each.codecs]
         cache.provide([*libraries.needed_for(candidate_tiers()[0], codecs), *vulkan_libraries.needed_for(codecs)])
-    if request.config.getoption("emulate") == "cuda":
+    if config.getoption("emulate") == "cuda":
         gpu_module.open_gpu = emulated_gpu.open_gpu
-    elif request.config.getoption("emulate"):
+    elif config.getoption("emulate"):
         require_simde()
     if any(
         "case" in item.fixturenames and item.get_closest_marker("cuda") and "backend" in item.fixturenames
         for item in items
     ):
         tiers.add(candidate_tiers()[0])
-        cache.provide(gpu_module.open_gpu().libraries(codecs))
-    cache.provide([library for tier in tiers for library in libraries.needed_for(tier, codecs)])
+        cache.provide(gpu_module.open_gpu().libraries(codecs_on(None, config)))
+    cache.provide([library for tier in tiers for library in libraries.needed_for(tier, codecs_on(tier, config))])
 
 
 @pytest.fixture(scope="session", autouse=True)

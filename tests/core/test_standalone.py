@@ -14,12 +14,14 @@ from moe_plugin.native import cache, libraries
 from support import formats
 from support.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer, relative_error
+from support.shares import codec_of
 from support.tools import ROOT, require, run
 
 BEST = candidate_tiers()[0]
 CROSS = ["aarch64-linux-gnu-g++", "-O2", "-static"]
 ADDRESS = ["g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# The compiler with its flags, the tier, what to run the program with, and the cases.
+# The compiler with its flags, the tier, what to run the program with, and the cases, of which every second one
+# runs only with --exhaustive.
 TARGETS = {
     "aarch64": (CROSS, TIERS["portable"], ["qemu-aarch64", "-cpu", "cortex-a53"], ["fp16", "int8", "nvfp4"]),
     "neon_dot": (
@@ -57,9 +59,9 @@ def runtime(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=TARGETS)
-def target(request, runtime, tmp_path_factory):
+def target(request, runtime, exhaustive, tmp_path_factory):
     (compiler, launcher), (_, tier, _, cases) = tools(request.param), TARGETS[request.param]
-    folder = tmp_path_factory.mktemp(request.param)
+    folder, cases = tmp_path_factory.mktemp(request.param), cases if exhaustive else cases[::2]
     if request.param == "address-amx":
         require_simde()
 
@@ -70,7 +72,7 @@ def target(request, runtime, tmp_path_factory):
     def kernels(name, library, table):
         return (name, *library.sources, *library.flags[len(libraries.COMMON_FLAGS) :], f"-Dmoe_kernels={table}")
 
-    codecs = {case: formats.sample(case, (1, 32, 256)).weight()._encoding.codec for case in cases}
+    codecs = {case: codec_of(case) for case in cases}
     units = [kernels(case, libraries.codec_library(tier, codec), "codec_kernels") for case, codec in codecs.items()]
     units += [
         kernels("tier", libraries.tier_library(tier), "tier_kernels"),

@@ -7,9 +7,9 @@ import pytest
 
 from moe_plugin.machine import tiers
 from moe_plugin.native import cache, libraries
-from support import formats
 from support.emulation import emulated, require_simde
 from support.oracle import random_layer, same_bits
+from support.shares import codec_of
 from support.tools import require, run
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 only")
@@ -69,10 +69,6 @@ def test_a_cpu_without_avx2_gets_the_portable_tier_whatever_the_cache_holds(cpu)
     assert random_layer("bf16").experts().kernel == "bf16/portable/fast"
     with pytest.raises(ValueError, match=r"this CPU cannot run avx2 \(it lacks avx2, fma\); use portable"):
         random_layer("bf16").experts(isa="avx2")
-
-
-def codec_of(case):
-    return formats.sample(case, (1, 32, 256)).weight()._encoding.codec
 
 
 @pytest.mark.parametrize(

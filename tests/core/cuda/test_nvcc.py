@@ -12,9 +12,9 @@ import torch
 
 from moe_plugin.cuda import abi, libraries, toolkit
 from moe_plugin.errors import BuildError, PluginError
-from moe_plugin.formats import FORMATS
 from moe_plugin.native import abi as native_abi
 from moe_plugin.native import cache
+from support import shares
 from support.tools import lacking, python
 
 ARCHITECTURES = (80, 86, 89, 90, 100, 120)
@@ -25,8 +25,11 @@ def nvcc():
     return toolkit.find_toolkit() or lacking("nvcc")
 
 
-def test_every_kernel_compiles_without_spills(nvcc, tmp_path):
-    """The runtime for every architecture, and each codec for the next in turn, or with ALL_ARCHITECTURES for all."""
+def test_every_kernel_compiles_without_spills(nvcc, exhaustive, tmp_path):
+    """The runtime and a codec of each kind, each for the next architecture in turn.
+
+    --exhaustive takes every codec, and the runtime for every architecture. ALL_ARCHITECTURES takes every product.
+    """
 
     def compile_one(job):
         library, architecture = job
@@ -35,11 +38,13 @@ def test_every_kernel_compiles_without_spills(nvcc, tmp_path):
         report = nvcc.compile(cache.SOURCE_ROOT / library.kernels, [architecture], flags, folder / "kernels.o")
         return report, next(folder.glob("*.ptx")).read_text()
 
-    runtime, *codecs = libraries.needed_for(80, (codec for format in FORMATS.values() for codec in format.codecs))
-    jobs = list(
-        itertools.product([runtime, *codecs] if "ALL_ARCHITECTURES" in os.environ else [runtime], ARCHITECTURES)
-    )
-    jobs = list(dict.fromkeys([*jobs, *zip(codecs, itertools.cycle(ARCHITECTURES))]))
+    runtime, *codecs = libraries.needed_for(80, shares.CODECS)
+    if "ALL_ARCHITECTURES" in os.environ:
+        jobs = list(itertools.product([runtime, *codecs], ARCHITECTURES))
+    elif exhaustive:
+        jobs = [*itertools.product([runtime], ARCHITECTURES), *zip(codecs, itertools.cycle(ARCHITECTURES))]
+    else:
+        jobs = list(zip(libraries.needed_for(80, shares.one_of_each_kind(0)), itertools.cycle(ARCHITECTURES)))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as executor:
         for (library, architecture), (report, ptx) in zip(jobs, executor.map(compile_one, jobs), strict=True):
             kernels, name = 2 if library.definitions else 5, f"{library.name} for sm_{architecture}"

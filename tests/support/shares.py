@@ -1,0 +1,34 @@
+"""Each codec is a library of its own on each tier and under each sanitizer, so most of them get only a share."""
+
+import functools
+
+from moe_plugin.formats import FORMATS
+from support import formats
+
+CODECS = [codec for format in FORMATS.values() for codec in format.codecs]
+# Codecs are of one kind if they are in one header.
+KINDS = {codec.header: [other for other in CODECS if other.header == codec.header] for codec in CODECS}
+# Tests that run on every tier use these whatever their parameters, so they are compiled in any case.
+_EVERYWHERE = ("bf16", "fp16", "fp8", "fp8-1x32", "int4", "int8", "mxfp4", "gguf_mxfp4")
+
+
+@functools.cache
+def codec_of(case):
+    return formats.sample(case, (1, 32, 256)).weight()._encoding.codec
+
+
+def codecs_named_in(parameters):
+    for value in parameters:
+        if isinstance(value, tuple):
+            yield from codecs_named_in(value)
+        elif isinstance(value, str) and value in formats.TABLE:
+            yield codec_of(value)
+
+
+def one_of_each_kind(turn):
+    return [kind[turn % len(kind)] for kind in KINDS.values()]
+
+
+def share(turn):
+    """Successive turns go through all the codecs."""
+    return list(dict.fromkeys([*map(codec_of, _EVERYWHERE), *one_of_each_kind(turn)]))
