@@ -15,7 +15,7 @@ from moe_plugin.native import cache, libraries
 from moe_plugin.vulkan import libraries as vulkan_libraries
 from support import emulated_gpu, shares, vulkan
 from support.emulation import emulated, require_simde
-from support.pairwise import in_pairs
+from support.pairwise import covering_items
 from support.sanitizers import SANITIZING
 
 
@@ -74,7 +74,8 @@ def thinned(items, config):
     def is_in_share(item):
         return set(shares.codecs_named_in(parameters_of(item).values())) <= set(codecs_on(tier_of(item), config))
 
-    kept = in_pairs(list(filter(is_in_share, items)))
+    # A sanitizer is slow, and repeats tests whose pairs run without it, so there each value runs once.
+    kept = covering_items(list(filter(is_in_share, items)), 1 if SANITIZING else 2)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     return kept
 

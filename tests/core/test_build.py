@@ -1,10 +1,9 @@
 """The cache of compiled libraries, under the conditions that break caches."""
 
+import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -18,11 +17,6 @@ from support.oracle import random_layer
 from support.tools import python, run
 
 LIBRARY = libraries.tier_library(tiers.TIERS["portable"])
-PROVIDE = """
-from moe_plugin.machine.tiers import TIERS
-from moe_plugin.native import cache, libraries
-print(*cache.provide([libraries.tier_library(TIERS["portable"])]))
-"""
 USE = """
 import torch
 from moe_plugin import Experts, Weight
@@ -53,18 +47,26 @@ def wrapped_compiler(tmp_path, monkeypatch):
     return install
 
 
-def start(code):
-    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, start_new_session=True)
+def start_providing(output):
+    """In a session of its own. It is forked, since importing torch again would take longer than the build."""
+
+    def provide():
+        os.setsid()
+        output.write_text(str(cache.provide([LIBRARY])))
+
+    (process := multiprocessing.get_context("fork").Process(target=provide, daemon=True)).start()
+    return process
 
 
 def test_a_killed_build_leaves_nothing_in_the_way(empty_cache, wrapped_compiler, tmp_path):
     marker = tmp_path / "compiling"
     wrapped_compiler(f"[ -e {marker} ] || {{ echo $$ > {marker}; exec sleep 600; }}")
-    with start(PROVIDE) as victim:
-        while not (marker.exists() and marker.read_text()):
-            assert victim.poll() is None
-            time.sleep(0.05)
-        os.killpg(victim.pid, signal.SIGKILL)
+    victim = start_providing(tmp_path / "paths")
+    while not (marker.exists() and marker.read_text()):
+        assert victim.is_alive()
+        time.sleep(0.05)
+    os.killpg(victim.pid, signal.SIGKILL)
+    victim.join()
     try:
         assert list(empty_cache.glob("*/building-*"))
         (path,) = cache.provide([LIBRARY])  # while the dead build's compiler is still running
@@ -75,9 +77,11 @@ def test_a_killed_build_leaves_nothing_in_the_way(empty_cache, wrapped_compiler,
 
 def test_four_ranks_at_once_compile_once(empty_cache, wrapped_compiler, tmp_path):
     wrapped_compiler(f"echo x >> {tmp_path}/count")
-    ranks = [start(PROVIDE) for _ in range(4)]
-    assert len({rank.communicate()[0] for rank in ranks}) == 1
-    assert [rank.returncode for rank in ranks] == [0] * 4
+    ranks = [start_providing(tmp_path / f"paths-{rank}") for rank in range(4)]
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 4
+    assert len({path.read_text() for path in tmp_path.glob("paths-*")}) == 1
     assert (tmp_path / "count").read_text() == "x\n"
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from moe_plugin.machine.tiers import TIERS
 from support import shares
-from support.pairwise import covering, in_pairs
+from support.pairwise import covering, covering_items
 
 
 def pairs_in(rows):
@@ -34,9 +34,10 @@ def made_up_items(*parametrizations):
 
 
 def test_products_are_thinned_and_the_lines_of_a_table_are_not():
-    assert len(in_pairs(made_up_items("a", "b"))) == 4
+    assert len(covering_items(made_up_items("a", "b"))) == 4
+    assert len(covering_items(made_up_items("a", "b"), size=1)) == 2
     for table in (("a", "b", "c"), "a, b"):
-        assert in_pairs(items := made_up_items(table)) == items
+        assert covering_items(items := made_up_items(table)) == items
 
 
 def test_each_share_has_every_kind_of_codec_and_the_slower_tiers_together_have_every_codec():

@@ -4,13 +4,13 @@ import itertools
 from collections import defaultdict
 
 
-def covering(rows):
-    """The indices of some rows that together hold every pair of values that any row holds."""
-    pairs = [set(itertools.combinations(enumerate(row), 2)) for row in rows]
-    unmet, chosen = set().union(*pairs), []
+def covering(rows, size=2):
+    """The indices of some rows that together hold every pair, or group of that size, that any row holds."""
+    groups = [set(itertools.combinations(enumerate(row), size)) for row in rows]
+    unmet, chosen = set().union(*groups), []
     while unmet:
-        chosen.append(best := max(range(len(rows)), key=lambda index: len(pairs[index] & unmet)))
-        unmet -= pairs[best]
+        chosen.append(best := max(range(len(rows)), key=lambda index: len(groups[index] & unmet)))
+        unmet -= groups[best]
     return sorted(chosen)
 
 
@@ -23,12 +23,12 @@ def _row(item):
     return (*row, *map(id, values.values()))
 
 
-def in_pairs(items):
+def covering_items(items, size=2):
     """Those of pytest's items that cover each test, in their order."""
     by_test, chosen = defaultdict(list), set()
     for item in items:
         by_test[item.nodeid.partition("[")[0]].append(item)
     for own in by_test.values():
         rows = list(map(_row, own))
-        chosen.update(own if len(rows[0]) <= 2 else (own[index] for index in covering(rows)))
+        chosen.update(own if len(rows[0]) <= size else (own[index] for index in covering(rows, size)))
     return [item for item in items if item in chosen]
