@@ -54,16 +54,13 @@ def tier_of(item):
 
 @functools.cache
 def codecs_on(tier, config):
-    """All on this CPU's best tier and on a GPU. The other tiers, and then the sanitizers, take turns."""
+    """All on this CPU's best tier and on a GPU, a share on each other tier, and fewer under a sanitizer."""
     if config.getoption("exhaustive"):
         return shares.CODECS
-    best = candidate_tiers()[0]
-    others = [name for name in TIERS if name != best.name]
     if SANITIZING:
-        return shares.share(len(others))
-    if tier is None or tier.name == best.name:
-        return shares.CODECS
-    return shares.share(others.index(tier.name))
+        return shares.one_of_each_kind(0)
+    others = [name for name in TIERS if name != candidate_tiers()[0].name]
+    return shares.share(others.index(tier.name)) if tier and tier.name in others else shares.CODECS
 
 
 def thinned(items, config):
@@ -71,11 +68,12 @@ def thinned(items, config):
     if config.getoption("exhaustive") or any("[" in argument for argument in config.args):  # asked for by name
         return items
 
-    def is_in_share(item):
-        return set(shares.codecs_named_in(parameters_of(item).values())) <= set(codecs_on(tier_of(item), config))
+    def may_run(item):
+        named = set(shares.codecs_named_in(parameters_of(item).values()))
+        return named <= set(codecs_on(tier_of(item), config)) and not item.get_closest_marker("exhaustive")
 
     # A sanitizer is slow, and repeats tests whose pairs run without it, so there each value runs once.
-    kept = covering_items(list(filter(is_in_share, items)), 1 if SANITIZING else 2)
+    kept = covering_items(list(filter(may_run, items)), 1 if SANITIZING else 2)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     return kept
 

@@ -78,5 +78,6 @@ def test_selftest():
     }
 
 
+@pytest.mark.exhaustive  # test_packaging.py runs it too
 def test_the_example_runs():
     assert "int4/" in python(ROOT / "examples/one_layer.py").stdout

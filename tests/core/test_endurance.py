@@ -22,7 +22,7 @@ for threads in (1, 24):  # which sum routes in different ways
 MANY_CALLS = """
 layer = random_layer("int4", 4, 32, 32)
 experts, (x, ids, weights) = layer.experts(threads=2), layer.batch(1)
-for calls in (20_000, 1_000_000):
+for calls in (20_000, {calls}):
     before = resident_bytes()
     for _ in range(calls):
         experts(x, ids, weights)
@@ -42,5 +42,7 @@ def test_scratch_does_not_grow_with_the_prompt():
     assert longer < 4 << 20 and longer_with_many_threads < 8 << 20
 
 
-def test_a_million_calls_leak_nothing():
-    assert growth(MANY_CALLS)[0] < 1 << 18  # a quarter of a byte a call
+def test_a_million_calls_leak_nothing(exhaustive):
+    """A tenth as many still show the smallest block that malloc gives."""
+    calls = 1_000_000 if exhaustive else 100_000
+    assert growth(MANY_CALLS.format(calls=calls))[0] < 1 << 18  # of a million, a quarter of a byte a call

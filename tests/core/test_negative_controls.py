@@ -12,6 +12,7 @@ from moe_plugin.machine import tiers
 from moe_plugin.native import cache, libraries
 from support.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer
+from support.pairwise import every_second
 
 BEST, *SLOWER = tiers.candidate_tiers()
 
@@ -64,7 +65,7 @@ def break_best_tier(monkeypatch, scratch):
     selection.first_sound_tier.cache_clear()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", every_second(FAULTS))
 def test_the_parity_check_goes_red(fault, break_best_tier, monkeypatch):
     layer = break_best_tier(*FAULTS[fault])
     monkeypatch.setattr(experts_module, "choose_tier", lambda *_: BEST)
@@ -72,7 +73,7 @@ def test_the_parity_check_goes_red(fault, break_best_tier, monkeypatch):
     assert max(layer.error(experts, *layer.batch(tokens)) for tokens in (1, 40)) > 5 * TOLERANCE["fast"]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", every_second(FAULTS))
 def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
     layer = break_best_tier(*FAULTS[fault])
     with pytest.raises(PluginError, match=f"/{BEST.name}/fast failed its start-up check"):

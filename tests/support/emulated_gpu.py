@@ -103,7 +103,9 @@ class EmulatedGpu(Gpu):
         if real.definitions:
             sources, flags = real.sources, (*real.definitions, "-include", real.kernels)
         else:
-            sources, flags = (*real.sources, str(FOLDER / "layer_kernels.cpp")), () if SANITIZING else COUNTING
+            unit = FOLDER / "one_unit.cpp"
+            apart = [source for source in real.sources if source not in unit.read_text()]
+            sources, flags = (*apart, str(unit)), () if SANITIZING else COUNTING
         return _library(real.name, sources, *flags, folders=real.folders)
 
     @functools.cached_property
