@@ -72,10 +72,17 @@ def thinned(items, config):
         named = set(shares.codecs_named_in(parameters_of(item).values()))
         return named <= set(codecs_on(tier_of(item), config)) and not item.get_closest_marker("exhaustive")
 
-    # A sanitizer is slow, and repeats tests whose pairs run without it, so there each value runs once.
-    kept = covering_items(list(filter(may_run, items)), 1 if SANITIZING else 2)
-    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
-    return kept
+    def is_slow_repeat(item):
+        """Its pairs run on this CPU, or without the sanitizer, so here each value runs once on each tier."""
+        is_emulated = config.getoption("emulate") or config.getoption("vulkan")
+        return SANITIZING or (is_emulated and not {"backend", "isa"}.isdisjoint(item.fixturenames))
+
+    allowed = list(filter(may_run, items))
+    kept = set(covering_items(item for item in allowed if not is_slow_repeat(item)))
+    for tier in set(map(tier_of, allowed)):
+        kept.update(covering_items((item for item in allowed if is_slow_repeat(item) and tier_of(item) == tier), 1))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    return [item for item in items if item in kept]
 
 
 def suits_vulkan(item):

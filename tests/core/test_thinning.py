@@ -22,6 +22,11 @@ def test_every_pair_is_covered_even_where_some_products_are_missing(sizes, step)
     assert pairs_in([rows[index] for index in covering(rows)]) == pairs_in(rows)
 
 
+def test_spare_rows_go_to_each_value_in_turn():
+    rows = list(itertools.product(range(6), "ab"))
+    assert [rows[index] for index in covering(rows, 1)] == list(zip(range(6), "ababab", strict=True))
+
+
 def made_up_items(*parametrizations):
     marks = [pytest.mark.parametrize(names, []).mark for names in parametrizations]
 
@@ -34,10 +39,10 @@ def made_up_items(*parametrizations):
 
 
 def test_products_are_thinned_and_the_lines_of_a_table_are_not():
-    assert len(covering_items(made_up_items("a", "b"))) == 4
-    assert len(covering_items(made_up_items("a", "b"), size=1)) == 2
+    assert len(set(covering_items(made_up_items("a", "b")))) == 4
+    assert len(set(covering_items(made_up_items("a", "b"), size=1))) == 2
     for table in (("a", "b", "c"), "a, b"):
-        assert covering_items(items := made_up_items(table)) == items
+        assert list(covering_items(items := made_up_items(table))) == items
 
 
 def test_each_share_has_every_kind_of_codec_and_the_slower_tiers_together_have_every_codec():

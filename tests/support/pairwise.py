@@ -1,7 +1,7 @@
 """Covers a test's parameters in pairs: each value meets each value of every other parameter, in few of the products."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -14,10 +14,16 @@ def every_second(values):
 def covering(rows, size=2):
     """The indices of some rows that together hold every pair, or group of that size, that any row holds."""
     groups = [set(itertools.combinations(enumerate(row), size)) for row in rows]
-    unmet, chosen = set().union(*groups), []
+    unmet, chosen, uses = set().union(*groups), [], Counter()
+
+    def worth(index):
+        """Of rows that add as much, that with the rarest values, or the first value would fill every gap."""
+        return len(groups[index] & unmet), -sum(uses[value] for value in enumerate(rows[index]))
+
     while unmet:
-        chosen.append(best := max(range(len(rows)), key=lambda index: len(groups[index] & unmet)))
-        unmet -= groups[best]
+        chosen.append(best := max(range(len(rows)), key=worth))
+        unmet.difference_update(groups[best])
+        uses.update(enumerate(rows[best]))
     return sorted(chosen)
 
 
@@ -31,11 +37,10 @@ def _row(item):
 
 
 def covering_items(items, size=2):
-    """Those of pytest's items that cover each test, in their order."""
-    by_test, chosen = defaultdict(list), set()
+    """Enough of pytest's items to cover each test."""
+    by_test = defaultdict(list)
     for item in items:
         by_test[item.nodeid.partition("[")[0]].append(item)
     for own in by_test.values():
         rows = list(map(_row, own))
-        chosen.update(own if len(rows[0]) <= size else (own[index] for index in covering(rows, size)))
-    return [item for item in items if item in chosen]
+        yield from own if len(rows[0]) <= size else (own[index] for index in covering(rows, size))
