@@ -127,8 +127,7 @@ def test_a_stuck_cpu_that_wakes_later_cannot_undo_the_nan(memory, layer, gpu, em
     graph = Graph(gpu, experts, batch)
     assert graph(*batch).isnan().any()
     may_wake.set()
-    # Until it has written its whole share. work() would copy the counters, which the sanitizer takes for a race.
-    while not experts._layer.host._work.contents.nanoseconds:
+    while not experts._layer.host.work().nanoseconds:  # until it has written its whole share
         time.sleep(0.001)
     assert_failed(experts, graph, batch, "no answer in")
 
