@@ -139,14 +139,14 @@ def adapt(card):
     from sglang.srt.utils import device
 
     load_plugins()
-    gpu_libraries.replace_everywhere(
-        device.get_nvgpu_memory_capacity, lambda: card.total_bytes >> 20
-    )  # which asks nvidia-smi
+    # This would ask nvidia-smi.
+    gpu_libraries.replace_everywhere(device.get_nvgpu_memory_capacity, lambda: card.total_bytes >> 20)
     # Where these kernels decline, torch copies a batch's lengths, and their values stay known.
     small_field_copy.cached_small_field_copy = small_copy.try_small_copy = lambda *_: False
     compress._jit_compress_plan_module, torch.from_dlpack = CompressionPlanner, lambda tensor: tensor
-    processors = card.properties.multi_processor_count
-    occupancy._get_max_active_clusters = softmax_jit._cluster_capacity = lambda size, each: processors * each // size
+    occupancy._get_max_active_clusters = lambda size, _: card.properties.multi_processor_count // size
+    for is_usable in (softmax_jit.can_softmax, softmax_jit.can_softmax_sample):  # they would ask the driver
+        gpu_libraries.replace_everywhere(is_usable, lambda *_, **__: False)
     # No draft token is accepted, but the target's own is.
     GenerationBatchResult.accept_lens = property(
         lambda result: result.lengths,

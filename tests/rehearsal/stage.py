@@ -14,6 +14,7 @@ from rehearsal.runtime import Runtime
 
 _OFFLINE = {"DO_NOT_TRACK": "1", "FLASHINFER_NO_DOWNLOAD": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 _LONGEST_PROMPT = 32768
+_LEAST_CHUNK = 256  # an engine takes less than its chunk when its cache is short
 
 
 class Stage:
@@ -51,7 +52,7 @@ class Stage:
             model = folder if has_weights else _without_own_code(Path(folder), Path(scratch))
             server = self._engine.Server(str(model), flags, has_weights, Path(scratch))
             longest = min(server.context - 8, _LONGEST_PROMPT)
-            server.generate([[5] * longest], 1, most_steps=longest // server.prefill_chunk + 16)
+            server.generate([[5] * longest], 1, most_steps=longest // _LEAST_CHUNK + 16)
             server.generate([[6 + each] * 4 for each in range(min(server.requests, 256))], 3, most_steps=64)
             self._runtime.synchronize()
         if idle := sum(not hasattr(layer, "has_run") for model in models for layer in model):
