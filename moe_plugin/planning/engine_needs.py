@@ -16,7 +16,7 @@ _VISION_BYTES = 1536 << 20  # an allowance for encoding an image, which is over 
 _SAMPLING_BYTES = 24  # for each logit: copies in fp32, and the indices of a sort
 UNPACKED_TOKENS = 8192  # of a latent cache at a time. On CUDA the plugin lowers the engines' own figures to this.
 _UNPACKED_ON_A_CPU = 1 << 16
-_UNPACKED_COPIES = 2.5  # keys and values are then taken apart, and padded
+_UNPACKED_COPIES = 1.5  # there are 2.5, but the room of the widest block is partly free by then
 _PAGE_TOKENS = 256  # caches come in pages, and hold one back
 
 # vLLM leaves the larger of these unused, even with a utilization of 1.
@@ -132,6 +132,8 @@ def sglang_cache_bytes(
 ) -> int:
     """SGLang divides its pool by fixed ratios, unless it is given a number of states. One more state is padding."""
     tokens = work.context + _PAGE_TOKENS
+    if work.is_on_gpu and work.cache_bytes(0, 1):  # or the windows' part of the pool would cut every chunk short
+        tokens = max(tokens, int((work.batch_tokens + work.model.config.window + _PAGE_TOKENS) / window_ratio))
     size = work.cache_bytes(tokens, int(window_ratio * tokens))
     if not work.state_bytes:
         return size

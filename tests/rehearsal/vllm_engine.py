@@ -92,6 +92,18 @@ def _sparse_attention(queries, results):
     return tuple(queries.new_empty(0) for _ in range(results))
 
 
+def _index_logits(queries, query_scales, keys, *_, **__):
+    return queries.new_empty(len(queries), len(keys), dtype=torch.float32)
+
+
+def _paged_index_logits(queries, query_scales, cache, weights, lengths, blocks, schedule, longest, *_, **__):
+    return queries.new_empty(len(weights), longest, dtype=torch.float32)
+
+
+def _index_schedule(lengths, block_tokens, processors, *_, **__):
+    return lengths.new_zeros(processors + 1, 2)
+
+
 def _padded_queries(queries, keys, cache, slots, positions, angles, heads, *_, **__):
     return queries.new_empty(len(queries), heads, queries.shape[-1])
 
@@ -105,6 +117,9 @@ _RESULTS = {
     "_vllm_fa2_C::varlen_fwd": _attention,
     "_vllm_fa3_C::fwd": _attention_on_hopper,
     "_vllm_fa3_C::get_scheduler_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32, device="cuda"),
+    "deep_gemm::fp8_fp4_mqa_logits": _index_logits,
+    "deep_gemm::fp8_fp4_paged_mqa_logits": _paged_index_logits,
+    "deep_gemm::get_paged_mqa_logits_metadata": _index_schedule,
     "deep_gemm::transform_sf_into_required_layout": lambda scales, *_, **__: scales.clone(),
 }
 

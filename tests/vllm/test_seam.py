@@ -65,6 +65,7 @@ def platform(monkeypatch):
     found = SimpleNamespace(
         is_cpu=lambda: False, is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(8, 9)
     )
+    found.get_device_total_memory = lambda: 24 << 30
     monkeypatch.setitem(names.private._found, "current_platform", found)
     return found
 
