@@ -52,7 +52,7 @@ _NAMES = {
     "ParallelConfig": (
         "vllm.config",
         "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
-        "data_parallel_rank_local",
+        "data_parallel_rank_local decode_context_parallel_size",
     ),
     "MLACommonMetadataBuilder": (_LATENT_ATTENTION, "determine_chunked_prefill_workspace_size"),
     "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, ""),

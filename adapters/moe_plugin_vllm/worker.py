@@ -49,9 +49,18 @@ class Worker:
             flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
             needs=lambda: {engine_needs.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
-            needs_whole_cache=self._config.model_config.original_max_model_len != -1,  # which means whatever fits
+            needs_whole_cache=self._knows_the_least_cache(),
             draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
             flags_for_room="--max-model-len or --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
+        )
+
+    def _knows_the_least_cache(self) -> bool:
+        """Not with a context of whatever fits, nor with a cache that is smaller than the plugin's sums make it."""
+        config = self._config
+        return (
+            config.model_config.original_max_model_len != -1
+            and config.cache_config.cache_dtype in ("auto", "bfloat16", "float16", *FP8_CACHES)
+            and config.parallel_config.decode_context_parallel_size == 1
         )
 
     def _model(self) -> Architecture:

@@ -19,6 +19,7 @@ from moe_plugin.planning.weights import Bank, Weights
 EXPERTS, DENSE, ENGINE, LOADING = "experts", "dense weights", "engine's processes", "room to load"
 CUDA_CONTEXT, CUDA_CONTEXT_BYTES = "CUDA context", 512 << 20
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
+_FEWER_REQUESTS = (8, 4, 2, 1)
 
 # The front end and each rank, less the model, as measured on a CPU. What CUDA adds to a rank is an allowance.
 _PROCESS_BYTES = {"vllm": (1440 << 20, 800 << 20), "sglang": (960 << 20, 560 << 20)}
@@ -38,8 +39,8 @@ class Request:
     quantize: str | None = None
     dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
     kv_cache: str | None = None  # its type, if that is not the model's
-    chunk: int | None = None  # by default, the plan chooses
-    requests: int = REQUESTS
+    chunk: int | None = None  # by default, the plan chooses this and the next
+    requests: int | None = None
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -73,6 +74,14 @@ def make_plan(request: Request, checks_request: bool = True) -> Plan:
     banks = [_as_served(bank, request) for bank in request.model.weights.banks]
     if not request.vram:
         return _on_the_cpu(request, banks)
+    plan = _fastest_with_a_gpu(request, banks)
+    if plan.vram.short and plan.work.state_bytes and not request.requests:  # each request has Mamba states of its own
+        fewer = (_fastest_with_a_gpu(dataclasses.replace(request, requests=count), banks) for count in _FEWER_REQUESTS)
+        return next((each for each in fewer if not each.vram.short), plan)
+    return plan
+
+
+def _fastest_with_a_gpu(request: Request, banks: list[Bank]) -> Plan:
     for chunk in _chunks(request):
         if (plan := _with_a_gpu(request, banks, chunk, "gpu")).fits:
             return plan
@@ -151,7 +160,7 @@ def _workload(request: Request, chunk: int) -> Workload:
         model,
         request.context,
         chunk,
-        request.requests,
+        request.requests or REQUESTS,
         request.ranks,
         cache_item_bytes=cached,
         uses_graphs=is_on_gpu,

@@ -8,7 +8,7 @@ from moe_plugin.log import log
 from moe_plugin.planning.architecture import Architecture
 from moe_plugin.planning.command import sizing_flags
 from moe_plugin.planning.model import Model
-from moe_plugin.planning.plan import REQUESTS, Request, make_plan
+from moe_plugin.planning.plan import Request, make_plan
 from moe_plugin.planning.weights import Weights
 from moe_plugin.settings import Settings
 
@@ -47,12 +47,15 @@ def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]
             Settings.parse(settings).quantize,
             kv_cache=server.kv_cache,
             chunk=server.chunk,
-            requests=server.requests or REQUESTS,
+            requests=server.requests,
         )
-        return sizing_flags(make_plan(request, checks_request=False))
+        flags = sizing_flags(plan := make_plan(request, checks_request=False))
     except ValueError as error:
         log.info("the engine keeps its own sizes, since the model's config cannot be planned from: %s", error)
         return {}
+    if not plan.fits:  # SGLang would insist on these states, and otherwise makes do with what there is
+        flags.pop("--max-mamba-cache-size", None)
+    return flags
 
 
 def report(flags: Mapping[str, Any]) -> None:

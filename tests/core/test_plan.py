@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shlex
 import subprocess
 
@@ -241,6 +242,12 @@ def test_pinning_takes_vram_and_a_vision_tower_is_counted(folder):
 def test_sglang_gets_mamba_states_for_every_request(folder):
     assert "--max-mamba-cache-size 80" in plan(folder("nemotron-nano"), "--vram 24G --engine sglang")["command"]
     assert "--max-mamba" not in plan(folder("qwen3"), "--vram 24G --engine sglang")["command"]
+
+
+def test_a_small_card_gets_fewer_requests_where_each_has_mamba_states(folder):
+    report = plan(folder("nemotron-nano"), "--vram 9G --engine sglang")
+    requests, states = re.search(r"requests (\d+) --max-mamba-cache-size (\d+)", report["command"]).groups()
+    assert report["fits"] and 1 <= int(requests) < 16 and int(states) == 5 * int(requests)
 
 
 def test_a_shell_reads_the_command_as_it_was_meant(tmp_path):
