@@ -16,8 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from local_server import GRANITE
-from moe_plugin.adapting.mover import Mover
-from moe_plugin.device.layer import Tally
+from moe_plugin.backends.gpu import RouteCounts
+from moe_plugin.serving.swapping.mover import Mover
 
 TOKENS, EXPERTS, HELD = 768, 32, 8
 
@@ -53,8 +53,8 @@ class CountingLayer:
     def __init__(self) -> None:
         self.device_experts, self.routes = list(range(HELD)), np.zeros(EXPERTS, np.int64)
 
-    def tally(self) -> Tally:
-        return Tally(self.routes.copy(), 0, 0)
+    def route_counts(self) -> RouteCounts:
+        return RouteCounts(self.routes.copy(), 0, 0)
 
     def stage(self, expert: int, offset: int) -> None:
         pass

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 
 from local_server import GRANITE, serving
-from moe_plugin.log import format_bytes
+from moe_plugin.util.log import format_bytes
 
 
 def main() -> None:

@@ -3,23 +3,20 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from numbers import Integral
-from typing import NoReturn, Self
+from typing import NoReturn
 
 import numpy as np
 import torch
 
-from moe_plugin.activation import Activation
-from moe_plugin.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, shape_error
-from moe_plugin.cpu.layer import CpuLayer
-from moe_plugin.cpu.selection import choose_tier
-from moe_plugin.device.interface import Target
-from moe_plugin.device.layer import DeviceLayer
-from moe_plugin.device.opening import open_device
-from moe_plugin.device.preparation import build_layer
-from moe_plugin.layer_definition import PRECISIONS, LayerDefinition
-from moe_plugin.machine.cores import MAX_THREADS, default_threads
-from moe_plugin.machine.memory import require_memory
-from moe_plugin.weight import Weight
+from moe_plugin.backends import registry
+from moe_plugin.backends.base import Options
+from moe_plugin.backends.building import build_layer
+from moe_plugin.core.activation import Activation
+from moe_plugin.core.layer_definition import PRECISIONS, LayerDefinition
+from moe_plugin.core.weight import Weight
+from moe_plugin.host.cores import MAX_THREADS
+from moe_plugin.host.memory import require_memory
+from moe_plugin.util.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, shape_error
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
@@ -68,26 +65,11 @@ class Experts:
         if str(device) == "cpu" and device_experts is not None:
             raise ValueError(f"device_experts: expected None with device='cpu', got {device_experts!r}")
         held = _check_device_experts(device_experts, definition.experts)
-        gpu = open_device("device", device)
+        backend = registry.open_backend("device", device)
 
         require_memory(definition.stored_bytes, "these experts")
-        tier, threads = choose_tier(definition, precision, isa), threads or default_threads()
-        if gpu:
-            self._adopt(definition, build_layer(definition, Target(gpu, tier, precision, threads), held))
-        else:
-            self._adopt(definition, CpuLayer(definition, tier, precision, threads))
-
-    @classmethod
-    def _of(cls, definition: LayerDefinition, layer: CpuLayer | DeviceLayer) -> Self:
-        """For a server, which has prepared its layers before it has their weights."""
-        experts = cls.__new__(cls)
-        experts._adopt(definition, layer)
-        return experts
-
-    def _adopt(self, definition: LayerDefinition, layer: CpuLayer | DeviceLayer) -> None:
-        self._layer, self._width = layer, definition.width
-        self._device = layer.target.gpu.device if isinstance(layer, DeviceLayer) else torch.device("cpu")
-        self._kernel = f"{definition.format_names}/{layer.runs_on}"
+        self._layer = build_layer(backend, definition, Options(precision, isa, threads), held if backend.is_gpu else [])
+        self._width = definition.width
 
     @property
     def nbytes(self) -> int:
@@ -97,7 +79,7 @@ class Experts:
     @property
     def kernel(self) -> str:
         """What really runs, such as "int4/avx2/fast", "int4/sm_89/fast" or, split, "int4/sm_89+avx2/fast"."""
-        return self._kernel
+        return self._layer.kernel
 
     def __call__(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """`[T, H]`, `[T, k]` and `[T, k]` give `[T, H]` in x's dtype and on x's device.
@@ -115,12 +97,10 @@ class Experts:
             raise shape_error("topk_weights", f"{list(topk_ids.shape)}, like topk_ids", topk_weights.shape)
         if topk_weights.dtype == torch.float64:
             topk_weights = topk_weights.float()
-        if x.device == topk_ids.device == topk_weights.device == (device := self._device):
-            return self._layer(x, topk_ids, topk_weights)
-        return self._layer(x.to(device), topk_ids.to(device), topk_weights.to(device)).to(x.device)
+        return self._layer(x, topk_ids, topk_weights)
 
     def __repr__(self) -> str:
-        return f"<Experts {self._kernel}, {self.nbytes} bytes>"
+        return f"<Experts {self._layer.kernel}, {self.nbytes} bytes>"
 
     def __copy__(self) -> "Experts":
         return self  # nothing in it ever changes

@@ -1,4 +1,5 @@
 import functools
+import logging
 
 import pytest
 from hypothesis import settings
@@ -41,3 +42,9 @@ def tiny(tmp_path_factory):
         return tiny_models.build(tmp_path_factory.mktemp(f"{architecture}-{dialect}"), architecture, dialect, **changes)
 
     return build
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "moe_plugin")
+    return caplog

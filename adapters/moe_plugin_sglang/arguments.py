@@ -5,8 +5,8 @@ import json
 import os
 from typing import Any
 
-from moe_plugin.engines import SGLANG
-from moe_plugin.planning import engine_needs
+from moe_plugin.engines import workload
+from moe_plugin.engines.sglang import SGLANG
 from moe_plugin.serving import refusals, sizing
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 
@@ -46,13 +46,13 @@ class Arguments:
         """On CUDA, refuses what SGLang could not load, and takes the plan's sizes where the user has set none."""
         if not self.settings or self.is_on_cpu() or self.cuda_architecture() is None:
             return
-        os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(engine_needs.UNPACKED_TOKENS))
+        os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(workload.UNPACKED_TOKENS))
         server, overrides = self._server, json.loads(self._server.json_model_override_args)
         try:
             config = private("get_config")(server.model_path, server.trust_remote_code, server.revision, overrides)
         except (OSError, ValueError):  # SGLang may yet find the model elsewhere, or will say why not
             return
-        refusals.require_engine_support(SGLANG.distribution, config, self.cuda_architecture())
+        refusals.require_engine_support(SGLANG, config, self.cuda_architecture())
         if sizing.takes_planned_sizes(self.settings):
             self._take_planned_sizes(config.to_dict())
 
@@ -60,7 +60,7 @@ class Arguments:
         server, chunk = self._server, self._server.chunked_prefill_size
         context = server.max_total_tokens or server.context_length
         asked = sizing.Server(
-            SGLANG.distribution,
+            SGLANG,
             config,
             int(private("get_device_memory_capacity")("cuda")) << 20,
             context,

@@ -12,7 +12,7 @@ from moe_plugin_sglang.names import private
 
 
 class DenseInRam:
-    """They wait in RAM instead, and each goes to the GPU when its turn comes to be quantized."""
+    """Such weights wait in RAM instead, and each goes to the GPU when its turn comes to be quantized."""
 
     def __init__(self) -> None:
         self._layers: set[Any] = set()
@@ -26,7 +26,7 @@ class DenseInRam:
 
     @contextlib.contextmanager
     def keeping(self, device: str) -> Iterator[None]:
-        """For while the model is built and loaded."""
+        """Holds while the model is built and loaded."""
         base, fp8 = private("LinearBase"), private("Fp8LinearMethod")
         stock_init, stock_create, stock_quantize = base.__init__, fp8.create_weights, fp8.process_weights_after_loading
         prefixes: dict[Any, str] = {}

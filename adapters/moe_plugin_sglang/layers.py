@@ -1,60 +1,49 @@
-"""SGLang's MoE layers in the plugin's terms: their sizes, activation and checkpoint tensors."""
+"""SGLang's MoE layers in the plugin's terms, and the kinds of checkpoint that it can take over."""
 
 import contextlib
 from typing import Any
 
-import torch
+from moe_plugin.checkpoint.config import quantization_config_of
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.model import read_config
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.core.activation import Activation
+from moe_plugin.serving import refusals
 
-from moe_plugin.activation import Activation
-from moe_plugin.serving import declarations, refusals
-from moe_plugin.serving.declarations import Layout
-from moe_plugin.serving.spec import LayerSpec
-from moe_plugin_sglang.names import private
-
-
-def layout_of(layer: Any, dtype: torch.dtype) -> Layout | None:
-    """SGLang's own methods pad, transpose or lack formats to suit the GPU at hand, so only its configs are asked."""
-    config, prefix, plain = layer.quant_config, layer.layer_name, declarations.plain(dtype)
-    if config is None:
-        return plain
-    match type(config).__name__:
-        case "Fp8Config" if config.is_checkpoint_fp8_serialized and not config.use_mxfp8:
-            if private("is_layer_skipped")(prefix, config.ignored_layers, config.packed_modules_mapping):
-                return plain
-            return declarations.fp4_under_fp8() if config.is_fp4_experts else declarations.fp8(config.weight_block_size)
-        case "Mxfp4Config" if config.is_checkpoint_mxfp4_serialized:
-            return declarations.mxfp4()
-        case "CompressedTensorsConfig":
-            if (scheme := config._get_moe_scheme_dict(layer, prefix)) is None:
-                return plain
-            format = scheme.get("format") or config.quant_format
-            return declarations.compressed_tensors(scheme["weights"].model_dump(), format)
-        case "ModelOptFp8Config" if config.is_checkpoint_fp8_serialized:
-            return plain if config.is_layer_excluded(prefix) else declarations.fp8()
-        case "ModelOptFp4Config" if config.is_checkpoint_nvfp4_serialized and not config.is_awq:
-            return plain if config.is_layer_excluded(prefix) else declarations.nvfp4()
-        case "ModelOptMixedPrecisionConfig":
-            known = {None: plain, "FP8": declarations.fp8(), "NVFP4": declarations.nvfp4()}
-            algorithm = None if config.is_layer_excluded(prefix) else config._resolve_quant_algo(prefix)
-            return known.get(algorithm and algorithm.removeprefix("W4A16_"))
-        case "AWQConfig" | "AWQCPUConfig" | "AWQMarlinConfig":
-            skipped = config.modules_to_not_convert
-            if private("is_layer_skipped_awq")(prefix, modules_to_not_convert=skipped, quant_config=config):
-                return plain
-            return declarations.awq(config.weight_bits, config.group_size)
-        case "GPTQConfig" | "CPUGPTQConfig" | "GPTQMarlinConfig":
-            return declarations.gptq(config.weight_bits, config.group_size)
-    return None
+# The configs that load experts as the checkpoint stores them, each with the attribute, if any, that must say so.
+CHECKPOINT_CONFIGS = {
+    **dict.fromkeys(("AWQConfig", "AWQCPUConfig", "AWQMarlinConfig", "GPTQConfig", "CPUGPTQConfig"), ""),
+    **dict.fromkeys(("GPTQMarlinConfig", "CompressedTensorsConfig", "ModelOptMixedPrecisionConfig"), ""),
+    "Fp8Config": "is_checkpoint_fp8_serialized",
+    "ModelOptFp4Config": "is_checkpoint_nvfp4_serialized",
+    "ModelOptFp8Config": "is_checkpoint_fp8_serialized",
+    "Mxfp4Config": "is_checkpoint_mxfp4_serialized",
+}
 
 
-def describe_layer(layer: Any, has_bias: bool, context: dict[str, Any]) -> LayerSpec:
+def reads_the_checkpoint(config: Any) -> bool:
+    attribute = CHECKPOINT_CONFIGS.get(type(config).__name__)
+    return attribute is not None and getattr(config, attribute, True) and not getattr(config, "use_mxfp8", False)
+
+
+def read_quantization(model_config: Any, is_quantized: bool) -> Quantization:
+    """SGLang's own methods pad, transpose or lack formats to suit the GPU at hand, so the dialects declare tensors."""
+    values = quantization_config_of(model_config.hf_config) if is_quantized else {}
+    if is_quantized and not values:  # the quantizer has a file of its own
+        values = read_config(model_config.model_path).get("quantization_config") or {}
+    return Quantization(values, model_config.dtype, expert_dtype="fp4" if model_config.is_fp4_experts else "fp8")
+
+
+def describe_layer(layer: Any, has_bias: bool, context: dict[str, Any]) -> LayerShard:
     config, first = layer.moe_runner_config, layer.moe_ep_rank * layer.num_local_experts
     is_numbered = any(part.isdigit() for part in layer.layer_name.split("."))
-    name = layer.layer_name if is_numbered else f"layers.{layer.layer_id}.experts"
+    # A draft's layer may have no number, and in the checkpoint it follows the model's last.
+    index = layer.layer_id + (context["model_layers"] or 0) * context["is_draft"]
+    name = layer.layer_name if is_numbered else f"model.layers.{index}.mlp.experts"
     if config.no_combine or layer.num_fused_shared_experts:
         raise refusals.runs_its_own_way(name)
     activation = _activation(name, config)
-    return LayerSpec(
+    return LayerShard(
         name=name,
         width=config.hidden_size,
         intermediate=config.intermediate_size_per_partition,

@@ -1,17 +1,18 @@
 """The MoE method that the plugin gives SGLang's layers."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from moe_plugin import routes
-from moe_plugin.errors import PluginError
-from moe_plugin.serving import declarations, refusals
-from moe_plugin.serving.declarations import ALL
-from moe_plugin.serving.takeover import Takeover
-from moe_plugin_sglang.layers import describe_layer, layout_of
+from moe_plugin.checkpoint.dialect import ALL, UNREAD, Stored
+from moe_plugin.checkpoint.experts import CheckpointExperts
+from moe_plugin.core import routes
+from moe_plugin.serving import refusals
+from moe_plugin.serving.loader import Loader
+from moe_plugin.util.errors import PluginError
+from moe_plugin_sglang.layers import describe_layer, reads_the_checkpoint
 from moe_plugin_sglang.names import private
 
 # On CUDA, models leave routed_scaling_factor to the experts' method. Elsewhere each MoE block has its own habit.
@@ -23,8 +24,6 @@ _LEAVES_SCALING_OFF_CUDA = {
     "KimiMoE": True,
     "NemotronHMoE": True,
 }
-# Checkpoints hold these for other kernels, and models expect somewhere to put them.
-_UNREAD = ("input_scale", "input_global_scale", "weight_shape", "weight_g_idx", "g_idx")
 
 
 def _local_routes(layer: Any, topk: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -51,37 +50,35 @@ def method_class() -> Any:
     class PluginMethod(private("FusedMoEMethodBase")):  # type: ignore[misc]
         """With no runner and no scheme, SGLang's layer only slices what it loads, and routes in the standard form."""
 
-        def __init__(self, takeover: Takeover, context: dict[str, Any]) -> None:
-            self._takeover, self._context, self._factor = takeover, context, 1.0
+        def __init__(self, loader: Loader, describe_model: Callable[[bool], dict[str, Any]]) -> None:
+            self._loader, self._describe_model, self._factor = loader, describe_model, 1.0
 
-        def create_weights(
-            self, layer: Any, params_dtype: torch.dtype, weight_loader: Any, with_bias: bool, **_: Any
-        ) -> None:
-            spec = describe_layer(layer, with_bias, self._context)
-            if (layout := layout_of(layer, params_dtype)) is None:
-                raise refusals.unsupported_format(spec.name, type(layer.quant_config).__name__)
-            if self._takeover.reads_gguf(spec):
-                weight_loader = _discard
-            else:
-                refusals.require_whole_blocks(spec, layout.unit)
-            self.served = self._takeover.add(
-                dataclasses.replace(spec, fp8_block=layout.fp8_block), layout.declare(spec)
+        def create_weights(self, layer: Any, weight_loader: Any, with_bias: bool, **_: Any) -> None:
+            if (config := layer.quant_config) is not None and not reads_the_checkpoint(config):
+                raise refusals.unsupported_format(layer.layer_name, type(config).__name__)
+            shard = describe_layer(layer, with_bias, self._describe_model(config is not None))
+            stored, weight_loader = (
+                CheckpointExperts(shard),
+                _discard if self._loader.reads_gguf(shard) else weight_loader,
             )
+            self.served = self._loader.declare(shard, stored.declared)
             layer.use_padded_loading = False  # which would fill a short tensor with zeros
             layer._derived_weight_cache_error = refusals.RELOADING
             self._names: list[str] = []
             for name, tensor in self.served.parameters.items():
-                stored = layout.tensors.get(name.split("_", 1)[1], declarations.Stored(tensor.dtype))
-                division = "tensor" if stored.rows == ALL else "channel" if stored.columns == ALL else "group"
+                stem, suffix = name.split("_", 1)
+                dialect = stored.dialects[stem]
+                block = dialect.tensors.get(suffix, Stored(tensor.dtype))
+                division = "tensor" if block.rows == ALL else "channel" if block.columns == ALL else "group"
                 attributes = {
                     "weight_loader": weight_loader,
                     "quant_method": division,
-                    "is_transposed": layout.rows_last,
+                    "is_transposed": dialect.rows_last,
                 }
                 self._register(layer, name.replace("_bias", "_weight_bias"), tensor, attributes)
-                if name.endswith("_packed") and layout == declarations.mxfp4("weight_packed"):  # some models rename it
-                    self._register(layer, name.removesuffix("_packed"), tensor, attributes)
-            for name in (f"{stem}_{suffix}" for stem in ("w13", "w2") for suffix in _UNREAD if layer.quant_config):
+                if suffix == "weight_packed" and block.alias:  # some models rename it
+                    self._register(layer, f"{stem}_{block.alias}", tensor, attributes)
+            for name in (f"{stem}_{suffix}" for stem in ("w13", "w2") for suffix in UNREAD if config):
                 self._register(layer, name, torch.empty(0), {"weight_loader": _discard})
 
         def _register(self, layer: Any, name: str, tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
@@ -108,7 +105,7 @@ def method_class() -> Any:
             self._factor = factor if is_left_to_us else 1.0
 
         def process_weights_after_loading(self, layer: Any) -> None:
-            self._takeover.complete()
+            self._loader.complete()
             self._experts = self.served.experts
             while self._names:
                 delattr(layer, self._names.pop())

@@ -3,7 +3,8 @@
 `_resolution_finished` is not: only `resolve_once` shows it, and another plugin may have wrapped that method.
 """
 
-from moe_plugin.engines import SGLANG, PrivateNames
+from moe_plugin.engines.private_names import PrivateNames
+from moe_plugin.engines.sglang import SGLANG
 
 _MOE, _QUANTIZATION = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
 _EXECUTOR = "sglang.srt.model_executor"
@@ -78,7 +79,10 @@ _NAMES = {
         f"{_EXECUTOR}.model_runner",
         "load_model forward server_args device model_config is_draft_worker pre_model_load_memory",
     ),
-    "ModelConfig": ("sglang.srt.configs.model_config", "model_path hf_config hf_text_config context_len dtype"),
+    "ModelConfig": (
+        "sglang.srt.configs.model_config",
+        "model_path hf_config hf_text_config context_len dtype is_fp4_experts",
+    ),
     "scheduler": ("sglang.srt.managers", "freeze_gc"),
     "HEALTH_CHECK_RID_PREFIX": ("sglang.srt.constants", ""),
     "ForwardBatch": (f"{_EXECUTOR}.forward_batch_info", "rids"),
@@ -106,26 +110,14 @@ _NAMES = {
         f"{_QUANTIZATION}.base_config",
         "create_weights create_moe_runner process_weights_after_loading apply runner",
     ),
-    "is_layer_skipped": (f"{_QUANTIZATION}.utils", ""),
-    "Fp8Config": (
-        f"{_QUANTIZATION}.fp8",
-        "is_checkpoint_fp8_serialized use_mxfp8 is_fp4_experts weight_block_size ignored_layers packed_modules_mapping",
-    ),
+    "Fp8Config": (f"{_QUANTIZATION}.fp8", "is_checkpoint_fp8_serialized use_mxfp8"),
     "Fp8LinearMethod": (
         f"{_QUANTIZATION}.fp8",
         "create_weights process_weights_after_loading is_checkpoint_fp8_serialized",
     ),
     "LinearBase": ("sglang.srt.layers.linear", "quant_method"),
     "Mxfp4Config": (f"{_QUANTIZATION}.mxfp4", "is_checkpoint_mxfp4_serialized"),
-    "CompressedTensorsConfig": (
-        f"{_QUANTIZATION}.compressed_tensors.compressed_tensors",
-        "_get_moe_scheme_dict quant_format",
-    ),
-    "ModelOptFp4Config": (f"{_QUANTIZATION}.modelopt_quant", "is_layer_excluded is_checkpoint_nvfp4_serialized is_awq"),
-    "ModelOptFp8Config": (f"{_QUANTIZATION}.modelopt_quant", "is_layer_excluded is_checkpoint_fp8_serialized"),
-    "ModelOptMixedPrecisionConfig": (f"{_QUANTIZATION}.modelopt_quant", "is_layer_excluded _resolve_quant_algo"),
-    "AWQMarlinConfig": (f"{_QUANTIZATION}.awq.awq", "weight_bits group_size modules_to_not_convert"),
-    "is_layer_skipped_awq": (f"{_QUANTIZATION}.awq.awq", ""),
-    "GPTQMarlinConfig": (f"{_QUANTIZATION}.gptq.gptq", "weight_bits group_size"),
+    "ModelOptFp4Config": (f"{_QUANTIZATION}.modelopt_quant", "is_checkpoint_nvfp4_serialized"),
+    "ModelOptFp8Config": (f"{_QUANTIZATION}.modelopt_quant", "is_checkpoint_fp8_serialized"),
 }
 private = PrivateNames(SGLANG, _NAMES)

@@ -3,12 +3,12 @@
 import sys
 from typing import Any
 
-from moe_plugin.engines import SGLANG
+from moe_plugin.engines.sglang import SGLANG
 from moe_plugin.serving import frontend
-from moe_plugin.serving.monitor import Monitor
 from moe_plugin.serving.placement import Room
+from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
-from moe_plugin.settings import Settings
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.names import PLAIN_BACK_ENDS, private
 from moe_plugin_sglang.worker import Worker

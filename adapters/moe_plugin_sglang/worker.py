@@ -2,22 +2,24 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from moe_plugin.planning import engine_needs
-from moe_plugin.planning.architecture import Architecture
-from moe_plugin.planning.budget import Needs
-from moe_plugin.planning.model import read_config
+from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.model import read_config
+from moe_plugin.engines import sglang as rules
+from moe_plugin.engines import workload
 from moe_plugin.serving import refusals
+from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice, Room
-from moe_plugin.serving.spec import describe_model
-from moe_plugin.serving.takeover import Takeover
+from moe_plugin.util.budget import Needs
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.dense import DenseInRam
+from moe_plugin_sglang.layers import read_quantization
 from moe_plugin_sglang.method import method_class
 from moe_plugin_sglang.names import private
 
@@ -55,7 +57,7 @@ class Worker:
             is_cuda=self._runner.device == "cuda" and private("utils").is_cuda(),
             flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
             max_batch_tokens=private("max_prefill_buffer_tokens")(),
-            needs=lambda: {engine_needs.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},
+            needs=lambda: {workload.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},
             flags_for_room="--context-length or --max-total-tokens, --chunked-prefill-size or --max-running-requests",
             draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
             room_for_draft=self._room_for_draft,
@@ -67,7 +69,7 @@ class Worker:
     def _needs(self, uses_graphs: bool) -> Needs:
         config, schedule, parallel = self._runner.model_config, private("get_schedule")(), private("get_parallel")()
         model = self._model()
-        work = engine_needs.Workload(
+        work = workload.Workload(
             model,
             context=schedule.max_total_tokens or config.context_len,
             batch_tokens=private("max_prefill_buffer_tokens")() or config.context_len,
@@ -81,11 +83,9 @@ class Worker:
             draft_tokens=private("get_spec")().speculative_num_draft_tokens or 0,
         )
         window_ratio = 1 if schedule.disable_hybrid_swa_memory else schedule.swa_full_tokens_ratio
-        size = engine_needs.sglang_cache_bytes(
-            work, window_ratio, schedule.mamba_full_memory_ratio, schedule.max_mamba_cache_size
-        )
+        size = rules.cache_bytes(work, window_ratio, schedule.mamba_full_memory_ratio, schedule.max_mamba_cache_size)
         withheld = 2**30 * self._runner.pre_model_load_memory * (1 - schedule.mem_fraction_static)
-        return engine_needs.sglang_needs(work, size, int(withheld))
+        return rules.needs(work, size, int(withheld))
 
     def _draft(self, target: Architecture) -> Architecture | None:
         speculative = private("get_spec")()
@@ -97,23 +97,34 @@ class Worker:
         )
 
     @contextlib.contextmanager
-    def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
-        fused_moe, loader, method = private("FusedMoE"), private("loader"), method_class()
-        stock_init, stock_build = fused_moe.__init__, loader._initialize_model
-        stock_stage = loader.device_loading_context
-        context: dict[str, Any] = {"is_draft": self._runner.is_draft_worker}
+    def replacing_moe_methods(self, loader: Loader, declared: Callable[[], None]) -> Iterator[None]:
+        fused_moe, model_loader, method = private("FusedMoE"), private("loader"), method_class()
+        stock_init, stock_build = fused_moe.__init__, model_loader._initialize_model
+        stock_stage = model_loader.device_loading_context
+        configs: list[Any] = []  # of the model that is being built, and of its loading
         unpadded: dict[int, int] = {}
+
+        @functools.cache
+        def describe_model(is_quantized: bool) -> dict[str, Any]:
+            """The fields that all its layers share. A model may give some of them no quantization."""
+            model_config, load_config = configs
+            return {
+                "quantization": read_quantization(model_config, is_quantized),
+                "model_layers": getattr(model_config.hf_text_config, "num_hidden_layers", None),
+                "is_draft": self._runner.is_draft_worker,
+                "is_dummy": load_config.load_format == "dummy",
+            }
 
         def init(layer: Any, *args: Any, quant_method: Any = None, **kwargs: Any) -> None:
             if quant_method is None and not layer.is_shared_fused_moe:
-                quant_method = method(takeover, context)
+                quant_method = method(loader, describe_model)
                 if kwargs.get("intermediate_size") in unpadded:
                     kwargs["intermediate_size"] = unpadded[kwargs["intermediate_size"]]
             stock_init(layer, *args, quant_method=quant_method, **kwargs)
 
         def build(model_config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
-            context.update(describe_model(model_config.hf_config, model_config.hf_text_config))
-            context["is_dummy"] = load_config.load_format == "dummy"
+            configs[:] = model_config, load_config
+            describe_model.cache_clear()
             unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
             model = stock_build(model_config, load_config, *args, **kwargs)
             for path, layer in model.named_modules():
@@ -132,8 +143,8 @@ class Worker:
         with (
             patch.object(fused_moe, "__init__", init),
             self._dense.keeping(self._runner.device),
-            patch.object(loader, "_initialize_model", build),
-            patch.object(loader, "device_loading_context", stage),
+            patch.object(model_loader, "_initialize_model", build),
+            patch.object(model_loader, "device_loading_context", stage),
         ):
             yield
 

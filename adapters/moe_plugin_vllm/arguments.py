@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-from moe_plugin.engines import VLLM
+from moe_plugin.engines.vllm import VLLM
 from moe_plugin.serving import refusals, sizing
 from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
 
@@ -68,18 +68,18 @@ class Arguments:
         return True
 
     def adapting_to_the_model(self) -> contextlib.AbstractContextManager[object]:
-        """For while vLLM makes its config. The step that sets the batch sizes is the first to be shown the model."""
+        """Holds while vLLM makes its config. The step that sets the batch sizes is the first to see the model."""
         step = "_set_default_max_num_seqs_and_batched_tokens_args"
         return patch.object(self._engine, step, functools.partial(self._set_batch_sizes, getattr(self._engine, step)))
 
     def _set_batch_sizes(self, stock: Callable[..., None], usage: Any, model: Any, parallel: Any) -> None:
         """The plan's stand in for vLLM's defaults, so that its rules for raising or lowering those still hold."""
         engine, names = self._engine, ("max_num_batched_tokens", "max_num_seqs")
-        refusals.require_engine_support(VLLM.distribution, model.hf_config, self.cuda_architecture())
+        refusals.require_engine_support(VLLM, model.hf_config, self.cuda_architecture())
         if self.cuda_architecture() is None or not sizing.takes_planned_sizes(self.settings):
             return stock(usage, model, parallel)
         server = sizing.Server(
-            VLLM.distribution,
+            VLLM,
             model.hf_config.to_dict(),
             private("current_platform").get_device_total_memory(),
             model.max_model_len,

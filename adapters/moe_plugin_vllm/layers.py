@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
-from moe_plugin.activation import Activation
-from moe_plugin.errors import PluginError
+from moe_plugin.checkpoint.config import quantization_config_of
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.core.activation import Activation
 from moe_plugin.serving import refusals
-from moe_plugin.serving.spec import LayerSpec, describe_model
+from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.names import private
 
 # The methods that declare tensors just as the checkpoint stores them. Others reorder or requantize while loading.
@@ -30,13 +32,6 @@ CHECKPOINT_METHODS = {
 }
 
 
-def block_columns(stock: Any, spec: LayerSpec) -> int:
-    if spec.fp8_block:
-        return max(spec.fp8_block)
-    groups = [getattr(holder, "group_size", None) for holder in (stock, getattr(stock, "quant_config", None))]
-    return 32 if "Mxfp4" in type(stock).__name__ else max(group or 1 for group in [1, *groups])
-
-
 @contextlib.contextmanager
 def as_if_marlin_ran_everything() -> Iterator[None]:
     """With any other back end, the integer methods refuse some checkpoints or rearrange them while loading."""
@@ -50,7 +45,27 @@ def as_if_marlin_ran_everything() -> Iterator[None]:
         yield
 
 
-def describe_layer(layer: Any, stock: Any, model_config: Any, is_draft: bool, is_dummy: bool) -> LayerSpec:
+def read_quantization(model_config: Any) -> Quantization:
+    text_config, values = model_config.hf_text_config, quantization_config_of(model_config.hf_config)
+    return Quantization(values, model_config.dtype, text_config.model_type, getattr(text_config, "expert_dtype", ""))
+
+
+def _own_reading(stock: Any, dtype: Any) -> Quantization | None:
+    """Some of vLLM's models choose a method by rules of their own. For these methods, that tells the whole dialect."""
+    block = getattr(stock, "moe_block_shape", None) or getattr(stock, "weight_block_size", None)
+    configs: dict[str, dict[str, Any]] = {
+        "UnquantizedFusedMoEMethod": {},
+        "Fp8MoEMethod": {"quant_method": "fp8", "weight_block_size": block},
+        "ModelOptFp8MoEMethod": {"quant_algo": "FP8"},
+        "ModelOptNvFp4FusedMoE": {"quant_algo": "NVFP4"},
+        **{f"{kind}Mxfp4MoEMethod": {"quant_method": "mxfp4"} for kind in ("", "GptOss", "Marlin")},
+    }
+    return Quantization(configs[name], dtype) if (name := type(stock).__name__) in configs else None
+
+
+def describe_layer(
+    layer: Any, stock: Any, model_config: Any, quantization: Quantization, is_draft: bool, is_dummy: bool
+) -> LayerShard:
     moe, name = layer.moe_config, layer.layer_name
     if moe.moe_parallel_config.use_all2all_kernels:
         raise PluginError(
@@ -62,13 +77,13 @@ def describe_layer(layer: Any, stock: Any, model_config: Any, is_draft: bool, is
             f"moe-plugin: over {moe.tp_size} ranks, vLLM pads each share of {name} to "
             f"{moe.intermediate_size_per_partition} rows. Use a smaller tensor parallel size, or expert parallelism."
         )
-    if getattr(stock, "weight_scale_refine", None) and moe.tp_size == 1:
-        # vLLM would split fp8 blocks for the sake of its own kernels. Ours take a ragged last block.
+    # vLLM splits fp8 blocks that its sizes cut. Ours take a ragged last block, so only a rank's share needs that.
+    if (splits_blocks := getattr(stock, "weight_scale_refine", None)) and moe.tp_size == 1:
         stock.moe_block_shape, stock.weight_scale_refine = stock.weight_block_size, (1, 1)
-    block = getattr(stock, "moe_block_shape", None) or getattr(stock, "weight_block_size", None)
+    own = _own_reading(stock, model_config.dtype)
     expert_map = layer.expert_map_manager.expert_map
     places = range(moe.num_experts) if expert_map is None else expert_map.tolist()
-    return LayerSpec(
+    return LayerShard(
         name=name,
         width=moe.hidden_dim,
         intermediate=moe.intermediate_size_per_partition,
@@ -82,8 +97,9 @@ def describe_layer(layer: Any, stock: Any, model_config: Any, is_draft: bool, is
         tp_size=moe.tp_size,
         is_draft=is_draft,
         is_dummy=is_dummy,
-        fp8_block=(block[0], block[1]) if block else None,
-        **describe_model(model_config.hf_config, model_config.hf_text_config),
+        quantization=own if own and splits_blocks else quantization,
+        engines_dialect=own.of("experts") if own else None,
+        model_layers=getattr(model_config.hf_text_config, "num_hidden_layers", None),
     )
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from moe_plugin import routes
-from moe_plugin.serving.spec import LayerSpec
-from moe_plugin.serving.takeover import Takeover
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.core import routes
+from moe_plugin.serving.loader import Loader
 from moe_plugin_vllm.names import private
 
 _READ_BY_LOADERS = ("weight_dtype", "weight_scale_refine", "uses_weight_scale_2_pattern")
@@ -23,9 +23,9 @@ def method_class() -> Any:
         requires_device_loading = False
         is_monolithic = False
 
-        def __init__(self, moe: Any, stock: Any, spec: LayerSpec, takeover: Takeover) -> None:
+        def __init__(self, moe: Any, stock: Any, shard: LayerShard, loader: Loader) -> None:
             super().__init__(moe)
-            self._stock, self._spec, self._takeover = stock, spec, takeover
+            self._stock, self._shard, self._loader = stock, shard, loader
             for name in _READ_BY_LOADERS:
                 if hasattr(stock, name):
                     setattr(self, name, getattr(stock, name))
@@ -45,7 +45,7 @@ def method_class() -> Any:
             declared = {
                 name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in stock.items()
             }
-            self.served = self._takeover.add(self._spec, declared)
+            self.served = self._loader.declare(self._shard, declared)
             self._names = list(self.served.parameters)
             for name, original in stock.items():
                 delattr(layer, name)
@@ -55,7 +55,7 @@ def method_class() -> Any:
                     layer.register_parameter(name, parameter)
 
         def process_weights_after_loading(self, layer: Any) -> None:
-            self._takeover.complete()
+            self._loader.complete()
             self._experts = self.served.experts
             while self._names:
                 delattr(layer, self._names.pop())

@@ -3,7 +3,8 @@
 vLLM's model code is imported only once the plugin has been asked for.
 """
 
-from moe_plugin.engines import VLLM, PrivateNames
+from moe_plugin.engines.private_names import PrivateNames
+from moe_plugin.engines.vllm import VLLM
 
 _MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
 _LATENT_ATTENTION = "vllm.model_executor.layers.attention.mla_attention"

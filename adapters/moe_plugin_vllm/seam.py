@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from moe_plugin.errors import PluginError
-from moe_plugin.planning import engine_needs
-from moe_plugin.serving import frontend, metrics, refusals
-from moe_plugin.serving.monitor import Monitor
+from moe_plugin.engines import workload
+from moe_plugin.serving import frontend, refusals
+from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.telemetry import metrics
+from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
-from moe_plugin.settings import Settings
+from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.arguments import Arguments, settings_of
 from moe_plugin_vllm.names import private
 from moe_plugin_vllm.worker import Worker
@@ -77,7 +78,7 @@ def _unpack_latent_caches_in_parts() -> None:
     builder, align = private("MLACommonMetadataBuilder"), private("align_mla_chunked_context_workspace_size")
     stock = builder.determine_chunked_prefill_workspace_size
     builder.determine_chunked_prefill_workspace_size = staticmethod(
-        lambda config: min(stock(config), align(config, engine_needs.UNPACKED_TOKENS))
+        lambda config: min(stock(config), align(config, workload.UNPACKED_TOKENS))
     )
 
 

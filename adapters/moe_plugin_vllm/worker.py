@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-from moe_plugin.planning import engine_needs
-from moe_plugin.planning.architecture import Architecture
-from moe_plugin.planning.budget import Needs
+from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.engines import vllm as rules
+from moe_plugin.engines import workload
 from moe_plugin.serving import refusals
+from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
-from moe_plugin.serving.takeover import Takeover
+from moe_plugin.util.budget import Needs
 from moe_plugin_vllm.arguments import FP8_CACHES, settings_of
-from moe_plugin_vllm.layers import CHECKPOINT_METHODS, as_if_marlin_ran_everything, block_columns, describe_layer
+from moe_plugin_vllm.layers import CHECKPOINT_METHODS, as_if_marlin_ran_everything, describe_layer, read_quantization
 from moe_plugin_vllm.method import method_class
 from moe_plugin_vllm.names import private
 
@@ -48,14 +50,14 @@ class Worker:
             is_cuda=private("current_platform").is_cuda(),
             flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
-            needs=lambda: {engine_needs.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
+            needs=lambda: {workload.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
             needs_whole_cache=self._knows_the_least_cache(),
             draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
             flags_for_room="--max-model-len or --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
         )
 
     def _knows_the_least_cache(self) -> bool:
-        """Not with a context of whatever fits, nor with a cache that is smaller than the plugin's sums make it."""
+        """It is unknown with a context of whatever fits, and with a kind of cache that the plugin's sums lack."""
         config = self._config
         return (
             config.model_config.original_max_model_len != -1
@@ -69,7 +71,7 @@ class Worker:
     def _needs(self, uses_graphs: bool) -> Needs:
         config, cache, scheduler = self._config, self._config.cache_config, self._config.scheduler_config
         model, item_bytes = self._model(), config.model_config.dtype.itemsize
-        work = engine_needs.Workload(
+        work = workload.Workload(
             model,
             context=config.model_config.max_model_len,
             batch_tokens=scheduler.max_num_batched_tokens,
@@ -82,11 +84,9 @@ class Worker:
             draft=self._draft(model),
         )
         if cache.kv_cache_memory_bytes:  # which overrides the utilization
-            return engine_needs.vllm_needs(work, cache.kv_cache_memory_bytes)
-        size = engine_needs.vllm_cache_bytes(work, frees_windows=not scheduler.disable_hybrid_kv_cache_manager)
-        return engine_needs.vllm_needs(
-            work, size, self._worker.init_snapshot.free_memory - self._worker.requested_memory
-        )
+            return rules.needs(work, cache.kv_cache_memory_bytes)
+        size = rules.cache_bytes(work, frees_windows=not scheduler.disable_hybrid_kv_cache_manager)
+        return rules.needs(work, size, self._worker.init_snapshot.free_memory - self._worker.requested_memory)
 
     def _draft(self, target: Architecture) -> Architecture | None:
         speculative = self._config.speculative_config
@@ -97,24 +97,25 @@ class Worker:
         return target.predicting_layers() if is_within else Architecture.parse(draft.hf_config.to_dict())
 
     @contextlib.contextmanager
-    def replacing_moe_methods(self, takeover: Takeover, declared: Callable[[], None]) -> Iterator[None]:
-        routed_experts, loader = private("RoutedExperts"), private("BaseModelLoader")
-        stock_method, stock_create = routed_experts._get_quant_method, loader.create_model
-        building, is_dummy = [self._config.model_config], self._config.load_config.load_format == "dummy"
+    def replacing_moe_methods(self, loader: Loader, declared: Callable[[], None]) -> Iterator[None]:
+        routed_experts, model_loader = private("RoutedExperts"), private("BaseModelLoader")
+        stock_method, stock_create = routed_experts._get_quant_method, model_loader.create_model
+        building: list[tuple[Any, Quantization]] = []  # the model, and then its draft
+        is_dummy = self._config.load_config.load_format == "dummy"
 
         def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
             with private("skip_checkpoint_backend_selection")(), as_if_marlin_ran_everything():
                 stock = stock_method(layer, prefix, quant_config, moe)
-            spec = describe_layer(layer, stock, building[-1], is_draft=len(building) > 2, is_dummy=is_dummy)
-            if not takeover.reads_gguf(spec):
-                if type(stock).__name__ not in CHECKPOINT_METHODS:
-                    raise refusals.unsupported_format(prefix, type(stock).__name__)
-                refusals.require_whole_blocks(spec, block_columns(stock, spec))
+            if not building:  # for loaders that build the model their own way
+                building.append((self._config.model_config, read_quantization(self._config.model_config)))
+            shard = describe_layer(layer, stock, *building[-1], is_draft=len(building) > 1, is_dummy=is_dummy)
+            if type(stock).__name__ not in CHECKPOINT_METHODS and not loader.reads_gguf(shard):
+                raise refusals.unsupported_format(prefix, type(stock).__name__)
             # Loaders branch on the name of the method's class.
-            return type(type(stock).__name__, (method_class(),), {})(moe, stock, spec, takeover)
+            return type(type(stock).__name__, (method_class(),), {})(moe, stock, shard, loader)
 
         def create_model(own_loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-            building.append(model_config)
+            building.append((model_config, read_quantization(model_config)))
             model = stock_create(own_loader, vllm_config, model_config, prefix)
             for path, layer in model.named_modules():
                 if isinstance(layer, routed_experts):
@@ -128,6 +129,6 @@ class Worker:
 
         with (
             patch.object(routed_experts, "_get_quant_method", get_quant_method),
-            patch.object(loader, "create_model", create_model),
+            patch.object(model_loader, "create_model", create_model),
         ):
             yield

@@ -15,9 +15,9 @@ def main(module: str, path: str, seconds: str, is_tiny: str) -> None:
     faulthandler.dump_traceback_later(max(float(seconds) - 2, 1))  # so that the log says where it hung
     try:
         from check_gpu.sizes import FULL, TINY
-        from moe_plugin.cuda import gpu
+        from moe_plugin.backends.cuda.backend import CudaBackend
 
-        for finding in importlib.import_module(module).run(gpu.open_gpu(), TINY if int(is_tiny) else FULL):
+        for finding in importlib.import_module(module).run(CudaBackend.open(), TINY if int(is_tiny) else FULL):
             print(finding)
             findings.append(Path(path), finding)
     except Exception as error:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from moe_plugin.bench import SHAPES, Shape
-from moe_plugin.formats import FORMATS
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.tools.bench.workload import SHAPES, Shape
 
 _QWEN, _KIMI = SHAPES["qwen3-30b-a3b"], SHAPES["kimi-k2"]
 
@@ -41,7 +41,7 @@ FULL = Sizes(
     prompt_tokens=4096,
     cpu_tokens=(1, 256),
     pinned_bytes=8 << 30,
-    tests=("tests/core",),
+    tests=("tests/kernels",),
 )
 
 _SMALL = Shape(8, 4, 64, 32)
@@ -59,5 +59,5 @@ TINY = Sizes(
     prompt_tokens=20,
     cpu_tokens=(1,),
     pinned_bytes=1 << 20,
-    tests=("tests/core/cuda/test_split.py", "-k", "says_of_itself or has_a_limit"),
+    tests=("tests/kernels/cuda/test_split.py", "-k", "says_of_itself or has_a_limit"),
 )

@@ -2,19 +2,20 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from check_gpu.findings import Problem
-from moe_plugin import reference
-from moe_plugin.bench import Shape, random_layer
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.cuda.layer import CudaLayer
-from moe_plugin.experts import Experts
-from moe_plugin.formats import FORMATS
-from moe_plugin.layer_definition import LayerDefinition
-from moe_plugin.trial import TOLERANCE
+from moe_plugin.backends.base import Options
+from moe_plugin.backends.building import build_layer
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.kernel_check import TOLERANCE
+from moe_plugin.core import reference
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.tools.bench.workload import Shape, random_layer
 
 
 def int4_layer(shape: Shape) -> LayerDefinition:
@@ -22,14 +23,16 @@ def int4_layer(shape: Shape) -> LayerDefinition:
     return random_layer(FORMATS["int4"], shape, torch.manual_seed(0))
 
 
-def on_gpu(gpu: Gpu, definition: LayerDefinition, held: Sequence[int] | None) -> CudaLayer:
-    gate, up, down = definition.gate, definition.up, definition.down
-    return cast(CudaLayer, Experts(gate=gate, up=up, down=down, device=gpu.argument, device_experts=held)._layer)
+def on_gpu(
+    gpu: CudaBackend, definition: LayerDefinition, held: Sequence[int], tokens: int = 16, **options: Any
+) -> CudaLayer:
+    """Its buffers are for batches of that many tokens."""
+    return cast(CudaLayer, build_layer(gpu, definition, Options(batch_tokens=tokens, **options), held))
 
 
 def cpu_seconds(layers: Sequence[CudaLayer]) -> float:
     """That the CPU's shares have taken so far, by their own clock."""
-    return sum(layer.host.work().nanoseconds for layer in layers if layer.host) / 1e9
+    return sum(layer.usage().cpu_nanoseconds for layer in layers) / 1e9
 
 
 def medians(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:

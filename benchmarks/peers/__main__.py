@@ -9,10 +9,10 @@ from typing import Annotated
 import torch
 import typer
 
-from moe_plugin.checks import check_choice
 from moe_plugin.cli.output import reporting_errors
-from moe_plugin.machine.cores import default_threads
-from moe_plugin.machine.tiers import candidate_tiers, cpu_name
+from moe_plugin.host.cores import default_threads
+from moe_plugin.host.tiers import candidate_tiers, cpu_name
+from moe_plugin.util.checks import check_choice
 from peers import kt, report
 from peers.contender import Contender, Layer
 from peers.freetoken import FreeToken

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from moe_plugin.machine.cores import process_cores
+from moe_plugin.host.cores import process_cores
 from peers import extensions
 from peers.workload import Call, Workload, installed
 

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from moe_plugin.machine.tiers import TIERS, missing_features
+from moe_plugin.host.tiers import TIERS, missing_features
 from peers import extensions
 from peers.workload import Call, UnsupportedError, Workload, installed
 

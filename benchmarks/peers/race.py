@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from moe_plugin import reference
+from moe_plugin.core import reference
 from peers.contender import CHECKED_ROWS, Contender
 from peers.workload import Workload
 

@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from moe_plugin import Activation, Weight, reference, samples
-from moe_plugin.bench import Shape
-from moe_plugin.formats.description import random_bytes, unpack_nibbles
-from moe_plugin.layer_definition import LayerDefinition
+from moe_plugin import Activation, Weight
+from moe_plugin.core import reference, samples
+from moe_plugin.core.formats.description import random_bytes, unpack_nibbles
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.tools.bench.workload import Shape
 
 FORMATS = ("int4", "fp8", "nvfp4", "mxfp4", "iq4_nl", "q4_0", "q5_0", "q4_k", "q8_0", "iq2_xxs", "bf16")
 # Kimi-K2 has 384 experts. With 24, the copies of all contenders fit 20 GiB, and are still far beyond any cache.

@@ -4,7 +4,7 @@
 
 namespace moe {
 
-// In the order of ACTIVATIONS in moe_plugin/activation.py.
+// In the order of ACTIVATIONS in moe_plugin/core/activation.py.
 enum class ActivationKind : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kSitu, kRelu2 };
 
 struct Activation {

@@ -20,7 +20,7 @@ namespace moe {
 
 inline constexpr int kTileRows = 16;
 
-// In the order of DTYPES in moe_plugin/native/abi.py.
+// In the order of DTYPES in moe_plugin/jit/c_api.py.
 enum class Dtype : int32_t { kF32, kBF16, kF16, kI32, kI64 };
 
 constexpr int size_of(Dtype type) {
@@ -61,7 +61,7 @@ struct Layout {
   int32_t columns;
   int32_t block_columns;    // the last block of a row may have fewer
   Dtype scale_type;         // for the formats whose scales keep the checkpoint's type
-  const uint8_t* codebook;  // see moe_plugin/formats/codebooks.py
+  const uint8_t* codebook;  // see moe_plugin/core/formats/codebooks.py
 };
 
 // One row of a block as the checkpoint stores it.

@@ -3,14 +3,15 @@ from typing import Annotated
 import typer
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
-from moe_plugin.bench import SHAPES, Bench, Result
-from moe_plugin.checks import check_choice
+from moe_plugin.backends.registry import open_backend
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
-from moe_plugin.device import bench as on_device
-from moe_plugin.device.opening import open_device
-from moe_plugin.machine.tiers import cpu_name
+from moe_plugin.host.tiers import cpu_name
+from moe_plugin.tools.bench.cpu import CpuBench
+from moe_plugin.tools.bench.gpu import GpuBench
+from moe_plugin.tools.bench.workload import SHAPES
+from moe_plugin.util.checks import check_choice
 
 
 def bench(
@@ -27,57 +28,25 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time one layer of experts, beside the device's memory bandwidth, and the CPU's multiply-add peak or torch."""
-    results: list[Result | on_device.Result] = []
+    results = []
     with reporting_errors(as_json):
         check_choice("--shape", shape, SHAPES)
-        gpu = open_device("--device", device)
-        for format in chosen_formats(formats or ["int4"], gpu.runs if gpu else None):
-            options = (format, SHAPES[shape], precision, threads, isa)
-            result = (on_device.GpuBench(gpu, *options) if gpu else Bench(*options)).run(
-                tokens or [1, 8, 64, 512], rounds
-            )
-            results.append(result)
+        backend = open_backend("--device", device)
+        for format in chosen_formats(formats or ["int4"], backend.runs):
+            timed = (GpuBench if backend.is_gpu else CpuBench)(backend, format, SHAPES[shape], precision, threads, isa)
+            results.append(timed.run(tokens or [1, 8, 64, 512], rounds))
+            del timed  # before the next format's experts are packed
             if not as_json:
-                _print(shape, result) if isinstance(result, Result) else _print_gpu(
-                    shape, gpu.name if gpu else device, result
-                )
+                _print(*results[-1].describe(shape, backend.name))
     if as_json:
-        machine = {"cpu": cpu_name(), **({"gpu": gpu.name} if gpu else {})}
+        machine = {"cpu": cpu_name(), **({"gpu": backend.name} if backend.is_gpu else {})}
         print_json({**machine, "shape": {"name": shape, **vars(SHAPES[shape])}, "results": results})
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("tokens", "ms", "GB/s", *headings):
-        table.add_column(heading, justify="right")
-    return table
-
-
-def _print_gpu(shape: str, name: str, result: on_device.Result) -> None:
-    table = _table("of copy", "Gop/s", *(("torch bf16, ms", "speed-up") if result.timings[0].torch_ms else ()))
-    for row in result.timings:
-        ours = (f"{row.ms:.4f}", f"{row.gb_per_s:.1f}", f"{row.share_of_copy:.0%}", f"{row.gop_per_s:.0f}")
-        table.add_row(str(row.tokens), *ours, *((f"{row.torch_ms:.4f}", f"{row.speed_up:.2f}") if row.torch_ms else ()))
-    print(f"{result.kernel}, {shape}, {name}\nlimit: copy {result.copy_gb_per_s:.1f} GB/s, read and written")
+def _print(heading: str, rows: list[dict[str, str]], closing: str) -> None:
+    table = Table(*(Column(name, justify="right") for name in rows[0]), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*row.values())
+    print(heading)
     Console().print(table)
-    print(f"error {result.error:.2%}; a hand-off to the CPU adds {result.hand_off_us:.1f} µs to a layer\n")
-
-
-def _print(shape: str, result: Result) -> None:
-    table = _table("of read", "Gop/s", f"of {result.peak} peak")
-    for row in result.timings:
-        figures = (
-            f"{row.gb_per_s:.1f}",
-            f"{row.share_of_read:.0%}",
-            f"{row.gop_per_s:.0f}",
-            f"{row.share_of_peak:.0%}",
-        )
-        table.add_row(str(row.tokens), f"{row.ms:.3f}", *figures)
-    peaks = ", ".join(f"{name.replace('_', ' ')} {rate:.0f}" for name, rate in result.peaks_gop_per_s.items())
-    print(f"{result.kernel}, {shape}, {result.threads} threads of {cpu_name()}")
-    print(f"limits: read {result.read_gb_per_s:.1f} GB/s; Gop/s: {peaks}")
-    Console().print(table)
-    print(
-        f"error {result.error:.2%}, overhead {result.overhead_us:.1f} µs a call, packed at "
-        f"{result.pack_gb_per_s:.1f} GB/s into {result.bytes_held / result.bytes_stored:.3f} of the stored size\n"
-    )
+    print(f"{closing}\n")

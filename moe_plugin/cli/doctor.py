@@ -4,7 +4,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moe_plugin.cli.output import JsonOption, print_json
-from moe_plugin.doctor import examine
+from moe_plugin.tools.doctor import examine
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from moe_plugin.checks import check_choice
-from moe_plugin.errors import PluginError
-from moe_plugin.formats import FORMATS, Format
+from moe_plugin.core.formats import FORMATS, Format
+from moe_plugin.util.checks import check_choice
+from moe_plugin.util.errors import PluginError
 
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, vulkan or vulkan:N.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
@@ -31,7 +31,7 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
         raise typer.Exit(1 if isinstance(error, PluginError) else 2) from None
 
 
-def chosen_formats(names: Sequence[str], runs: Callable[[Format], bool] | None = None) -> list[Format]:
+def chosen_formats(names: Sequence[str], runs: Callable[[Format], bool]) -> list[Format]:
     """`all` stands for those that a device `runs`."""
     for name in names:
         check_choice("--format", name, [*FORMATS, "all"])

@@ -1,6 +1,7 @@
 import contextlib
 import re
 import shlex
+from collections import Counter
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,22 +11,24 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moe_plugin.amounts import Amount
-from moe_plugin.checks import check_choice
+from moe_plugin.backends import registry
+from moe_plugin.checkpoint.gguf_file import GgufError
+from moe_plugin.checkpoint.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.checkpoint.model import Model, read_model
 from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
-from moe_plugin.cuda import gpu
+from moe_plugin.core.formats import FORMATS
 from moe_plugin.engines import ENGINES
-from moe_plugin.errors import PluginError
-from moe_plugin.log import format_bytes
-from moe_plugin.machine.memory import available_bytes
+from moe_plugin.engines.workload import CONTEXT_BYTES
+from moe_plugin.host.memory import available_bytes
 from moe_plugin.planning import speed
-from moe_plugin.planning.budget import Budget
-from moe_plugin.planning.command import launch_command
-from moe_plugin.planning.gguf_model import read_gguf_model, with_gguf_experts
-from moe_plugin.planning.model import Model, read_model
-from moe_plugin.planning.plan import CUDA_CONTEXT_BYTES, Plan, Request, make_plan
+from moe_plugin.planning.plan import Plan, Request, make_plan
 from moe_plugin.planning.remedies import remedies
-from moe_plugin.serving.gguf_file import GgufError
+from moe_plugin.tools.bench.cpu import decode_gb_per_s
+from moe_plugin.util.amounts import Amount
+from moe_plugin.util.budget import Budget
+from moe_plugin.util.checks import check_choice
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import format_bytes
 
 _USUAL_CONTEXT = 32768
 
@@ -46,7 +49,7 @@ def plan(
     """Show what goes where, whether it fits, and the command that serves it. No weights are read."""
     with reporting_errors(as_json):
         engine = engine.lower() if engine else _installed_engine()
-        check_choice("--engine", engine, [each.distribution for each in ENGINES])
+        check_choice("--engine", engine, ENGINES)
         if quantize:
             check_choice("--quantize", quantize, ("int8", "int4"))
         for flag, value in (("--dense", dense), ("--kv-cache", kv_cache)):
@@ -58,13 +61,13 @@ def plan(
         )
         tokens, found = None if context is None else _tokens(context), _read(model, gguf)
         usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
-        made = make_plan(Request(found, engine, *sizes, tokens or usual, tp, quantize, dense, kv_cache))
+        made = make_plan(Request(found, ENGINES[engine], *sizes, tokens or usual, tp, quantize, dense, kv_cache))
     report = _report(made)
     print_json(report) if as_json else _print(made, report)
 
 
 def _installed_engine() -> str:
-    names = [engine.distribution for engine in ENGINES]
+    names = list(ENGINES)
     return next((name for name in names if any(metadata.distributions(name=name))), names[0])
 
 
@@ -84,7 +87,9 @@ def _tokens(text: str) -> int:
 
 def _free_vram() -> int:
     try:
-        return gpu.open_gpu().free_bytes() + CUDA_CONTEXT_BYTES  # this process has one too
+        return (
+            registry.backend_class(registry.ENGINES_GPU).open().free_bytes() + CONTEXT_BYTES
+        )  # this process has one too
     except PluginError:
         return 0
 
@@ -109,17 +114,18 @@ def _report(plan: Plan) -> dict[str, Any]:
         notes.append("The model comes with code of its own, which --trust-remote-code runs.")
     try:
         if config.top_k:
-            estimate = speed.estimate(plan, speed.measure_cpu(plan))
+            ((commonest, _),) = Counter(layer.format for layer in plan.routed).most_common(1)
+            estimate = speed.estimate(plan, decode_gb_per_s(FORMATS[commonest]))
     except PluginError as error:
         notes.append(f"There is no estimate of speed: {error}")
     return {
         "model": model.name,
         "basis": model.basis,
-        "engine": request.engine,
+        "engine": request.engine.distribution,
         "fits": plan.fits,
-        "expert_bytes": sum(bank.stored for bank in model.weights.banks),
-        "format": "+".join(dict.fromkeys(bank.format for bank in model.weights.banks)),
-        "moe_layers": len(plan.banks),
+        "expert_bytes": sum(layer.stored for layer in model.weights.routed),
+        "format": "+".join(dict.fromkeys(layer.format for layer in model.weights.routed)),
+        "moe_layers": len(plan.routed),
         "experts": config.experts,
         "top_k": config.top_k,
         "context": request.context,
@@ -132,7 +138,7 @@ def _report(plan: Plan) -> dict[str, Any]:
         "vram": _sums(plan.vram),
         "remedies": remedies(plan),
         "decode_estimate": estimate,
-        "command": shlex.join(launch_command(plan)),
+        "command": shlex.join(plan.command),
         "notes": notes,
     }
 
@@ -188,4 +194,4 @@ def _arrangement(plan: Plan) -> str:
     if plan.placement == "cpu":
         return "The CPU runs every expert." if plan.request.vram else "With no GPU, the CPU runs the whole model."
     copies = "RAM holds them all, so that hot ones can move" if plan.adapts else "RAM has room only for the others"
-    return f"The GPU holds about {sum(plan.gpu_experts) / len(plan.banks):.1f} experts of each layer. {copies}."
+    return f"The GPU holds about {sum(plan.gpu_experts) / len(plan.routed):.1f} experts of each layer. {copies}."

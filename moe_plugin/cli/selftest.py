@@ -3,10 +3,9 @@ from typing import Annotated
 
 import typer
 
-from moe_plugin import selftest as checks
+from moe_plugin.backends.registry import open_backend
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
-from moe_plugin.device.opening import open_device
-from moe_plugin.machine.tiers import cpu_name
+from moe_plugin.tools import selftest as checks
 
 
 def selftest(
@@ -17,13 +16,13 @@ def selftest(
     """Check every format and activation against float64. On a GPU also the split, and on CUDA graphs and streaming."""
     outcomes: list[checks.Outcome] = []
     with reporting_errors(as_json):
-        gpu = open_device("--device", device)
-        chosen = chosen_formats(formats or ["all"], gpu.runs if gpu else None)
-        for subject, group in itertools.groupby(checks.run(gpu, chosen), lambda outcome: outcome.subject):
+        backend = open_backend("--device", device)
+        chosen = chosen_formats(formats or ["all"], backend.runs)
+        for subject, group in itertools.groupby(checks.run(backend, chosen), lambda outcome: outcome.subject):
             outcomes += (own := list(group))
             if not as_json:
                 print(f"{subject:22}", "  ".join(map(_cell, own)), flush=True)
-    failures, name = [outcome for outcome in outcomes if outcome.problem], gpu.name if gpu else cpu_name()
+    failures, name = [outcome for outcome in outcomes if outcome.problem], backend.name
     if as_json:
         print_json({"ok": not failures, "device": name, "outcomes": outcomes})
     else:

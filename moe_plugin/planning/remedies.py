@@ -70,6 +70,6 @@ def _as_gguf(plan: Plan, bits: float) -> dict[str, Any]:
     model = plan.request.model
     weights = model.architecture.config.experts * sum(map(math.prod, model.architecture.expert_matrices.values()))
     size = int(weights * bits / 8)
-    banks = [dataclasses.replace(bank, stored=size, held=size) for bank in plan.banks]
-    smaller = dataclasses.replace(model.weights, banks=banks)
+    routed = [dataclasses.replace(layer, stored=size, held=size) for layer in plan.routed]
+    smaller = dataclasses.replace(model.weights, routed=routed)
     return {"model": dataclasses.replace(model, weights=smaller), "quantize": None}

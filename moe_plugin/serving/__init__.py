@@ -1,1 +1,1 @@
-"""What every engine adapter needs: loading, checkpoint dialects and the takeover of a whole model."""
+"""What every engine adapter needs: settings, the loader, placement, swapping and telemetry. It imports no engine."""

@@ -3,14 +3,14 @@
 import argparse
 from typing import Any, Protocol
 
-from moe_plugin.cuda import libraries
-from moe_plugin.errors import PluginError
-from moe_plugin.log import log
-from moe_plugin.machine.tiers import candidate_tiers
-from moe_plugin.native import cache
-from moe_plugin.serving.gguf_file import GgufFile
+from moe_plugin.backends import registry
+from moe_plugin.checkpoint.gguf_file import GgufFile
+from moe_plugin.host.tiers import candidate_tiers
+from moe_plugin.jit import cache
 from moe_plugin.serving.placement import WITHOUT_CUDA_KERNELS
-from moe_plugin.settings import Settings
+from moe_plugin.serving.settings import Settings
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import log
 
 # A graph cannot stream experts. Beyond this size the CPU's share takes so long that a graph saves nothing.
 MAX_CAPTURED_TOKENS = 128
@@ -23,7 +23,7 @@ class Arguments(Protocol):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Ours, which travel to the workers with the engine's."""
+        """The plugin's settings, which travel to the workers with the engine's."""
 
     def store(self, settings: dict[str, Any]) -> None: ...
 
@@ -42,10 +42,10 @@ class Arguments(Protocol):
     def turn_off_cuda_graphs(self) -> None: ...
 
     def limit_captured_prompts(self, tokens: int) -> bool:
-        """False if the user has chosen."""
+        """Changes nothing and returns False if the user has set such a limit."""
 
     def turn_off_automatic_numa_binding(self) -> bool:
-        """False if the user has chosen."""
+        """Changes nothing and returns False if the user has chosen a binding."""
 
 
 def keep_flags(namespace: argparse.Namespace, arguments: Arguments) -> None:
@@ -78,11 +78,13 @@ def configure(arguments: Arguments) -> None:
 
 
 def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
-    if settings.uses_vulkan:
+    backend = registry.backend_class(settings.device)
+    if not backend.has_graphs:
         arguments.turn_off_cuda_graphs()
         log.warning(
             "CUDA graphs are off, and every MoE layer waits for its copies to and from the host, because a graph "
-            "cannot wait for a Vulkan device."
+            "cannot wait for a %s device.",
+            backend.title,
         )
         return
     try:
@@ -90,7 +92,7 @@ def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
             raise PluginError(
                 "the engine's GPU is no CUDA device. Beside it, use --moe-placement cpu or --moe-device vulkan."
             )
-        cache.provide([libraries.runtime_library(architecture)])
+        cache.provide(backend.libraries_for([str(architecture)], []))
     except PluginError as error:
         if settings.placement != "cpu":
             raise type(error)(f"moe-plugin: {error}") from error

@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from moe_plugin.amounts import Amount
-from moe_plugin.cuda import workspace
-from moe_plugin.device.interface import Device
-from moe_plugin.device.opening import open_device
-from moe_plugin.errors import OutOfMemoryError, PluginError
-from moe_plugin.log import format_bytes, log
-from moe_plugin.planning.budget import Budget, Needs, spread
-from moe_plugin.planning.engine_needs import BUFFERS, MARGIN, MARGIN_BYTES, PAGE_TABLES, certain_needs
+from moe_plugin.backends import registry
+from moe_plugin.backends.base import Backend
+from moe_plugin.engines.workload import BUFFERS, MARGIN, MARGIN_BYTES, PAGE_TABLES, certain_needs
 from moe_plugin.serving.served_layer import ServedLayer
-from moe_plugin.settings import Settings
+from moe_plugin.serving.settings import Settings
+from moe_plugin.util.amounts import Amount
+from moe_plugin.util.budget import Budget, Needs, spread
+from moe_plugin.util.errors import OutOfMemoryError, PluginError
+from moe_plugin.util.log import format_bytes, log
 
 WITHOUT_CUDA_KERNELS = (
     "CUDA graphs are off, every MoE layer waits for its copies to and from the CPU, and long prompts get no help from "
@@ -48,27 +47,26 @@ class Placer:
 
     def __init__(self, settings: Settings, engine: EngineDevice) -> None:
         self._settings, self._engine = settings, engine
-        self.gpu: Device | None = None
-        if engine.max_batch_tokens:
-            workspace.expect_batches_of(engine.max_batch_tokens)
+        self.backend = registry.open_backend("", registry.HOST)
         if settings.placement != "cpu" or engine.is_cuda:
             with self._falling_back():
-                self.gpu = open_device("--moe-device", settings.device)
+                self.backend = registry.open_backend("--moe-device", settings.device)
 
     def place(self, layers: Sequence[ServedLayer]) -> None:
-        """Every device buffer but the experts' own exists afterwards."""
-        if self.gpu and layers:
-            self._require_room_for_the_engine(self.gpu, layers)  # or our buffers would fail first, and say less
+        """Takes those that are not placed yet. Every device buffer but the experts' own exists afterwards."""
+        if not (layers := [layer for layer in layers if not layer.builder]):
+            return
+        if self.backend.is_gpu:
+            self._require_room_for_the_engine(self.backend, layers)  # or our buffers would fail first, and say less
             with self._falling_back():
-                self._place_on(self.gpu, layers)
-        if not self.gpu:
-            for layer in layers:
-                layer.place(None, 0)
-        elif layers:
-            self._require_room_for_the_engine(self.gpu, layers)
+                self._place_on(self.backend, layers)
+        if self.backend.is_gpu:
+            return self._require_room_for_the_engine(self.backend, layers)
+        for layer in layers:
+            layer.place(self.backend, 0, adapts=False)
 
     def _remedy(self) -> str:
-        """For a GPU that has too little room."""
+        """What the user can do about a GPU that has too little room."""
         if not self._is_shared:
             return "Free some of its memory."
         return (
@@ -78,18 +76,18 @@ class Placer:
 
     @property
     def _is_shared(self) -> bool:
-        return self._engine.is_cuda and self._settings.device == "cuda"
+        return self._engine.is_cuda and self._settings.uses_engines_gpu
 
-    def _require_room_for_the_engine(self, device: Device, layers: Sequence[ServedLayer]) -> None:
+    def _require_room_for_the_engine(self, device: Backend, layers: Sequence[ServedLayer]) -> None:
         """The engine would find out too, but only after it has read every weight."""
-        if not self._is_shared or layers[0].spec.is_draft:
+        if not self._is_shared or layers[0].shard.is_draft:
             return
         try:
             engine = certain_needs(self._engine.needs(), self._engine.needs_whole_cache)
         except ValueError:  # of a config that only the engine understands
             return
-        experts = sum(layer.gpu_experts * layer.expert_bytes(device) for layer in layers if layer.gpu_experts)
-        page_tables = device.cost_of_host_experts(sum(layer.host_bytes for layer in layers))
+        experts = sum(layer.gpu_experts * layer.config.expert_bytes for layer in layers)
+        page_tables = _page_table_bytes(device, layers)
         if (budget := Budget(device.free_bytes(), {"experts": experts, PAGE_TABLES: page_tables, **engine})).short:
             fewer = "Use --moe-placement hybrid with a smaller --moe-gpu-experts. " if experts else ""
             raise OutOfMemoryError(
@@ -107,33 +105,33 @@ class Placer:
             if flag := self._engine.flag_for_no_graphs:
                 raise type(error)(f"moe-plugin: {error} Or serve without CUDA graphs: add {flag}.") from error
             log.warning(WITHOUT_CUDA_KERNELS, error)
-            self.gpu = None
+            self.backend = registry.open_backend("", registry.HOST)
 
-    def _place_on(self, device: Device, layers: Sequence[ServedLayer]) -> None:
-        sizes = [layer.expert_bytes(device) for layer in layers]
+    def _place_on(self, device: Backend, layers: Sequence[ServedLayer]) -> None:
+        sizes = [layer.config.expert_bytes for layer in layers]
         is_automatic = self._settings.placement == "hybrid" and self._settings.gpu_experts == "auto"
         counts = self._counts_that_fit(device, layers, sizes) if is_automatic else self._counts(layers, sizes)
         before = device.free_bytes()
         for layer, count in zip(layers, counts, strict=True):
-            layer.place(device, count)
+            layer.place(device, count, self._settings.adapts)
         self._engine.room_for_draft.size += device.free_bytes() - before  # layers that are whole need fewer buffers
         needed, free = sum(count * size for count, size in zip(counts, sizes, strict=True)), device.free_bytes()
         if needed > free:
-            spec = layers[0].spec
-            most = free // sum(sizes) * spec.total_experts // len(spec.expert_ids)
+            shard = layers[0].shard
+            most = free // sum(sizes) * shard.total_experts // len(shard.expert_ids)
             raise OutOfMemoryError(
                 f"the GPU's experts need {format_bytes(needed)}, but {device.name} has {format_bytes(free)} free. At "
                 f"most {most} a layer fit, and the KV cache needs room too: use --moe-placement hybrid with a smaller "
                 "--moe-gpu-experts."
             )
 
-    def _counts_that_fit(self, device: Device, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
-        before, room, is_draft = device.free_bytes(), self._engine.room_for_draft, layers[0].spec.is_draft
+    def _counts_that_fit(self, device: Backend, layers: Sequence[ServedLayer], sizes: Sequence[int]) -> list[int]:
+        before, room, is_draft = device.free_bytes(), self._engine.room_for_draft, layers[0].shard.is_draft
         for layer in layers:
-            layer.place(device, 0)  # allocates our buffers
+            layer.place(device, 0, self._settings.adapts)  # allocates our buffers
         ours = {
             BUFFERS: before - device.free_bytes(),
-            PAGE_TABLES: device.cost_of_host_experts(sum(layer.planned_bytes for layer in layers)),
+            PAGE_TABLES: _page_table_bytes(device, layers),
         }
         try:
             engine, draft_layers = (
@@ -146,7 +144,7 @@ class Placer:
             ) from error
         budget = Budget(room.size, ours) if is_draft else Budget(before, {**ours, **engine, MARGIN: MARGIN_BYTES})
         # A draft's layers get their share as if they were like the model's last, as those that predict tokens are.
-        limits = [len(layer.spec.expert_ids) for layer in layers]
+        limits = [len(layer.shard.expert_ids) for layer in layers]
         shares = spread(budget.left, [*sizes, *[sizes[-1]] * draft_layers], limits + limits[-1:] * draft_layers)
         counts = shares[: len(layers)]
         room.size = budget.left - sum(count * size for count, size in zip(counts, sizes, strict=True))
@@ -162,11 +160,18 @@ class Placer:
             amount = Amount.parse(self._settings.gpu_experts)
         else:
             amount = Amount(Fraction(self._settings.placement == "gpu"), "share")
-        specs = [layer.spec for layer in layers]
+        shards = [layer.shard for layer in layers]
         if amount.unit == "bytes":  # a draft model is loaded when they have been spent
-            return spread(int(amount.value), sizes, [0 if spec.is_draft else len(spec.expert_ids) for spec in specs])
+            return spread(
+                int(amount.value), sizes, [0 if shard.is_draft else len(shard.expert_ids) for shard in shards]
+            )
         if amount.unit == "share":
-            return [int(amount.value * len(spec.expert_ids)) for spec in specs]
-        if amount.value > (most := max(spec.total_experts for spec in specs)) and not specs[0].is_draft:
+            return [int(amount.value * len(shard.expert_ids)) for shard in shards]
+        if amount.value > (most := max(shard.total_experts for shard in shards)) and not shards[0].is_draft:
             raise PluginError(f"--moe-gpu-experts is {amount.value}, but a layer has {most} experts. Lower it.")
-        return [int(min(amount.value / spec.total_experts, Fraction(1)) * len(spec.expert_ids)) for spec in specs]
+        return [int(min(amount.value / shard.total_experts, Fraction(1)) * len(shard.expert_ids)) for shard in shards]
+
+
+def _page_table_bytes(device: Backend, layers: Sequence[ServedLayer]) -> int:
+    on_host = sum(layer.host_bytes for layer in layers)
+    return device.page_table_bytes(min(on_host, device.pinnable_bytes(layers[0].config.options)))

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from moe_plugin.activation import ACTIVATIONS
-from moe_plugin.checks import listed
-from moe_plugin.errors import PluginError
-from moe_plugin.planning.engine_limits import refused_on_cuda
-from moe_plugin.serving.spec import LayerSpec, describe_model
+from moe_plugin.checkpoint.config import quantization_config_of
+from moe_plugin.core.activation import ACTIVATIONS
+from moe_plugin.engines.base import Engine
+from moe_plugin.util.checks import listed
+from moe_plugin.util.errors import PluginError
 
 RELOADING = "moe-plugin: weights cannot be reloaded. Restart the server."
 
@@ -30,21 +30,8 @@ def runs_its_own_way(layer: str) -> PluginError:
     return PluginError(f"moe-plugin: {layer} runs its experts its own way. Drop --moe-placement.")
 
 
-def require_whole_blocks(spec: LayerSpec, unit: int) -> None:
-    if spec.tp_size == 1 or spec.intermediate % unit == 0:
-        return
-    whole = spec.intermediate * spec.tp_size
-    sizes = [size for size in range(1, 17) if size == 1 or whole % (size * unit) == 0]
-    raise PluginError(
-        f"moe-plugin: {spec.name} is quantized in blocks of {unit}, and dividing its intermediate size of {whole} "
-        f"among {spec.tp_size} ranks would cut one. Use a tensor parallel size of {listed(map(str, sizes))}, "
-        "or expert parallelism."
-    )
-
-
-def require_engine_support(engine: str, config: Any, architecture: int | None) -> None:
+def require_engine_support(engine: Engine, config: Any, architecture: int | None) -> None:
     """`config` is the model's, from transformers. Without an architecture, the engine is not on CUDA."""
-    text_config = config.get_text_config()
-    quantization = describe_model(config, text_config)["quantization"]
-    if architecture and (problem := refused_on_cuda(engine, text_config.model_type, quantization, architecture)):
+    model_type, quantization = config.get_text_config().model_type, quantization_config_of(config)
+    if architecture and (problem := engine.refusal_on_gpu(model_type, quantization, architecture)):
         raise PluginError(f"moe-plugin: {problem}")

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from moe_plugin.log import log
-from moe_plugin.planning.architecture import Architecture
-from moe_plugin.planning.command import sizing_flags
-from moe_plugin.planning.model import Model
+from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.model import Model
+from moe_plugin.checkpoint.sizes import WeightSizes
+from moe_plugin.engines.base import Engine
 from moe_plugin.planning.plan import Request, make_plan
-from moe_plugin.planning.weights import Weights
-from moe_plugin.settings import Settings
+from moe_plugin.serving.settings import Settings
+from moe_plugin.util.log import log
 
 _ENOUGH_RAM = 1 << 60  # a worker checks that, and no size depends on it
 
@@ -19,7 +19,7 @@ _ENOUGH_RAM = 1 << 60  # a worker checks that, and no size depends on it
 class Server:
     """What the user has asked of the engine. None is for the plan to choose."""
 
-    engine: str
+    engine: Engine
     config: Mapping[str, Any]  # the model's
     vram: int  # of each rank's GPU
     context: int | None
@@ -30,15 +30,15 @@ class Server:
 
 
 def takes_planned_sizes(settings: Mapping[str, Any]) -> bool:
-    return bool(settings) and (chosen := Settings.parse(settings)).placement == "hybrid" and not chosen.uses_vulkan
+    return bool(settings) and (chosen := Settings.parse(settings)).placement == "hybrid" and chosen.uses_engines_gpu
 
 
 def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty if the config cannot be planned from."""
+    """Returns the engine's flags for the plan's sizes, or none if the config cannot be planned from."""
     try:
         architecture = Architecture.parse(server.config)
         request = Request(
-            Model("", architecture, Weights.calculate(architecture), "config"),
+            Model("", architecture, WeightSizes.calculate(architecture), "config"),
             server.engine,
             _ENOUGH_RAM,
             server.vram,
@@ -49,10 +49,11 @@ def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]
             chunk=server.chunk,
             requests=server.requests,
         )
-        flags = sizing_flags(plan := make_plan(request, checks_request=False))
+        plan = make_plan(request, checks_request=False)
     except ValueError as error:
         log.info("the engine keeps its own sizes, since the model's config cannot be planned from: %s", error)
         return {}
+    flags = server.engine.sizing_flags(plan.work, plan.vram)
     if not plan.fits:  # SGLang would insist on these states, and otherwise makes do with what there is
         flags.pop("--max-mamba-cache-size", None)
     return flags

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from moe_plugin.errors import PluginError
+from moe_plugin.util.errors import PluginError
 
 # Takes the region, as a view of a meta tensor, and the value that it is set to.
 Writer = Callable[[torch.Tensor, torch.Tensor], None]
@@ -50,3 +50,23 @@ class StandIn(torch.Tensor):
             f"moe-plugin: the engine used {operation} on expert weights, which it may only fill from a checkpoint. "
             "Use the default load format and no offloading option, or serve this model without --moe-placement."
         )
+
+
+def discarding(declared: torch.Tensor) -> torch.Tensor:
+    """Stands in for a tensor that is not needed. Loaders read activation scales back, so those at least are real."""
+    if declared.dim() < 3:
+        return torch.ones(declared.shape, dtype=declared.dtype, device="cpu")
+    return StandIn(declared, lambda *_: None)
+
+
+def only_zeros(declared: torch.Tensor, layer: str) -> StandIn:
+    """Stands in for the biases that GPTQ's tools save even where the model has none."""
+
+    def check(_: torch.Tensor, value: torch.Tensor) -> None:
+        if value.any():
+            raise PluginError(
+                f"moe-plugin: the checkpoint has biases for {layer}, though the model's experts have none. "
+                "Use another checkpoint."
+            )
+
+    return StandIn(declared, check)

@@ -7,14 +7,16 @@ import shutil
 import numpy as np
 import pytest
 
-from moe_plugin.machine.cores import default_threads
+from moe_plugin.host.cores import default_threads
 from support import checkpoints, engine, rehearsals, tiny_models
 from support.engine import ENGINE
 from support.processes import EngineError
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
+# These differ from another row only in what the dialect reads, and not in how an engine loads it.
+VARIANTS = "fp16 ct-int4-zero ct-int4-channel ct-int8 gptq-channel gptq-v2-zero gptq-int8 gptq-g256".split()  # noqa: SIM905
 MODELS = [
-    *(("qwen3", dialect) for dialect in checkpoints.DIALECTS),
+    *(("qwen3", dialect) for dialect in checkpoints.DIALECTS if dialect not in VARIANTS),
     ("deepseek", "ct-int4"),
     ("deepseek", "fp8"),
     ("glm", "fp8"),
@@ -43,7 +45,10 @@ def assert_agrees(model, format=None, **options):
     return result
 
 
-@pytest.mark.parametrize(("architecture", "dialect"), runnable(*MODELS))
+@pytest.mark.parametrize(
+    ("architecture", "dialect"),
+    [*runnable(*MODELS), *engine.in_turns(*runnable(*(("qwen3", each) for each in VARIANTS)))],
+)
 def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect, tiny):
     dtype = "float16" if (ENGINE, dialect) == ("sglang", "awq") else "bfloat16"  # all that it allows on a CPU
     model = tiny(architecture, dialect)
@@ -55,6 +60,7 @@ def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect
         assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []
 
 
+@engine.by_default_on("sglang")
 def test_one_changed_scale_changes_the_bytes_that_cuda_mode_packs(tiny, tmp_path):
     folder, name = tiny("qwen3", "ct-int4").folder, "model.layers.1.mlp.experts.7.down_proj.weight_scale"
 
@@ -69,8 +75,10 @@ def test_one_changed_scale_changes_the_bytes_that_cuda_mode_packs(tiny, tmp_path
 
 @pytest.mark.parametrize(
     ("architecture", "dialect"),
-    runnable(
-        ("qwen3", "bf16"), ("gpt-oss", "bf16"), ("deepseek", "ct-int4"), ("mixtral", "bf16"), ("nemotron", "bf16")
+    engine.in_turns(
+        *runnable(
+            ("qwen3", "bf16"), ("deepseek", "ct-int4"), ("gpt-oss", "bf16"), ("mixtral", "bf16"), ("nemotron", "bf16")
+        )
     ),
 )
 def test_zeroed_experts_disagree(architecture, dialect, tiny, tmp_path):
@@ -79,7 +87,7 @@ def test_zeroed_experts_disagree(architecture, dialect, tiny, tmp_path):
     assert disagreement(engine.run(zeroed, PROMPT).logprobs, model.logprobs) > 5 * AGREEMENT
 
 
-@pytest.mark.parametrize("factor", [1.0, 2.5**2])
+@pytest.mark.parametrize("factor", engine.in_turns([1.0], [2.5**2]))
 def test_a_scaling_factor_applied_never_or_twice_disagrees(factor, tiny, tmp_path):
     model = tiny("deepseek", "ct-int4")
     folder = tiny_models.reconfigured(model.folder, tmp_path / "m", routed_scaling_factor=factor)
@@ -112,6 +120,23 @@ def test_fp8_with_a_ragged_last_block(tiny):
     assert_agrees(tiny("qwen3", "fp8", moe_intermediate_size=352), "fp8")
 
 
+def test_gptq_with_a_short_last_group(tiny):
+    assert_agrees(tiny("qwen3", "gptq", moe_intermediate_size=192), "int4")
+
+
+def test_a_gptq_rule_for_the_experts_alone_is_honoured_or_refused_by_name(tiny, tmp_path):
+    def with_rule(model, **rule):
+        config = json.loads((model.folder / "config.json").read_text())["quantization_config"] | {"sym": True}
+        config["dynamic"][r"+:.*\.experts\..*"] = rule
+        folder = tiny_models.reconfigured(model.folder, tmp_path / str(*rule), quantization_config=config)
+        return tiny_models.TinyModel(folder, model.logprobs)
+
+    assert_agrees(with_rule(tiny("qwen3", "gptq-zero"), sym=False), "int4")
+    with pytest.raises(EngineError, match="desc_act"):
+        engine.run(with_rule(tiny("qwen3", "gptq"), desc_act=True).folder, PROMPT)
+
+
+@engine.by_default_on("sglang")
 def test_the_flags_reach_the_kernels_and_the_engine_may_compute_in_fp32(tiny):
     moe = {"quantize": "int8", "precision": "precise", "isa": "portable", "threads": 3}
     result = assert_agrees(tiny("qwen3"), moe=moe, dtype="float32")
@@ -139,7 +164,7 @@ def gguf(with_gguf):
     return {"gguf": with_gguf.folder / "experts.gguf"}
 
 
-@pytest.mark.parametrize("ranks", [{}, {"tp": 2}, {"ep": 2}], ids=str)
+@pytest.mark.parametrize("ranks", [{}, *engine.in_turns([{"tp": 2}], [{"ep": 2}])], ids=str)
 def test_experts_from_a_gguf_file(with_gguf, gguf, ranks):
     assert_agrees(with_gguf, "q4_0+gguf_mxfp4+q5_1", moe=gguf, **ranks)
 
@@ -177,6 +202,7 @@ def test_a_model_with_no_moe_layer_is_refused(tiny):
         engine.run(tiny("dense").folder, PROMPT)
 
 
+@engine.by_default_on("sglang")
 def test_experts_larger_than_the_ram_are_refused_before_loading(tiny, tmp_path):
     folder = tiny_models.reconfigured(tiny("qwen3").folder, tmp_path / "m", moe_intermediate_size=2**23)
     with pytest.raises(

@@ -11,9 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 from moe_plugin.cli import app
-from moe_plugin.planning import speed
+from moe_plugin.cli import plan as command
 from support import tools
-from support.engine import ENGINE
+from support.engine import ENGINE, by_default_on
 from support.processes import EngineError
 from support.rehearsals import CONTEXT, rehearse
 from support.servable_configs import write_servable
@@ -34,7 +34,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def plan(monkeypatch):
-    monkeypatch.setattr(speed, "measure_cpu", lambda _: 100.0)
+    monkeypatch.setattr(command, "decode_gb_per_s", lambda _: 100.0)
 
     def run(folder, flags):
         arguments = ["plan", str(folder), "--engine", ENGINE, "--ram", "4T", "--json", *flags.split()]
@@ -143,6 +143,7 @@ def test_each_family_starts_split_and_captured(sm, family, model):
     assert report.events["layers captured"] > 0 and report.events["graphs replayed"] > 0
 
 
+@by_default_on("sglang")
 def test_the_command_fails_for_a_server_that_would_not_start(model):
     command = [tools.ROOT / "scripts/rehearse", "--engine", ENGINE, "--vram", "1G", model("mixtral", 1), *QUICK.split()]
     result = tools.run(*command, check=False)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/runtime/forward.h"
+#include "cpu/runtime/packing.h"
 
 using namespace moe;
 
@@ -28,22 +29,27 @@ int main() {
 
   const std::vector<uint8_t> codebook = record();
   const int experts = number(), tokens = number(), top_k = number(), precise = number();
-  LayerSpec spec{&tier_kernels, {}, {ActivationKind::kSilu, {1e30f, 0}}, experts, 3, precise != 0, false, true};
-  for (ProjectionSpec& projection : spec.projections) {
-    projection = {&codec_kernels, {number(), number(), number(), Dtype(number()), codebook.data()}, false};
-  }
-  Layer layer(spec, pool.topology());
+  PackedSlice slices[2];
+  PackedExperts packed{slices, 2, experts, {}};
+  std::memcpy(packed.layouts, record().data(), sizeof packed.layouts);
+  std::memcpy(slices, record().data(), sizeof slices);
+  for (Layout& layout : packed.layouts) layout.codebook = codebook.data();
+  const Pages banks[] = {Pages(experts * slices[0].expert_bytes), Pages(experts * slices[1].expert_bytes)};
+  for (const int index : {0, 1}) slices[index].bank = banks[index].data();
   for (int expert = 0; expert < experts; ++expert) {
     for (const Role role : {kGate, kUp, kDown}) {
       const std::vector<uint8_t> data = record(), scales = record(), zero_points = record();
       const auto plane = [&](const std::vector<uint8_t>& bytes) {
-        return Plane{bytes.data(), int64_t(bytes.size()) / spec.projections[role].layout.rows};
+        return Plane{bytes.data(), int64_t(bytes.size()) / packed.layouts[role].rows};
       };
-      layer.pack(pool, expert, role, {plane(data), plane(scales), plane(zero_points)}, nullptr,
-                 load<float>(record().data()));
+      pack(pool, 3, packed, expert, role, codec_kernels, {plane(data), plane(scales), plane(zero_points)}, nullptr,
+           load<float>(record().data()));
     }
   }
 
+  const Computation computation{{ActivationKind::kSilu, {1e30f, 0}}, precise != 0, false, true};
+  const Layer layer({&tier_kernels, {&codec_kernels, &codec_kernels, &codec_kernels}, packed, computation, 3},
+                    pool.topology());
   const std::vector<uint8_t> x = record(), ids = record(), weights = record();
   std::vector<uint8_t> out(x.size());
   const Batch batch{{x.data(), Dtype::kF32, layer.width(), 1},

@@ -116,22 +116,30 @@ void workers_read_only_their_own_slice(Pool& pool, int threads, int width, int i
   tier.from_floats = [](const float*, int, Dtype, uint8_t*) {};
   tier.activate = [](const Activation&, const Projected&, const Projected&, int, float*) {};
   tier.accumulate = [](const Projected&, float, int, float*) {};
-  const ProjectionSpec up{&noting_codec, {intermediate, width, 32, Dtype::kF32, nullptr}, false};
-  const ProjectionSpec down{&noting_codec, {width, intermediate, 32, Dtype::kF32, nullptr}, false};
-  const Layer layer({&tier, {up, up, down}, {}, kExperts, threads, false, false, false}, pool.topology());
+  const Layout up{intermediate, width, 32, Dtype::kF32, nullptr}, down{width, intermediate, 32, Dtype::kF32, nullptr};
+  PackedExperts experts{nullptr, 0, kExperts, {up, up, down}};
 
-  const std::vector<Share>& shares = layer.crew().shares;
-  for (const Role role : {kGate, kUp, kDown}) {
-    const int rows = layer.projection(role).layout.rows;
-    int next_row = 0;
-    for (size_t share = 0; share < shares.size(); ++share) {
-      const Slice& slice = layer.slices()[share];
-      CHECK(slice.first_row(role) == next_row && next_row % kStepColumns == 0);
-      CHECK(std::abs(slice.rows(role) - rows * shares[share].threads / threads) <= kStepColumns);
-      next_row += slice.rows(role);
+  // A slice for each share, with the rows that fall to its threads.
+  const Crew crew = pool.topology().crew(threads);
+  const std::vector<Share>& shares = crew.shares;
+  std::vector<PackedSlice> slices;
+  std::vector<Pages> banks;
+  for (const Share& share : shares) {
+    PackedSlice& slice = slices.emplace_back();
+    for (const Role role : {kGate, kUp, kDown}) {
+      const auto rows_before = [&](int thread) {
+        return (experts.layouts[role].rows / kStepColumns * thread + threads / 2) / threads * kStepColumns;
+      };
+      const int first = rows_before(share.first_thread), rows = rows_before(share.first_thread + share.threads) - first;
+      const size_t end = slice.expert_bytes + rows / kTileRows * kTileBytes;
+      slice.parts[role] = {first, rows, false, kTileBytes, slice.expert_bytes, end, end};
+      slice.expert_bytes = end + 64;
     }
-    CHECK(next_row == rows);
+    slice.bank = banks.emplace_back(kExperts * slice.expert_bytes).data();
   }
+  experts.first_slice = slices.data();
+  experts.slice_count = slices.size();
+  const Layer layer({&tier, {&noting_codec, &noting_codec, &noting_codec}, experts, {}, threads}, pool.topology());
 
   const int32_t ids[kExperts] = {0, 1, 2, 3, 4, 5, 6, 7};
   std::vector<uint8_t> x(4 * width);
@@ -146,7 +154,7 @@ void workers_read_only_their_own_slice(Pool& pool, int threads, int width, int i
   for (const Reading& reading : readings) {
     for (int tile = 0; tile < reading.tile_count; ++tile) tiles.insert(reading.tiles + tile * kTileBytes);
     for (size_t share = 0; share < shares.size() && reading.thread != std::this_thread::get_id(); ++share) {
-      const Pages& bank = layer.slices()[share].bank();
+      const Pages& bank = banks[share];
       CHECK(belongs((reading.scratch - first_scratch) / scratch_stride, shares[share]) ==
             (reading.tiles >= bank.data() && reading.tiles < bank.data() + bank.size()));
     }

@@ -10,8 +10,8 @@ import time
 import traceback
 from pathlib import Path
 
-from moe_plugin.amounts import Amount
-from moe_plugin.log import format_bytes
+from moe_plugin.util.amounts import Amount
+from moe_plugin.util.log import format_bytes
 from rehearsal.card import MODELS
 from rehearsal.stage import Stage
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from moe_plugin.log import format_bytes
+from moe_plugin.util.log import format_bytes
 
 # By architecture: a card that has it, its multiprocessors, and the KiB of shared memory that a block may ask for.
 MODELS = {

@@ -8,7 +8,7 @@ from unittest.mock import MagicMock
 
 import torch
 
-from moe_plugin.native import cache
+from moe_plugin.jit import cache
 
 _FOLDER = Path(__file__).parent
 

@@ -4,42 +4,42 @@ Experts without a checkpoint get their address space, and are never packed.
 """
 
 import contextlib
-import dataclasses
 import os
 from pathlib import Path
 
-from moe_plugin.cpu.layer import CpuLayer
-from moe_plugin.cuda import libraries, pinning, preparation
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.cuda.layer import CudaLayer
-from moe_plugin.machine import memory
-from moe_plugin.serving import frontend
-from moe_plugin.serving.monitor import Monitor
-from moe_plugin.serving.sources import DummySource
+from moe_plugin.backends import building
+from moe_plugin.backends.cuda import libraries, pinning
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.checkpoint.experts import CheckpointExperts
+from moe_plugin.host import memory
+from moe_plugin.serving.telemetry.monitor import Monitor
 
 
 def install(card, runtime, ram_bytes, after_loading):
     """Returns a list that will hold the plugin's layers: the model's, and then a draft's."""
-    layers = []
-    stock_check, stock_pack, stock_run = preparation.check_kernels, CpuLayer._pack, CudaLayer.run
+    layers, dummies = [], []
+    stock_check, stock_pack, stock_run = CudaBackend._check_kernels, building.pack, CudaLayer.run
     stock_attach = Monitor.attach
 
-    def check_kernels(gpu, recipe, target, has_host_share):
+    def check_kernels(_, like, split):
         """This compares numbers, so for once the kernels run."""
         runtime.synchronize()
         runtime.gpu.controls.is_hollow = False
-        stock_check(runtime.gpu, recipe, dataclasses.replace(target, gpu=runtime.gpu), has_host_share)
+        stock_check(runtime.gpu, like, split)
         runtime.gpu.controls.is_hollow = True
 
-    def pack(layer, definition, experts):
-        if not is_dummy:
-            stock_pack(layer, definition, experts)
+    def made_up(stored):
+        dummies[:] = [stored.read(stored.needed)]
+        return dummies[0]
 
-    def finish(source, router):
-        nonlocal is_dummy
-        is_dummy = True
-        source._deliver(source.preview())
-        is_dummy = False
+    def pack(definition, config, experts):
+        return config.allocate(experts) if definition in dummies else stock_pack(definition, config, experts)
+
+    def libraries_for(targets, codecs):
+        """The front end compiles the runtime early, to learn whether it can."""
+        libraries.check_architecture(int(targets[0]))
+        return runtime.gpu.libraries(codecs)
 
     def run(layer, *tensors):
         layer.has_run = True
@@ -52,11 +52,10 @@ def install(card, runtime, ram_bytes, after_loading):
         _let_spinning_threads_wait()
         stock_attach(monitor, own, worker)
 
-    is_dummy = False
-    preparation.check_kernels, CpuLayer._pack, DummySource.finish = check_kernels, pack, finish
+    CudaBackend._check_kernels, building.pack, CheckpointExperts.made_up = check_kernels, pack, made_up
     CudaLayer.run, Monitor.attach = run, attach
-    Gpu.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
-    frontend.libraries = _Emulated(runtime)
+    CudaBackend.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
+    CudaBackend.libraries_for = staticmethod(libraries_for)
     memory.available_bytes = pinning.ram_bytes = lambda: ram_bytes
     runtime.gpu.controls.page_table_bytes_per_gib = pinning.PAGE_TABLE_BYTES_PER_GIB
     return layers
@@ -68,14 +67,3 @@ def _let_spinning_threads_wait():
         with contextlib.suppress(OSError):  # of a thread that has just ended
             if (task / "comm").read_text().startswith("moe-"):
                 os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
-
-
-class _Emulated:
-    """The front end compiles the runtime early, to learn whether it can."""
-
-    def __init__(self, runtime):
-        self._runtime = runtime
-
-    def runtime_library(self, architecture):
-        libraries.check_architecture(architecture)
-        return self._runtime.gpu.libraries(())[0]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moe_plugin.log import format_bytes
+from moe_plugin.util.log import format_bytes
 
 EXPERTS, PLUGIN, ACTIVATIONS, IDLE = "experts", "plugin's buffers and page tables", "activations", "never used"
 
@@ -21,14 +21,14 @@ class Report:
     @classmethod
     def of(cls, card, server, models):
         layers = [layer for model in models for layer in model]
-        experts = sum(getattr(layer, "device_bytes", 0) for layer in layers)
+        experts = sum(layer.device_bytes for layer in layers)
         held = {EXPERTS: experts, PLUGIN: card.emulator.device_bytes - experts, **card.tensors + card.outside_torch}
         held[ACTIVATIONS] = card.activation_bytes
         return cls(
             card=f"{card.properties.name}, sm_{card.architecture}",
             vram={**held, IDLE: card.total_bytes - sum(held.values())},
-            gpu_experts=[[len(getattr(layer, "device_experts", ())) for layer in model] for model in models],
-            kernels=sorted({layer.runs_on for layer in layers}),
+            gpu_experts=[[len(layer.device_experts) for layer in model] for model in models],
+            kernels=sorted({layer.kernel.partition("/")[2] for layer in layers}),
             context=server.context,
             prefill_chunk=server.prefill_chunk,
             requests=server.requests,

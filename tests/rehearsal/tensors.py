@@ -227,11 +227,11 @@ def _shapes(operation, args, kwargs, inputs):
         return _meta_kernel(operation, args, kwargs)
     try:
         key = operation, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values()))
-        recipe = _recipes.get(key)
+        choice = _recipes.get(key)
     except TypeError:  # of an argument that has no hash
         return _meta_kernel(operation, args, kwargs)
-    if recipe:
-        return recipe(inputs)
+    if choice:
+        return choice(inputs)
     result = _meta_kernel(operation, args, kwargs)
     if key[1] == _signature(args) and key[3] == _signature(tuple(kwargs.values())):  # nothing was resized
         _recipes[key] = _recipe(result, inputs)

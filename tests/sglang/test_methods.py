@@ -6,16 +6,12 @@ Every such config, and every kind of MoE layer, has been read. A new one fails h
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from moe_plugin.errors import PluginError
+from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang import method
+from moe_plugin_sglang.layers import CHECKPOINT_CONFIGS
 from support.engine_classes import subclasses
 
-TAKEN_OVER = """
-    AWQCPUConfig AWQConfig AWQMarlinConfig CPUGPTQConfig CompressedTensorsConfig Fp8Config GPTQConfig
-    GPTQMarlinConfig ModelOptFp4Config ModelOptFp8Config ModelOptMixedPrecisionConfig Mxfp4Config
-""".split()  # noqa: SIM905
 # For other vendors' devices, for quantizing while loading, or for a format or an export that docs/formats.md lacks.
 REFUSED = """
     AWQXPUConfig AutoRoundConfig BitsAndBytesConfig BlockInt8Config ExpertPackConfig GGUFConfig GPTQAscendConfig
@@ -27,7 +23,7 @@ REFUSED = """
 
 
 def test_every_quantization_is_either_taken_over_or_refused():
-    assert sorted(subclasses("sglang.srt", "QuantizationConfig")) == sorted(TAKEN_OVER + REFUSED)
+    assert sorted(subclasses("sglang.srt", "QuantizationConfig")) == sorted([*CHECKPOINT_CONFIGS, *REFUSED])
 
 
 def test_the_only_other_layers_are_for_all_to_all_shared_experts_or_a_method_of_their_own():
@@ -35,8 +31,7 @@ def test_the_only_other_layers_are_for_all_to_all_shared_experts_or_a_method_of_
 
 
 @pytest.mark.parametrize("name", [*REFUSED, "NextReleasesConfig"])
-def test_a_quantization_that_is_not_taken_over_is_refused_by_name(name, monkeypatch):
+def test_a_quantization_that_is_not_taken_over_is_refused_by_name(name):
     layer = SimpleNamespace(quant_config=type(name, (), {})(), layer_name="layers.0")
-    monkeypatch.setattr(method, "describe_layer", lambda *_: SimpleNamespace(name="layers.0"))
     with pytest.raises(PluginError, match=f"layers.0, which the engine loads with {name}, is not supported"):
-        method.method_class()(None, {}).create_weights(layer, torch.bfloat16, None, with_bias=False)
+        method.method_class()(None, {}).create_weights(layer, None, with_bias=False)

@@ -21,9 +21,9 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 import moe_plugin_sglang
 from moe_plugin import Activation
-from moe_plugin.cuda import workspace
-from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
+from moe_plugin.serving.telemetry.monitor import Monitor
+from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang import layers, seam
 from moe_plugin_sglang.method import _local_routes, method_class
 from support.published_configs import write_config
@@ -121,7 +121,7 @@ def test_without_nvcc_only_cpu_placement_serves(on_cuda, tmp_path, caplog):
 
 def test_the_runners_steps_are_watched(monkeypatch):
     server, calls = configure("--moe-placement cpu"), []
-    monkeypatch.setattr(workspace, "before_step", lambda: calls.append("check"))
+    monkeypatch.setattr(Monitor, "_count", lambda *_: calls.append("check"))
     monkeypatch.setattr(seam, "taking_over", lambda *_: contextlib.suppress(Exception))  # there is no model to load
     runner = SimpleNamespace(server_args=server, forward=calls.append)
     ModelRunner.load_model(runner)

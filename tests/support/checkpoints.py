@@ -27,12 +27,15 @@ def plain(matrix, dtype=torch.bfloat16):
 
 
 def _integers(matrix, bits, group, symmetric, dtype):
-    groups, top = matrix.unflatten(1, (-1, group or matrix.shape[1])), 2**bits - 1
+    """A row's last group may be short."""
+    columns, top = matrix.shape[1], 2**bits - 1
+    filled = torch.cat([matrix, matrix[:, -1:].expand(-1, -columns % (group or columns))], dim=1)
+    groups = filled.unflatten(1, (-1, group or columns))
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     scale = ((2 * torch.maximum(-low, high) if symmetric else high - low) / top).to(dtype)
     zero = torch.full_like(low, (top + 1) // 2) if symmetric else (-low / scale).round().clamp(0, top)
     codes = ((groups / scale).round() + zero).clamp(0, top)
-    return codes.flatten(1), scale[..., 0], zero[..., 0], ((codes - zero) * scale).flatten(1)
+    return codes.flatten(1)[:, :columns], scale[..., 0], zero[..., 0], ((codes - zero) * scale).flatten(1)[:, :columns]
 
 
 def pack_quantized(matrix, bits=4, group=32, symmetric=True):

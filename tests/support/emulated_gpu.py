@@ -2,18 +2,20 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import shlex
 import threading
 from ctypes import c_void_p
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
-from moe_plugin.cuda import libraries
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.machine import tiers
-from moe_plugin.native import cache
-from moe_plugin.native import libraries as native
+from moe_plugin.backends.cuda import libraries
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.host import tiers
+from moe_plugin.jit import cache
 from support.sanitizers import SANITIZING
 from support.tools import ROOT
 
@@ -65,7 +67,15 @@ class Controls(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in KNOBS + _COUNTERS]
 
 
-def _library(name, sources, *flags, folders=()):
+@dataclasses.dataclass(frozen=True)
+class _Emulated(cache.Library):
+    named_by_macros: tuple = ()
+
+    def inputs(self):
+        return (*super().inputs(), *self.named_by_macros)
+
+
+def _library(name, sources, *flags, inputs=()):
     vectors = _AVX2.flags if _AVX2 in tiers.runnable_tiers() else ()
     own = (
         *flags,
@@ -78,16 +88,17 @@ def _library(name, sources, *flags, folders=()):
         f"-I{FOLDER}",
         "-DMOE_DEVICE_CODE",
     )
-    return cache.Library(
-        f"emulated_{name}", sources, (*native.COMMON_FLAGS, *map(shlex.quote, own)), (*folders, str(FOLDER))
-    )
+    return _Emulated(f"emulated_{name}", sources, (*cache.COMMON_FLAGS, *map(shlex.quote, own)), None, inputs)
 
 
-class EmulatedGpu(Gpu):
+class EmulatedGpu(CudaBackend):
     """Torch's CPU operations are on no stream, so calls and replays are waited for, except within `asynchronous`."""
 
     def __init__(self):
-        self.index, self.device, self.name, self.architecture = 0, torch.device("cpu"), "an emulated GPU", 80
+        properties = SimpleNamespace(name="an emulated GPU", major=8, minor=0)
+        with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties):
+            super().__init__(0)
+        self.device = torch.device("cpu")
         self._thread = threading.local()
         sources = tuple(str(FOLDER / name) for name in ("bus.cpp", "runtime.cpp", "threads.cpp"))
         (path,) = cache.provide([_library("cuda", sources)])
@@ -106,11 +117,11 @@ class EmulatedGpu(Gpu):
             unit = FOLDER / "one_unit.cpp"
             apart = [source for source in real.sources if source not in unit.read_text()]
             sources, flags = (*apart, str(unit)), () if SANITIZING else COUNTING
-        return _library(real.name, sources, *flags, folders=real.folders)
+        return _library(real.name, sources, *flags, inputs=real.inputs())
 
     @functools.cached_property
     def runtime(self):
-        runtime = Gpu.runtime.func(self)
+        runtime = CudaBackend.runtime.func(self)
 
         class Waiting:
             def __getattr__(_, name):

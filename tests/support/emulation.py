@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from moe_plugin.machine import tiers
-from moe_plugin.native.cache import _digest
+from moe_plugin.host import tiers
 from support.tools import ROOT, lacking, run
 
 _AVX2 = tiers.TIERS["avx2"]
@@ -17,14 +16,9 @@ _FLAGS = (
 def emulated(tier):
     """It runs only if asked for by name."""
     vendor = tiers.cpu_info().get("vendor_id", "")
-    return dataclasses.replace(tier, architecture=None, features=(), flags=(*_FLAGS, _version()), slow_on=vendor)
+    return dataclasses.replace(tier, architecture=None, features=(), flags=_FLAGS, slow_on=vendor)
 
 
 def require_simde():
     if run("g++", "-E", "-include", "simde/hedley.h", "-xc++", "/dev/null", check=False).returncode:
         lacking("SIMDe (libsimde-dev)")
-
-
-def _version():
-    """The cache knows only the plugin's own sources."""
-    return f"-DEMULATION={_digest([path.read_bytes() for path in sorted(ROOT.glob('tests/native/emulation/*'))])}"

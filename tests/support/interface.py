@@ -1,6 +1,6 @@
 """Lists the public interface, one fact to a line. To record a release's, with its checkout first on PYTHONPATH:
 
-PYTHONPATH=RELEASE:tests python -P -m support.interface >tests/core/released_interface.json
+PYTHONPATH=RELEASE:tests python -P -m support.interface >tests/kernels/released_interface.json
 """
 
 import argparse
@@ -17,11 +17,11 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from typer.testing import CliRunner
 
 import moe_plugin
-from moe_plugin import bench
-from moe_plugin.cli import app
-from moe_plugin.planning import speed
-from moe_plugin.serving.metrics import Publisher
-from moe_plugin.settings import Settings
+from moe_plugin.cli import app, plan
+from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.telemetry.metrics import Publisher
+from moe_plugin.tools.bench import cpu as bench
+from moe_plugin.tools.bench import workload
 from support.published_configs import write_config
 
 
@@ -70,9 +70,9 @@ def _keys(value, path):
 def json_keys():
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(bench.SHAPES, {"granite-1b": bench.Shape(4, 2, 256, 256)}),
+        mock.patch.dict(workload.SHAPES, {"granite-1b": workload.Shape(4, 2, 256, 256)}),
         mock.patch.object(bench, "_SECONDS_PER_ROUND", 0.001),
-        mock.patch.object(speed, "measure_cpu", lambda _: 100.0),
+        mock.patch.object(plan, "decode_gb_per_s", lambda _: 100.0),
     ):
         for command in (
             "doctor",

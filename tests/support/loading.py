@@ -3,9 +3,10 @@
 import torch
 
 from moe_plugin import Activation
-from moe_plugin.serving.spec import LayerSpec
-from moe_plugin.serving.takeover import Takeover
-from moe_plugin.settings import Settings
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.settings import Settings
 from support.checkpoints import DIALECTS
 from support.formats import Sample
 from support.oracle import Layer
@@ -15,22 +16,20 @@ EXPERTS = 3
 
 class Checkpoint:
     def __init__(self, dialect, width=256, intermediate=512, activation="silu", name="model.layers.7.mlp.experts"):
-        _, write, config = DIALECTS[dialect]
-        block = config.get("weight_block_size")
-        self.spec = LayerSpec(
+        _, write, config = DIALECTS[dialect] if isinstance(dialect, str) else dialect
+        self.shard = LayerShard(
             name,
             width,
             intermediate,
             tuple(range(EXPERTS)),
             EXPERTS,
             Activation(activation),
-            fp8_block=block,
-            quantization=config,
+            Quantization(config, torch.bfloat16),
         )
-        self.axis = int(dialect.startswith(("gptq", "awq")))
+        self.axis = int(config.get("quant_method") in ("gptq", "awq"))
         self.tensors, samples, generator = {}, {}, torch.Generator().manual_seed(0)
-        for projection in self.spec.projections:
-            shape = self.spec.shape(projection)
+        for projection in self.shard.projections:
+            shape = self.shard.shape(projection)
             written = [write(torch.randn(shape, generator=generator) / shape[1] ** 0.5) for _ in range(EXPERTS)]
             samples[projection] = Sample("", {}, torch.stack([values for _, values in written]).double().numpy())
             for expert, (tensors, _) in enumerate(written):
@@ -41,7 +40,7 @@ class Checkpoint:
         declared = {}
         for (projection, _, suffix), tensor in self.tensors.items():
             shape = list(tensor.shape) or [1]
-            shape[self.axis] *= 2 if projection != "down" and self.spec.gated else 1
+            shape[self.axis] *= 2 if projection != "down" and self.shard.gated else 1
             name = f"{'w2' if projection == 'down' else 'w13'}_{suffix}"
             declared[name] = torch.empty(EXPERTS, *shape, dtype=tensor.dtype, device="meta")
         return declared
@@ -50,14 +49,14 @@ class Checkpoint:
         for projection, expert, suffix in keys or self.tensors:
             tensor = self.tensors[projection, expert, suffix]
             target = served.parameters[f"{'w2' if projection == 'down' else 'w13'}_{suffix}"].data[expert]
-            if projection != "down" and self.spec.gated:
+            if projection != "down" and self.shard.gated:
                 target = target.chunk(2, self.axis)[projection == "up"]
             target[tuple(map(slice, tensor.shape))].copy_(tensor)
 
     def serve(self, declared=None, **settings):
-        takeover = Takeover(Settings(placement="cpu", **settings))
-        served = takeover.add(self.spec, declared or self.declare())
-        takeover.prepare()
+        loader = Loader(Settings(placement="cpu", **settings))
+        served = loader.declare(self.shard, declared or self.declare())
+        loader.prepare()
         self.load(served)
-        takeover.report()
+        loader.report()
         return served.experts

@@ -1,27 +1,26 @@
-"""The bytes of packed experts, through the structures of csrc/common/packed_layer.h."""
+"""The bytes of packed experts."""
 
 import ctypes
 import hashlib
-from ctypes import POINTER, Structure, c_char, c_int, c_size_t, c_void_p
 
 
-class _Slice(Structure):
-    _fields_ = (("bank", c_void_p), ("expert_bytes", c_size_t), ("parts", c_char * 48 * 3))
-
-
-class _Layer(Structure):
-    _fields_ = (("head", c_void_p * 2), ("slices", POINTER(_Slice)), ("slice_count", c_int), ("experts", c_int))
+def expert_bytes(packed, slot):
+    """As if it were not sliced: for each projection its tiles, its bias and its multiplier."""
+    pieces = []
+    for role in range(3):
+        starts = [
+            bank.address + slot * each.expert_bytes for bank, each in zip(packed.banks, packed.slices, strict=True)
+        ]
+        parts = [(start, each.parts[role]) for start, each in zip(starts, packed.slices, strict=True)]
+        if parts[0][1].tile_bytes:
+            pieces += [(start + part.tiles_offset, part.bias_offset - part.tiles_offset) for start, part in parts]
+            pieces += [(start + part.bias_offset, part.multiplier_offset - part.bias_offset) for start, part in parts]
+            pieces.append((parts[0][0] + parts[0][1].multiplier_offset, 4))
+    return b"".join(ctypes.string_at(*piece) for piece in pieces)
 
 
 def packed_digests(layers):
     """Of what each layer keeps in RAM."""
-    digests = []
-    for host in filter(None, (getattr(layer, "host", layer) for layer in layers)):
-        packed = _Layer.from_address(host.packed().value)
-        banks = [
-            ctypes.string_at(each.bank, packed.experts * each.expert_bytes)
-            for each in packed.slices[: packed.slice_count]
-        ]
-        assert sum(map(len, banks)) == host.nbytes
-        digests.append(hashlib.sha256(b"".join(banks)).hexdigest())
-    return digests
+    held = [layer.on_host for layer in layers if layer.on_host.experts]
+    whole = (b"".join(expert_bytes(packed, slot) for slot in range(len(packed.experts))) for packed in held)
+    return [hashlib.sha256(each).hexdigest() for each in whole]

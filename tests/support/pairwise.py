@@ -13,12 +13,16 @@ def every_second(values):
 
 def covering(rows, size=2):
     """The indices of some rows that together hold every pair, or group of that size, that any row holds."""
+    return min((_greedy(rows, size, spreads) for spreads in (True, False)), key=len)
+
+
+def _greedy(rows, size, spreads):
     groups = [set(itertools.combinations(enumerate(row), size)) for row in rows]
     unmet, chosen, uses = set().union(*groups), [], Counter()
 
     def worth(index):
         """Of rows that add as much, that with the rarest values, or the first value would fill every gap."""
-        return len(groups[index] & unmet), -sum(uses[value] for value in enumerate(rows[index]))
+        return len(groups[index] & unmet), -spreads * sum(uses[value] for value in enumerate(rows[index]))
 
     while unmet:
         chosen.append(best := max(range(len(rows)), key=worth))

@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import os
 
-from moe_plugin.native import libraries
+from moe_plugin.backends.cpu import libraries
 
 _NAME = os.environ.pop("SANITIZER", None)
 SANITIZING = {

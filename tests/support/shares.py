@@ -2,7 +2,7 @@
 
 import functools
 
-from moe_plugin.formats import FORMATS
+from moe_plugin.core.formats import FORMATS
 from support import formats
 
 CODECS = [codec for format in FORMATS.values() for codec in format.codecs]

@@ -4,18 +4,19 @@ import itertools
 import random
 
 from moe_plugin import Activation
-from moe_plugin.adapting import mover
-from moe_plugin.adapting.policy import Policy, Swap
-from moe_plugin.cpu.selection import choose_tier
-from moe_plugin.device.interface import Split, Target
-from moe_plugin.layer_definition import LayerDefinition
+from moe_plugin.backends.base import Options, Split
+from moe_plugin.backends.building import pack_and_build
+from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.serving.swapping import mover
+from moe_plugin.serving.swapping.policy import Policy, Swap
 
 
 def adapting(layer, gpu, held, precision="precise"):
     weights = [layer.samples[name].weight() for name in ("gate", "up", "down")]
     definition = LayerDefinition(*weights, Activation(layer.activation))
-    target = Target(gpu, choose_tier(definition, precision, None), precision, threads=2)
-    return gpu.prepare(definition, target, Split.ADAPTING).build(definition, held)
+    config = configure(definition, Options(precision, threads=2))
+    return pack_and_build(gpu.prepare(config, Split.ADAPTING), definition, held)
 
 
 def restless_mover(layers, monkeypatch):

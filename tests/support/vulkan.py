@@ -7,8 +7,8 @@ import shutil
 from collections import defaultdict
 from ctypes import CFUNCTYPE, Structure, c_bool, c_char_p, c_int32, c_int64, c_uint32, c_uint64
 
-from moe_plugin.native import cache
-from moe_plugin.vulkan import libraries
+from moe_plugin.backends.vulkan import libraries
+from moe_plugin.jit import cache
 from support.tools import ROOT, run
 
 # The layers print to standard output.

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from moe_plugin.errors import PluginError
+from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm import worker
 from moe_plugin_vllm.layers import CHECKPOINT_METHODS
 from support.engine_classes import subclasses
@@ -42,6 +42,7 @@ def test_every_method_is_either_taken_over_or_refused():
 def test_a_method_that_is_not_taken_over_is_refused_by_name(name, monkeypatch):
     monkeypatch.setattr(RoutedExperts, "_get_quant_method", lambda *_: type(name, (), {})())
     monkeypatch.setattr(worker, "describe_layer", lambda *_, **__: None)
+    monkeypatch.setattr(worker, "read_quantization", lambda _: None)
     config = SimpleNamespace(model_config=None, load_config=SimpleNamespace(load_format="auto"))
     with (
         worker.Worker(config, 0, None).replacing_moe_methods(SimpleNamespace(reads_gguf=bool), None),

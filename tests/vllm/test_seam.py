@@ -16,9 +16,9 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import moe_plugin_vllm
 from moe_plugin import Activation
-from moe_plugin.cuda import workspace
-from moe_plugin.errors import PluginError
 from moe_plugin.serving import frontend
+from moe_plugin.serving.telemetry.monitor import Monitor
+from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm import layers, names, seam
 from moe_plugin_vllm.method import method_class
 from support.published_configs import write_config
@@ -106,7 +106,7 @@ def test_without_cuda_kernels_only_cpu_placement_serves(problem, platform, monke
 
 def test_the_workers_steps_are_watched(monkeypatch):
     configure("")
-    monkeypatch.setattr(workspace, "before_step", lambda: calls.append("check"))
+    monkeypatch.setattr(Monitor, "_count", lambda *_: calls.append("check"))
     calls, config = [], SimpleNamespace(additional_config={"moe_plugin": {"placement": "cpu"}})
     worker = MagicMock(vllm_config=config, execute_model=calls.append)
     WorkerWrapperBase.init_device(MagicMock(worker=worker, vllm_config=VllmConfig()))

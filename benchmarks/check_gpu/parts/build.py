@@ -9,16 +9,17 @@ import torch
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.cuda import pinning, toolkit
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.errors import BuildError
-from moe_plugin.formats import FORMATS
-from moe_plugin.log import format_bytes
-from moe_plugin.machine import cores, memory, tiers
-from moe_plugin.native import cache, libraries, toolchain
+from moe_plugin.backends.cpu import libraries
+from moe_plugin.backends.cuda import pinning, toolkit
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.host import cores, memory, tiers
+from moe_plugin.jit import cache, toolchain
+from moe_plugin.util.errors import BuildError
+from moe_plugin.util.log import format_bytes
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     tier, own, driver = tiers.candidate_tiers()[0], cores.process_cores(), toolkit.driver_release()
     yield Figure("GPU", f"{gpu.name}, {gpu.label}, {format_bytes(gpu.free_bytes())} free")
     yield Figure("driver", f"CUDA {driver[0]}.{driver[1]}" if driver else "unknown")

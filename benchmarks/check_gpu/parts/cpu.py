@@ -4,20 +4,23 @@ from collections.abc import Iterator
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.bench import Bench
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.formats import FORMATS
-from moe_plugin.machine.cores import default_threads
-from moe_plugin.trial import TOLERANCE
+from moe_plugin.backends.cpu.backend import CpuBackend
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.kernel_check import TOLERANCE
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.host.cores import default_threads
+from moe_plugin.tools.bench.cpu import CpuBench
 
 
 def thread_counts(most: int) -> list[int]:
     return sorted({most, *(1 << power for power in range(most.bit_length()))})
 
 
-def run(_: Gpu, sizes: Sizes) -> Iterator[Finding]:
+def run(_: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     for threads in thread_counts(default_threads()):
-        result = Bench(FORMATS["int4"], sizes.shape, "fast", threads, None).run(sizes.cpu_tokens, min(sizes.rounds, 3))
+        result = CpuBench(CpuBackend.open(), FORMATS["int4"], sizes.shape, "fast", threads, None).run(
+            sizes.cpu_tokens, min(sizes.rounds, 3)
+        )
         name = f"{result.kernel} on {threads}"
         yield Figure(f"{name}, a plain read", result.read_gb_per_s, "GB/s")
         yield Figure(f"{name}, overhead", result.overhead_us, "µs a call")

@@ -9,27 +9,25 @@ import torch
 from check_gpu import workloads
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.bench import Shape
-from moe_plugin.cuda import workspace
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.device.bench import Stopwatch
+from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.experts import Experts
+from moe_plugin.tools.bench.gpu import Stopwatch
+from moe_plugin.tools.bench.workload import Shape
 
 AIM_US = 25
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
-    workspace.expect_batches_of(16)
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     for way in ("auto", "host-functions"):
-        workspace.hand_off_through(way)
         for width in sizes.hand_off_widths:
-            yield from _measure(gpu, sizes, width, is_default=way == "auto")
-            gc.collect()  # or the next way would inherit this one's workspace
+            yield from _measure(gpu, sizes, width, way)
+            gc.collect()  # frees its buffers
 
 
-def _measure(gpu: Gpu, sizes: Sizes, width: int, is_default: bool) -> Iterator[Finding]:
+def _measure(gpu: CudaBackend, sizes: Sizes, width: int, way: str) -> Iterator[Finding]:
     definition = workloads.int4_layer(Shape(experts=1, top_k=1, width=width, intermediate=32))
-    layer, stopwatch = workloads.on_gpu(gpu, definition, []), Stopwatch(gpu)
+    layer, stopwatch = workloads.on_gpu(gpu, definition, [], hand_off=way), Stopwatch(gpu)
+    is_default = way == "auto"
     x, weights = torch.randn(1, width).bfloat16().to(gpu.device), torch.ones(1, 1, device=gpu.device)
     routed, unrouted = (torch.full((1, 1), expert, dtype=torch.int32, device=gpu.device) for expert in (0, -1))
     full, empty = (
@@ -37,9 +35,8 @@ def _measure(gpu: Gpu, sizes: Sizes, width: int, is_default: bool) -> Iterator[F
     )
 
     def without_the_cpus_work() -> float:
-        assert layer.host
-        before, seconds, after = layer.host.work(), full(), layer.host.work()
-        return seconds - (after.nanoseconds - before.nanoseconds) / 1e9 / (after.routes - before.routes)
+        before, seconds, after = layer.usage(), full(), layer.usage()
+        return seconds - (after.cpu_nanoseconds - before.cpu_nanoseconds) / 1e9 / (after.cpu_routes - before.cpu_routes)
 
     seconds = workloads.medians({"full": without_the_cpus_work, "empty": empty}, sizes.rounds)
     way = "host functions" if layer.uses_host_functions else "memory operations"

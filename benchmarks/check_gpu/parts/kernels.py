@@ -7,16 +7,16 @@ import torch
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.device.bench import GpuBench
-from moe_plugin.errors import PluginError
-from moe_plugin.formats import FORMATS
-from moe_plugin.trial import TOLERANCE
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.kernel_check import TOLERANCE
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.tools.bench.gpu import GpuBench
+from moe_plugin.util.errors import PluginError
 
 AIM_PERCENT = 80  # of the copy bandwidth, while decoding
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     for model, format, shape in sizes.kernels:
         name = f"{model} {format}"
         gc.collect()  # frees the last one's VRAM

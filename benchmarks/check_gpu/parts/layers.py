@@ -9,17 +9,15 @@ import torch
 from check_gpu import workloads
 from check_gpu.findings import Figure, Finding
 from check_gpu.sizes import Sizes
-from moe_plugin.cuda import workspace
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.cuda.layer import CudaLayer
-from moe_plugin.device.bench import Stopwatch, Timer
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.tools.bench.gpu import Stopwatch, Timer
 
 AIM = 1.1  # times the slower side
 _SETTLING_SECONDS = 0.03  # until the hand-off's thread stops spinning, which would slow the CPU and flatter the ratio
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
-    workspace.expect_batches_of(16)
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     stack, top_k = _Stack(gpu, sizes), sizes.stacked_shape.top_k
     yield Figure("layers, in int4", sizes.layers)
     for tokens, cpu_routes in ((1, top_k // 2), (1, 1), (8, top_k // 2)):
@@ -27,13 +25,13 @@ def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
 
 
 class _Stack:
-    def __init__(self, gpu: Gpu, sizes: Sizes) -> None:
+    def __init__(self, gpu: CudaBackend, sizes: Sizes) -> None:
         self._gpu, self._sizes, self._stopwatch, shape = gpu, sizes, Stopwatch(gpu), sizes.stacked_shape
         self._held, self._definition = shape.experts // 2, workloads.int4_layer(shape)
         self._hybrid = [workloads.on_gpu(gpu, self._definition, range(self._held)) for _ in range(sizes.layers)]
         # To these, the CPU's ids are out of range, and so inactive.
         half = workloads.int4_layer(dataclasses.replace(shape, experts=self._held))
-        self._gpu_alone = [workloads.on_gpu(gpu, half, None) for _ in range(sizes.layers)]
+        self._gpu_alone = [workloads.on_gpu(gpu, half, range(self._held)) for _ in range(sizes.layers)]
         self._attend = self._attention()
 
     def _attention(self) -> Callable[[], object]:
@@ -78,10 +76,9 @@ class _Stack:
         gaps, gpu_alone, hybrid = step_through([]), step_through(self._gpu_alone), step_through(self._hybrid)
 
         def cpu_in_the_graph() -> float:
-            first = self._hybrid[0].host
-            assert first
-            routes, before, _ = first.work().routes, workloads.cpu_seconds(self._hybrid), hybrid()
-            steps = (first.work().routes - routes) / (tokens * cpu_routes)
+            first = self._hybrid[0]
+            routes, before, _ = first.usage().cpu_routes, workloads.cpu_seconds(self._hybrid), hybrid()
+            steps = (first.usage().cpu_routes - routes) / (tokens * cpu_routes)
             return (workloads.cpu_seconds(self._hybrid) - before) / steps
 
         timers = {"gaps": gaps, "gpu": gpu_alone, "hybrid": hybrid, "cpu in graph": cpu_in_the_graph, "cpu": cpu_alone}

@@ -1,30 +1,27 @@
 """Pins blank experts, to see whether the plugin's allowance for page tables holds on this GPU."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 
 from check_gpu import workloads
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin import samples
-from moe_plugin.cpu.selection import choose_tier
-from moe_plugin.cuda import pinning, workspace
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.cuda.layer import CudaLayer
-from moe_plugin.device.interface import Target
-from moe_plugin.device.preparation import build_layer, expert_bytes
-from moe_plugin.log import format_bytes
-from moe_plugin.machine import cores, memory
+from moe_plugin.backends.base import Options, Split
+from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.backends.cuda import pinning
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.host import memory
+from moe_plugin.util.log import format_bytes
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
-    workspace.expect_batches_of(16)
-    pinning.set_budget("0")
-    like = workloads.int4_layer(sizes.shape)
-    target = Target(gpu, choose_tier(like, "fast", None), "fast", cores.default_threads())
-    experts = max(min(sizes.pinned_bytes, memory.available_bytes() // 4) // expert_bytes(like, target), 1)
-    layer = build_layer(samples.blank_layer(like, experts), target, [])
-    assert isinstance(layer, CudaLayer)
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
+    config = configure(workloads.int4_layer(sizes.shape), Options(batch_tokens=16, pin="0"))
+    experts = max(min(sizes.pinned_bytes, memory.available_bytes() // 4) // config.expert_bytes, 1)
+    blank = (config := dataclasses.replace(config, experts=experts)).allocate(range(experts))
+    for bank in blank.banks:
+        bank.commit()
+    layer = gpu.prepare(config, Split.FIXED).build(blank, blank, [])
     before, start = gpu.free_bytes(), time.perf_counter()
     if not layer.pin():
         yield Problem(f"the system would not pin {format_bytes(layer.host_bytes)}. End other programs that pin memory.")

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin import selftest
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.formats import FORMATS
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.tools import selftest
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     errors = []
     for outcome in selftest.run(gpu, [FORMATS[name] for name in sizes.formats]):
         print(outcome)

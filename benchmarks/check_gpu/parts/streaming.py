@@ -9,18 +9,16 @@ import torch
 from check_gpu import workloads
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin import samples
-from moe_plugin.cuda import workspace
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.device.bench import Stopwatch
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.core import samples
+from moe_plugin.tools.bench.gpu import Stopwatch
 
 _EVERY_EXPERT = 1e-6  # routes at which one breaks even
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     shape, tokens, stopwatch = sizes.shape, sizes.prompt_tokens, Stopwatch(gpu, uses_graphs=False)
-    workspace.expect_batches_of(tokens)
-    layer = workloads.on_gpu(gpu, definition := workloads.int4_layer(shape), [])
+    layer = workloads.on_gpu(gpu, definition := workloads.int4_layer(shape), [], tokens)
     ids, weights = samples.random_routes(tokens, shape.experts, shape.top_k, torch.default_generator)
     batch = [tensor.to(gpu.device) for tensor in (torch.randn(tokens, shape.width).bfloat16(), ids, weights)]
     size = len(ids.unique()) * layer.host_bytes // shape.experts
@@ -36,9 +34,9 @@ def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
         cases = {"chosen": chosen, "all": _EVERY_EXPERT, "none": math.inf}
         timers = {key: stopwatch.timer([functools.partial(call, routes)]) for key, routes in cases.items()}
         seconds = workloads.medians({**timers, "pcie": stopwatch.timer([copy])}, min(sizes.rounds, 3))
-        before, out = layer.tally().streamed, call(_EVERY_EXPERT)
+        before, out = layer.route_counts().streamed, call(_EVERY_EXPERT)
         gpu.synchronize()
-        if (streamed := layer.tally().streamed - before) != ids.numel():
+        if (streamed := layer.route_counts().streamed - before) != ids.numel():
             yield Problem(f"{way}: {streamed} of {ids.numel()} routes were streamed, where all should be")
         yield from workloads.errors(way, definition, out, *batch)
         yield Figure(f"{way}, PCIe beside it", size / seconds["pcie"] / 1e9, "GB/s")

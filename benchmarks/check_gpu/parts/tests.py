@@ -11,14 +11,14 @@ from pathlib import Path
 from check_gpu import packages, shard
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.cuda.gpu import Gpu
-from moe_plugin.machine.cores import process_cores
+from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.host.cores import process_cores
 
 _ROOT = Path(__file__).resolve().parents[3]
 _MOST_SHARDS, _CORES_A_SHARD, _VRAM_A_SHARD = 8, 2, 2 << 30
 
 
-def run(gpu: Gpu, sizes: Sizes) -> Iterator[Finding]:
+def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     if problem := packages.problem(packages.FOR_TESTS):
         yield Problem(problem)
         return

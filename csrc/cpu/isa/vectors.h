@@ -15,23 +15,13 @@ using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
 using U8 = uint8_t __attribute__((vector_size(4 * kLanes)));    // four to a lane
 
-inline constexpr int kVectorsPerTile = kTileRows / kLanes;
-
 MOE_INLINE F32 splat(float value) { return value - F32{}; }
-MOE_INLINE F32 as_float(U32 bits) { return (F32)bits; }
 MOE_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
-MOE_INLINE F32 to_float(U32 below_2_31) { return to_float((I32)below_2_31); }
 
 template <class Vector>
 MOE_INLINE Vector select(I32 mask, Vector if_set, Vector otherwise) {
   return mask ? if_set : otherwise;
 }
-MOE_INLINE I32 larger(I32 a, I32 b) { return a > b ? a : b; }
-
-// Both let a NaN through.
-MOE_INLINE F32 at_most(F32 value, float limit) { return value > limit ? splat(limit) : value; }
-MOE_INLINE F32 at_least(F32 value, float limit) { return value < limit ? splat(limit) : value; }
-MOE_INLINE F32 magnitude(F32 value) { return as_float((U32)value & 0x7fffffff); }
 
 // Makes the compiler forget what it knows of a value, at no cost.
 template <class Vector>
@@ -47,7 +37,6 @@ MOE_INLINE void forget(Vector& value) {
 #endif
 }
 
-// Adding this rounds a float below 2^22 to the nearest integer, which is then in the low bits of the sum.
-inline constexpr float kRounder = 0x1.8p23f;
-
 }  // namespace moe
+
+#include "common/vector_helpers.h"

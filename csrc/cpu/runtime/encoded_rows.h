@@ -10,9 +10,9 @@ namespace moe {
 class EncodedRows {
  public:
   EncodedRows() = default;
-  EncodedRows(const ProjectionSpec& projection, int terms) : kernels_(projection.kernels), terms_(terms) {
+  EncodedRows(const CodecKernels* kernels, int columns, int terms) : kernels_(kernels), terms_(terms) {
     // The extra line keeps rows of a power-of-two size out of each other's cache sets.
-    stride_ = round_up<size_t>(offset_of(round_up(projection.layout.columns, kStepColumns)), 64) + 64;
+    stride_ = round_up<size_t>(offset_of(round_up(columns, kStepColumns)), 64) + 64;
   }
 
   size_t bytes(int rows) const { return rows * terms_ * stride_; }

@@ -11,31 +11,22 @@ namespace moe {
 namespace {
 
 constexpr int kMaxRoutes = 16384;  // in one pass, which bounds the scratch
-constexpr int kStrip = 64;         // output rows in a task: four tiles
 constexpr int kMaxTerms = 2;
 constexpr int kTasksPerThread = 4;  // with fewer, threads stand idle at the end of a phase
 constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
 static_assert(Routing::kMaxGroup * kMaxTerms <= kMaxInputs);
 
-// Consecutive rows of one slice.
-struct Strip {
-  const Slice& slice;
-  int first_row, rows;
-
-  int stride() const { return round_up(rows, kTileRows); }
-};
-
 class Pass {
  public:
   Pass(const Layer& layer, const Batch& batch, Workspace& workspace)
       : layer_(layer), spec_(layer.spec()), tier_(*spec_.tier), batch_(batch), routing_(workspace.routing) {
-    workspace.routing.build(batch.ids, batch.tokens, batch.top_k, spec_.experts);
+    workspace.routing.build(batch.ids, batch.tokens, batch.top_k, spec_.experts.slots);
     groups_ = routing_.groups.size();
-    shared_input_ = !layer.gated() || layer.projection(kGate).kernels == layer.projection(kUp).kernels;
+    shared_input_ = !layer.gated() || layer.kernels(kGate) == layer.kernels(kUp);
     const auto enough = [&](Role role, int64_t tasks_per_strip) {
-      return layer.projection(role).layout.rows * tasks_per_strip >= kTasksPerThread * spec_.threads * kStrip;
+      return layer.layout(role).rows * tasks_per_strip >= kTasksPerThread * spec_.threads * kStripRows;
     };
-    for (const Role role : {kUp, kDown}) strip_rows_[role] = enough(role, groups_) ? kStrip : kStepColumns;
+    for (const Role role : {kUp, kDown}) halves_strips_[role] = !enough(role, groups_);
     shared_sums_ = !enough(kDown, 1);
     lay_out(workspace);
   }
@@ -45,7 +36,7 @@ class Pass {
       std::memset(batch_.out, 0, output_bytes());
       return;
     }
-    if (spec_.poison) std::memset(batch_.out, 0xff, output_bytes());
+    if (spec_.computation.poison) std::memset(batch_.out, 0xff, output_bytes());
     const auto for_strips = [&](Role role, int tasks_per_strip, auto function) {
       pool.run_on_nodes(layer_.crew(), [&](int share) { return strips(share, role) * tasks_per_strip; }, function);
     };
@@ -73,9 +64,9 @@ class Pass {
     const auto reserve = [&](size_t bytes) { return std::exchange(end, end + round_up<size_t>(bytes, 64)); };
     for (const Role role : {kUp, kGate, kDown}) {
       if (role == kGate && shared_input_) continue;
-      inputs_[role] = EncodedRows(layer_.projection(role), layer_.terms(role));
+      inputs_[role] = EncodedRows(layer_.kernels(role), layer_.layout(role).columns, layer_.terms(role));
       offsets[role] = reserve(inputs_[role].bytes(role == kDown ? routing_.sorted.size() : batch_.tokens));
-      kernel_bytes_ = std::max<size_t>(kernel_bytes_, layer_.projection(role).kernels->scratch_bytes);
+      kernel_bytes_ = std::max<size_t>(kernel_bytes_, layer_.kernels(role)->scratch_bytes);
     }
     const size_t weights_offset = reserve(routing_.place_of.size() * sizeof(float));
     const size_t sums_offset =
@@ -86,14 +77,15 @@ class Pass {
     weights_ = reinterpret_cast<float*>(shared + weights_offset);
     sums_ = reinterpret_cast<float*>(shared + sums_offset);
 
-    const size_t floats = std::max({size_t(round_up(std::max(layer_.width(), batch_.top_k), kStepColumns)),
-                                    size_t{2} * kMaxInputs * kStrip, shared_sums_ ? 0 : down_inputs() * kStrip});
+    const size_t floats =
+        std::max({size_t(round_up(std::max(layer_.width(), batch_.top_k), kStepColumns)),
+                  size_t{2} * kMaxInputs * kStripRows, shared_sums_ ? 0 : down_inputs() * kStripRows});
     const size_t needed = round_up<size_t>(kernel_bytes_ + floats * sizeof(float), 4096);
     thread_scratch_ = workspace.by_thread.at_least(spec_.threads * needed);
     // Spread over all that there is, so that each thread keeps the pages that it has placed on its node.
     thread_bytes_ = workspace.by_thread.size() / spec_.threads / 4096 * 4096;
 
-    if (!spec_.poison || groups_ == 0) return;
+    if (!spec_.computation.poison || groups_ == 0) return;
     std::memset(shared, 0xff, end);
     for (int thread = 0; thread < spec_.threads; ++thread) std::memset(kernel_scratch(thread), 0xff, needed);
   }
@@ -103,13 +95,11 @@ class Pass {
   float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
   float* sums_of(const Strip& own) const { return sums_ + own.first_row * down_inputs(); }
 
-  int strips(int share, Role role) const { return ceil_div(layer_.slices()[share].rows(role), strip_rows_[role]); }
+  int strips(int share, Role role) const { return layer_.strips(role, halves_strips_[role], share).size(); }
 
   // The index wraps around.
   Strip strip(int share, Role role, int index) const {
-    const Slice& slice = layer_.slices()[share];
-    const int before = index % strips(share, role) * strip_rows_[role];
-    return {slice, slice.first_row(role) + before, std::min(strip_rows_[role], slice.rows(role) - before)};
+    return layer_.strips(role, halves_strips_[role], share)[index % strips(share, role)];
   }
 
   const Routing::Group& group(int index) const { return routing_.groups[index % groups_]; }
@@ -140,7 +130,6 @@ class Pass {
   // A strip of one projection, for every route of a group.
   void multiply(Role role, const Strip& own, const Routing::Group& routes, const uint8_t* next, float* out,
                 int thread) const {
-    const ProjectionSpec& projection = layer_.projection(role);
     __builtin_prefetch(&own.slice.multiplier(routes.expert, role));
     const uint8_t* inputs[kMaxInputs];
     int count = 0;
@@ -148,16 +137,16 @@ class Pass {
       const int index = role == kDown ? place : routing_.sorted[place] / batch_.top_k;
       for (int term = 0; term < layer_.terms(role); ++term) inputs[count++] = inputs_[role].row(index, term);
     }
-    projection.kernels->multiply({.layout = &projection.layout,
-                                  .tiles = tiles(own, routes, role),
-                                  .tile_count = ceil_div(own.rows, kTileRows),
-                                  .next_tiles = next,
-                                  .inputs = inputs,
-                                  .input_count = count,
-                                  .out = out,
-                                  .out_stride = own.stride(),
-                                  .scratch = kernel_scratch(thread),
-                                  .may_round_differently = batch_.tokens > kReproducibleTokens});
+    layer_.kernels(role)->multiply({.layout = &layer_.layout(role),
+                                    .tiles = tiles(own, routes, role),
+                                    .tile_count = ceil_div(own.rows, kTileRows),
+                                    .next_tiles = next,
+                                    .inputs = inputs,
+                                    .input_count = count,
+                                    .out = out,
+                                    .out_stride = own.stride(),
+                                    .scratch = kernel_scratch(thread),
+                                    .may_round_differently = batch_.tokens > kReproducibleTokens});
   }
 
   Projected projected(Role role, const Strip& own, int expert, const float* sums, int index, float weight) const {
@@ -173,15 +162,15 @@ class Pass {
     const Routing::Group& routes = group(task / per_group);
     const Role first_role = layer_.gated() ? kGate : kUp;
     float* up_sums = floats(thread);
-    float* gate_sums = layer_.gated() ? up_sums + kMaxInputs * kStrip : up_sums;
+    float* gate_sums = layer_.gated() ? up_sums + kMaxInputs * kStripRows : up_sums;
     const uint8_t* next = tiles(strip(share, kUp, task + 1), group((task + 1) / per_group), first_role);
     if (layer_.gated()) multiply(kGate, own, routes, tiles(own, routes, kUp), gate_sums, thread);
     multiply(kUp, own, routes, next, up_sums, thread);
     for (int index = 0; index < routes.count; ++index) {
       const int place = routes.first + index;
-      const float weight = spec_.weight_on_input ? weights_[routing_.sorted[place]] : 1;
-      alignas(64) float hidden[kStrip];
-      tier_.activate(spec_.activation, projected(first_role, own, routes.expert, gate_sums, index, weight),
+      const float weight = spec_.computation.weight_on_input ? weights_[routing_.sorted[place]] : 1;
+      alignas(64) float hidden[kStripRows];
+      tier_.activate(spec_.computation.activation, projected(first_role, own, routes.expert, gate_sums, index, weight),
                      projected(kUp, own, routes.expert, up_sums, index, weight), own.rows, hidden);
       inputs_[kDown].encode(place, own.first_row, own.rows, hidden);
     }
@@ -221,14 +210,14 @@ class Pass {
   void sum_routes(const Strip& own, const float* sums, int64_t first_token, int64_t end_token) const {
     constexpr int kTokensAhead = 4;
     for (int64_t token = first_token; token < end_token; ++token) {
-      alignas(64) float total[kStrip] = {};
+      alignas(64) float total[kStripRows] = {};
       for (int route = token * batch_.top_k; route < (token + 1) * batch_.top_k; ++route) {
         const int place = routing_.place_of[route];
         if (place == Routing::kInactive) continue;
         if (token + kTokensAhead < end_token)
           prefetch_sums(own, sums, routing_.place_of[route + kTokensAhead * batch_.top_k]);
         tier_.accumulate(projected(kDown, own, routing_.expert_at[place], sums, place, 1),
-                         spec_.weight_on_input ? 1 : weights_[route], own.rows, total);
+                         spec_.computation.weight_on_input ? 1 : weights_[route], own.rows, total);
       }
       tier_.from_floats(total, own.rows, batch_.out_type(),
                         batch_.out + (token * layer_.width() + own.first_row) * size_of(batch_.out_type()));
@@ -236,17 +225,17 @@ class Pass {
   }
 
   const Layer& layer_;
-  const LayerSpec& spec_;
+  const CpuLayerSpec& spec_;
   const TierKernels& tier_;
   const Batch& batch_;
   const Routing& routing_;
   int groups_;
   bool shared_input_, shared_sums_;
-  int strip_rows_[3] = {};   // for kUp and kDown
-  EncodedRows inputs_[3];    // by Role; a row for each token, or for each sorted route in the case of kDown
-  float* weights_;           // by token * top_k + slot
-  float* sums_;              // by strip, sorted route and term, if they are shared
-  uint8_t* thread_scratch_;  // for each thread the kernel's, then its floats
+  bool halves_strips_[3] = {};  // for kUp and kDown
+  EncodedRows inputs_[3];       // by Role; a row for each token, or for each sorted route in the case of kDown
+  float* weights_;              // by token * top_k + slot
+  float* sums_;                 // by strip, sorted route and term, if they are shared
+  uint8_t* thread_scratch_;     // for each thread the kernel's, then its floats
   size_t thread_bytes_, kernel_bytes_ = 0;
 };
 
@@ -260,7 +249,7 @@ void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& work
     Pass(layer, part, workspace).run(pool);
     work.routes += routing.sorted.size();
     work.inactive_routes += routing.place_of.size() - routing.sorted.size();
-    work.bytes += layer.bytes() / layer.spec().experts * routing.experts_used;
+    work.bytes += layer.spec().experts.expert_bytes() * routing.experts_used;
   });
   // Even after a batch with no route here, since the next may have one.
   if (batch.awake_microseconds) pool.stay_awake(layer.crew(), Microseconds(batch.awake_microseconds));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/runtime/layer.h"
+#include "cpu/runtime/pages.h"
 #include "cpu/runtime/routing.h"
 
 namespace moe {

@@ -1,14 +1,10 @@
 #include "cpu/runtime/pages.h"
 
-#include <linux/mempolicy.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <stdexcept>
 #include <string>
 #include <utility>
-#include <vector>
 
 namespace moe {
 
@@ -32,13 +28,6 @@ Pages& Pages::operator=(Pages&& other) noexcept {
 
 Pages::~Pages() {
   if (data_) munmap(data_, size_);
-}
-
-// Containers often forbid the call.
-void Pages::prefer_node(int node) {
-  std::vector<uint64_t> mask(node / 64 + 1);
-  mask.back() = uint64_t{1} << node % 64;
-  syscall(SYS_mbind, data_, size_, MPOL_PREFERRED, mask.data(), 64 * mask.size() + 1, 0);
 }
 
 uint8_t* Scratch::at_least(size_t bytes) {

@@ -15,9 +15,6 @@ class Pages {
   Pages& operator=(Pages&& other) noexcept;
   ~Pages();
 
-  // For pages not yet touched. Once that node is full, they come from another.
-  void prefer_node(int node);
-
   uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
 

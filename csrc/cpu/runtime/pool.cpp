@@ -37,7 +37,7 @@ struct Pool::Table {
               pool.take_tasks({share, first_seat + member}, pool.parts_[share].first_thread + first_seat + member);
               return pool.awake_time_;
             },
-            pool.bedtime_) {}
+            pool.awake_until_) {}
 
   Counter next[Team::kSize];  // of each seat's range
   Counter drained;            // the job's first number, once all of those have run out
@@ -56,7 +56,7 @@ void Pool::set_topology(Topology topology) {
 }
 
 void Pool::stay_awake(const Crew& crew, Microseconds time) {
-  if (crew.threads <= topology_.cores()) bedtime_.store(Moment::clock::now() + time, std::memory_order_relaxed);
+  if (crew.threads <= topology_.cores()) awake_until_.store(Moment::clock::now() + time, std::memory_order_relaxed);
 }
 
 // The caller is not ours to pin. So it takes the seat of the core that it is on, whose worker sits the job out.
@@ -81,7 +81,7 @@ void Pool::divide(const Crew& crew, int tasks, int first_share) {
   }
 }
 
-void Pool::staff(const Crew& crew, int share, int vacant_seat) {
+void Pool::start_workers(const Crew& crew, int share, int vacant_seat) {
   Part& part = parts_[share];
   const int node = crew.shares[share].node;
   const bool pin = crew.threads == topology_.cores();
@@ -98,7 +98,7 @@ void Pool::staff(const Crew& crew, int share, int vacant_seat) {
     // Unpinning matters too, since a thread inherits its creator's mask.
     for (uint32_t left; (left = table.needed & ~placed);) {
       const int member = __builtin_ctz(left);
-      table.team.hire(member);
+      table.team.spawn(member);
       table.team.confine(member, topology_.cpus({node, pin ? first_seat + member : Topology::kAnySeat}));
       placed |= 1 << member;
       otherwise &= ~(1 << member);
@@ -114,7 +114,7 @@ void Pool::run_parts(const Crew& crew, Seat caller, const void* function, Call c
     part.seats = std::min(crew.shares[share].threads, part.tasks);
     part.first_thread = crew.shares[share].first_thread;
     if (share == caller.share) caller.index = std::min(caller.index, std::max(part.seats - 1, 0));
-    staff(crew, share, share == caller.share ? caller.index : -1);
+    start_workers(crew, share, share == caller.share ? caller.index : -1);
     teams += part.teams();
     most_tasks = std::max(most_tasks, part.tasks);
   }

@@ -74,7 +74,7 @@ class Pool {
   Seat seat_of_caller(const Crew& crew) const;
   void divide(const Crew& crew, int tasks, int first_share);
   void run_parts(const Crew& crew, Seat caller, const void* function, Call call);
-  void staff(const Crew& crew, int share, int vacant_seat);
+  void start_workers(const Crew& crew, int share, int vacant_seat);
   bool drained(const Part& part) const;
   void take_tasks(Seat seat, int thread) noexcept;
   void take_range(int share, int seat, int thread);
@@ -91,7 +91,7 @@ class Pool {
   Microseconds awake_time_{0};
   std::atomic<bool> failed_{false};
 
-  alignas(kApart) std::atomic<Moment> bedtime_{};
+  alignas(kApart) std::atomic<Moment> awake_until_{};
   alignas(kApart) std::map<int, Tables> tables_;  // by node
 };
 

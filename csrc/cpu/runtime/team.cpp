@@ -20,7 +20,7 @@ Team::~Team() {
   }
 }
 
-void Team::hire(int member) {
+void Team::spawn(int member) {
   if (threads_[member].joinable()) return;
   try {
     threads_[member] = std::thread(&Team::serve, this, member);
@@ -68,7 +68,7 @@ void Team::serve(int member) {
   const auto called = [&] { return gate_ & (invited | kDismissed); };
   for (Microseconds awake = kSpinTime; !(gate_ & kDismissed);) {
     bool is_called = wait_until(called, kSpinTime, awake);
-    while (!is_called && Moment::clock::now() < bedtime_.load(std::memory_order_relaxed))
+    while (!is_called && Moment::clock::now() < awake_until_.load(std::memory_order_relaxed))
       is_called = wait_until(called, Microseconds{0}, kSpinTime);
     if (!is_called) sleep(member);
     uint32_t gate = gate_;

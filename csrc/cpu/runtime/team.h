@@ -19,13 +19,14 @@ class Team {
  public:
   static constexpr int kSize = 8;
 
-  // `work` returns how long its member should stay awake for another job. Nor does any fall asleep before `bedtime`.
-  Team(std::function<Microseconds(int member)> work, const std::atomic<Moment>& bedtime)
-      : work_(std::move(work)), bedtime_(bedtime) {}
+  // `work` returns how long its member should stay awake for another job. Nor does any fall asleep before
+  // `awake_until`.
+  Team(std::function<Microseconds(int member)> work, const std::atomic<Moment>& awake_until)
+      : work_(std::move(work)), awake_until_(awake_until) {}
   ~Team();
 
   // Starts the member's thread, if it has none.
-  void hire(int member);
+  void spawn(int member);
   // Best effort: a refusal costs speed only.
   void confine(int member, const std::vector<int>& cpus);
 
@@ -46,7 +47,7 @@ class Team {
 
   alignas(kApart) std::atomic<uint32_t> gate_{0};
   alignas(kApart) const std::function<Microseconds(int)> work_;
-  const std::atomic<Moment>& bedtime_;
+  const std::atomic<Moment>& awake_until_;
   std::thread threads_[kSize];
 };
 

@@ -19,7 +19,7 @@ struct Crew {
   int threads;
 };
 
-// The cores that this process may fill, as moe_plugin/machine/cores.py found them.
+// The cores that this process may fill, as moe_plugin/host/cores.py found them.
 class Topology {
  public:
   static constexpr int kAnySeat = -1;

@@ -5,7 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/packed_layer.h"
+#include "common/packed_experts.h"
 
 namespace moe::gpu {
 
@@ -123,7 +123,7 @@ struct Exchange {
 
 // Routes since a layer was built: to each expert, then those that ran in the layer's own bank, then inactive ones.
 // They are counted on the GPU, and those that change are copied to host memory, where reading takes no CUDA call.
-struct Tally {
+struct RouteCounts {
   using Count = unsigned long long;
   static constexpr int kTotals = 2;
 
@@ -149,7 +149,7 @@ struct Sum {
   Exchange host;
   uint8_t* out;
   Dtype out_type;
-  Tally tally;  // null unless this is the last sum of its tokens
+  RouteCounts route_counts;  // null unless this is the last sum of its tokens
 };
 
 cudaError_t encode_tokens(const Routes&, const Matrix& x, int width, const Inputs&, cudaStream_t);

@@ -17,7 +17,6 @@
 namespace moe {
 
 inline constexpr int kLanes = 4;
-inline constexpr int kVectorsPerTile = kTileRows / kLanes;
 
 template <class To, class From>
 MOE_INLINE To same_bits(From from) {
@@ -86,19 +85,10 @@ MOE_INLINE Lanes<T> select(I32 mask, Lanes<T> if_set, Lanes<T> otherwise) {
 }
 
 MOE_INLINE F32 splat(float value) { return {value, value, value, value}; }
-MOE_INLINE F32 as_float(U32 bits) { return (F32)bits; }
 MOE_INLINE F32 to_float(I32 value) { return {float(value[0]), float(value[1]), float(value[2]), float(value[3])}; }
-MOE_INLINE F32 to_float(U32 below_2_31) { return to_float((I32)below_2_31); }
-MOE_INLINE I32 larger(I32 a, I32 b) { return select(a > b, a, b); }
-MOE_INLINE F32 at_most(F32 value, float limit) { return select(value > limit, splat(limit), value); }
-MOE_INLINE F32 at_least(F32 value, float limit) { return select(value < limit, splat(limit), value); }
-MOE_INLINE F32 magnitude(F32 value) { return as_float((U32)value & 0x7fffffff); }
 MOE_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
   return each_lane([&](int lane) { return fmaf(a[lane], b[lane], c[lane]); });
 }
-
-// Adding this rounds a float below 2^22 to the nearest integer, which is then in the low bits of the sum.
-inline constexpr float kRounder = 0x1.8p23f;
 
 MOE_INLINE U32 load_u8(const void* from) {
   const uint32_t word = load<uint32_t>(from);
@@ -134,3 +124,5 @@ MOE_INLINE U32 look_up_bytes([[maybe_unused]] const uint8_t* table, U32 indices)
 }
 
 }  // namespace moe
+
+#include "common/vector_helpers.h"

@@ -79,34 +79,35 @@ MOE_DEVICE void store_as(Dtype type, uint8_t* out, int64_t index, float value) {
 }
 
 // For one whole block to call.
-MOE_DEVICE void count_routes(const Routes& routes, const Tally& tally) {
-  const int experts = tally.resident.experts, count = routes.tokens * routes.top_k;
-  Tally::Count resident = 0, inactive = 0, reached = 0;
+MOE_DEVICE void count_routes(const Routes& routes, const RouteCounts& route_counts) {
+  const int experts = route_counts.resident.experts, count = routes.tokens * routes.top_k;
+  RouteCounts::Count resident = 0, inactive = 0, reached = 0;
   int id = kInactive;
   for (int route = threadIdx.x; route < count; route += kThreads) {
     id = id_at(routes.ids, row_of(routes, route / routes.top_k), route % routes.top_k, experts);
     if (id == kInactive) {
       ++inactive;
     } else {
-      reached = atomicAdd(tally.counts + id, Tally::Count{1}) + 1;
-      resident += tally.resident.slots[id] != kInactive;
+      reached = atomicAdd(route_counts.counts + id, RouteCounts::Count{1}) + 1;
+      resident += route_counts.resident.slots[id] != kInactive;
     }
   }
-  if (resident) atomicAdd(tally.counts + experts, resident);
-  if (inactive) atomicAdd(tally.counts + experts + 1, inactive);
+  if (resident) atomicAdd(route_counts.counts + experts, resident);
+  if (inactive) atomicAdd(route_counts.counts + experts + 1, inactive);
   __syncthreads();
   // With a thread for each route, the last to count an expert reports it. More routes change most counts anyway.
   const bool is_few = count <= kThreads;
-  if (is_few && id != kInactive && __ldcv(tally.counts + id) == reached) __stwt(tally.on_host + id, reached);
-  for (int index = (is_few ? experts : 0) + threadIdx.x; index < experts + Tally::kTotals; index += kThreads)
-    __stwt(tally.on_host + index, __ldcv(tally.counts + index));
+  if (is_few && id != kInactive && __ldcv(route_counts.counts + id) == reached)
+    __stwt(route_counts.on_host + id, reached);
+  for (int index = (is_few ? experts : 0) + threadIdx.x; index < experts + RouteCounts::kTotals; index += kThreads)
+    __stwt(route_counts.on_host + index, __ldcv(route_counts.counts + index));
 }
 
 __global__ void sum_kernel(const Sum sum) {
   const Routes& routes = sum.routes;
   // A block beyond the last column counts, so that no sum waits for that.
   if (int(blockIdx.y) * kThreads >= sum.width) {
-    if (blockIdx.x == 0) count_routes(routes, sum.tally);
+    if (blockIdx.x == 0) count_routes(routes, sum.route_counts);
     return;
   }
   const int token = blockIdx.x, row = row_of(routes, token), column = blockIdx.y * kThreads + threadIdx.x;
@@ -163,7 +164,7 @@ cudaError_t send_to_host(const Routes& routes, const Matrix& x, int width, const
 }
 
 cudaError_t add_up(const Sum& sum, cudaStream_t stream) {
-  const dim3 blocks(sum.routes.tokens, ceil_div(sum.width, kThreads) + (sum.tally.counts ? 1 : 0));
+  const dim3 blocks(sum.routes.tokens, ceil_div(sum.width, kThreads) + (sum.route_counts.counts ? 1 : 0));
   return launch(sum_kernel, blocks, kThreads, sum.routes.top_k * sizeof(bool), stream, sum);
 }
 

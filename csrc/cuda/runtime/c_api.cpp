@@ -1,7 +1,7 @@
-// The CUDA back end, for ctypes; see moe_plugin/cuda/abi.py. Each function returns null or an error.
+// All of the CUDA back end that Python calls.
 #include <stdexcept>
 
-#include "bindings/guarded.h"
+#include "common/c_api.h"
 #include "cuda/runtime/forward.h"
 
 namespace moe::gpu {
@@ -37,8 +37,13 @@ const char* with_workspace(Workspace& workspace, Function function) noexcept {
 
 }  // namespace
 
-MOE_EXPORT const char* moe_cuda_create_workspace(const WorkspaceSpec* spec, Workspace** workspace,
-                                                 bool* uses_host_functions) {
+MOE_COMMON_STRUCTS();
+MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, pass_routes, hand_off_tokens, load_bytes, staging_bytes,
+           ring_bytes, patience_seconds, probe_seconds, way);
+MOE_STRUCT(CudaLayerSpec, workspace, computation, to_upload, uploaded_slots, device_experts, on_host, device_slots,
+           host_slots, kernels, codebook_bytes, awake_microseconds);
+
+MOE_API(moe_cuda_create_workspace, const WorkspaceSpec* spec, Workspace** workspace, bool* uses_host_functions) {
   return error_of([&] {
     const OnDevice guard(spec->device);
     *workspace = new Workspace(*spec);
@@ -47,13 +52,13 @@ MOE_EXPORT const char* moe_cuda_create_workspace(const WorkspaceSpec* spec, Work
 }
 
 // One that has failed is kept, since its worker may be stuck with its buffers in hand.
-MOE_EXPORT const char* moe_cuda_destroy_workspace(Workspace* workspace) {
+MOE_API(moe_cuda_destroy_workspace, Workspace* workspace) {
   return on_device(*workspace, [&] {
     if (!workspace->hand_off || !workspace->hand_off->worker.has_failed()) delete workspace;
   });
 }
 
-MOE_EXPORT const char* moe_cuda_expect_work(Workspace* workspace) {
+MOE_API(moe_cuda_expect_work, Workspace* workspace) {
   return in_own_process(*workspace, [&] {
     if (!workspace->hand_off) return;
     workspace->hand_off->worker.throw_if_failed();
@@ -61,20 +66,20 @@ MOE_EXPORT const char* moe_cuda_expect_work(Workspace* workspace) {
   });
 }
 
-MOE_EXPORT const char* moe_cuda_create_layer(const LayerSpec* spec, Layer** layer) {
+MOE_API(moe_cuda_create_layer, const CudaLayerSpec* spec, Layer** layer) {
   return with_workspace(*spec->workspace, [&] { *layer = new Layer(*spec); });
 }
 
-MOE_EXPORT const char* moe_cuda_pin_experts(Layer* layer, bool* is_pinned) {
+MOE_API(moe_cuda_pin_experts, Layer* layer, bool* is_pinned) {
   return with_workspace(layer->workspace(), [&] { *is_pinned = layer->pin_experts(); });
 }
 
-MOE_EXPORT const char* moe_cuda_unpin_experts(Layer* layer) {
+MOE_API(moe_cuda_unpin_experts, Layer* layer) {
   return with_workspace(layer->workspace(), [&] { layer->unpin_experts(); });
 }
 
 // Finds out by doing it, since no system tells its limit.
-MOE_EXPORT const char* moe_cuda_can_pin(const Workspace* workspace, int64_t bytes, bool* can_pin) {
+MOE_API(moe_cuda_can_pin, const Workspace* workspace, int64_t bytes, bool* can_pin) {
   return on_device(*workspace, [&] {
     const Mapping pages = map_pages(bytes);
     *can_pin = pages && pin(pages.get(), bytes, cudaHostRegisterDefault);
@@ -82,27 +87,26 @@ MOE_EXPORT const char* moe_cuda_can_pin(const Workspace* workspace, int64_t byte
 }
 
 // Work that is still on its way may need the layer, and the CPU's share of it.
-MOE_EXPORT const char* moe_cuda_destroy_layer(Layer* layer) {
+MOE_API(moe_cuda_destroy_layer, Layer* layer) {
   return on_device(layer->workspace(), [&] {
     succeeded(cudaDeviceSynchronize());
     delete layer;
   });
 }
 
-MOE_EXPORT const char* moe_cuda_forward(const Layer* layer, const Batch* batch, double break_even_routes,
-                                        cudaStream_t stream) {
+MOE_API(moe_cuda_forward, const Layer* layer, const Batch* batch, double break_even_routes, cudaStream_t stream) {
   return on_device(layer->workspace(), [&] { forward(*layer, *batch, break_even_routes, stream); });
 }
 
-MOE_EXPORT const char* moe_cuda_read_tally(const Layer* layer, uint64_t* counts) {
-  return in_own_process(layer->workspace(), [&] { layer->read_tally(counts); });
+MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* counts) {
+  return in_own_process(layer->workspace(), [&] { layer->read_route_counts(counts); });
 }
 
-MOE_EXPORT const char* moe_cuda_stage(const Layer* layer, int32_t expert, int64_t offset) {
+MOE_API(moe_cuda_stage, const Layer* layer, int32_t expert, int64_t offset) {
   return with_workspace(layer->workspace(), [&] { layer->stage(expert, offset); });
 }
 
-MOE_EXPORT const char* moe_cuda_is_staged(Workspace* workspace, bool* is_staged) {
+MOE_API(moe_cuda_is_staged, Workspace* workspace, bool* is_staged) {
   return with_workspace(*workspace, [&] {
     const cudaError_t status = cudaEventQuery(workspace->staging.filled.get());
     *is_staged = succeeded(status);
@@ -110,18 +114,18 @@ MOE_EXPORT const char* moe_cuda_is_staged(Workspace* workspace, bool* is_staged)
   });
 }
 
-MOE_EXPORT const char* moe_cuda_admit(Layer* layer, int32_t expert, int64_t offset, int32_t evicted, int32_t slot,
-                                      cudaStream_t stream) {
+MOE_API(moe_cuda_admit, Layer* layer, int32_t expert, int64_t offset, int32_t evicted, int32_t slot,
+        cudaStream_t stream) {
   return with_workspace(layer->workspace(), [&] { layer->admit(expert, offset, evicted, slot, stream); });
 }
 
 // Copies the first of the CPU's experts as streaming would, and waits.
-MOE_EXPORT const char* moe_cuda_rehearse_copies(const Layer* layer, int32_t experts) {
+MOE_API(moe_cuda_time_copies, const Layer* layer, int32_t experts) {
   Workspace& workspace = layer->workspace();
   return with_workspace(workspace, [&] {
-    const Workspace::Dock& dock = workspace.docks[0];
-    check(cudaStreamWaitEvent(workspace.copies.get(), dock.emptied.get(), 0), "ordering copies");
-    for (int slot = 0; slot < experts; ++slot) layer->copy_expert(slot, dock.bank.get());
+    const Workspace::StreamBuffer& buffer = workspace.stream_buffers[0];
+    check(cudaStreamWaitEvent(workspace.copies.get(), buffer.emptied.get(), 0), "ordering copies");
+    for (int slot = 0; slot < experts; ++slot) layer->copy_expert(slot, buffer.bank.get());
     check(cudaStreamSynchronize(workspace.copies.get()), "timing copies");
   });
 }

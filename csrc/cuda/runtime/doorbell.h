@@ -4,7 +4,7 @@
 
 namespace moe::gpu {
 
-// How a stream rings and waits. Mirrored in moe_plugin/cuda/abi.py.
+// How a stream rings and waits. In the order of WAYS in moe_plugin/backends/cuda/workspace.py.
 enum class Way : int32_t { kAny, kMemoryOperations, kHostFunctions };
 
 // The stream's side of the bell. A graph refers only to the bell and the worker, never to anything of one call's.

@@ -31,7 +31,7 @@ class Call {
 
   void run_on_both(double break_even_routes) const {
     HandOff& hand_off = *workspace_.hand_off;
-    const PackedLayer& host = *layer_.on_host();
+    const HostLayer& host = *layer_.on_host();
     const Request request{host.handle,  host.forward,  int32_t(batch_.tokens),
                           batch_.top_k, batch_.x.type, layer_.awake_microseconds()};
     check(send_to_host(all_routes(layer_.host_map()), batch_.x, width_, request, hand_off.on_device, stream_),
@@ -76,11 +76,11 @@ class Call {
   }
 
   void poison(void* start, size_t bytes) const {
-    if (layer_.description().poison) check(cudaMemsetAsync(start, 0xff, bytes, stream_), "poisoning");
+    if (layer_.computation().poison) check(cudaMemsetAsync(start, 0xff, bytes, stream_), "poisoning");
   }
 
   Inputs inputs_of(Role role, uint8_t* start) const {
-    return {start, ceil_div(layer_.projection(role).layout.columns, kStepColumns), layer_.description().precise ? 2 : 1,
+    return {start, ceil_div(layer_.projection(role).layout.columns, kStepColumns), layer_.computation().precise ? 2 : 1,
             layer_.kernels(role)->encoding};
   }
 
@@ -95,8 +95,8 @@ class Call {
     product.expert_bytes = layer_.expert_bytes();
     product.hidden = inputs_of(kDown, workspace_.hidden.get());
     product.sums = workspace_.sums.get();
-    product.activation = layer_.description().activation;
-    product.weight_on_input = layer_.description().weight_on_input;
+    product.activation = layer_.computation().activation;
+    product.weight_on_input = layer_.computation().weight_on_input;
     product.projections[1] = layer_.projection(kGate);
     if (!has_few_tokens_) {
       product.sorted = {workspace_.sorted_routes.get(), workspace_.groups.get(), workspace_.sorted_totals.get(),
@@ -143,7 +143,7 @@ class Call {
   Sum into_output(Sum sum) const {
     sum.out = batch_.out;
     sum.out_type = batch_.x.type;
-    sum.tally = layer_.tally();
+    sum.route_counts = layer_.route_counts();
     return sum;
   }
 
@@ -154,7 +154,7 @@ class Call {
     check(cudaStreamSynchronize(stream_), "waiting for the routes");
     workspace_.hand_off->worker.throw_if_failed();
     StreamPlan plan({workspace_.hand_off->on_host.ids, size_t(batch_.tokens) * batch_.top_k}, batch_.top_k,
-                    layer_.on_host()->experts, break_even_routes, layer_.experts_per_load());
+                    layer_.on_host()->experts.slots, break_even_routes, layer_.experts_per_load());
     if (plan.slots.empty()) return {};
     layer_.count_streamed(plan.routes);
     std::vector<int32_t> slots, rows;
@@ -168,28 +168,28 @@ class Call {
     return plan;
   }
 
-  // One dock is filled while the other's experts run.
+  // One buffer is filled while the other's experts run.
   void stream_experts(const StreamPlan& plan) const {
     const cudaStream_t copies = workspace_.copies.get();
     const int per_load = layer_.experts_per_load();
     Routes routes = all_routes({workspace_.streamed_slots.get(), workspace_.spec.experts, 0, 0});
     routes.listed_rows = workspace_.streamed_rows.get();
     for (size_t load = 0; load < plan.rows.size(); ++load) {
-      const Workspace::Dock& dock = workspace_.docks[load % 2];
+      const Workspace::StreamBuffer& buffer = workspace_.stream_buffers[load % 2];
       routes.map.first = load * per_load;
       routes.map.count = std::min<int>(per_load, plan.slots.size() - routes.map.first);
       routes.tokens = plan.rows[load].size();
-      check(cudaStreamWaitEvent(copies, dock.emptied.get(), 0), "ordering copies");
+      check(cudaStreamWaitEvent(copies, buffer.emptied.get(), 0), "ordering copies");
       for (int index = 0; index < routes.map.count; ++index) {
-        layer_.copy_expert(plan.slots[routes.map.first + index], dock.bank.get() + index * layer_.expert_bytes());
+        layer_.copy_expert(plan.slots[routes.map.first + index], buffer.bank.get() + index * layer_.expert_bytes());
       }
-      check(cudaEventRecord(dock.filled.get(), copies), "ordering copies");
-      check(cudaStreamWaitEvent(stream_, dock.filled.get(), 0), "ordering copies");
+      check(cudaEventRecord(buffer.filled.get(), copies), "ordering copies");
+      check(cudaStreamWaitEvent(stream_, buffer.filled.get(), 0), "ordering copies");
       in_passes(routes, [&](const Routes& pass) {
-        multiply(pass, dock.bank.get());
+        multiply(pass, buffer.bank.get());
         add(onto_totals(sum_of(pass)));
       });
-      check(cudaEventRecord(dock.emptied.get(), stream_), "ordering copies");
+      check(cudaEventRecord(buffer.emptied.get(), stream_), "ordering copies");
       routes.first_row += routes.tokens;
     }
   }

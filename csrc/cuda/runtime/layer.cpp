@@ -7,24 +7,22 @@
 namespace moe::gpu {
 namespace {
 
-std::span<const PackedSlice> slices_of(const PackedLayer& layer) { return {layer.slices, size_t(layer.slice_count)}; }
-
 bool same_slice(const PackedSlice& a, const PackedSlice& b) {
   return std::ranges::equal(a.parts, b.parts, {}, &PackedRows::rows, &PackedRows::rows);
 }
 
 }  // namespace
 
-Layer::Layer(const LayerSpec& spec)
+Layer::Layer(const CudaLayerSpec& spec)
     : workspace_(*spec.workspace),
-      description_(spec.on_host ? *spec.on_host : *spec.to_upload),
+      computation_(spec.computation),
       on_host_(spec.on_host),
       host_slots_on_host_(spec.host_slots, spec.host_slots + workspace_.spec.experts),
       device_experts_(spec.device_experts),
-      awake_microseconds_(spec.awake_microseconds) {
-  for (const PackedSlice& slice : slices_of(description_)) expert_bytes_ += slice.expert_bytes;
-  if ((spec.to_upload && !std::ranges::equal(slices_of(*spec.to_upload), slices_of(description_), same_slice)) ||
-      (on_host_ && experts_per_load() == 0)) {
+      awake_microseconds_(spec.awake_microseconds),
+      expert_bytes_(spec.to_upload->expert_bytes()) {
+  if (on_host_ && (!std::ranges::equal(spec.to_upload->slices(), on_host_->experts.slices(), same_slice) ||
+                   experts_per_load() == 0)) {
     throw std::runtime_error("this process's cores changed while experts were loading; start it again");
   }
   for (const Role role : {kGate, kUp, kDown}) {
@@ -37,13 +35,12 @@ Layer::Layer(const LayerSpec& spec)
   for (int slot = 0; slot < device_experts_; ++slot)
     copy_from(*spec.to_upload, spec.uploaded_slots[slot], bank_.get() + slot * expert_bytes_, nullptr);
   check(cudaStreamSynchronize(workspace_.copies.get()), "uploading experts");
-  description_.slices = nullptr;
 }
 
 bool Layer::pin_experts() {
   std::vector<Registration> registrations;
-  for (const PackedSlice& slice : slices_of(*on_host_)) {
-    registrations.push_back(pin(slice.bank, on_host_->experts * slice.expert_bytes, cudaHostRegisterDefault));
+  for (const PackedSlice& slice : on_host_->experts.slices()) {
+    registrations.push_back(pin(slice.bank, on_host_->experts.slots * slice.expert_bytes, cudaHostRegisterDefault));
     if (!registrations.back()) return false;
   }
   registrations_ = std::move(registrations);
@@ -66,10 +63,10 @@ DeviceArray<T> Layer::upload(const T* values, size_t count) const {
   return array;
 }
 
-void Layer::describe(const LayerSpec& spec, Role role) {
+void Layer::describe(const CudaLayerSpec& spec, Role role) {
   std::vector<StripOffsets> strips;
   size_t start = 0;
-  for (const PackedSlice& slice : slices_of(description_)) {
+  for (const PackedSlice& slice : spec.to_upload->slices()) {
     const PackedRows& part = slice.parts[role];
     for (int row = 0; row < part.rows; row += kStepColumns) {
       strips.push_back({.tiles = start + part.tiles_offset + row / kTileRows * part.tile_bytes,
@@ -78,12 +75,12 @@ void Layer::describe(const LayerSpec& spec, Role role) {
     }
     start += slice.expert_bytes;
   }
-  Layout layout = description_.layouts[role];
+  Layout layout = spec.to_upload->layouts[role];
   strips_[role] = upload(strips.data(), strips.size());
   codebooks_[role] = upload(layout.codebook, spec.codebook_bytes[role]);
   layout.codebook = codebooks_[role].get();
   kernels_[role] = spec.kernels[role];
-  const PackedRows& any = description_.slices[0].parts[role];
+  const PackedRows& any = spec.to_upload->slices()[0].parts[role];
   projections_[role] = {.layout = layout,
                         .strips = strips_[role].get(),
                         .tile_bytes = any.tile_bytes,
@@ -92,13 +89,13 @@ void Layer::describe(const LayerSpec& spec, Role role) {
 }
 
 void Layer::copy_expert(int slot, uint8_t* to) const {
-  copy_from(*on_host_, slot, to, registrations_.empty() ? &*workspace_.ring : nullptr);
+  copy_from(on_host_->experts, slot, to, registrations_.empty() ? &*workspace_.ring : nullptr);
 }
 
-void Layer::copy_from(const PackedLayer& from, int slot, uint8_t* to, Ring* through) const {
+void Layer::copy_from(const PackedExperts& from, int slot, uint8_t* to, Ring* through) const {
   const cudaStream_t copies = workspace_.copies.get();
-  for (const PackedSlice& slice : slices_of(from)) {
-    const uint8_t* start = slice.bank + slot * slice.expert_bytes;
+  for (const PackedSlice& slice : from.slices()) {
+    const uint8_t* start = slice.at(slot, 0);
     if (through) {
       through->copy(to, start, slice.expert_bytes, copies);
     } else {
@@ -110,35 +107,36 @@ void Layer::copy_from(const PackedLayer& from, int slot, uint8_t* to, Ring* thro
 
 void Layer::start_counting() {
   try {
-    counts_on_host_.emplace(tally_size() * sizeof(Tally::Count));
+    counts_on_host_.emplace(route_counts_size() * sizeof(RouteCounts::Count));
   } catch (const std::runtime_error&) {
     if (on_host_) throw;
     return;
   }
-  std::fill_n(counts_on_host_->on_host<Tally::Count>(), tally_size(), 0);
-  counts_ = upload(counts_on_host_->on_host<Tally::Count>(), tally_size());
+  std::fill_n(counts_on_host_->on_host<RouteCounts::Count>(), route_counts_size(), 0);
+  counts_ = upload(counts_on_host_->on_host<RouteCounts::Count>(), route_counts_size());
 }
 
-Tally Layer::tally() const {
+RouteCounts Layer::route_counts() const {
   if (!counts_) return {};
-  return {counts_.get(), counts_on_host_->on_device(counts_on_host_->on_host<Tally::Count>()), device_map()};
+  return {counts_.get(), counts_on_host_->on_device(counts_on_host_->on_host<RouteCounts::Count>()), device_map()};
 }
 
-void Layer::read_tally(uint64_t* counts) const {
-  for (int index = 0; index < tally_size(); ++index)
-    counts[index] = counts_ ? __atomic_load_n(counts_on_host_->on_host<Tally::Count>() + index, __ATOMIC_RELAXED) : 0;
-  counts[tally_size()] = streamed_routes_;
+void Layer::read_route_counts(int64_t* counts) const {
+  for (int index = 0; index < route_counts_size(); ++index)
+    counts[index] =
+        counts_ ? __atomic_load_n(counts_on_host_->on_host<RouteCounts::Count>() + index, __ATOMIC_RELAXED) : 0;
+  counts[route_counts_size()] = streamed_routes_;
 }
 
 void Layer::stage(int expert, size_t offset) const {
-  const Workspace::Dock& staging = workspace_.staging;
+  const Workspace::StreamBuffer& staging = workspace_.staging;
   check(cudaStreamWaitEvent(workspace_.copies.get(), staging.emptied.get(), 0), "ordering copies");
   copy_expert(expert, staging.bank.get() + offset);
   check(cudaEventRecord(staging.filled.get(), workspace_.copies.get()), "ordering copies");
 }
 
 void Layer::admit(int expert, size_t offset, int evicted, int slot, cudaStream_t stream) {
-  const Workspace::Dock& staging = workspace_.staging;
+  const Workspace::StreamBuffer& staging = workspace_.staging;
   for (const Event* earlier : {&staging.filled, &std::as_const(workspace_).last_call})
     check(cudaStreamWaitEvent(stream, earlier->get(), 0), "ordering a swap");
   check(gpu::admit({staging.bank.get() + offset, bank_.get(), expert_bytes_, device_slots_.get(), host_slots_.get(),

@@ -8,13 +8,13 @@
 
 namespace moe::gpu {
 
-// Mirrored in moe_plugin/cuda/abi.py.
-struct LayerSpec {
+struct CudaLayerSpec {
   Workspace* workspace;
-  const PackedLayer* to_upload;   // has the GPU's experts, or is null. It may be freed afterwards.
-  const int32_t* uploaded_slots;  // where it has each
+  Computation computation;
+  const PackedExperts* to_upload;  // has the GPU's experts. It may be freed afterwards.
+  const int32_t* uploaded_slots;   // where it has each
   int32_t device_experts;
-  const PackedLayer* on_host;                // the CPU's experts, or null
+  const HostLayer* on_host;                  // the CPU's experts, or null
   const int32_t *device_slots, *host_slots;  // by expert id, or -1
   const CodecKernels* kernels[3];            // by Role; null for the gate of ungated experts
   int32_t codebook_bytes[3];
@@ -25,11 +25,11 @@ struct LayerSpec {
 // on both sides.
 class Layer {
  public:
-  explicit Layer(const LayerSpec& spec);
+  explicit Layer(const CudaLayerSpec& spec);
 
   Workspace& workspace() const { return workspace_; }
-  const PackedLayer& description() const { return description_; }  // without its banks
-  const PackedLayer* on_host() const { return on_host_; }
+  const Computation& computation() const { return computation_; }
+  const HostLayer* on_host() const { return on_host_; }
   int awake_microseconds() const { return awake_microseconds_; }
 
   // All of the CPU's experts, or none if the system refuses. The caller holds the workspace's mutex.
@@ -43,16 +43,16 @@ class Layer {
   const uint8_t* bank() const { return bank_.get(); }
 
   SlotMap device_map() const { return {device_slots_.get(), workspace_.spec.experts, 0, device_experts_}; }
-  SlotMap host_map() const { return {host_slots_.get(), workspace_.spec.experts, 0, on_host_->experts}; }
+  SlotMap host_map() const { return {host_slots_.get(), workspace_.spec.experts, 0, on_host_->experts.slots}; }
   std::span<const int32_t> host_slots() const { return host_slots_on_host_; }
 
   // One of the CPU's, on the workspace's stream for copies.
   void copy_expert(int slot, uint8_t* to) const;
 
-  Tally tally() const;
+  RouteCounts route_counts() const;
   void count_streamed(int routes) const { streamed_routes_ += routes; }
-  // The tally's counts, and then the streamed routes.
-  void read_tally(uint64_t* counts) const;
+  // Those of RouteCounts, and then the streamed routes.
+  void read_route_counts(int64_t* counts) const;
 
   // Swaps, for a layer whose every expert the CPU has. The caller holds the workspace's mutex.
   void stage(int expert, size_t offset) const;
@@ -61,14 +61,14 @@ class Layer {
  private:
   template <class T>
   DeviceArray<T> upload(const T* values, size_t count) const;
-  void copy_from(const PackedLayer& from, int slot, uint8_t* to, Ring* through) const;
-  int tally_size() const { return workspace_.spec.experts + Tally::kTotals; }
+  void copy_from(const PackedExperts& from, int slot, uint8_t* to, Ring* through) const;
+  int route_counts_size() const { return workspace_.spec.experts + RouteCounts::kTotals; }
   void start_counting();
-  void describe(const LayerSpec& spec, Role role);
+  void describe(const CudaLayerSpec& spec, Role role);
 
   Workspace& workspace_;
-  PackedLayer description_;
-  const PackedLayer* on_host_;
+  Computation computation_;
+  const HostLayer* on_host_;
   std::vector<int32_t> host_slots_on_host_;
   int device_experts_, awake_microseconds_;
   size_t expert_bytes_ = 0;
@@ -82,7 +82,7 @@ class Layer {
   DeviceArray<uint8_t> bank_, codebooks_[3];
   DeviceArray<StripOffsets> strips_[3];
   DeviceArray<int32_t> device_slots_, host_slots_;
-  DeviceArray<Tally::Count> counts_;
+  DeviceArray<RouteCounts::Count> counts_;
 };
 
 }  // namespace moe::gpu

@@ -39,7 +39,8 @@ Workspace::Workspace(const WorkspaceSpec& wanted)
   totals = device_array<float>(size_t(spec.hand_off_tokens) * spec.width);
   streamed_slots = device_array<int32_t>(spec.experts);
   streamed_rows = device_array<int32_t>(hand_off_routes(spec));
-  for (Dock& dock : docks) dock = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
+  for (StreamBuffer& buffer : stream_buffers)
+    buffer = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
   staging = {device_array<uint8_t>(spec.staging_bytes), new_event(), new_event()};
   hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds),
                    spec.way);

@@ -10,7 +10,6 @@
 
 namespace moe::gpu {
 
-// Mirrored in moe_plugin/cuda/abi.py.
 struct WorkspaceSpec {
   int32_t device;
   int32_t experts, width, intermediate;
@@ -27,7 +26,7 @@ struct WorkspaceSpec {
 // Every buffer that a call needs. Layers of one shape share it, and it never grows, since graphs hold its addresses.
 struct Workspace {
   // A buffer that experts pass through.
-  struct Dock {
+  struct StreamBuffer {
     DeviceArray<uint8_t> bank;
     Event filled, emptied;
   };
@@ -53,8 +52,8 @@ struct Workspace {
 
   DeviceArray<float> totals;  // of the GPU's share, until the CPU's arrives
   DeviceArray<int32_t> streamed_slots, streamed_rows;
-  Dock docks[2];  // for streaming
-  Dock staging;
+  StreamBuffer stream_buffers[2];  // for streaming
+  StreamBuffer staging;
 
   std::mutex mutex;  // held while a call is enqueued
   Event last_call;

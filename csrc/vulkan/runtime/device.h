@@ -13,6 +13,9 @@ enum class Memory { kDevice, kToDevice, kFromDevice };  // the host can map the 
 class Device : public Object {
  public:
   Device(const Instance& instance, int index, double patience_seconds);
+  ~Device() override {
+    if (loss_ != VK_SUCCESS) instance_.keep_for_ever();
+  }
 
   VkDevice get() const { return device_.get(); }
   uint32_t family() const { return family_; }

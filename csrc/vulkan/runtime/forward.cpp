@@ -30,7 +30,7 @@ Layer::Shares Layer::divide(const Batch& batch) {
   return shares;
 }
 
-void Layer::tally(int64_t* counts) const { std::ranges::copy(counts_, counts); }
+void Layer::route_counts(int64_t* counts) const { std::ranges::copy(counts_, counts); }
 
 void Layer::run_on_host(const Batch& batch, const Shares& shares) const {
   if (!shares.host_has_work) {

@@ -64,20 +64,20 @@ void Instance::check_process() const {
   }
 }
 
-Adapter Instance::describe(int index) const {
+PhysicalDevice Instance::describe(int index) const {
   check_process();
   VkPhysicalDeviceProperties properties;
   vk.GetPhysicalDeviceProperties(physical(index), &properties);
-  Adapter adapter{.type = properties.deviceType, .lacks = "Vulkan 1.2"};
-  std::memcpy(adapter.name, properties.deviceName, sizeof adapter.name);
-  if (properties.apiVersion < VK_API_VERSION_1_2) return adapter;
+  PhysicalDevice described{.type = properties.deviceType, .lacks = "Vulkan 1.2"};
+  std::memcpy(described.name, properties.deviceName, sizeof described.name);
+  if (properties.apiVersion < VK_API_VERSION_1_2) return described;
   VkPhysicalDeviceVulkan12Features newer{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
   VkPhysicalDeviceFeatures2 features{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &newer};
   vk.GetPhysicalDeviceFeatures2(physical(index), &features);
-  adapter.lacks = !newer.bufferDeviceAddress  ? "the feature bufferDeviceAddress"
-                  : compute_family(index) < 0 ? "a compute queue"
-                                              : nullptr;
-  return adapter;
+  described.lacks = !newer.bufferDeviceAddress  ? "the feature bufferDeviceAddress"
+                    : compute_family(index) < 0 ? "a compute queue"
+                                                : nullptr;
+  return described;
 }
 
 // One without graphics is preferred, since work there does not hold up a display.

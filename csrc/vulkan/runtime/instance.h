@@ -40,8 +40,7 @@ struct Object {
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
 
-// Mirrored in moe_plugin/vulkan/abi.py.
-struct Adapter {
+struct PhysicalDevice {
   char name[VK_MAX_PHYSICAL_DEVICE_NAME_SIZE];
   int32_t type;       // a VkPhysicalDeviceType
   const char* lacks;  // the first thing that is needed and missing, or null
@@ -57,14 +56,16 @@ class Instance : public Object {
   void check_process() const;
   int count() const { return devices_.size(); }
   VkPhysicalDevice physical(int index) const { return devices_.at(index); }
-  Adapter describe(int index) const;
+  PhysicalDevice describe(int index) const;
   int compute_family(int index) const;  // or -1
+  // A lost device is never destroyed, so its instance must not be either.
+  void keep_for_ever() const { static_cast<void>(instance_.release()); }
 
   Functions vk{};
 
  private:
   int process_;
-  Owned<VkInstance> instance_;
+  mutable Owned<VkInstance> instance_;
   std::vector<VkPhysicalDevice> devices_;
 };
 

@@ -9,8 +9,6 @@ namespace {
 constexpr size_t kMaxExpertBytes = 1 << 30;          // every device allows an allocation of this size
 constexpr uint32_t kMaxRows = 65535 * kStepColumns;  // and this many workgroups
 
-std::span<const PackedSlice> slices_of(const PackedLayer& layer) { return {layer.slices, size_t(layer.slice_count)}; }
-
 template <class T>
 std::span<const std::byte> bytes_of(const T& value) {
   return std::as_bytes(std::span(&value, 1));
@@ -18,17 +16,17 @@ std::span<const std::byte> bytes_of(const T& value) {
 
 }  // namespace
 
-Layer::Layer(const LayerSpec& spec)
+Layer::Layer(const VulkanLayerSpec& spec)
     : workspace_(*spec.workspace),
       staging_(spec.staging),
       on_host_(spec.on_host),
-      sizes_{workspace_.request.size(), uint32_t(spec.source->layouts[kUp].columns),
-             uint32_t(spec.source->layouts[kUp].rows)},
-      poison_(spec.source->poison),
+      sizes_{workspace_.request.size(), uint32_t(spec.to_upload->layouts[kUp].columns),
+             uint32_t(spec.to_upload->layouts[kUp].rows)},
+      poison_(spec.computation.poison),
       device_slots_(spec.device_slots, spec.device_slots + spec.experts),
       host_slots_(spec.host_slots, spec.host_slots + spec.experts),
       counts_(spec.experts + 2) {
-  for (const PackedSlice& slice : slices_of(*spec.source)) expert_bytes_ += slice.expert_bytes;
+  expert_bytes_ = spec.to_upload->expert_bytes();
   if (expert_bytes_ > kMaxExpertBytes || std::max(sizes_.width, sizes_.intermediate) > kMaxRows ||
       sizes_.pass_routes() == 0) {
     throw std::runtime_error("an expert is too large for Vulkan, at over 1 GiB or 2 million rows. Use the CPU.");
@@ -38,25 +36,25 @@ Layer::Layer(const LayerSpec& spec)
   bank_slots_ = std::max<size_t>(spec.bank_bytes / expert_bytes_, 1);
   for (size_t first = 0; first < size_t(spec.slots); first += bank_slots_)
     banks_.emplace_back(device, std::min(bank_slots_, spec.slots - first) * expert_bytes_);
-  for (int slot = 0; slot < spec.slots; ++slot) upload(*spec.source, spec.source_slots[slot], place_of(slot));
-  describe(*spec.source);
+  for (int slot = 0; slot < spec.slots; ++slot) upload(*spec.to_upload, spec.uploaded_slots[slot], place_of(slot));
+  describe(*spec.to_upload, spec.computation.weight_on_input);
   const std::lock_guard lock(workspace_.mutex);
   for (size_t variant = 0; variant < std::size(kGroupRoutes); ++variant) record(spec, variant);
 }
 
-void Layer::upload(const PackedLayer& from, int slot, Place to) const {
-  for (const PackedSlice& slice : slices_of(from)) {
-    workspace_.uploader.upload(slice.bank + slot * slice.expert_bytes, to, slice.expert_bytes);
+void Layer::upload(const PackedExperts& from, int slot, Place to) const {
+  for (const PackedSlice& slice : from.slices()) {
+    workspace_.uploader.upload(slice.at(slot, 0), to, slice.expert_bytes);
     to.offset += slice.expert_bytes;
   }
 }
 
 // A table says where each strip of 32 rows has its tiles, its bias and its multiplier, since that depends on its slice.
-void Layer::describe(const PackedLayer& source) {
+void Layer::describe(const PackedExperts& source, bool weight_on_input) {
   std::vector<Vector> strips;
   for (const Role role : {kGate, kUp, kDown}) {
     const Layout& layout = source.layouts[role];
-    const PackedRows& any = source.slices[0].parts[role];
+    const PackedRows& any = source.slices()[0].parts[role];
     projections_[role] = {.strips = strips.size() * sizeof(Vector),
                           .rows = uint32_t(layout.rows),
                           .columns = uint32_t(layout.columns),
@@ -65,10 +63,10 @@ void Layer::describe(const PackedLayer& source) {
                           .tile_bytes = uint32_t(any.tile_bytes),
                           .has_bias = any.has_bias,
                           .is_down = role == kDown,
-                          .is_weighted = (role == kDown) != source.weight_on_input};
+                          .is_weighted = (role == kDown) != weight_on_input};
     if (layout.codebook) std::copy_n(layout.codebook, 16, projections_[role].codebook);
     size_t start = 0;
-    for (const PackedSlice& slice : slices_of(source)) {
+    for (const PackedSlice& slice : source.slices()) {
       const PackedRows& part = slice.parts[role];
       for (int row = 0; row < part.rows; row += kStepColumns) {
         strips.push_back({uint32_t(start + part.tiles_offset + row / kTileRows * part.tile_bytes),
@@ -83,7 +81,7 @@ void Layer::describe(const PackedLayer& source) {
   for (Projection& projection : projections_) projection.strips += strips_->address();
 }
 
-void Layer::record(const LayerSpec& spec, int variant) {
+void Layer::record(const VulkanLayerSpec& spec, int variant) {
   Workspace& shared = workspace_;
   Commands& commands = variants_.emplace_back(shared.device);
   const auto multiply = [&](Role role, Wiring wiring) {
@@ -97,7 +95,7 @@ void Layer::record(const LayerSpec& spec, int variant) {
   const struct {
     uint32_t intermediate;
     Activation activation;
-  } activating{sizes_.intermediate, spec.source->activation};
+  } activating{sizes_.intermediate, spec.computation.activation};
 
   commands.record([&] {
     shared.dispatch(commands, shared.receive, kRequestToJob, kReceiving);
@@ -116,7 +114,7 @@ void Layer::record(const LayerSpec& spec, int variant) {
 
 void Layer::check_swap(int expert, size_t offset) const {
   workspace_.device.check_usable();
-  if (!staging_ || expert < 0 || expert >= on_host_->experts || offset > staging_->size() ||
+  if (!staging_ || expert < 0 || expert >= on_host_->experts.slots || offset > staging_->size() ||
       expert_bytes_ > staging_->size() - offset) {
     throw std::invalid_argument("the layer does not adapt, or has no such expert or place in its staging buffer");
   }
@@ -124,12 +122,12 @@ void Layer::check_swap(int expert, size_t offset) const {
 
 void Layer::stage(int expert, size_t offset) {
   check_swap(expert, offset);
-  workspace_.errands.start([=, this] { upload(*on_host_, expert, {*staging_, offset}); });
+  workspace_.background.start([=, this] { upload(on_host_->experts, expert, {*staging_, offset}); });
 }
 
 bool Layer::is_staged() const {
   workspace_.device.check_usable();
-  return workspace_.errands.have_ended();
+  return workspace_.background.have_ended();
 }
 
 // If the copy cannot be submitted, the slot and the maps stay as they were.

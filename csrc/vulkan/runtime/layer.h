@@ -7,13 +7,13 @@
 
 namespace moe::vulkan {
 
-// Mirrored in moe_plugin/vulkan/abi.py.
-struct LayerSpec {
+struct VulkanLayerSpec {
   Workspace* workspace;
-  const Buffer* staging;                     // null unless the layer adapts
-  const PackedLayer* source;                 // has the device's experts. It may be freed afterwards.
-  const PackedLayer* on_host;                // or null
-  const int32_t* source_slots;               // by device slot
+  const Buffer* staging;  // null unless the layer adapts
+  Computation computation;
+  const PackedExperts* to_upload;            // has the device's experts. It may be freed afterwards.
+  const HostLayer* on_host;                  // or null
+  const int32_t* uploaded_slots;             // by device slot
   const int32_t *device_slots, *host_slots;  // by expert id, or -1
   int32_t experts, slots;
   int64_t bank_bytes;  // the most in one allocation
@@ -31,13 +31,13 @@ struct Projection {
 // on both sides.
 class Layer : public Object {
  public:
-  explicit Layer(const LayerSpec& spec);
-  ~Layer() override { workspace_.errands.wait(); }
+  explicit Layer(const VulkanLayerSpec& spec);
+  ~Layer() override { workspace_.background.wait(); }
 
   // `x` and `weights` are fp32, and x's columns are adjacent. It returns when the output is whole.
   void forward(const Batch& batch);
   // Routes to each expert, then those that ran on the device, then inactive ones.
-  void tally(int64_t* counts) const;
+  void route_counts(int64_t* counts) const;
 
   void stage(int expert, size_t offset);
   bool is_staged() const;
@@ -51,9 +51,9 @@ class Layer : public Object {
   };
 
   Place place_of(int slot) const { return {banks_[slot / bank_slots_], slot % bank_slots_ * expert_bytes_}; }
-  void upload(const PackedLayer& from, int slot, Place to) const;
-  void describe(const PackedLayer& source);
-  void record(const LayerSpec& spec, int variant);
+  void upload(const PackedExperts& from, int slot, Place to) const;
+  void describe(const PackedExperts& source, bool weight_on_input);
+  void record(const VulkanLayerSpec& spec, int variant);
   void check_swap(int expert, size_t offset) const;
 
   Shares divide(const Batch& batch);
@@ -62,7 +62,7 @@ class Layer : public Object {
 
   Workspace& workspace_;
   const Buffer* staging_;
-  const PackedLayer* on_host_;
+  const HostLayer* on_host_;
   const Sizes sizes_;
   const bool poison_;
   std::vector<int32_t> device_slots_, host_slots_;  // under the workspace's mutex

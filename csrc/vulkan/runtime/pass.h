@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "common/packed_layer.h"
+#include "common/packed_experts.h"
 
 namespace moe::vulkan {
 

@@ -4,13 +4,13 @@
 #include <span>
 #include <string>
 
-#include "vulkan/runtime/errands.h"
+#include "vulkan/runtime/background_jobs.h"
 #include "vulkan/runtime/pass.h"
 #include "vulkan/runtime/resources.h"
 
 namespace moe::vulkan {
 
-// SPIR-V. This and the spec are mirrored in moe_plugin/vulkan/abi.py.
+// SPIR-V.
 struct Shader {
   const char* code;
   int64_t bytes;
@@ -38,7 +38,7 @@ class Workspace : public Object {
   std::mutex mutex;
   Buffer request, results;
   Uploader uploader;
-  Errands errands;
+  BackgroundJobs background;
   Commands copies;
   VkPipeline receive, poison, activate, sum;
 

@@ -15,11 +15,14 @@ def open_gpu(index=None):
 
 class Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
-        if name != "moe_plugin.cuda.gpu":
+        if name != "moe_plugin.backends.cuda.backend":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), setattr(module, "open_gpu", open_gpu))
+        spec.loader.exec_module = lambda module: (
+            execute(module),
+            setattr(module.BACKEND, "open", staticmethod(open_gpu)),
+        )
         return spec
 
 

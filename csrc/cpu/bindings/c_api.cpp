@@ -1,0 +1,132 @@
+// All of the CPU back end that Python calls, except the forward pass, which is a torch op.
+#include <atomic>
+#include <chrono>
+#include <vector>
+
+#include "common/c_api.h"
+#include "cpu/runtime/packing.h"
+#include "cpu/runtime/process.h"
+
+namespace moe {
+namespace {
+
+template <class Function>
+const char* guarded(Function function) noexcept {
+  return error_of([&] {
+    Process process;
+    function(process);
+  });
+}
+
+// Work done per second by a task for each thread.
+template <class Task>
+double rate_of(Pool& pool, const Crew& crew, Task task) {
+  std::atomic<int64_t> work{0};
+  const auto start = std::chrono::steady_clock::now();
+  pool.run_on_nodes(
+      crew, [&](int share) { return crew.shares[share].threads; },
+      [&](int share, int index, int) { work += task(share, index); });
+  return work / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+MOE_COMMON_STRUCTS();
+MOE_STRUCT(Layout, rows, columns, block_columns, scale_type, codebook);
+MOE_STRUCT(PackedRows, first_row, rows, has_bias, tile_bytes, tiles_offset, bias_offset, multiplier_offset);
+MOE_STRUCT(PackedSlice, bank, expert_bytes, parts);
+MOE_STRUCT(PackedExperts, first_slice, slice_count, slots, layouts);
+MOE_STRUCT(HostLayer, handle, forward, experts);
+MOE_STRUCT(CpuLayerSpec, tier, kernels, experts, computation, threads);
+MOE_STRUCT(Plane, start, row_bytes);
+MOE_STRUCT(Source, data, scales, zero_points);
+
+MOE_API(moe_set_cores, const int32_t* core_of_cpu, int32_t cpus, const int32_t* node_of_core, int32_t cores) {
+  return guarded([&](Process& process) {
+    process.pool().set_topology({{core_of_cpu, core_of_cpu + cpus}, {node_of_core, node_of_core + cores}});
+  });
+}
+
+MOE_API(moe_tile_bytes, const CodecKernels* kernels, const Layout* layout, int64_t* bytes) {
+  return error_of([&] { *bytes = kernels->tile_bytes(*layout); });
+}
+
+MOE_API(moe_pack, const PackedExperts* experts, int32_t slot, int32_t role, const CodecKernels* kernels,
+        int32_t threads, const Source* source, const float* bias, float multiplier) {
+  return guarded([&](Process& process) {
+    pack(process.pool(), threads, *experts, slot, Role(role), *kernels, *source, bias, multiplier);
+  });
+}
+
+// For a GPU's runtime, which has no tensors.
+MOE_API(moe_forward, int64_t handle, const Batch* batch) {
+  return guarded(
+      [&](Process& process) { forward(process.layer(handle), *batch, process.pool(), process.workspace()); });
+}
+
+MOE_API(moe_create_layer, const CpuLayerSpec* spec, HostLayer* created, const Work** work) {
+  return guarded([&](Process& process) {
+    auto layer = std::make_unique<Layer>(*spec, process.pool().topology());
+    *work = &layer->work();
+    *created = {process.add(std::move(layer)), moe_forward, spec->experts};
+  });
+}
+
+MOE_API(moe_destroy_layer, int64_t handle) {
+  return guarded([&](Process& process) { process.remove(handle); });
+}
+
+// It takes no lock, so it does not wait for a call that is under way.
+MOE_API(moe_read_work, const Work* work, int64_t* counts) {
+  return error_of([&] {
+    for (const auto* count : {&work->routes, &work->inactive_routes, &work->bytes, &work->nanoseconds})
+      *counts++ = *count;
+  });
+}
+
+// `codes` and `scales` are contiguous; `columns` is a multiple of 32.
+MOE_API(moe_quantize, const TierKernels* tier, int32_t threads, const Plane* from, int32_t type, int32_t rows,
+        int32_t columns, int32_t bits, uint8_t* codes, uint16_t* scales) {
+  return guarded([&](Process& process) {
+    Pool& pool = process.pool();
+    pool.run(pool.topology().crew(threads), ceil_div(rows, kTileRows), [&](int tile, int) {
+      std::vector<float> values(columns);
+      for (int64_t row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); ++row) {
+        tier->to_floats(from->row(row), Dtype(type), 1, columns, values.data());
+        tier->quantize(values.data(), columns / 32, bits, codes + row * columns * bits / 8,
+                       scales + row * columns / 32);
+      }
+    });
+  });
+}
+
+// Reads the layer's own weights, so that the limit is measured on the very pages that the kernels read.
+MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t variant, double* bytes_per_second) {
+  return guarded([&](Process& process) {
+    const Layer& layer = process.layer(handle);
+    const PackedExperts& experts = layer.spec().experts;
+    constexpr int64_t kPage = 4096;
+    const int64_t pages = experts.slots * experts.expert_bytes() / layer.crew().threads / kPage;
+    *bytes_per_second = rate_of(process.pool(), layer.crew(), [&](int share, int index) {
+      // The thread's run of pages, as if the slices' banks lay one after another.
+      int64_t first = (layer.crew().shares[share].first_thread + index) * pages, read = 0;
+      for (const PackedSlice& slice : experts.slices()) {
+        const int64_t size = experts.slots * slice.expert_bytes / kPage;
+        const int64_t from = std::max<int64_t>(first, 0), to = std::min(first + pages, size);
+        if (from < to) read += tier->read_memory(slice.bank + from * kPage, (to - from) * kPage, variant);
+        first -= size;
+      }
+      return read;
+    });
+  });
+}
+
+MOE_API(moe_measure_multiplying, const TierKernels* tier, int32_t threads, int32_t variant,
+        double* operations_per_second) {
+  return guarded([&](Process& process) {
+    *operations_per_second = rate_of(process.pool(), process.pool().topology().crew(threads),
+                                     [&](int, int) { return tier->multiply_in_registers(1 << 22, variant); });
+  });
+}
+
+}  // namespace moe

@@ -1,0 +1,205 @@
+"""The interface of a back end. A layer is made in three steps, so that a server can take the first two for all of its
+layers before it reads a weight: a LayerConfig describes it, `Backend.prepare` gets the device ready, and the
+LayerBuilder that this returns is handed the packed experts."""
+
+import enum
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+
+from moe_plugin.backends.usage import Usage
+from moe_plugin.core.activation import ACTIVATIONS, Activation
+from moe_plugin.core.formats import Codec, Format
+from moe_plugin.core.weight import Encoding
+from moe_plugin.host.cores import Cores, process_cores
+from moe_plugin.host.tiers import Tier
+from moe_plugin.jit.cache import Library
+from moe_plugin.storage.layout import ExpertLayout
+from moe_plugin.storage.packed import PackedExperts
+from moe_plugin.util.findings import Finding
+
+STAGING_BYTES = 64 << 20  # for experts on their way to a GPU's slot, or one expert if that is more
+
+
+@dataclass(frozen=True)
+class Options:
+    """How layers are to run. Where `hand_off` or `pin` is None, the setting's environment variable decides."""
+
+    precision: str = "fast"
+    isa: str | None = None
+    threads: int | None = None
+    cores: Cores = field(default_factory=process_cores)
+    ranks_on_host: int = 1
+    batch_tokens: int = 8192  # a larger batch still runs, in several parts
+    hand_off: str | None = None
+    pin: str | None = None
+    poison: bool = False  # fill scratch and output with NaN before every call; slow, and meant for checks
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or self.cores.threads
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """All of a layer but its weights and its device. Every back end needs the CPU's tier, which packs the experts."""
+
+    layout: ExpertLayout
+    experts: int
+    activation: Activation
+    weight_on_input: bool
+    tier: Tier
+    options: Options
+
+    @property
+    def encodings(self) -> tuple[Encoding | None, ...]:
+        return tuple(each.encoding if each else None for each in self.layout.projections)
+
+    @property
+    def codecs(self) -> list[Codec | None]:
+        return [encoding.codec if encoding else None for encoding in self.encodings]
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.allocate([]).expert_bytes
+
+    def allocate(self, experts: Iterable[int]) -> PackedExperts:
+        return PackedExperts(self.layout, experts, self.options.cores.by_node)
+
+
+class Split(enum.Enum):
+    """Which of a layer's experts the CPU holds."""
+
+    NONE = enum.auto()
+    FIXED = enum.auto()  # those that no GPU does
+    ADAPTING = enum.auto()  # all, so that any can leave the GPU at no cost
+
+
+class Layer(ABC):
+    """Runs one layer's experts. `device_experts` are the ids in a GPU's slots, and `on_host` is what stays in RAM."""
+
+    always_poisons: ClassVar[bool] = False
+    break_even_routes = math.inf  # to an expert of the CPU's, above which a prefill streams it to the GPU
+
+    def __init__(self, builder: "LayerBuilder", on_host: PackedExperts, device_experts: Sequence[int]) -> None:
+        self.backend, self.config, self.adapts = builder.backend, builder.config, builder.split is Split.ADAPTING
+        self.on_host, self.device_experts, self.experts = on_host, list(device_experts), self.config.experts
+        self.expert_bytes, self.host_bytes = on_host.expert_bytes, on_host.nbytes
+        self.device_bytes = len(device_experts) * self.expert_bytes
+        self.nbytes, self._device = self.host_bytes + self.device_bytes, self.backend.device
+        formats = dict.fromkeys(encoding.format.name for encoding in self.config.encodings if encoding)
+        units = filter(None, (self.backend.label, self.config.tier.name if on_host.experts else ""))
+        self.kernel = f"{'+'.join(formats)}/{'+'.join(units)}/{self.config.options.precision}"
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if x.device == ids.device == weights.device == (device := self._device):
+            return self._forward(x, ids, weights)
+        return self._forward(x.to(device), ids.to(device), weights.to(device)).to(x.device)
+
+    def _computation(self) -> tuple[object, ...]:
+        """The fields of Computation, in csrc/common/packed_experts.h."""
+        config, options = self.config, self.config.options
+        activation = list(ACTIVATIONS).index(config.activation.name), tuple(config.activation.parameters.values())
+        return activation, options.precision == "precise", config.weight_on_input, options.poison or self.always_poisons
+
+    @abstractmethod
+    def _forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def usage(self) -> Usage:
+        """Returns what it has done since it was built. Any thread may ask, and waits for no call that is under way."""
+
+
+@dataclass(frozen=True)
+class LayerBuilder(ABC):
+    """A device that is ready for layers of one config: its kernels are checked, and its buffers allocated."""
+
+    backend: "Backend"
+    config: LayerConfig
+    split: Split
+
+    @abstractmethod
+    def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> Layer:
+        """The layer keeps `on_host`. It copies its `device_experts` out of `to_upload`, which may be the same."""
+
+    def remark(self) -> str | None:
+        """What it has measured, for the log."""
+        return None
+
+
+class Backend(ABC):
+    """One device, with the workspaces and the measurements that its layers share. The defaults suit a CPU."""
+
+    title: ClassVar[str]
+    is_gpu: ClassVar[bool] = True
+    has_graphs: ClassVar[bool] = False  # torch computes on the device too, and its graphs can hold our layers
+    build_option: ClassVar[str | None] = None  # of `moe-plugin build`, which names what to compile for
+
+    name: str  # for people
+    argument: str  # that opens it, such as "vulkan:0"
+    label = ""  # its part of a kernel's name
+    device = torch.device("cpu")  # of the tensors that its layers take and give
+
+    @staticmethod
+    @abstractmethod
+    def open(index: int | None = None) -> "Backend":
+        """Gives the same object for the same device. Raises PluginError, with the remedy, if there is none."""
+
+    @staticmethod
+    @abstractmethod
+    def libraries_for(targets: Sequence[str], codecs: Sequence[Codec]) -> Sequence[Library]:
+        """All that these need on the targets, which this machine may lack. With no target, the usual ones."""
+
+    @staticmethod
+    def runs(format: Format) -> bool:
+        return True
+
+    @staticmethod
+    def examine() -> Iterator[Finding]:
+        """Yields its findings for `moe-plugin doctor`."""
+        yield from ()
+
+    @staticmethod
+    def planned_bytes(shape: tuple[int, int], expert_bytes: int, batch_tokens: int, split: Split) -> tuple[int, int]:
+        """Returns the size of its buffers on the device and in RAM, for experts whose up projection has that shape."""
+        return 0, 0
+
+    @staticmethod
+    def page_table_bytes(pinned_bytes: int) -> int:
+        """The device's own memory that it takes to map that much pinned RAM."""
+        return 0
+
+    @abstractmethod
+    def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
+        """All that this device compiles for these."""
+
+    @abstractmethod
+    def prepare(self, config: LayerConfig, split: Split) -> LayerBuilder: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    def pinnable_bytes(self, options: Options) -> int:
+        """How much more RAM it may pin."""
+        return 0
+
+    def finish_loading(self) -> None:  # noqa: B027
+        """Called when a server has built all of a model's layers."""
+
+    def before_step(self) -> None:  # noqa: B027
+        """Called before each step of an engine, in which no Python may run if it replays a graph."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all that the device has been given."""
+
+    def capture(self, function: Callable[[], object]) -> Callable[[], None]:
+        """If it `has_graphs`, returns what replays the function's work."""
+        raise NotImplementedError
+
+    def copier(self, size: int) -> Callable[[], object]:
+        """If it `is_gpu`, returns what copies that many bytes within its memory, for the benchmark."""
+        raise NotImplementedError

@@ -1,0 +1,33 @@
+"""From weights to a layer, on any back end."""
+
+from collections.abc import Sequence
+
+from moe_plugin.backends.base import Backend, Layer, LayerBuilder, Options, Split
+from moe_plugin.backends.cpu.packing import pack
+from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.util.errors import OutOfMemoryError
+from moe_plugin.util.log import format_bytes
+
+
+def pack_and_build(builder: LayerBuilder, definition: LayerDefinition, device_experts: Sequence[int]) -> Layer:
+    config, every = builder.config, range(definition.experts)
+    if builder.split is Split.ADAPTING:
+        return builder.build(packed := pack(definition, config, every), packed, device_experts)
+    on_host = pack(definition, config, sorted(set(every) - set(device_experts)))
+    return builder.build(on_host, pack(definition, config, device_experts), device_experts)
+
+
+def build_layer(
+    backend: Backend, definition: LayerDefinition, options: Options, device_experts: Sequence[int]
+) -> Layer:
+    """Takes every step for one layer. A server takes each step for all of its layers."""
+    config = configure(definition, options)
+    builder = backend.prepare(config, Split.FIXED if len(device_experts) < definition.experts else Split.NONE)
+    each, free = config.expert_bytes, backend.free_bytes()
+    if (needed := len(device_experts) * each) > free:
+        raise OutOfMemoryError(
+            f"{len(device_experts)} experts need {format_bytes(needed)} of {backend.name}'s memory, but "
+            f"{format_bytes(free)} is free. Free some, or list at most {free // each} in device_experts."
+        )
+    return pack_and_build(builder, definition, device_experts)

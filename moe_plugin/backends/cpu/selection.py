@@ -1,0 +1,44 @@
+"""Chooses the best tier that builds and that computes the right numbers on this very machine."""
+
+import functools
+
+from moe_plugin.backends.base import LayerConfig, Options
+from moe_plugin.backends.cpu.backend import CpuBackend
+from moe_plugin.backends.cpu.layer import CpuLayer
+from moe_plugin.backends.cpu.packing import describe, pack
+from moe_plugin.backends.kernel_check import KernelCheck, KernelChoice, WrongResultError
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.host.cores import Cores
+from moe_plugin.host.tiers import Tier, candidate_tiers
+from moe_plugin.util.errors import BuildError
+from moe_plugin.util.log import log
+
+
+def configure(definition: LayerDefinition, options: Options) -> LayerConfig:
+    """Compiles and checks the CPU's kernels for a layer. The definition needs no data."""
+    choice, tiers = KernelChoice.of(definition, options.precision), tuple(candidate_tiers(options.isa))
+    return describe(definition, first_sound_tier(choice, tiers, options.cores), options)
+
+
+@functools.cache
+def first_sound_tier(choice: KernelChoice, tiers: tuple[Tier, ...], cores: Cores) -> Tier:
+    tier, *others = tiers
+    try:
+        _check(choice, tier, cores)
+    except (BuildError, WrongResultError) as error:
+        if not others:
+            raise
+        # Only once it is known to help: a missing compiler, say, fails every tier alike.
+        fallback = first_sound_tier(choice, tuple(others), cores)
+        log.warning("using the slower %s kernels, because %s", fallback.name, error)
+        return fallback
+    return tier
+
+
+def _check(choice: KernelChoice, tier: Tier, cores: Cores) -> None:
+    check = KernelCheck(choice)
+    config = describe(check.definition, tier, Options(choice.precision, threads=2, cores=cores, poison=True))
+    layer = CpuLayer(CpuBackend.open().prepare(config), pack(check.definition, config, range(config.experts)))
+    check.verify(
+        layer, [len(check.x)], "set CXX to another compiler, and report it with the output of `moe-plugin doctor`"
+    )

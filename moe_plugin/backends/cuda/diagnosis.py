@@ -1,0 +1,47 @@
+"""What `moe-plugin doctor` says of NVIDIA's GPUs and of nvcc."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from moe_plugin.backends.base import Backend
+from moe_plugin.backends.cuda import toolkit
+from moe_plugin.backends.gpu import try_usual_kernels
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.findings import Finding
+
+
+def gpu(open_gpu: Callable[[], Backend]) -> Finding:
+    if torch.cuda.is_available():
+        return _kernels(open_gpu)
+    if Path("/proc/driver/nvidia/version").exists():
+        remedy = "Install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES."
+        return Finding("gpu", "there is an NVIDIA driver, but torch sees no GPU", "warning", remedy)
+    return Finding("gpu", "none; the engine must be able to run on a CPU")
+
+
+def _kernels(open_gpu: Callable[[], Backend]) -> Finding:
+    names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
+    try:
+        verdict = try_usual_kernels(open_gpu())
+    except PluginError as error:
+        return Finding(
+            "gpu", f"{names}; only --moe-placement cpu will work, without CUDA graphs", "warning", str(error)
+        )
+    return Finding("gpu", f"{names}; {verdict}")
+
+
+def nvcc() -> Finding:
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_initialized() else (0, 0)
+    architecture, driver = 10 * major + minor or None, toolkit.driver_release()
+    if found := toolkit.find_toolkit(architecture):
+        remedy = f"Install a CUDA release that suits, and point {toolkit.NVCC_VARIABLE} at its nvcc."
+        if architecture and architecture not in found.architectures:
+            return Finding("nvcc", f"{found}, which cannot compile for sm_{architecture}", "warning", remedy)
+        if driver and found.version[0] > driver[0]:
+            return Finding("nvcc", f"{found}, but the driver runs only CUDA {driver[0]}", "warning", remedy)
+        return Finding("nvcc", f"{found}, at {found.nvcc}")
+    if torch.cuda.is_available():
+        return Finding("nvcc", "none, so only cached CUDA kernels can be used", "warning", toolkit.REMEDY)
+    return Finding("nvcc", "none, and only a GPU would need it")

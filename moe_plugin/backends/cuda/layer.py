@@ -1,0 +1,123 @@
+"""A layer on a CUDA device."""
+
+import functools
+import math
+from collections.abc import Sequence
+from ctypes import c_bool, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from moe_plugin.backends.base import LayerBuilder
+from moe_plugin.backends.cpu.packing import codebook
+from moe_plugin.backends.cpu.runtime import awake_microseconds
+from moe_plugin.backends.cuda import lifetime, pinning, rates
+from moe_plugin.backends.cuda.workspace import MAX_TOP_K, Workspace
+from moe_plugin.backends.gpu import GpuLayer, RouteCounts
+from moe_plugin.jit import loading
+from moe_plugin.jit.c_api import matrix
+from moe_plugin.storage.packed import PackedExperts
+
+REPRODUCIBLE_TOKENS = 16  # as in csrc/common/batch.h
+
+
+@dataclass(frozen=True)
+class CudaBuilder(LayerBuilder):
+    workspace: Workspace
+    break_even_routes: float = math.inf  # that the CPU runs in the time that copying an expert takes
+    route_seconds: float | None = None  # on the CPU, if that was measured
+
+    def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> "CudaLayer":
+        return CudaLayer(self, on_host, to_upload, device_experts)
+
+    def remark(self) -> str | None:
+        routes = self.break_even_routes
+        return f"streaming one takes as long as {routes:g} routes on the CPU" if math.isfinite(routes) else None
+
+
+class CudaLayer(GpuLayer):
+    def __init__(self, builder: CudaBuilder, *experts: Any) -> None:
+        self._workspace, self.break_even_routes = builder.workspace, builder.break_even_routes
+        self._route_seconds, self.is_pinned = builder.route_seconds, False
+        self.gpu, self.staging_bytes = self._workspace.gpu, self._workspace.sizes.staging_bytes
+        super().__init__(builder, *experts)
+
+    def _upload(self, **fields: Any) -> None:
+        runtime, codecs, self._native = self.gpu.runtime, self.config.codecs, c_void_p()
+        spec = runtime.CudaLayerSpec(
+            workspace=self._workspace.handle,
+            device_experts=len(self.device_experts),
+            kernels=tuple(codec and loading.kernel_table(self.gpu.libraries([codec])[1]) for codec in codecs),
+            codebook_bytes=tuple(len((codec and codebook(codec)) or b"") for codec in codecs),
+            awake_microseconds=awake_microseconds(self.config.options),
+            **fields,
+        )
+        torch.cuda.empty_cache()  # loading leaves freed memory there, and only torch's own requests would reclaim it
+        runtime.moe_cuda_create_layer(spec, self._native)
+        free = functools.partial(runtime.moe_cuda_destroy_layer, self._native)
+        lifetime.free_with(self, self.gpu, free, needs=(self.host, self._workspace))
+        if self.host and not pinning.pinned.offer(self, pinning.limit_of(self.config.options)):
+            self._expect_slower_copies()
+
+    def pin(self) -> bool:
+        self.gpu.runtime.moe_cuda_pin_experts(self._native, is_pinned := c_bool())
+        self.is_pinned = is_pinned.value
+        return self.is_pinned
+
+    def unpin(self) -> None:
+        self.gpu.runtime.moe_cuda_unpin_experts(self._native)
+        self.is_pinned = False
+        self._expect_slower_copies()
+
+    def could_pin(self, size: int) -> bool:
+        self.gpu.runtime.moe_cuda_can_pin(self._workspace.handle, size, can_pin := c_bool())
+        return can_pin.value
+
+    def _expect_slower_copies(self) -> None:
+        """Through the ring, an expert needs more routes to be worth streaming."""
+        if self._route_seconds is None:
+            return
+        timed, size = self._workspace.ring_seconds, self.expert_bytes
+        if size not in timed:
+            timed[size] = self.copy_seconds(rates.timed_experts(size, len(self.on_host.experts)))
+        self.break_even_routes = max(self.break_even_routes, rates.break_even(timed[size], self._route_seconds))
+
+    @property
+    def uses_host_functions(self) -> bool:
+        return self._workspace.uses_host_functions
+
+    def route_counts(self) -> RouteCounts:
+        counts = np.empty(self.experts + 3, np.int64)
+        self.gpu.runtime.moe_cuda_read_route_counts(self._native, np.ctypeslib.as_ctypes(counts))
+        return RouteCounts(counts[:-3], *counts[-3:].tolist())
+
+    def stage(self, expert: int, offset: int) -> None:
+        self.gpu.runtime.moe_cuda_stage(self._native, expert, offset)
+
+    def is_staged(self) -> bool:
+        self.gpu.runtime.moe_cuda_is_staged(self._workspace.handle, is_staged := c_bool())
+        return is_staged.value
+
+    def _admit(self, expert: int, offset: int, evicted: int, slot: int) -> None:
+        self.gpu.runtime.moe_cuda_admit(self._native, expert, offset, evicted, slot, self.gpu.stream())
+
+    def streams_above(self, top_k: int) -> float:
+        """The tokens at which the average expert is half way to breaking even, so that the busiest are there."""
+        return max(self.break_even_routes * self.experts / top_k / 2, REPRODUCIBLE_TOKENS)
+
+    def copy_seconds(self, experts: int) -> float:
+        """The time for each expert, when that many of the CPU's are copied as streaming would."""
+        count = min(experts, len(self.on_host.experts))
+        return rates.least_seconds(lambda: self.gpu.runtime.moe_cuda_time_copies(self._native, count)) / count
+
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        tokens, top_k = ids.shape
+        if top_k > MAX_TOP_K:
+            raise ValueError(f"topk_ids: expected at most {MAX_TOP_K} routes a token on a GPU, got {top_k}")
+        out = x.new_empty(x.shape)
+        batch = self.gpu.runtime.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), tokens, top_k)
+        break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
+        self.gpu.runtime.moe_cuda_forward(self._native, batch, break_even, self.gpu.stream())
+        return out

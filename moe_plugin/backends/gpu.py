@@ -1,0 +1,117 @@
+"""What every GPU's back end shares: a layer whose experts are divided between the GPU and the CPU, and its check."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from ctypes import addressof, c_int32
+from typing import Any
+
+import numpy as np
+import torch
+
+from moe_plugin.backends import gpu_op
+from moe_plugin.backends.base import Backend, Layer, LayerBuilder, LayerConfig, Options, Split
+from moe_plugin.backends.building import pack_and_build
+from moe_plugin.backends.cpu.backend import CpuBackend
+from moe_plugin.backends.cpu.layer import CpuLayer
+from moe_plugin.backends.cpu.packing import describe, to_native
+from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.backends.kernel_check import USUAL_KERNELS, KernelCheck, KernelChoice
+from moe_plugin.backends.usage import Usage
+from moe_plugin.storage.packed import PackedExperts
+
+
+@dataclasses.dataclass(frozen=True)
+class RouteCounts:
+    """Routes since the layer was built. The CPU's share counts its own."""
+
+    by_expert: np.ndarray  # wherever they ran
+    resident: int
+    inactive: int
+    streamed: int = 0
+
+
+class GpuLayer(Layer):
+    """A swap is `stage`, then `is_staged` until that is true, then `admit`. No output changes before `admit`."""
+
+    staging_bytes = 0  # of the buffer that it shares with the layers of its shape
+
+    def __init__(
+        self, builder: LayerBuilder, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]
+    ) -> None:
+        super().__init__(builder, on_host, device_experts)
+        self.host = CpuLayer(CpuBackend.open().prepare(self.config), on_host) if on_host.experts else None
+        every, source, slot_of = range(self.experts), to_native(to_upload), {e: s for s, e in enumerate(device_experts)}
+        maps = {
+            "uploaded_slots": to_upload.slots_of(device_experts),
+            "device_slots": [slot_of.get(expert, -1) for expert in every],
+            "host_slots": on_host.slots_of(-1 if expert in slot_of else expert for expert in every),
+        }
+        self._upload(
+            computation=self._computation(),
+            to_upload=addressof(source),
+            on_host=self.host and addressof(self.host.native),
+            **{name: (c_int32 * len(slots))(*slots) for name, slots in maps.items()},
+        )
+        self._handle_tensor = gpu_op.register(self)
+
+    def _forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return gpu_op.experts(x, ids, weights, self._handle_tensor)
+
+    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The body of the torch op."""
+        gpu_op.check(x, ids, weights, self.backend.device, self.config.layout.up.columns)
+        return self._run(x, ids, weights) if ids.numel() else x.new_zeros(x.shape)
+
+    def usage(self) -> Usage:
+        counts, on_cpu = self.route_counts(), self.host.usage() if self.host else Usage()
+        # The CPU takes the GPU's routes for inactive ones.
+        return dataclasses.replace(
+            on_cpu, gpu_routes=counts.resident, streamed_routes=counts.streamed, inactive_routes=counts.inactive
+        )
+
+    def admit(self, expert: int, offset: int, evicted: int) -> None:
+        """The staged expert takes the slot of another, after every call made so far and before any later one."""
+        slot = self.device_experts.index(evicted)
+        self._admit(expert, offset, evicted, slot)
+        self.device_experts[slot] = expert
+
+    @abstractmethod
+    def _upload(self, **fields: Any) -> None:
+        """Creates the native layer, from the fields that every GPU's spec has."""
+
+    @abstractmethod
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def route_counts(self) -> RouteCounts:
+        """Any thread may ask, at any time. It waits for nothing, so it may lack calls that are under way."""
+
+    @abstractmethod
+    def stage(self, expert: int, offset: int) -> None:
+        """Starts to copy an expert from the CPU to this byte of the staging buffer, after any earlier `admit`."""
+
+    @abstractmethod
+    def is_staged(self) -> bool:
+        """Whether every copy has ended. It does not wait, and raises PluginError if one has failed."""
+
+    @abstractmethod
+    def _admit(self, expert: int, offset: int, evicted: int, slot: int) -> None:
+        """The evicted expert's host slot becomes its id, and that of the other -1."""
+
+
+def check_kernels(
+    like: LayerConfig, split: Split, prepare: Callable[[LayerConfig, Split], LayerBuilder], few: int, remedy: str
+) -> None:
+    """Checks the kernels of such a layer on a small one: with the whole batch, and `few` tokens at a time."""
+    check = KernelCheck(KernelChoice.of(like, like.options.precision))
+    config = describe(check.definition, like.tier, dataclasses.replace(like.options, poison=True))
+    builder = prepare(config, Split.NONE if split is Split.NONE else Split.FIXED)
+    layer = pack_and_build(builder, check.definition, range(0, config.experts, 1 if split is Split.NONE else 2))
+    check.verify(layer, (len(check.x), few), remedy)
+
+
+def try_usual_kernels(backend: Backend) -> str:
+    """Checks the int4 kernels for `moe-plugin doctor`, and raises PluginError if they fail."""
+    backend.prepare(configure(KernelCheck(USUAL_KERNELS).definition, Options(threads=2)), Split.FIXED)
+    return "its int4 kernel and the hand-off to the CPU agree with the reference"

@@ -1,0 +1,44 @@
+"""A GPU's forward pass as a torch op, so that torch.compile leaves it whole."""
+
+import itertools
+import weakref
+from typing import Protocol
+
+import torch
+
+
+class Runnable(Protocol):
+    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+
+
+_layers: weakref.WeakValueDictionary[int, Runnable] = weakref.WeakValueDictionary()
+_numbers = itertools.count(1)
+
+
+def register(layer: Runnable) -> torch.Tensor:
+    """The handle is a tensor, since an integer would be frozen into compiled graphs."""
+    _layers[number := next(_numbers)] = layer
+    return torch.tensor([number], device="cpu")
+
+
+def check(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, device: torch.device, width: int) -> None:
+    """Experts has checked all this, with better messages. This keeps a direct call from corrupting memory."""
+    tokens, _ = ids.shape
+    if not x.device == ids.device == weights.device == device or (
+        (x.shape, weights.shape) != ((tokens, width), ids.shape)
+        or (x.is_floating_point(), ids.is_floating_point(), weights.is_floating_point()) != (True, False, True)
+    ):
+        raise ValueError("moe_plugin_device::experts got unsuitable tensors; call it through moe_plugin.Experts")
+
+
+def _run(x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, handle: torch.Tensor) -> torch.Tensor:
+    if (layer := _layers.get(int(handle))) is None:
+        raise RuntimeError("these experts have been freed; keep their Experts object alive")
+    return layer.run(x, topk_ids, topk_weights)
+
+
+_library = torch.library.Library("moe_plugin_device", "DEF")
+_library.define("experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor handle) -> Tensor")
+_library.impl("experts", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("moe_plugin_device::experts", lambda x, *_: x.new_empty(x.shape), lib=_library)
+experts = torch.ops.moe_plugin_device.experts.default

@@ -1,0 +1,27 @@
+"""Finds back ends by name. Each is a folder here, whose `backend.BACKEND` is imported when it is first asked for."""
+
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+from moe_plugin.backends.base import Backend
+from moe_plugin.util.checks import listed
+
+NAMES = tuple(sorted(each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]) if each.ispkg))
+HOST = "cpu"
+ENGINES_GPU = "cuda"  # the one that shares its device, its memory and its graphs with an engine
+GPUS = tuple(name for name in NAMES if name != HOST)
+
+
+def backend_class(device: str) -> type[Backend]:
+    """Takes a device's name, with or without an index."""
+    return importlib.import_module(f"{__package__}.{device.partition(':')[0]}.backend").BACKEND
+
+
+def open_backend(argument: str, device: object) -> Backend:
+    """`argument` is the user's name for the value, for an error."""
+    if not (match := re.fullmatch(rf"{HOST}|(?:{'|'.join(GPUS)})(?::(\d+))?", str(device))):
+        choices = [HOST, *(f"{name}{index}" for name in GPUS for index in ("", ":N"))]
+        raise ValueError(f"{argument}: expected {listed(choices)}, got {device!r}")
+    return backend_class(match[0]).open(int(match[1]) if match[1] else None)

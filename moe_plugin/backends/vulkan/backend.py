@@ -1,0 +1,108 @@
+"""A Vulkan device. Its layers take and give host tensors, and a call returns when its output is whole."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from ctypes import c_int64
+
+from moe_plugin.backends import base, gpu
+from moe_plugin.backends.base import Backend, LayerConfig, Split
+from moe_plugin.backends.kernel_check import KernelChoice
+from moe_plugin.backends.vulkan import devices, libraries
+from moe_plugin.backends.vulkan.layer import VulkanBuilder
+from moe_plugin.backends.vulkan.native import Handle, runtime, shader
+from moe_plugin.core.formats import Codec
+from moe_plugin.host.memory import available_bytes
+from moe_plugin.jit import cache
+from moe_plugin.jit.cache import Library
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.findings import Finding
+from moe_plugin.util.log import log
+
+BUFFER_BYTES = 32 << 20  # of each of a pass's buffers. It bounds a submission's work too, for the driver's watchdog.
+PATIENCE_SECONDS = 60.0  # with one submission, or thirty times as long in software
+_REMEDY = "update the driver, and report it with the output of `moe-plugin selftest --device vulkan`"
+
+
+class VulkanBackend(Backend):
+    title, label, runs = "Vulkan", "vulkan", staticmethod(libraries.has_shader)
+
+    def __init__(self, physical: devices.PhysicalDevice) -> None:
+        self.name, self.argument = str(physical), f"vulkan:{physical.index}"
+        self._is_software = physical.kind == "software"
+        instance, patience = devices.instance(), PATIENCE_SECONDS * (30 if self._is_software else 1)
+        self._handle = Handle("device", instance, physical.index, patience, needs=instance)
+        self._staging: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self._checked: set[object] = set()
+        if self._is_software:
+            log.warning(
+                "%s is the only Vulkan device. It runs on the CPU, far more slowly than the CPU's own kernels. "
+                "Install the GPU's Vulkan driver, or keep the experts on the CPU.",
+                physical,
+            )
+
+    @staticmethod
+    def open(index: int | None = None) -> "VulkanBackend":
+        """Without an index, it opens the first discrete GPU, or failing that the next best."""
+        with _opening:
+            return _opened(devices.choose(index))
+
+    @staticmethod
+    def libraries_for(targets: Sequence[str], codecs: Sequence[Codec]) -> Sequence[Library]:
+        return libraries.needed_for(codecs)
+
+    @staticmethod
+    def examine() -> Iterator[Finding]:
+        """A lack of Vulkan is no fault, since nothing else needs it."""
+        try:
+            found, opened = devices.find(), VulkanBackend.open()
+        except PluginError as error:
+            yield Finding("vulkan", "not usable, and only --moe-device vulkan would need it", remedy=str(error))
+            return
+        names = ", ".join(f"{each}{f', which lacks {each.lacks}' if each.lacks else ''}" for each in found)
+        try:
+            yield Finding("vulkan", f"{names}; {opened.argument} is the default, and {gpu.try_usual_kernels(opened)}")
+        except PluginError as error:
+            yield Finding("vulkan", f"{names}; {opened.argument} is not usable", "warning", str(error))
+
+    def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
+        return libraries.needed_for(codecs)
+
+    def free_bytes(self) -> int:
+        runtime().moe_vulkan_free_bytes(self._handle, free := c_int64())
+        return min(free.value, available_bytes()) if self._is_software else free.value
+
+    def copier(self, size: int) -> Callable[[], object]:
+        return functools.partial(runtime().moe_vulkan_copy_half, self._workspace, self._buffer(2 * size))
+
+    def prepare(self, config: LayerConfig, split: Split) -> VulkanBuilder:
+        self._check_kernels(config, split)
+        return self._builder(config, split)
+
+    def _builder(self, config: LayerConfig, split: Split) -> VulkanBuilder:
+        if split is not Split.ADAPTING:
+            return VulkanBuilder(self, config, split, self._workspace)
+        size = max(base.STAGING_BYTES, config.expert_bytes)
+        staging = self._staging[size] = self._staging.get(size) or self._buffer(size)
+        return VulkanBuilder(self, config, split, self._workspace, staging, size)
+
+    @functools.cached_property
+    def _workspace(self) -> Handle:
+        spec = runtime().WorkspaceSpec(self._handle.address, BUFFER_BYTES, *map(shader, libraries.STAGES))
+        return Handle("workspace", spec, needs=self._handle)
+
+    def _buffer(self, size: int) -> Handle:
+        return Handle("buffer", self._handle, size, needs=self._handle)
+
+    def _check_kernels(self, like: LayerConfig, split: Split) -> None:
+        """The whole batch takes the shader for groups of routes, and its tokens one by one take the other."""
+        if (
+            key := (KernelChoice.of(like, like.options.precision), like.tier, split is Split.NONE)
+        ) not in self._checked:
+            cache.provide(self.libraries(filter(None, like.codecs)))
+            gpu.check_kernels(like, split, self._builder, 1, _REMEDY)
+            self._checked.add(key)
+
+
+BACKEND, _opened, _opening = VulkanBackend, functools.cache(VulkanBackend), threading.Lock()

@@ -1,0 +1,97 @@
+"""A dialect is one way in which checkpoints store a matrix. The planner and both engines ask the same object."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+
+from moe_plugin.core.weight import Weight
+from moe_plugin.util.checks import FLOAT_DTYPES
+
+Tensors = Mapping[str, torch.Tensor]  # by suffix, such as weight_scale
+
+ALL = 0  # rows or columns
+# Checkpoints hold these for the engines' own kernels, or to repeat what is known.
+UNREAD = ("input_scale", "input_global_scale", "weight_shape", "weight_g_idx", "g_idx")
+_BYTES = (torch.uint8, torch.int8, torch.float8_e8m0fnu)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a matrix, with the block of weights that each of its elements stands for."""
+
+    dtype: torch.dtype  # of a float tensor, the usual one; loading keeps the checkpoint's own
+    rows: int = 1
+    columns: int = 1
+    alias: str | None = None  # the suffix under which an engine may declare it
+    is_read: bool = True
+
+    def shape(self, rows: int, columns: int) -> list[int]:
+        blocks = ((rows, self.rows), (columns, self.columns))
+        return [1 if block == ALL else -(-size // block) for size, block in blocks]
+
+    def accepts(self, dtype: torch.dtype | None) -> bool:
+        return dtype == self.dtype or any({dtype, self.dtype} <= {*alike} for alike in (FLOAT_DTYPES, _BYTES))
+
+
+ONE_FLOAT = Stored(torch.float32, ALL, ALL)
+
+
+@dataclass(frozen=True)
+class Dialect(ABC):
+    """A subclass in `dialects/` is found by itself. Its fields are the checkpoint's rules for one module."""
+
+    title: ClassVar[str]
+    rows_last: ClassVar[bool] = False  # its tensors are [K, N]
+
+    @classmethod
+    @abstractmethod
+    def of(cls, scheme: Mapping[str, Any]) -> Self | None:
+        """Returns None unless the scheme is in this dialect. `quantization.py` says what a scheme holds."""
+
+    @property
+    @abstractmethod
+    def format(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Stored]:
+        """Describes each tensor that a matrix is stored in, by its suffix."""
+
+    @abstractmethod
+    def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
+        """The tensors have experts as their first dimension, and may be on the meta device."""
+
+    def refusal(self, columns: int) -> str | None:
+        """Why experts with that many columns cannot be served, and the remedy."""
+        return None
+
+    def stored_bytes(self, rows: int, columns: int) -> int:
+        return sum(math.prod(each.shape(rows, columns)) * each.dtype.itemsize for each in self.tensors.values())
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        return self.stored_bytes(rows, columns)
+
+    @property
+    def unit(self) -> int:
+        """Ranks can divide the intermediate size only at multiples of this."""
+        return math.lcm(*(size for each in self.tensors.values() for size in (each.rows, each.columns) if size != ALL))
+
+    def declare(self, experts: int, rows: int, columns: int, copies: int = 0) -> dict[str, torch.Tensor]:
+        """Meta tensors for a projection, or for `copies` of it one after another, as engines hold gate and up."""
+        declared = {}
+        for suffix, stored in self.tensors.items():
+            down, across = stored.shape(rows, columns)
+            shape = [max(copies, 1) * down, across] if stored.rows != ALL else [copies] if copies else []
+            shape = shape[::-1] if self.rows_last else shape
+            declared[suffix] = torch.empty(experts, *shape, dtype=stored.dtype, device="meta")
+        return declared
+
+    def recognise(self, dtypes: Mapping[str, torch.dtype]) -> dict[str, str] | None:
+        """An engine's suffix for each of ours. None if it lacks one, or has one that might change their meaning."""
+        names = {own: own if own in dtypes else stored.alias or own for own, stored in self.tensors.items()}
+        is_whole = all(self.tensors[own].accepts(dtypes.get(name)) for own, name in names.items())
+        return names if is_whole and dtypes.keys() <= {*names.values(), *UNREAD, "bias"} else None

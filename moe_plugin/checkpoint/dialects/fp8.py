@@ -1,0 +1,54 @@
+"""E4M3 floats, with a scale for each block, for each row or for the whole matrix."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from moe_plugin.checkpoint.dialect import ALL, Dialect, Stored, Tensors
+from moe_plugin.core.weight import Weight
+
+
+@dataclass(frozen=True)
+class Fp8(Dialect):
+    title, format = "fp8", "fp8"
+    block: tuple[int, int] = (ALL, ALL)
+    scale_name: str = "weight_scale"  # weight_scale_inv multiplies too, despite its name
+
+    @classmethod
+    def of(cls, scheme: Mapping[str, Any]) -> Self | None:
+        match scheme:
+            case {"quant_method": "fp8", "has_fp4_experts": False}:
+                block = scheme.get("weight_block_size")
+                return cls((block[0], block[1]), "weight_scale_inv") if block else cls()
+            case {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [rows, columns]}:
+                return cls((rows, columns))
+            case {"type": "float", "num_bits": 8, "strategy": "channel"}:
+                return cls((1, ALL))
+            case {"type": "float", "num_bits": 8, "strategy": "tensor"} | {
+                "quant_method": "modelopt",
+                "quant_algo": "FP8",
+            }:
+                return cls()
+        return None
+
+    @property
+    def tensors(self) -> Mapping[str, Stored]:
+        return {"weight": Stored(torch.float8_e4m3fn), self.scale_name: Stored(torch.float32, *self.block)}
+
+    def refusal(self, columns: int) -> str | None:
+        height, width = self.block
+        if (height > 1 and height % 16) or width % 32:
+            return f"fp8 blocks of {height} x {width} have no format. Use a checkpoint with multiples of 16 x 32."
+        return None
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        """A block of several rows has its scale in 16 bytes of each tile of 16 rows."""
+        height, width = self.block
+        return rows * (columns + (4 if height == 1 else 1) * -(-columns // (width or columns)))
+
+    def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
+        data, scale = tensors["weight"], tensors[self.scale_name]
+        block = self.block[0] or data.shape[1], self.block[1] or columns
+        return Weight("fp8", data, scale if scale.dim() == 3 else scale.reshape(-1, 1, 1), block=block, bias=bias)

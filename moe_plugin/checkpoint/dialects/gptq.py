@@ -1,0 +1,36 @@
+"""GPTQ: transposed, with eight 4-bit codes or four 8-bit ones of a row in each word."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from moe_plugin.checkpoint import bit_packing
+from moe_plugin.checkpoint.dialect import Stored, Tensors
+from moe_plugin.checkpoint.grouped import GroupedIntegers
+from moe_plugin.core.weight import Weight
+
+
+@dataclass(frozen=True)
+class Gptq(GroupedIntegers):
+    title, rows_last = "GPTQ", True
+    zero_point_offset: int = 1  # the original format stores each zero point less one, modulo 16
+
+    @classmethod
+    def of(cls, scheme: Mapping[str, Any]) -> Self | None:
+        version = scheme.get("checkpoint_format") or scheme.get("format") or "gptq"
+        if "gptq" not in scheme["quant_method"] or scheme["bits"] not in (4, 8) or version not in ("gptq", "gptq_v2"):
+            return None
+        has_zero_points, is_ordered = not scheme.get("sym", True), bool(scheme.get("desc_act"))
+        return cls(scheme["bits"], scheme["group_size"], has_zero_points, is_ordered, int(version == "gptq"))
+
+    @property
+    def tensors(self) -> Mapping[str, Stored]:
+        return {"qweight": Stored(torch.int32, 1, 32 // self.bits), "scales": self.scale, "qzeros": self.zero_points}
+
+    def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
+        zero_point = None
+        if self.has_zero_points:
+            zero_point = (bit_packing.unpack_words(tensors["qzeros"]).mT + self.zero_point_offset) & 15
+        return self.weight(tensors["qweight"].mT, tensors["scales"].mT, zero_point, bias)

@@ -1,0 +1,149 @@
+"""A layer's experts in a checkpoint. Engines hold gate and up in `w13_<suffix>`, and down in `w2_<suffix>`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from moe_plugin.checkpoint.dialect import Dialect, Tensors
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.quantization import UnsupportedError
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.lazy_weight import LazyWeight
+from moe_plugin.core.weight import Weight
+from moe_plugin.util.checks import listed
+from moe_plugin.util.errors import PluginError
+
+STEMS = {"gate": "w13", "up": "w13", "down": "w2"}
+
+
+class CheckpointExperts:
+    """`declared` has meta tensors for all that the checkpoint holds, and `needed` names those that are read.
+
+    An engine that declares tensors itself passes them. Their names and types stand, and the dialect gives their shapes.
+    """
+
+    def __init__(self, shard: LayerShard, engines: Tensors | None = None) -> None:
+        self._shard, self.declared = shard, dict(engines or {})
+        self._names: dict[str, dict[str, str]] = {}  # by stem, the declared name of each suffix that is read
+        with self._naming_the_layer():
+            self.dialects = self._dialects_by_stem()
+        for stem, projection, copies in (("w13", "up", 1 + shard.gated), ("w2", "down", 0)):
+            suffixes = self._recognise(stem, engines) if engines else {own: own for own in self.dialects[stem].tensors}
+            dialect, experts, (rows, columns) = self.dialects[stem], len(shard.expert_ids), shard.shape(projection)
+            tensors = dialect.declare(experts, rows, columns, copies)
+            if shard.has_bias:
+                tensors["bias"] = torch.empty(experts, max(copies, 1) * rows, dtype=torch.float32, device="meta")
+            names = {own: f"{stem}_{suffixes.get(own, own)}" for own in tensors}
+            for own, tensor in tensors.items():
+                given = self.declared.get(names[own], tensor)
+                self.declared[names[own]] = tensor.to(given.dtype) if tensor.dim() == 3 else given
+            self._names[stem] = {
+                own: name for own, name in names.items() if own == "bias" or dialect.tensors[own].is_read
+            }
+        self.needed = {name: self.declared[name] for names in self._names.values() for name in names.values()}
+
+    def _dialects_by_stem(self) -> dict[str, Dialect]:
+        shard = self._shard
+        try:
+            by_projection = shard.quantization.of_experts(shard.name, shard.total_experts, shard.projections)
+        except UnsupportedError:
+            if shard.engines_dialect is None:
+                raise
+            return dict.fromkeys(STEMS.values(), shard.engines_dialect)
+        return {STEMS[projection]: dialect for projection, dialect in by_projection.items()}
+
+    def _recognise(self, stem: str, engines: Tensors) -> dict[str, str]:
+        """If the engine disagrees, it may know better: its own dialect will do, or another that the config has."""
+        dtypes = {name.removeprefix(f"{stem}_"): each.dtype for name, each in engines.items() if name.startswith(stem)}
+        for candidates in ([self.dialects[stem]], [self._shard.engines_dialect], self._shard.quantization.dialects):
+            if len(found := [(each, names) for each in candidates if each and (names := each.recognise(dtypes))]) == 1:
+                self.dialects[stem], names = found[0]
+                return names
+        tensors = ", ".join(f"{suffix} ({listed([dtype])})" for suffix, dtype in dtypes.items())
+        raise PluginError(
+            f"moe-plugin: {self._shard.name} stores its experts as {tensors}, which is not a supported format. Use a "
+            "checkpoint in a format from docs/formats.md, or take the experts from a GGUF file with --moe-gguf."
+        )
+
+    def check(self) -> None:
+        """Raises unless this rank can serve its share."""
+        shard, unit = self._shard, max(dialect.unit for dialect in self.dialects.values())
+        if shard.tp_size > 1 and shard.intermediate % unit:
+            whole = shard.intermediate * shard.tp_size
+            sizes = [size for size in range(1, 17) if size == 1 or whole % (size * unit) == 0]
+            raise PluginError(
+                f"moe-plugin: {shard.name} is quantized in blocks of {unit}, and dividing its intermediate size of "
+                f"{whole} among {shard.tp_size} ranks would cut one. Use a tensor parallel size of "
+                f"{listed(map(str, sizes))}, or expert parallelism."
+            )
+        for projection in shard.projections:
+            if problem := self.dialects[STEMS[projection]].refusal(shard.shape(projection)[1]):
+                raise PluginError(f"moe-plugin: cannot use the experts of {shard.name}: {problem}")
+
+    def read(self, tensors: Tensors) -> LayerDefinition:
+        """`tensors` are the `needed` ones, with or without data. An expert is converted only when it is packed."""
+        return self._shard.define({name: self._weight(tensors, name) for name in self._shard.projections})
+
+    def _weight(self, tensors: Tensors, projection: str) -> Weight:
+        stem, (_, columns) = STEMS[projection], self._shard.shape(projection)
+        with self._naming_the_layer():
+            parts = {own: self._part(name, tensors[name], projection) for own, name in self._names[stem].items()}
+
+        def read(change: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
+            changed = {suffix: change(part) for suffix, part in parts.items()}
+            with self._naming_the_layer():
+                return self.dialects[stem].read(changed, columns, changed.get("bias"))
+
+        preview = read(lambda part: part.to("meta"))
+        return LazyWeight(preview, lambda expert: read(lambda part: part[expert, None])._expert(0))
+
+    def _part(self, name: str, tensor: torch.Tensor, projection: str) -> torch.Tensor:
+        """One projection's share of a declared tensor."""
+        shard = self._shard
+        if projection == "down" or not shard.gated:
+            return tensor
+        half, axis = shard.projections.index(projection), tensor.dim() - 1 if self.dialects["w13"].rows_last else 1
+        if shard.interleaved and tensor.shape[axis] > 2:
+            if tensor.shape[axis] != 2 * shard.intermediate:
+                raise ValueError(f"{name} packs several rows together, so gate and up rows cannot be told apart")
+            return tensor.unflatten(axis, (-1, 2)).select(axis + 1, half)
+        return tensor.chunk(2, axis)[half]
+
+    def missing(self, name: str, mask: torch.Tensor) -> PluginError:
+        """Names what a needed tensor lacks, given a mask of the elements that were never loaded."""
+        shard, (stem, suffix) = self._shard, name.split("_", 1)
+        lacking = [index for index, expert in enumerate(mask) if expert.any()]
+        parts = ((each, self._part(name, mask, each)[lacking[0]]) for each in shard.projections if STEMS[each] == stem)
+        projection, part = next((projection, part) for projection, part in parts if part.any())
+        return PluginError(
+            f"moe-plugin: the checkpoint {'lacks' if part.all() else 'holds only a part of'} the {projection} "
+            f"projection's {suffix} ({name}) for expert {shard.expert_ids[lacking[0]]} of {shard.name}"
+            f"{f', and for {len(lacking) - 1} more' if len(lacking) > 1 else ''}. "
+            "It is incomplete or does not match its config.json: download it again."
+        )
+
+    def made_up(self) -> LayerDefinition:
+        """Makes an engine's dummy weights, small enough to keep outputs finite. Experts share one sample."""
+        generator = torch.Generator().manual_seed(0)
+
+        def sample(name: str, declared: torch.Tensor) -> torch.Tensor:
+            shape, dtype = declared.shape[1:], declared.dtype
+            if "scale" in name:
+                value = 1 if declared.dim() < 3 else 115 if dtype == torch.uint8 else 2**-9  # 115 is 2^-12 in E8M0
+                return torch.full(shape, value, device="cpu").to(dtype)
+            if dtype.is_floating_point:
+                values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") / 64
+                return values.to(torch.bfloat16 if dtype == torch.float32 else dtype)
+            limits = torch.iinfo(dtype)
+            return torch.randint(limits.min, limits.max, shape, generator=generator, dtype=dtype, device="cpu")
+
+        return self.read({name: sample(name, each).expand_as(each) for name, each in self.needed.items()})
+
+    @contextlib.contextmanager
+    def _naming_the_layer(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            remedy = "Use another checkpoint, or take the experts from a GGUF file with --moe-gguf."
+            raise PluginError(f"moe-plugin: cannot use the experts of {self._shard.name}: {error}. {remedy}") from error

@@ -1,0 +1,51 @@
+"""A shard is one rank's part of an engine's MoE layer, in terms that belong to no engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from moe_plugin.checkpoint.dialect import Dialect
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.core.activation import ACTIVATIONS, Activation
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.weight import Weight
+
+
+@dataclass(frozen=True)
+class LayerShard:
+    name: str  # of the module, such as model.layers.3.mlp.experts
+    width: int
+    intermediate: int  # this rank's share
+    expert_ids: tuple[int, ...]  # the model's id of each expert on this rank
+    total_experts: int
+    activation: Activation
+    quantization: Quantization
+    has_bias: bool = False
+    interleaved: bool = False  # gate and up rows alternate
+    weight_on_input: bool = False
+    tp_rank: int = 0
+    tp_size: int = 1
+    model_layers: int | None = None  # dense ones included
+    is_draft: bool = False  # of a model for speculative decoding
+    is_dummy: bool = False  # no checkpoint will be read
+    engines_dialect: Dialect | None = None  # for where the engine reads the config better than we do
+
+    @property
+    def gated(self) -> bool:
+        return ACTIVATIONS[self.activation.name].gated
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return ("gate", "up", "down") if self.gated else ("up", "down")
+
+    def shape(self, projection: str) -> tuple[int, int]:
+        return (self.width, self.intermediate) if projection == "down" else (self.intermediate, self.width)
+
+    def whole_shape(self, projection: str) -> tuple[int, int]:
+        """Before tensor parallelism divides it."""
+        whole = self.intermediate * self.tp_size
+        return (self.width, whole) if projection == "down" else (whole, self.width)
+
+    def define(self, weights: Mapping[str, Weight]) -> LayerDefinition:
+        return LayerDefinition(
+            weights.get("gate"), weights["up"], weights["down"], self.activation, self.weight_on_input
+        )

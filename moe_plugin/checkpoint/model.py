@@ -1,0 +1,154 @@
+"""Finds a model's config and headers, in a folder or on the Hugging Face hub. No weight is read."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import SafetensorsFileMetadata
+
+from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.sizes import WeightSizes
+from moe_plugin.core.quantizing import SOURCE_FORMATS
+
+_CONFIG, _MODELOPT_CONFIG, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
+_QUANTIZERS_CONFIGS = (_MODELOPT_CONFIG, "quantize_config.json")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # as an engine takes it
+    architecture: Architecture
+    weights: WeightSizes
+    basis: str  # what the sizes come from
+    gguf: Path | None = None
+    notes: tuple[str, ...] = ()
+
+
+def read_model(name: str) -> Model:
+    folder, is_local = _locate(name)
+    name = str(folder) if is_local else name
+    values = _config_in(folder)
+    is_dense = ValueError(f"{name} is a dense model: its config has no routed experts. Serve it without moe-plugin.")
+    if "expert" not in json.dumps(values):  # whatever it calls its other sizes
+        raise is_dense
+    try:
+        architecture = Architecture.parse(values)
+        config, weights = architecture.config, WeightSizes.calculate(architecture)
+        for key, value in (("num_experts_per_tok", config.top_k), ("intermediate_size", config.expert_intermediate)):
+            if config.experts and not value:
+                raise ValueError(f"{key} is missing")
+    except ValueError as error:
+        raise ValueError(f"cannot plan from the config of {name}: {error}. Correct it, or use another model.") from None
+    if not weights.routed:
+        raise is_dense
+    notes: tuple[str, ...] = ()
+    if config.quantization_config and all(layer.format in SOURCE_FORMATS for layer in weights.routed):
+        notes = ("The quantization_config covers no routed expert, so they count as 16-bit. Check its targets.",)
+    try:
+        tensors = _local_tensors(folder) or ({} if is_local else _remote_tensors(name))
+    except (OSError, ValueError, errors.SafetensorsParsingError) as error:
+        note = f"The checkpoint's headers cannot be read ({_brief(error)}). If it is damaged, download it again."
+        return Model(name, architecture, weights, "config", notes=(*notes, note))
+    if not tensors:
+        return Model(name, architecture, weights, "config", notes=notes)
+    return Model(name, architecture, weights.corrected(architecture, tensors), "headers")
+
+
+def read_config(name: str) -> dict[str, Any]:
+    return _config_in(_locate(name)[0])
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    """Older quantizers write their part of the config to a file of its own."""
+    values = read_json(folder / _CONFIG)
+    for path in (folder / name for name in _QUANTIZERS_CONFIGS):
+        if not values.get("quantization_config") and path.is_file():
+            own = read_json(path)
+            values["quantization_config"] = own.get("quantization") or {"quant_method": "gptq", **own}
+    return values
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # which knows of UTF-16, and of byte order marks
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}. Give the folder that holds {_CONFIG}.") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON ({error}). Correct it, or download it again.") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} holds no JSON object. Download it again.")
+    return values
+
+
+def _locate(name: str) -> tuple[Path, bool]:
+    """The folder with the config, and whether the name was a path."""
+    path = Path(name).expanduser().absolute()
+    if name and path.is_dir():
+        return path, True
+    if path.is_file():
+        if path.name != _CONFIG:
+            raise ValueError(f"{name} is neither a {_CONFIG} nor a .gguf file. Give the model's folder.")
+        return path.parent, True
+    with _explaining_the_hub(name):
+        folder = Path(hub.hf_hub_download(name, _CONFIG)).parent
+    with contextlib.suppress(OSError, errors.EntryNotFoundError):
+        hub.hf_hub_download(name, _MODELOPT_CONFIG, revision=folder.name)
+    return folder, False
+
+
+@contextlib.contextmanager
+def _explaining_the_hub(name: str) -> Iterator[None]:
+    instead = f"or give a folder that holds its {_CONFIG}"
+    try:
+        yield
+    except errors.HFValidationError:
+        raise ValueError(
+            f"{name!r} does not exist. Give a folder, a .gguf file or a Hugging Face name such as Qwen/Qwen3-30B-A3B."
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else _brief(error.__cause__ or error)
+        raise ValueError(
+            f"{name} is no folder, is not in the cache, and cannot be had from Hugging Face ({cause}). "
+            f"Check the name and the connection, {instead}."
+        ) from None
+    except errors.EntryNotFoundError:
+        raise ValueError(f"{name} has no {_CONFIG} on Hugging Face. For GGUF, download a file and give that.") from None
+    except Exception as error:  # of whichever HTTP client this release of the library has
+        raise ValueError(
+            f"{name} is no folder, and Hugging Face does not give it ({_brief(error)}). Check the name, run "
+            f"`hf auth login` if the model is gated or private, {instead}."
+        ) from None
+
+
+def _brief(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+
+
+def _local_tensors(folder: Path) -> dict[str, int]:
+    """Returns the bytes of each tensor, or nothing unless the whole checkpoint is there."""
+    if (folder / _INDEX).is_file():
+        names = read_json(folder / _INDEX).get("weight_map")
+        files = [folder / name for name in set(map(str, names.values()))] if isinstance(names, dict) else []
+    else:
+        files = [path for path in folder.glob("*.safetensors") if "-of-" not in path.name]
+    if not all(path.is_file() for path in files):
+        return {}
+    return _sizes(map(hub.parse_local_safetensors_file_metadata, files))
+
+
+def _remote_tensors(name: str) -> dict[str, int]:
+    if hub.is_offline_mode():
+        return {}
+    try:
+        return _sizes(hub.get_safetensors_metadata(name).files_metadata.values())
+    except Exception as error:  # the config is enough, whatever went wrong
+        raise OSError(_brief(error)) from error
+
+
+def _sizes(files: Iterable[SafetensorsFileMetadata]) -> dict[str, int]:
+    return {name: each.data_offsets[1] - each.data_offsets[0] for file in files for name, each in file.tensors.items()}

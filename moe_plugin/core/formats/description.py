@@ -1,0 +1,59 @@
+"""What the Python side knows of a format. The codec that it names does the work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+TILE_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Codec:
+    header: str  # in csrc/formats
+    struct: str
+    codebook: Callable[[], bytes] | None = None
+
+
+@dataclass(frozen=True)
+class Scales:
+    """The separate `scale` tensor of a format."""
+
+    dtypes: tuple[torch.dtype, ...]
+    default_block: tuple[int, int]
+    column_multiple: int | None = None  # other blocks than the default may be any multiple of this wide
+    ragged: bool = False  # blocks may span rows and overhang the matrix, and scale rows may be padded
+    decode: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.double
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    codec: Codec
+    dtypes: tuple[torch.dtype, ...]  # of `data`; the first is the usual one
+    unit_columns: int  # a stored row is a whole number of units
+    unit_bytes: int
+    decode: Callable[[torch.Tensor], torch.Tensor]  # rows of bytes to float64, before any scale and zero point
+    sample: Callable[[tuple[int, ...], torch.Generator], torch.Tensor]  # random valid bytes of this shape
+    scales: Scales | None = None
+    packed_columns: int | None = None  # of the codec's block, where that is not the scale's block or the whole row
+    multiplies_floats: bool = False  # its codec is a float codec
+    default_zero_point: int = 0
+    zero_point_codec: Codec | None = None
+    tile_scale_codec: Codec | None = None  # for blocks of several rows
+
+    @property
+    def codecs(self) -> list[Codec]:
+        return [codec for codec in (self.codec, self.zero_point_codec, self.tile_scale_codec) if codec]
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.unit_columns * self.unit_bytes
+
+
+def random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(256, shape, dtype=torch.uint8, generator=generator, device="cpu")
+
+
+def unpack_nibbles(data: torch.Tensor) -> torch.Tensor:
+    """Turns bytes into twice as many codes, low nibble first."""
+    return torch.stack([data & 15, data >> 4], dim=-1).flatten(-2)

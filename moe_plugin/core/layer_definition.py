@@ -1,0 +1,59 @@
+"""What a layer of experts computes, whichever back end runs it."""
+
+from dataclasses import dataclass
+
+from moe_plugin.core.activation import ACTIVATIONS, Activation
+from moe_plugin.core.weight import Encoding, Weight
+from moe_plugin.util.checks import shape_error
+
+PRECISIONS = ("fast", "precise")
+
+
+@dataclass(frozen=True)
+class LayerDefinition:
+    gate: Weight | None
+    up: Weight
+    down: Weight
+    activation: Activation
+    weight_on_input: bool = False
+
+    def __post_init__(self) -> None:
+        for name, weight in (("gate", self.gate), ("up", self.up), ("down", self.down)):
+            if not isinstance(weight, Weight) and (name != "gate" or weight is not None):
+                raise TypeError(f"{name}: expected a moe_plugin.Weight, got {type(weight).__name__}")
+        experts, intermediate, width = self.up._shape
+        for name, weight, expected in (
+            ("gate", self.gate, [experts, intermediate, width]),
+            ("down", self.down, [experts, width, intermediate]),
+        ):
+            if weight and list(weight._shape) != expected:
+                raise shape_error(name, f"{expected} once unpacked, to go with up", weight._shape)
+        name = self.activation.name
+        if ACTIVATIONS[name].gated and self.gate is None:
+            raise ValueError(f"gate: expected a Weight for activation {name}, got None; ungated experts use relu2")
+        if not ACTIVATIONS[name].gated and self.gate is not None:
+            raise ValueError(f"gate: expected None for activation {name}, which is ungated, got a Weight")
+
+    @property
+    def projections(self) -> tuple[Weight | None, Weight, Weight]:
+        return self.gate, self.up, self.down
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for weight in self.projections if weight]
+
+    @property
+    def encodings(self) -> tuple[Encoding | None, ...]:
+        return tuple(weight._encoding if weight else None for weight in self.projections)
+
+    @property
+    def experts(self) -> int:
+        return self.up._shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.up._shape[2]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(weight._stored_bytes for weight in self.weights)

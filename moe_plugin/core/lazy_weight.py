@@ -1,0 +1,18 @@
+"""A weight whose experts are converted one at a time, as they are packed."""
+
+from collections.abc import Callable
+
+from moe_plugin.core.weight import ExpertMatrix, Weight
+
+
+class LazyWeight(Weight):
+    """A whole converted layer would cost its memory, and more time in page faults than the conversion takes."""
+
+    _is_meta = False
+
+    def __init__(self, preview: Weight, convert: Callable[[int], ExpertMatrix]) -> None:
+        vars(self).update(vars(preview))
+        self._convert = convert
+
+    def _expert(self, index: int) -> ExpertMatrix:
+        return self._convert(index)

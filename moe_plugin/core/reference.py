@@ -1,0 +1,40 @@
+"""A layer in float64 with plain torch: what kernels are checked against before they are trusted."""
+
+import torch
+
+from moe_plugin.core.activation import ACTIVATIONS
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.weight import Weight
+
+
+def dequantize(weight: Weight, expert: int) -> torch.Tensor:
+    format, block, matrix = weight._format, weight._encoding.block, weight._expert(expert)
+    values = format.decode(matrix.data.contiguous())
+    if format.scales and block and matrix.scale is not None:
+        block_of_column = torch.arange(values.shape[1], device="cpu") // block[1]
+        zero = format.default_zero_point if matrix.zero_point is None else matrix.zero_point[:, block_of_column]
+        values = (values - zero) * format.scales.decode(matrix.scale)[:, block_of_column]
+    return values * matrix.global_scale
+
+
+def _project(weight: Weight, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+    bias = weight._expert(expert).bias
+    return inputs @ dequantize(weight, expert).T + (0 if bias is None else bias)
+
+
+def forward(layer: LayerDefinition, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    activate = ACTIVATIONS[layer.activation.name].reference
+    x, weights = x.double(), weights.double()
+    out = torch.zeros_like(x)
+    for expert in ids[(ids >= 0) & (ids < layer.experts)].unique().tolist():
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        weight = weights[tokens, slots, None]
+        inputs = x[tokens] * weight if layer.weight_on_input else x[tokens]
+        gate = _project(layer.gate, expert, inputs) if layer.gate else None
+        hidden = activate(gate, _project(layer.up, expert, inputs), **layer.activation.parameters)
+        out.index_add_(0, tokens, _project(layer.down, expert, hidden) * (1 if layer.weight_on_input else weight))
+    return out
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.double() - expected).norm() / expected.norm())

@@ -1,0 +1,35 @@
+"""Routing payloads."""
+
+import torch
+
+from moe_plugin.util.checks import check_tensor, shape_error
+
+
+def unpack_routes(payload: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `(topk_ids, topk_weights)` as views of Kimi's precomputed routing payload.
+
+    The payload is an fp32 `[2T, k]` tensor: T rows of weights, then T rows of int32 ids, bit-cast.
+    """
+    check_tensor("payload", payload, [torch.float32])
+    if payload.dim() != 2 or payload.shape[0] % 2:
+        raise shape_error("payload", "[2T, k]", payload.shape)
+    tokens = payload.shape[0] // 2
+    return payload[tokens:].view(torch.int32), payload[:tokens]
+
+
+def localize(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
+    """Maps the model's expert ids to this rank's. Those that are inactive or live elsewhere become -1."""
+    known = (ids >= 0) & (ids < len(expert_map))
+    return expert_map[ids * known].masked_fill(~known, -1)
+
+
+def split_packed(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Takes ids and weights from int32s that hold `id << 16 | bf16 weight`."""
+    return packed >> 16, (packed << 16).view(torch.float32)
+
+
+def mask_padding(ids: torch.Tensor, real_rows: torch.Tensor | None) -> torch.Tensor:
+    """The count stays a tensor, since a captured graph would freeze an integer."""
+    if real_rows is None:
+        return ids
+    return ids.masked_fill(torch.arange(len(ids), device=ids.device)[:, None] >= real_rows, -1)

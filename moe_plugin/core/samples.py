@@ -1,0 +1,58 @@
+"""Random weights in any format, for the start-up check and the benchmark."""
+
+import torch
+
+from moe_plugin.core import reference
+from moe_plugin.core.formats import Format
+from moe_plugin.core.weight import Encoding, Weight
+
+
+def usual_encoding(format: Format) -> Encoding:
+    scales = format.scales
+    return Encoding(format, scales.default_block, scales.dtypes[0]) if scales else Encoding(format)
+
+
+def random_weight(
+    encoding: Encoding, experts: int, rows: int, columns: int, generator: torch.Generator, distinct: int | None = None
+) -> Weight:
+    """A weight that keeps the size of its inputs. With `distinct`, that many experts repeat to save time."""
+    format, count = encoding.format, min(distinct or experts, experts)
+
+    def uniform(*shape: int) -> torch.Tensor:
+        return torch.rand(count, *shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    parts = {"data": format.sample((count, rows, format.row_bytes(columns)), generator).view(format.dtypes[0])}
+    if encoding.block and encoding.scale_dtype:
+        blocks = (-(-rows // encoding.block[0]), -(-columns // encoding.block[1]))
+        scale = 0.5 + 2 * uniform(*blocks)
+        is_exponent = encoding.scale_dtype == torch.uint8
+        parts["scale"] = (scale + 126 * is_exponent).to(encoding.scale_dtype)
+        if encoding.has_zero_point:
+            parts["zero_point"] = ((0.5 + uniform(*blocks)) * format.default_zero_point).to(torch.uint8)
+    if encoding.has_bias:
+        parts["bias"] = uniform(rows) - 0.5
+
+    def build() -> Weight:
+        repeated = {name: [part[index % count] for index in range(experts)] for name, part in parts.items()}
+        return Weight(format.name, block=encoding.block, **repeated)
+
+    row_length = reference.dequantize(build(), 0).norm(dim=1).mean()
+    parts["global_scale"] = (0.75 + uniform() / 2) / row_length
+    return build()
+
+
+def random_routes(
+    tokens: int, experts: int, top_k: int, generator: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    weights, ids = torch.rand(tokens, experts, generator=generator, dtype=torch.float32, device="cpu").topk(top_k)
+    return ids.int(), weights.softmax(dim=1)
+
+
+def cycling_routes(
+    tokens: int, experts: int, top_k: int, generator: torch.Generator
+) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Ids for call after call. Each moves on to other experts, so that weights come from DRAM and not from a cache."""
+    ids, weights = random_routes(tokens, experts, top_k, generator)
+    ids = torch.arange(top_k)[None] if tokens == 1 else ids
+    order = torch.randperm(experts, generator=generator).int()
+    return [order[(ids + shift) % experts] for shift in range(0, experts, top_k)], weights

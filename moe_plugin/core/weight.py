@@ -1,0 +1,230 @@
+"""One projection of every expert, as a checkpoint stores it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from moe_plugin.core.formats import FORMATS, TILE_ROWS, Codec, Format
+from moe_plugin.util.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, listed, shape_error
+
+PerExpert = torch.Tensor | Sequence[torch.Tensor]
+
+_INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_MAX_SIZE = 1 << 24  # keeps every offset within a tile in 32 bits
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Everything about a weight that selects code in a kernel."""
+
+    format: Format
+    block: tuple[int, int] | None = None
+    scale_dtype: torch.dtype | None = None
+    has_zero_point: bool = False
+    has_bias: bool = False
+
+    def block_columns(self, columns: int) -> int:
+        """Returns the width of the blocks that the codec packs, in a matrix of that many columns."""
+        return self.format.packed_columns or (self.block[1] if self.block else columns)
+
+    @property
+    def codec(self) -> Codec:
+        if self.format.tile_scale_codec and self.block and self.block[0] > 1:
+            return self.format.tile_scale_codec
+        return (self.has_zero_point and self.format.zero_point_codec) or self.format.codec
+
+
+@dataclass(frozen=True)
+class ExpertMatrix:
+    """One expert's share of a Weight, on the CPU, with contiguous rows."""
+
+    data: torch.Tensor  # uint8 [N, bytes]
+    scale: torch.Tensor | None  # [N, blocks]
+    zero_point: torch.Tensor | None  # uint8 [N, blocks]
+    global_scale: float
+    bias: torch.Tensor | None  # float32 [N]
+
+
+class Weight:
+    """One projection of every expert. Nothing is copied until `Experts` packs it.
+
+    Every tensor is either `[E, ...]` with any strides or a list of E tensors.
+
+    Args:
+        format: a name from docs/formats.md, such as "int4".
+        data: `[E, N, stored K]`.
+        scale: `[E, blocks down, blocks across]`, for the formats that have one.
+        block: the (rows, columns) that share a scale.
+        zero_point: unpacked integers, shaped like `scale`.
+        global_scale: `[E]`, a multiplier.
+        bias: `[E, N]`.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        data: PerExpert,
+        scale: PerExpert | None = None,
+        *,
+        block: tuple[int, int] | None = None,
+        zero_point: PerExpert | None = None,
+        global_scale: PerExpert | None = None,
+        bias: PerExpert | None = None,
+    ) -> None:
+        check_choice("format", format, FORMATS)
+        self._format = FORMATS[format]
+        self._data = _split(f"{format} data", data, self._format.dtypes, "[E, N, stored K]", 2)
+        self._shape = self._logical_shape()
+        self._scale = self._zero_point = self._global_scale = self._bias = None
+        if self._format.scales:
+            block = self._checked_block(block)
+            self._scale = self._checked_scale(scale, block)
+        elif scale is not None or block is not None:
+            raise ValueError(f"{format} {'block' if scale is None else 'scale'}: expected None, the format has none")
+        if zero_point is not None:
+            self._zero_point = self._checked_zero_point(zero_point)
+        if global_scale is not None:
+            self._global_scale = self._shaped("global_scale", global_scale, (*FLOAT_DTYPES, torch.float64), ())
+        if bias is not None:
+            self._bias = self._shaped("bias", bias, FLOAT_DTYPES, self._shape[1:2])
+        scale_dtype = self._scale[0].dtype if self._scale else None
+        self._encoding = Encoding(self._format, block, scale_dtype, zero_point is not None, bias is not None)
+
+    def __repr__(self) -> str:
+        return f"<Weight {self._format.name} {list(self._shape)}>"
+
+    def _expert(self, index: int) -> ExpertMatrix:
+        scale = zero_point = bias = None
+        if self._scale:
+            assert self._encoding.block
+            scale = _with_contiguous_rows(self._scale[index])
+            if (rows := self._encoding.block[0]) > 1:
+                scale = scale[torch.arange(self._shape[1], device="cpu") // rows]
+        if self._zero_point:
+            zero_point = _with_contiguous_rows(self._zero_point[index].to(torch.uint8))
+        if self._bias:
+            bias = self._bias[index].to("cpu", torch.float32).clone(memory_format=torch.contiguous_format)
+        global_scale = float(self._global_scale[index]) if self._global_scale else 1.0
+        data = _with_contiguous_rows(self._data[index]).view(torch.uint8)
+        return ExpertMatrix(data, scale, zero_point, global_scale, bias)
+
+    @property
+    def _parts(self) -> list[list[torch.Tensor]]:
+        return [part for part in (self._data, self._scale, self._zero_point, self._global_scale, self._bias) if part]
+
+    @property
+    def _stored_bytes(self) -> int:
+        return sum(len(part) * part[0].nbytes for part in self._parts)
+
+    @property
+    def _is_meta(self) -> bool:
+        """Such a weight describes what is to come, and cannot be packed."""
+        return any(tensor.is_meta for part in self._parts for tensor in part)
+
+    def _logical_shape(self) -> tuple[int, int, int]:
+        format, first = self._format, self._data[0]
+        rows, row_bytes = first.shape[0], first.shape[1] * first.element_size()
+        if row_bytes % format.unit_bytes:
+            raise ValueError(
+                f"{format.name} data: expected rows of whole {format.unit_bytes}-byte blocks, got {row_bytes} bytes"
+            )
+        shape = (len(self._data), rows, row_bytes // format.unit_bytes * format.unit_columns)
+        if not all(0 < size <= _MAX_SIZE for size in shape):
+            raise ValueError(f"{format.name} data: expected E, N and K from 1 to {_MAX_SIZE}, got {list(shape)}")
+        return shape
+
+    def _checked_block(self, block: object) -> tuple[int, int]:
+        name, scales, (_, rows, columns) = self._format.name, self._format.scales, self._shape
+        assert scales
+        block = scales.default_block if block is None else block
+        if not (isinstance(block, Sequence) and len(block) == 2 and all(map(is_count, block))):
+            raise ValueError(f"{name} block: expected (rows, columns) as positive integers, got {block!r}")
+        height, width = block
+        if scales.column_multiple is None:
+            expected, valid = str(scales.default_block), (height, width) == scales.default_block
+        elif scales.ragged:
+            expected = (
+                f"1, all or a multiple of {TILE_ROWS} rows, by all or a multiple of {scales.column_multiple} columns"
+            )
+            valid = (height == 1 or height % TILE_ROWS == 0 or height >= rows) and (
+                width % scales.column_multiple == 0 or width >= columns
+            )
+        else:
+            expected = f"one row by a multiple of {scales.column_multiple} columns"
+            valid = height == 1 and width % scales.column_multiple == 0
+        if not valid:
+            raise ValueError(f"{name} block: expected {expected}, got {(height, width)}")
+        if scales.ragged:
+            return min(height, rows), min(width, columns)
+        if columns % width:
+            raise ValueError(f"{name} data: expected K to be a multiple of the block's {width} columns, got {columns}")
+        return height, width
+
+    def _checked_scale(self, scale: PerExpert | None, block: tuple[int, int]) -> list[torch.Tensor]:
+        name, scales, (experts, rows, columns) = f"{self._format.name} scale", self._format.scales, self._shape
+        assert scales
+        expected = [experts, -(-rows // block[0]), -(-columns // block[1])]
+        if scale is None:
+            raise ValueError(f"{name}: expected a tensor of shape {expected}, got None")
+        parts = _split(name, scale, scales.dtypes, expected, 2)
+        got = [len(parts), *parts[0].shape]
+        if got != expected and not (scales.ragged and got[:2] == expected[:2] and got[2] > expected[2]):
+            hint = f" (for data of {list(self._shape)} and block={block}; pass `block` if yours differs)"
+            raise shape_error(name, expected, got, hint)
+        return [part[:, : expected[2]] for part in parts]
+
+    def _checked_zero_point(self, zero_point: PerExpert) -> list[torch.Tensor]:
+        format = self._format
+        if not (format.zero_point_codec and self._scale):
+            raise ValueError(f"{format.name} zero_point: expected None, the format has none")
+        parts = self._shaped("zero_point", zero_point, _INTEGER_DTYPES, self._scale[0].shape)
+        if any(part.is_meta for part in parts):
+            return parts
+        low, high = min(int(part.min()) for part in parts), max(int(part.max()) for part in parts)
+        if low < 0 or high > 2 * format.default_zero_point:
+            raise ValueError(
+                f"{format.name} zero_point: expected unpacked, unsigned values from 0 to "
+                f"{2 * format.default_zero_point}, got {low} to {high}"
+            )
+        return parts
+
+    def _shaped(
+        self, name: str, value: PerExpert, dtypes: Collection[torch.dtype], shape: Sequence[int]
+    ) -> list[torch.Tensor]:
+        name, expected = f"{self._format.name} {name}", [self._shape[0], *shape]
+        parts = _split(name, value, dtypes, expected, len(shape))
+        if (got := [len(parts), *parts[0].shape]) != expected:
+            raise shape_error(name, expected, got)
+        return parts
+
+
+def _split(name: str, value: object, dtypes: Collection[torch.dtype], shape: object, dims: int) -> list[torch.Tensor]:
+    """The E per-expert tensors, all alike and each with `dims` dimensions."""
+    if isinstance(value, list | tuple):
+        parts = [check_tensor(f"{name}[{index}]", part, dtypes).detach() for index, part in enumerate(value)]
+    elif isinstance(value, torch.Tensor):
+        if check_tensor(name, value, dtypes).dim() != dims + 1:
+            raise shape_error(name, shape, value.shape)
+        parts = list(value.detach().unbind())
+    else:
+        raise TypeError(f"{name}: expected a tensor or a list of one for each expert, got {type(value).__name__}")
+    if not parts:
+        raise ValueError(f"{name}: expected at least one expert, got none")
+    if parts[0].dim() != dims:
+        raise shape_error(name, shape, [len(parts), *parts[0].shape])
+    for index, part in enumerate(parts):
+        if part.shape != parts[0].shape:
+            raise shape_error(f"{name}[{index}]", f"{list(parts[0].shape)}, like expert 0", part.shape)
+        if part.dtype != parts[0].dtype:
+            raise TypeError(f"{name}[{index}]: expected {listed([parts[0].dtype])}, like expert 0, got {part.dtype}")
+        if part.layout != torch.strided:
+            raise ValueError(f"{name}: expected dense tensors, got {part.layout}")
+    return parts
+
+
+def _with_contiguous_rows(matrix: torch.Tensor) -> torch.Tensor:
+    matrix = matrix.cpu().resolve_neg()
+    return (
+        matrix if matrix.stride(1) == 1 else torch.empty(matrix.shape, dtype=matrix.dtype, device="cpu").copy_(matrix)
+    )

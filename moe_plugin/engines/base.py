@@ -1,0 +1,53 @@
+"""What each engine's file provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from moe_plugin.engines.workload import Workload
+from moe_plugin.util.budget import Budget, Needs
+
+Flags = dict[str, object]  # one whose value is None is left out
+
+
+class Engine(ABC):
+    title: str
+    distribution: str
+    tested_version: str
+    plugin_filter: str  # the variable that, if set, lists the plugins to load
+    command: tuple[str, ...]  # which the model's name follows
+    process_bytes: tuple[int, int]  # of the front end and of each rank, less the model, as measured on a CPU
+    splits_latent_prompts_on_cpu = True  # into chunks, for a model with latent attention
+    keeps_dense_weights_in_ram = False  # until all have been read, if it is to quantize them
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.distribution}=={self.tested_version}"
+
+    @abstractmethod
+    def planned_needs(self, work: Workload, room: int = 0) -> Needs:
+        """What a rank will allocate beside the weights, when it is started with the flags below.
+
+        `room` is the VRAM that the dense weights leave.
+        """
+
+    @abstractmethod
+    def sizing_flags(self, work: Workload, vram: Budget) -> Flags:
+        """The sizes that a plan has chosen, where the engine would choose others."""
+
+    @abstractmethod
+    def flags(self, work: Workload, vram: Budget, has_fp8_dense: bool) -> Flags:
+        """All of the engine's own that a plan needs, the sizes among them."""
+
+    def refusal_of_fp8_dense(self, quantization: Mapping[str, Any]) -> str | None:
+        return None
+
+    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
+        """Why it cannot serve a model on an NVIDIA GPU, whoever runs the experts. It says so late, or obscurely."""
+        # Both load GPTQ only through Marlin, and SGLang asks for that even where only the experts are quantized.
+        if quantization.get("quant_method") == "gptq" and not quantization.get("sym", True):
+            return f"on an NVIDIA GPU, neither engine loads asymmetric GPTQ. {INSTEAD_OF_GPTQ}"
+        return None
+
+
+INSTEAD_OF_GPTQ = "Use an AWQ or compressed-tensors checkpoint of the model."

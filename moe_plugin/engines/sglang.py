@@ -1,0 +1,102 @@
+"""SGLang: its release, its memory rules and its flags."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from moe_plugin.engines.base import INSTEAD_OF_GPTQ, Engine, Flags
+from moe_plugin.engines.workload import (
+    ACTIVATIONS,
+    CONTEXT_BYTES,
+    GRAPHS,
+    KV_CACHE,
+    MARGIN_BYTES,
+    PAGE_TOKENS,
+    WITHHELD,
+    Workload,
+)
+from moe_plugin.util.budget import Budget, Needs
+
+_STATES = 5  # for each request, with its checkpoints
+_INDEX_BYTES = 64  # of SGLang's tables for each token that its cache holds, which it allocates beside the cache
+_MARLIN_GROUPS = (-1, 32, 64, 128)
+
+
+class Sglang(Engine):
+    title, distribution, tested_version, plugin_filter = "SGLang", "sglang", "1.0.1", "SGLANG_PLUGINS"
+    command, process_bytes = ("sglang", "serve", "--model-path"), (960 << 20, 560 << 20)
+    keeps_dense_weights_in_ram = True
+
+    def planned_needs(self, work: Workload, room: int = 0) -> Needs:
+        # The cache takes whatever the experts leave, so its tables may have to index all of the room.
+        tables = max(room, 0) // max(work.cache_bytes(1, 0), 4 * _INDEX_BYTES) * _INDEX_BYTES
+        withheld = sum(work.running_needs().values()) + MARGIN_BYTES + tables
+        return needs(work, cache_bytes(work, states=mamba_states(work)), withheld)
+
+    def sizing_flags(self, work: Workload, vram: Budget) -> Flags:
+        flags: Flags = {"--chunked-prefill-size": work.batch_tokens, "--max-running-requests": work.requests}
+        if states := mamba_states(work):
+            flags["--max-mamba-cache-size"] = states
+        if work.is_on_gpu:
+            # SGLang's own rule withholds 1.5 MiB for each token of a chunk, whatever the model.
+            withheld = sum(vram.needs[name] for name in (ACTIVATIONS, GRAPHS, WITHHELD))
+            share = withheld / (max(vram.available, vram.needed) - CONTEXT_BYTES)
+            flags["--mem-fraction-static"] = math.ceil(1000 * (1 - share)) / 1000
+        return flags
+
+    def flags(self, work: Workload, vram: Budget, has_fp8_dense: bool) -> Flags:
+        # It has no flag for fp8 dense weights, but takes this key of a compressed-tensors config, given whole.
+        with_fp8 = work.model.config.quantization_config | {"linear_fp8_config": {"activation_scheme": "dynamic"}}
+        overrides = json.dumps({"quantization_config": with_fp8}, separators=(",", ":")) if has_fp8_dense else None
+        return {
+            "--context-length": work.context,
+            **self.sizing_flags(work, vram),
+            **({} if work.is_on_gpu else {"--device": "cpu", "--max-total-tokens": work.context}),
+            "--json-model-override-args": overrides,
+            "--kv-cache-dtype": "fp8_e4m3" if work.cache_item_bytes == 1 else None,
+        }
+
+    def refusal_of_fp8_dense(self, quantization: Mapping[str, Any]) -> str | None:
+        if quantization.get("quant_method") == "compressed-tensors":
+            return None
+        return (
+            "SGLang can quantize the dense weights alone only in a compressed-tensors checkpoint. "
+            "Drop --dense, or use --engine vllm."
+        )
+
+    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
+        if (
+            quantization.get("quant_method") == "gptq"
+            and (group := quantization.get("group_size")) not in _MARLIN_GROUPS
+        ):
+            return f"on an NVIDIA GPU, SGLang does not load GPTQ in groups of {group}. {INSTEAD_OF_GPTQ}"
+        return super().refusal_on_gpu(model_type, quantization, architecture)
+
+
+SGLANG = Sglang()
+
+
+def mamba_states(work: Workload) -> int | None:
+    """The Mamba states that let all the requests run at once. None for a model that has none."""
+    return _STATES * work.requests if work.state_bytes else None
+
+
+def cache_bytes(work: Workload, window_ratio: float = 0.8, state_ratio: float = 0.9, states: int | None = None) -> int:
+    """SGLang divides its pool by fixed ratios, unless it is given a number of states. One more state is padding."""
+    tokens = work.context + PAGE_TOKENS
+    if work.is_on_gpu and work.cache_bytes(0, 1):  # or the windows' part of the pool would cut every chunk short
+        tokens = max(tokens, int((work.batch_tokens + work.model.config.window + PAGE_TOKENS) / window_ratio))
+    size = work.cache_bytes(tokens, int(window_ratio * tokens))
+    if not work.state_bytes:
+        return size
+    verified = (work.requests + 1) * work.draft_tokens
+    state_bytes = ((states or _STATES * work.requests) + 1 + verified) * work.state_bytes
+    return size + state_bytes if states else int(max(size, state_bytes / state_ratio) * (1 + state_ratio))
+
+
+def needs(work: Workload, cache_bytes: int, withheld: int) -> Needs:
+    """`withheld` is what --mem-fraction-static leaves for activations and graphs."""
+    running = work.running_needs()
+    spare = max(withheld - sum(running.values()), 0)
+    return {**work.common_needs(), KV_CACHE: cache_bytes, **running, WITHHELD: spare}

@@ -1,0 +1,87 @@
+"""What an engine will yet allocate on a rank, once its model is declared. All but the KV cache are estimates."""
+
+from dataclasses import dataclass
+
+from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.sizes import WeightSizes
+from moe_plugin.util.budget import Needs
+
+KV_CACHE, ACTIVATIONS, GRAPHS, MARGIN = "KV cache", "activations", "graphs and kernels", "margin"
+BUFFERS, WITHHELD = "plugin's buffers", "kept free by the engine"
+PAGE_TABLES, DRAFT, UNLOADED = "page tables of pinned RAM", "draft model", "dense weights yet to load"
+DENSE, CONTEXT = "dense weights", "CUDA context"
+
+CONTEXT_BYTES = 512 << 20
+MARGIN_BYTES = 512 << 20  # for rounded allocations, and for what the estimates miss
+_KERNEL_BYTES = _GRAPH_BYTES = 512 << 20
+_VISION_BYTES = 1536 << 20  # an allowance for encoding an image, which is over before the text runs
+_SAMPLING_BYTES = 24  # for each logit: copies in fp32, and the indices of a sort
+UNPACKED_TOKENS = 8192  # of a latent cache at a time. On CUDA the plugin lowers the engines' own figures to this.
+_UNPACKED_ON_A_CPU = 1 << 16
+_UNPACKED_COPIES = 1.5  # there are 2.5, but the room of the widest block is partly free by then
+PAGE_TOKENS = 256  # caches come in pages, and hold one back
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Architecture
+    context: int
+    batch_tokens: int
+    requests: int
+    ranks: int = 1  # of tensor parallelism
+    stages: int = 1
+    item_bytes: int = 2
+    cache_item_bytes: int = 2
+    uses_graphs: bool = True
+    is_on_gpu: bool = True
+    draft: Architecture | None = None  # for speculative decoding
+    draft_tokens: int = 0  # that a step verifies for each request
+
+    def cache_bytes(self, tokens: int, windowed_tokens: int) -> int:
+        layers = self.model.layers + (self.draft.layers if self.draft else [])
+        elements = sum(
+            max(mixer.heads // self.ranks, 1) * (mixer.kept * tokens + mixer.windowed * windowed_tokens)
+            for mixer in (layer.mixer for layer in layers)
+        )
+        return self._of_a_stage(elements * self.cache_item_bytes)
+
+    @property
+    def state_bytes(self) -> int:
+        """The Mamba or linear attention states of one request."""
+        return self._of_a_stage(4 * sum(layer.mixer.state for layer in self.model.layers) // self.ranks)
+
+    @property
+    def activation_bytes(self) -> int:
+        """The outputs of the widest block twice over, the residual streams, and the sampler's."""
+        config = self.model.config
+        blocks = (block for layer in self.model.layers for block in (layer.mixer.matrices, layer.mlp))
+        widest = max(sum(rows for rows, _ in block.values()) for block in blocks)
+        elements = 2 * widest // self.ranks + 4 * config.hc_mult * config.hidden_size
+        cached = (
+            int(UNPACKED_TOKENS * _UNPACKED_COPIES) if self.is_on_gpu else min(8 * self.context, _UNPACKED_ON_A_CPU)
+        )
+        unpacked = cached * max(each.mixer.unpacked for each in self.model.layers)
+        sampling = self.requests * config.vocab_size * _SAMPLING_BYTES
+        of_text = (self.batch_tokens * elements + unpacked // self.ranks) * self.item_bytes + sampling
+        return max(of_text, _VISION_BYTES) if config.vision and self.is_on_gpu else of_text
+
+    def common_needs(self) -> Needs:
+        # Latent attention keeps a second copy of the matrix that unpacks it.
+        rearranged = sum(layer.mixer.unpacked for layer in self.model.layers) * self.model.config.kv_lora_rank
+        return {
+            "rearranged weights": self._of_a_stage(rearranged * self.item_bytes // self.ranks),
+            DRAFT: WeightSizes.calculate(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
+        }
+
+    def running_needs(self) -> Needs:
+        return {ACTIVATIONS: self.activation_bytes, GRAPHS: _KERNEL_BYTES + _GRAPH_BYTES * self.uses_graphs}
+
+    def _of_a_stage(self, size: int) -> int:
+        layers = len(self.model.layers)
+        return size * -(-layers // self.stages) // layers
+
+
+def certain_needs(needs: Needs, needs_whole_cache: bool) -> Needs:
+    """What a server cannot start without. Estimates count by half, so that a poor one refuses nobody."""
+    shares = {ACTIVATIONS: 0.5, GRAPHS: 0.5, DRAFT: 0, MARGIN: 0, KV_CACHE: needs_whole_cache}
+    return {name: int(size * shares.get(name, 1)) for name, size in needs.items()}

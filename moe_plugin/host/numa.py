@@ -1,0 +1,43 @@
+"""Which NUMA node's memory each CPU should use."""
+
+import re
+from pathlib import Path
+
+from moe_plugin.host import cgroups
+
+
+def memory_node_of_cpus(root: Path) -> dict[int, int]:
+    """A CPU's own node, or the nearest whose memory this process may use. Empty if there is nothing to choose."""
+    folder = root / "sys/devices/system/node"
+    online = _numbers(cgroups.read(folder / "online"))
+    usable = set(_numbers(cgroups.read(folder / "has_memory")) or online)
+    # The cgroup's cpuset, and then `numactl --membind`.
+    for pattern, text in (
+        (r"Mems_allowed_list:\s*(\S+)", cgroups.read(root / "proc/self/status")),
+        (r" bind(?:=\S+?)?:(\S+)", _first_line(root / "proc/self/numa_maps")),
+    ):
+        if match := re.search(pattern, text):
+            usable &= set(_numbers(match[1]))
+    if len(online) < 2 or not usable:
+        return {}
+    node_of: dict[int, int] = {}
+    for node in online:
+        distances = dict(zip(online, map(int, cgroups.read(folder / f"node{node}/distance").split()), strict=False))
+        nearest = node if node in usable else min(sorted(usable), key=lambda other: distances.get(other, 255))
+        node_of |= dict.fromkeys(_numbers(cgroups.read(folder / f"node{node}/cpulist")), nearest)
+    return node_of
+
+
+def _numbers(ranges: str) -> list[int]:
+    """Expands a list such as 0-3,8."""
+    pairs = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return [number for first, last in pairs for number in range(int(first), int(last or first) + 1)]
+
+
+def _first_line(path: Path) -> str:
+    """The kernel walks every page of each mapping that is read."""
+    try:
+        with path.open("rb", buffering=64) as lines:
+            return lines.readline().decode(errors="replace")
+    except OSError:
+        return ""

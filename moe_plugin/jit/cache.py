@@ -1,0 +1,160 @@
+"""The cache of compiled libraries.
+
+A library is `<name>-<hash of sources, flags and platform>/<hash of compiler>-<hash of contents>.so`. It is built in a
+private folder, under a lock that the system releases when its holder dies, and renamed into place once whole.
+"""
+
+import functools
+import hashlib
+import itertools
+import os
+import platform
+import re
+import shlex
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from filelock import FileLock, Timeout
+
+from moe_plugin.host.cores import default_threads
+from moe_plugin.jit import includes, preludes, toolchain
+from moe_plugin.util.errors import BuildError
+from moe_plugin.util.log import log
+
+CACHE_VARIABLE = "MOE_PLUGIN_CACHE_DIR"
+_LOCK_SECONDS = 900
+# Without contraction, an operation rounds the same way in every kernel that it is inlined into.
+COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-pthread")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, beside it in a checkout.
+SOURCE_ROOT = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    sources: tuple[str, ...]  # under SOURCE_ROOT
+    flags: tuple[str, ...]
+    prelude: preludes.Prelude | None = field(default=None, repr=False)
+
+    suffix: ClassVar[str] = ".so"
+
+    def inputs(self) -> tuple[str, ...]:
+        """The files that the compiler is given. It finds the others through their includes."""
+        return (*self.sources, *(name for flag, name in itertools.pairwise(self.flags) if flag == "-include"))
+
+    def on_load(self) -> None:
+        """Called once in a process, when the library has been opened."""
+
+    def compiler(self) -> str | None:
+        """The versions of whatever builds it. None if something is missing."""
+        return toolchain.compiler_version()
+
+    def missing_compiler(self) -> tuple[str, str]:
+        """The problem and its remedy."""
+        return f"no C++ compiler: `{toolchain.compiler_command()}` does not run", toolchain.COMPILER_REMEDY
+
+    def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
+        sources = [SOURCE_ROOT / source for source in self.sources]
+        flags = (*self.flags, *own_flags)
+        return toolchain.compile_library(f"moe_{self.name}", sources, flags, SOURCE_ROOT, folder, link_flags)
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-plugin"
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _sources_digest(library: Library) -> str:
+    searched = (re.fullmatch("(?:-I|-iquote)(.+)", flag) for flag in shlex.split(" ".join(library.flags)))
+    folders = [*(Path(match[1]) for match in searched if match), SOURCE_ROOT]
+    return _digest(b"\0".join(includes.contents(library.inputs(), folders)))
+
+
+def _folder(library: Library) -> Path:
+    key = (_sources_digest(library), library, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
+    return cache_root() / f"{library.name}-{_digest(key)}"
+
+
+def find(library: Library, compiler: str | None) -> Path | None:
+    """With no compiler, as in an image that was built ahead of time, the work of any compiler will do."""
+    try:
+        prefix = "" if compiler is None else f"{_digest(compiler)}-"
+        for path in sorted(_folder(library).glob(f"{prefix}*{library.suffix}")):
+            # Loading a damaged library could crash the process.
+            if path.stem.endswith(_digest(path.read_bytes())):
+                return path
+    except OSError:
+        pass
+    return None
+
+
+def provide(libraries: Sequence[Library]) -> list[Path]:
+    """The libraries' files, compiling those that the cache lacks."""
+    return [path for _, alike in itertools.groupby(libraries, type) for path in _provide(list(alike))]
+
+
+def _provide(libraries: Sequence[Library]) -> list[Path]:
+    """Does the same for libraries that all have one compiler."""
+    compiler = libraries[0].compiler()
+    paths = {library: path for library in libraries if (path := find(library, compiler))}
+    if missing := [library for library in dict.fromkeys(libraries) if library not in paths]:
+        names = ", ".join(library.name for library in missing)
+        if compiler is None:
+            problem, remedy = missing[0].missing_compiler()
+            raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
+        log.info("compiling %s into %s (first use only)", names, cache_root())
+        with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
+            for batch, flags in _batches(missing):
+                built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
+                paths.update(zip(batch, built, strict=True))
+    return [paths[library] for library in libraries]
+
+
+def _batches(libraries: Sequence[Library]) -> Iterator[tuple[list[Library], Sequence[str]]]:
+    """Yields groups of libraries with further flags, which hold until the next group is asked for."""
+    counts = Counter(library.prelude for library in libraries)
+    shared = [prelude for prelude, count in counts.items() if prelude and count >= preludes.WORTH_IT]
+    yield [library for library in libraries if library.prelude not in shared], ()
+    for prelude in shared:
+        with preludes.precompiled(prelude, SOURCE_ROOT) as flags:
+            yield [library for library in libraries if library.prelude == prelude], flags
+
+
+def _build(library: Library, compiler: str, flags: Sequence[str]) -> Path:
+    folder = _folder(library)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock", timeout=_LOCK_SECONDS):
+            return find(library, compiler) or _compile_into(folder, library, compiler, flags)
+    except Timeout as error:
+        raise BuildError(
+            f"another process has held {error.lock_file} for {_LOCK_SECONDS} s. "
+            f"End it, or set {CACHE_VARIABLE} to another folder."
+        ) from error
+    except OSError as error:
+        raise BuildError(
+            f"cannot write the kernel cache {cache_root()} ({error.strerror}). "
+            f"Set {CACHE_VARIABLE} to a writable folder."
+        ) from error
+
+
+def _compile_into(folder: Path, library: Library, compiler: str, flags: Sequence[str]) -> Path:
+    for abandoned in folder.glob("building-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:
+        built = library.compile(Path(private), flags)
+        return built.replace(folder / f"{_digest(compiler)}-{_digest(built.read_bytes())}{library.suffix}")

@@ -1,0 +1,46 @@
+"""Opens compiled libraries, each once in a process."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from moe_plugin.jit import c_api, cache, toolchain
+from moe_plugin.jit.cache import Library
+from moe_plugin.util.errors import BuildError
+
+_loaded: dict[Library, ctypes.CDLL] = {}
+_loading = threading.RLock()
+
+
+def load(libraries: Sequence[Library]) -> None:
+    """Compiles all that are missing at once, which uses every core."""
+    with _loading:
+        if missing := [library for library in dict.fromkeys(libraries) if library not in _loaded]:
+            toolchain.check_torch()
+            for library, path in zip(missing, cache.provide(missing), strict=True):
+                try:
+                    _loaded[library] = ctypes.CDLL(str(path))
+                except OSError as error:
+                    raise BuildError(
+                        f"cannot load {path} ({error}). Delete it, or set {cache.CACHE_VARIABLE} to a folder that "
+                        "allows execution."
+                    ) from error
+                library.on_load()
+
+
+def api(library: Library) -> Any:
+    """The functions and structures of a back end's runtime."""
+    with _loading:
+        load([library])
+        return _bound(_loaded[library])
+
+
+_bound = functools.cache(c_api.bind)
+
+
+def kernel_table(library: Library) -> int:
+    """The address of a tier's or a codec's table of functions."""
+    load([library])
+    return ctypes.addressof(ctypes.c_char.in_dll(_loaded[library], "moe_kernels"))

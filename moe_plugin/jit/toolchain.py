@@ -1,0 +1,75 @@
+"""The compiler, driven through torch.utils.cpp_extension."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.torch_version import TorchVersion
+
+from moe_plugin.util.errors import BuildError
+
+OLDEST_TORCH = "2.10"  # the stable ABI that csrc/cpu/bindings/torch_op.cpp targets
+TORCH_TARGET_FLAG = "-DTORCH_TARGET_VERSION=0x020a000000000000"
+COMPILER_REMEDY = (
+    "Install GCC 11 or Clang 14 or later (apt-get install g++, or dnf install gcc-c++) or point CXX at one. "
+    "For an image with no compiler, run `moe-plugin build` while building it."
+)
+
+
+def compiler_command() -> str:
+    return os.environ.get("CXX", "c++")
+
+
+def compiler_version() -> str | None:
+    """Returns None where there is no working compiler."""
+    try:
+        command = [*shlex.split(compiler_command()), "--version"]
+        output = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=True, timeout=60
+        ).stdout
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+    return output.partition("\n")[0]
+
+
+def check_torch() -> None:
+    if TorchVersion(torch.__version__) < f"{OLDEST_TORCH}.0.dev0":
+        raise BuildError(f"torch {torch.__version__} is too old: install torch {OLDEST_TORCH} or later")
+
+
+def _put_ninja_on_path() -> None:
+    """cpp_extension looks only on PATH, which lacks the environment's own programs unless it was activated."""
+    if shutil.which("ninja") is None:
+        import ninja
+
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])
+
+
+def compile_library(
+    name: str, sources: Sequence[Path], flags: Sequence[str], include: Path, folder: Path, link_flags: Sequence[str]
+) -> Path:
+    from torch.utils import cpp_extension  # slow to import, and not needed with a warm cache
+
+    _put_ninja_on_path()
+    try:
+        return Path(
+            cpp_extension.load(
+                name,
+                [str(source) for source in sources],
+                extra_cflags=list(flags),
+                extra_ldflags=list(link_flags),
+                extra_include_paths=[str(include)],
+                build_directory=str(folder),
+                with_cuda=False,
+                is_python_module=False,
+            )
+        )
+    except (RuntimeError, OSError, subprocess.SubprocessError) as error:
+        lines = str(error).splitlines()
+        reasons = [line for line in lines[1:] if "error" in line.lower() and "-DTORCH" not in line] or lines[-3:]
+        reason = "\n".join(f"  {line[:300]}" for line in reasons[:5])
+        raise BuildError(f"{compiler_command()} could not compile {name}:\n{reason}\n{COMPILER_REMEDY}") from error

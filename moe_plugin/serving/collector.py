@@ -1,0 +1,113 @@
+"""Holds a layer's tensors from the arrival of the first until the last, and knows which are still missing."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+
+import torch
+
+from moe_plugin.serving.stand_in import StandIn
+from moe_plugin.util.checks import FLOAT_DTYPES
+from moe_plugin.util.errors import PluginError
+
+Region = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of as_strided
+# The tensors of the layer that was packed last, by name. The next reuses them, since fresh pages are slow to come by.
+Spare = dict[str, torch.Tensor]
+# Some loaders write from many threads. One lock for all layers keeps them from running ahead while one is packed.
+_bookkeeping = threading.Lock()
+
+
+class Collector:
+    """`declared` holds contiguous meta tensors. `on_complete` gets the real ones, and may not keep them."""
+
+    def __init__(
+        self,
+        layer: str,
+        declared: Mapping[str, torch.Tensor],
+        on_complete: Callable[[dict[str, torch.Tensor]], None],
+        spare: Spare,
+    ) -> None:
+        self._layer, self._declared, self._on_complete, self._spare = layer, declared, on_complete, spare
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._written: dict[str, set[Region]] = {name: set() for name in declared}
+        self._missing = {name: tensor.numel() for name, tensor in declared.items()}
+        self._complete = False
+
+    def stand_in(self, name: str) -> StandIn:
+        """What the engine's loader is to write this tensor to."""
+        return StandIn(self._declared[name], functools.partial(self._write, name))
+
+    def unwritten(self) -> tuple[str, torch.Tensor]:
+        """The first incomplete tensor's name, and a mask of the elements that it lacks."""
+        name = next(name for name, missing in self._missing.items() if missing)
+        mask = torch.ones(self._declared[name].shape, dtype=torch.bool, device="cpu")
+        for region in self._written[name]:
+            mask.as_strided(*region).fill_(False)
+        return name, mask
+
+    def _write(self, name: str, view: torch.Tensor, value: torch.Tensor) -> None:
+        region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
+        with _bookkeeping:
+            self._refuse_reloading(name)
+            tensor = self._destination(name, view, value)
+        tensor.as_strided(*region).copy_(value)
+        with _bookkeeping:
+            self._refuse_reloading(name)
+            if region not in self._written[name]:
+                self._written[name].add(region)
+                self._missing[name] -= view.numel()
+            if not any(self._missing.values()):
+                tensors, self._tensors, self._complete = self._tensors, {}, True
+                self._written.clear()
+                self._on_complete(tensors)
+                self._spare.clear()
+                self._spare.update(tensors)
+
+    def _refuse_reloading(self, name: str) -> None:
+        if self._complete:
+            raise PluginError(
+                f"moe-plugin: {self._layer} got {name} again after it was packed. Weights cannot be reloaded: restart "
+                "the server, and check that the checkpoint's folder holds each tensor once."
+            )
+
+    def _destination(self, name: str, view: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        declared = self._declared[name]
+        fits = value.numel() == view.numel() and view.element_size() == declared.element_size()
+        if not fits or not _keeps_its_meaning(name, value.dtype, view.dtype):
+            raise PluginError(
+                f"moe-plugin: {self._layer} expected a piece of {name} of shape {list(view.shape)}, got "
+                f"{list(value.shape)}{'' if not fits else f' of {value.dtype} in place of {view.dtype}'}. "
+                "The checkpoint does not match its config.json: download it again."
+            )
+        if name not in self._tensors:
+            self._tensors[name] = self._allocate(name, self._dtype(name, value))
+        tensor = self._tensors[name]
+        if tensor.dtype != self._dtype(name, value):
+            raise PluginError(
+                f"moe-plugin: {self._layer} has {name} both as {tensor.dtype} and as {value.dtype}. "
+                "Save the checkpoint again, with one type for all experts of a layer."
+            )
+        return tensor if view.dtype == declared.dtype else tensor.view(view.dtype)
+
+    def _allocate(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        shape, spare = self._declared[name].shape, self._spare.pop(name, None)
+        if spare is not None and (spare.shape, spare.dtype) == (shape, dtype):
+            return spare
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def _dtype(self, name: str, first: torch.Tensor) -> torch.dtype:
+        """Engines declare floats in the type that they compute in. The checkpoint's own loses nothing."""
+        declared = self._declared[name].dtype
+        if declared not in FLOAT_DTYPES or first.dtype not in FLOAT_DTYPES:
+            return declared
+        # There is no fp32 format, so such weights are rounded as the engine would round them.
+        return declared if first.dtype == torch.float32 and name.endswith("_weight") else first.dtype
+
+
+def _keeps_its_meaning(name: str, stored: torch.dtype, declared: torch.dtype) -> bool:
+    """Converting codes to floats, or floats to codes, would give numbers that merely look right."""
+    if stored.is_floating_point != declared.is_floating_point:
+        return False
+    if not stored.is_floating_point or name.endswith("_weight"):
+        return stored.itemsize == declared.itemsize or (stored in FLOAT_DTYPES and declared in FLOAT_DTYPES)
+    return True

@@ -1,0 +1,183 @@
+"""Takes over a worker's MoE layers. It reads in the order in which things happen:
+
+`declare` for each layer, `prepare` once the model is declared, `_build` the moment that a layer's tensors are whole,
+`complete` once the engine has read its checkpoint, and `report`.
+"""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import torch
+
+from moe_plugin.backends.base import Options, Split
+from moe_plugin.backends.building import pack_and_build
+from moe_plugin.backends.cpu.quantize import quantize
+from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.checkpoint.experts import CheckpointExperts
+from moe_plugin.checkpoint.gguf_experts import GgufExperts
+from moe_plugin.checkpoint.gguf_file import GgufFile
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.core import quantizing
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.weight import Weight
+from moe_plugin.host.memory import require_memory
+from moe_plugin.serving.collector import Collector, Spare
+from moe_plugin.serving.placement import EngineDevice, Placer
+from moe_plugin.serving.served_layer import ServedLayer
+from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.stand_in import discarding, only_zeros
+from moe_plugin.serving.telemetry.progress import Progress
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import format_bytes, log
+
+
+class Loader:
+    def __init__(self, settings: Settings, options: Options | None = None, engine: EngineDevice | None = None) -> None:
+        self._settings, self._options = settings, options or settings.options()
+        self._placer = Placer(settings, engine or EngineDevice())
+        self._gguf = GgufFile(settings.gguf) if settings.gguf else None
+        self.layers: list[ServedLayer] = []
+        self._unbuilt: dict[ServedLayer, Callable[[], LayerDefinition]] = {}  # with what `complete` would build from
+        self._spare: Spare = {}
+        self._progress: Progress | None = None
+
+    def reads_gguf(self, shard: LayerShard) -> bool:
+        return self._gguf is not None and not shard.is_draft
+
+    def declare(self, shard: LayerShard, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
+        """`declared` has the engine's meta tensors. The layer's `parameters` are to take their place."""
+        if self._gguf and self.reads_gguf(shard):
+            return self._declare_from_gguf(GgufExperts(shard, self._gguf), shard, declared)
+        (stored := CheckpointExperts(shard, declared)).check()
+        layer = self._add(shard, stored.read(stored.needed))
+        if shard.is_dummy:  # such loaders fill parameters in ways that a stand-in cannot follow, so they get none
+            self._unbuilt[layer] = stored.made_up
+            return layer
+        collector = Collector(
+            shard.name, stored.needed, lambda whole: self._build(layer, stored.read(whole)), self._spare
+        )
+        for name, tensor in stored.declared.items():
+            unneeded = only_zeros(tensor, shard.name) if name.endswith("_bias") else discarding(tensor)
+            layer.parameters[name] = collector.stand_in(name) if name in stored.needed else unneeded
+
+        def refuse() -> LayerDefinition:
+            raise stored.missing(*collector.unwritten())
+
+        self._unbuilt[layer] = refuse
+        return layer
+
+    def _declare_from_gguf(
+        self, stored: GgufExperts, shard: LayerShard, declared: Mapping[str, torch.Tensor]
+    ) -> ServedLayer:
+        layer = self._add(shard, stored.definition)
+        layer.parameters = {name: discarding(tensor) for name, tensor in declared.items() if not shard.is_dummy}
+
+        def read() -> LayerDefinition:
+            stored.check_router(None if shard.is_dummy else layer.router)
+            return stored.definition
+
+        self._unbuilt[layer] = read
+        return layer
+
+    def _add(self, shard: LayerShard, source: LayerDefinition) -> ServedLayer:
+        """Compiles and checks the CPU's kernels, before any weight is read."""
+        is_quantizable = all(weight._format.name in quantizing.SOURCE_FORMATS for weight in source.weights)
+        _, intermediate, width = source.up._shape
+        if self._settings.quantize and is_quantizable and (width % quantizing.GROUP or intermediate % quantizing.GROUP):
+            raise PluginError(
+                f"moe-plugin: --moe-quantize needs sizes that are multiples of {quantizing.GROUP}, but {shard.name} "
+                f"is {width} x {intermediate} on this rank. Drop the flag, or change the tensor parallel size."
+            )
+        config = configure(self._quantized(source, is_quantizable, quantizing.preview), self._options)
+        self.layers.append(layer := ServedLayer(shard, config, source.stored_bytes, is_quantizable))
+        return layer
+
+    def _quantized(
+        self, source: LayerDefinition, may: bool, convert: Callable[[Weight, str], Weight]
+    ) -> LayerDefinition:
+        if not (may and (format := self._settings.quantize)):
+            return source
+        gate, up, down = (
+            source.gate and convert(source.gate, format),
+            convert(source.up, format),
+            convert(source.down, format),
+        )
+        return dataclasses.replace(source, gate=gate, up=up, down=down)
+
+    def require_layers(self, model: str) -> None:
+        if not self.layers:
+            raise PluginError(
+                f"moe-plugin: {model} has no MoE layer that the plugin can take over. "
+                "Choose a Mixture-of-Experts model, or drop --moe-placement."
+            )
+
+    def prepare(self) -> None:
+        """Places the layers, and finds whatever would stop the server, before the checkpoint is read."""
+        if not (pending := list(self._unbuilt)):
+            return
+        is_quantizable = any(layer.is_quantizable for layer in self.layers)
+        if self._settings.quantize and not is_quantizable:
+            raise PluginError(
+                "moe-plugin: --moe-quantize takes 16-bit experts, and these are already quantized. Drop the flag."
+            )
+        self._placer.place(self.layers)
+        can_shrink = is_quantizable and self._settings.quantize != "int4"
+        remedies = ["add --moe-quantize int4" if can_shrink else "use a checkpoint with fewer bits a weight"]
+        if any(layer.builder and layer.builder.split is Split.ADAPTING and layer.gpu_experts for layer in pending):
+            remedies.append("add --moe-adapt off, with which the GPU's experts take no RAM")
+        peak = sum(layer.host_bytes for layer in pending) + max(
+            layer.source_bytes + layer.packed_bytes - layer.host_bytes for layer in pending
+        )
+        require_memory(
+            peak * self._options.ranks_on_host,
+            f"moe-plugin: the experts of {len(pending)} layers",
+            " or ".join(remedies),
+        )
+        self._progress = Progress(len(pending), sum(layer.source_bytes for layer in pending))
+
+    def _build(self, layer: ServedLayer, source: LayerDefinition) -> None:
+        self._placer.place(self.layers)  # for loaders that do not say when the model is declared
+        assert layer.builder
+        definition = self._quantized(source, layer.is_quantizable, functools.partial(quantize, config=layer.config))
+        if definition.encodings != layer.config.encodings:  # scales keep the checkpoint's type, not the declared one
+            layer.config = configure(definition, self._options)
+            layer.builder = layer.builder.backend.prepare(layer.config, layer.builder.split)
+        require_memory(definition.stored_bytes, f"moe-plugin: the experts of {layer.shard.name}")
+        layer.experts = pack_and_build(layer.builder, definition, range(layer.gpu_experts))
+        del self._unbuilt[layer]
+        if self._progress:
+            self._progress.add_layer(layer.source_bytes)
+
+    def complete(self) -> None:
+        """Reads the GGUF file if there is one, and raises unless every expert tensor has been loaded."""
+        for layer in list(self._unbuilt):
+            self._build(layer, self._unbuilt[layer]())
+        self._gguf = None  # unmaps it
+        self._spare.clear()
+
+    def report(self) -> None:
+        self.complete()
+        if not self.layers:
+            return
+        kernels = Counter(layer.experts.kernel for layer in self.layers)
+        log.info(
+            "took over %d MoE layers of %d experts: format %s, kernel %s, %d threads, %s of RAM",
+            len(self.layers),
+            len(self.layers[0].shard.expert_ids),
+            ", ".join(dict.fromkeys(name for kernel in kernels for name in kernel.split("/")[0].split("+"))),
+            ", ".join(kernel if len(kernels) == 1 else f"{kernel} ({count})" for kernel, count in kernels.items()),
+            self._options.thread_count,
+            format_bytes(sum(layer.host_bytes for layer in self.layers)),
+        )
+        if (gpu := self._placer.backend).is_gpu and (builder := self.layers[0].builder):
+            log.info(
+                "%s holds %d of %d experts, in %s%s",
+                gpu.name,
+                sum(layer.gpu_experts for layer in self.layers),
+                sum(len(layer.shard.expert_ids) for layer in self.layers),
+                format_bytes(sum(layer.experts.device_bytes for layer in self.layers)),
+                f"; {remark}" if (remark := builder.remark()) else "",
+            )
+        self._placer.backend.finish_loading()

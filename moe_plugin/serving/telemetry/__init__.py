@@ -1,0 +1,1 @@
+"""What a worker reports while it loads and serves, in the log and in /metrics."""

@@ -1,0 +1,81 @@
+"""Gets the workers' figures to the engine's /metrics, as files in prometheus_client's multiprocess format.
+
+That library is imported late: it chooses its mode when first imported, and SGLang prepares for that only at start.
+"""
+
+import functools
+import os
+import tempfile
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from moe_plugin.backends.usage import Usage
+
+_ENGINES_FOLDER, _OWN_FOLDER = "PROMETHEUS_MULTIPROC_DIR", "_MOE_PLUGIN_METRICS_DIR"
+
+HELP = {
+    "routes_total": "Routes, by where they ran.",
+    "inactive_routes_total": "Routes that were padding, or another rank's.",
+    "cpu_seconds_total": "Time that the CPU's experts took.",
+    "cpu_read_bytes_total": "Bytes of weights that the CPU's experts read.",
+    "cpu_read_bytes_per_second": "The rate at which they read, when they last ran.",
+    "swaps_total": "Experts that moved to the GPU, each in place of another.",
+    "failed_swaps_total": "Times that copying experts to the GPU failed.",
+    "expert_bytes": "Bytes of weights held, by device.",
+}
+
+
+@functools.cache  # which keeps the folder until the process ends
+def collect_in_this_process() -> object:
+    """Gathers the workers' metrics where the engine would not. Call it before any worker starts."""
+    if _ENGINES_FOLDER in os.environ:
+        return None
+    from prometheus_client import REGISTRY
+    from prometheus_client.multiprocess import MultiProcessCollector
+
+    folder = tempfile.TemporaryDirectory(prefix="moe-plugin-metrics-", ignore_cleanup_errors=True)
+    os.environ[_OWN_FOLDER] = folder.name
+    MultiProcessCollector(REGISTRY, folder.name)
+    return folder
+
+
+class Publisher:
+    """Writes a worker's metrics. It does nothing if no one collects them, as on another host than the frontend's."""
+
+    def __init__(self, worker: str, held: Mapping[str, int]) -> None:
+        from prometheus_client.mmap_dict import MmapedDict
+
+        self._worker, self._last = worker, Usage()
+        folder, name = os.environ.get(_ENGINES_FOLDER) or os.environ.get(_OWN_FOLDER), uuid.uuid4().hex
+        self._files = {
+            kind: MmapedDict(str(Path(folder) / f"{kind}_{name}.db"))
+            for kind in ("counter", "gauge_sum")
+            if folder and os.access(folder, os.W_OK)
+        }
+        for device, count in held.items():
+            self._set("expert_bytes", count, device=device)
+        self._set("cpu_read_bytes_per_second", 0)
+        self.publish(self._last)
+
+    def publish(self, usage: Usage) -> None:
+        self._set("routes_total", usage.cpu_routes, where="cpu")
+        self._set("routes_total", usage.gpu_routes, where="gpu")
+        self._set("routes_total", usage.streamed_routes, where="streamed")
+        self._set("inactive_routes_total", usage.inactive_routes)
+        self._set("cpu_seconds_total", usage.cpu_nanoseconds / 1e9)
+        self._set("cpu_read_bytes_total", usage.cpu_bytes)
+        self._set("swaps_total", usage.swaps)
+        self._set("failed_swaps_total", usage.failed_swaps)
+        if (recent := usage - self._last).cpu_nanoseconds:
+            if recent.cpu_bytes:
+                self._set("cpu_read_bytes_per_second", recent.cpu_bytes_per_second)
+            self._last = usage
+
+    def _set(self, metric: str, value: float, **labels: str) -> None:
+        from prometheus_client.mmap_dict import mmap_key
+
+        if file := self._files.get("counter" if metric.endswith("_total") else "gauge_sum"):
+            name, labels = f"moe_plugin_{metric}", labels | {"worker": self._worker}
+            key = mmap_key(name.removesuffix("_total"), name, list(labels), list(labels.values()), HELP[metric])
+            file.write_value(key, value, 0)

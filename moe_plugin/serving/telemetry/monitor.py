@@ -1,0 +1,105 @@
+"""Follows a worker's steps: tells traffic from warm-up, lets experts move, and reports."""
+
+import functools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar, cast
+
+from moe_plugin.backends.base import Backend, Layer
+from moe_plugin.backends.gpu import GpuLayer
+from moe_plugin.backends.usage import Usage
+from moe_plugin.serving.swapping.mover import Mover
+from moe_plugin.serving.telemetry.metrics import Publisher
+from moe_plugin.util.log import format_bytes, log
+
+PUBLISH_SECONDS, LOG_SECONDS = 1.0, 10.0
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+class Monitor:
+    def __init__(self, most_warm_up_steps: float = math.inf) -> None:
+        self._warm_up_steps = most_warm_up_steps
+        self._layers: Sequence[Layer] = ()
+        self._backends: set[Backend] = set()
+        self._mover: Mover | None = None
+        self._lock = threading.Lock()
+        self._is_counting, self._counted, self._start = False, Usage(), Usage()
+
+    def attach(self, layers: Sequence[Layer], worker: str) -> None:
+        if not layers:
+            return
+        self._layers, self._backends = layers, {layer.backend for layer in layers}
+        if adapting := [layer for layer in layers if layer.adapts and layer.device_experts]:
+            self._mover = Mover(cast(list[GpuLayer], adapting))
+        held = {"cpu": sum(each.host_bytes for each in layers), "gpu": sum(each.device_bytes for each in layers)}
+        arguments = (weakref.ref(self), Publisher(worker, held), worker, held)
+        threading.Thread(target=_report, args=arguments, name="moe-plugin reports", daemon=True).start()
+
+    def watching(
+        self, step: Callable[_Parameters, _Result], is_probe: Callable[..., bool] = lambda *_, **__: False
+    ) -> Callable[_Parameters, _Result]:
+        """Wraps the engine's step, which is the only Python that is sure to run when graphs are replayed."""
+
+        @functools.wraps(step)
+        def watched(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            for backend in self._backends:
+                backend.before_step()
+            self._warm_up_steps -= 1
+            self._count(self._warm_up_steps < 0 and not is_probe(*args, **kwargs))
+            if self._mover and self._is_counting:
+                self._mover.step()
+            return step(*args, **kwargs)
+
+        return watched
+
+    def ending_warm_up(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        @functools.wraps(function)
+        def last_of_warm_up(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            result = function(*args, **kwargs)
+            self._warm_up_steps = 0
+            return result
+
+        return last_of_warm_up
+
+    def usage(self) -> Usage:
+        """What the layers have done for requests, without warm-up and health checks."""
+        with self._lock:
+            counted = self._counted + (self._total() - self._start) if self._is_counting else self._counted
+        return counted + Usage(swaps=self._mover.swaps, failed_swaps=self._mover.failures) if self._mover else counted
+
+    def _total(self) -> Usage:
+        return sum((layer.usage() for layer in self._layers), Usage())
+
+    def _count(self, is_traffic: bool) -> None:
+        """This changes only when the server is idle, so waiting for the GPU costs nothing."""
+        if is_traffic == self._is_counting:
+            return
+        for backend in self._backends:
+            backend.synchronize()
+        if self._mover:
+            self._mover.observe(is_traffic=self._is_counting)
+        with self._lock:
+            now = self._total()
+            if self._is_counting:
+                self._counted += now - self._start
+            self._is_counting, self._start = is_traffic, now
+
+
+def _report(reference: weakref.ref[Monitor], publisher: Publisher, worker: str, held: dict[str, int]) -> None:
+    """Runs on its own thread, since no step follows the last of a request. It keeps no layer alive."""
+    sizes = ", ".join(f"{format_bytes(count)} on the {device.upper()}" for device, count in held.items() if count)
+    logged, logged_at = Usage(), time.monotonic()
+    while monitor := reference():
+        usage, now = monitor.usage(), time.monotonic()
+        del monitor
+        publisher.publish(usage)
+        if now - logged_at >= LOG_SECONDS:
+            if (recent := usage - logged).routes:
+                log.info("worker %s: %s; %s", worker, recent.describe(now - logged_at), sizes)
+            logged, logged_at = usage, now
+        time.sleep(PUBLISH_SECONDS)

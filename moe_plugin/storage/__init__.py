@@ -1,0 +1,1 @@
+"""Packed experts: their layout, and the memory that holds them."""

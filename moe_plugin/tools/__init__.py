@@ -1,0 +1,1 @@
+"""The work behind `moe-plugin doctor`, `selftest` and `bench`."""

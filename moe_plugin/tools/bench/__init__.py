@@ -1,0 +1,1 @@
+"""Times one layer beside its device's limits. Both are measured in every round, since machines drift."""

@@ -1,0 +1,152 @@
+"""Times a layer on a GPU, beside its copy bandwidth. Where torch has graphs, also beside plain torch, all as graphs."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from moe_plugin.backends.base import Backend
+from moe_plugin.core import reference, samples
+from moe_plugin.experts import Experts
+from moe_plugin.tools.bench.workload import LayerBench, Rates, Result
+from moe_plugin.util.errors import OutOfMemoryError
+
+_SECONDS_PER_ROUND = 0.05
+_COPIED_BYTES = 256 << 20  # several times any L2
+_HAND_OFFS = 32
+
+Timer = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Timing(Rates):
+    share_of_copy: float
+    torch_ms: float | None = None
+    speed_up: float | None = None
+
+
+@dataclass(frozen=True)
+class GpuResult(Result):
+    copy_gb_per_s: float  # read and written
+    hand_off_us: float  # what a split layer adds when the CPU has no route
+    timings: list[Timing]
+
+    def describe(self, shape: str, device: str) -> tuple[str, list[dict[str, str]], str]:
+        rows = [
+            {"tokens": str(row.tokens), "ms": f"{row.ms:.4f}", "GB/s": f"{row.gb_per_s:.1f}"}
+            | {"of copy": f"{row.share_of_copy:.0%}", "Gop/s": f"{row.gop_per_s:.0f}"}
+            | ({"torch bf16, ms": f"{row.torch_ms:.4f}", "speed-up": f"{row.speed_up:.2f}"} if row.torch_ms else {})
+            for row in self.timings
+        ]
+        return (
+            f"{self.kernel}, {shape}, {device}\nlimit: copy {self.copy_gb_per_s:.1f} GB/s, read and written",
+            rows,
+            f"error {self.error:.2%}; a hand-off to the CPU adds {self.hand_off_us:.1f} µs to a layer",
+        )
+
+
+class Stopwatch:
+    """Times a graph of the calls where the back end has graphs, unless told not to."""
+
+    def __init__(self, gpu: Backend, uses_graphs: bool = True) -> None:
+        self._gpu, self._uses_graphs = gpu, uses_graphs
+        self._in_graphs: list[object] = []  # a graph does not keep its tensors alive
+
+    def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        """Returns what measures the seconds of one of the calls, which take turns."""
+        turns, calls_a_turn, repeats = itertools.cycle(calls), 1, 1
+        if self._gpu.has_graphs and self._uses_graphs:
+            for call in calls:
+                call()
+            self._gpu.synchronize()
+            replay = self._gpu.capture(lambda: self._in_graphs.extend((call, call()) for call in calls))
+            turns, calls_a_turn = itertools.cycle([replay]), len(calls)
+
+        def measure() -> float:
+            nonlocal repeats
+            self._gpu.before_step()  # as a server does, or the first hand-off would wait for a poll
+            start = time.perf_counter()
+            for _ in range(repeats):
+                next(turns)()
+            self._gpu.synchronize()
+            seconds = (time.perf_counter() - start) / repeats
+            repeats = min(max(int(_SECONDS_PER_ROUND / seconds), 1), 1000)
+            return seconds / calls_a_turn
+
+        measure()
+        return measure
+
+
+class GpuBench(LayerBench):
+    def __init__(self, gpu: Backend, *layer: Any) -> None:
+        super().__init__(gpu, *layer)
+        self._timer, self._split = Stopwatch(gpu).timer, self._build(device_experts=[0])
+        try:
+            self._copy = gpu.copier(_COPIED_BYTES)
+            self._plain = [
+                reference.dequantize(weight, 0).bfloat16().to(gpu.device).repeat(self._shape.experts, 1, 1)
+                for weight in self._definition.weights
+                if gpu.has_graphs
+            ]
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{gpu.name} has no room for torch's bf16 copy; use a smaller --shape") from error
+
+    def run(self, token_counts: Sequence[int], rounds: int) -> GpuResult:
+        median, copy = statistics.median, self._timer([self._copy])
+        cases = {tokens: self._case(tokens) for tokens in token_counts}
+        bandwidths: list[float] = []
+        rows: dict[int, list[tuple[float, ...]]] = {tokens: [] for tokens in cases}
+        for _ in range(rounds):
+            bandwidths.append(2 * _COPIED_BYTES / copy())
+            for tokens, (ours, plain, read) in cases.items():
+                seconds, plain_seconds = ours(), plain() if plain else None
+                operations = 6 * tokens * self._shape.top_k * self._shape.width * self._shape.intermediate
+                rates = (read / seconds / 1e9, operations / seconds / 1e9, read / seconds / bandwidths[-1])
+                beside_torch = (plain_seconds * 1e3, plain_seconds / seconds) if plain_seconds else ()
+                rows[tokens].append((seconds * 1e3, *rates, *beside_torch))
+        return GpuResult(
+            kernel=self._experts.kernel,
+            bytes_held=self._experts.nbytes,
+            error=self._error(),
+            copy_gb_per_s=median(bandwidths) / 1e9,
+            hand_off_us=self._hand_off(rounds) * 1e6,
+            timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
+        )
+
+    def _case(self, tokens: int) -> tuple[Timer, Timer | None, float]:
+        """Our timer, torch's, and the bytes that we read. Routes move on from call to call, past what L2 holds."""
+        shape, device, x = self._shape, self._backend.device, self._inputs(tokens)
+        routes, weights = samples.cycling_routes(tokens, shape.experts, shape.top_k, self._generator)
+        routes, weights = [ids.to(device) for ids in routes], weights.to(device)
+        ours = self._timer([functools.partial(self._experts, x, ids, weights) for ids in routes])
+        # Torch is spared the sorting.
+        groups = [[(e, *(ids == e).nonzero(as_tuple=True)) for e in ids.unique().tolist()] for ids in routes[:2]]
+        in_torch = [functools.partial(self._in_torch, x, weights, each) for each in groups]
+        read = self._experts.nbytes * len(groups[0]) / shape.experts
+        return ours, self._timer(in_torch) if self._plain else None, read
+
+    def _in_torch(
+        self, x: torch.Tensor, weights: torch.Tensor, groups: Sequence[tuple[int, torch.Tensor, torch.Tensor]]
+    ) -> torch.Tensor:
+        (gate, up, down), out = self._plain, torch.zeros_like(x)
+        for expert, rows, slots in groups:
+            inputs = x[rows]
+            hidden = functional.silu(inputs @ gate[expert].T) * (inputs @ up[expert].T)
+            out.index_add_(0, rows, hidden @ down[expert].T * weights[rows, slots, None].bfloat16())
+        return out
+
+    def _hand_off(self, rounds: int) -> float:
+        x = self._inputs(1)
+        ids, weights = (x.new_zeros(1, 1, dtype=dtype) for dtype in (torch.int32, torch.float32))
+
+        def timer(experts: Experts) -> Timer:
+            return self._timer([functools.partial(experts, x, ids, weights)] * _HAND_OFFS)
+
+        split, whole = timer(self._split), timer(self._experts)
+        return statistics.median(split() - whole() for _ in range(rounds))

@@ -1,0 +1,84 @@
+"""The layer that is timed, and what every device's benchmark does with it."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from moe_plugin.backends.base import Backend
+from moe_plugin.core import reference, samples
+from moe_plugin.core.activation import Activation
+from moe_plugin.core.formats import Format
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.experts import Experts
+
+
+@dataclass(frozen=True)
+class Shape:
+    experts: int
+    top_k: int
+    width: int
+    intermediate: int
+
+
+SHAPES = {
+    "qwen3-30b-a3b": Shape(128, 8, 2048, 768),
+    "kimi-k2": Shape(48, 8, 7168, 2048),  # an eighth of its experts, so that every format fits a small machine
+    "granite-1b": Shape(32, 8, 1024, 512),
+}
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Medians over the rounds. A ratio in a subclass is the median of each round's own."""
+
+    tokens: int
+    ms: float
+    gb_per_s: float
+    gop_per_s: float
+
+
+@dataclass(frozen=True)
+class Result(ABC):
+    kernel: str
+    bytes_held: int
+    error: float
+
+    @abstractmethod
+    def describe(self, shape: str, device: str) -> tuple[str, list[dict[str, str]], str]:
+        """A heading, the rows of a table, and a closing line."""
+
+
+def random_layer(format: Format, shape: Shape, generator: torch.Generator) -> LayerDefinition:
+    encoding, sizes = samples.usual_encoding(format), (shape.intermediate, shape.width)
+    gate, up, down = (
+        samples.random_weight(encoding, shape.experts, rows, columns, generator, distinct=2)
+        for rows, columns in (sizes, sizes, sizes[::-1])
+    )
+    return LayerDefinition(gate, up, down, Activation("silu"))
+
+
+class LayerBench(ABC):
+    def __init__(
+        self, backend: Backend, format: Format, shape: Shape, precision: str, threads: int | None, isa: str | None
+    ) -> None:
+        self._backend, self._shape, self._generator = backend, shape, torch.Generator().manual_seed(0)
+        self._definition = layer = random_layer(format, shape, self._generator)
+        options = {"precision": precision, "threads": threads, "isa": isa, "device": backend.argument}
+        self._build = functools.partial(Experts, gate=layer.gate, up=layer.up, down=layer.down, **options)  # type: ignore[arg-type]
+        self._experts = self._build()
+
+    @abstractmethod
+    def run(self, token_counts: Sequence[int], rounds: int) -> Result: ...
+
+    def _inputs(self, tokens: int) -> torch.Tensor:
+        return torch.randn(tokens, self._shape.width, generator=self._generator).bfloat16().to(self._backend.device)
+
+    def _error(self) -> float:
+        x = self._inputs(8).cpu()
+        ids, weights = samples.random_routes(len(x), 2, 2, self._generator)
+        return reference.relative_error(
+            self._experts(x, ids, weights), reference.forward(self._definition, x, ids, weights)
+        )

@@ -1,0 +1,119 @@
+"""Looks at everything that the plugin depends on, and says what to do about whatever is wrong."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from moe_plugin.backends import registry
+from moe_plugin.backends.cpu.selection import first_sound_tier
+from moe_plugin.backends.kernel_check import USUAL_KERNELS
+from moe_plugin.engines import ENGINES
+from moe_plugin.host import cgroups, cores, memory, tiers
+from moe_plugin.jit import cache, toolchain
+from moe_plugin.serving.settings import Settings
+from moe_plugin.util.checks import listed
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.findings import Finding
+from moe_plugin.util.log import format_bytes
+
+
+def examine() -> Iterator[Finding]:
+    yield Finding("moe-plugin", f"{_version('moe-plugin')}, torch {torch.__version__}")
+    if sys.platform != "linux":
+        yield Finding("system", sys.platform, "error", "Use Linux. On Windows, WSL provides it.")
+        return
+    yield Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.runnable_tiers())}")
+    for check in (_threads, _memory, _compiler, _cache, _tier, _settings):
+        yield check()
+    yield from _engines()
+    for name in registry.NAMES:
+        yield from registry.backend_class(name).examine()
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _threads() -> Finding:
+    found = cores.process_cores()
+    text = f"{found.threads}, on {len(found.cores)} physical cores"
+    if len(nodes := set(found.nodes)) > 1:
+        text += f" in {len(nodes)} NUMA nodes, each of which gets a slice of every expert"
+    if found.threads < len(found.cores):
+        return Finding("threads", f"{text}; the cgroup allows {found.quota:g} CPUs", "warning", "Raise the CPU limit.")
+    return Finding("threads", text)
+
+
+def _memory() -> Finding:
+    text = f"{format_bytes(memory.available_bytes())} available"
+    switch = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if "[never]" in cgroups.read(switch):
+        return Finding("memory", f"{text}; no huge pages, so loading is slower", "warning", f"echo madvise > {switch}")
+    return Finding("memory", text)
+
+
+def _compiler() -> Finding:
+    if version := toolchain.compiler_version():
+        return Finding("compiler", version)
+    found = f"`{toolchain.compiler_command()}` does not run, so only cached kernels can be used"
+    return Finding("compiler", found, "warning", toolchain.COMPILER_REMEDY)
+
+
+def _cache() -> Finding:
+    root = cache.cache_root()
+    existing = next(folder for folder in (root, *root.parents) if os.access(folder, os.F_OK))
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        return Finding("cache", str(root))
+    return Finding("cache", f"{root} cannot be written", "warning", f"Set {cache.CACHE_VARIABLE} to a writable folder.")
+
+
+def _tier() -> Finding:
+    candidates = tuple(tiers.candidate_tiers())
+    try:
+        tier = first_sound_tier(USUAL_KERNELS, candidates, cores.process_cores())
+    except PluginError as error:
+        return Finding("tier", "no kernel is usable", "error", str(error))
+    text = f"{tier.name}; its int4 kernel agrees with the reference"
+    if tier != candidates[0]:
+        return Finding("tier", f"{text}, but {candidates[0].name} is not usable", "warning", toolchain.COMPILER_REMEDY)
+    return Finding("tier", text)
+
+
+def _settings() -> Finding:
+    prefix = Settings.model_config["env_prefix"]
+    known = [*map(Settings.variable, Settings.model_fields), cache.CACHE_VARIABLE]
+    present = sorted(name for name in os.environ if name.startswith(prefix))
+    try:
+        Settings.parse({})
+    except ValueError as error:
+        return Finding("environment", "a variable has a bad value", "error", str(error))
+    if unknown := [name for name in present if name not in known]:
+        return Finding("environment", f"ignored: {', '.join(unknown)}", "warning", f"Did you mean {listed(known)}?")
+    return Finding("environment", " ".join(f"{name}={os.environ[name]}" for name in present) or f"no {prefix}* is set")
+
+
+def _engines() -> Iterator[Finding]:
+    if not (
+        installed := {engine: version for engine in ENGINES.values() if (version := _version(engine.distribution))}
+    ):
+        remedy = f"Install {listed(engine.requirement for engine in ENGINES.values())}."
+        yield Finding("engine", "none is installed, so there is nothing to serve with", "warning", remedy)
+    for engine, version in installed.items():
+        name, variable = engine.distribution, engine.plugin_filter
+        if "moe_plugin" not in map(str.strip, os.environ.get(variable, "moe_plugin").split(",")):
+            yield Finding(
+                name, f"{version}, but {variable} hides the plugin", "error", f"Add moe_plugin to {variable}."
+            )
+        elif not re.match(rf"{re.escape(engine.tested_version)}\b", version):
+            remedy = f"pip install {engine.requirement}"
+            yield Finding(name, f"{version}, which the plugin was not tested with", "warning", remedy)
+        else:
+            yield Finding(name, version)

@@ -1,0 +1,165 @@
+"""Checks a device against the float64 reference, through the public API and with no engine."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from moe_plugin.backends import registry
+from moe_plugin.backends.base import Backend
+from moe_plugin.backends.kernel_check import TOLERANCE
+from moe_plugin.core import reference, samples
+from moe_plugin.core.activation import ACTIVATIONS, Activation
+from moe_plugin.core.formats import Format
+from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.weight import Encoding
+from moe_plugin.experts import Experts
+from moe_plugin.jit import cache
+from moe_plugin.util.errors import BuildError, PluginError
+
+_EXPERTS, _TOP_K, _WIDTH, _INTERMEDIATE = 6, 3, 512, 256
+_FEW, _MANY, _CALLS = 5, 80, 8
+
+Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    subject: str
+    check: str
+    error: float | None
+    problem: str | None = None
+
+
+def run(backend: Backend, formats: Sequence[Format]) -> Iterator[Outcome]:
+    codecs = [codec for format in formats for codec in format.codecs]
+    for each in {registry.open_backend("", registry.HOST), backend}:
+        cache.provide(each.libraries(codecs))  # all at once, which uses every core
+    for format in formats:
+        for name, encoding in _encodings(format).items():
+            layer = _Subject(name, backend, encoding, Activation("silu"))
+            checks = [layer.decode, layer.prefill, layer.precise, layer.padding]
+            checks += [layer.split] if backend.is_gpu else []
+            checks += [layer.graph, layer.streaming] if backend.has_graphs else []
+            yield from map(layer.attempt, checks)
+    for name in ACTIVATIONS:
+        activation = Activation(name, limit=1.5) if "limit" in ACTIVATIONS[name].defaults else Activation(name)
+        layer = _Subject(name, backend, samples.usual_encoding(formats[0]), activation)
+        yield layer.attempt(layer.precise)
+
+
+def _encodings(format: Format) -> dict[str, Encoding]:
+    """An encoding for each of the format's codecs."""
+    usual = dataclasses.replace(samples.usual_encoding(format), has_bias=True)
+    found = {format.name: usual}
+    if format.zero_point_codec:
+        found[f"{format.name} with zero points"] = dataclasses.replace(usual, has_zero_point=True)
+    if format.tile_scale_codec:
+        found[f"{format.name} by row"] = dataclasses.replace(usual, block=(1, 128))
+    return found
+
+
+class _Subject:
+    """Each check returns its largest error, or raises."""
+
+    def __init__(self, name: str, backend: Backend, encoding: Encoding, activation: Activation) -> None:
+        self._name, self._backend, self._generator = name, backend, torch.Generator().manual_seed(0)
+        gate, up, down = (
+            samples.random_weight(encoding, _EXPERTS, rows, columns, self._generator)
+            for rows, columns in ((_INTERMEDIATE, _WIDTH), (_INTERMEDIATE, _WIDTH), (_WIDTH, _INTERMEDIATE))
+        )
+        self._definition = LayerDefinition(gate if ACTIVATIONS[activation.name].gated else None, up, down, activation)
+
+    def attempt(self, check: Callable[[], float]) -> Outcome:
+        allowed = TOLERANCE["precise" if check == self.precise else "fast"]
+        try:
+            error = check()
+        except BuildError:
+            raise
+        except RuntimeError as failure:
+            return Outcome(self._name, check.__name__, None, str(failure))
+        problem = None if error <= allowed else f"an error of {error:.2g}, where {allowed} is allowed"
+        return Outcome(self._name, check.__name__, error if math.isfinite(error) else None, problem)
+
+    def decode(self) -> float:
+        return self._error(self._whole, _FEW)
+
+    def prefill(self) -> float:
+        return self._error(self._whole, _MANY)
+
+    def precise(self) -> float:
+        experts = self._experts("precise")
+        return max(self._error(experts, tokens) for tokens in (_FEW, _MANY))
+
+    def padding(self) -> float:
+        return max(self._error(self._whole, tokens, padded=True) for tokens in (_FEW, _MANY))
+
+    def split(self) -> float:
+        experts = self._split(break_even_routes=math.inf)
+        return max(self._error(experts, tokens, padded=True) for tokens in (_FEW, _MANY))
+
+    def streaming(self) -> float:
+        return self._error(self._split(break_even_routes=16), _MANY, padded=True)
+
+    def graph(self) -> float:
+        return max(
+            self._replay_error(experts, tokens)
+            for experts in (self._whole, self._split(16))
+            for tokens in (_FEW, _MANY)
+        )
+
+    @functools.cached_property
+    def _whole(self) -> Experts:
+        return self._experts("fast")
+
+    def _split(self, break_even_routes: float) -> Experts:
+        experts = self._experts("fast", device_experts=[1, 4])
+        experts._layer.break_even_routes = break_even_routes
+        return experts
+
+    def _experts(self, precision: str, device_experts: list[int] | None = None) -> Experts:
+        layer = self._definition
+        return Experts(
+            gate=layer.gate,
+            up=layer.up,
+            down=layer.down,
+            activation=layer.activation,
+            precision=precision,
+            device=self._backend.argument,
+            device_experts=device_experts,
+        )
+
+    def _batch(self, tokens: int, padded: bool) -> Batch:
+        x = torch.randn(tokens, _WIDTH, generator=self._generator)
+        ids, weights = samples.random_routes(tokens, _EXPERTS, _TOP_K, self._generator)
+        if padded:
+            rows = torch.randperm(tokens, generator=self._generator)[: tokens // 2]
+            ids[::2, 1] = _EXPERTS
+            ids[rows] = -1
+            x[rows] = weights[rows] = weights[::2, 1] = math.nan
+        return x, ids, weights
+
+    def _error(self, experts: Callable[..., torch.Tensor], tokens: int, padded: bool = False) -> float:
+        """Over several calls if they are small, since the rounding error of a few tokens scatters widely."""
+        batch = self._batch(max(tokens, _FEW * _CALLS), padded)
+        parts = zip(*(tensor.split(tokens) for tensor in batch), strict=True)
+        actual = torch.cat([experts(*part).cpu() for part in parts])
+        if actual[batch[1][:, 0] < 0].count_nonzero():
+            raise PluginError("a row of padding did not give zeros")
+        error = reference.relative_error(actual, reference.forward(self._definition, *batch))
+        return math.inf if math.isnan(error) else error
+
+    def _replay_error(self, experts: Experts, tokens: int) -> float:
+        gpu = self._backend
+        inputs, outputs = [tensor.to(gpu.device) for tensor in self._batch(tokens, padded=False)], []
+        replay = gpu.capture(lambda: outputs.append(experts(*inputs)))
+
+        def run_graph(*batch: torch.Tensor) -> torch.Tensor:
+            for tensor, values in zip(inputs, batch, strict=True):
+                tensor.copy_(values)
+            replay()
+            return outputs[0].clone()
+
+        return max(self._error(run_graph, tokens, padded=True) for _ in range(1 if tokens == _FEW else 3))

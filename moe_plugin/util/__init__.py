@@ -1,0 +1,1 @@
+"""Errors, the log, argument checks, and amounts of memory."""

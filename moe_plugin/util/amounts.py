@@ -1,0 +1,39 @@
+"""Amounts as people type them: a count of experts for each layer, a percentage, or a size."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, Self
+
+
+@dataclass(frozen=True)
+class Amount:
+    value: Fraction
+    unit: Literal["experts", "share", "bytes"]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """G, GB and GiB all mean 2^30 bytes, as they do on a GPU's box."""
+        match = re.fullmatch(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*(?:(%)|([mgt])(?:i?b?))?", text.strip().lower())
+        if match:
+            number, percent, prefix = Fraction(match[1]), match[2], match[3]
+            if prefix:
+                return cls(number * 1024 ** (2 + "mgt".index(prefix)), "bytes")
+            if percent and number <= 100:
+                return cls(number / 100, "share")
+            if not percent and number.denominator == 1:
+                return cls(number, "experts")
+        raise ValueError("expected a count for each layer, a share up to 100% or a size, such as 32, 25% or 12GiB")
+
+
+def parse_ram_budget(setting: str) -> Amount | None:
+    """A size or a share of RAM, or None for auto."""
+    if setting == "auto":
+        return None
+    try:
+        amount = Amount.parse(setting)
+        if amount.unit != "experts" or amount.value == 0:
+            return amount
+    except ValueError:
+        pass
+    raise ValueError("expected auto, a size or a share of RAM up to 100%, such as 0, 64GiB or 40%")

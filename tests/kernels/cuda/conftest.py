@@ -1,0 +1,42 @@
+import gc
+
+import pytest
+
+from moe_plugin.backends import base as interface
+from moe_plugin.backends.cuda import backend as gpu_module
+from moe_plugin.backends.cuda import pinning, workspace
+from support.emulated_gpu import KNOBS
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Buffers are small, so that small batches need several passes, parts and loads."""
+    for name, value in {
+        "SCRATCH_BYTES": 0,
+        "LOAD_BYTES": 250_000,
+        "RING_BYTES": 100_000,
+        "_MAX_HAND_OFF_TOKENS": 200,
+    }.items():
+        monkeypatch.setattr(workspace, name, value)
+    monkeypatch.setattr(interface, "STAGING_BYTES", 250_000)
+    monkeypatch.setattr(pinning, "pinned", pinning.PinnedLayers())
+    monkeypatch.setenv("MOE_PLUGIN_PIN", "1TiB")
+    monkeypatch.setattr(opened := gpu_module.BACKEND.open(), "_workspaces", type(opened._workspaces)())
+    return opened
+
+
+@pytest.fixture
+def emulator(gpu):
+    """The emulated runtime's knobs and counters."""
+    gc.collect()
+    before = {name: getattr(gpu.controls, name) for name in KNOBS}
+    yield gpu.controls
+    for name, value in before.items():
+        setattr(gpu.controls, name, value)
+    assert gpu.controls.forbidden_calls == 0 == gpu.controls.shared_host_reads
+
+
+@pytest.fixture(params=["memory operations", "host functions"])
+def doorbell(request, emulator):
+    emulator.lacks_memory_operations = request.param == "host functions"
+    return request.param

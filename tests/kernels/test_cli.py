@@ -1,0 +1,89 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from moe_plugin.cli import app
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.host.tiers import candidate_tiers
+from moe_plugin.tools.bench import cpu as bench
+from moe_plugin.tools.bench import workload
+from support.tools import ROOT, python
+
+
+def invoke(command):
+    return CliRunner().invoke(app, command.split())
+
+
+def findings(result):
+    return {finding["subject"]: finding for finding in json.loads(result.stdout)["findings"]}
+
+
+def test_doctor():
+    result = invoke("doctor --json")
+    assert result.exit_code == 0
+    assert {"cpu", "tier", "threads", "compiler", "engine", "gpu"} <= findings(result).keys()
+    assert findings(result)["tier"]["found"].startswith(candidate_tiers()[0].name)
+    assert all(finding["remedy"] for finding in findings(result).values() if finding["status"] != "ok")
+    assert "compiler" in invoke("doctor").stdout
+
+
+def test_doctor_on_a_broken_machine():
+    broken = {"CXX": "/no/such/compiler", "MOE_PLUGIN_CACHE_DIR": "/etc/passwd/cache", "MOE_PLUGIN_THREADS": "many"}
+    result = python("-m", "moe_plugin", "doctor", "--json", check=False, **broken)
+    assert result.returncode == 1
+    remedies = {subject: finding["remedy"] for subject, finding in findings(result).items()}
+    assert "g++" in remedies["compiler"] and "g++" in remedies["tier"]
+    assert "MOE_PLUGIN_CACHE_DIR" in remedies["cache"] and "MOE_PLUGIN_THREADS" in remedies["environment"]
+
+
+def test_build_makes_only_what_was_asked_for():
+    paths = json.loads(invoke("build --format int8 --isa portable --json").stdout)["libraries"]
+    assert [path.split("/")[-2].split("-")[0] for path in paths] == ["runtime", "portable", "portable_Int8"]
+
+
+def test_bench_covers_every_format(monkeypatch):
+    monkeypatch.setitem(workload.SHAPES, "granite-1b", workload.Shape(4, 2, 256, 256))
+    monkeypatch.setattr(bench, "_SECONDS_PER_ROUND", 0.001)
+    command = "bench --shape granite-1b --tokens 1 --tokens 9 --rounds 1"
+    results = json.loads(invoke(f"{command} --format all --json").stdout)["results"]
+    assert [result["kernel"].split("/")[0] for result in results] == list(FORMATS)
+    for result in results:
+        assert result["error"] < 2e-2 and result["read_gb_per_s"] > 0
+        for timing in result["timings"]:
+            assert timing["gop_per_s"] * timing["ms"] * 1e6 == pytest.approx(timing["tokens"] * 2 * 6 * 256 * 256)
+    assert "GB/s" in invoke(command).stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("build --format int3", "--format: expected bf16, "),
+        ("build --isa sse", "--isa: expected "),
+        ("build --device cuda --arch ampere", "--arch: expected a compute capability"),
+        ("build --arch 80", "--arch with --device cuda"),
+        ("selftest --device gpu", "--device: expected cpu, cuda, cuda:N, vulkan or vulkan:N"),
+        ("bench --shape llama", "--shape: expected qwen3"),
+        ("bench --shape granite-1b --precision best --json", "precision: expected fast or precise"),
+    ],
+)
+def test_bad_options(command, message):
+    result = invoke(command)
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def test_selftest():
+    report = json.loads(invoke("selftest --format int4 --format q4_k --json").stdout)
+    assert report["ok"] and {"int4", "int4 with zero points", "q4_k", "situ"} <= {
+        o["subject"] for o in report["outcomes"]
+    }
+
+
+@pytest.mark.exhaustive  # test_packaging.py runs it too
+def test_the_example_runs():
+    assert "int4/" in python(ROOT / "examples/one_layer.py").stdout
+
+
+def test_the_plans_speed_is_measured_on_this_cpu(monkeypatch):
+    monkeypatch.setattr(bench, "_TIMED_BYTES", 0)
+    assert 0.01 < bench.decode_gb_per_s(FORMATS["int4"]) < 10_000

@@ -1,0 +1,210 @@
+"""--moe-gguf, on files written by the gguf package."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from moe_plugin import Activation
+from moe_plugin.checkpoint.gguf_file import GgufFile
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.core.routes import localize
+from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.settings import Settings
+from moe_plugin.util.errors import PluginError
+from support import formats
+from support.gguf_files import write_gguf
+from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+
+EXPERTS, WIDTH, INTERMEDIATE = 4, 256, 768
+SPEC = LayerShard(
+    "model.layers.1.mlp.experts",
+    WIDTH,
+    INTERMEDIATE,
+    (0, 1, 2, 3),
+    EXPERTS,
+    Activation("silu"),
+    Quantization({}, torch.bfloat16),
+    model_layers=2,
+)
+TYPES = [case for case, (_, make) in formats.TABLE.items() if "kind" in make.keywords] + ["bf16", "fp16"]
+
+
+def gguf_layer(cases, block=1, **options):
+    layer, tensors = random_layer(cases, EXPERTS, WIDTH, INTERMEDIATE, **options), {}
+    for projection, sample in layer.samples.items():
+        name, kind = (
+            f"blk.{block}.ffn_{projection}_exps",
+            sample.format.removeprefix("gguf_").upper().replace("FP16", "F16"),
+        )
+        tensors[f"{name}.weight"] = (sample.arguments["data"].view(torch.uint8).numpy(), kind)
+        if kind == "NVFP4":
+            tensors[f"{name}.scale"] = sample.extras["global_scale"].numpy()
+        else:
+            del sample.extras["global_scale"]
+        if "bias" in sample.extras:
+            sample.extras["bias"] *= 100  # to matter beside these unscaled weights
+            tensors[f"{name}.bias"] = sample.extras["bias"].float().numpy()
+    return layer, tensors
+
+
+def serve(path, spec=SPEC, router=None, **settings):
+    loader = Loader(Settings(placement="cpu", gguf=path, precision="precise", **settings))
+    served = loader.declare(spec, {"w2_weight": torch.empty(EXPERTS, WIDTH, INTERMEDIATE, device="meta")})
+    served.find_router(torch.nn.ModuleDict({"gate": router} if router else {}))
+    loader.prepare()
+    served.parameters["w2_weight"][0].copy_(
+        torch.full((WIDTH, INTERMEDIATE), torch.nan)
+    )  # the engine's own are ignored
+    loader.report()
+    return served.experts
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.parametrize("case", TYPES)
+def test_every_type(case, path):
+    layer, tensors = gguf_layer(case)
+    experts = serve(write_gguf(path, tensors))
+    assert experts.kernel.split("/")[0] == case
+    assert layer.error(experts, *layer.batch(7)) <= TOLERANCE["precise"]
+
+
+def test_types_may_differ_by_projection_and_by_layer(path, log, monkeypatch):
+    monkeypatch.setattr("moe_plugin.serving.telemetry.progress._SECONDS_BETWEEN_LINES", 0)
+    (first, first_tensors), (second, second_tensors) = gguf_layer(("q4_k", "q4_k", "q6_k"), 0), gguf_layer("iq4_nl")
+    loader = Loader(Settings(placement="cpu", gguf=write_gguf(path, first_tensors | second_tensors)))
+    served = [
+        loader.declare(dataclasses.replace(SPEC, name=f"model.layers.{index}.mlp.experts"), {}) for index in (0, 1)
+    ]
+    loader.prepare()
+    loader.report()
+    for layer, own in zip((first, second), served, strict=True):
+        assert layer.error(own.experts, *layer.batch(7)) <= TOLERANCE["fast"]
+    assert "format q4_k, q6_k, iq4_nl, kernel q4_k+q6_k/" in log.text
+    assert "loaded 1 of 2 layers at" in log.text
+    assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_split_files_and_fused_tensors_give_the_same_bits(path):
+    layer, tensors = gguf_layer("q4_k", bias=True)
+    batch = layer.batch(7)
+    expected = serve(write_gguf(path, tensors))(*batch)
+    write_gguf(path.with_name("split.gguf"), tensors, split_max_tensors=2)
+    for part in (1, 3):
+        assert same_bits(serve(path.with_name(f"split-0000{part}-of-00003.gguf"))(*batch), expected)
+    gate, up = (tensors.pop(f"blk.1.ffn_{name}_exps.weight")[0] for name in ("gate", "up"))
+    biases = [tensors.pop(f"blk.1.ffn_{name}_exps.bias") for name in ("gate", "up")]
+    tensors["blk.1.ffn_gate_up_exps.weight"] = (np.concatenate([gate, up], axis=1), "Q4_K")
+    tensors["blk.1.ffn_gate_up_exps.bias"] = np.concatenate(biases, axis=1)
+    assert same_bits(serve(write_gguf(path.with_name("fused.gguf"), tensors))(*batch), expected)
+
+
+@pytest.mark.parametrize(("down", "ranks"), [("q4_k", 2), ("q4_k", 3), ("q5_0", 8), ("bf16", 4)])
+def test_tensor_parallel_ranks_hold_whole_blocks_and_add_the_bias_once(down, ranks, path):
+    layer, tensors = gguf_layer(("q4_0", "iq3_s", down), bias=True)
+    layer.samples["down"].extras["bias"] *= 100
+    tensors["blk.1.ffn_down_exps.bias"] = layer.samples["down"].extras["bias"].float().numpy()
+    spec = dataclasses.replace(SPEC, intermediate=INTERMEDIATE // ranks, tp_size=ranks, has_bias=True)
+    shards = [serve(write_gguf(path, tensors), dataclasses.replace(spec, tp_rank=rank)) for rank in range(ranks)]
+    batch = layer.batch(7)
+    assert relative_error(sum(shard(*batch) for shard in shards), layer.expected(*batch)) <= 2e-4
+    assert sum(shard.nbytes for shard in shards) <= 1.01 * serve(path).nbytes
+
+
+def test_expert_parallel_ranks_hold_only_their_experts(path):
+    layer, tensors = gguf_layer("gguf_nvfp4", bias=True, activation="relu2")
+    x, ids, weights = layer.batch(7)
+    total = 0
+    for own, expert_map in (((0, 3), [0, -1, -1, 1]), ((2, 1), [-1, 1, 0, -1])):
+        shard = serve(
+            write_gguf(path, tensors), dataclasses.replace(SPEC, expert_ids=own, activation=Activation("relu2"))
+        )
+        total += shard(x, localize(ids, torch.tensor(expert_map)), weights)
+    assert relative_error(total, layer.expected(x, ids, weights)) <= TOLERANCE["precise"]
+
+
+def test_too_many_ranks_for_the_blocks(path):
+    spec = dataclasses.replace(SPEC, intermediate=INTERMEDIATE // 4, tp_size=4)
+    with pytest.raises(
+        PluginError, match=r"3 Q4_K blocks .* too few for 4 ranks. Use a tensor parallel size of at most 3"
+    ):
+        serve(write_gguf(path, gguf_layer("q4_k")[1]), spec)
+
+
+def test_a_file_cut_anywhere_is_named_as_truncated(path):
+    whole = write_gguf(path, gguf_layer("q4_0")[1]).read_bytes()
+    for size in (*range(0, 500, 7), len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(PluginError, match=r"model.gguf is truncated"):
+            GgufFile(path)
+
+
+def test_missing_and_foreign_parts(path):
+    tensors = gguf_layer("q4_0")[1]
+    first = write_gguf(path, tensors, split_max_tensors=1)
+    second = first.with_name("model-00002-of-00003.gguf")
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(PluginError, match="parts that do not belong together"):
+        GgufFile(first)
+    second.unlink()
+    with pytest.raises(PluginError, match=r"missing part: model-00002-of-00003.gguf"):
+        GgufFile(first)
+    with pytest.raises(PluginError, match="is one of 3 parts"):
+        GgufFile(first.rename(path))
+
+
+def test_what_is_not_a_file_of_experts(path):
+    with pytest.raises(PluginError, match="does not exist"):
+        GgufFile(path)
+    with pytest.raises(PluginError, match="is a folder"):
+        GgufFile(path.parent)
+    path.write_text("version 1\noid sha256:00\n")
+    with pytest.raises(PluginError, match="is not a GGUF file"):
+        GgufFile(path)
+    with pytest.raises(PluginError, match="has no routed experts"):
+        GgufFile(write_gguf(path, {"output.weight": np.ones((4, 4), np.float32)}))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "kind"),
+    [
+        ("weight", (np.zeros((EXPERTS, WIDTH, 3 * 66), np.uint8), "TQ2_0"), "TQ2_0"),
+        ("weight", np.zeros((EXPERTS, WIDTH, 8), np.float32), "F32"),
+        ("scale", np.ones(EXPERTS, np.float32), "F32"),
+    ],
+)
+def test_an_unsupported_type_is_named(name, tensor, kind, path):
+    with pytest.raises(PluginError, match=f"holds blk.1.ffn_down_exps.{name} as {kind}, which is an unsupported type"):
+        GgufFile(write_gguf(path, gguf_layer("q4_0")[1] | {f"blk.1.ffn_down_exps.{name}": tensor}))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"width": 512}, r"is \[4, 256, 768\], and the model needs \[4, 512, 768\]"),
+        ({"total_experts": 8}, r"the model needs \[8, "),
+        ({"model_layers": 24}, "it has 2 layers, and the model 24"),
+        ({"name": "model.layers.0.mlp.experts"}, "it lacks blk.0.ffn_down_exps.weight"),
+        ({"has_bias": True}, "it lacks blk.1.ffn_gate_exps.bias"),
+        ({"activation": Activation("relu2")}, "its experts have a gate"),
+    ],
+)
+def test_another_models_file_is_named_when_the_layer_is_declared(change, reason, path):
+    loader = Loader(Settings(placement="cpu", gguf=write_gguf(path, gguf_layer("q4_0")[1])))
+    with pytest.raises(PluginError, match=rf"another model's file, made-up model \(qwen3moe\): .*{reason}"):
+        loader.declare(dataclasses.replace(SPEC, **change), {})
+
+
+def test_another_model_of_the_same_shape_is_told_by_its_router(path):
+    own, other = (torch.nn.Linear(WIDTH, EXPERTS) for _ in range(2))
+    write_gguf(path, gguf_layer("q4_0")[1] | {"blk.1.ffn_gate_inp.weight": own.weight.detach().numpy()})
+    assert serve(path, router=own).nbytes
+    with pytest.raises(PluginError, match=r"another model's file.* the router of blk.1 is unrelated"):
+        serve(path, router=other)

@@ -1,0 +1,260 @@
+"""From a checkpoint's tensors to packed experts, with a few lines standing in for the engine's loader."""
+
+import copy
+import dataclasses
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from moe_plugin.host import memory as host_memory
+from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.settings import Settings
+from moe_plugin.util.errors import PluginError
+from support import memory
+from support.checkpoints import DIALECTS
+from support.loading import EXPERTS, Checkpoint
+from support.oracle import TOLERANCE, same_bits
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_every_dialect_gated_and_ungated(dialect, activation):
+    checkpoint = Checkpoint(dialect, activation=activation)
+    experts = checkpoint.serve(precision="precise")
+    assert experts.kernel.split("/")[0] == DIALECTS[dialect][0]
+    assert checkpoint.layer.error(experts, *checkpoint.layer.batch(9)) <= 2e-4  # tight enough to see a rounded scale
+    assert experts.nbytes <= 1.05 * sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+
+
+def test_a_layer_keeps_nothing_of_the_one_whose_staging_it_reuses():
+    first, second, loader = Checkpoint("ct-int4"), Checkpoint("ct-int4"), Loader(Settings(placement="cpu"))
+    first.tensors = {key: tensor.flip(0) for key, tensor in first.tensors.items()}
+    for checkpoint in (first, second):
+        checkpoint.load(loader.declare(checkpoint.shard, checkpoint.declare()))
+    batch = first.layer.batch(5)
+    for checkpoint, served in zip((first, second), loader.layers, strict=True):
+        assert same_bits(served.experts(*batch), checkpoint.serve()(*batch))
+
+
+def test_layers_written_from_many_threads_at_once():
+    checkpoint, loader = Checkpoint("ct-int4"), Loader(Settings(placement="cpu"))
+    layers = [loader.declare(checkpoint.shard, checkpoint.declare()) for _ in range(30)]
+    with ThreadPoolExecutor(16) as executor:
+        writes = [executor.submit(checkpoint.load, served, [key]) for served in layers for key in checkpoint.tensors]
+    assert not any(write.exception() for write in writes)
+    batch = checkpoint.layer.batch(5)
+    expected = checkpoint.serve()(*batch)
+    assert all(same_bits(served.experts(*batch), expected) for served in layers)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "suffix", "dtype"),
+    [
+        ("bf16", "weight", torch.float8_e4m3fn),
+        ("fp8", "weight", torch.bfloat16),
+        ("fp8", "weight_scale_inv", torch.uint8),
+    ],
+)
+def test_codes_are_never_taken_for_floats_nor_floats_for_codes(dialect, suffix, dtype):
+    checkpoint = Checkpoint(dialect)
+    declared = checkpoint.declare()
+    checkpoint.tensors = {key: t.to(dtype) if key[2] == suffix else t for key, t in checkpoint.tensors.items()}
+    with pytest.raises(PluginError, match=f"w13_{suffix} .* of {dtype} in place of .* does not match its config.json"):
+        checkpoint.serve(declared)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_dummy_weights_have_the_formats_size_and_give_finite_outputs(dialect):
+    checkpoint, loader = Checkpoint(dialect), Loader(Settings(placement="cpu"))
+    served = loader.declare(dataclasses.replace(checkpoint.shard, is_dummy=True), checkpoint.declare())
+    loader.complete()
+    output, real = served.experts(*checkpoint.layer.batch(5)), checkpoint.serve()
+    assert (served.experts.kernel, served.experts.nbytes) == (real.kernel, real.nbytes)
+    assert output.half().isfinite().all() and output.any()
+
+
+def test_both_nvfp4_dialects_give_the_same_bits():
+    modelopt, compressed = Checkpoint("nvfp4"), Checkpoint("ct-nvfp4")
+    gate, up = ([float(modelopt.tensors[name, e, "weight_scale_2"]) for e in range(EXPERTS)] for name in ("gate", "up"))
+    assert gate != up
+    batch = modelopt.layer.batch(5)
+    assert same_bits(modelopt.serve()(*batch), compressed.serve()(*batch))
+
+
+@pytest.mark.parametrize("dialect", ["fp16", "awq"])
+def test_the_engines_dtype_does_not_round_the_checkpoint(dialect):
+    checkpoint = Checkpoint(dialect)
+    declared = {
+        name: tensor.bfloat16() if tensor.is_floating_point() else tensor
+        for name, tensor in checkpoint.declare().items()
+    }
+    batch = checkpoint.layer.batch(5)
+    assert same_bits(checkpoint.serve(declared)(*batch), checkpoint.serve()(*batch))
+
+
+@pytest.mark.parametrize(("format", "bound"), [("int8", 0.015), ("int4", 0.2)])
+def test_quantizing_while_loading(format, bound, log):
+    checkpoint = Checkpoint("bf16")
+    experts = checkpoint.serve(quantize=format, precision="precise", threads=3)
+    assert TOLERANCE["precise"] < checkpoint.layer.error(experts, *checkpoint.layer.batch(9)) <= bound
+    (line,) = (message for message in log.messages if "took over" in message)
+    assert line.startswith(
+        f"moe-plugin: took over 1 MoE layers of 3 experts: format {format}, kernel {experts.kernel}, 3 threads"
+    )
+    assert line.endswith("MiB of RAM")
+
+
+@pytest.mark.parametrize("projection", ["gate", "up", "down"])
+@pytest.mark.parametrize(
+    ("dialect", "suffix"), [("ct-int4", "weight_scale"), ("awq", "qzeros"), ("nvfp4", "weight_scale_2")]
+)
+def test_a_missing_tensor_is_named(projection, dialect, suffix):
+    checkpoint = Checkpoint(dialect)
+    checkpoint.shard = dataclasses.replace(checkpoint.shard, expert_ids=(10, 12, 14))
+    del checkpoint.tensors[projection, 1, suffix]
+    with pytest.raises(
+        PluginError, match=f"lacks the {projection} projection's {suffix} .* expert 12 of model.layers.7"
+    ):
+        checkpoint.serve()
+
+
+def test_a_tensor_that_is_too_small_is_named():
+    checkpoint = Checkpoint("bf16")
+    declared = checkpoint.declare()
+    checkpoint.tensors["up", 2, "weight"] = checkpoint.tensors["up", 2, "weight"][:-1]
+    with pytest.raises(PluginError, match=r"only a part of the up projection's weight .* expert 2"):
+        checkpoint.serve(declared)
+
+
+def test_scales_of_two_types_in_one_layer_are_not_rounded_to_one():
+    checkpoint = Checkpoint("ct-int4")
+    checkpoint.tensors["down", 1, "weight_scale"] = checkpoint.tensors["down", 1, "weight_scale"].float()
+    with pytest.raises(PluginError, match=r"w2_weight_scale both as torch.bfloat16 and as torch.float32"):
+        checkpoint.serve()
+
+
+def test_a_tensor_given_twice_does_not_make_up_for_a_missing_one():
+    checkpoint = Checkpoint("bf16")
+    loader = Loader(Settings(placement="cpu"))
+    served = loader.declare(checkpoint.shard, checkpoint.declare())
+    del checkpoint.tensors["down", 0, "weight"]
+    checkpoint.load(served)
+    checkpoint.load(served)
+    with pytest.raises(PluginError, match="lacks the down projection's weight"):
+        loader.complete()
+
+
+def test_weights_can_be_neither_read_back_nor_loaded_again():
+    checkpoint = Checkpoint("bf16")
+    served = Loader(Settings(placement="cpu")).declare(checkpoint.shard, checkpoint.declare())
+    with pytest.raises(PluginError, match="may only fill"):
+        served.parameters["w2_weight"].clone()
+    with pytest.raises(PluginError, match=r"expected a piece of w2_weight of shape \[256, 512\], got \[512\]"):
+        served.parameters["w2_weight"][0].copy_(torch.ones(512))
+    checkpoint.load(served)
+    with pytest.raises(PluginError, match="cannot be reloaded"):
+        checkpoint.load(served)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "config"),
+    [("gptq", {"desc_act": True}), ("ct-int4", {"actorder": "group"})],
+)
+def test_activation_order_is_refused_by_name(dialect, config):
+    format, write, usual = copy.deepcopy(DIALECTS[dialect])
+    (usual["config_groups"]["group_0"]["weights"] if "config_groups" in usual else usual).update(config)
+    checkpoint = Checkpoint((format, write, usual))
+    with pytest.raises(PluginError, match="activation-ordered GPTQ"):
+        checkpoint.serve()
+
+
+def test_an_unknown_tensor_or_width_is_refused_by_name():
+    checkpoint = Checkpoint("ct-int4")
+    declared = checkpoint.declare()
+    with pytest.raises(PluginError, match=r"weight_rotation \(bfloat16\), which is not a supported format"):
+        checkpoint.serve(declared | {"w2_weight_rotation": declared["w2_weight_scale"]})
+    format, write, config = DIALECTS["gptq"]
+    with pytest.raises(PluginError, match=r"gptq with bits=2.* is none of those"):
+        Checkpoint((format, write, config | {"bits": 2})).serve()
+
+
+@pytest.mark.parametrize("dialect", ["gptq", "gptq-zero", "gptq-int8", "awq"])
+@pytest.mark.parametrize("intermediate", [192, 704])
+def test_a_short_last_group_is_served(dialect, intermediate):
+    checkpoint = Checkpoint(dialect, intermediate=intermediate)
+    assert checkpoint.layer.error(checkpoint.serve(precision="precise"), *checkpoint.layer.batch(9)) <= 2e-4
+
+
+def test_a_rule_that_gives_the_experts_zero_points_is_honoured():
+    _, write, _ = DIALECTS["gptq-zero"]
+    for rules, is_right in (({r"+:.*\.experts.*": {"sym": False}}, True), ({}, False)):
+        checkpoint = Checkpoint(("int4", write, DIALECTS["gptq"][2] | {"dynamic": rules}))
+        error = checkpoint.layer.error(checkpoint.serve(precision="precise"), *checkpoint.layer.batch(9))
+        assert (error <= 2e-4) == is_right
+
+
+def test_an_engine_may_know_that_a_layer_was_left_unquantized():
+    checkpoint = Checkpoint(("bf16", DIALECTS["bf16"][1], DIALECTS["fp8"][2]))
+    assert checkpoint.layer.error(checkpoint.serve(), *checkpoint.layer.batch(5)) <= TOLERANCE["fast"]
+
+
+@pytest.mark.parametrize("config", [DIALECTS["fp8"][2], {"quant_method": "a family's own"}], ids=["another", "unknown"])
+def test_an_engine_may_know_the_dialect_where_the_config_gives_another(config):
+    checkpoint = Checkpoint((*DIALECTS["nvfp4"][:2], config))
+    with pytest.raises(PluginError, match=r"not a supported format|is none of those"):
+        checkpoint.serve()
+    known = Checkpoint("nvfp4").shard.quantization.of("experts")
+    checkpoint.shard = dataclasses.replace(checkpoint.shard, engines_dialect=known)
+    assert checkpoint.layer.error(checkpoint.serve(), *checkpoint.layer.batch(5)) <= TOLERANCE["fast"]
+
+
+def test_biases_that_the_model_lacks_must_be_zeros():
+    checkpoint = Checkpoint("gptq")
+    declared = checkpoint.declare() | {"w2_bias": torch.empty(EXPERTS, 256, device="meta")}
+    bias = Loader(Settings(placement="cpu")).declare(checkpoint.shard, declared).parameters["w2_bias"][0]
+    bias.copy_(torch.zeros(256))
+    with pytest.raises(PluginError, match=r"has biases for model.layers.7"):
+        bias.copy_(torch.ones(256))
+
+
+@pytest.mark.parametrize(("dialect", "intermediate"), [*((each, 512) for each in DIALECTS), ("gptq", 192)])
+def test_a_dialect_knows_the_ram_that_it_will_take(dialect, intermediate):
+    shard = (checkpoint := Checkpoint(dialect, intermediate=intermediate)).shard
+    dialects = shard.quantization.of_experts(shard.name, EXPERTS, shard.projections)
+    planned = EXPERTS * sum(each.packed_bytes(*shard.shape(name)) for name, each in dialects.items())
+    assert planned == pytest.approx(checkpoint.serve().nbytes, rel=0.005)
+
+
+def test_what_stops_the_server_does_so_before_any_weight_is_read(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "load", lambda *_: pytest.fail("the checkpoint was read"))
+    with pytest.raises(PluginError, match="already quantized"):
+        Checkpoint("ct-int4").serve(quantize="int8")
+    with pytest.raises(PluginError, match=r"multiples of 32, but .* is 256 x 48"):
+        Checkpoint("bf16", intermediate=48).serve(quantize="int4")
+    with pytest.raises(PluginError, match="gpt2 has no MoE layer"):
+        Loader(Settings(placement="cpu")).require_layers("gpt2")
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 2**20)
+    with pytest.raises(MemoryError, match=r"need 4.5 MiB of RAM, but 1.0 MiB .* add --moe-quantize int4"):
+        Checkpoint("bf16").serve()
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_loading_peaks_below_the_packed_size_plus_two_layers(quantize):
+    checkpoint = Checkpoint("bf16", 2048, 3072)
+    layer_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    loader = Loader(Settings(placement="cpu", quantize=quantize))
+    gc.collect()
+    gc.disable()  # nothing may wait for the collector
+    try:
+        memory.reset_peak()
+        before = memory.resident_bytes()
+        for served in [loader.declare(checkpoint.shard, checkpoint.declare()) for _ in range(8)]:
+            checkpoint.load(served)
+        packed = sum(layer.experts.nbytes for layer in loader.layers)
+        assert packed <= memory.peak_resident_bytes() - before <= packed + 2 * layer_bytes
+        loader.complete()
+        assert memory.resident_bytes() - before <= packed + layer_bytes / 2
+    finally:
+        gc.enable()

@@ -1,0 +1,139 @@
+"""Living inside a torch program: compilation, devices, global state, threads and forks."""
+
+import multiprocessing
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moe_plugin.backends.cpu import runtime as pool
+from moe_plugin.backends.cpu import selection
+from moe_plugin.host import cores, tiers
+from moe_plugin.host.cores import process_cores
+from moe_plugin.util.errors import PluginError
+from support.oracle import random_layer, same_bits
+from support.processes import workers
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_one_compiled_graph_serves_every_layer_and_batch(compiler):
+    first, second = random_layer("int4"), random_layer("int4", seed=1)
+
+    @torch.compile(fullgraph=True, dynamic=True, backend=compiler)
+    def block(experts, x, ids, weights):
+        return experts(2 * x, ids, weights) / 2
+
+    for layer, tokens in ((first, 5), (second, 5), (second, 23)):
+        experts, (x, ids, weights) = layer.experts(), layer.batch(tokens)
+        assert same_bits(block(experts, x, ids, weights), experts(2 * x, ids, weights) / 2)
+
+
+def test_the_op_passes_torchs_own_checks():
+    layer = random_layer("int4")
+    experts = layer.experts()
+    torch.library.opcheck(torch.ops.moe_plugin.experts.default, (*layer.batch(3), experts._layer._handle_tensor))
+
+
+def test_calling_the_op_directly_cannot_corrupt_memory():
+    layer = random_layer("int4")
+    experts, (x, ids, weights) = layer.experts(), layer.batch(3)
+    handle = experts._layer._handle_tensor
+    with pytest.raises((ValueError, RuntimeError), match="unsuitable tensors"):
+        torch.ops.moe_plugin.experts(x[:, :32], ids, weights, handle)
+    del experts
+    with pytest.raises(RuntimeError, match="have been freed"):
+        torch.ops.moe_plugin.experts(x, ids, weights, handle)
+
+
+class MetaAsAccelerator(TorchDispatchMode):
+    """Gives meta tensors values that only a copy can reach, as on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.values = {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is not torch.ops.aten._to_copy.default:
+            return operation(*args, **kwargs or {})
+        if args[0].is_meta:
+            return self.values[args[0].untyped_storage()._cdata]
+        moved = operation(*args, **kwargs)
+        self.values[moved.untyped_storage()._cdata] = args[0]
+        return moved
+
+
+def test_tensors_on_another_device_are_copied_in_and_out():
+    layer = random_layer("int4")
+    experts, batch = layer.experts(), layer.batch(3)
+    with MetaAsAccelerator():
+        out = experts(*(tensor.to("meta") for tensor in batch))
+        assert out.is_meta
+        values = out.cpu()
+    assert same_bits(values, experts(*batch))
+
+
+@pytest.mark.parametrize("case", ["int4-zero", "fp8", "mxfp4", "iq2_xxs"])
+def test_building_neither_needs_nor_changes_torchs_defaults(case):
+    layer = random_layer(case, bias=True)
+    batch, random_state = layer.batch(3), torch.get_rng_state()
+    selection.first_sound_tier.cache_clear()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"), torch.inference_mode():
+            experts = layer.experts()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert same_bits(experts(*batch), layer.experts()(*batch))
+
+
+def test_calls_from_several_threads():
+    def work(seed):
+        layer = random_layer("int4", seed=seed)
+        experts, batch = layer.experts(threads=1 + seed), layer.batch(1 + 5 * seed)
+        first = experts(*batch)
+        return all(same_bits(experts(*batch), first) for _ in range(200)) and layer.error(experts, *batch) < 2e-2
+
+    with ThreadPoolExecutor(4) as executor:
+        assert all(executor.map(work, range(4)))
+
+
+def test_calls_after_a_fork():
+    layer = random_layer("int4")
+    experts, batch = layer.experts(threads=3), layer.batch(9)
+    expected = experts(*batch).numpy().tobytes()
+
+    def child():
+        assert experts(*batch).numpy().tobytes() == expected
+        assert len(workers()) >= 2
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_all_layers_share_one_pool_which_sleeps_when_idle():
+    layer = random_layer("int4")
+    layer.experts(threads=4)(*layer.batch(9))
+    before = workers()
+    layer.experts(threads=3)(*layer.batch(9))
+    assert workers() == before and len(before) >= 3
+    while any((task / "stat").read_text().split()[2] != "S" for task in before):  # the test's timeout ends this
+        time.sleep(0.01)
+
+
+def test_the_callers_affinity_is_left_alone():
+    before, layer = cores.os.sched_getaffinity(0), random_layer("int4")
+    layer.experts()(*layer.batch(9))
+    assert cores.os.sched_getaffinity(0) == before
+
+
+def test_an_error_in_a_task_reaches_python_and_the_pool_lives_on():
+    kernels = pool.tier_kernels(tiers.candidate_tiers()[0])
+    with pytest.raises(PluginError, match="vector"):  # every task fails to allocate a row of negative length
+        (api := pool.on_cores(process_cores())).moe_quantize(kernels, 4, api.Plane(), 0, 1000, -32, 4, None, None)
+    layer = random_layer("int4")
+    assert layer.error(layer.experts(threads=4), *layer.batch(9)) < 2e-2

@@ -1,0 +1,58 @@
+"""Each dialect against the test's own writer of that kind of checkpoint."""
+
+import pytest
+import torch
+
+from moe_plugin.checkpoint.dialect import UNREAD
+from moe_plugin.checkpoint.experts import CheckpointExperts
+from moe_plugin.checkpoint.quantization import DIALECTS as CLASSES
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.core import reference
+from support.checkpoints import DIALECTS
+from support.loading import Checkpoint
+
+MODULE = "model.layers.0.mlp.experts.0.up_proj"
+WITH_SHORT_GROUPS = [(name, 320) for name in ("gptq", "gptq-g256", "gptq-zero", "gptq-int8", "awq", "fp8")]
+
+
+def dialect_of(name):
+    return Quantization(DIALECTS[name][2], torch.float16 if name == "fp16" else torch.bfloat16).of(MODULE)
+
+
+@pytest.mark.parametrize(("name", "columns"), [*((name, 256) for name in DIALECTS), *WITH_SHORT_GROUPS])
+def test_it_declares_sizes_and_reads_what_was_written(name, columns):
+    format, write, _ = DIALECTS[name]
+    matrix = torch.randn(48, columns, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 9, columns)
+    tensors, values = write(matrix)
+    tensors, dialect = (
+        {suffix: each[None] for suffix, each in tensors.items() if suffix not in UNREAD},
+        dialect_of(name),
+    )
+    declared = dialect.declare(1, 48, columns)
+    assert {key: each.squeeze().shape for key, each in declared.items()} == {
+        key: each.squeeze().shape for key, each in tensors.items()
+    }
+    assert dialect.recognise({suffix: each.dtype for suffix, each in tensors.items()})
+    assert (dialect.format, dialect.refusal(columns)) == (format, None)
+    assert dialect.stored_bytes(48, columns) == sum(each.nbytes for each in tensors.values())
+    torch.testing.assert_close(
+        reference.dequantize(dialect.read(tensors, columns, None), 0), values.double(), rtol=1e-6, atol=0
+    )
+
+
+def test_the_writers_cover_every_dialect():
+    assert {type(dialect_of(name)) for name in DIALECTS} == set(CLASSES)
+
+
+def test_no_dialect_takes_anothers_tensors_for_its_own():
+    dialects = {dialect_of(name) for name in ("bf16", "ct-int4", "ct-w8a8", "gptq", "fp8", "mxfp4", "nvfp4")}
+    for writer in dialects:
+        dtypes = {suffix: stored.dtype for suffix, stored in writer.tensors.items()}
+        assert [reader for reader in dialects if reader.recognise(dtypes)] == [writer]
+
+
+def test_an_engines_floor_of_the_groups_gives_way_to_the_dialects_count():
+    checkpoint = Checkpoint("gptq", intermediate=192)
+    declared = checkpoint.declare()
+    rounded_down = declared | {name: declared[name][:, :1] for name in ("w2_scales", "w2_qzeros")}
+    assert CheckpointExperts(checkpoint.shard, rounded_down).declared["w2_scales"].shape == (3, 2, 256)
