@@ -51,6 +51,7 @@ def describe_layer(layer: Any, has_bias: bool, context: dict[str, Any]) -> Layer
         total_experts=layer.num_experts,
         activation=activation,
         has_bias=has_bias,
+        top_k=config.top_k or 1,
         interleaved=activation.name == "swiglu_oai" and config.gate_up_interleaved,
         weight_on_input=config.apply_router_weight_on_input,
         tp_rank=layer.moe_tp_rank,

@@ -57,11 +57,9 @@ def method_class() -> Any:
             if (config := layer.quant_config) is not None and not reads_the_checkpoint(config):
                 raise refusals.unsupported_format(layer.layer_name, type(config).__name__)
             shard = describe_layer(layer, with_bias, self._describe_model(config is not None))
-            stored, weight_loader = (
-                CheckpointExperts(shard),
-                _discard if self._loader.reads_gguf(shard) else weight_loader,
-            )
-            self.served = self._loader.declare(shard, stored.declared)
+            self.served = self._loader.declare(shard, (stored := CheckpointExperts(shard)).declared)
+            if self._loader.reads_gguf(shard) or self.served.file:
+                weight_loader = _discard
             layer.use_padded_loading = False  # which would fill a short tensor with zeros
             layer._derived_weight_cache_error = refusals.RELOADING
             self._names: list[str] = []

@@ -63,7 +63,7 @@ _NAMES = {
         "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
-        "json_model_override_args trust_remote_code revision "
+        "json_model_override_args trust_remote_code revision download_dir "
         f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
     ),
     "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
@@ -81,7 +81,7 @@ _NAMES = {
     ),
     "ModelConfig": (
         "sglang.srt.configs.model_config",
-        "model_path hf_config hf_text_config context_len dtype is_fp4_experts",
+        "model_path revision hf_config hf_text_config context_len dtype is_fp4_experts",
     ),
     "scheduler": ("sglang.srt.managers", "freeze_gc"),
     "HEALTH_CHECK_RID_PREFIX": ("sglang.srt.constants", ""),
@@ -100,7 +100,7 @@ _NAMES = {
     "MoeRunnerConfig": (
         f"{_MOE}.moe_runner.base",
         "activation is_gated apply_router_weight_on_input no_combine routed_scaling_factor gemm1_alpha gemm1_beta "
-        "gemm1_clamp_limit swiglu_limit gate_up_interleaved",
+        "gemm1_clamp_limit swiglu_limit gate_up_interleaved top_k",
     ),
     "TopKOutputChecker": (f"{_MOE}.topk", "format_is_standard format_is_bypassed"),
     "BypassedTopKOutput": (f"{_MOE}.topk", "to_standard"),

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import read_config
 from moe_plugin.engines import sglang as rules
 from moe_plugin.engines import workload
@@ -39,6 +40,9 @@ class Worker:
     def model_name(self) -> str:
         return self._runner.model_config.model_path
 
+    def location(self) -> Location:
+        return Location(self.model_name(), self._runner.model_config.revision, self._runner.server_args.download_dir)
+
     def may_hold_only_dense_layers(self) -> bool:
         config = self._runner.model_config.hf_text_config
         is_moe = any(getattr(config, name, 0) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
@@ -53,6 +57,7 @@ class Worker:
     def engine_device(self) -> EngineDevice:
         graphs = private("get_exec")().graph.cuda_graph_config
         uses_graphs = graphs and {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
+        is_on_cpu = self._runner.device == "cpu"
         return EngineDevice(
             is_cuda=self._runner.device == "cuda" and private("utils").is_cuda(),
             flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
@@ -60,13 +65,15 @@ class Worker:
             needs=lambda: {workload.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},
             flags_for_room="--context-length or --max-total-tokens, --chunked-prefill-size or --max-running-requests",
             draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
+            ram_needs=lambda: workload.ram_needs(lambda: self._needs(False, is_on_gpu=False), not is_on_cpu),
+            takes_free_ram=is_on_cpu and not self._runner.server_args.max_total_tokens,
             room_for_draft=self._room_for_draft,
         )
 
     def _model(self) -> Architecture:
         return Architecture.parse(self._runner.model_config.hf_config.to_dict())
 
-    def _needs(self, uses_graphs: bool) -> Needs:
+    def _needs(self, uses_graphs: bool, is_on_gpu: bool = True) -> Needs:
         config, schedule, parallel = self._runner.model_config, private("get_schedule")(), private("get_parallel")()
         model = self._model()
         work = workload.Workload(
@@ -79,6 +86,7 @@ class Worker:
             item_bytes=config.dtype.itemsize,
             cache_item_bytes=1 if private("get_model")().kv_cache_dtype.startswith("fp8") else config.dtype.itemsize,
             uses_graphs=uses_graphs,
+            is_on_gpu=is_on_gpu,
             draft=self._draft(model),
             draft_tokens=private("get_spec")().speculative_num_draft_tokens or 0,
         )
@@ -97,7 +105,7 @@ class Worker:
         )
 
     @contextlib.contextmanager
-    def replacing_moe_methods(self, loader: Loader, declared: Callable[[], None]) -> Iterator[None]:
+    def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
         fused_moe, model_loader, method = private("FusedMoE"), private("loader"), method_class()
         stock_init, stock_build = fused_moe.__init__, model_loader._initialize_model
         stock_stage = model_loader.device_loading_context
@@ -111,6 +119,7 @@ class Worker:
             return {
                 "quantization": read_quantization(model_config, is_quantized),
                 "model_layers": getattr(model_config.hf_text_config, "num_hidden_layers", None),
+                "hashed_layers": getattr(model_config.hf_text_config, "num_hash_layers", None) or 0,
                 "is_draft": self._runner.is_draft_worker,
                 "is_dummy": load_config.load_format == "dummy",
             }
@@ -132,7 +141,7 @@ class Worker:
                     if not isinstance(layer.quant_method, method):
                         raise refusals.runs_its_own_way(path)
                     layer.quant_method.meet(layer, model.get_submodule(path.rpartition(".")[0]))
-            declared()
+            declared(model)
             return model
 
         def stage(module: Any, device: torch.device) -> Any:

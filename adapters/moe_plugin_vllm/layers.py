@@ -91,6 +91,8 @@ def describe_layer(
         total_experts=moe.num_experts,
         activation=_activation(name, moe),
         has_bias=moe.has_bias,
+        top_k=moe.experts_per_token,
+        hashed_layers=getattr(model_config.hf_text_config, "num_hash_layers", None) or 0,
         interleaved=moe.activation.value == "swigluoai",
         weight_on_input=layer.apply_router_weight_on_input,
         tp_rank=moe.tp_rank,

@@ -48,8 +48,11 @@ _NAMES = {
     "SchedulerConfig": ("vllm.config", "max_num_batched_tokens max_num_seqs disable_hybrid_kv_cache_manager"),
     "CacheConfig": ("vllm.config", "cache_dtype kv_cache_memory_bytes"),
     "SpeculativeConfig": ("vllm.config", "method draft_model_config"),
-    "LoadConfig": ("vllm.config", "load_format"),
-    "ModelConfig": ("vllm.config", "model is_moe hf_config hf_text_config dtype max_model_len original_max_model_len"),
+    "LoadConfig": ("vllm.config", "load_format download_dir"),
+    "ModelConfig": (
+        "vllm.config",
+        "model revision is_moe hf_config hf_text_config dtype max_model_len original_max_model_len",
+    ),
     "ParallelConfig": (
         "vllm.config",
         "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
@@ -73,7 +76,7 @@ _NAMES = {
         _MOE,
         "activation hidden_dim intermediate_size_per_partition num_experts has_bias tp_rank tp_size swiglu_limit "
         "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config "
-        "intermediate_size_per_partition_unpadded",
+        "intermediate_size_per_partition_unpadded experts_per_token",
     ),
     "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
     "get_moe_padding_mask": (f"{_MOE}.router.base_router", ""),

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.engines import vllm as rules
 from moe_plugin.engines import workload
@@ -36,6 +37,9 @@ class Worker:
     def model_name(self) -> str:
         return self._config.model_config.model
 
+    def location(self) -> Location:
+        return Location(self.model_name(), self._config.model_config.revision, self._config.load_config.download_dir)
+
     def may_hold_only_dense_layers(self) -> bool:
         return self._config.parallel_config.pipeline_parallel_size > 1 and self._config.model_config.is_moe
 
@@ -46,6 +50,7 @@ class Worker:
 
     def engine_device(self) -> EngineDevice:
         uses_graphs = self._config.compilation_config.cudagraph_mode != private("CUDAGraphMode").NONE
+        is_on_cpu = private("current_platform").is_cpu()
         return EngineDevice(
             is_cuda=private("current_platform").is_cuda(),
             flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
@@ -53,6 +58,8 @@ class Worker:
             needs=lambda: {workload.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
             needs_whole_cache=self._knows_the_least_cache(),
             draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
+            ram_needs=lambda: workload.ram_needs(lambda: self._needs(uses_graphs, is_on_gpu=False), not is_on_cpu),
+            takes_free_ram=is_on_cpu and not self._config.cache_config.kv_cache_memory_bytes,
             flags_for_room="--max-model-len or --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
         )
 
@@ -68,7 +75,7 @@ class Worker:
     def _model(self) -> Architecture:
         return Architecture.parse(self._config.model_config.hf_config.to_dict())
 
-    def _needs(self, uses_graphs: bool) -> Needs:
+    def _needs(self, uses_graphs: bool, is_on_gpu: bool = True) -> Needs:
         config, cache, scheduler = self._config, self._config.cache_config, self._config.scheduler_config
         model, item_bytes = self._model(), config.model_config.dtype.itemsize
         work = workload.Workload(
@@ -81,12 +88,14 @@ class Worker:
             item_bytes=item_bytes,
             cache_item_bytes=1 if cache.cache_dtype in FP8_CACHES else item_bytes,
             uses_graphs=uses_graphs,
+            is_on_gpu=is_on_gpu,
             draft=self._draft(model),
         )
         if cache.kv_cache_memory_bytes:  # which overrides the utilization
             return rules.needs(work, cache.kv_cache_memory_bytes)
         size = rules.cache_bytes(work, frees_windows=not scheduler.disable_hybrid_kv_cache_manager)
-        return rules.needs(work, size, self._worker.init_snapshot.free_memory - self._worker.requested_memory)
+        withheld = self._worker.init_snapshot.free_memory - self._worker.requested_memory if is_on_gpu else 0
+        return rules.needs(work, size, withheld)
 
     def _draft(self, target: Architecture) -> Architecture | None:
         speculative = self._config.speculative_config
@@ -97,7 +106,7 @@ class Worker:
         return target.predicting_layers() if is_within else Architecture.parse(draft.hf_config.to_dict())
 
     @contextlib.contextmanager
-    def replacing_moe_methods(self, loader: Loader, declared: Callable[[], None]) -> Iterator[None]:
+    def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
         routed_experts, model_loader = private("RoutedExperts"), private("BaseModelLoader")
         stock_method, stock_create = routed_experts._get_quant_method, model_loader.create_model
         building: list[tuple[Any, Quantization]] = []  # the model, and then its draft
@@ -124,7 +133,7 @@ class Worker:
                     layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
             # Weights that vLLM quantizes while loading have no memory yet. None will take more than a byte.
             self._unloaded_bytes = sum(parameter.numel() for parameter in model.parameters() if parameter.is_meta)
-            declared()
+            declared(model)
             return model
 
         with (

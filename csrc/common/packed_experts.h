@@ -5,6 +5,7 @@
 
 #include "common/activation.h"
 #include "common/batch.h"
+#include "common/expert_cache.h"
 
 namespace moe {
 
@@ -26,8 +27,10 @@ struct PackedSlice {
   uint8_t* bank;
   size_t expert_bytes;
   PackedRows parts[3];  // by Role
+  size_t bank_bytes = 0;
+  uint8_t* const* starts = nullptr;  // by slot, where a cache moves the experts about
 
-  uint8_t* at(int slot, size_t offset) const { return bank + slot * expert_bytes + offset; }
+  uint8_t* at(int slot, size_t offset) const { return (starts ? starts[slot] : bank + slot * expert_bytes) + offset; }
 
   // Rows are numbered as in the whole projection.
   uint8_t* tiles(int slot, Role role, int row) const {
@@ -47,6 +50,8 @@ struct PackedExperts {
   const PackedSlice* first_slice;
   int slice_count, slots;
   Layout layouts[3];  // by Role; the gate of ungated experts has no rows
+  // Null unless they come from a store. Then every expert has the slot of its own number, whether it is in RAM or not.
+  ExpertCache* cache = nullptr;
 
   std::span<const PackedSlice> slices() const { return {first_slice, size_t(slice_count)}; }
   size_t expert_bytes() const {

@@ -83,6 +83,7 @@ class Layer(ABC):
     """Runs one layer's experts. `device_experts` are the ids in a GPU's slots, and `on_host` is what stays in RAM."""
 
     always_poisons: ClassVar[bool] = False
+    stored_bytes = 0  # of its experts in a store
     break_even_routes = math.inf  # to an expert of the CPU's, above which a prefill streams it to the GPU
 
     def __init__(self, builder: "LayerBuilder", on_host: PackedExperts, device_experts: Sequence[int]) -> None:

@@ -6,6 +6,9 @@ from moe_plugin.backends.base import Backend, Layer, LayerBuilder, Options, Spli
 from moe_plugin.backends.cpu.packing import pack
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.storage.budget import Slots
+from moe_plugin.storage.layer_file import LayerFile
+from moe_plugin.storage.pager import PagedExperts, page
 from moe_plugin.util.errors import OutOfMemoryError
 from moe_plugin.util.log import format_bytes
 
@@ -16,6 +19,20 @@ def pack_and_build(builder: LayerBuilder, definition: LayerDefinition, device_ex
         return builder.build(packed := pack(definition, config, every), packed, device_experts)
     on_host = pack(definition, config, sorted(set(every) - set(device_experts)))
     return builder.build(on_host, pack(definition, config, device_experts), device_experts)
+
+
+def build_from_store(
+    builder: LayerBuilder, file: LayerFile, on_host: PagedExperts | None, device_experts: Sequence[int]
+) -> Layer:
+    """The GPU's experts are read now, into memory that is freed once they have been uploaded."""
+    config = builder.config
+    to_upload = config.allocate([])
+    if device_experts:
+        (to_upload,) = page([file], [config.layout], Slots([len(device_experts)]), config.options.cores.by_node)
+        to_upload.pager.fetch(0, device_experts)
+    layer = builder.build(on_host or config.allocate([]), to_upload, device_experts)
+    layer.stored_bytes = layer.experts * layer.expert_bytes
+    return layer
 
 
 def build_layer(

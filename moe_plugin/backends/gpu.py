@@ -53,6 +53,8 @@ class GpuLayer(Layer):
             on_host=self.host and addressof(self.host.native),
             **{name: (c_int32 * len(slots))(*slots) for name, slots in maps.items()},
         )
+        for expert in device_experts:
+            on_host.note_on_gpu(expert, True)
         self._handle_tensor = gpu_op.register(self)
 
     def _forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -75,6 +77,8 @@ class GpuLayer(Layer):
         slot = self.device_experts.index(evicted)
         self._admit(expert, offset, evicted, slot)
         self.device_experts[slot] = expert
+        self.on_host.note_on_gpu(expert, True)
+        self.on_host.note_on_gpu(evicted, False)
 
     @abstractmethod
     def _upload(self, **fields: Any) -> None:
@@ -89,7 +93,7 @@ class GpuLayer(Layer):
 
     @abstractmethod
     def stage(self, expert: int, offset: int) -> None:
-        """Starts to copy an expert from the CPU to this byte of the staging buffer, after any earlier `admit`."""
+        """Starts to copy an expert, held in RAM, to this byte of the staging buffer, after any earlier `admit`."""
 
     @abstractmethod
     def is_staged(self) -> bool:

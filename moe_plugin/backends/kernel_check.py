@@ -37,9 +37,11 @@ class KernelChoice:
     weight_on_input: bool = False
 
     @classmethod
-    def of(cls, layer: LayerDefinition | LayerConfig, precision: str) -> Self:
-        encodings = tuple(encoding and _shrunk(encoding) for encoding in layer.encodings)
-        return cls(encodings, layer.activation.name, precision, layer.weight_on_input)
+    def of(
+        cls, layer: LayerDefinition | LayerConfig, precision: str, encodings: Sequence[Encoding | None] = ()
+    ) -> Self:
+        shrunk = tuple(encoding and _shrunk(encoding) for encoding in encodings or layer.encodings)
+        return cls(shrunk, layer.activation.name, precision, layer.weight_on_input)
 
 
 USUAL_KERNELS = KernelChoice((samples.usual_encoding(FORMATS["int4"]),) * 3, "silu", "fast")  # what `doctor` tries

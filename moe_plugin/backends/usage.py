@@ -1,4 +1,4 @@
-"""What layers have done: their routes, the CPU's time and traffic, and swaps."""
+"""What layers have done: their routes, the CPU's time and traffic, swaps, and reads of the store."""
 
 import dataclasses
 import operator
@@ -16,6 +16,9 @@ class Usage:
     cpu_bytes: int = 0
     swaps: int = 0
     failed_swaps: int = 0
+    missed_routes: int = 0  # of the CPU's, to an expert that was not in RAM
+    disk_bytes: int = 0
+    disk_nanoseconds: int = 0  # that calls waited
 
     @property
     def routes(self) -> int:
@@ -33,6 +36,9 @@ class Usage:
         if self.cpu_routes:
             busy, rate = self.cpu_nanoseconds / 1e9 / seconds, self.cpu_bytes_per_second / 1e9
             parts.append(f"CPU experts ran {busy:.0%} of the time, at {rate:.1f} GB/s")
+        if self.missed_routes:
+            missed, waited = self.missed_routes / self.routes, self.disk_nanoseconds / 1e9 / seconds
+            parts.append(f"{missed:.0%} came from disk, which was waited for {waited:.0%} of the time")
         if self.swaps or self.failed_swaps:
             failed = f", {self.failed_swaps} failed" if self.failed_swaps else ""
             parts.append(f"{self.swaps} {'swap' if self.swaps == 1 else 'swaps'}{failed}")

@@ -44,8 +44,8 @@ class GgufFile:
     """Everything that can be wrong with the file itself is found here, from its headers."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        readers = [_open(part) for part in _parts(path)]
+        self.path, self.parts = path, _parts(path)
+        readers = list(map(_open, self.parts))
         self._fields = readers[0].fields
         self.tensors = {tensor.name: _view(tensor) for reader in readers for tensor in reader.tensors}
         self._check_parts(readers)

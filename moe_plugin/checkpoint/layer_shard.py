@@ -1,5 +1,6 @@
 """A shard is one rank's part of an engine's MoE layer, in terms that belong to no engine."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ class LayerShard:
     activation: Activation
     quantization: Quantization
     has_bias: bool = False
+    top_k: int = 1
+    hashed_layers: int = 0  # the model's first, which route a token by its id
     interleaved: bool = False  # gate and up rows alternate
     weight_on_input: bool = False
     tp_rank: int = 0
@@ -32,6 +35,10 @@ class LayerShard:
     @property
     def gated(self) -> bool:
         return ACTIVATIONS[self.activation.name].gated
+
+    @property
+    def is_routed_by_hash(self) -> bool:
+        return any(int(number) < self.hashed_layers for number in re.findall(r"[0-9]+", self.name)[:1])
 
     @property
     def projections(self) -> tuple[str, ...]:

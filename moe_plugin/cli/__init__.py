@@ -2,7 +2,7 @@
 
 import typer
 
-from moe_plugin.cli import bench, build, doctor, plan, selftest
+from moe_plugin.cli import bench, build, doctor, plan, selftest, store
 
 app = typer.Typer(
     help="Check, prepare and measure this machine for moe-plugin.",
@@ -12,3 +12,4 @@ app = typer.Typer(
 )
 for command in (doctor.doctor, build.build, selftest.selftest, bench.bench, plan.plan):
     app.command()(command)
+app.add_typer(store.app, name="store")

@@ -14,6 +14,7 @@ from rich.table import Table
 from moe_plugin.backends import registry
 from moe_plugin.checkpoint.gguf_file import GgufError
 from moe_plugin.checkpoint.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import Model, read_model
 from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
 from moe_plugin.core.formats import FORMATS
@@ -21,8 +22,9 @@ from moe_plugin.engines import ENGINES
 from moe_plugin.engines.workload import CONTEXT_BYTES
 from moe_plugin.host.memory import available_bytes
 from moe_plugin.planning import speed
-from moe_plugin.planning.plan import Plan, Request, make_plan
+from moe_plugin.planning.plan import EXPERTS, Plan, Request, Store, make_plan
 from moe_plugin.planning.remedies import remedies
+from moe_plugin.storage import drive, entry, upkeep
 from moe_plugin.tools.bench.cpu import decode_gb_per_s
 from moe_plugin.util.amounts import Amount
 from moe_plugin.util.budget import Budget
@@ -44,6 +46,7 @@ def plan(
     gguf: Annotated[str | None, typer.Option(help="A file with MODEL's experts, as --moe-gguf.")] = None,
     dense: Annotated[str | None, typer.Option(help="fp8, for the engine to quantize 16-bit dense weights.")] = None,
     kv_cache: Annotated[str | None, typer.Option(help="fp8, for a KV cache of half the size.")] = None,
+    store: Annotated[str | None, typer.Option(help="A folder for experts on disk, as --moe-store.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show what goes where, whether it fits, and the command that serves it. No weights are read."""
@@ -61,7 +64,10 @@ def plan(
         )
         tokens, found = None if context is None else _tokens(context), _read(model, gguf)
         usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
-        made = make_plan(Request(found, ENGINES[engine], *sizes, tokens or usual, tp, quantize, dense, kv_cache))
+        on_disk = _store(store, found, names_ram=ram is not None) if store else None
+        made = make_plan(
+            Request(found, ENGINES[engine], *sizes, tokens or usual, tp, quantize, dense, kv_cache, store=on_disk)
+        )
     report = _report(made)
     print_json(report) if as_json else _print(made, report)
 
@@ -107,6 +113,18 @@ def _read(model: str, gguf: str | None) -> Model:
         raise ValueError(f"cannot read the model ({error}). Check the path and its permissions.") from None
 
 
+def _store(text: str, model: Model, names_ram: bool) -> Store:
+    try:
+        if (folder := Path(text).expanduser().absolute()).is_file():
+            raise ValueError(f"--store {text} is a file. Give a folder.")
+        origin = str(model.gguf or Location(model.name).folder())
+        listings = map(upkeep.describe, upkeep.entries(folder) if folder.is_dir() else [])
+        own = max((each.bytes for each in listings if each.checkpoint == origin), default=0)
+        return Store(folder, entry.free_bytes(folder) + own, names_ram)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"cannot read --store {text} ({error}). Check the path and its permissions.") from None
+
+
 def _report(plan: Plan) -> dict[str, Any]:
     request, model = plan.request, plan.request.model
     config, notes, estimate = model.architecture.config, list(model.notes), None
@@ -115,7 +133,10 @@ def _report(plan: Plan) -> dict[str, Any]:
     try:
         if config.top_k:
             ((commonest, _),) = Counter(layer.format for layer in plan.routed).most_common(1)
-            estimate = speed.estimate(plan, decode_gb_per_s(FORMATS[commonest]))
+            disk = drive.gb_per_s(request.store.folder) if request.store and plan.bytes_only_on_disk else None
+            estimate = speed.estimate(plan, decode_gb_per_s(FORMATS[commonest]), disk)
+    except OSError as error:
+        notes.append(f"There is no estimate of speed, since --store cannot be written ({error.strerror}).")
     except PluginError as error:
         notes.append(f"There is no estimate of speed: {error}")
     return {
@@ -136,6 +157,7 @@ def _report(plan: Plan) -> dict[str, Any]:
         "prefill_chunk": plan.work.batch_tokens,
         "ram": _sums(plan.ram),
         "vram": _sums(plan.vram),
+        "disk": _sums(plan.disk),
         "remedies": remedies(plan),
         "decode_estimate": estimate,
         "command": shlex.join(plan.command),
@@ -152,6 +174,8 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
     budgets = {"RAM": plan.ram}
     if plan.request.vram:
         budgets["VRAM of each GPU" if plan.request.ranks > 1 else "VRAM"] = plan.vram
+    if plan.request.store:
+        budgets["disk"] = plan.disk
     print(
         "{model}, from its {basis}\n{moe_layers} MoE layers of {experts} experts in {format}: ".format(**report)
         + f"{format_bytes(report['expert_bytes'])} as stored. Context: {report['context']} tokens.\n"
@@ -159,6 +183,8 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
     Console().print(_table(budgets))
     if plan.fits:
         print(f"\nIt fits. {_arrangement(plan)}")
+        if plan.bytes_only_on_disk:
+            print(f"{plan.bytes_only_on_disk / plan.disk.needed:.0%} of the experts are read from disk when needed.")
     else:
         lacks = [f"{format_bytes(budget.short)} of {name}" for name, budget in budgets.items() if budget.short]
         choice = " any one of" * (len(report["remedies"]) > 1)
@@ -168,8 +194,11 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
         rates = [f"{estimate.measured_cpu_gb_per_s:.0f} GB/s measured on this CPU"] * (plan.placement != "gpu")
         if assumed := estimate.assumed_gpu_gb_per_s:
             rates.append(f"{assumed:.0f} GB/s assumed for a GPU")
+        if disk := estimate.measured_disk_gb_per_s:
+            rates.append(f"{disk:.1f} GB/s measured on that drive, if no expert is hotter than another")
+        bound = "about" if disk else "up to"
         print(
-            f"Decode speed, an estimate: up to {estimate.tokens_per_s:.1f} tokens/s for one request, from "
+            f"Decode speed, an estimate: {bound} {estimate.tokens_per_s:.1f} tokens/s for one request, from "
             f"{' and '.join(rates)}."
         )
     print("".join(f"{note}\n" for note in report["notes"]))
@@ -194,4 +223,6 @@ def _arrangement(plan: Plan) -> str:
     if plan.placement == "cpu":
         return "The CPU runs every expert." if plan.request.vram else "With no GPU, the CPU runs the whole model."
     copies = "RAM holds them all, so that hot ones can move" if plan.adapts else "RAM has room only for the others"
+    if plan.ram.needs[EXPERTS] < plan.disk.needed:
+        copies = "RAM keeps the busiest of the others"
     return f"The GPU holds about {sum(plan.gpu_experts) / len(plan.routed):.1f} experts of each layer. {copies}."

@@ -1,5 +1,6 @@
 """What an engine will yet allocate on a rank, once its model is declared. All but the KV cache are estimates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from moe_plugin.checkpoint.architecture import Architecture
@@ -13,6 +14,7 @@ DENSE, CONTEXT = "dense weights", "CUDA context"
 
 CONTEXT_BYTES = 512 << 20
 MARGIN_BYTES = 512 << 20  # for rounded allocations, and for what the estimates miss
+GPU_HOST_BYTES = 1 << 30  # an allowance for the RAM that a GPU's driver and libraries add to a rank
 _KERNEL_BYTES = _GRAPH_BYTES = 512 << 20
 _VISION_BYTES = 1536 << 20  # an allowance for encoding an image, which is over before the text runs
 _SAMPLING_BYTES = 24  # for each logit: copies in fp32, and the indices of a sort
@@ -79,6 +81,13 @@ class Workload:
     def _of_a_stage(self, size: int) -> int:
         layers = len(self.model.layers)
         return size * -(-layers // self.stages) // layers
+
+
+def ram_needs(needs: Callable[[], Needs], is_on_gpu: bool) -> Needs:
+    """What an engine will yet take of RAM, given what it needs of its device."""
+    if is_on_gpu:
+        return {GRAPHS: GPU_HOST_BYTES}
+    return {name: size for name, size in needs().items() if name not in (GRAPHS, WITHHELD)}
 
 
 def certain_needs(needs: Needs, needs_whole_cache: bool) -> Needs:

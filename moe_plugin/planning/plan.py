@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from moe_plugin.backends import registry
@@ -17,22 +19,31 @@ from moe_plugin.engines.workload import (
     CONTEXT,
     CONTEXT_BYTES,
     DENSE,
+    GPU_HOST_BYTES,
     KV_CACHE,
     MARGIN,
     MARGIN_BYTES,
     PAGE_TABLES,
     Workload,
 )
+from moe_plugin.storage import budget as store_budget
 from moe_plugin.util.budget import Budget, Needs, spread
 from moe_plugin.util.checks import listed
 
 EXPERTS, ENGINE, LOADING = "experts", "engine's processes", "room to load"
+SCRATCH, RESERVE = "scratch of long prompts", "reserve"
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 _FEWER_REQUESTS = (8, 4, 2, 1)
 
-_GPU_HOST_BYTES = 1 << 30  # an allowance for the RAM that a GPU's driver and libraries add to a rank
 _LEAST_CHUNK, _MOST_CHUNK = 2048, 16384
 _STREAMED_ROUTES = 256  # to the average expert. Copying one over PCIe takes as long as a few dozen on a server's CPU.
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    room: int  # what is free on its drive, and what it already has of this model
+    names_ram: bool = False  # the command is to state the RAM for experts, since the plan is for less than is free
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Request:
     kv_cache: str | None = None  # its type, if that is not the model's
     chunk: int | None = None  # by default, the plan chooses this and the next
     requests: int | None = None
+    store: Store | None = None
 
     @functools.cached_property
     def weights(self) -> WeightSizes:
@@ -65,21 +77,33 @@ class Plan:
     gpu_experts: list[int]  # by layer
     ram: Budget
     vram: Budget  # of each GPU
+    disk: Budget = field(default_factory=lambda: Budget(0, {}))
 
     @property
     def fits(self) -> bool:
+        return self.fits_in_memory and not self.disk.short
+
+    @property
+    def fits_in_memory(self) -> bool:
         return not (self.ram.short or self.vram.short)
+
+    @property
+    def bytes_only_on_disk(self) -> int:
+        held = self.ram.needs[EXPERTS] + self.request.ranks * self.vram.needs.get(EXPERTS, 0)
+        return max(self.disk.needed - held, 0)
 
     @property
     def command(self) -> list[str]:
         """The words that start a server as planned."""
-        request, model = self.request, self.request.model
+        request, model, store = self.request, self.request.model, self.request.store
         flags = {
             "--host": "127.0.0.1",
             "--moe-placement": self.placement,
             "--moe-adapt": "off" if self.placement == "hybrid" and not self.adapts else None,
             "--moe-quantize": request.quantize,
             "--moe-gguf": model.gguf,
+            "--moe-store": store and store.folder,
+            "--moe-ram": f"{-(-self.ram.needs[EXPERTS] >> 20)}MiB" if store and store.names_ram else None,
             "--tensor-parallel-size": request.ranks if request.ranks > 1 else None,
             **request.engine.flags(self.work, self.vram, has_fp8_dense=bool(request.dense)),
         }
@@ -107,14 +131,14 @@ def make_plan(request: Request, checks_request: bool = True) -> Plan:
 
 def _fastest_with_a_gpu(request: Request, routed: list[ExpertBytes]) -> Plan:
     for chunk in _chunks(request):
-        if (plan := _with_a_gpu(request, routed, chunk, "gpu")).fits:
+        if (plan := _with_a_gpu(request, routed, chunk, "gpu")).fits_in_memory:
             return plan
     for chunk in _chunks(request):
         for adapts in (True, False):
             plan = _with_a_gpu(request, routed, chunk, "hybrid", adapts)
-            if plan.fits and any(plan.gpu_experts):
+            if plan.fits_in_memory and any(plan.gpu_experts):
                 return plan
-        if not any(plan.gpu_experts) and (plan := _with_a_gpu(request, routed, chunk, "cpu")).fits:
+        if not any(plan.gpu_experts) and (plan := _with_a_gpu(request, routed, chunk, "cpu")).fits_in_memory:
             return plan
     return plan
 
@@ -197,7 +221,7 @@ def _host_needs(request: Request, routed: list[ExpertBytes], allocated_later: in
     if request.dense and request.engine.keeps_dense_weights_in_ram:
         loading += 2 * (sum(request.model.weights.dense.values()) - sum(request.weights.dense.values()))
     return {
-        ENGINE: front_end + request.ranks * (rank + _GPU_HOST_BYTES * (request.vram > 0)),
+        ENGINE: front_end + request.ranks * (rank + GPU_HOST_BYTES * (request.vram > 0)),
         LOADING: max(loading - allocated_later, 0),
     }
 
@@ -212,7 +236,29 @@ def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> Plan:
         **{name: request.ranks * engine[name] for name in (*work.common_needs(), KV_CACHE, ACTIVATIONS)},
         **_host_needs(request, routed, request.ranks * (engine[KV_CACHE] + engine[ACTIVATIONS])),
     }
-    return Plan(request, work, "cpu", False, routed, [0] * len(routed), Budget(request.ram, needs), Budget(0, {}))
+    plan = Plan(request, work, "cpu", False, routed, [0] * len(routed), Budget(request.ram, needs), Budget(0, {}))
+    return _with_the_store(plan)
+
+
+def _with_the_store(plan: Plan) -> Plan:
+    """Experts get the RAM that is left, as with --moe-ram auto. They take it only once loading is over."""
+    request, config = plan.request, plan.request.model.architecture.config
+    if not request.store:
+        return plan
+    routes, width = plan.work.batch_tokens * config.top_k, request.model.architecture.expert_width
+    others = {name: size for name, size in plan.ram.needs.items() if name not in (EXPERTS, LOADING)}
+    others[SCRATCH] = request.ranks * store_budget.scratch_bytes(
+        routes, width, config.expert_intermediate // request.ranks
+    )
+    others[RESERVE] = store_budget.reserve_bytes(request.ram)
+    demands = [
+        store_budget.Demand(layer.held // config.experts, config.top_k, config.experts - count, config.experts)
+        for layer, count in zip(plan.routed, plan.gpu_experts, strict=True)
+    ]
+    held = min(max(Budget(request.ram, others).left, store_budget.least_bytes(demands)), plan.ram.needs[EXPERTS])
+    needs = {EXPERTS: held, **others, LOADING: max(plan.ram.needs[LOADING] - held - others[SCRATCH], 0)}
+    disk = Budget(request.store.room, {EXPERTS: sum(layer.held for layer in plan.routed)})
+    return dataclasses.replace(plan, ram=Budget(request.ram, needs), disk=disk)
 
 
 def _with_a_gpu(
@@ -227,11 +273,12 @@ def _with_a_gpu(
     split = Split.NONE if placement == "gpu" else Split.ADAPTING if adapts else Split.FIXED
     gpu, shape = registry.backend_class(registry.ENGINES_GPU), work.model.expert_matrices["up_proj"]
     on_device, pinned = gpu.planned_bytes((max(shape[0] // ranks, 1), shape[1]), max(sizes), chunk, split)
+    in_ram = min(sum(layer.held for layer in routed), request.ram if request.store else math.inf)
     others = {
         DENSE: (dense := request.weights.dense_on_a_rank(ranks)),
         CONTEXT: CONTEXT_BYTES,
         BUFFERS: on_device,
-        PAGE_TABLES: 0 if placement == "gpu" else gpu.page_table_bytes(sum(layer.held for layer in routed) // ranks),
+        PAGE_TABLES: 0 if placement == "gpu" else gpu.page_table_bytes(int(in_ram) // ranks),
         **request.engine.planned_needs(work, request.vram - dense),
         MARGIN: MARGIN_BYTES,
     }
@@ -247,4 +294,4 @@ def _with_a_gpu(
         BUFFERS: ranks * pinned,
         **_host_needs(request, routed),
     }
-    return Plan(request, work, placement, adapts, routed, counts, Budget(request.ram, needs), vram)
+    return _with_the_store(Plan(request, work, placement, adapts, routed, counts, Budget(request.ram, needs), vram))

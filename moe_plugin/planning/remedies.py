@@ -6,9 +6,11 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from moe_plugin.planning.plan import Plan, make_plan
+from moe_plugin.planning.plan import Plan, Store, make_plan
+from moe_plugin.util.log import format_bytes
 
 _GIB = 1 << 30
 _MOST_VRAM_GIB, _LEAST_CONTEXT = 192, 1024
@@ -20,7 +22,8 @@ def remedies(plan: Plan) -> list[str]:
     if plan.fits:
         return []
     ram, vram = (math.ceil(budget.needed / _GIB) for budget in (plan.ram, plan.vram))
-    return list(_single_changes(plan)) or [f"{ram} GiB of RAM together with {vram} GiB of VRAM"]
+    disk = f" and {math.ceil(plan.disk.needed / _GIB)} GiB of disk" * bool(plan.disk.short)
+    return list(_single_changes(plan)) or [f"{ram} GiB of RAM together with {vram} GiB of VRAM{disk}"]
 
 
 def _single_changes(plan: Plan) -> Iterator[str]:
@@ -33,6 +36,9 @@ def _single_changes(plan: Plan) -> Iterator[str]:
 
     if fits(ram=(ram := math.ceil(plan.ram.needed / _GIB)) * _GIB):
         yield f"{ram} GiB of RAM"
+    if fits(store=Store(Path(), on_disk := sum(layer.held for layer in plan.routed))):
+        what = "a drive with room" if request.store else "the experts that do not fit on disk"
+        yield f"{what}: --store DIR, with {format_bytes(on_disk)} free"
     if fits(vram=_MOST_VRAM_GIB * _GIB):
         vram = 1 + bisect.bisect(range(1, _MOST_VRAM_GIB), False, key=lambda size: fits(vram=size * _GIB))
         yield f"{vram} GiB of VRAM{' on each GPU' if request.ranks > 1 else ''}"

@@ -32,6 +32,7 @@ class Collector:
         self._written: dict[str, set[Region]] = {name: set() for name in declared}
         self._missing = {name: tensor.numel() for name, tensor in declared.items()}
         self._complete = False
+        self.has_rounded = False  # fp32 weights, to the type that the engine declared
 
     def stand_in(self, name: str) -> StandIn:
         """What the engine's loader is to write this tensor to."""
@@ -101,7 +102,9 @@ class Collector:
         if declared not in FLOAT_DTYPES or first.dtype not in FLOAT_DTYPES:
             return declared
         # There is no fp32 format, so such weights are rounded as the engine would round them.
-        return declared if first.dtype == torch.float32 and name.endswith("_weight") else first.dtype
+        rounds = first.dtype == torch.float32 and name.endswith("_weight")
+        self.has_rounded |= rounds
+        return declared if rounds else first.dtype
 
 
 def _keeps_its_meaning(name: str, stored: torch.dtype, declared: torch.dtype) -> bool:

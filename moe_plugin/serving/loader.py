@@ -1,13 +1,14 @@
 """Takes over a worker's MoE layers. It reads in the order in which things happen:
 
 `declare` for each layer, `prepare` once the model is declared, `_build` the moment that a layer's tensors are whole,
-`complete` once the engine has read its checkpoint, and `report`.
+`complete` once the engine has read its checkpoint, and `report`. With a store, `_build` only writes the layer, or is
+not needed at all, and `complete` builds every layer from its file.
 """
 
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -15,29 +16,45 @@ from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.building import pack_and_build
 from moe_plugin.backends.cpu.quantize import quantize
 from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.checkpoint.dialect import Dialect
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.gguf_experts import GgufExperts
 from moe_plugin.checkpoint.gguf_file import GgufFile
 from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.core import quantizing
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Weight
 from moe_plugin.host.memory import require_memory
 from moe_plugin.serving.collector import Collector, Spare
+from moe_plugin.serving.paging import Paging
 from moe_plugin.serving.placement import EngineDevice, Placer
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.settings import Settings
 from moe_plugin.serving.stand_in import discarding, only_zeros
+from moe_plugin.serving.stored_layers import StoredLayers
 from moe_plugin.serving.telemetry.progress import Progress
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
 
 
 class Loader:
-    def __init__(self, settings: Settings, options: Options | None = None, engine: EngineDevice | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        options: Options | None = None,
+        engine: EngineDevice | None = None,
+        location: Location | None = None,
+    ) -> None:
         self._settings, self._options = settings, options or settings.options()
         self._placer = Placer(settings, engine or EngineDevice())
         self._gguf = GgufFile(settings.gguf) if settings.gguf else None
+        self._store: StoredLayers | None = None
+        if settings.store:
+            assert location
+            parts = self._gguf.parts if self._gguf else ()
+            self._store = StoredLayers(settings.store, settings.quantize, location, parts)
+        self._paging = Paging(settings.ram, self._options, engine or EngineDevice())
         self.layers: list[ServedLayer] = []
         self._unbuilt: dict[ServedLayer, Callable[[], LayerDefinition]] = {}  # with what `complete` would build from
         self._spare: Spare = {}
@@ -51,13 +68,18 @@ class Loader:
         if self._gguf and self.reads_gguf(shard):
             return self._declare_from_gguf(GgufExperts(shard, self._gguf), shard, declared)
         (stored := CheckpointExperts(shard, declared)).check()
-        layer = self._add(shard, stored.read(stored.needed))
+        layer = self._add(shard, stored.read(stored.needed), list(stored.dialects.values()))
+        if layer.file:
+            layer.parameters = {name: discarding(each) for name, each in stored.declared.items() if not shard.is_dummy}
+            return layer
         if shard.is_dummy:  # such loaders fill parameters in ways that a stand-in cannot follow, so they get none
             self._unbuilt[layer] = stored.made_up
             return layer
-        collector = Collector(
-            shard.name, stored.needed, lambda whole: self._build(layer, stored.read(whole)), self._spare
-        )
+
+        def build(whole: dict[str, torch.Tensor]) -> None:
+            self._build(layer, stored.read(whole), collector.has_rounded)
+
+        collector = Collector(shard.name, stored.needed, build, self._spare)
         for name, tensor in stored.declared.items():
             unneeded = only_zeros(tensor, shard.name) if name.endswith("_bias") else discarding(tensor)
             layer.parameters[name] = collector.stand_in(name) if name in stored.needed else unneeded
@@ -81,8 +103,8 @@ class Loader:
         self._unbuilt[layer] = read
         return layer
 
-    def _add(self, shard: LayerShard, source: LayerDefinition) -> ServedLayer:
-        """Compiles and checks the CPU's kernels, before any weight is read."""
+    def _add(self, shard: LayerShard, source: LayerDefinition, dialects: Sequence[Dialect] = ()) -> ServedLayer:
+        """Compiles and checks the CPU's kernels, and looks in the store, before any weight is read."""
         is_quantizable = all(weight._format.name in quantizing.SOURCE_FORMATS for weight in source.weights)
         _, intermediate, width = source.up._shape
         if self._settings.quantize and is_quantizable and (width % quantizing.GROUP or intermediate % quantizing.GROUP):
@@ -92,6 +114,9 @@ class Loader:
             )
         config = configure(self._quantized(source, is_quantizable, quantizing.preview), self._options)
         self.layers.append(layer := ServedLayer(shard, config, source.stored_bytes, is_quantizable))
+        if self._store and not shard.is_draft:  # engines do not say which of a checkpoint's layers a draft has
+            layer.is_stored = True
+            self._store.find(layer, source, dialects)
         return layer
 
     def _quantized(
@@ -113,18 +138,42 @@ class Loader:
                 "Choose a Mixture-of-Experts model, or drop --moe-placement."
             )
 
-    def prepare(self) -> None:
-        """Places the layers, and finds whatever would stop the server, before the checkpoint is read."""
-        if not (pending := list(self._unbuilt)):
+    def prepare(self, dense_bytes: int = 0) -> None:
+        """Places the layers, and finds whatever would stop the server, before the checkpoint is read.
+
+        `dense_bytes` is the RAM that the engine's own weights will take.
+        """
+        if not (pending := [layer for layer in self.layers if not hasattr(layer, "experts")]):
             return
         is_quantizable = any(layer.is_quantizable for layer in self.layers)
         if self._settings.quantize and not is_quantizable:
             raise PluginError(
                 "moe-plugin: --moe-quantize takes 16-bit experts, and these are already quantized. Drop the flag."
             )
+        if self._store and pending[0].is_stored:
+            self._prepare_store(self._store, pending, dense_bytes)
+        else:
+            self._placer.place(self.layers)
+            self._require_room_for_all(pending, can_shrink=is_quantizable and self._settings.quantize != "int4")
+        if unread := [layer for layer in pending if not layer.file]:
+            self._progress = Progress(len(unread), sum(layer.source_bytes for layer in unread))
+
+    def _prepare_store(self, store: StoredLayers, pending: list[ServedLayer], dense_bytes: int) -> None:
+        share = min(self._paging.limit(pending, dense_bytes) / sum(layer.packed_bytes for layer in pending), 1)
+        for layer in pending:
+            layer.ram_share = share  # since what is pinned takes some VRAM
         self._placer.place(self.layers)
-        can_shrink = is_quantizable and self._settings.quantize != "int4"
+        self._paging.limit(pending, dense_bytes)  # again, now that the GPU's buffers have their RAM
+        self._paging.check(pending)
+        if collected := [
+            layer.source_bytes for layer in pending if not (layer.file or self._gguf or layer.shard.is_dummy)
+        ]:
+            require_memory(max(collected) * self._options.ranks_on_host, "moe-plugin: the tensors of one layer")
+        store.prepare()
+
+    def _require_room_for_all(self, pending: list[ServedLayer], can_shrink: bool) -> None:
         remedies = ["add --moe-quantize int4" if can_shrink else "use a checkpoint with fewer bits a weight"]
+        remedies += ["add --moe-store DIR, which keeps what does not fit on disk"] * (not self._store)
         if any(layer.builder and layer.builder.split is Split.ADAPTING and layer.gpu_experts for layer in pending):
             remedies.append("add --moe-adapt off, with which the GPU's experts take no RAM")
         peak = sum(layer.host_bytes for layer in pending) + max(
@@ -135,17 +184,19 @@ class Loader:
             f"moe-plugin: the experts of {len(pending)} layers",
             " or ".join(remedies),
         )
-        self._progress = Progress(len(pending), sum(layer.source_bytes for layer in pending))
 
-    def _build(self, layer: ServedLayer, source: LayerDefinition) -> None:
+    def _build(self, layer: ServedLayer, source: LayerDefinition, was_rounded: bool = False) -> None:
         self._placer.place(self.layers)  # for loaders that do not say when the model is declared
         assert layer.builder
         definition = self._quantized(source, layer.is_quantizable, functools.partial(quantize, config=layer.config))
         if definition.encodings != layer.config.encodings:  # scales keep the checkpoint's type, not the declared one
             layer.config = configure(definition, self._options)
             layer.builder = layer.builder.backend.prepare(layer.config, layer.builder.split)
-        require_memory(definition.stored_bytes, f"moe-plugin: the experts of {layer.shard.name}")
-        layer.experts = pack_and_build(layer.builder, definition, range(layer.gpu_experts))
+        if self._store and layer.is_stored:
+            self._store.write(layer, definition, was_rounded)
+        else:
+            require_memory(definition.stored_bytes, f"moe-plugin: the experts of {layer.shard.name}")
+            layer.experts = pack_and_build(layer.builder, definition, range(layer.gpu_experts))
         del self._unbuilt[layer]
         if self._progress:
             self._progress.add_layer(layer.source_bytes)
@@ -153,9 +204,15 @@ class Loader:
     def complete(self) -> None:
         """Reads the GGUF file if there is one, and raises unless every expert tensor has been loaded."""
         for layer in list(self._unbuilt):
-            self._build(layer, self._unbuilt[layer]())
+            source = self._unbuilt[layer]()
+            if not layer.file:
+                self._build(layer, source)
+        self._unbuilt.clear()
         self._gguf = None  # unmaps it
         self._spare.clear()
+        if self._store and (stored := self._store.complete()):
+            self._placer.place(self.layers)
+            self._paging.build(stored)
 
     def report(self) -> None:
         self.complete()
@@ -169,7 +226,7 @@ class Loader:
             ", ".join(dict.fromkeys(name for kernel in kernels for name in kernel.split("/")[0].split("+"))),
             ", ".join(kernel if len(kernels) == 1 else f"{kernel} ({count})" for kernel, count in kernels.items()),
             self._options.thread_count,
-            format_bytes(sum(layer.host_bytes for layer in self.layers)),
+            format_bytes(sum(layer.experts.host_bytes for layer in self.layers)),
         )
         if (gpu := self._placer.backend).is_gpu and (builder := self.layers[0].builder):
             log.info(

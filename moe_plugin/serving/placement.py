@@ -39,6 +39,8 @@ class EngineDevice:
     needs_whole_cache: bool = False  # it does not start with less KV cache than that
     flags_for_room: str = ""  # those to lower, so that it needs less
     draft_layers: Callable[[], int] = int  # that have experts
+    ram_needs: Callable[[], Needs] = dict  # what it will yet take of RAM, beside its weights
+    takes_free_ram: bool = False  # for its KV cache, so the experts' RAM must be in use by then
     room_for_draft: Room = field(default_factory=Room)
 
 

@@ -6,6 +6,7 @@ import torch
 
 from moe_plugin.backends.base import Backend, Layer, LayerBuilder, LayerConfig, Split
 from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.storage.layer_file import LayerFile
 
 
 @dataclass(eq=False)
@@ -16,6 +17,9 @@ class ServedLayer:
     is_quantizable: bool
     parameters: dict[str, torch.Tensor] = field(default_factory=dict)  # for the engine's loader to write to
     router: torch.Tensor | None = None
+    is_stored: bool = False  # its experts go through the store
+    file: LayerFile | None = None  # once they are there
+    ram_share: float = 1  # of its experts, for which the store's budget has room
     builder: LayerBuilder | None = None  # once it is placed
     gpu_experts: int = 0  # the GPU starts with the first of this rank's
     experts: Layer = field(init=False, repr=False)  # once it is built
@@ -25,9 +29,14 @@ class ServedLayer:
         return self.config.experts * self.config.expert_bytes
 
     @property
+    def stored_bytes(self) -> int:
+        return self.config.experts * self.config.layout.record_bytes
+
+    @property
     def host_bytes(self) -> int:
         adapts = self.builder and self.builder.split is Split.ADAPTING
-        return self.packed_bytes - (0 if adapts else self.gpu_experts * self.config.expert_bytes)
+        on_gpu_alone = 0 if adapts else self.gpu_experts * self.config.expert_bytes
+        return min(self.packed_bytes - on_gpu_alone, int(self.ram_share * self.packed_bytes))
 
     def place(self, backend: Backend, gpu_experts: int, adapts: bool) -> None:
         split = Split.NONE if gpu_experts == self.config.experts else Split.ADAPTING if adapts else Split.FIXED

@@ -43,6 +43,17 @@ class Settings(BaseSettings):
     gguf: Path | None = Field(
         None, description="Take the experts from this GGUF file, or from the parts that it is one of."
     )
+    store: Path | None = Field(
+        None,
+        description="Keep packed experts in this folder. Later starts then pack nothing, and experts need not all "
+        "fit in RAM.",
+    )
+    ram: str = Field(
+        "auto",
+        coerce_numbers_to_str=True,
+        description="With --moe-store, the RAM that experts may take in all workers on a host: auto (the default), "
+        "48GiB, or 25% of the experts. The rest are read from the store when they are needed.",
+    )
     precision: Literal["fast", "precise"] = Field(
         "fast", description="Round the inputs of quantized experts to 8 bits (fast, the default) or about 15."
     )
@@ -83,7 +94,20 @@ class Settings(BaseSettings):
         parse_ram_budget(value)
         return value
 
-    @field_validator("gguf")
+    @field_validator("ram")
+    @classmethod
+    def _is_a_budget_for_experts(cls, value: str) -> str:
+        parse_ram_budget(value, "the experts", "48GiB or 25%")
+        return value
+
+    @field_validator("store", mode="before")
+    @classmethod
+    def _is_named(cls, value: object) -> object:
+        if value == "":  # which would be the current folder
+            raise ValueError("expected a folder")
+        return value
+
+    @field_validator("gguf", "store")
     @classmethod
     def _holds_in_any_process(cls, value: Path | None) -> Path | None:
         # Not resolved: in a model cache, only the links have the names that tell the parts apart.
@@ -147,6 +171,8 @@ class Settings(BaseSettings):
             )
         if settings.placement == "cpu" and not settings.uses_engines_gpu:
             raise ValueError("moe-plugin: --moe-device does nothing with --moe-placement cpu; use hybrid or gpu")
+        if settings.ram != "auto" and not settings.store:
+            raise ValueError("moe-plugin: --moe-ram needs a place for the experts beyond it; add --moe-store DIR")
         return settings
 
     @classmethod

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 import torch
 
 from moe_plugin.backends import registry
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.stand_in import StandIn
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import OutOfMemoryError
 from moe_plugin.util.log import log
@@ -22,6 +24,8 @@ class Worker(Protocol):
 
     def model_name(self) -> str: ...
 
+    def location(self) -> Location: ...
+
     def may_hold_only_dense_layers(self) -> bool:
         """A pipeline stage or a draft model may have no MoE layer."""
 
@@ -31,9 +35,9 @@ class Worker(Protocol):
     def engine_device(self) -> EngineDevice: ...
 
     def replacing_moe_methods(
-        self, loader: Loader, declared: Callable[[], None]
+        self, loader: Loader, declared: Callable[[torch.nn.Module], None]
     ) -> contextlib.AbstractContextManager[None]:
-        """Hands `loader` every MoE layer that is built, and calls `declared` after each model."""
+        """Hands `loader` every MoE layer that is built, and calls `declared` with each model."""
 
 
 @contextlib.contextmanager
@@ -41,9 +45,8 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     rank, ranks = worker.place_on_host()
     settings, engine = Settings.parse(worker.settings), worker.engine_device()
     batch = {"batch_tokens": engine.max_batch_tokens} if engine.max_batch_tokens else {}
-    loader = Loader(
-        settings, settings.options(cores=cores.worker_cores(rank, ranks), ranks_on_host=ranks, **batch), engine
-    )
+    options = settings.options(cores=cores.worker_cores(rank, ranks), ranks_on_host=ranks, **batch)
+    loader = Loader(settings, options, engine, worker.location())
     if not settings.uses_engines_gpu and ranks > 1:
         gpu = registry.open_backend("--moe-device", settings.device)
         log.info("worker %d uses %s, which all %d workers on this host share", rank, gpu.name, ranks)
@@ -52,9 +55,9 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
         if not worker.may_hold_only_dense_layers():
             loader.require_layers(worker.model_name())
 
-    def before_reading_checkpoint() -> None:
+    def before_reading_checkpoint(model: torch.nn.Module) -> None:
         require_layers()
-        loader.prepare()
+        loader.prepare(sum(each.nbytes for each in model.parameters() if each.is_cpu and not isinstance(each, StandIn)))
 
     try:
         with worker.replacing_moe_methods(loader, before_reading_checkpoint):

@@ -1,1 +1,1 @@
-"""Packed experts: their layout, and the memory that holds them."""
+"""Packed experts: their layout, the memory that holds them, and the store that keeps them on disk."""

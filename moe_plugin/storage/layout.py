@@ -12,6 +12,7 @@ from moe_plugin.core.formats import TILE_ROWS
 from moe_plugin.core.weight import Encoding
 
 SLICE_ROWS = 32  # slices are cut at multiples of this, which is a whole number of every codec's steps
+PAGE_BYTES = 4096  # the unit of direct I/O
 _ALIGNMENT, _FLOAT_BYTES = 64, 4
 
 
@@ -59,6 +60,29 @@ class ExpertLayout:
         """Cuts the expert in these proportions. A single share gives the whole."""
         bounds = [Fraction(sum(shares[:index]), sum(shares)) for index in range(len(shares) + 1)]
         return list(map(self._slice, bounds, bounds[1:]))
+
+    def slot_bytes(self, shares: list[int]) -> list[int]:
+        """The size of each slice in a slot that is filled from disk."""
+        return [-(-each.expert_bytes // PAGE_BYTES) * PAGE_BYTES for each in self.slices(shares)]
+
+    @property
+    def record_bytes(self) -> int:
+        """The size of an expert on disk."""
+        return self.slot_bytes([1])[0]
+
+    def moves(self, shares: list[int]) -> list[tuple[int, int, int, int]]:
+        """How to cut a whole expert into slices: runs of bytes, each as its source, target, length and slice."""
+        moves = []
+        for index, each in enumerate(self.slices(shares)):
+            for whole, part in zip(self.slices([1])[0].parts, each.parts, strict=True):
+                tiles = whole.tiles_offset + part.first_row // TILE_ROWS * part.tile_bytes
+                bias = whole.bias_offset + part.first_row * _FLOAT_BYTES
+                moves += [
+                    (tiles, part.tiles_offset, part.bias_offset - part.tiles_offset, index),
+                    (bias, part.bias_offset, part.multiplier_offset - part.bias_offset, index),
+                    (whole.multiplier_offset, part.multiplier_offset, _FLOAT_BYTES * bool(whole.rows), index),
+                ]
+        return [move for move in moves if move[2]]
 
     def _slice(self, start: Fraction, end: Fraction) -> SliceLayout:
         parts, offset = [], 0

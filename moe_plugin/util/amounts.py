@@ -26,8 +26,8 @@ class Amount:
         raise ValueError("expected a count for each layer, a share up to 100% or a size, such as 32, 25% or 12GiB")
 
 
-def parse_ram_budget(setting: str) -> Amount | None:
-    """A size or a share of RAM, or None for auto."""
+def parse_ram_budget(setting: str, whole: str = "RAM", examples: str = "0, 64GiB or 40%") -> Amount | None:
+    """A size or a share, or None for auto."""
     if setting == "auto":
         return None
     try:
@@ -36,4 +36,4 @@ def parse_ram_budget(setting: str) -> Amount | None:
             return amount
     except ValueError:
         pass
-    raise ValueError("expected auto, a size or a share of RAM up to 100%, such as 0, 64GiB or 40%")
+    raise ValueError(f"expected auto, a size or a share of {whole} up to 100%, such as {examples}")

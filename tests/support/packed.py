@@ -20,7 +20,7 @@ def expert_bytes(packed, slot):
 
 
 def packed_digests(layers):
-    """Of what each layer keeps in RAM."""
-    held = [layer.on_host for layer in layers if layer.on_host.experts]
+    """Of what each layer keeps in RAM, unless that comes from a store."""
+    held = [layer.on_host for layer in layers if layer.on_host.experts and not layer.on_host.cache]
     whole = (b"".join(expert_bytes(packed, slot) for slot in range(len(packed.experts))) for packed in held)
     return [hashlib.sha256(each).hexdigest() for each in whole]

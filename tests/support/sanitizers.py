@@ -5,6 +5,7 @@ import dataclasses
 import os
 
 from moe_plugin.backends.cpu import libraries
+from moe_plugin.storage import native
 
 _NAME = os.environ.pop("SANITIZER", None)
 SANITIZING = {
@@ -21,6 +22,7 @@ SANITIZING = {
 if _NAME:
     assert hasattr(ctypes.CDLL(None), f"__{_NAME[0]}san_init"), "the sanitizer is not loaded"
     del os.environ["LD_PRELOAD"]  # or compilers would run under it
+    native.LIBRARY = dataclasses.replace(native.LIBRARY, flags=(*native.LIBRARY.flags, *SANITIZING))
 if _NAME == "thread":  # it must see the CPU's side of the hand-off too
     libraries.COMMON_FLAGS = (*libraries.COMMON_FLAGS, *SANITIZING)
     libraries.RUNTIME = dataclasses.replace(libraries.RUNTIME, flags=(*libraries.RUNTIME.flags, *SANITIZING))

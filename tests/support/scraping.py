@@ -16,12 +16,12 @@ def parse(text):
     return values
 
 
-def once(condition, read):
+def once(condition, read, pause=0.1):
     """Workers publish from time to time. Returns the first reading that meets the condition."""
-    for _ in range(600):
+    for _ in range(int(60 / pause)):
         if condition(reading := read()):
             return reading
-        time.sleep(0.1)
+        time.sleep(pause)
     raise AssertionError(reading)
 
 

@@ -34,8 +34,8 @@ double rate_of(Pool& pool, const Crew& crew, Task task) {
 MOE_COMMON_STRUCTS();
 MOE_STRUCT(Layout, rows, columns, block_columns, scale_type, codebook);
 MOE_STRUCT(PackedRows, first_row, rows, has_bias, tile_bytes, tiles_offset, bias_offset, multiplier_offset);
-MOE_STRUCT(PackedSlice, bank, expert_bytes, parts);
-MOE_STRUCT(PackedExperts, first_slice, slice_count, slots, layouts);
+MOE_STRUCT(PackedSlice, bank, expert_bytes, parts, bank_bytes, starts);
+MOE_STRUCT(PackedExperts, first_slice, slice_count, slots, layouts, cache);
 MOE_STRUCT(HostLayer, handle, forward, experts);
 MOE_STRUCT(CpuLayerSpec, tier, kernels, experts, computation, threads);
 MOE_STRUCT(Plane, start, row_bytes);

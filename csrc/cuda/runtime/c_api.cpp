@@ -119,13 +119,13 @@ MOE_API(moe_cuda_admit, Layer* layer, int32_t expert, int64_t offset, int32_t ev
   return with_workspace(layer->workspace(), [&] { layer->admit(expert, offset, evicted, slot, stream); });
 }
 
-// Copies the first of the CPU's experts as streaming would, and waits.
+// Copies the start of the CPU's banks as streaming would copy experts, and waits.
 MOE_API(moe_cuda_time_copies, const Layer* layer, int32_t experts) {
   Workspace& workspace = layer->workspace();
   return with_workspace(workspace, [&] {
     const Workspace::StreamBuffer& buffer = workspace.stream_buffers[0];
     check(cudaStreamWaitEvent(workspace.copies.get(), buffer.emptied.get(), 0), "ordering copies");
-    for (int slot = 0; slot < experts; ++slot) layer->copy_expert(slot, buffer.bank.get());
+    for (int slot = 0; slot < experts; ++slot) layer->copy_bank(slot, buffer.bank.get());
     check(cudaStreamSynchronize(workspace.copies.get()), "timing copies");
   });
 }

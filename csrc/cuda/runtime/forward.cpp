@@ -154,7 +154,8 @@ class Call {
     check(cudaStreamSynchronize(stream_), "waiting for the routes");
     workspace_.hand_off->worker.throw_if_failed();
     StreamPlan plan({workspace_.hand_off->on_host.ids, size_t(batch_.tokens) * batch_.top_k}, batch_.top_k,
-                    layer_.on_host()->experts.slots, break_even_routes, layer_.experts_per_load());
+                    layer_.on_host()->experts.slots, break_even_routes, layer_.experts_per_load(),
+                    layer_.on_host()->experts.cache);
     if (plan.slots.empty()) return {};
     layer_.count_streamed(plan.routes);
     std::vector<int32_t> slots, rows;
@@ -192,6 +193,7 @@ class Call {
       check(cudaEventRecord(buffer.emptied.get(), stream_), "ordering copies");
       routes.first_row += routes.tokens;
     }
+    layer_.release_after_copies(plan.slots);
   }
 
   const Layer& layer_;

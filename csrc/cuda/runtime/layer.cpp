@@ -40,7 +40,7 @@ Layer::Layer(const CudaLayerSpec& spec)
 bool Layer::pin_experts() {
   std::vector<Registration> registrations;
   for (const PackedSlice& slice : on_host_->experts.slices()) {
-    registrations.push_back(pin(slice.bank, on_host_->experts.slots * slice.expert_bytes, cudaHostRegisterDefault));
+    registrations.push_back(pin(slice.bank, slice.bank_bytes, cudaHostRegisterDefault));
     if (!registrations.back()) return false;
   }
   registrations_ = std::move(registrations);
@@ -90,6 +90,25 @@ void Layer::describe(const CudaLayerSpec& spec, Role role) {
 
 void Layer::copy_expert(int slot, uint8_t* to) const {
   copy_from(on_host_->experts, slot, to, registrations_.empty() ? &*workspace_.ring : nullptr);
+}
+
+void Layer::copy_bank(int place, uint8_t* to) const {
+  std::vector<PackedSlice> slices(on_host_->experts.slices().begin(), on_host_->experts.slices().end());
+  for (PackedSlice& slice : slices) slice.starts = nullptr;
+  copy_from({slices.data(), int(slices.size()), 0, {}}, place, to,
+            registrations_.empty() ? &*workspace_.ring : nullptr);
+}
+
+void Layer::release_after_copies(const std::vector<int>& slots) const {
+  using Held = std::pair<ExpertCache*, std::vector<int>>;
+  if (!on_host_->experts.cache) return;
+  const auto release = [](void* data) {
+    const std::unique_ptr<Held> held(static_cast<Held*>(data));
+    for (const int slot : held->second) held->first->release(slot);
+  };
+  auto held = std::make_unique<Held>(on_host_->experts.cache, slots);
+  check(cudaLaunchHostFunc(workspace_.copies.get(), release, held.get()), "ordering copies");
+  static_cast<void>(held.release());
 }
 
 void Layer::copy_from(const PackedExperts& from, int slot, uint8_t* to, Ring* through) const {

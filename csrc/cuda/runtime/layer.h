@@ -48,6 +48,10 @@ class Layer {
 
   // One of the CPU's, on the workspace's stream for copies.
   void copy_expert(int slot, uint8_t* to) const;
+  // As many bytes, from that place in the CPU's banks, whatever is there.
+  void copy_bank(int place, uint8_t* to) const;
+  // Gives experts that are held in a cache back to it, once that stream has come this far.
+  void release_after_copies(const std::vector<int>& slots) const;
 
   RouteCounts route_counts() const;
   void count_streamed(int routes) const { streamed_routes_ += routes; }

@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "common/expert_cache.h"
+
 namespace moe::gpu {
 
 // Which of the CPU's experts go through the GPU for one batch, in loads that each fill a buffer.
@@ -17,7 +19,9 @@ struct StreamPlan {
 
   // Copying an expert takes as long as the CPU takes for `break_even_routes`, and both go on at once. So the busiest
   // experts are streamed, for as long as that shortens the longer of the two. Their routes become -1 in `ids`.
-  StreamPlan(std::span<int32_t> ids, int top_k, int experts, double break_even_routes, int experts_per_load)
+  // With a cache, only those that are in RAM are streamed, and the plan holds them.
+  StreamPlan(std::span<int32_t> ids, int top_k, int experts, double break_even_routes, int experts_per_load,
+             ExpertCache* cache)
       : slots(experts), place_of(experts, -1) {
     std::vector<int> counts(experts);
     for (const int32_t id : ids) {
@@ -26,10 +30,13 @@ struct StreamPlan {
     std::iota(slots.begin(), slots.end(), 0);
     std::stable_sort(slots.begin(), slots.end(), [&](int a, int b) { return counts[a] > counts[b]; });
     int streamed = 0;
-    for (int left = std::accumulate(counts.begin(), counts.end(), 0); (streamed + 1) * break_even_routes < left;
-         ++streamed) {
-      left -= counts[slots[streamed]];
-      place_of[slots[streamed]] = streamed;
+    int left = std::accumulate(counts.begin(), counts.end(), 0);
+    for (const int slot : slots) {
+      if (!counts[slot] || (streamed + 1) * break_even_routes >= left) break;
+      if (cache && !cache->hold(slot)) continue;
+      left -= counts[slot];
+      place_of[slot] = streamed;
+      slots[streamed++] = slot;
     }
     slots.resize(streamed);
 

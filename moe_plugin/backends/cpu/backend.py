@@ -9,6 +9,7 @@ from moe_plugin.backends.cpu.layer import CpuBuilder
 from moe_plugin.core.formats import Codec
 from moe_plugin.host import memory, tiers
 from moe_plugin.jit.cache import Library
+from moe_plugin.storage import native
 from moe_plugin.util.checks import check_choice
 
 
@@ -27,7 +28,8 @@ class CpuBackend(Backend):
         buildable = [name for name, tier in tiers.TIERS.items() if tier.builds_here]
         for name in targets:
             check_choice("--isa", name, buildable)
-        return [each for name in targets or buildable for each in libraries.needed_for(tiers.TIERS[name], codecs)]
+        kernels = (each for name in targets or buildable for each in libraries.needed_for(tiers.TIERS[name], codecs))
+        return [*kernels, native.LIBRARY]
 
     def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
         return libraries.needed_for(tiers.candidate_tiers()[0], codecs)

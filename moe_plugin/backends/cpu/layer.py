@@ -41,7 +41,13 @@ class CpuLayer(Layer):
 
     def usage(self) -> Usage:
         self._api.moe_read_work(self._work, counts := (c_int64 * 4)())
-        return Usage(cpu_routes=counts[0], inactive_routes=counts[1], cpu_bytes=counts[2], cpu_nanoseconds=counts[3])
+        return Usage(
+            cpu_routes=counts[0],
+            inactive_routes=counts[1],
+            cpu_bytes=counts[2],
+            cpu_nanoseconds=counts[3],
+            **self.on_host.disk_usage(),
+        )
 
 
 def _destroy(api: Any, handle: int, needed_until_then: object) -> None:

@@ -1,13 +1,16 @@
 """Chooses the best tier that builds and that computes the right numbers on this very machine."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 
 from moe_plugin.backends.base import LayerConfig, Options
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.layer import CpuLayer
-from moe_plugin.backends.cpu.packing import describe, pack
+from moe_plugin.backends.cpu.packing import describe, lay_out, pack
 from moe_plugin.backends.kernel_check import KernelCheck, KernelChoice, WrongResultError
 from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.weight import Encoding
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import Tier, candidate_tiers
 from moe_plugin.util.errors import BuildError
@@ -18,6 +21,14 @@ def configure(definition: LayerDefinition, options: Options) -> LayerConfig:
     """Compiles and checks the CPU's kernels for a layer. The definition needs no data."""
     choice, tiers = KernelChoice.of(definition, options.precision), tuple(candidate_tiers(options.isa))
     return describe(definition, first_sound_tier(choice, tiers, options.cores), options)
+
+
+def reconfigure(config: LayerConfig, encodings: Sequence[Encoding | None]) -> LayerConfig:
+    """Does the same for a layer that is stored in other encodings than it was declared in."""
+    options, up = config.options, config.layout.up
+    choice = KernelChoice.of(config, options.precision, encodings)
+    tier = first_sound_tier(choice, tuple(candidate_tiers(options.isa)), options.cores)
+    return dataclasses.replace(config, layout=lay_out(encodings, up.rows, up.columns, tier), tier=tier)
 
 
 @functools.cache

@@ -81,7 +81,7 @@ class CudaLayer(GpuLayer):
             return
         timed, size = self._workspace.ring_seconds, self.expert_bytes
         if size not in timed:
-            timed[size] = self.copy_seconds(rates.timed_experts(size, len(self.on_host.experts)))
+            timed[size] = self.copy_seconds(rates.timed_experts(size, self.on_host.slots))
         self.break_even_routes = max(self.break_even_routes, rates.break_even(timed[size], self._route_seconds))
 
     @property
@@ -109,7 +109,7 @@ class CudaLayer(GpuLayer):
 
     def copy_seconds(self, experts: int) -> float:
         """The time for each expert, when that many of the CPU's are copied as streaming would."""
-        count = min(experts, len(self.on_host.experts))
+        count = min(experts, self.on_host.slots)
         return rates.least_seconds(lambda: self.gpu.runtime.moe_cuda_time_copies(self._native, count)) / count
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -68,7 +68,9 @@ class Mover:
             layer = self._layers[self._waiting[0].layer]
             if offset + layer.expert_bytes > layer.staging_bytes:
                 break
-            self._load.append((swap := self._waiting.popleft(), offset))
+            if not layer.on_host.hold((swap := self._waiting.popleft()).expert):
+                continue  # it is on disk, and its next route will bring it to RAM
+            self._load.append((swap, offset))
             try:
                 layer.stage(swap.expert, offset)
             except PluginError as error:
@@ -90,10 +92,15 @@ class Mover:
                     return self._give_up(error, is_final=True)
                 self.swaps += 1
             self._recent_failures = 0
+        self._end_load()
+
+    def _end_load(self) -> None:
+        for swap, _ in self._load:
+            self._layers[swap.layer].on_host.release(swap.expert)
         self._load = []
 
     def _give_up(self, error: PluginError, is_final: bool = False) -> None:
-        self._load = []
+        self._end_load()
         self._waiting.clear()
         self.failures += 1
         self._recent_failures += 1

@@ -22,6 +22,9 @@ HELP = {
     "cpu_read_bytes_per_second": "The rate at which they read, when they last ran.",
     "swaps_total": "Experts that moved to the GPU, each in place of another.",
     "failed_swaps_total": "Times that copying experts to the GPU failed.",
+    "missed_routes_total": "Routes on the CPU whose expert had to be read from the store.",
+    "disk_read_bytes_total": "Bytes of experts that were read from the store into RAM.",
+    "disk_wait_seconds_total": "Time that the CPU's experts waited for the store.",
     "expert_bytes": "Bytes of weights held, by device.",
 }
 
@@ -53,12 +56,12 @@ class Publisher:
             for kind in ("counter", "gauge_sum")
             if folder and os.access(folder, os.W_OK)
         }
+        self._set("cpu_read_bytes_per_second", 0)
+        self.publish(self._last, held)
+
+    def publish(self, usage: Usage, held: Mapping[str, int]) -> None:
         for device, count in held.items():
             self._set("expert_bytes", count, device=device)
-        self._set("cpu_read_bytes_per_second", 0)
-        self.publish(self._last)
-
-    def publish(self, usage: Usage) -> None:
         self._set("routes_total", usage.cpu_routes, where="cpu")
         self._set("routes_total", usage.gpu_routes, where="gpu")
         self._set("routes_total", usage.streamed_routes, where="streamed")
@@ -67,6 +70,9 @@ class Publisher:
         self._set("cpu_read_bytes_total", usage.cpu_bytes)
         self._set("swaps_total", usage.swaps)
         self._set("failed_swaps_total", usage.failed_swaps)
+        self._set("missed_routes_total", usage.missed_routes)
+        self._set("disk_read_bytes_total", usage.disk_bytes)
+        self._set("disk_wait_seconds_total", usage.disk_nanoseconds / 1e9)
         if (recent := usage - self._last).cpu_nanoseconds:
             if recent.cpu_bytes:
                 self._set("cpu_read_bytes_per_second", recent.cpu_bytes_per_second)

@@ -1,5 +1,6 @@
 """Follows a worker's steps: tells traffic from warm-up, lets experts move, and reports."""
 
+import dataclasses
 import functools
 import math
 import threading
@@ -16,6 +17,7 @@ from moe_plugin.serving.telemetry.metrics import Publisher
 from moe_plugin.util.log import format_bytes, log
 
 PUBLISH_SECONDS, LOG_SECONDS = 1.0, 10.0
+_PLACES = {"cpu": "the CPU", "gpu": "the GPU", "disk": "disk"}
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -36,8 +38,7 @@ class Monitor:
         self._layers, self._backends = layers, {layer.backend for layer in layers}
         if adapting := [layer for layer in layers if layer.adapts and layer.device_experts]:
             self._mover = Mover(cast(list[GpuLayer], adapting))
-        held = {"cpu": sum(each.host_bytes for each in layers), "gpu": sum(each.device_bytes for each in layers)}
-        arguments = (weakref.ref(self), Publisher(worker, held), worker, held)
+        arguments = (weakref.ref(self), Publisher(worker, self.held()), worker)
         threading.Thread(target=_report, args=arguments, name="moe-plugin reports", daemon=True).start()
 
     def watching(
@@ -66,10 +67,20 @@ class Monitor:
 
         return last_of_warm_up
 
+    def held(self) -> dict[str, int]:
+        """Bytes of experts, by device."""
+        return {
+            "cpu": sum(layer.on_host.filled_bytes() for layer in self._layers),
+            "gpu": sum(layer.device_bytes for layer in self._layers),
+            "disk": sum(layer.stored_bytes for layer in self._layers),
+        }
+
     def usage(self) -> Usage:
-        """What the layers have done for requests, without warm-up and health checks."""
+        """What the layers have done for requests, without warm-up and health checks. Every read of the disk counts."""
         with self._lock:
-            counted = self._counted + (self._total() - self._start) if self._is_counting else self._counted
+            total = self._total()
+            counted = self._counted + (total - self._start) if self._is_counting else self._counted
+        counted = dataclasses.replace(counted, disk_bytes=total.disk_bytes)
         return counted + Usage(swaps=self._mover.swaps, failed_swaps=self._mover.failures) if self._mover else counted
 
     def _total(self) -> Usage:
@@ -90,16 +101,16 @@ class Monitor:
             self._is_counting, self._start = is_traffic, now
 
 
-def _report(reference: weakref.ref[Monitor], publisher: Publisher, worker: str, held: dict[str, int]) -> None:
+def _report(reference: weakref.ref[Monitor], publisher: Publisher, worker: str) -> None:
     """Runs on its own thread, since no step follows the last of a request. It keeps no layer alive."""
-    sizes = ", ".join(f"{format_bytes(count)} on the {device.upper()}" for device, count in held.items() if count)
     logged, logged_at = Usage(), time.monotonic()
     while monitor := reference():
-        usage, now = monitor.usage(), time.monotonic()
+        usage, held, now = monitor.usage(), monitor.held(), time.monotonic()
         del monitor
-        publisher.publish(usage)
+        publisher.publish(usage, held)
         if now - logged_at >= LOG_SECONDS:
             if (recent := usage - logged).routes:
+                sizes = ", ".join(f"{format_bytes(size)} on {_PLACES[name]}" for name, size in held.items() if size)
                 log.info("worker %s: %s; %s", worker, recent.describe(now - logged_at), sizes)
             logged, logged_at = usage, now
         time.sleep(PUBLISH_SECONDS)

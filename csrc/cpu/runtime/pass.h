@@ -1,0 +1,311 @@
+// One pass over some tokens: encode them, then gate, up and activation, then down and the weighted sum.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/runtime/encoded_rows.h"
+#include "cpu/runtime/forward.h"
+
+namespace moe {
+
+inline constexpr int kMaxTerms = 2;
+inline constexpr int kTasksPerThread = 4;  // with fewer, threads stand idle at the end of a phase
+inline constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
+static_assert(Routing::kMaxGroup * kMaxTerms <= kMaxInputs);
+
+class Pass {
+ public:
+  // The memory has the batch's routing. A pass runs whole, or else in waves of experts, with the same result.
+  Pass(const Layer& layer, const Batch& batch, PassMemory& memory, Pool& pool, bool runs_in_waves)
+      : layer_(layer),
+        spec_(layer.spec()),
+        tier_(*spec_.tier),
+        batch_(batch),
+        routing_(memory.routing),
+        pool_(pool),
+        groups_(routing_.groups),
+        runs_in_waves_(runs_in_waves) {
+    shared_input_ = !layer.gated() || layer.kernels(kGate) == layer.kernels(kUp);
+    shared_sums_ = runs_in_waves || !has_enough_tasks(kDown, 1);
+    // The sums are laid out by these strips, so they are the same in every wave.
+    halves_strips_[kDown] = !has_enough_tasks(kDown, runs_in_waves ? 1 : group_count());
+    lay_out(memory);
+  }
+
+  void run() {
+    begin();
+    if (groups_.empty()) return;
+    run_gate_and_up();
+    if (!shared_sums_)
+      return for_strips(kDown, 1, [&](int share, int task, int thread) { compute_output(share, task, thread); });
+    // Too few strips for the threads: each group is a task of its own, and the sums take one more phase.
+    run_down();
+    finish();
+  }
+
+  void begin() const {
+    if (routing_.groups.empty()) {
+      std::memset(batch_.out, 0, output_bytes());
+      return;
+    }
+    if (spec_.computation.poison) std::memset(batch_.out, 0xff, output_bytes());
+    pool_.run(layer_.crew(), ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask),
+              [&](int task, int thread) { encode_tokens(task, thread); });
+  }
+
+  // Nothing of these experts is read afterwards.
+  void run_wave(std::span<const int> experts) {
+    wave_.clear();
+    for (const int expert : experts) {
+      const auto own = std::ranges::equal_range(routing_.groups, expert, {}, &Routing::Group::expert);
+      wave_.insert(wave_.end(), own.begin(), own.end());
+      if (!own.empty()) keep_scaling(expert);
+    }
+    if ((groups_ = wave_).empty()) return;
+    run_gate_and_up();
+    run_down();
+  }
+
+  void finish() const {
+    if (routing_.groups.empty()) return;
+    const int runs = ceil_div<int>(batch_.tokens, kTokensPerSumTask);
+    for_strips(kDown, runs, [&](int share, int task, int) {
+      const Strip own = strip(share, kDown, task / runs);
+      const int first = task % runs * kTokensPerSumTask;
+      sum_routes(own, sums_of(own), first, std::min<int>(first + kTokensPerSumTask, batch_.tokens));
+    });
+  }
+
+ private:
+  int group_count() const { return groups_.size(); }
+
+  bool has_enough_tasks(Role role, int64_t tasks_per_strip) const {
+    return layer_.layout(role).rows * tasks_per_strip >= kTasksPerThread * spec_.threads * kStripRows;
+  }
+
+  template <class Function>
+  void for_strips(Role role, int tasks_per_strip, const Function& function) const {
+    pool_.run_on_nodes(layer_.crew(), [&](int share) { return strips(share, role) * tasks_per_strip; }, function);
+  }
+
+  void run_gate_and_up() {
+    halves_strips_[kUp] = !has_enough_tasks(kUp, group_count());
+    for_strips(kUp, group_count(), [&](int share, int task, int thread) { compute_hidden(share, task, thread); });
+  }
+
+  void run_down() const {
+    for_strips(kDown, group_count(), [&](int share, int task, int thread) { project_down(share, task, thread); });
+  }
+
+  // An expert's bias and then its multiplier, of the down projection.
+  int scaling_floats() const {
+    return spec_.experts.slices()[0].parts[kDown].has_bias * round_up(layer_.width(), kTileRows) + kTileRows;
+  }
+  float* kept_bias(int expert) const { return scalings_ + size_t(expert) * scaling_floats(); }
+  float& kept_multiplier(int expert) const { return kept_bias(expert + 1)[-1]; }
+
+  void keep_scaling(int expert) const {
+    for (const PackedSlice& slice : spec_.experts.slices()) {
+      const PackedRows& part = slice.parts[kDown];
+      if (part.has_bias && part.rows)
+        std::copy_n(slice.bias(expert, kDown, part.first_row), round_up(part.rows, kTileRows),
+                    kept_bias(expert) + part.first_row);
+      kept_multiplier(expert) = slice.multiplier(expert, kDown);
+    }
+  }
+
+  size_t down_inputs() const { return routing_.sorted.size() * layer_.terms(kDown); }
+
+  void lay_out(PassMemory& memory) {
+    size_t end = 0, offsets[3] = {};
+    const auto reserve = [&](size_t bytes) { return std::exchange(end, end + round_up<size_t>(bytes, 64)); };
+    for (const Role role : {kUp, kGate, kDown}) {
+      if (role == kGate && shared_input_) continue;
+      inputs_[role] = EncodedRows(layer_.kernels(role), layer_.layout(role).columns, layer_.terms(role));
+      offsets[role] = reserve(inputs_[role].bytes(role == kDown ? routing_.sorted.size() : batch_.tokens));
+      kernel_bytes_ = std::max<size_t>(kernel_bytes_, layer_.kernels(role)->scratch_bytes);
+    }
+    const size_t weights_offset = reserve(routing_.place_of.size() * sizeof(float));
+    const size_t sums_offset =
+        reserve(shared_sums_ ? down_inputs() * round_up(layer_.width(), kTileRows) * sizeof(float) : 0);
+    const size_t scalings_offset = reserve(runs_in_waves_ * sizeof(float) * spec_.experts.slots * scaling_floats());
+    uint8_t* shared = memory.shared.at_least(end);
+    for (const Role role : {kGate, kUp, kDown}) inputs_[role].place(shared + offsets[role]);
+    if (shared_input_) inputs_[kGate] = inputs_[kUp];
+    weights_ = reinterpret_cast<float*>(shared + weights_offset);
+    sums_ = reinterpret_cast<float*>(shared + sums_offset);
+    scalings_ = reinterpret_cast<float*>(shared + scalings_offset);
+
+    const size_t floats =
+        std::max({size_t(round_up(std::max(layer_.width(), batch_.top_k), kStepColumns)),
+                  size_t{2} * kMaxInputs * kStripRows, shared_sums_ ? 0 : down_inputs() * kStripRows});
+    const size_t needed = round_up<size_t>(kernel_bytes_ + floats * sizeof(float), 4096);
+    thread_scratch_ = memory.by_thread.at_least(spec_.threads * needed);
+    // Spread over all that there is, so that each thread keeps the pages that it has placed on its node.
+    thread_bytes_ = memory.by_thread.size() / spec_.threads / 4096 * 4096;
+
+    if (!spec_.computation.poison || groups_.empty()) return;
+    std::memset(shared, 0xff, end);
+    for (int thread = 0; thread < spec_.threads; ++thread) std::memset(kernel_scratch(thread), 0xff, needed);
+  }
+
+  size_t output_bytes() const { return batch_.tokens * layer_.width() * size_of(batch_.out_type()); }
+  uint8_t* kernel_scratch(int thread) const { return thread_scratch_ + thread * thread_bytes_; }
+  float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
+  float* sums_of(const Strip& own) const { return sums_ + own.first_row * down_inputs(); }
+
+  int strips(int share, Role role) const { return layer_.strips(role, halves_strips_[role], share).size(); }
+
+  // The index wraps around.
+  Strip strip(int share, Role role, int index) const {
+    return layer_.strips(role, halves_strips_[role], share)[index % strips(share, role)];
+  }
+
+  const Routing::Group& group(int index) const { return groups_[index % group_count()]; }
+
+  static const uint8_t* tiles(const Strip& own, const Routing::Group& routes, Role role) {
+    return own.slice.tiles(routes.expert, role, own.first_row);
+  }
+
+  void encode_tokens(int task, int thread) const {
+    const int first = task * kTokensPerEncodeTask,
+              end = std::min<int>(first + kTokensPerEncodeTask, routing_.tokens.size());
+    float* values = floats(thread);
+    for (int index = first; index < end; ++index) {
+      const int token = routing_.tokens[index];
+      const auto read = [&](const Matrix& from, int count) {
+        tier_.to_floats(from.at(token), from.type, from.column_stride, count, values);
+      };
+      for (const Role role : {kUp, kGate}) {
+        if (role == kGate && shared_input_) continue;
+        read(batch_.x, layer_.width());
+        inputs_[role].encode(token, 0, layer_.width(), values);
+      }
+      read(batch_.weights, batch_.top_k);
+      std::copy_n(values, batch_.top_k, weights_ + token * batch_.top_k);
+    }
+  }
+
+  // A strip of one projection, for every route of a group.
+  void multiply(Role role, const Strip& own, const Routing::Group& routes, const uint8_t* next, float* out,
+                int thread) const {
+    __builtin_prefetch(&own.slice.multiplier(routes.expert, role));
+    const uint8_t* inputs[kMaxInputs];
+    int count = 0;
+    for (int place = routes.first; place < routes.first + routes.count; ++place) {
+      const int index = role == kDown ? place : routing_.sorted[place] / batch_.top_k;
+      for (int term = 0; term < layer_.terms(role); ++term) inputs[count++] = inputs_[role].row(index, term);
+    }
+    layer_.kernels(role)->multiply({.layout = &layer_.layout(role),
+                                    .tiles = tiles(own, routes, role),
+                                    .tile_count = ceil_div(own.rows, kTileRows),
+                                    .next_tiles = next,
+                                    .inputs = inputs,
+                                    .input_count = count,
+                                    .out = out,
+                                    .out_stride = own.stride(),
+                                    .scratch = kernel_scratch(thread),
+                                    .may_round_differently = batch_.tokens > kReproducibleTokens});
+  }
+
+  Projected projected(Role role, const Strip& own, int expert, const float* sums, int index, float weight) const {
+    const int terms = layer_.terms(role);
+    sums += size_t(index) * terms * own.stride();
+    if (role == kDown && runs_in_waves_) {
+      return {sums, terms, own.stride(), weight * kept_multiplier(expert),
+              own.slice.parts[kDown].has_bias ? kept_bias(expert) + own.first_row : nullptr};
+    }
+    return {sums, terms, own.stride(), weight * own.slice.multiplier(expert, role),
+            own.slice.bias(expert, role, own.first_row)};
+  }
+
+  // One strip of the activations of one group.
+  void compute_hidden(int share, int task, int thread) const {
+    const int per_group = strips(share, kUp);
+    const Strip own = strip(share, kUp, task);
+    const Routing::Group& routes = group(task / per_group);
+    const Role first_role = layer_.gated() ? kGate : kUp;
+    float* up_sums = floats(thread);
+    float* gate_sums = layer_.gated() ? up_sums + kMaxInputs * kStripRows : up_sums;
+    const uint8_t* next = tiles(strip(share, kUp, task + 1), group((task + 1) / per_group), first_role);
+    if (layer_.gated()) multiply(kGate, own, routes, tiles(own, routes, kUp), gate_sums, thread);
+    multiply(kUp, own, routes, next, up_sums, thread);
+    for (int index = 0; index < routes.count; ++index) {
+      const int place = routes.first + index;
+      const float weight = spec_.computation.weight_on_input ? weights_[routing_.sorted[place]] : 1;
+      alignas(64) float hidden[kStripRows];
+      tier_.activate(spec_.computation.activation, projected(first_role, own, routes.expert, gate_sums, index, weight),
+                     projected(kUp, own, routes.expert, up_sums, index, weight), own.rows, hidden);
+      inputs_[kDown].encode(place, own.first_row, own.rows, hidden);
+    }
+  }
+
+  // `sums` has room for the strip of every route.
+  void multiply_down(const Strip& own, const Routing::Group& routes, const uint8_t* next, float* sums,
+                     int thread) const {
+    multiply(kDown, own, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * own.stride(), thread);
+  }
+
+  // One strip of the down projection of one group.
+  void project_down(int share, int task, int thread) const {
+    const int per_group = strips(share, kDown);
+    const Strip own = strip(share, kDown, task);
+    const uint8_t* next = tiles(strip(share, kDown, task + 1), group((task + 1) / per_group), kDown);
+    multiply_down(own, group(task / per_group), next, sums_of(own), thread);
+  }
+
+  // One strip of every token's output.
+  void compute_output(int share, int task, int thread) const {
+    const Strip own = strip(share, kDown, task), following = strip(share, kDown, task + 1);
+    for (int index = 0; index < group_count(); ++index) {
+      const uint8_t* next = tiles(index + 1 < group_count() ? own : following, group(index + 1), kDown);
+      multiply_down(own, group(index), next, floats(thread), thread);
+    }
+    sum_routes(own, floats(thread), 0, batch_.tokens);
+  }
+
+  MOE_INLINE void prefetch_sums(const Strip& own, const float* sums, int place) const {
+    if (place == Routing::kInactive) return;
+    const size_t count = layer_.terms(kDown) * own.stride();
+    for (size_t index = 0; index < count; index += kTileRows) __builtin_prefetch(sums + place * count + index);
+  }
+
+  // In the caller's order, which, unlike the sorted one, does not depend on how the experts are numbered.
+  void sum_routes(const Strip& own, const float* sums, int64_t first_token, int64_t end_token) const {
+    constexpr int kTokensAhead = 4;
+    for (int64_t token = first_token; token < end_token; ++token) {
+      alignas(64) float total[kStripRows] = {};
+      for (int route = token * batch_.top_k; route < (token + 1) * batch_.top_k; ++route) {
+        const int place = routing_.place_of[route];
+        if (place == Routing::kInactive) continue;
+        if (token + kTokensAhead < end_token)
+          prefetch_sums(own, sums, routing_.place_of[route + kTokensAhead * batch_.top_k]);
+        tier_.accumulate(projected(kDown, own, routing_.expert_at[place], sums, place, 1),
+                         spec_.computation.weight_on_input ? 1 : weights_[route], own.rows, total);
+      }
+      tier_.from_floats(total, own.rows, batch_.out_type(),
+                        batch_.out + (token * layer_.width() + own.first_row) * size_of(batch_.out_type()));
+    }
+  }
+
+  const Layer& layer_;
+  const CpuLayerSpec& spec_;
+  const TierKernels& tier_;
+  const Batch batch_;
+  const Routing& routing_;
+  Pool& pool_;
+  std::span<const Routing::Group> groups_;  // those that are being computed
+  std::vector<Routing::Group> wave_;
+  const bool runs_in_waves_;
+  bool shared_input_, shared_sums_;
+  bool halves_strips_[3] = {};  // for kUp and kDown
+  EncodedRows inputs_[3];       // by Role; a row for each token, or for each sorted route in the case of kDown
+  float* weights_;              // by token * top_k + slot
+  float* sums_;                 // by strip, sorted route and term, if they are shared
+  float* scalings_;             // by expert, if it runs in waves
+  uint8_t* thread_scratch_;     // for each thread the kernel's, then its floats
+  size_t thread_bytes_, kernel_bytes_ = 0;
+};
+
+}  // namespace moe

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <mutex>
+
+#include "common/expert_cache.h"
+#include "storage/expert_file.h"
+#include "storage/slot.h"
+
+namespace moe::storage {
+
+class Pager;
+
+struct LayerCacheSpec {
+  ExpertFile file;
+  const Bank* banks;  // by slice
+  int32_t slots;
+  uint8_t** starts;     // by slice and expert: where it is, while it is held
+  const float* scores;  // to begin with
+};
+
+struct DiskUsage {
+  int64_t read_bytes, waited_nanoseconds, missed_routes, filled_slots;
+};
+
+// Which of a layer's experts are in RAM, and in what order a call gets them.
+class LayerCache final : public ExpertCache {
+ public:
+  LayerCache(Pager& pager, const LayerCacheSpec& spec, int slices);
+
+  bool begin(std::span<const int> routes, int64_t tokens) override;
+  std::span<const int> next_wave() override;
+  int64_t end() noexcept override;
+  bool hold(int expert) noexcept override;
+  void release(int expert) noexcept override;
+
+  const ExpertFile& file() const { return file_; }
+  void precede(LayerCache& next) { next_layer_ = &next; }
+
+  // The caller of the rest holds the pager's mutex.
+  void set_on_gpu(int expert, bool is_on_gpu) { is_on_gpu_.at(expert) = is_on_gpu; }
+  std::span<const float> scores() const { return scores_; }
+  DiskUsage usage() const;
+  // Starts to read an absent expert, if a slot is free.
+  bool fill(int expert);
+  // Takes the outcome of reading a piece.
+  void land(Slot& slot, size_t bytes, uint64_t checksum, const std::string& error);
+
+ private:
+  static constexpr int kNoExpert = -1;
+
+  void count(std::span<const int> routes, int64_t tokens);
+  void load(int expert, Slot& slot);
+  void vacate(Slot& slot);
+  void let_go(std::vector<int>& experts);
+  void let_go(Slot& slot);
+  void clear_ring();
+  Slot* evict();
+  void start_reads();
+  void read_ahead();
+  void gather_wave();
+
+  Pager& pager_;
+  const ExpertFile file_;
+  uint8_t** const starts_;
+  Slots own_;
+  LayerCache* next_layer_ = nullptr;
+  std::vector<Slot*> slot_of_;  // by expert: one of its own or of the ring's, or null
+  std::vector<float> scores_;
+  std::vector<char> is_on_gpu_;
+  DiskUsage usage_{};
+
+  // The experts of the call that is under way. It holds all but the unplaced ones.
+  std::vector<int> present_, awaited_, unplaced_, wave_;
+  bool is_prompt_ = false, has_misses_ = false;
+  int next_to_read_ahead_ = kNoExpert;
+  int64_t waited_nanoseconds_ = 0;
+};
+
+}  // namespace moe::storage

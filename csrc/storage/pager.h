@@ -1,0 +1,72 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "storage/layer_cache.h"
+
+namespace moe::storage {
+
+struct PagerSpec {
+  const LayerCacheSpec* layers;  // in the order in which they run
+  int32_t layer_count, slices;
+  const Bank* ring;  // by slice, with slots that fit every layer's experts
+  int32_t ring_slots;
+  int32_t readers;
+  size_t piece_bytes;
+  uint8_t* buffers;     // a piece for each reader
+  const int32_t* cpus;  // on which they may run
+  int32_t cpu_count;
+  double patience_seconds;
+};
+
+struct ExpertOfLayer {
+  int32_t layer, expert;
+};
+
+// What the layers of a model share: the threads that read the disk, and the ring for experts that are not kept.
+class Pager {
+ public:
+  explicit Pager(const PagerSpec& spec);
+  ~Pager();
+
+  LayerCache& layer(int index) { return layers_.at(index); }
+  double patience_seconds() const { return spec_.patience_seconds; }
+  // Returns false if a thread is stuck in a read. Then nothing may be freed.
+  bool stop();
+
+  std::mutex mutex;  // which guards every layer too. The caller of all that follows holds it.
+  Slots ring;
+
+  // Free slots are filled in this order, whenever no call needs the drive.
+  void start_filling(std::span<const ExpertOfLayer> order);
+  void pause_filling() { ++pauses_; }
+  void resume_filling();
+  bool is_busy() const { return !to_fill_.empty() || !queue_.empty() || reading_; }
+
+  void read(Slot& slot);
+  // Waits until an expert has been read. Returns false if not even a piece has been for too long.
+  bool wait_for_a_landing(std::unique_lock<std::mutex>& lock);
+
+  // The first failure of a read that no call was waiting for.
+  void note(const std::string& problem);
+  const std::string& problem() const { return problem_; }
+
+ private:
+  void serve(uint8_t* buffer);
+  bool find_work();
+
+  const PagerSpec spec_;
+  std::deque<LayerCache> layers_;
+  std::deque<std::pair<Slot*, Piece>> queue_;
+  std::deque<ExpertOfLayer> to_fill_;
+  int pauses_ = 0, reading_ = 0;
+  uint64_t pieces_read_ = 0, experts_read_ = 0;
+  bool is_stopping_ = false;
+  std::string problem_;
+  std::condition_variable work_, landing_;
+  std::vector<std::thread> readers_;
+};
+
+}  // namespace moe::storage

@@ -1,0 +1,82 @@
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
+from moe_plugin.storage import upkeep
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import format_bytes
+
+app = typer.Typer(help="List, check or remove the packed experts that --moe-store keeps.", no_args_is_help=True)
+
+Store = Annotated[Path, typer.Argument(envvar="MOE_PLUGIN_STORE", help="The folder that --moe-store names.")]
+Names = Annotated[list[str] | None, typer.Argument(help="Entries, as `list` names them.", metavar="[ENTRY]...")]
+
+
+@contextlib.contextmanager
+def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[list[Path]]:
+    with reporting_errors(as_json):
+        try:
+            found = {folder.name: folder for folder in upkeep.entries(store.expanduser())}
+            if unknown := [name for name in names or () if name not in found]:
+                raise ValueError(f"{store} has no entry {unknown[0]!r}. `moe-plugin store list` names them.")
+            yield [found[name] for name in dict.fromkeys(names or found)]
+        except OSError as error:
+            raise PluginError(f"cannot use {error.filename} ({error.strerror}). Check its permissions.") from error
+
+
+@app.command("list")
+def list_entries(store: Store, as_json: JsonOption = False) -> None:
+    """Show each entry: its model, its size, and whether a server could still use it."""
+    with _entries(store, None, as_json) as folders:
+        listings = list(map(upkeep.describe, folders))
+    total = sum(each.bytes for each in listings)
+    if as_json:
+        return print_json({"entries": listings, "bytes": total})
+    for each in listings:
+        use = "in use" if each.in_use else f"last used {each.unused_days:.0f} days ago"
+        print(f"{each.name}: {format_bytes(each.bytes)}, {each.state}, {use}")
+        if each.model:
+            print(f"  {each.layers} layers in {each.format} of {each.model} ({each.share})")
+    print(f"{format_bytes(total)} in all" if listings else f"{store} has no entries")
+
+
+@app.command()
+def verify(store: Store, names: Names = None, as_json: JsonOption = False) -> None:
+    """Read every expert and check it. A layer that fails is removed, to be packed again. Exits with 1 if any does."""
+    verdicts = []
+    with _entries(store, names, as_json) as folders:
+        for verdict in map(upkeep.verify, folders):
+            verdicts.append(verdict)
+            if not as_json:
+                print(f"{verdict.name}: {format_bytes(verdict.checked_bytes)} is sound", *verdict.problems, sep="\n  ")
+    is_sound = not any(verdict.problems for verdict in verdicts)
+    if as_json:
+        print_json({"ok": is_sound, "entries": verdicts})
+    raise typer.Exit(0 if is_sound else 1)
+
+
+@app.command()
+def prune(
+    store: Store,
+    names: Names = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
+    unused_days: Annotated[float | None, typer.Option(min=0, help="Also remove those not used for so long.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the named entries, or else whatever is stale, damaged or unfinished. Entries in use stay."""
+
+    def is_unwanted(folder: Path) -> bool:
+        return bool(names or everything) or (
+            unused_days is not None and upkeep.describe(folder).unused_days >= unused_days
+        )
+
+    with _entries(store, names, as_json) as folders:
+        pruned = [upkeep.prune(folder, is_unwanted(folder)) for folder in folders]
+    freed = sum(each.freed_bytes for each in pruned)
+    if as_json:
+        return print_json({"entries": pruned, "freed_bytes": freed})
+    print("".join(f"{each.name}: {each.outcome}\n" for each in pruned) + f"freed {format_bytes(freed)}")
