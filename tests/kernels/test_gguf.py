@@ -10,6 +10,7 @@ import torch
 from moe_plugin import Activation
 from moe_plugin.checkpoint.gguf_file import GgufFile
 from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.core.routes import localize
 from moe_plugin.serving.loader import Loader
@@ -52,7 +53,7 @@ def gguf_layer(cases, block=1, **options):
 
 
 def serve(path, spec=SPEC, router=None, **settings):
-    loader = Loader(Settings(placement="cpu", gguf=path, precision="precise", **settings))
+    loader = Loader(Settings(placement="cpu", gguf=path, precision="precise", **settings), location=Location("a"))
     served = loader.declare(spec, {"w2_weight": torch.empty(EXPERTS, WIDTH, INTERMEDIATE, device="meta")})
     served.find_router(torch.nn.ModuleDict({"gate": router} if router else {}))
     loader.prepare()
@@ -104,6 +105,22 @@ def test_split_files_and_fused_tensors_give_the_same_bits(path):
     tensors["blk.1.ffn_gate_up_exps.weight"] = (np.concatenate([gate, up], axis=1), "Q4_K")
     tensors["blk.1.ffn_gate_up_exps.bias"] = np.concatenate(biases, axis=1)
     assert same_bits(serve(write_gguf(path.with_name("fused.gguf"), tensors))(*batch), expected)
+
+
+def test_a_store_keeps_a_files_experts_until_any_part_of_it_changes(path, tmp_path):
+    def serve_stored():
+        experts = serve(first, store=tmp_path / "store", ram="75%")
+        return experts(*batch), experts.on_host.file.description
+
+    layer, tensors = gguf_layer(("q4_k", "q4_k", "q5_0"))
+    first, batch = write_gguf(path, tensors, split_max_tensors=1), layer.batch(7)
+    (output, written), (again, found) = serve_stored(), serve_stored()
+    assert same_bits(output, serve(first)(*batch)) and same_bits(again, output) and found == written
+    down, kind = tensors["blk.1.ffn_down_exps.weight"]
+    tensors["blk.1.ffn_down_exps.weight"] = (down[::-1].copy(), kind)
+    write_gguf(tmp_path / "other.gguf", tensors, split_max_tensors=1)
+    (tmp_path / "other-00003-of-00003.gguf").replace(tmp_path / "model-00003-of-00003.gguf")
+    assert same_bits(changed := serve_stored()[0], serve(first)(*batch)) and not same_bits(changed, output)
 
 
 @pytest.mark.parametrize(("down", "ranks"), [("q4_k", 2), ("q4_k", 3), ("q5_0", 8), ("bf16", 4)])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from moe_plugin.host.cores import Cores
 from moe_plugin.storage import entry, pager
+from moe_plugin.storage.layer_file import MAGIC
 from moe_plugin.storage.layout import PAGE_BYTES
 from support import formats
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
@@ -144,7 +145,7 @@ def test_slots_are_filled_hottest_first_from_saved_scores(layer, tmp_path, monke
     assert second.layers[0].on_host.filled_bytes() == 2 * second.layers[0].expert_bytes
 
 
-@pytest.mark.parametrize("content", [b"", b"x" * 30, np.full(64, math.nan, "f").tobytes()], ids=len)
+@pytest.mark.parametrize("content", [b"", b"x" * 30, MAGIC + np.full(64, math.nan, "f").tobytes()], ids=len)
 def test_damaged_scores_count_as_none(layer, content, tmp_path):
     (tmp_path / "layer-0.scores").write_bytes(content)
     assert entry.read_scores(Paged([layer], tmp_path, slots=2).files[0]).tolist() == [0] * EXPERTS

@@ -33,6 +33,8 @@ TINY = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": EXPERTS
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     monkeypatch.setattr(command, "decode_gb_per_s", lambda _: 100.0)
+    monkeypatch.setattr(command.drive, "gb_per_s", lambda _: 5.0)
+    monkeypatch.setattr(command.entry, "free_bytes", lambda _: 200 * GIB)
     monkeypatch.setattr(command, "_free_vram", lambda: 0)
     monkeypatch.setattr(command, "available_bytes", lambda: 2048 * GIB)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -206,13 +208,35 @@ def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(folder):
     report = plan(model, small)
     assert not report["fits"] and report["ram"]["short"] == report["ram"]["needed"] - 32 * GIB > 0
     assert f"lacks {report['ram']['short'] / GIB:.2f} GiB of RAM" in invoke(model, small).stdout
-    ram, vram, *others = report["remedies"]
+    ram, store, vram, *others = report["remedies"]
+    assert store.endswith("--store DIR, with 54.00 GiB free") and plan(model, f"{small} --store {model}")["fits"]
     for flag, remedy in (("--ram", ram), ("--vram", vram)):
         size = int(remedy.split()[0])
         assert [plan(model, f"{small} {flag} {each}G")["fits"] for each in (size - 1, size)] == [False, True]
     assert others and all(plan(model, f"{small} {remedy.split(': ')[1]}")["fits"] for remedy in others)
     assert "--context 4096" in plan(model, "--vram 7G")["remedies"][1]
     assert "of RAM together with" in plan(folder("kimi-k3"), small)["remedies"][0]
+
+
+@pytest.mark.parametrize("vram", ["0", "24G"])
+def test_a_store_gives_experts_the_ram_that_is_left_and_the_drive_sets_the_speed(vram, folder, tmp_path):
+    model, flags = folder("deepseek-v4-flash"), f"--vram {vram} --store {tmp_path}/new"
+    roomy, tight = plan(model, flags), plan(model, f"{flags} --ram 64G")
+    held = tight["ram"]["parts"]["experts"]
+    assert tight["fits"] and tight["ram"]["needed"] == 64 * GIB and tight["disk"]["needed"] == tight["expert_bytes"]
+    assert f"--moe-store {tmp_path}/new --moe-ram {-(-held >> 20)}MiB" in tight["command"]
+    assert "--moe-store" in roomy["command"] and "--moe-ram" not in roomy["command"]
+    absent = tight["expert_bytes"] - held - tight["vram"]["parts"].get("experts", 0)
+    fast, slow = (1 / report["decode_estimate"]["tokens_per_s"] for report in (roomy, tight))
+    assert slow - fast == pytest.approx(6 / 256 * absent / 5e9, rel=0.01)
+    assert "5.0 GB/s measured on that drive" in invoke(model, f"{flags} --ram 64G").stdout
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_store_needs_room_on_its_drive(folder, tmp_path):
+    report = plan(folder("kimi-k2.5"), f"--vram 48G --ram 128G --store {tmp_path}")
+    assert not report["fits"] and report["disk"]["short"] == report["expert_bytes"] - 200 * GIB
+    assert report["remedies"][0].startswith("a drive with room")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_flags_win_over_variables(monkeypatch):
 
 
 def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monkeypatch):
-    settings = resolve("--moe-placement", "cpu", "--moe-gguf", "~/m.gguf")
+    settings = resolve("--moe-placement", "cpu", "--moe-gguf", "~/m.gguf", "--moe-store", "s", "--moe-ram", "25%")
     monkeypatch.setenv("MOE_PLUGIN_QUANTIZE", "int4")
     assert Settings.parse(settings.model_dump(mode="json")) == settings
 
@@ -48,6 +48,12 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
             (f"--moe-placement cpu --moe-pin={text}", f"--moe-pin '{text}': expected auto, a size")
             for text in ("12", "-1G", "101%", "all")
         ),
+        *(
+            (f"--moe-placement cpu --moe-store s --moe-ram={text}", f"--moe-ram '{text}': expected auto, a size")
+            for text in ("12", "-1G", "101%", "all")
+        ),
+        ("--moe-placement cpu --moe-ram 8G", "--moe-ram needs a place for the experts beyond it; add --moe-store"),
+        ("--moe-placement cpu --moe-store=", "--moe-store '': expected a folder"),
         ("--moe-placement cpu --moe-hand-off flags", "--moe-hand-off 'flags': expected 'auto', 'memory' or 'host-"),
         ("--moe-placement cpu --moe-quantize int3", "--moe-quantize 'int3': expected 'int8' or 'int4'"),
         ("--moe-placement cpu --moe-threads 0", "--moe-threads '0': expected greater than or equal to 1"),

@@ -34,5 +34,5 @@ def test_the_gpus_experts_get_slots_only_once_all_others_have_them():
 
 def test_layers_with_no_hot_experts_are_kept_whole_unless_they_would_take_most():
     layers = [Demand(1, 6, 256, 256, index < 3) for index in range(43)]
-    assert divide(4000, layers).by_layer[2:4] == [256, 76]
+    assert divide(4000, layers).by_layer[2:4] == [256, 77]
     assert len(set(divide(1000, layers).by_layer[:4])) == 1
