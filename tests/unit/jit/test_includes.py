@@ -8,6 +8,7 @@ from moe_plugin.backends.vulkan import libraries as vulkan
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.tiers import TIERS
 from moe_plugin.jit import cache, includes
+from moe_plugin.storage import native
 
 INT4 = FORMATS["int4"].codec
 
@@ -40,9 +41,8 @@ def test_what_a_library_reads(library, read, unread):
 def test_every_source_file_is_in_some_key():
     codecs = [codec for format in FORMATS.values() for codec in format.codecs]
     every = [*(each for tier in TIERS.values() for each in cpu.needed_for(tier, codecs)), *cuda.needed_for(80, codecs)]
-    contents = includes.contents(
-        {name for each in [*every, *vulkan.needed_for([INT4])] for name in each.inputs()}, [cache.SOURCE_ROOT]
-    )
+    every += [*vulkan.needed_for([INT4]), native.LIBRARY]
+    contents = includes.contents({name for each in every for name in each.inputs()}, [cache.SOURCE_ROOT])
     assert [path for path in cache.SOURCE_ROOT.rglob("*.*") if path.read_bytes() not in contents] == []
 
 

@@ -16,19 +16,31 @@ from moe_plugin.serving.swapping.policy import Policy, Swap
 from moe_plugin.util.errors import PluginError
 
 
+class Ram:
+    def __init__(self):
+        self.absent, self.held = set(), []
+
+    def hold(self, expert):
+        self.held += [expert] * (expert not in self.absent)
+        return expert not in self.absent
+
+    def release(self, expert):
+        self.held.remove(expert)
+
+
 class Layer:
     """It insists that it is given what was copied for it."""
 
     def __init__(self, staging, experts=32, held=8, expert_bytes=100, staging_bytes=1000):
         self.experts, self.expert_bytes, self.staging_bytes = experts, expert_bytes, staging_bytes
         self.device_experts, self.routes, self._staging = list(range(held)), np.zeros(experts, int), staging
-        self.is_broken = False
+        self.is_broken, self.on_host = False, Ram()
 
     def route_counts(self):
         return RouteCounts(self.routes.copy(), 0, 0)
 
     def stage(self, expert, offset):
-        assert offset + self.expert_bytes <= self.staging_bytes
+        assert offset + self.expert_bytes <= self.staging_bytes and expert in self.on_host.held
         self._staging[offset] = self, expert
 
     def is_staged(self):
@@ -73,6 +85,15 @@ def test_steady_traffic_does_not_thrash_even_if_all_experts_are_alike(margin, th
     mover, layers = made()
     serve(mover, layers, np.ones(32), 500)
     assert (serve(mover, layers, np.ones(32), 1000, seed=1) / 1000 / len(layers) > 0.025) == thrashes
+
+
+def test_an_expert_moves_only_once_it_is_in_ram():
+    mover, (layer,) = made(1)
+    layer.on_host.absent = {31}
+    assert serve(mover, [layer], LAST_ARE_HOT, 200) and 31 not in layer.device_experts
+    layer.on_host.absent = set()
+    serve(mover, [layer], LAST_ARE_HOT, 200)
+    assert 31 in layer.device_experts and layer.on_host.held == []
 
 
 def test_swaps_keep_to_both_budgets():
