@@ -30,11 +30,8 @@ from moe_plugin.tools.bench.workload import SHAPES, Shape
 
 _MXFP4 = Quantization({"quant_method": "mxfp4"}, torch.bfloat16)
 _STEPS, _PROMPT_TOKENS = 16, 1024
-_PLAIN_READS = (
-    (1 << 20, 8),
-    (4 << 20, 4),
-    (1 << 20, 32),
-)  # bytes and threads, of which the fastest is the drive's rate
+# Bytes and threads, of which the fastest is the drive's rate.
+_PLAIN_READS = ((1 << 20, 8), (4 << 20, 4), (1 << 20, 32))
 
 Call = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -86,8 +83,9 @@ def drive_rate(pager: Pager, in_order: bool = False) -> float:
     return max(rates)
 
 
-def one_round(shape: Shape, count: int, store: Path, whole: Sequence[Layer], ram: str) -> dict[str, float]:
-    began = time.perf_counter()
+def one_round(shape: Shape, count: int, store: Path, ram: str) -> dict[str, float]:
+    # Made anew each time, since where its pages happen to lie changes its speed by a few percent.
+    whole, began = start(shape, count, None), time.perf_counter()
     present = start(shape, count, store)
     run(present, calls(shape, 1, 1))
     answered = time.perf_counter() - began
@@ -137,8 +135,7 @@ def main() -> None:
     shape, count = SHAPES[arguments.shape], arguments.layers
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         filled(start(shape, count, Path(folder), arguments.ram))
-        whole = start(shape, count, None)
-        rounds = [one_round(shape, count, Path(folder), whole, arguments.ram) for _ in range(arguments.rounds)]
+        rounds = [one_round(shape, count, Path(folder), arguments.ram) for _ in range(arguments.rounds)]
     print(
         json.dumps({name: round(statistics.median(each[name] for each in rounds), 3) for name in rounds[0]}, indent=2)
     )
