@@ -74,8 +74,8 @@ def decode(server: Server, store: Path) -> str:
     seconds, (read, computed, waited), rate = time.perf_counter() - began, totals(server) - before, drive_rate(store)
     return (
         f"{TOKENS / seconds:.2f} tok/s; experts read {read / (computed + waited) / rate:.0%} of the drive's "
-        f"{rate / 1e9:.1f} GB/s, and took {(computed + waited) / (computed + read / rate):.2f} times their compute plus "
-        "their missed bytes at that rate"
+        f"{rate / 1e9:.1f} GB/s, and took {(computed + waited) / (computed + read / rate):.2f} times their compute "
+        "plus their missed bytes at that rate"
     )
 
 

@@ -52,7 +52,8 @@ def start(shape: Shape, count: int, store: Path | None, ram: str = "100%") -> li
 
 
 def filled(layers: Sequence[Layer]) -> Pager:
-    assert isinstance(on_host := layers[0].on_host, PagedExperts)
+    on_host = layers[0].on_host
+    assert isinstance(on_host, PagedExperts)
     while on_host.pager.is_reading():
         time.sleep(0.002)
     return on_host.pager

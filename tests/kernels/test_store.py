@@ -129,7 +129,7 @@ def test_a_checkpoint_that_changes_while_it_loads_is_an_error(model, is_restart)
         model.serve()
     loader = model.declare()
     model.weights.write_bytes(b"other weights")
-    with pytest.raises(PluginError, match="changed while it was loading. Start the server again"):
+    with pytest.raises(PluginError, match=r"changed while it was loading\. Start the server again"):
         model.load(loader)
 
 

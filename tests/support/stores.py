@@ -91,7 +91,7 @@ def flip_a_bit(path, offset):
 
 
 class Drive:
-    """Stands between the readers and pread. Reads wait while it is not `running`, and fail with `errno` if that is set."""
+    """Stands in for pread. Reads wait while it is not `running`, and fail with `errno` if that is set."""
 
     _signature = ctypes.CFUNCTYPE(
         ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long, use_errno=True
