@@ -5,6 +5,7 @@ Every ratio is within one round, and the median of the rounds is printed. Run it
 
 import argparse
 import dataclasses
+import gc
 import json
 import random
 import statistics
@@ -30,6 +31,7 @@ from moe_plugin.tools.bench.workload import SHAPES, Shape
 
 _MXFP4 = Quantization({"quant_method": "mxfp4"}, torch.bfloat16)
 _STEPS, _PROMPT_TOKENS = 16, 1024
+_SETTLING_SECONDS = 6  # a virtual machine's disk is slow while freed memory goes back to the host
 # Bytes and threads, of which the fastest is the drive's rate.
 _PLAIN_READS = ((1 << 20, 8), (4 << 20, 4), (1 << 20, 32))
 
@@ -87,6 +89,11 @@ def drive_rate(pager: Pager, in_order: bool = False) -> float:
 def one_round(shape: Shape, count: int, store: Path, ram: str) -> dict[str, float]:
     # Made anew each time, since where its pages happen to lie changes its speed by a few percent.
     whole, began = start(shape, count, None), time.perf_counter()
+    # A virtual machine may have to ask its host for memory, but not for that which it has only just freed.
+    filled(start(shape, count, store))
+    into_new_memory = time.perf_counter() - began
+    gc.collect()
+    began = time.perf_counter()
     present = start(shape, count, store)
     run(present, calls(shape, 1, 1))
     answered = time.perf_counter() - began
@@ -99,11 +106,13 @@ def one_round(shape: Shape, count: int, store: Path, ram: str) -> dict[str, floa
     ]
     figures = {
         "first step of a restart, s": answered,
-        "restart / plain read": restart / plain_read,
+        "restart into new memory / plain read": into_new_memory / plain_read,
+        "restart into memory just freed / plain read": restart / plain_read,
         "decode, all present / no store": statistics.median(stored / plain for stored, plain in pairs),
     }
     del present
     pager = filled(partial := start(shape, count, store, ram))
+    time.sleep(_SETTLING_SECONDS)
     for name, steps in (("decode", calls(shape, 1, _STEPS)), ("prefill", calls(shape, _PROMPT_TOKENS, 1))):
         compute, _, expected = run(whole, steps)
         rate, (seconds, missed, outputs) = drive_rate(pager), run(partial, steps)
