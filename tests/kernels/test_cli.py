@@ -39,7 +39,7 @@ def test_doctor_on_a_broken_machine():
 
 def test_build_makes_only_what_was_asked_for():
     paths = json.loads(invoke("build --format int8 --isa portable --json").stdout)["libraries"]
-    assert [path.split("/")[-2].split("-")[0] for path in paths] == ["runtime", "portable", "portable_Int8"]
+    assert [path.split("/")[-2].split("-")[0] for path in paths] == ["runtime", "portable", "portable_Int8", "store"]
 
 
 def test_bench_covers_every_format(monkeypatch):
