@@ -12,6 +12,7 @@ import torch
 
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.cuda import pinning, rates
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.telemetry.monitor import Monitor
@@ -154,6 +155,7 @@ def test_a_worker_applies_its_settings_and_shares_the_budget(emulator, monkeypat
 
     worker = SimpleNamespace(
         settings={"placement": "cpu", "pin": "8G", "hand_off": "host-functions"},
+        location=lambda: Location("made-up"),
         may_hold_only_dense_layers=lambda: True,
         place_on_host=lambda: (0, 4),
         engine_device=lambda: EngineDevice(is_cuda=True),
