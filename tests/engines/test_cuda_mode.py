@@ -107,6 +107,14 @@ def test_a_draft_has_its_share_of_the_gpu(model):
     assert 0 < own < 128 and abs(drafts - own) <= 2
 
 
+def test_a_store_serves_from_a_part_of_the_ram(model, tmp_path):
+    flags = f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25% --moe-store {tmp_path / 'store'} --moe-ram 50%"
+    report = rehearse(model("granite", 2), flags)
+    assert 8 <= int(re.search(r"RAM has slots for (\d+) of 64 experts", report.log)[1]) <= 32
+    assert report.gpu_experts == [[8, 8]] and report.events["layers captured"] > 0
+    assert not (tmp_path / "store").exists()
+
+
 def test_every_request_has_its_mamba_states(model):
     report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
     assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512

@@ -41,7 +41,7 @@ class Stage:
 
         It raises whatever would stop a real one.
         """
-        from rehearsal import plugin
+        from rehearsal import plugin, store
 
         card, has_weights = self._card, any(Path(folder).glob("*.safetensors"))
         card.properties.total_memory = vram_bytes
@@ -49,6 +49,7 @@ class Stage:
         self._runtime.synchronize()
         with tempfile.TemporaryDirectory() as scratch, tensors.OnPaper(card):
             self._engine.adapt(card)
+            store.install(Path(scratch, "store"), has_weights)
             model = folder if has_weights else _without_own_code(Path(folder), Path(scratch))
             server = self._engine.Server(str(model), flags, has_weights, Path(scratch))
             longest = min(server.context - 8, _LONGEST_PROMPT)
