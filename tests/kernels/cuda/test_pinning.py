@@ -150,7 +150,7 @@ def test_a_worker_applies_its_settings_and_shares_the_budget(emulator, monkeypat
     @contextlib.contextmanager
     def replacing_moe_methods(loader, declared):
         served.append(loader.declare(checkpoint.shard, checkpoint.declare()))
-        declared()
+        declared(torch.nn.Module())
         yield
 
     worker = SimpleNamespace(
