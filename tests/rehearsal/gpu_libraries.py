@@ -88,6 +88,13 @@ def _flashinfer():
         if isinstance(spec, type) and "build_and_load" in vars(spec):
             spec.build_and_load = compiled
     importlib.import_module("flashinfer.sampling").get_seed_and_offset = lambda *_, **__: (0, 0)
+    # These have compiled code plan the launch. They write to an output that their caller has allocated.
+    for module, name in (
+        ("cudnn.prefill", "prepare_cudnn_batch_prefill"),
+        ("mla._sparse_mla_sm120._api", "_sparse_mla_sm120_paged_attention"),
+        ("mla._sparse_mla_sm120._prepared", "functional_run"),
+    ):
+        replace_everywhere(getattr(importlib.import_module(f"flashinfer.{module}"), name), compiled)
 
 
 def _inductor():

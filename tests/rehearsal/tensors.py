@@ -22,6 +22,8 @@ _FOLLOWED = re.compile(r"^(vllm|sglang|moe_plugin_device)::.*(moe|expert|topk|at
 _aten, _Key = torch.ops.aten, torch._C.DispatchKey
 # In inference mode these arrive whole, and their parts may cross between the devices.
 _TAKEN_APART = {_aten.to, _aten.type_as, _aten.item, _aten.is_nonzero, _aten.pin_memory, _aten.allclose}
+# These change how a tensor sees its storage, and none of its values.
+_VIEWS_IN_PLACE = {_aten.as_strided_, _aten.squeeze_, _aten.t_, _aten.transpose_, _aten.unsqueeze_}
 _SIZED_BY_VALUES = {
     f"aten::{name}" for name in ("_unique2", "bincount", "nonzero", "nonzero_numpy", "repeat_interleave")
 }
@@ -34,6 +36,7 @@ _thread = threading.local()
 # What stands in for a compiled operation that returns something and has no meta kernel, by its name.
 RESULTS = {
     "aten::is_pinned": lambda *_: True,
+    "aten::is_set_to": lambda one, other: one.data_ptr() == other.data_ptr() and _signature(one) == _signature(other),
     "aten::_foreach_copy_": lambda destinations, sources, *_, **__: _copy_each(destinations, sources),
 }
 
@@ -190,6 +193,8 @@ class OnPaper(TorchDispatchMode):
         return destination.copy_(self._read(source))
 
     def _run(self, operation, args, kwargs, inputs):
+        if operation.overloadpacket in _VIEWS_IN_PLACE:
+            return _meta_kernel(operation, args, kwargs)
         result = _shapes(operation, args, kwargs | {"generator": None} if "generator" in kwargs else kwargs, inputs)
         if operation.is_view and isinstance(result, torch.Tensor) and is_on_card(result):
             return result
