@@ -23,7 +23,10 @@ _aten, _Key = torch.ops.aten, torch._C.DispatchKey
 # In inference mode these arrive whole, and their parts may cross between the devices.
 _TAKEN_APART = {_aten.to, _aten.type_as, _aten.item, _aten.is_nonzero, _aten.pin_memory, _aten.allclose}
 # These change how a tensor sees its storage, and none of its values.
-_VIEWS_IN_PLACE = {_aten.as_strided_, _aten.squeeze_, _aten.t_, _aten.transpose_, _aten.unsqueeze_}
+_VIEWS_IN_PLACE = {
+    getattr(_aten, f"{name}_")
+    for name in ("as_strided", "squeeze", "swapaxes", "swapdims", "t", "transpose", "unsqueeze")
+}
 _SIZED_BY_VALUES = {
     f"aten::{name}" for name in ("_unique2", "bincount", "nonzero", "nonzero_numpy", "repeat_interleave")
 }
