@@ -34,8 +34,14 @@ _KEYS = {
 Blocks = dict[int, dict[str, GgufTensor]]
 
 
-def with_gguf_experts(model: Model, path: Path) -> Model:
-    file = GgufFile(path)
+def names_gguf(text: str) -> bool:
+    """Whether it is the path of a GGUF file, or a repository and a quantization as in owner/name:Q4_K_M."""
+    return text.lower().endswith(".gguf") or bool(re.fullmatch(r"[\w.-]+/[\w.-]+:[\w.-]+", text))
+
+
+def with_gguf_experts(model: Model, text: str | Path) -> Model:
+    path: Any = str(Path(text).expanduser().absolute())
+    file = GgufFile(Path(path))
     blocks, architecture = _blocks(file), model.architecture
     shape = (architecture.config.experts, *architecture.expert_matrices["down_proj"])
     for index in architecture.moe_layers:
@@ -49,9 +55,10 @@ def with_gguf_experts(model: Model, path: Path) -> Model:
     return dataclasses.replace(model, weights=weights, basis=f"{model.basis} and GGUF headers", gguf=path)
 
 
-def read_gguf_model(path: Path) -> Model:
+def read_gguf_model(text: str | Path) -> Model:
     """The engine reads the dense weights from another checkpoint, which is taken to be in 16 bits."""
-    file = GgufFile(path)
+    path: Any = str(Path(text).expanduser().absolute())
+    file = GgufFile(Path(path))
     blocks = _blocks(file)
     routed = [block for block in blocks.values() if "ffn_down_exps.weight" in block]
     try:
