@@ -61,6 +61,8 @@ MOE_INLINE F32 activate(const Activation& activation, F32 gate, F32 up) {
       return first * tanh(gate / first) * sigmoid(gate) * (second * tanh(up / second));
     case ActivationKind::kRelu2:
       return at_least(up, 0) * at_least(up, 0);
+    case ActivationKind::kSwigluStep:  // limit
+      return at_most(gate * sigmoid(gate), first) * clamp(up, first);
   }
   return as_float(~U32{});
 }

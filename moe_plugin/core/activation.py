@@ -28,6 +28,10 @@ def _swiglu_oai(gate: torch.Tensor, up: torch.Tensor, alpha: float, limit: float
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 
 
+def _swiglu_step(gate: torch.Tensor, up: torch.Tensor, limit: float) -> torch.Tensor:
+    return functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
 def _situ(gate: torch.Tensor, up: torch.Tensor, beta: float, linear_beta: float) -> torch.Tensor:
     return beta * torch.tanh(gate / beta) * torch.sigmoid(gate) * linear_beta * torch.tanh(up / linear_beta)
 
@@ -40,6 +44,7 @@ ACTIVATIONS = {
     "swiglu_oai": Definition(_swiglu_oai, {"alpha": 1.702, "limit": 7.0}),
     "situ": Definition(_situ, {"beta": 4.0, "linear_beta": 25.0}),
     "relu2": Definition(lambda _, up: functional.relu(up).square(), gated=False),
+    "swiglu_step": Definition(_swiglu_step, {"limit": 7.0}),
 }
 
 

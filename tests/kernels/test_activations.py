@@ -10,6 +10,7 @@ VARIANTS = [
     *((name, {}) for name in ACTIVATIONS),
     ("silu", {"limit": 10}),
     ("swiglu_oai", {"alpha": 1.1, "limit": 3}),
+    ("swiglu_step", {"limit": 1.5}),
     ("situ", {"beta": 2, "linear_beta": 9}),
 ]
 
@@ -54,7 +55,7 @@ def test_layers_with_biases(name, parameters, weight_on_input, case, backend, pr
         assert layer.error(experts, *layer.batch(tokens)) <= TOLERANCE[precision]
 
 
-@pytest.mark.parametrize("name", ["silu", "swiglu_oai"])
+@pytest.mark.parametrize("name", ["silu", "swiglu_oai", "swiglu_step"])
 @pytest.mark.parametrize("tokens", [1, 24])
 def test_the_clamp_is_not_dropped(name, tokens, backend, precision):
     layer = random_layer("mxfp4", activation=name, parameters={"limit": 7})

@@ -24,6 +24,10 @@ def _swiglu_oai(g, u, alpha=1.702, limit=7):
     return np.minimum(g, limit) * _sigmoid(alpha * np.minimum(g, limit)) * (np.clip(u, -limit, limit) + 1)
 
 
+def _swiglu_step(g, u, limit=7):
+    return np.minimum(g * _sigmoid(g), limit) * np.clip(u, -limit, limit)
+
+
 def _situ(g, u, beta=4, linear_beta=25):
     return beta * np.tanh(g / beta) * _sigmoid(g) * linear_beta * np.tanh(u / linear_beta)
 
@@ -35,6 +39,7 @@ ACTIVATIONS = {
     "swiglu_oai": _swiglu_oai,
     "situ": _situ,
     "relu2": lambda g, u: np.maximum(u, 0) ** 2,
+    "swiglu_step": _swiglu_step,
 }
 
 

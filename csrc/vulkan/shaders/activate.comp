@@ -2,7 +2,7 @@
 #version 450
 #include "pass.glsl"
 
-const uint kSilu = 0, kGelu = 1, kGeluTanh = 2, kSwigluOai = 3, kSitu = 4, kRelu2 = 5;
+const uint kSilu = 0, kGelu = 1, kGeluTanh = 2, kSwigluOai = 3, kSitu = 4, kRelu2 = 5, kSwigluStep = 6;
 
 layout(push_constant) uniform Arguments {
   uint intermediate, kind;
@@ -49,6 +49,8 @@ vec4 activate(vec4 gate, vec4 up) {
       return first * safe_tanh(gate / first) * sigmoid(gate) * (second * safe_tanh(up / second));
     case kRelu2:
       return at_least(up, 0) * at_least(up, 0);
+    case kSwigluStep:  // limit
+      return at_most(gate * sigmoid(gate), first) * within(up, first);
   }
   return uintBitsToFloat(uvec4(kNan));
 }

@@ -31,7 +31,7 @@ class Format:
     name: str
     codec: Codec
     dtypes: tuple[torch.dtype, ...]  # of `data`; the first is the usual one
-    unit_columns: int  # a stored row is a whole number of units
+    unit_columns: int  # a stored row is its prefix, and a whole number of units
     unit_bytes: int
     decode: Callable[[torch.Tensor], torch.Tensor]  # rows of bytes to float64, before any scale and zero point
     sample: Callable[[tuple[int, ...], torch.Generator], torch.Tensor]  # random valid bytes of this shape
@@ -41,13 +41,14 @@ class Format:
     default_zero_point: int = 0
     zero_point_codec: Codec | None = None
     tile_scale_codec: Codec | None = None  # for blocks of several rows
+    row_prefix_bytes: int = 0  # a scale for the whole row, which any run of its units needs too
 
     @property
     def codecs(self) -> list[Codec]:
         return [codec for codec in (self.codec, self.zero_point_codec, self.tile_scale_codec) if codec]
 
     def row_bytes(self, columns: int) -> int:
-        return columns // self.unit_columns * self.unit_bytes
+        return self.row_prefix_bytes + columns // self.unit_columns * self.unit_bytes
 
 
 def random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
