@@ -1,4 +1,4 @@
-// E4M3 bytes under a float scale.
+// E4M3 bytes under a float scale, or a power of two.
 #pragma once
 
 #include <array>
@@ -104,6 +104,32 @@ struct Fp8TileScale : Fp8Codes {
     const Layout layout{0, 0, 0, source.scale_type, nullptr};
     return Block{field, 0, &layout}.stored_scale()[0];
   }
+};
+
+// An E8M0 scale, then 32 codes. The scale 255 is NaN: it is read as infinity, over codes that were left as zeros.
+struct Mxfp8 {
+  static int block_bytes(int, Dtype) { return 33; }
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    const uint8_t scale = source.scales[source.index];
+    const bool is_nan = scale == 255 || Fp8Codes::pack_codes(source, out, 1);
+    out.put(0, is_nan ? uint8_t{255} : scale);
+    for (int column = 0; is_nan && column < 32; column += 4) out.put(1 + column, uint32_t{0});
+  }
+  static MOE_INLINE F32 weight(Block block, int step, int column) {
+    return unscaled(block, step, column) * block_scale(block);
+  }
+  static MOE_INLINE F32 unscaled(Block block, int step, int column) {
+    return Fp8Codes::code(block.skip(1), step, column) * 0x1p120f;
+  }
+  // The scale 0 is 2^-127, which is subnormal.
+  static MOE_INLINE F32 block_scale(Block block) {
+    return as_float((U32)larger((I32)(block.u8(0) << 23), I32{} + (1 << 22)));
+  }
+#ifdef MOE_BYTE_PERMUTES
+  static MOE_INLINE U32 pair(Block block, int step, int index) {
+    return Fp8Codes::code_pair(block.skip(1), step, index);
+  }
+#endif
 };
 
 }  // namespace moe

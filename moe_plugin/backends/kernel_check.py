@@ -10,7 +10,7 @@ import torch
 from moe_plugin.backends.base import Layer, LayerConfig
 from moe_plugin.core import reference, samples
 from moe_plugin.core.activation import Activation
-from moe_plugin.core.formats import FORMATS, TILE_ROWS
+from moe_plugin.core.formats import FORMATS, STEP_COLUMNS, TILE_ROWS
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Encoding
 from moe_plugin.util.errors import PluginError
@@ -51,6 +51,8 @@ def _shrunk(encoding: Encoding) -> Encoding:
     """Blocks that span whole rows become ones that suit the small layer."""
     if encoding.block is None or encoding.block == samples.usual_encoding(encoding.format).block:
         return encoding
+    if encoding.is_narrow:
+        return dataclasses.replace(encoding, block=(1, STEP_COLUMNS // 2))
     rows, columns = encoding.block
     columns = columns if _SIZE % columns == 0 and columns >= 32 else _SIZE
     return dataclasses.replace(encoding, block=(rows if rows == 1 else TILE_ROWS, columns))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_plugin.core.formats import FORMATS, TILE_ROWS, Codec, Format
+from moe_plugin.core.formats import FORMATS, STEP_COLUMNS, TILE_ROWS, Codec, Format
 from moe_plugin.util.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, listed, shape_error
 
 PerExpert = torch.Tensor | Sequence[torch.Tensor]
@@ -24,14 +24,21 @@ class Encoding:
     has_zero_point: bool = False
     has_bias: bool = False
 
+    @property
+    def is_narrow(self) -> bool:
+        """Such groups end within a step, so they are packed in twos."""
+        return bool(self.format.narrow_codecs and self.block and self.block[1] % STEP_COLUMNS)
+
     def block_columns(self, columns: int) -> int:
         """Returns the width of the blocks that the codec packs, in a matrix of that many columns."""
-        return self.format.packed_columns or (self.block[1] if self.block else columns)
+        return self.format.packed_columns or (self.block[1] * (1 + self.is_narrow) if self.block else columns)
 
     @property
     def codec(self) -> Codec:
         if self.format.tile_scale_codec and self.block and self.block[0] > 1:
             return self.format.tile_scale_codec
+        if self.is_narrow:
+            return self.format.narrow_codecs[self.has_zero_point]
         return (self.has_zero_point and self.format.zero_point_codec) or self.format.codec
 
 
@@ -125,11 +132,14 @@ class Weight:
     def _logical_shape(self) -> tuple[int, int, int]:
         format, first = self._format, self._data[0]
         rows, row_bytes = first.shape[0], first.shape[1] * first.element_size()
-        if row_bytes % format.unit_bytes:
+        units, left_over = divmod(row_bytes - format.row_prefix_bytes, format.unit_bytes)
+        if left_over:
+            prefix = f"a {format.row_prefix_bytes}-byte scale and " if format.row_prefix_bytes else ""
             raise ValueError(
-                f"{format.name} data: expected rows of whole {format.unit_bytes}-byte blocks, got {row_bytes} bytes"
+                f"{format.name} data: expected rows of {prefix}whole {format.unit_bytes}-byte blocks, "
+                f"got {row_bytes} bytes"
             )
-        shape = (len(self._data), rows, row_bytes // format.unit_bytes * format.unit_columns)
+        shape = (len(self._data), rows, units * format.unit_columns)
         if not all(0 < size <= _MAX_SIZE for size in shape):
             raise ValueError(f"{format.name} data: expected E, N and K from 1 to {_MAX_SIZE}, got {list(shape)}")
         return shape
@@ -182,10 +192,10 @@ class Weight:
         if any(part.is_meta for part in parts):
             return parts
         low, high = min(int(part.min()) for part in parts), max(int(part.max()) for part in parts)
-        if low < 0 or high > 2 * format.default_zero_point:
+        limit = min(2 * format.default_zero_point, 255)
+        if low < 0 or high > limit:
             raise ValueError(
-                f"{format.name} zero_point: expected unpacked, unsigned values from 0 to "
-                f"{2 * format.default_zero_point}, got {low} to {high}"
+                f"{format.name} zero_point: expected unpacked, unsigned values from 0 to {limit}, got {low} to {high}"
             )
         return parts
 

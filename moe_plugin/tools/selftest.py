@@ -56,6 +56,8 @@ def _encodings(format: Format) -> dict[str, Encoding]:
     found = {format.name: usual}
     if format.zero_point_codec:
         found[f"{format.name} with zero points"] = dataclasses.replace(usual, has_zero_point=True)
+    if format.narrow_codecs:
+        found |= {f"{name}, by 16": dataclasses.replace(each, block=(1, 16)) for name, each in found.items()}
     if format.tile_scale_codec:
         found[f"{format.name} by row"] = dataclasses.replace(usual, block=(1, 128))
     return found

@@ -60,13 +60,18 @@ BAD = [
     (lambda: Weight("int4", CODES, SCALE[:1]), ValueError, r"scale: expected shape \[2, 32, 2\], got \[1, 32, 2\]"),
     (lambda: Weight("int4", CODES, SCALE, block=(1, 64)), ValueError, r"got \[2, 32, 2\].*pass `block`"),
     (
-        lambda: Weight("int4", CODES, SCALE, block=(1, 16)),
+        lambda: Weight("int4", CODES, SCALE, block=(1, 8)),
         ValueError,
-        r"block: expected .* multiple of 32 .* got \(1, 16\)",
+        r"block: expected .* multiple of 16 .* got \(1, 8\)",
     ),
     (lambda: Weight("int4", CODES, SCALE, block=32), ValueError, r"block: expected \(rows, columns\) .* got 32"),
     (lambda: Weight("int4", CODES, SCALE, zero_point=SCALE), TypeError, "zero_point: expected dtype .* got float32"),
     (lambda: Weight("int4", CODES, SCALE, zero_point=-SCALE.int()), ValueError, "zero_point: .* 0 to 16, got -1"),
+    (
+        lambda: Weight("int8", CODES.char(), SCALE, block=(1, 16), zero_point=256 * SCALE.int()),
+        ValueError,
+        "zero_point: .* 0 to 255, got 256",
+    ),
     (lambda: Weight("int4", CODES, SCALE, zero_point=CODES), ValueError, r"zero_point: expected shape \[2, 32, 2\]"),
     (
         lambda: Weight("int4", CODES, SCALE, bias=torch.ones(2, 3)),

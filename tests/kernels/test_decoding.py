@@ -47,17 +47,26 @@ def test_every_position_of_every_block(case, backend):
     )
 
 
+@pytest.mark.parametrize("case", ["int4-g16", "int4-g16-zero", "int8-g16", "int8-g16-zero"])
+@pytest.mark.parametrize(("group", "columns"), [(16, 80), (48, 144), (48, 192), (None, 112)])
+def test_groups_that_end_within_a_step(case, group, columns, backend):
+    sample = formats.sample(case, (1, 200, columns), group=group)
+    np.testing.assert_allclose(
+        read_back(sample.weight(), backend), sample.values[0], rtol=0, atol=1e-6 * abs(sample.values).max()
+    )
+
+
 @pytest.mark.parametrize("block", [(1, 32), (16, 32)])
 @pytest.mark.parametrize("scale", [2.0**-40, 1.0, 2.0**20])
 def test_every_fp8_code(block, scale, backend):
-    finite = np.array([code for code in range(256) if code & 0x7F != 0x7F], np.uint8)
+    finite = np.array(formats.FINITE_E4M3, np.uint8)
     codes = finite[np.add.outer(np.arange(256), np.arange(32)) % 254][None]
     scales = torch.full((1, 256 // block[0], 1), scale)
     arguments = {"data": torch.from_numpy(codes).view(torch.float8_e4m3fn), "scale": scales, "block": block}
     assert_decodes(formats.Sample("fp8", arguments, formats.e4m3(codes) * scale), backend)
 
 
-@pytest.mark.parametrize("case", ["fp8", "fp8-1x32", "fp8-channel"])
+@pytest.mark.parametrize("case", ["fp8", "fp8-1x32", "fp8-channel", "mxfp8"])
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
 def test_an_fp8_nan_is_never_a_number(case, code, backend):
     sample = formats.sample(case, (1, 64, 64))
@@ -72,12 +81,14 @@ def test_an_fp8_nan_is_never_a_number(case, code, backend):
     [
         *((case, range(128), 2.0**20) for case in ("mxfp4", "gguf_mxfp4")),
         ("mxfp4", range(128, 255), 2.0**-20),
+        ("mxfp8", range(128), 2.0**20),
+        ("mxfp8", range(128, 247), 2.0**-20),  # beyond these, weights overflow fp32
         ("gguf_mxfp4", range(128, 253), 2.0**-20),  # beyond these, the gguf package's own fp32 overflows
-        ("nvfp4", [byte for byte in range(256) if byte & 0x7F != 0x7F], 1.0),
+        ("nvfp4", formats.FINITE_E4M3, 1.0),
         ("gguf_nvfp4", range(256), 1.0),
     ],
 )
-def test_every_fp4_code_under_every_scale(case, scale_bytes, probe, backend):
+def test_every_small_float_under_every_scale(case, scale_bytes, probe, backend):
     sample = formats.sample(case, (1, 2048, 128), scale_bytes=scale_bytes)
     assert_decodes(sample, backend, probe)
 
@@ -90,7 +101,7 @@ def test_the_largest_gguf_mxfp4_scales_are_finite(byte, backend):
     assert_decodes(sample, backend, probe=2.0**-20)
 
 
-@pytest.mark.parametrize(("case", "byte"), [("mxfp4", 0xFF), ("nvfp4", 0x7F), ("nvfp4", 0xFF)])
+@pytest.mark.parametrize(("case", "byte"), [("mxfp8", 0xFF), ("mxfp4", 0xFF), ("nvfp4", 0x7F), ("nvfp4", 0xFF)])
 def test_nan_scales(case, byte, backend):
     assert np.isnan(read_back(formats.sample(case, (1, 32, 32), scale_bytes=[byte]).weight(), backend)).all()
 

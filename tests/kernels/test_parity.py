@@ -39,7 +39,7 @@ def test_decode_and_prefill_agree_with_float64(case, backend, precision):
     for tokens in (1, 3) if backend.is_gpu else range(1, 14):
         assert same_bits(experts(x[:tokens], ids[:tokens], weights[:tokens]), together[:tokens])
     assert layer.error(experts, x[:1], ids[:1], weights[:1]) <= TOLERANCE[precision]
-    on_float_tiles = backend.name == "amx" and layer.samples["up"].format in ("bf16", "fp8")
+    on_float_tiles = backend.name == "amx" and layer.samples["up"].format in ("bf16", "fp8", "mxfp8")
     rounds_differently = backend.get("device") == "cuda" or on_float_tiles
     assert same_bits(experts(x, ids, weights)[:16], together) != rounds_differently
 

@@ -9,6 +9,8 @@ import torch
 
 from moe_plugin import Weight
 
+FINITE_E4M3 = [code for code in range(256) if code & 0x7F != 0x7F]
+
 
 @dataclass
 class Sample:
@@ -73,23 +75,36 @@ def integers(rng, shape, *, bits, group=32, dtype=torch.bfloat16, zero_points=Fa
     data = nibble_bytes(codes) if bits == 4 else torch.from_numpy((codes - zeros).astype(np.int8))
     arguments = {"data": data, "scale": scale, "block": block}
     if zero_points:
-        arguments["zero_point"] = torch.from_numpy(rng.integers(0, 17, scale.shape, dtype=np.uint8))
-        zeros = spread(arguments["zero_point"].numpy(), block, shape)
+        points = rng.integers(0, 17 if bits == 4 else 256, scale.shape, dtype=np.uint8)
+        arguments["zero_point"], zeros = torch.from_numpy(points), spread(points, block, shape)
     return Sample(f"int{bits}", arguments, (codes - zeros) * scales)
 
 
 def fp8(rng, shape, *, block=(128, 128), dtype=torch.float32):
     block = (block[0] or shape[1], block[1] or shape[2])
-    codes = rng.choice([code for code in range(256) if code & 0x7F != 0x7F], shape).astype(np.uint8)
+    codes = rng.choice(FINITE_E4M3, shape).astype(np.uint8)
     scale, scales = _scales(rng, shape, block, dtype, signed=False)
     data = torch.from_numpy(codes).view(torch.float8_e4m3fn)
     return Sample("fp8", {"data": data, "scale": scale, "block": block}, e4m3(codes) * scales)
 
 
+def _e8m0_scales(rng, shape, scale_bytes):
+    scale = rng.choice(scale_bytes, (*shape[:2], shape[2] // 32)).astype(np.uint8)
+    values = np.where(scale == 255, np.nan, 2.0 ** (scale.astype(int) - 127))
+    return torch.from_numpy(scale), spread(values, (1, 32), shape)
+
+
+def mxfp8(rng, shape, *, scale_bytes=range(116, 120)):
+    codes = rng.choice(FINITE_E4M3, shape).astype(np.uint8)
+    scale, scales = _e8m0_scales(rng, shape, scale_bytes)
+    data = torch.from_numpy(codes).view(torch.float8_e4m3fn)
+    return Sample("mxfp8", {"data": data, "scale": scale}, e4m3(codes) * scales)
+
+
 def mxfp4(rng, shape, *, scale_bytes=range(122, 126)):
-    codes, scale = rng.integers(0, 16, shape), rng.choice(scale_bytes, (*shape[:2], shape[2] // 32)).astype(np.uint8)
-    scales = spread(np.where(scale == 255, np.nan, 2.0 ** (scale.astype(int) - 127)), (1, 32), shape)
-    return Sample("mxfp4", {"data": nibble_bytes(codes), "scale": torch.from_numpy(scale)}, e2m1(codes) * scales)
+    codes = rng.integers(0, 16, shape)
+    scale, scales = _e8m0_scales(rng, shape, scale_bytes)
+    return Sample("mxfp4", {"data": nibble_bytes(codes), "scale": scale}, e2m1(codes) * scales)
 
 
 def nvfp4(rng, shape, *, scale_bytes=range(0x28, 0x40)):
@@ -140,6 +155,7 @@ TABLE = {
     "fp8-1x32": _row(1, fp8, block=(1, 32), dtype=torch.bfloat16),
     "fp8-channel": _row(1, fp8, block=(1, None)),
     "fp8-tensor": _row(1, fp8, block=(None, None), dtype=torch.bfloat16),
+    "mxfp8": _row(32, mxfp8),
     "mxfp4": _row(32, mxfp4),
     "nvfp4": _row(16, nvfp4),
     "int4": _row(32, integers, bits=4),
@@ -149,9 +165,14 @@ TABLE = {
     "int4-zero": _row(32, integers, bits=4, zero_points=True),
     "int4-g128-zero": _row(128, integers, bits=4, group=128, dtype=torch.float16, zero_points=True),
     "int4-channel-zero": _row(32, integers, bits=4, group=None, dtype=torch.float32, zero_points=True),
+    "int4-g16": _row(16, integers, bits=4, group=16),
+    "int4-g16-zero": _row(16, integers, bits=4, group=16, dtype=torch.float32, zero_points=True),
     "int8": _row(32, integers, bits=8),
     "int8-g128": _row(128, integers, bits=8, group=128, dtype=torch.float16),
     "int8-channel": _row(32, integers, bits=8, group=None, dtype=torch.float32),
+    "int8-g128-zero": _row(128, integers, bits=8, group=128, dtype=torch.float16, zero_points=True),
+    "int8-g16": _row(16, integers, bits=8, group=16, dtype=torch.float32),
+    "int8-g16-zero": _row(16, integers, bits=8, group=16, dtype=torch.float16, zero_points=True),
     "q4_0": _gguf_row("Q4_0", 0),
     "q4_1": _gguf_row("Q4_1", 0, 2),
     "q5_0": _gguf_row("Q5_0", 0),

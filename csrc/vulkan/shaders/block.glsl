@@ -42,12 +42,13 @@ vec4 f16(uint offset) {
   return with_sign(mix(uintBitsToFloat(fields | 255 << 23), small_float(fields, 15), is_finite), bits << 16);
 }
 
-// A scale at the start of the block, in the checkpoint's type.
+// A scale in the checkpoint's type, usually at the start of the block.
 uint scale_bytes() { return projection.scale_type == kF32 ? 4 : 2; }
-vec4 stored_scale() {
-  if (projection.scale_type == kF32) return uintBitsToFloat(u32(0));
-  return projection.scale_type == kBF16 ? uintBitsToFloat(u16(0) << 16) : f16(0);
+vec4 stored_scale(uint offset) {
+  if (projection.scale_type == kF32) return uintBitsToFloat(u32(offset));
+  return projection.scale_type == kBF16 ? uintBitsToFloat(u16(offset) << 16) : f16(offset);
 }
+vec4 stored_scale() { return stored_scale(0); }
 
 uint padded_block_columns() { return 32 * steps_of(projection.block_columns); }
 

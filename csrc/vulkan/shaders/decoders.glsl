@@ -11,3 +11,4 @@
 #include "decoders/gguf_legacy.glsl"
 #include "decoders/int4.glsl"
 #include "decoders/int8.glsl"
+#include "decoders/narrow_groups.glsl"

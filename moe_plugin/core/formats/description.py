@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 TILE_ROWS = 16
+STEP_COLUMNS = 32
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,12 @@ class Format:
     default_zero_point: int = 0
     zero_point_codec: Codec | None = None
     tile_scale_codec: Codec | None = None  # for blocks of several rows
+    narrow_codecs: tuple[Codec, ...] = ()  # for blocks that are no whole steps: without zero points, and with them
     row_prefix_bytes: int = 0  # a scale for the whole row, which any run of its units needs too
 
     @property
     def codecs(self) -> list[Codec]:
-        return [codec for codec in (self.codec, self.zero_point_codec, self.tile_scale_codec) if codec]
+        return list(filter(None, (self.codec, self.zero_point_codec, self.tile_scale_codec, *self.narrow_codecs)))
 
     def row_bytes(self, columns: int) -> int:
         return self.row_prefix_bytes + columns // self.unit_columns * self.unit_bytes

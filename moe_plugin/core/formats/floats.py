@@ -35,6 +35,8 @@ def _decode_e8m0(scale: torch.Tensor) -> torch.Tensor:
     return (exponent - 127).exp2().masked_fill(exponent == 255, math.nan)
 
 
+_MX_SCALES = Scales((torch.uint8, torch.float8_e8m0fnu), (1, 32), decode=_decode_e8m0)
+
 _fp4 = functools.partial(
     Format,
     dtypes=(torch.uint8, torch.float4_e2m1fn_x2),
@@ -55,10 +57,7 @@ FLOAT_FORMATS = (
         scales=Scales((torch.float32, torch.bfloat16, torch.float16), (128, 128), column_multiple=32, ragged=True),
         tile_scale_codec=Codec("fp8.h", "Fp8TileScale"),
     ),
-    _fp4(
-        "mxfp4",
-        Codec("fp4.h", "Mxfp4", codebooks.e2m1),
-        scales=Scales((torch.uint8, torch.float8_e8m0fnu), (1, 32), decode=_decode_e8m0),
-    ),
+    _plain("mxfp8", torch.float8_e4m3fn, Codec("fp8.h", "Mxfp8"), scales=_MX_SCALES),
+    _fp4("mxfp4", Codec("fp4.h", "Mxfp4", codebooks.e2m1), scales=_MX_SCALES),
     _fp4("nvfp4", Codec("fp4.h", "Nvfp4", codebooks.e2m1), scales=Scales((torch.float8_e4m3fn,), (1, 16))),
 )

@@ -14,3 +14,12 @@ vec4 scale(uint step, uint half_step) {
   return vec4(uintBitsToFloat(Words(expert).at[block / 4]) * uintBitsToFloat(127 - 120 << 23));
 }
 #endif
+
+#ifdef Mxfp8  // whose multiplier is plain. The factors of fp4.glsl make half of the scale.
+uint block_bytes() { return 33; }
+mat4 weights(uint step, uint quad) {
+  const vec4 factor = 2 * e8m0_factor(0);
+  return matrixCompMult(fp8_quad(u32(1 + 4 * quad)), mat4(factor, factor, factor, factor));
+}
+vec4 scale(uint step, uint half_step) { return nan_where(equal(u8(0), uvec4(255)), e8m0_factor(1)); }
+#endif
