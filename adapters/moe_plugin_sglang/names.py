@@ -63,7 +63,7 @@ _NAMES = {
         "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
-        "json_model_override_args trust_remote_code revision download_dir "
+        "model_path json_model_override_args trust_remote_code revision download_dir "
         f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
     ),
     "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
@@ -89,7 +89,7 @@ _NAMES = {
     "forward_batch_info": (_EXECUTOR, "enable_num_token_non_padded"),
     "forward_context": (_EXECUTOR, "has_forward_context get_forward_context"),
     "ForwardContext": (f"{_EXECUTOR}.forward_context", "moe_num_token_non_padded"),
-    "loader": ("sglang.srt.model_loader", "_initialize_model device_loading_context"),
+    "loader": ("sglang.srt.model_loader", "_initialize_model device_loading_context download_weights_from_hf"),
     "weight_updater": (f"{_EXECUTOR}.model_runner_components", "_unsupported_derived_weight_cache_error"),
     "FusedMoE": (
         f"{_MOE}.fused_moe_triton.layer",

@@ -15,6 +15,7 @@ from moe_plugin.checkpoint.model import read_config
 from moe_plugin.engines import sglang as rules
 from moe_plugin.engines import workload
 from moe_plugin.serving import refusals
+from moe_plugin.serving.downloads import sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice, Room
 from moe_plugin.util.budget import Needs
@@ -23,6 +24,9 @@ from moe_plugin_sglang.dense import DenseInRam
 from moe_plugin_sglang.layers import read_quantization
 from moe_plugin_sglang.method import method_class
 from moe_plugin_sglang.names import private
+
+# These models count the experts' tensors as they load them, and refuse a checkpoint that has none.
+_COUNT_THEIR_EXPERTS = {"LagunaForCausalLM", "ZayaForCausalLM"}
 
 
 @dataclasses.dataclass
@@ -104,6 +108,10 @@ class Worker:
             target.predicting_layers() if path in (None, self.model_name()) else Architecture.parse(read_config(path))
         )
 
+    def _loads_without_experts(self, name: str) -> bool:
+        architectures = self._runner.model_config.hf_config.architectures or ()
+        return name == self._runner.server_args.model_path and _COUNT_THEIR_EXPERTS.isdisjoint(architectures)
+
     @contextlib.contextmanager
     def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
         fused_moe, model_loader, method = private("FusedMoE"), private("loader"), method_class()
@@ -149,7 +157,9 @@ class Worker:
             is_ours = isinstance(module.quant_method, method) or module in self._dense
             return contextlib.nullcontext() if is_ours else stock_stage(module, device)
 
+        download = sparing_experts(model_loader.download_weights_from_hf, loader, self._loads_without_experts)
         with (
+            patch.object(model_loader, "download_weights_from_hf", download),
             patch.object(fused_moe, "__init__", init),
             self._dense.keeping(self._runner.device),
             patch.object(model_loader, "_initialize_model", build),

@@ -61,6 +61,7 @@ _NAMES = {
     "MLACommonMetadataBuilder": (_LATENT_ATTENTION, "determine_chunked_prefill_workspace_size"),
     "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, ""),
     "BaseModelLoader": ("vllm.model_executor.model_loader.base_loader", "create_model"),
+    "default_loader": ("vllm.model_executor.model_loader", "download_weights_from_hf"),
     "RoutedExperts": (
         _MOE,
         "_get_quant_method layer_name moe_config expert_map expert_map_manager "

@@ -12,6 +12,7 @@ from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.engines import vllm as rules
 from moe_plugin.engines import workload
 from moe_plugin.serving import refusals
+from moe_plugin.serving.downloads import sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.util.budget import Needs
@@ -136,7 +137,10 @@ class Worker:
             declared(model)
             return model
 
+        reader = private("default_loader")
+        download = sparing_experts(reader.download_weights_from_hf, loader, lambda name: name == self.model_name())
         with (
+            patch.object(reader, "download_weights_from_hf", download),
             patch.object(routed_experts, "_get_quant_method", get_quant_method),
             patch.object(model_loader, "create_model", create_model),
         ):

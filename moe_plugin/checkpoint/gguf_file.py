@@ -1,25 +1,31 @@
-"""The expert tensors of a GGUF file, which may be split into parts. They are mapped, never read whole."""
+"""A GGUF file of experts, which may be split into parts. Its headers are checked, and its tensors mapped on demand."""
 
+import math
 import re
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from gguf import GGUFReader, ReaderTensor
 
-from moe_plugin.core.formats import FORMATS, Format
+from moe_plugin.checkpoint import gguf_types
+from moe_plugin.checkpoint.gguf_header import Header, HeaderError, TensorEntry, damaged, read_header
+from moe_plugin.core.formats import Format
 from moe_plugin.util.errors import PluginError
 
+BLOCK = re.compile(r"blk\.([0-9]{1,18})\.(.+)")
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-_EXPERTS = re.compile(r"blk\.\d+\.ffn_(gate|up|down|gate_up)_exps\.(?P<kind>\w+)")
-_FORMAT_NAMES = {"F16": "fp16", "MXFP4": "gguf_mxfp4", "NVFP4": "gguf_nvfp4"}
+_EXPERTS = re.compile(r"blk\.(?P<block>[0-9]{1,18})\.ffn_(?P<projection>gate|up|down|gate_up)_exps\.(?P<kind>\w+)")
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_MOST_BLOCKS = 10_000
 
 
 class GgufError(PluginError):
-    def __init__(self, path: Path, problem: str) -> None:
-        super().__init__(f"moe-plugin: --moe-gguf {path} {problem}")
+    def __init__(self, name: Path | str, problem: str) -> None:
+        super().__init__(f"moe-plugin: --moe-gguf {name} {problem}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PluginError, self.args
@@ -27,117 +33,178 @@ class GgufError(PluginError):
 
 @dataclass(frozen=True)
 class GgufTensor:
-    type_name: str
-    shape: tuple[int, ...]  # in torch's order, counting weights
-    data: torch.Tensor  # the same, but with rows of bytes
+    entry: TensorEntry
+    part: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
+
+    @property
+    def type_name(self) -> str:
+        return gguf_types.type_name(self.entry.type_id)
 
     @property
     def format(self) -> Format | None:
-        return FORMATS.get(_FORMAT_NAMES.get(self.type_name, self.type_name.lower()))
+        return gguf_types.format_of(self.type_name)
 
-    def floats(self) -> torch.Tensor | None:
-        dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}.get(self.type_name)
-        return None if dtype is None else self.data.view(dtype)
+    @property
+    def nbytes(self) -> int:
+        """Of a tensor that has a format, or holds floats."""
+        if dtype := _FLOATS.get(self.type_name):
+            return math.prod(self.shape) * dtype.itemsize
+        assert self.format
+        return math.prod(self.shape[:-1]) * self.format.row_bytes(self.shape[-1])
 
 
-class GgufFile:
-    """Everything that can be wrong with the file itself is found here, from its headers."""
+class GgufIndex:
+    """What the headers say. Everything that can be wrong with the file itself is found here.
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.parts = path, _parts(path)
-        readers = list(map(_open, self.parts))
-        self._fields = readers[0].fields
-        self.tensors = {tensor.name: _view(tensor) for reader in readers for tensor in reader.tensors}
-        self._check_parts(readers)
-        self._check_experts()
+    Only the tensors of experts are judged, since no other is read.
+    """
+
+    def __init__(self, name: str, headers: Sequence[Header]) -> None:
+        self.name, self._headers = name, headers
+        self.tensors = {
+            entry.name: GgufTensor(entry, part) for part, header in enumerate(headers) for entry in header.tensors
+        }
+        self._check_parts()
+        self._check_blocks()
+        blocks = {int(match["block"]) for match in map(_EXPERTS.fullmatch, self.tensors) if match}
+        if not blocks:
+            raise self.error(f"holds {self.description}, which has no routed experts. Choose the file of an MoE model.")
+        if any(key.startswith("prism.hadamard.") for key in headers[0].fields):
+            raise self.error("has rotated weights, which only PrismML's fork can run. Choose another file.")
+        self.check_experts(lambda block: block < min(self.layer_counts, default=math.inf))
+
+    def error(self, problem: str) -> GgufError:
+        return GgufError(self.name, problem)
 
     def field(self, key: str, default: Any = None) -> Any:
-        return self._fields[key].contents() if key in self._fields else default
+        return self._headers[0].fields.get(key, default)
+
+    def _count(self, key: str, default: int) -> int:
+        if type(value := self.field(key, default)) is not int or value < 0:
+            raise self.error(str(damaged(f"{key} is {value!r:.40}, not a count")))
+        return value
+
+    @property
+    def architecture(self) -> str:
+        return str(self.field("general.architecture"))
 
     @property
     def description(self) -> str:
-        return f"{self.field('general.name', 'unnamed')} ({self.field('general.architecture')})"
+        return f"{self.field('general.name', 'unnamed')} ({self.architecture})"
 
     @property
     def layer_counts(self) -> set[int]:
         """Counts them with and without those that predict further tokens. It is empty if the file does not say."""
-        architecture = self.field("general.architecture")
-        blocks = self.field(f"{architecture}.block_count")
-        return set() if blocks is None else {blocks, blocks - self.field(f"{architecture}.nextn_predict_layers", 0)}
+        blocks = self._count(f"{self.architecture}.block_count", 0)
+        return {
+            count
+            for count in (blocks, blocks - self._count(f"{self.architecture}.nextn_predict_layers", 0))
+            if count > 0
+        }
 
-    def _check_parts(self, readers: list[GGUFReader]) -> None:
-        count = self.field("split.count") or 1
-        if count != len(readers):
-            raise GgufError(
-                self.path,
-                f"is one of {count} parts. Keep them all together, named NAME-00001-of-{count:05}.gguf and so on.",
+    @property
+    def holds_the_routers_scale(self) -> bool:
+        """Gemma's router scales each expert. Converters move that factor into the scale of down, whatever the type."""
+        return "gemma" in self.architecture
+
+    def _check_parts(self) -> None:
+        if (count := self._count("split.count", 1) or 1) != len(self._headers):
+            raise self.error(
+                f"is one of {count} parts. Keep them all together, named NAME-00001-of-{count:05}.gguf and so on."
             )
-        numbers = [reader.fields["split.no"].contents() if "split.no" in reader.fields else 0 for reader in readers]
+        numbers = [header.fields.get("split.no", 0) for header in self._headers]
         if numbers != list(range(count)) or len(self.tensors) != self.field("split.tensors.count", len(self.tensors)):
-            raise GgufError(self.path, "has parts that do not belong together. Download them again.")
+            raise self.error("has parts that do not belong together. Download them again.")
+        if len(self.tensors) != sum(len(header.tensors) for header in self._headers):
+            raise self.error(str(damaged("two of its tensors have one name")))
 
-    def _check_experts(self) -> None:
-        matches = [match for name in self.tensors if (match := _EXPERTS.fullmatch(name))]
-        if not matches:
-            raise GgufError(
-                self.path, f"holds {self.description}, which has no routed experts. Choose the file of an MoE model."
-            )
-        for match in matches:
-            name, kind, tensor = match[0], match["kind"], self.tensors[match[0]]
-            weight = self.tensors.get(name.removesuffix(kind) + "weight")
-            if kind == "weight":
-                supported = tensor.format is not None
-            else:
-                # A scale on any other type stands for something that the engine may already apply.
-                is_understood = kind in ("bias", "input_scale") or (
-                    kind == "scale" and weight and weight.type_name == "NVFP4"
-                )
-                supported = bool(is_understood) and tensor.floats() is not None
-            if not supported:
-                raise GgufError(
-                    self.path,
-                    f"holds {name} as {tensor.type_name}, which is an unsupported type. "
-                    "Choose another quantization, such as Q4_K.",
-                )
+    def _check_blocks(self) -> None:
+        counts = [*self.layer_counts, *(int(match[1]) + 1 for match in map(BLOCK.fullmatch, self.tensors) if match)]
+        if max(counts, default=0) > _MOST_BLOCKS:
+            raise self.error(str(damaged(f"it claims {max(counts)} layers")))
+
+    def check_experts(self, is_read: Callable[[int], bool]) -> None:
+        for match in map(_EXPERTS.fullmatch, self.tensors):
+            if match and is_read(int(match["block"])):
+                if not self._is_supported(match):
+                    raise self.error(
+                        f"holds {match[0]} as {self.tensors[match[0]].type_name}, which is an unsupported type. "
+                        "Choose another quantization, such as Q4_K."
+                    )
+                self._check_size(self.tensors[match[0]])
+
+    def _is_supported(self, match: re.Match[str]) -> bool:
+        kind, tensor = match["kind"], self.tensors[match[0]]
+        if kind == "weight":
+            return tensor.format is not None
+        if kind == "scale":  # any other may stand for something that the engine applies too
+            weights = (f"blk.{match['block']}.ffn_{each}_exps.weight" for each in (match["projection"], "gate_up"))
+            weight = next(filter(None, map(self.tensors.get, weights)), None)
+            is_nvfp4 = weight is not None and weight.type_name == "NVFP4"
+            if not (is_nvfp4 or (self.holds_the_routers_scale and match["projection"] == "down")):
+                return False
+        return kind in ("scale", "bias", "input_scale") and tensor.type_name in _FLOATS
+
+    def _check_size(self, tensor: GgufTensor) -> None:
+        """Tensors follow each other with no gap but padding, so the room that one has shows its real type."""
+        entry, format = tensor.entry, tensor.format
+        if not entry.shape or 0 in entry.shape or (entry.name.endswith(".weight") and len(entry.shape) != 3):
+            raise self.error(str(damaged(f"{entry.name} has the shape {list(entry.shape)}")))
+        is_contested, spare = entry.type_id >= gguf_types.FIRST_CONTESTED_ID, entry.room - tensor.nbytes
+        is_padding = spare < self._headers[tensor.part].alignment or (entry.is_last and not is_contested)
+        if spare >= 0 and is_padding and not (format and entry.shape[-1] % format.unit_columns):
+            return
+        if entry.is_last and spare < 0:
+            raise self.error(str(damaged(f"it ends within {entry.name}")))
+        bits = 8 * entry.room / math.prod(entry.shape)
+        raise self.error(
+            f"holds {entry.name} as type {entry.type_id}, in rows of {entry.shape[-1]} at {bits:.4g} bits a weight, "
+            f"which is not {tensor.type_name}. A fork of llama.cpp has given that number to a type of its own: "
+            "choose another quantization, such as Q4_K."
+        )
 
 
-def _parts(path: Path) -> list[Path]:
-    if not path.is_file():
-        raise GgufError(path, f"{'is a folder' if path.is_dir() else 'does not exist'}. Give the path of a .gguf file.")
-    if not ((match := _PART.fullmatch(path.name)) and int(match["count"])):
-        return [path]
-    parts = [
-        path.with_name(f"{match['stem']}-{index + 1:05}-of-{match['count']}.gguf")
-        for index in range(int(match["count"]))
-    ]
-    if missing := [part.name for part in parts if not part.is_file()]:
-        raise GgufError(path, f"has a missing part: {', '.join(missing)}. Download it into the same folder.")
-    return parts
+class GgufFile(GgufIndex):
+    """One that is on this machine."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            problem = "is a folder" if path.is_dir() else "does not exist"
+            raise GgufError(path, f"{problem}. Give the path of a .gguf file, or a name such as OWNER/REPO:Q4_K_M.")
+        self.parts = [path.with_name(name) for name in part_names(path.name)]
+        if missing := [part.name for part in self.parts if not part.is_file()]:
+            raise GgufError(path, f"has a missing part: {', '.join(missing[:5])}. Download it into the same folder.")
+        headers, self._maps = zip(*map(_open, self.parts), strict=True)
+        super().__init__(str(path), headers)
+
+    def rows(self, tensor: GgufTensor) -> torch.Tensor:
+        """The tensor with rows of bytes. Nothing is read yet."""
+        start = tensor.entry.start
+        return self._maps[tensor.part][start : start + tensor.nbytes].view(*tensor.shape[:-1], -1)
+
+    def floats(self, tensor: GgufTensor) -> torch.Tensor | None:
+        dtype = _FLOATS.get(tensor.type_name)
+        return self.rows(tensor).view(dtype) if dtype and 0 < tensor.nbytes <= tensor.entry.room else None
 
 
-def _open(path: Path) -> GGUFReader:
+def part_names(name: str) -> list[str]:
+    """Of all the parts that this is one of."""
+    if not ((match := _PART.fullmatch(name)) and int(match["count"])):
+        return [name]
+    return [f"{match['stem']}-{index + 1:05}-of-{match['count']}.gguf" for index in range(int(match["count"]))]
+
+
+def _open(path: Path) -> tuple[Header, torch.Tensor]:
     try:
-        with path.open("rb") as file:
-            magic = file.read(4)
-        if not b"GGUF".startswith(magic):
-            raise GgufError(
-                path, "is not a GGUF file. If it came from git, it may be an LFS pointer: download the real one."
-            )
-        reader = GGUFReader(path)
+        data = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
+        header = read_header(lambda start, stop: data[start:stop].tobytes(), len(data))
     except OSError as error:
         raise GgufError(path, f"cannot be read ({error.strerror}). Check its permissions.") from error
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        if "GGMLQuantizationType" in str(error):
-            raise GgufError(
-                path, f"has an unsupported type ({error}). Choose one of llama.cpp's own quantizations."
-            ) from error
-        raise GgufError(path, f"is truncated or damaged ({error}). Download it again.") from error
-    if reader.byte_order != "I":
-        raise GgufError(path, "is big-endian. Convert it with gguf-convert-endian.")
-    return reader
-
-
-def _view(tensor: ReaderTensor) -> GgufTensor:
+    except HeaderError as error:
+        raise GgufError(path, str(error)) from None
     with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
-        data = torch.from_numpy(tensor.data.view("uint8"))
-    return GgufTensor(tensor.tensor_type.name, tuple(reversed(tensor.shape.tolist())), data)
+        return header, torch.from_numpy(data)

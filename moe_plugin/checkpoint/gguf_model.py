@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.gguf_file import GgufFile, GgufTensor
-from moe_plugin.checkpoint.model import Model
+from moe_plugin.checkpoint.gguf_file import BLOCK, GgufIndex, GgufTensor
+from moe_plugin.checkpoint.gguf_source import REPOSITORY, is_on_hub, portable, read_index
+from moe_plugin.checkpoint.model import Model, read_model
 from moe_plugin.checkpoint.sizes import ExpertBytes, WeightSizes
 
 PLACEHOLDER = "HF_MODEL"
-_BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
+_ON_HUB = re.compile(rf"(?:https?://(?:huggingface|hf)\.co/)?({REPOSITORY})/?")
+_SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.source.url")
 _KEYS = {
     "max_position_embeddings": "context_length",
     "num_experts_per_tok": "expert_used_count",
@@ -36,72 +38,123 @@ Blocks = dict[int, dict[str, GgufTensor]]
 
 def names_gguf(text: str) -> bool:
     """Whether it is the path of a GGUF file, or a repository and a quantization as in owner/name:Q4_K_M."""
-    return text.lower().endswith(".gguf") or bool(re.fullmatch(r"[\w.-]+/[\w.-]+:[\w.-]+", text))
+    return text.lower().endswith(".gguf") or is_on_hub(text)
 
 
 def with_gguf_experts(model: Model, text: str | Path) -> Model:
-    path: Any = str(Path(text).expanduser().absolute())
-    file = GgufFile(Path(path))
-    blocks, architecture = _blocks(file), model.architecture
+    return _with_experts(model, read_index(portable(str(text))))
+
+
+def _with_experts(model: Model, file: GgufIndex) -> Model:
+    blocks, architecture = _blocks(file, math.inf), model.architecture
     shape = (architecture.config.experts, *architecture.expert_matrices["down_proj"])
-    for index in architecture.moe_layers:
+    for index in (layers := architecture.moe_layers):
         if (down := blocks.get(index, {}).get("ffn_down_exps.weight")) is None or down.shape != shape:
             raise ValueError(
-                f"{path} holds {file.description}, whose layer {index} lacks experts of the shape that {model.name} "
-                f"has, {list(shape)}. Use a file made from that model."
+                f"{file.name} holds {file.description}, whose layer {index} lacks experts of the shape that "
+                f"{model.name} has, {list(shape)}. Use a file made from that model."
             )
-    routed = [_expert_bytes(blocks[index]) for index in architecture.moe_layers]
-    weights = dataclasses.replace(model.weights, routed=routed)
-    return dataclasses.replace(model, weights=weights, basis=f"{model.basis} and GGUF headers", gguf=path)
+    file.check_experts(set(layers).__contains__)
+    weights = dataclasses.replace(model.weights, routed=[_expert_bytes(blocks[index]) for index in layers])
+    name: Any = file.name
+    return dataclasses.replace(model, weights=weights, basis=f"{model.basis} and GGUF headers", gguf=name)
 
 
 def read_gguf_model(text: str | Path) -> Model:
+    """Plans with the model that the file names, or else from the file alone."""
+    file = read_index(portable(str(text)))
+    origins, problem = _origins(file), ""
+    for name, note in origins.items():
+        try:
+            model = _with_experts(read_model(name), file)
+        except ValueError as error:
+            problem = f"The file names {name} as its base model, which cannot be planned with: {error}"
+        else:
+            return dataclasses.replace(model, notes=(note, *model.notes))
+    model = _from_headers(file)
+    return dataclasses.replace(model, notes=(*model.notes, problem)) if problem else model
+
+
+def _origins(file: GgufIndex) -> dict[str, str]:
+    """The models that the file may have been made from, the likeliest first, each with a note for the plan.
+
+    llama.cpp copies `base_model` from the card of the model that it converts, where it means that model's parent.
+    Some quantizers overwrite it with the model itself. The file's own name tells the two apart.
+    """
+
+    def repository(key: str) -> str | None:
+        return match[1] if (match := _ON_HUB.fullmatch(str(file.field(key)))) else None
+
+    def letters(text: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", text.lower())
+
+    sure = "The file's metadata names {} as its base model, from which the engine takes all but the experts."
+    if source := next(filter(None, map(repository, _SOURCE_KEYS)), None):
+        return {source: sure.format(source)}
+    if not (base := repository("general.base_model.0.repo_url")):
+        return {}
+    (owner, _, title), own = base.partition("/"), str(file.field("general.name", ""))
+    if letters(own) in ("", letters(title), letters(base)):
+        return {base: sure.format(base)}
+    sibling = f"{owner}/{'-'.join(own.split())}"
+    differs = f"The file calls itself {own!r}, and names {base} as its base model"
+    guess = {sibling: f"{differs}. So it is taken to be made from {sibling}; if it is not, give MODEL --gguf FILE."}
+    doubt = f"{differs}. If it is a fine-tune of that, serve the fine-tune instead: give MODEL --gguf FILE."
+    return (guess if re.fullmatch(REPOSITORY, sibling) else {}) | {base: doubt}
+
+
+def _from_headers(file: GgufIndex) -> Model:
     """The engine reads the dense weights from another checkpoint, which is taken to be in 16 bits."""
-    path: Any = str(Path(text).expanduser().absolute())
-    file = GgufFile(Path(path))
-    blocks = _blocks(file)
+    blocks = _blocks(file, min(file.layer_counts, default=math.inf))  # less those that predict further tokens
     routed = [block for block in blocks.values() if "ffn_down_exps.weight" in block]
     try:
-        if not routed or len(routed[0]["ffn_down_exps.weight"].shape) != 3:
+        if not routed:
             raise ValueError("it has no down projections of experts")
         architecture = Architecture.parse(_config(file, blocks, routed[0]["ffn_down_exps.weight"]))
     except ValueError as error:
         raise ValueError(
-            f"cannot plan from {path} alone: {error}. Give the model that it was made from, and the file with --gguf."
+            f"cannot plan from {file.name} alone: {error}. "
+            "Give the model that it was made from, and the file with --gguf."
         ) from None
-    tensors = {name: tensor for name, tensor in file.tensors.items() if not _BLOCK.fullmatch(name)}
+    tensors = {name: tensor for name, tensor in file.tensors.items() if not BLOCK.fullmatch(name)}
     tensors |= {f"{index}.{name}": tensor for index, block in blocks.items() for name, tensor in block.items()}
-    dense = {name: 2 * math.prod(tensor.shape) for name, tensor in tensors.items() if "_exps." not in name}
+    dense = {name: 2 * math.prod(tensor.shape) for name, tensor in tensors.items() if not _is_routed(name)}
     note = (
         f"The engine takes all but the experts from the model that {file.description} was made from, here counted in "
         f"16 bits. Put its name in place of {PLACEHOLDER}, or run: moe-plugin plan {PLACEHOLDER} --gguf FILE"
     )
+    name: Any = file.name
     return Model(
-        PLACEHOLDER, architecture, WeightSizes(list(map(_expert_bytes, routed)), dense), "GGUF headers", path, (note,)
+        PLACEHOLDER, architecture, WeightSizes(list(map(_expert_bytes, routed)), dense), "GGUF headers", name, (note,)
     )
 
 
-def _blocks(file: GgufFile) -> Blocks:
-    """Groups the tensors by layer, leaving out the layers that predict further tokens."""
+def _is_routed(name: str) -> bool:
+    return bool(re.search(r"ffn_(gate|up|down|gate_up)_exps\.", name))
+
+
+def _blocks(file: GgufIndex, count: float) -> Blocks:
+    """Groups the tensors of the first layers by layer."""
     blocks: Blocks = {}
     for name, tensor in file.tensors.items():
-        if (match := _BLOCK.fullmatch(name)) and int(match[1]) < min(file.layer_counts, default=math.inf):
+        if (match := BLOCK.fullmatch(name)) and int(match[1]) < count:
             blocks.setdefault(int(match[1]), {})[match[2]] = tensor
     return dict(sorted(blocks.items()))
 
 
 def _expert_bytes(block: dict[str, GgufTensor]) -> ExpertBytes:
-    tensors = {name: tensor for name, tensor in block.items() if "_exps." in name and "input_scale" not in name}
+    tensors = {name: tensor for name, tensor in block.items() if _is_routed(name) and "input_scale" not in name}
     # Of the gate or up projection where there is one: those are two thirds of the weights.
-    format = tensors.get("ffn_up_exps.weight", tensors["ffn_down_exps.weight"]).format
+    weights = (tensors.get(f"ffn_{projection}_exps.weight") for projection in ("up", "gate_up", "down"))
+    format = next(filter(None, weights)).format
     assert format
-    size = sum(tensor.data.nbytes for tensor in tensors.values())
+    size = sum(tensor.nbytes for tensor in tensors.values())
     return ExpertBytes(format.name, size, size)
 
 
-def _config(file: GgufFile, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:
+def _config(file: GgufIndex, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:
     """A file does not say which layers have a window, so every attention layer counts in full."""
-    family, (experts, width, intermediate) = file.field("general.architecture"), down.shape
+    family, (experts, width, intermediate) = file.architecture, down.shape
     values = {key: file.field(f"{family}.{name}") for key, name in _KEYS.items()}
     values = {key: max(value) if isinstance(value, list) else value for key, value in values.items() if value}
     kinds = [_kind(blocks.get(index, {})) for index in range(max(blocks) + 1)]
@@ -110,7 +163,7 @@ def _config(file: GgufFile, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:
         "hidden_size": width,
         "num_attention_heads": None if "attention" in kinds else 1,
         **values,
-        "vocab_size": embedding.shape[0] if embedding else 1,
+        "vocab_size": embedding.shape[0] if embedding and embedding.shape else 1,
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "num_experts": experts,
         "moe_intermediate_size": intermediate,

@@ -1,13 +1,16 @@
 """Finds the files that an engine reads a model's weights from, without the network."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub as hub
+from huggingface_hub import constants
+from huggingface_hub.utils import validate_repo_id
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _CONFIGS = ("config.json", "hf_quant_config.json", "quantize_config.json", "model.safetensors.index.json")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,60 @@ class Location:
     revision: str | None = None
     download_folder: str | None = None
 
-    def folder(self) -> Path | None:
+    @property
+    def cache(self) -> Path:
+        """The model's own folder in the hub's cache."""
+        root = Path(self.download_folder or constants.HF_HUB_CACHE).expanduser().resolve()
+        return root / "--".join(["models", *self.name.split("/")])
+
+    def commit(self) -> str | None:
+        """That of the config which the engine has read. None for a folder, and for a model that was never fetched."""
+        try:
+            validate_repo_id(self.name)
+        except ValueError:
+            return None
         if Path(self.name).is_dir():
-            return Path(self.name).resolve()
-        with contextlib.suppress(ValueError):  # it is no name either
-            for file in (*_CONFIGS, "model.safetensors"):
-                if isinstance(
-                    found := hub.try_to_load_from_cache(self.name, file, self.download_folder, self.revision), str
-                ):
-                    return Path(found).parent.resolve()
+            return None
+        # vLLM pins a branch when it starts, in a string that still reads as the branch.
+        if _COMMIT.fullmatch(revision := getattr(self.revision, "resolved", self.revision) or "main"):
+            return revision
+        for cache in (self.cache, Location(self.name).cache):  # a download folder gets only the weights
+            with contextlib.suppress(OSError):
+                if _COMMIT.fullmatch(commit := (cache / "refs" / revision).read_text().strip()):
+                    return commit
         return None
 
+    def folder(self) -> Path | None:
+        """Where the weights are, or would be once they were downloaded."""
+        if Path(self.name).is_dir():
+            return Path(self.name).resolve()
+        return self.snapshots(commit)[0] if (commit := self.commit()) else None
 
-def files_in(folder: Path) -> list[Path]:
-    """Those that decide the weights. There are none until some weights have been downloaded."""
-    weights = sorted(path for path in folder.rglob("*") if path.suffix in _WEIGHTS)
-    return weights and [*weights, *(folder / name for name in _CONFIGS)]
+    def changeable_files(self) -> list[Path]:
+        """Those that decide the weights, less any that the commit vouches for, and that need not even be there."""
+        if commit := self.commit():
+            files = (path for folder in self.snapshots(commit) for path in (*_weights(folder), *_configs(folder)))
+            return [path for path in files if path.exists() and not _is_as_downloaded(path)]
+        if (folder := self.folder()) and (weights := _weights(folder)):
+            return [*weights, *_configs(folder)]
+        return []
+
+    def snapshots(self, commit: str) -> list[Path]:
+        """SGLang looks in the usual cache too, whatever its download folder."""
+        caches = dict.fromkeys((self.cache, Location(self.name).cache))
+        return [(cache / "snapshots" / commit).resolve() for cache in caches]
+
+
+def _weights(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.suffix in _WEIGHTS)
+
+
+def _configs(folder: Path) -> list[Path]:
+    return [folder / name for name in _CONFIGS]
+
+
+def _is_as_downloaded(path: Path) -> bool:
+    """The hub's client links a file into a snapshot once it is whole, so one that is newer than its link was edited."""
+    if not path.is_symlink() or path.readlink().parent.name != "blobs":
+        return False
+    return path.stat().st_mtime_ns <= path.lstat().st_mtime_ns

@@ -4,7 +4,7 @@ import argparse
 from typing import Any, Protocol
 
 from moe_plugin.backends import registry
-from moe_plugin.checkpoint.gguf_file import GgufFile
+from moe_plugin.checkpoint.gguf_source import open_file
 from moe_plugin.host.tiers import candidate_tiers
 from moe_plugin.jit import cache
 from moe_plugin.serving.placement import WITHOUT_CUDA_KERNELS
@@ -64,7 +64,7 @@ def configure(arguments: Arguments) -> None:
             f"moe-plugin: --moe-placement cannot be combined with {', '.join(conflicts)}. Drop one of them."
         )
     if settings.gguf:
-        GgufFile(settings.gguf)
+        open_file(settings.gguf, refresh=True)
     arguments.store(settings.model_dump(mode="json"))
     arguments.leave_experts_to_the_plugin()
     if arguments.is_on_cpu():

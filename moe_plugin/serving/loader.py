@@ -19,9 +19,10 @@ from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.checkpoint.dialect import Dialect
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.gguf_experts import GgufExperts
-from moe_plugin.checkpoint.gguf_file import GgufFile
+from moe_plugin.checkpoint.gguf_source import open_file
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.routed_names import is_routed
 from moe_plugin.core import quantizing
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Weight
@@ -48,7 +49,7 @@ class Loader:
     ) -> None:
         self._settings, self._options = settings, options or settings.options()
         self._placer = Placer(settings, engine or EngineDevice())
-        self._gguf = GgufFile(settings.gguf) if settings.gguf else None
+        self._gguf = open_file(settings.gguf) if settings.gguf else None
         self._store: StoredLayers | None = None
         if settings.store:
             assert location
@@ -59,9 +60,20 @@ class Loader:
         self._unbuilt: dict[ServedLayer, Callable[[], LayerDefinition]] = {}  # with what `complete` would build from
         self._spare: Spare = {}
         self._progress: Progress | None = None
+        self._has_every_expert = False  # of the model that the engine has declared last
 
     def reads_gguf(self, shard: LayerShard) -> bool:
         return self._gguf is not None and not shard.is_draft
+
+    def meet(self, model: torch.nn.Module) -> None:
+        """Called with each model once it is declared."""
+        self._has_every_expert = not any(is_routed(name) for name, _ in model.named_parameters())
+
+    def reads_no_experts(self) -> bool:
+        """Whether the checkpoint's are of no use, a draft's apart."""
+        own = [layer for layer in self.layers if not layer.shard.is_draft]
+        is_stored = self._settings.store and all(layer.file for layer in own)
+        return self._has_every_expert and bool(self._settings.gguf or is_stored)
 
     def declare(self, shard: LayerShard, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
         """`declared` has the engine's meta tensors. The layer's `parameters` are to take their place."""
@@ -97,7 +109,9 @@ class Loader:
         layer.parameters = {name: discarding(tensor) for name, tensor in declared.items() if not shard.is_dummy}
 
         def read() -> LayerDefinition:
-            stored.check_router(None if shard.is_dummy else layer.router)
+            if not shard.is_dummy:
+                stored.check_router(layer.router)
+                stored.take_over_scale(layer.routers_scale)
             return stored.definition
 
         self._unbuilt[layer] = read

@@ -8,6 +8,8 @@ from moe_plugin.backends.base import Backend, Layer, LayerBuilder, LayerConfig, 
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.storage.layer_file import LayerFile
 
+_ROUTERS = ("gate.weight", "gate.wg.weight", "router.weight", "router.proj.weight")
+
 
 @dataclass(eq=False)
 class ServedLayer:
@@ -17,6 +19,7 @@ class ServedLayer:
     is_quantizable: bool
     parameters: dict[str, torch.Tensor] = field(default_factory=dict)  # for the engine's loader to write to
     router: torch.Tensor | None = None
+    routers_scale: torch.Tensor | None = None  # a factor for each expert, which Gemma has
     is_stored: bool = False  # its experts go through the store
     file: LayerFile | None = None  # once they are there
     ram_share: float = 1  # of its experts, for which the store's budget has room
@@ -46,5 +49,7 @@ class ServedLayer:
         """Remembers the router of the engine's MoE block, to compare with a GGUF file's once it is loaded."""
         shape = (self.shard.total_experts, self.shard.width)
         for name, parameter in block.named_parameters():
-            if name.endswith(("gate.weight", "router.weight")) and parameter.shape == shape:
+            if name.endswith(_ROUTERS) and parameter.shape == shape:
                 self.router = parameter.detach()
+            elif name.endswith("per_expert_scale") and parameter.shape == shape[:1]:
+                self.routers_scale = parameter

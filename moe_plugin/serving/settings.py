@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Options
+from moe_plugin.checkpoint import gguf_source
 from moe_plugin.host.cores import MAX_THREADS
 from moe_plugin.host.tiers import TIERS
 from moe_plugin.util.amounts import Amount, parse_ram_budget
@@ -40,8 +41,10 @@ class Settings(BaseSettings):
         "outputs are reproducible and the GPU's experts take no RAM.",
     )
     quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
-    gguf: Path | None = Field(
-        None, description="Take the experts from this GGUF file, or from the parts that it is one of."
+    gguf: str | None = Field(
+        None,
+        description="Take the experts from this GGUF file, or from the parts that it is one of: a path, or a name on "
+        "Hugging Face such as OWNER/REPO:Q4_K_M. The model's own experts are then not downloaded.",
     )
     store: Path | None = Field(
         None,
@@ -107,10 +110,16 @@ class Settings(BaseSettings):
             raise ValueError("expected a folder")
         return value
 
-    @field_validator("gguf", "store")
+    @field_validator("gguf", mode="before")
+    @classmethod
+    def _names_a_file(cls, value: object) -> object:
+        if value == "":
+            raise ValueError("expected a file, or a name such as OWNER/REPO:Q4_K_M")
+        return gguf_source.portable(str(value)) if isinstance(value, str | Path) else value
+
+    @field_validator("store")
     @classmethod
     def _holds_in_any_process(cls, value: Path | None) -> Path | None:
-        # Not resolved: in a model cache, only the links have the names that tell the parts apart.
         return value and value.expanduser().absolute()
 
     @field_validator("isa")

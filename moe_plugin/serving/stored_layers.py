@@ -13,13 +13,13 @@ import torch
 from moe_plugin.backends.cpu.packing import records
 from moe_plugin.backends.cpu.selection import reconfigure
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.checkpoint.location import Location, files_in
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.core.weight import Encoding
 from moe_plugin.serving.served_layer import ServedLayer
-from moe_plugin.storage import entry, layer_file, native
+from moe_plugin.storage import entry, layer_file, native, upkeep
 from moe_plugin.storage.layer_file import LAYOUT_VERSION, Description, LayerFile, StoredProjection, UnusableError
 from moe_plugin.storage.origin import Origin
 from moe_plugin.util.errors import PluginError
@@ -64,12 +64,15 @@ class StoredLayers:
         if self._gguf_parts:
             parts = [part.parent.resolve() / part.name for part in self._gguf_parts]
             return Origin.of(parts[0], parts)
-        folder = self._location.folder()
-        return Origin.of(folder or self._location.name, files_in(folder) if folder and not shard.is_dummy else ())
+        location = self._location
+        return Origin.of(location.folder() or location.name, () if shard.is_dummy else location.changeable_files())
+
+    def _is_made_up(self, shard: LayerShard) -> bool:
+        return shard.is_dummy and not self._gguf_parts
 
     def _path(self, layer: ServedLayer) -> Path:
         assert self._origin
-        shard, is_made_up = layer.shard, layer.shard.is_dummy and not self._gguf_parts
+        shard, is_made_up = layer.shard, self._is_made_up(layer.shard)
         key = (self._origin.path, is_made_up, self._quantize, shard.tp_rank, shard.tp_size, shard.expert_ids)
         # The name must follow from the key, and a hub's snapshot is in a folder that has the model's name.
         title = re.sub(r".*models--(.*)/snapshots/[^/]*", r"\1", self._origin.path).rpartition("/")[2]
@@ -82,7 +85,7 @@ class StoredLayers:
             return None
         except OSError as error:
             raise UnusableError(f"cannot be read ({error.strerror})") from None
-        if file.description.origin != self._origin:
+        if not (self._origin and file.description.origin.holds_for(self._origin)):
             raise UnusableError("was packed from a checkpoint that has changed since")
         if file.description.recipe != wanted.recipe or file.description.rounded_to not in (
             None,
@@ -102,6 +105,7 @@ class StoredLayers:
             )
         if not missing:
             return
+        self._offer_an_earlier_commit()
         paths = list(map(self._path, missing))
         with entry.writing(paths[0].parent):
             # What is stale is removed before it is replaced, and another server may have written some layers by now.
@@ -109,11 +113,26 @@ class StoredLayers:
             entry.require_room(self._store, (needed := sum(layer.stored_bytes for layer in missing)) - taken)
         log.info("packing %s of experts into %s", format_bytes(needed), self._store)
 
+    def _offer_an_earlier_commit(self) -> None:
+        """Even a new model card moves a branch, and the weights may have been deleted since."""
+        if self._gguf_parts or not (commit := self._location.commit()):
+            return
+        with contextlib.suppress(OSError, ValueError):  # there is no store yet, or writing to it will fail too
+            stored = (Path(upkeep.describe(folder).checkpoint or "") for folder in upkeep.entries(self._store))
+            earlier = {path.name for path in stored if path.parent == self._location.snapshots(commit)[0].parent}
+            if earlier and commit not in earlier:
+                log.warning(
+                    "%s is now at commit %s. To serve what the store has, with no download, add --revision %s",
+                    self._location.name,
+                    commit,
+                    " or ".join(sorted(earlier)),
+                )
+
     def write(self, layer: ServedLayer, definition: LayerDefinition, was_rounded: bool) -> None:
         origin, wanted, shard = self._settled_origin(layer.shard), self._wanted[layer], layer.shard
         description = Description(
             layout_version=LAYOUT_VERSION,
-            model=self._location.name + " with made-up weights" * (not origin.stamps),
+            model=self._location.name + " with made-up weights" * self._is_made_up(shard),
             share=_share(shard),
             origin=origin,
             recipe=wanted.recipe,
@@ -136,7 +155,7 @@ class StoredLayers:
             raise self._changed()
         if not self._is_origin_final:
             self._origin, self._is_origin_final = self._locate(shard), True
-        if not (self._origin.stamps or shard.is_dummy):
+        if not (self._origin.stamps or shard.is_dummy or self._location.commit()):
             raise PluginError(
                 f"moe-plugin: --moe-store cannot find the weights of {self._location.name}, so it could not tell when "
                 "they change. Serve the model from a folder or by its name on Hugging Face."
@@ -147,7 +166,8 @@ class StoredLayers:
         """Returns the layers, once each is known to be of the checkpoint that the engine has now read."""
         layers, self._wanted = list(self._wanted), {}
         files = [layer.file for layer in layers if layer.file]
-        if layers and (now := self._locate(layers[0].shard)) and any(file.description.origin != now for file in files):
+        now = self._locate(layers[0].shard) if layers else None
+        if now and not all(file.description.origin.holds_for(now) for file in files):
             raise self._changed()
         for file in files:
             with contextlib.suppress(OSError):  # which tells `prune` when the entry was last used

@@ -57,6 +57,7 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
 
     def before_reading_checkpoint(model: torch.nn.Module) -> None:
         require_layers()
+        loader.meet(model)
         loader.prepare(sum(each.nbytes for each in model.parameters() if each.is_cpu and not isinstance(each, StandIn)))
 
     try:

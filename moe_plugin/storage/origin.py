@@ -9,7 +9,10 @@ from pydantic import BaseModel
 
 
 class Origin(BaseModel, frozen=True):
-    """A file's time of change is set by the system, so it shows even a change that keeps the size and the date."""
+    """A file's time of change is set by the system, so it shows even a change that keeps the size and the date.
+
+    A snapshot in the hub's cache has its commit in its path. Of its files, only those that were edited need stamps.
+    """
 
     path: str  # of the checkpoint's folder, or of a GGUF file's first part
     stamps: dict[str, tuple[int, int, int]]  # each file's size, time of modification and time of change
@@ -25,3 +28,7 @@ class Origin(BaseModel, frozen=True):
 
     def is_unchanged(self) -> bool:
         return self == self.of(self.path, self.stamps)
+
+    def holds_for(self, now: "Origin") -> bool:
+        """It may have more stamps than are needed, as have the snapshots in stores from release 0.1."""
+        return self.path == now.path and now.stamps.items() <= self.stamps.items() and self.is_unchanged()

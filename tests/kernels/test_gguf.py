@@ -17,7 +17,7 @@ from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.settings import Settings
 from moe_plugin.util.errors import PluginError
 from support import formats
-from support.gguf_files import write_gguf
+from support.gguf_files import TYPE_IDS, write_gguf
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 
 EXPERTS, WIDTH, INTERMEDIATE = 4, 256, 768
@@ -31,18 +31,20 @@ SPEC = LayerShard(
     Quantization({}, torch.bfloat16),
     model_layers=2,
 )
-TYPES = [case for case, (_, make) in formats.TABLE.items() if "kind" in make.keywords] + ["bf16", "fp16"]
+TYPES = [case for case, (_, make) in formats.TABLE.items() if "kind" in make.keywords or case.upper() in TYPE_IDS]
+TYPES += ["bf16", "fp16"]
 
 
-def gguf_layer(cases, block=1, **options):
+def gguf_layer(cases, block=1, scaled=(), **options):
     layer, tensors = random_layer(cases, EXPERTS, WIDTH, INTERMEDIATE, **options), {}
     for projection, sample in layer.samples.items():
         name, kind = (
             f"blk.{block}.ffn_{projection}_exps",
             sample.format.removeprefix("gguf_").upper().replace("FP16", "F16"),
         )
-        tensors[f"{name}.weight"] = (sample.arguments["data"].view(torch.uint8).numpy(), kind)
-        if kind == "NVFP4":
+        data, columns = sample.arguments["data"].view(torch.uint8).numpy(), sample.values.shape[-1]
+        tensors[f"{name}.weight"] = (data, TYPE_IDS[kind], columns) if kind in TYPE_IDS else (data, kind)
+        if kind == "NVFP4" or projection in scaled:
             tensors[f"{name}.scale"] = sample.extras["global_scale"].numpy()
         else:
             del sample.extras["global_scale"]
@@ -52,10 +54,12 @@ def gguf_layer(cases, block=1, **options):
     return layer, tensors
 
 
-def serve(path, spec=SPEC, router=None, **settings):
+def serve(path, spec=SPEC, router=None, scale=None, **settings):
     loader = Loader(Settings(placement="cpu", gguf=path, precision="precise", **settings), location=Location("a"))
     served = loader.declare(spec, {"w2_weight": torch.empty(EXPERTS, WIDTH, INTERMEDIATE, device="meta")})
-    served.find_router(torch.nn.ModuleDict({"gate": router} if router else {}))
+    block = torch.nn.ModuleDict({"gate": router} if router else {})
+    block.per_expert_scale = scale
+    served.find_router(block)
     loader.prepare()
     served.parameters["w2_weight"][0].copy_(
         torch.full((WIDTH, INTERMEDIATE), torch.nan)
@@ -145,6 +149,33 @@ def test_expert_parallel_ranks_hold_only_their_experts(path):
         )
         total += shard(x, localize(ids, torch.tensor(expert_map)), weights)
     assert relative_error(total, layer.expected(x, ids, weights)) <= TOLERANCE["precise"]
+
+
+@pytest.mark.parametrize("case", ["q4_0", "gguf_nvfp4"])
+def test_gemmas_scale_for_each_expert_is_applied_once(case, path, tmp_path):
+    layer, tensors = gguf_layer(case, scaled=["down"])
+    write_gguf(path, tensors, architecture="gemma4")
+    x, ids, weights = layer.batch(7)
+    for settings in ({}, {"store": tmp_path / "store"}, {"store": tmp_path / "store"}):
+        scale = torch.nn.Parameter(torch.linspace(0.5, 2, EXPERTS))
+        experts = serve(path, scale=scale, **settings)
+        routed = experts(x, ids, weights * scale.detach()[ids])  # as the engine's router does
+        assert relative_error(routed, layer.expected(x, ids, weights)) <= TOLERANCE["precise"]
+    with pytest.raises(PluginError, match=r"its router scales each expert, and that of model\.layers\.1.* does not"):
+        serve(path)
+
+
+def test_the_routers_scale_stays_if_the_file_has_none(path):
+    scale = torch.nn.Parameter(torch.full((EXPERTS,), 2.0))
+    serve(write_gguf(path, gguf_layer("q4_0")[1], architecture="gemma4"), scale=scale)
+    assert scale.tolist() == [2] * EXPERTS
+
+
+def test_fused_weights_may_have_scales_of_their_own(path):
+    layer, tensors = gguf_layer("gguf_nvfp4")
+    gate, up = (tensors.pop(f"blk.1.ffn_{name}_exps.weight")[0] for name in ("gate", "up"))
+    tensors["blk.1.ffn_gate_up_exps.weight"] = (np.concatenate([gate, up], axis=1), "NVFP4")
+    assert layer.error(serve(write_gguf(path, tensors)), *layer.batch(7)) <= TOLERANCE["precise"]
 
 
 def test_too_many_ranks_for_the_blocks(path):

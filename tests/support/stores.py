@@ -118,6 +118,7 @@ class Model:
     def __init__(self, folder, dialect="ct-int4", **options):
         self.checkpoint, self.folder, self.store = Checkpoint(dialect, **options), folder / "model", folder / "store"
         self.weights, self.batch = self.folder / "model.safetensors", self.checkpoint.layer.batch(5)
+        self.location = Location(str(self.folder))
         if not self.folder.exists():
             self.folder.mkdir()
             self.weights.write_bytes(b"weights")
@@ -130,7 +131,7 @@ class Model:
         self, shard=None, declared=None, options=None, engine=None, names="model.layers.{}.mlp.experts", **settings
     ):
         settings = Settings(**{"placement": "cpu", "store": self.store, **settings})
-        loader = Loader(settings, options, engine, Location(str(self.folder)))
+        loader = Loader(settings, options, engine, self.location)
         for index in range(3):
             own = dataclasses.replace(self.checkpoint.shard, name=names.format(index), **shard or {})
             loader.declare(own, declared or self.checkpoint.declare())

@@ -23,7 +23,7 @@ def test_flags_win_over_variables(monkeypatch):
         monkeypatch.setenv(f"MOE_PLUGIN_{name}", value)
     settings = resolve("--moe-quantize", "int4")
     assert (settings.placement, settings.threads, settings.quantize, settings.precision) == ("cpu", 3, "int4", "fast")
-    assert settings.gguf == Path.cwd() / "m.gguf"
+    assert settings.gguf == str(Path.cwd() / "m.gguf")
 
 
 def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monkeypatch):

@@ -1,0 +1,140 @@
+"""Parses the header of one GGUF file, from a disk or by HTTP ranges.
+
+The gguf package's reader needs a local file, rejects the types of forks, and builds an object for every token.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Read = Callable[[int, int], bytes]  # from one offset to another
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_FIRST_READ = 1 << 20
+# Several times what any model has. They bound the time and memory that a damaged header can cost.
+_MOST_BYTES, _MOST_STRINGS, _MOST_ENTRIES, _MOST_DIMENSIONS = 128 << 20, 4_000_000, 100_000, 4
+_LONGEST_KEPT_ARRAY = 10_000
+
+
+class HeaderError(ValueError):
+    """Its text follows the file's name."""
+
+
+def damaged(reason: str) -> HeaderError:
+    return HeaderError(f"is truncated or damaged ({reason}). Download it again.")
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str
+    shape: tuple[int, ...]  # in torch's order, counting weights
+    type_id: int
+    start: int  # in the file
+    room: int  # up to the next tensor or the file's end
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Header:
+    fields: dict[str, Any]  # in which an array of strings, or a long one of numbers, is None
+    tensors: list[TensorEntry]
+    alignment: int
+
+
+def read_header(read: Read, size: int) -> Header:
+    if not b"GGUF".startswith((cursor := _Cursor(read, size)).take(min(size, 4))):
+        raise HeaderError("is not a GGUF file. If it came from git, it may be an LFS pointer: download the real one.")
+    version, tensor_count, field_count = cursor.numbers("IQQ")
+    if version and not version & 0xFFFF:
+        raise HeaderError("is big-endian. Convert it with gguf-convert-endian.")
+    if version not in (2, 3):
+        raise HeaderError(f"is in version {version} of GGUF, and only 2 and 3 are read. Use another file.")
+    if max(tensor_count, field_count) > _MOST_ENTRIES:
+        raise damaged(f"it claims {tensor_count} tensors and {field_count} fields")
+    fields = {cursor.text(): cursor.value() for _ in range(field_count)}
+    listed = sorted(cursor.tensor() for _ in range(tensor_count))
+    alignment = fields.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise damaged(f"its alignment is {alignment!r}")
+    base = cursor.position + -cursor.position % alignment
+    ends, tensors = [*(base + offset for offset, *_ in listed[1:]), size], []
+    for index, (offset, name, shape, type_id) in enumerate(listed):
+        if base + offset > size or offset % alignment:
+            raise damaged(f"{name} is not where it should be")
+        room, is_last = ends[index] - base - offset, index == len(listed) - 1
+        tensors.append(TensorEntry(name, shape, type_id, base + offset, room, is_last))
+    return Header(fields, tensors, alignment)
+
+
+class _Cursor:
+    """Reads ahead by doubling, since nothing says how long a header is."""
+
+    def __init__(self, read: Read, size: int) -> None:
+        self._read, self._size, self._buffer = read, size, bytearray()
+        self.position, self._strings = 0, 0
+
+    def _reach(self, stop: int) -> None:
+        if stop <= (held := len(self._buffer)):
+            return
+        if stop > self._size:
+            raise damaged("its header runs past its end")
+        if stop > _MOST_BYTES:
+            raise damaged(f"its header claims more than {_MOST_BYTES >> 20} MiB")
+        self._buffer += self._read(held, min(max(stop, 2 * held, _FIRST_READ), self._size, _MOST_BYTES))
+        if len(self._buffer) < stop:
+            raise damaged("it shrank while it was read")
+
+    def take(self, count: int) -> bytes:
+        self._reach(stop := self.position + count)
+        start, self.position = self.position, stop
+        return bytes(self._buffer[start:stop])
+
+    def numbers(self, codes: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{codes}", self.take(struct.calcsize(f"<{codes}")))
+
+    def text(self) -> str:
+        return self.take(*self.numbers("Q")).decode(errors="replace")
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
+        if kind == _STRING:
+            return self.text()
+        if kind != _ARRAY:
+            return self.numbers(_code(kind))[0]
+        kind, count = self.numbers("IQ")
+        if kind == _STRING:
+            self._skip_strings(count)
+        elif count <= _LONGEST_KEPT_ARRAY:
+            return list(self.numbers(f"{count}{_code(kind)}"))
+        else:
+            self.position += count * struct.calcsize(_code(kind))
+            self._reach(self.position)
+        return None
+
+    def _skip_strings(self, count: int) -> None:
+        self._strings += count
+        if self._strings > _MOST_STRINGS:
+            raise damaged(f"it claims {self._strings} strings")
+        buffer, position, length_at = self._buffer, self.position, _LENGTH.unpack_from
+        for _ in range(count):
+            if position + 8 > len(buffer):
+                self._reach(position + 8)
+            position += 8 + length_at(buffer, position)[0]
+        self._reach(position)
+        self.position = position
+
+    def tensor(self) -> tuple[int, str, tuple[int, ...], int]:
+        name, (dimensions,) = self.text(), self.numbers("I")
+        if dimensions > _MOST_DIMENSIONS:
+            raise damaged(f"a tensor claims {dimensions} dimensions")
+        *shape, type_id, offset = self.numbers(f"{dimensions}QIQ")
+        return offset, name, tuple(reversed(shape)), type_id
+
+
+def _code(kind: int) -> str:
+    if kind not in _NUMBERS:
+        raise damaged(f"a field has the unknown type {kind}")
+    return _NUMBERS[kind]

@@ -1,0 +1,123 @@
+"""Parts of a file on Hugging Face. The hub's client makes every request, so its token, mirror and retries apply."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+from moe_plugin.util.errors import PluginError
+
+# As in the client's own downloads, a connection is given up once it has been cut so often with no new byte.
+_FRUITLESS_RETRIES = 5
+
+
+class HubError(PluginError):
+    """Its text follows the name of what was asked for."""
+
+
+class NoRangesError(HubError):
+    pass
+
+
+@contextlib.contextmanager
+def asking_the_hub() -> Iterator[None]:
+    try:
+        yield
+    except PluginError:
+        raise
+    except Exception as error:  # of whichever HTTP library this release of the client has
+        raise HubError(_explanation(error)) from error
+
+
+def _explanation(error: BaseException) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if hub.is_offline_mode():
+        return "is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one start."
+    if isinstance(error, errors.GatedRepoError):
+        return "is gated. Ask for access on its page, then run `hf auth login` or set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "has no such revision on Hugging Face. Check it, or leave it out."
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403):
+        return (
+            f"is not given by Hugging Face (status {status}). Check the name, and if the model is private or gated, "
+            "run `hf auth login` or set HF_TOKEN."
+        )
+    if status == 429:
+        return "is held back by Hugging Face's rate limit. Try again later, or run `hf auth login` for a higher one."
+    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return f"cannot be had from Hugging Face ({cause}). Check the connection and try again."
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """Every request names the commit, so a branch that moves meanwhile changes nothing."""
+
+    url: str
+    commit: str
+    size: int
+    etag: str  # a hash of its contents
+
+    @classmethod
+    def find(cls, repository: str, name: str, revision: str | None = None) -> Self | None:
+        with asking_the_hub():
+            try:
+                url = hub.hf_hub_url(repository, name, revision=revision)
+                found = hub.get_hf_file_metadata(url, retry_on_errors=True)
+            except errors.EntryNotFoundError:
+                return None
+        if not (found.commit_hash and found.etag and found.size is not None):
+            raise HubError(f"is served without the commit, hash or size of {name}. Check HF_ENDPOINT and any proxy.")
+        url = hub.hf_hub_url(repository, name, revision=found.commit_hash)
+        return cls(url, found.commit_hash, found.size, found.etag)
+
+    def read(self, start: int, stop: int, may_skip: bool = False) -> bytes:
+        return b"".join(self.stream(start, stop, may_skip))
+
+    def stream(self, start: int, stop: int, may_skip: bool = False) -> Iterator[bytes]:
+        """With `may_skip`, a server that knows no ranges is read from the file's start."""
+        retries = _FRUITLESS_RETRIES
+        while start < stop:
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            with (
+                asking_the_hub(),
+                http_stream_backoff(
+                    "GET", self.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+                ) as reply,
+            ):
+                position = self._position_of(reply, start, stop, may_skip)
+                try:
+                    for chunk in reply.iter_bytes():
+                        wanted, position = chunk[max(start - position, 0) : stop - position], position + len(chunk)
+                        if wanted:
+                            yield wanted
+                            start, retries = start + len(wanted), _FRUITLESS_RETRIES
+                        if start == stop and reply.status_code == 200:  # a range is read out, to keep the connection
+                            return
+                    if start < stop:
+                        raise ConnectionError("the reply ends early")
+                except Exception:
+                    if (retries := retries - 1) < 0:
+                        raise
+                    time.sleep(1)
+
+    def _position_of(self, reply: Any, start: int, stop: int, may_skip: bool) -> int:
+        """Checks that the reply is of this very file, and returns where in it the reply starts."""
+        hf_raise_for_status(reply)
+        for headers in (each.headers for each in (*reply.history, reply)):
+            commit = headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT, self.commit)
+            if commit != self.commit or self.etag not in headers.get("X-Linked-Etag", self.etag):
+                raise HubError("changed on the server while it was being read. Try again.")
+        if reply.status_code == 200:
+            if not may_skip:
+                raise NoRangesError("is on a server that does not serve parts of files")
+            return 0
+        if (given := reply.headers.get("Content-Range")) != (asked := f"bytes {start}-{stop - 1}/{self.size}"):
+            raise HubError(f"arrived as {given!r} in place of {asked!r}. Check HF_ENDPOINT and any proxy.")
+        return start
