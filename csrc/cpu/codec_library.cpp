@@ -38,7 +38,9 @@ void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* ou
   const int first_row = tile * kTileRows, rows = std::min(kTileRows, shape.rows - first_row);
   for (int row = 0; row < rows; ++row) {
     const int source_row = first_row + row;
-    SourceBlock block{.data = source.data.row(source_row),
+    using Prefix = std::conditional_t<kRowPrefix<Codec> == 2, uint16_t, uint32_t>;
+    BlockWriter{out, row}.copy<Prefix>(0, source.data.row(source_row), kRowPrefix<Codec>);
+    SourceBlock block{.data = source.data.row(source_row) + kRowPrefix<Codec>,
                       .scales = source.scales.row(source_row),
                       .zero_points = source.zero_points.row(source_row),
                       .index = 0,
@@ -47,7 +49,7 @@ void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* ou
                       .scale_type = shape.scale_type};
     for (; block.first_column < shape.columns; block.first_column += shape.block_columns, ++block.index) {
       block.columns = std::min(shape.block_columns, shape.columns - block.first_column);
-      Codec::pack(block, {out + block.index * stride, row});
+      Codec::pack(block, {out + kTileRows * kRowPrefix<Codec> + block.index * stride, row});
     }
   }
 }
@@ -55,6 +57,19 @@ void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* ou
 void encode(float* values, int steps, uint8_t* out, bool keep_remainder) {
   auto* inputs = reinterpret_cast<Steps::Input*>(out);
   for (int step = 0; step < steps; ++step) Steps::encode(values + step * Steps::kColumns, inputs[step], keep_remainder);
+}
+
+void multiply(const Product& product) {
+  Kernel::run(product);
+  if constexpr (kRowPrefix<Codec> == 0) return;
+  const size_t stride = tile_bytes<Codec>(*product.layout);
+  for (int input = 0; input < product.input_count; ++input) {
+    for (int row = 0; row < product.tile_count * kTileRows; row += kLanes) {
+      float* sums = product.out + input * product.out_stride + row;
+      const Block tile{product.tiles + row / kTileRows * stride, row % kTileRows, product.layout};
+      store(sums, scale_rows<Codec>(tile, load<F32>(sums)));
+    }
+  }
 }
 
 }  // namespace
@@ -68,7 +83,7 @@ MOE_EXPORT const CodecKernels moe_kernels{
     .tile_bytes = tile_bytes<Codec>,
     .pack_tile = pack_tile,
     .encode = encode,
-    .multiply = Kernel::run,
+    .multiply = multiply,
 };
 
 }  // namespace moe

@@ -12,7 +12,8 @@
 //   unscaled(block, step, column)      and block_scale(block), its two factors, if it has a scale
 // If its weights are bf16 numbers, it also decodes steps of 32 columns for the tiers that multiply those:
 //   pair(block, step, index)           columns 2 * index and 2 * index + 1 of the step, unscaled
-// Any may have a kOutputFactor, which multiplies every weight.
+// Any may have a kOutputFactor, which multiplies every weight, and a kRowScaleBytes: then each row starts with a scale
+// of its own, in fp16 or fp32, which multiplies its sums. A tile keeps those as one field before its blocks.
 #pragma once
 
 #include "formats/layout.h"
@@ -70,15 +71,32 @@ struct Block {
   MOE_INLINE Block after_scale() const { return skip(layout->scale_type == Dtype::kF32 ? 4 : 2); }
 };
 
+template <class Codec>
+inline constexpr int kRowPrefix = 0;
+template <class Codec>
+  requires(Codec::kRowScaleBytes > 0)
+inline constexpr int kRowPrefix<Codec> = Codec::kRowScaleBytes;
+
+// `tile` is at the start of one.
+template <class Codec>
+MOE_INLINE F32 scale_rows(Block tile, F32 sums) {
+  if constexpr (kRowPrefix<Codec> == 0) return sums;
+  return sums * (kRowPrefix<Codec> == 2 ? tile.f16(0) : tile.f32(0));
+}
+
 // The low (0) or high (1) nibble of every byte.
 MOE_INLINE U32 nibbles(U32 word, int half) { return (word >> 4 * half) & 0x0f0f0f0f; }
+
+MOE_INLINE uint32_t swap_middle_bytes(uint32_t word) {
+  const uint32_t swap = (word ^ word >> 8) & 0x0000ff00;
+  return word ^ (swap | swap << 8);
+}
 
 // Checkpoints store eight 4-bit codes in column order. Kernels want columns 0-3 in the low nibbles of a word and
 // 4-7 in the high ones, so that one mask yields a quad.
 MOE_INLINE uint32_t split_nibbles(uint32_t word) {
-  uint32_t swap = (word ^ (word >> 8)) & 0x0000ff00;
-  word ^= swap | swap << 8;
-  swap = (word ^ (word >> 4)) & 0x00f000f0;
+  word = swap_middle_bytes(word);
+  const uint32_t swap = (word ^ (word >> 4)) & 0x00f000f0;
   return word ^ (swap | swap << 4);
 }
 

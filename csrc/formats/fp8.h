@@ -31,10 +31,7 @@ struct Fp8Codes {
   // Returns whether any code is NaN. The kernels never look for one, so it goes into the block's scale.
   static MOE_INLINE bool pack_codes(const SourceBlock& source, BlockWriter out, int offset) {
     const uint8_t* data = source.data + source.first_column;
-    const auto put = [&](int column, uint32_t word) {
-      const uint32_t swap = (word ^ word >> 8) & 0xff00;
-      out.put(offset + column, word ^ swap ^ swap << 8);
-    };
+    const auto put = [&](int column, uint32_t word) { out.put(offset + column, swap_middle_bytes(word)); };
     const int whole = source.columns / 4 * 4;
     for (int column = 0; column < whole; column += 4) put(column, load<uint32_t>(data + column));
     if (uint32_t last = 0; whole < source.columns) {

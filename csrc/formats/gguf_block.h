@@ -24,13 +24,17 @@ struct GgufBlock {
   static MOE_INLINE const uint8_t* stored(const SourceBlock& source) { return source.data + source.index * kBytes; }
 };
 
+template <class... Runs>
+MOE_INLINE void copy_runs(const uint8_t* from, BlockWriter out) {
+  int offset = 0;
+  ((out.copy<typename Runs::Field>(offset, from + offset, Runs::kBytes), offset += Runs::kBytes), ...);
+}
+
 // A block whose bytes all stay at their offsets.
 template <class... Runs>
 struct UnchangedBlock : GgufBlock<(Runs::kBytes + ...)> {
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
-    const uint8_t* from = UnchangedBlock::stored(source);
-    int offset = 0;
-    ((out.copy<typename Runs::Field>(offset, from + offset, Runs::kBytes), offset += Runs::kBytes), ...);
+    copy_runs<Runs...>(UnchangedBlock::stored(source), out);
   }
 };
 

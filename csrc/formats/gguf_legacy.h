@@ -1,9 +1,27 @@
-// GGUF's blocks of 32 columns.
+// GGUF's blocks of 32 or 64 columns under one scale.
 #pragma once
 
 #include "formats/gguf_block.h"
 
 namespace moe {
+
+// Scale, 64 codes of two bits. A word of 16 is transposed, so that each quad has the same two bits of its bytes.
+struct Q2_0 : GgufBlock<18> {
+  static constexpr Codes kCodes{.max = 3, .zero = 1};
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    out.copy<uint16_t>(0, stored(source), 2);
+    for (int at = 2; at < 18; at += 4) {
+      uint32_t word = load<uint32_t>(stored(source) + at), swap = (word ^ word >> 6) & 0x00cc00cc;
+      word ^= swap | swap << 6;
+      swap = (word ^ word >> 12) & 0x0000f0f0;
+      out.put(at, word ^ (swap | swap << 12));
+    }
+  }
+  static MOE_INLINE U32 codes(Block block, int step, int quad) {
+    return bits_of_bytes(block.skip(2 + 8 * step).u32(quad / 4 * 4), quad % 4 * 2, 2);
+  }
+  static MOE_INLINE F32 scale(Block block, int, int) { return block.f16(0); }
+};
 
 // Scale, nibbles.
 struct Q4_0 : UnchangedBlock<U16s<2>, U32s<16>> {

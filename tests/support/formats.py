@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from moe_plugin import Weight
+from support import ik_types
 
 FINITE_E4M3 = [code for code in range(256) if code & 0x7F != 0x7F]
 
@@ -136,6 +137,20 @@ def gguf_blocks(rng, shape, *, kind, halves=(), scale_bytes=None):
     return Sample(f"gguf_{kind.lower()}" if "FP4" in kind else kind.lower(), {"data": torch.from_numpy(data)}, values)
 
 
+def ik_blocks(rng, shape, *, format):
+    """Random bytes, except in the float scale that starts each block or each row."""
+    columns, size, row_scale, _ = ik_types.TYPES[format]
+    blocks = rng.integers(0, 256, (*shape[:2], shape[2] // columns, size), dtype=np.uint8)
+    count = (*shape[:2], 1) if row_scale else (*blocks.shape[:3], 1)
+    scales = (rng.uniform(0.25, 1, count) * rng.choice([-1, 1], count) / 64).astype(row_scale or np.float16)
+    data = blocks.reshape(*shape[:2], -1)
+    if row_scale:
+        data = np.concatenate([scales.view(np.uint8), data], axis=2)
+    else:
+        blocks[..., :2] = scales.view(np.uint8)
+    return Sample(format, {"data": torch.from_numpy(data)}, ik_types.dequantize(data, format))
+
+
 def _row(unit, make, **options):
     return unit, functools.partial(make, **options)
 
@@ -194,6 +209,7 @@ TABLE = {
     "iq1_m": _gguf_row("IQ1_M"),
     "gguf_mxfp4": _gguf_row("MXFP4", scale_bytes=range(122, 126)),
     "gguf_nvfp4": _gguf_row("NVFP4", scale_bytes=range(0x28, 0x40)),
+    **{name: _row(columns, ik_blocks, format=name) for name, (columns, *_) in ik_types.TYPES.items()},
 }
 
 

@@ -23,6 +23,12 @@ MOE_INLINE Vector select(I32 mask, Vector if_set, Vector otherwise) {
   return mask ? if_set : otherwise;
 }
 
+// Each byte by the top bit of the same byte of `mask`.
+MOE_INLINE U32 choose_bytes(U32 mask, U32 if_set, U32 otherwise) {
+  using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
+  return (U32)((I8)mask < 0 ? (I8)if_set : (I8)otherwise);
+}
+
 // Makes the compiler forget what it knows of a value, at no cost.
 template <class Vector>
 MOE_INLINE void forget(Vector& value) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernel_tables.h"
+#include "formats/codec.h"
 
 namespace moe {
 
@@ -12,7 +13,8 @@ size_t block_bytes(const Layout& layout, int columns) {
 
 template <class Codec>
 size_t tile_bytes(const Layout& layout) {
-  return layout.columns / layout.block_columns * block_bytes<Codec>(layout, layout.block_columns) +
+  return kTileRows * kRowPrefix<Codec> +
+         layout.columns / layout.block_columns * block_bytes<Codec>(layout, layout.block_columns) +
          block_bytes<Codec>(layout, layout.columns % layout.block_columns);
 }
 
@@ -25,7 +27,8 @@ struct Cursor {
 
   template <class Codec>
   static Cursor at(const uint8_t* tile, const Layout& layout, int step_columns) {
-    return {tile, moe::block_bytes<Codec>(layout, layout.block_columns), ceil_div(layout.block_columns, step_columns)};
+    return {tile + kTileRows * kRowPrefix<Codec>, moe::block_bytes<Codec>(layout, layout.block_columns),
+            ceil_div(layout.block_columns, step_columns)};
   }
 
   MOE_INLINE void advance() {

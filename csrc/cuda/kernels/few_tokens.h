@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kFewThreads, 2) multiply_few(const __grid_cons
   const int threads = kFewThreads / product.projection_count(), stride = threads / kStripVectors;
   const int vector = threadIdx.x % kStripVectors, first = threadIdx.x % threads / kStripVectors;
 
-  Cursor cursor(product.projections[threadIdx.x / threads], expert, strip, vector, first, stride);
+  typename Step::Cursor cursor(product.projections[threadIdx.x / threads], expert, strip, vector, first, stride);
   const uint8_t* input = input_row(product, route);
   F32 total{};
   for (int step = first; step < product.inputs.steps; step += stride, cursor.advance()) {
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kFewThreads, 2) multiply_few(const __grid_cons
   }
 
   F32* totals = static_cast<F32*>(shared_memory());
-  totals[threadIdx.x] = total;
+  totals[threadIdx.x] = cursor.scaled(total);
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
   F32 own{}, gate{};

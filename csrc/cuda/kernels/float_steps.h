@@ -11,6 +11,7 @@ class FloatStep {
   static constexpr int kFragments = kStepColumns / kFloatStep;
 
  public:
+  using Cursor = gpu::Cursor<Codec>;
   static constexpr Encoding kEncoding = Encoding::kFloats;
 
   MOE_DEVICE FloatStep(Block block, int step) : block_(block), step_(step), scale_(splat(1)) {

@@ -23,6 +23,7 @@ class IntegerStep {
   static MOE_DEVICE Summary summary_of(const uint8_t* input) { return {load<I32>(input + offsetof(ByteStep, scales))}; }
 
  public:
+  using Cursor = gpu::Cursor<Codec>;
   static constexpr Encoding kEncoding = kGroups == 2 ? Encoding::kBytesBy16 : Encoding::kBytesBy32;
 
   MOE_DEVICE IntegerStep(Block block, int step) : block_(block), step_(step) {

@@ -84,6 +84,10 @@ MOE_INLINE Lanes<T> select(I32 mask, Lanes<T> if_set, Lanes<T> otherwise) {
   return each_lane([&](int lane) { return mask[lane] ? if_set[lane] : otherwise[lane]; });
 }
 
+MOE_INLINE U32 choose_bytes(U32 mask, U32 if_set, U32 otherwise) {
+  return otherwise ^ ((if_set ^ otherwise) & (mask >> 7 & 0x01010101) * 255);
+}
+
 MOE_INLINE F32 splat(float value) { return {value, value, value, value}; }
 MOE_INLINE F32 to_float(I32 value) { return {float(value[0]), float(value[1]), float(value[2]), float(value[3])}; }
 MOE_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {

@@ -19,8 +19,8 @@ union ManyShared {
 };
 
 template <class Step>
-MOE_DEVICE void multiply_group(const Product& product, const Group& group, Cursor cursor, ManyShared& shared,
-                               F32 (&totals)[kProducts][2]) {
+MOE_DEVICE void multiply_group(const Product& product, const Group& group, typename Step::Cursor cursor,
+                               ManyShared& shared, F32 (&totals)[kProducts][2]) {
   constexpr int kCopiers = kManyThreads / kGroupRoutes, kRowBytes = sizeof shared.inputs[0];
   const int steps = product.inputs.steps, step_bytes = product.inputs.step_bytes(),
             chunk_steps = kChunkBytes / step_bytes;
@@ -61,12 +61,12 @@ __global__ void __launch_bounds__(kManyThreads, 3) multiply_many(const __grid_co
 
   F32 totals[kProducts][2] = {};
   const int strip = first_strip + min(warp / projections, strips - 1);
-  multiply_group<Step>(product, group, Cursor(product.projections[warp % projections], expert, strip, vector, 0, 1),
-                       shared, totals);
+  const typename Step::Cursor cursor(product.projections[warp % projections], expert, strip, vector, 0, 1);
+  multiply_group<Step>(product, group, cursor, shared, totals);
   MOE_UNROLL
   for (int index = 0; index < 2 * kProducts; ++index) {
     const int member = index / 2 * kProductInputs + lane % 4 * 2 + index % 2;
-    shared.totals[member][warp * kStripVectors + vector] = totals[index / 2][index % 2];
+    shared.totals[member][warp * kStripVectors + vector] = cursor.scaled(totals[index / 2][index % 2]);
   }
   __syncthreads();
 

@@ -9,6 +9,7 @@
 namespace moe::gpu {
 
 // Moves along one vector of a strip, `stride` steps at a time, without dividing.
+template <class Codec>
 class Cursor {
  public:
   // Rows beyond the matrix read those of an earlier tile, so that loops need no test. Their sums are dropped.
@@ -21,12 +22,13 @@ class Cursor {
         stride_steps_(stride % block_steps_),
         stride_bytes_(stride / block_steps_ * block_bytes_) {
     const bool second = vector >= kVectorsPerTile && strip * kStepColumns + kTileRows < layout_.rows;
-    start_ = expert + projection.strips[strip].tiles + (second ? projection.tile_bytes : 0) +
-             int64_t{step / block_steps_} * block_bytes_;
+    tile_ = expert + projection.strips[strip].tiles + (second ? projection.tile_bytes : 0);
+    start_ = tile_ + kTileRows * kRowPrefix<Codec> + int64_t{step / block_steps_} * block_bytes_;
   }
 
   MOE_DEVICE Block block() const { return {start_, row_, &layout_}; }
   MOE_DEVICE int step() const { return step_; }  // within the block
+  MOE_DEVICE F32 scaled(F32 sums) const { return scale_rows<Codec>({tile_, row_, &layout_}, sums); }
 
   MOE_DEVICE void advance() {
     step_ += stride_steps_;
@@ -37,7 +39,7 @@ class Cursor {
 
  private:
   Layout layout_;
-  const uint8_t* start_;
+  const uint8_t *tile_, *start_;
   int row_, block_bytes_, block_steps_, step_, stride_steps_, stride_bytes_;
 };
 

@@ -18,7 +18,15 @@ uvec2 expert;  // its address
 uint block;    // bytes from there
 uint quarter;  // of the tile's 16 rows
 
-shared float codebook[16];  // filled if the decoder defines CODEBOOK_ZERO
+// A codebook that is too long for the arguments is compiled in, as words.
+#ifdef LONG_CODEBOOK
+const uint kCodebookWords[] = {LONG_CODEBOOK}, kCodebookSize = 4 * kCodebookWords.length();
+uint codebook_word(uint index) { return kCodebookWords[index]; }
+#else
+const uint kCodebookSize = 16;
+uint codebook_word(uint index) { return projection.codebook[index]; }
+#endif
+shared float codebook[kCodebookSize];  // filled if the decoder defines CODEBOOK_ZERO
 
 uvec4 u32(uint offset) { return Quads(expert).at[block / 16 + offset + quarter]; }
 uvec4 u16(uint offset) { return Pairs(expert).at[block / 8 + 2 * offset + quarter].xxyy >> uvec4(0, 16, 0, 16) & 0xffff; }
@@ -72,5 +80,5 @@ mat4 affine(mat4 codes, vec4 factor, vec4 offset) {
 
 vec4 entries(uvec4 index) { return vec4(codebook[index.x], codebook[index.y], codebook[index.z], codebook[index.w]); }
 mat4 look_up(uvec4 codes) {
-  return mat4(entries(codes & 15), entries(codes >> 8 & 15), entries(codes >> 16 & 15), entries(codes >> 24));
+  return mat4(entries(codes & 255), entries(codes >> 8 & 255), entries(codes >> 16 & 255), entries(codes >> 24));
 }

@@ -28,7 +28,7 @@ void main() {
   expert = group.xy;
   quarter = vector % 4;
 #ifdef CODEBOOK_ZERO
-  if (thread < 16) codebook[thread] = float(projection.codebook[thread / 4] >> 8 * (thread % 4) & 255) - CODEBOOK_ZERO;
+  if (thread < kCodebookSize) codebook[thread] = float(codebook_word(thread / 4) >> 8 * (thread % 4) & 255) - CODEBOOK_ZERO;
   barrier();
 #endif
 
@@ -41,7 +41,7 @@ void main() {
   }
 
   for (uint step = thread / kStripVectors; step < steps; step += kParts) {
-    block = tile + step / block_steps * 16 * block_bytes();
+    block = tile + 16 * (ROW_SCALE_BYTES + step / block_steps * block_bytes());
     for (uint first = 0; first < 8; first += kUnrolledQuads) {
       [[unroll]] for (uint index = 0; index < kUnrolledQuads; ++index) {
         const uint quad = first + index;
@@ -63,6 +63,11 @@ void main() {
     }
   }
 
+#if ROW_SCALE_BYTES
+  block = tile;
+  const vec4 row_scale = ROW_SCALE_BYTES == 2 ? f16(0) : uintBitsToFloat(u32(0));
+  [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) totals[member] *= row_scale;
+#endif
   [[unroll]] for (uint member = 0; member < kGroupRoutes; ++member) parts[member * kThreads + thread] = totals[member];
   barrier();
   const uint member = thread / kStripVectors;

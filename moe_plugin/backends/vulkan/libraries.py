@@ -15,6 +15,7 @@ from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import BuildError
 
 SHADERS = SOURCE_ROOT / "vulkan/shaders"
+_ARGUMENT_CODEBOOK_BYTES = 16  # as in runtime/layer.h
 _AHEAD_OF_TIME = "For an image without it, run `moe-plugin build --device vulkan` while building it."
 
 
@@ -88,7 +89,10 @@ def codec_shader(codec: Codec) -> Shader:
     if not has_shader(format):
         others = listed(name for name, other in FORMATS.items() if has_shader(other))
         raise ValueError(f"format {format.name} has no Vulkan shader. Keep these experts on the CPU, or use {others}.")
-    return Shader(f"vulkan_{codec.struct}", ("multiply.comp",), (f"-D{codec.struct}",))
+    flags = [f"-D{codec.struct}"]
+    if codec.codebook and len(codebook := codec.codebook()) > _ARGUMENT_CODEBOOK_BYTES:
+        flags.append(f"-DLONG_CODEBOOK={','.join(f'{word}u' for word in memoryview(codebook).cast('I'))}")
+    return Shader(f"vulkan_{codec.struct}", ("multiply.comp",), tuple(flags))
 
 
 def needed_for(codecs: Iterable[Codec]) -> list[Library]:

@@ -1,6 +1,6 @@
 """The tables that codecs look values up in.
 
-A codebook is 16 bytes of values, raised so that the lowest is zero, and then the grid, if there is one.
+A codebook is 16 or more bytes of values, raised so that the lowest is zero, and then the grid, if there is one.
 """
 
 from collections.abc import Sequence

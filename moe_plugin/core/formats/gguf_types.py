@@ -1,46 +1,24 @@
-"""GGUF's block types. Sizes, codebooks and reference decoders all come from the gguf package."""
+"""GGUF's block types. Sizes, codebooks and reference decoders come from the gguf package, which lacks only Q2_0."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 from moe_plugin.core.formats import codebooks
-from moe_plugin.core.formats.description import Codec, Format, random_bytes
+from moe_plugin.core.formats.blocks import block_format, fields, leading_scale
+from moe_plugin.core.formats.description import Codec, Format
 
 
 def _format(type_name: str, header: str, struct: str, codebook: Callable[[], bytes] | None = None) -> Format:
     kind = GGMLQuantizationType[type_name]
-    columns, size = GGML_QUANT_SIZES[kind]
+    name = f"gguf_{type_name.lower()}" if "FP4" in type_name else type_name.lower()
+    codec = Codec(header, struct, codebook)
+    return block_format(name, codec, *GGML_QUANT_SIZES[kind], lambda blocks: quants.dequantize(blocks, kind))
 
-    def decode(data: torch.Tensor) -> torch.Tensor:
-        with np.errstate(all="ignore"):
-            return torch.from_numpy(quants.dequantize(data.numpy(), kind)).double()
 
-    @functools.cache
-    def typical_blocks() -> torch.Tensor:
-        """Random bytes give scales of every magnitude, and NaN. Those in the middle are finite and alike."""
-        blocks = random_bytes((4096, size), torch.Generator().manual_seed(0))
-        return blocks[decode(blocks).std(dim=1).argsort()[1984:2112]]
-
-    def sample(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-        picks = torch.randint(
-            len(typical_blocks()), (*shape[:-1], shape[-1] // size), generator=generator, device="cpu"
-        )
-        return typical_blocks()[picks].flatten(-2)
-
-    return Format(
-        f"gguf_{type_name.lower()}" if "FP4" in type_name else type_name.lower(),
-        Codec(header, struct, codebook),
-        dtypes=(torch.uint8,),
-        unit_columns=columns,
-        unit_bytes=size,
-        decode=decode,
-        sample=sample,
-        packed_columns=columns,
-    )
+def _decode_q2_0(blocks: np.ndarray) -> np.ndarray:
+    return leading_scale(blocks) * (fields(blocks[:, 2:], 2) - 1)
 
 
 def _grid(type_name: str, struct: str) -> Format:
@@ -49,6 +27,7 @@ def _grid(type_name: str, struct: str) -> Format:
 
 GGUF_FORMATS = (
     *(_format(name, "gguf_legacy.h", name) for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")),
+    block_format("q2_0", Codec("gguf_legacy.h", "Q2_0"), 64, 18, _decode_q2_0),
     *(_format(name, "gguf_k.h", name) for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")),
     _format("IQ4_NL", "gguf_iq4.h", "Iq4Nl", codebooks.iq4),
     _format("IQ4_XS", "gguf_iq4.h", "Iq4Xs", codebooks.iq4),

@@ -3,6 +3,14 @@ uvec4 five_bits(uint header, uint quad) {
   return nibble_planes(header + 4, quad) | bits_of_bytes(u32(header), quad, 1) << 4;
 }
 
+#ifdef Q2_0
+uint block_bytes() { return 18; }
+mat4 weights(uint step, uint quad) {
+  return centred(bits_of_bytes(u32(2 + 8 * step + quad / 4 * 4), quad % 4 * 2, 2), 1);
+}
+vec4 scale(uint step, uint half_step) { return f16(0); }
+#endif
+
 #ifdef Q4_0
 uint block_bytes() { return 18; }
 mat4 weights(uint step, uint quad) { return centred(nibble_planes(2, quad), 8); }
