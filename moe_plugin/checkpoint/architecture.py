@@ -1,22 +1,24 @@
-"""A model's layers, as its config describes them."""
+"""Which of a model's layers have experts, and what each keeps of a request, as its config says."""
 
 import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from moe_plugin.checkpoint import mixers
-from moe_plugin.checkpoint.config import Config
-from moe_plugin.checkpoint.mixers import Matrices, Mixer
+from moe_plugin.checkpoint.config import MOST_LAYERS, Config
+from moe_plugin.checkpoint.mixers import Mixer
 
 _NEMOTRON_LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 _COMPRESSION = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+_LLAMA4_FULL_ATTENTION_INTERVAL = 4
+_DRAFTS_WITHOUT_EXPERTS = ("step3p", "longcat")
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
     mixer: Mixer
-    mlp: Matrices  # all but the routed experts
+    intermediate: int  # of the MLPs that every token goes through
     is_moe: bool
 
 
@@ -26,6 +28,7 @@ class Architecture:
 
     config: Config
     layers: list[DecoderLayer]
+    values: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the whole config, if these are all its layers
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -33,6 +36,8 @@ class Architecture:
         kinds = config.layer_types or [_NEMOTRON_LETTERS.get(each, each) for each in config.hybrid_override_pattern]
         if not (count := config.num_hidden_layers or len(kinds)):
             raise ValueError("num_hidden_layers is missing")
+        if count > MOST_LAYERS:
+            raise ValueError(f"it lists {count} layers, and the most that can be planned is {MOST_LAYERS}")
         if 0 < len(kinds) < count:
             raise ValueError(f"num_hidden_layers is {count}, but the types of only {len(kinds)} are given")
         # In Nemotron-H, a layer is either a mixer or an MLP.
@@ -41,21 +46,39 @@ class Architecture:
         for index, kind in enumerate(kinds[:count] or [""] * count):
             is_mlp = kind in ("moe", "mlp")
             is_moe = config.experts > 0 and (kind == "moe" if alternates else _is_moe(config, index))
-            mlp = _mlp(config, is_moe) if is_mlp or not alternates else {}
-            layers.append(DecoderLayer(Mixer({}) if is_mlp else _mixer(config, index, kind), mlp, is_moe))
-        return cls(config, layers)
+            intermediate = _intermediate(config, is_moe) if is_mlp or not alternates else 0
+            layers.append(DecoderLayer(Mixer() if is_mlp else _mixer(config, index, kind), intermediate, is_moe))
+        return cls(config, layers, values)
+
+    @property
+    def class_name(self) -> str:
+        """The name by which an engine finds its code for the model. It is empty if the config has none."""
+        names = self.values.get("architectures")
+        return str(names[0]) if names and isinstance(names, list) else ""
 
     @property
     def moe_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if layer.is_moe]
+
+    def with_moe_layers(self, indices: Collection[int]) -> Self:
+        layers = [dataclasses.replace(layer, is_moe=index in indices) for index, layer in enumerate(self.layers)]
+        return dataclasses.replace(self, layers=layers)
 
     @property
     def expert_width(self) -> int:
         return self.config.latent_width or self.config.hidden_size
 
     @property
-    def expert_matrices(self) -> Matrices:
-        return _projections(self.config, "", self.expert_width, self.config.expert_intermediate)
+    def mlp_inputs(self) -> tuple[str, ...]:
+        return ("up",) if self.config.activation == "relu2" else ("gate", "up")
+
+    @property
+    def expert_matrices(self) -> dict[str, tuple[int, int]]:
+        """The rows and columns of each projection."""
+        width, intermediate = self.expert_width, self.config.expert_intermediate
+        return {f"{name}_proj": (intermediate, width) for name in self.mlp_inputs} | {
+            "down_proj": (width, intermediate)
+        }
 
     @property
     def experts_have_biases(self) -> bool:
@@ -63,26 +86,21 @@ class Architecture:
 
     def predicting_layers(self) -> "Architecture":
         """Returns the layers that predict further tokens as a model. Each has attention and the last layer's MLP."""
-        attention = next((each.mixer for each in reversed(self.layers) if each.mixer.kept), self.layers[-1].mixer)
-        layer = dataclasses.replace(self.layers[-1], mixer=attention)
-        return Architecture(self.config, [layer] * max(self.config.predicting_layers, 1))
-
-    def module(self, index: int, part: str) -> str:
-        """The checkpoint's name for a layer's `self_attn` or `mlp`."""
-        return f"layers.{index}.{'mixer' if self.config.model_type.startswith('nemotron_h') else part}"
-
-    def experts_module(self, index: int) -> str:
-        is_beside_the_mlp = self.config.model_type.startswith("gemma4")
-        return f"layers.{index}.experts" if is_beside_the_mlp else f"{self.module(index, 'mlp')}.experts"
-
-    def dense_matrices(self, index: int) -> Matrices:
-        parts = {"self_attn": self.layers[index].mixer.matrices, "mlp": self.layers[index].mlp}
-        return {f"{self.module(index, part)}.{name}": shape for part in parts for name, shape in parts[part].items()}
+        config, last = self.config, self.layers[-1]
+        attention = next((each.mixer for each in reversed(self.layers) if each.mixer.kept), last.mixer)
+        layer = dataclasses.replace(last, mixer=attention)
+        if config.model_type.startswith(_DRAFTS_WITHOUT_EXPERTS):
+            layer = DecoderLayer(attention, config.dense_intermediate, is_moe=False)
+        return Architecture(config, [layer] * max(config.predicting_layers, 1))
 
 
 def _is_moe(config: Config, index: int) -> bool:
+    if config.model_type.startswith("deepseek_v4"):  # SGLang's class for its config adds V3's dense layers, unused
+        return True
     if index < len(config.mlp_layer_types):
         return config.mlp_layer_types[index] != "dense"
+    if config.moe_layers:
+        return index in config.moe_layers
     if isinstance(frequency := config.moe_layer_freq, list):
         return any(frequency[index : index + 1])
     is_due = index % frequency == 0 and config.moe_step > 0 and (index + 1) % config.moe_step == 0
@@ -90,34 +108,30 @@ def _is_moe(config: Config, index: int) -> bool:
 
 
 def _mixer(config: Config, index: int, kind: str) -> Mixer:
-    if config.linear_attn_config and index + 1 not in config.linear_attn_config.full_attn_layers:
-        return mixers.kimi_delta_attention(config.linear_attn_config, config.hidden_size)
-    if kind in ("mamba", "linear_attention", "conv") or (not kind and (index + 1) % config.full_attention_interval):
-        return mixers.recurrence(config)
+    if kind == "conv":
+        return mixers.convolution(config)
+    if kind in ("mamba", "linear_attention") or not (kind or _attends(config, index)):
+        return mixers.recurrence(config) if config.state_heads else mixers.delta_attention(config)
     if config.o_lora_rank:
         ratios = config.compress_ratios
-        return mixers.compressed_attention(config, ratios[index] if index < len(ratios) else _COMPRESSION.get(kind, 0))
+        ratio = ratios[index] if index < len(ratios) else _COMPRESSION.get(kind, 0)
+        return mixers.compressed_attention(config, index, ratio)
     if config.kv_lora_rank:
-        return mixers.latent_attention(config)
-    return mixers.attention(config, is_windowed=kind in ("sliding_attention", "chunked_attention"))
+        mixer = mixers.latent_attention(config, index)
+        return mixer.twice() if config.model_type.startswith("longcat") else mixer
+    if not kind and config.model_type.startswith("llama4") and (index + 1) % _LLAMA4_FULL_ATTENTION_INTERVAL:
+        kind = "chunked_attention"
+    return mixers.attention(config, index, is_windowed=kind in ("sliding_attention", "chunked_attention"))
 
 
-def _mlp(config: Config, is_moe: bool) -> Matrices:
-    hidden = config.hidden_size
-    if not is_moe:
-        return _projections(config, "", hidden, config.dense_intermediate)
+def _attends(config: Config, index: int) -> bool:
+    numbers = config.full_attention_numbers
+    return index + 1 in numbers if numbers else (index + 1) % config.full_attention_interval == 0
+
+
+def _intermediate(config: Config, is_moe: bool) -> int:
+    beside_experts = 2 * config.model_type.startswith("longcat") + config.model_type.startswith("gemma4")
+    if beside_experts or not is_moe:
+        return max(beside_experts, 1) * config.dense_intermediate
     shared = config.shared_experts or config.model_type.startswith("llama4")
-    return {
-        "gate": (config.experts, hidden),
-        "latent_down": (config.latent_width, hidden),
-        "latent_up": (hidden, config.latent_width),
-        **_projections(
-            config, "shared_experts.", hidden, config.shared_intermediate or shared * config.expert_intermediate
-        ),
-    }
-
-
-def _projections(config: Config, prefix: str, width: int, intermediate: int) -> Matrices:
-    inputs = ("up",) if config.activation == "relu2" else ("gate", "up")
-    matrices = {f"{prefix}{name}_proj": (intermediate, width) for name in inputs}
-    return matrices | {f"{prefix}down_proj": (width, intermediate)}
+    return config.shared_intermediate or shared * config.expert_intermediate

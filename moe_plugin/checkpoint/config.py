@@ -1,39 +1,50 @@
 """The keys of a config.json that decide on memory, under whichever name a family gives them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, ValidationError
 
 from moe_plugin.checkpoint.quantization import Quantization
 
-_LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
+MOST_LAYERS = 1000
+_LANGUAGE_MODEL = ("thinker_config", "text_config", "llm_config", "language_config")
 _QUANTIZATION = ("quantization_config", "compression_config")
-_Count = Annotated[int, Field(ge=0, le=10_000)]  # of things that are listed one by one
+
+# Some families give a size for each layer. The largest then stands for all.
+_Largest = BeforeValidator(lambda value: max(value) if _are_numbers(value) else value)
+_Size = Annotated[int, Field(ge=0, lt=1 << 31), _Largest]
+_Positive = Annotated[int, Field(gt=0, lt=1 << 31), _Largest]
+_Layers = Annotated[int, Field(ge=0, le=MOST_LAYERS)]
+_Indices = Annotated[list[int], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)]
+
+
+def _are_numbers(value: object) -> bool:
+    return isinstance(value, list) and {*map(type, value)} == {int}
 
 
 def _named(*names: str) -> Any:
-    return Field(validation_alias=AliasChoices(*names))
+    """A name with a dot is that of a nested key."""
+    return Field(validation_alias=AliasChoices(*(AliasPath(*name.split(".")) for name in names)))
 
 
-class KimiDeltaAttention(BaseModel):
-    full_attn_layers: list[int]  # counted from 1
-    num_heads: PositiveInt
-    head_dim: PositiveInt
-    use_full_rank_gate: bool = False
+class Heads(BaseModel):
+    """Where one layer's attention differs from the others'."""
+
+    num_key_value_heads: _Size = 0
+    head_dim: _Size = 0
 
 
 class Vision(BaseModel):
-    """A vision tower, taken for a plain transformer whose output is merged four patches at a time."""
+    layers: Annotated[_Size, _named("depth", "vt_num_hidden_layers", "num_hidden_layers", "layers")] = 0
+    width: Annotated[_Size, _named("vt_hidden_size", "hidden_size", "width")] = 0
+    intermediate: Annotated[_Size, _named("vt_intermediate_size", "intermediate_size")] = 0
 
-    layers: Annotated[NonNegativeInt, _named("depth", "vt_num_hidden_layers", "num_hidden_layers")] = 0
-    width: Annotated[NonNegativeInt, _named("vt_hidden_size", "hidden_size")] = 0
-    intermediate: Annotated[NonNegativeInt, _named("vt_intermediate_size", "intermediate_size")] = 0
 
-    def weights(self, hidden_size: int) -> int:
-        layer, merged = self.width * (4 * self.width + 2 * self.intermediate), 4 * self.width
-        return self.layers * layer + merged * (merged + hidden_size)
+class Rope(BaseModel):
+    original_max_position_embeddings: _Size = 0
+    factor: Annotated[float, Field(ge=0, lt=1 << 31)] = 0
 
 
 class Config(BaseModel):
@@ -41,80 +52,128 @@ class Config(BaseModel):
 
     model_type: str = ""
     dtype: Annotated[str, _named("dtype", "torch_dtype")] = "bfloat16"
-    hidden_size: PositiveInt
-    vocab_size: PositiveInt
-    num_hidden_layers: _Count = 0
+    hidden_size: _Positive
+    vocab_size: _Positive
+    # LongCat's num_hidden_layers counts each layer's two attention blocks.
+    num_hidden_layers: Annotated[_Layers, _named("num_layers", "num_hidden_layers")] = 0
     tie_word_embeddings: bool = False
-    max_position_embeddings: NonNegativeInt = 0
-    rope: Annotated[dict[str, Any], _named("rope_scaling", "rope_parameters")] = {}
+    max_position_embeddings: Annotated[_Size, _named("max_position_embeddings", "model_max_length")] = 0
+    rope: Annotated[Rope, _named("rope_scaling", "rope_parameters")] = Rope()
     auto_map: dict[str, Any] = {}
     quantization_config: Annotated[dict[str, Any], _named(*_QUANTIZATION)] = {}
     expert_dtype: str = ""
-    predicting_layers: Annotated[NonNegativeInt, _named("num_nextn_predict_layers", "mtp_num_hidden_layers")] = 0
-    hc_mult: PositiveInt = 1  # residual streams
+    predicting_layers: Annotated[
+        _Layers, _named("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+    ] = 0
+    hc_mult: Annotated[_Positive, _named("hc_mult", "hc_count")] = 1  # residual streams
     vision: Annotated[Vision | None, _named("vision_config")] = None
 
-    # Which layer is what.
+    # Which layer is what. Lists may go on to the layers that predict further tokens.
     layer_types: Annotated[list[str], _named("layer_types", "layers_block_type")] = []
     hybrid_override_pattern: str = ""
-    full_attention_interval: Annotated[PositiveInt, _named("full_attention_interval", "attn_layer_period")] = 1
+    full_attention_interval: Annotated[
+        _Positive, _named("full_attention_interval", "attn_layer_period", "layer_group_size")
+    ] = 1
+    full_attention_numbers: Annotated[list[int], _named("linear_attn_config.full_attn_layers")] = []  # from 1
     mlp_layer_types: list[str] = []
+    moe_layers: Annotated[_Indices, _named("moe_layers_enum", "moe_layers")] = []
     first_dense_layers: Annotated[
-        NonNegativeInt, _named("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+        _Size, _named("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
     ] = 0
-    moe_layer_freq: PositiveInt | list[int] = 1
+    moe_layer_freq: list[int] | _Positive = 1
     moe_step: Annotated[
-        NonNegativeInt, _named("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
+        _Size, _named("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period", "moe_layer_interval")
     ] = 1
     mlp_only_layers: list[int] = []
 
     # Experts, and the other MLPs.
-    experts: Annotated[_Count, _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")] = 0
-    top_k: Annotated[
-        NonNegativeInt, _named("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k")
+    experts: Annotated[
+        _Size, Field(le=10_000), _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
     ] = 0
-    expert_intermediate: Annotated[NonNegativeInt, _named("moe_intermediate_size", "intermediate_size")] = 0
-    dense_intermediate: Annotated[NonNegativeInt, _named("intermediate_size_mlp", "intermediate_size")] = 0
-    latent_width: Annotated[NonNegativeInt, _named("routed_expert_hidden_size", "moe_latent_size")] = 0
+    top_k: Annotated[
+        _Size,
+        _named("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k"),
+    ] = 0
+    expert_intermediate: Annotated[
+        _Size,
+        _named("moe_intermediate_size", "expert_ffn_hidden_size", "expert_intermediate_size", "intermediate_size"),
+    ] = 0
+    dense_intermediate: Annotated[
+        _Size, _named("intermediate_size_mlp", "dense_intermediate_size", "ffn_hidden_size", "intermediate_size")
+    ] = 0
+    latent_width: Annotated[_Size, _named("routed_expert_hidden_size", "moe_latent_size")] = 0
     shared_experts: Annotated[
-        NonNegativeInt, _named("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+        _Size, _named("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
     ] = 0
     shared_intermediate: Annotated[
-        NonNegativeInt,
-        _named("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"),
+        _Size,
+        _named(
+            "moe_shared_expert_intermediate_size",
+            "shared_expert_intermediate_size",
+            "shared_intermediate_size",
+            "share_expert_dim",
+        ),
     ] = 0
-    activation: Annotated[str, _named("mlp_hidden_act", "hidden_act")] = ""
+    activation: Annotated[str, _named("mlp_hidden_act", "hidden_act", "hidden_activation")] = ""
 
     # Attention.
-    num_attention_heads: PositiveInt
-    num_key_value_heads: NonNegativeInt = 0
-    head_dim: NonNegativeInt = 0
-    window: Annotated[int, _named("sliding_window", "attention_chunk_size", "window_size")] = 0
-    q_lora_rank: NonNegativeInt = 0
-    kv_lora_rank: NonNegativeInt = 0
-    qk_nope_head_dim: NonNegativeInt = 0
-    qk_rope_head_dim: NonNegativeInt = 0
-    v_head_dim: NonNegativeInt = 0
+    num_attention_heads: _Positive
+    num_key_value_heads: Annotated[_Size, _named("num_key_value_heads", "num_attention_groups")] = 0
+    head_dim: Annotated[_Size, _named("head_dim", "attention_head_dim")] = 0
+    num_global_key_value_heads: _Size = 0  # of the layers that have no window, as is the next
+    global_head_dim: _Size = 0
+    swa_num_key_value_heads: _Size = 0  # of those that have one, as is the next
+    swa_head_dim: _Size = 0
+    per_layer_config: dict[int, Heads] = {}
+    num_kv_shared_layers: _Layers = 0  # the last ones, which read earlier layers' caches
+    window: Annotated[
+        int, Field(lt=1 << 31), _Largest, _named("sliding_window", "attention_chunk_size", "window_size")
+    ] = 0
+    q_lora_rank: _Size = 0
+    kv_lora_rank: _Size = 0
+    qk_nope_head_dim: _Size = 0
+    qk_rope_head_dim: _Size = 0
+    v_head_dim: _Size = 0
     has_output_gate: Annotated[bool, _named("mla_use_output_gate", "attn_output_gate")] = False
-    index_n_heads: NonNegativeInt = 0
-    index_head_dim: NonNegativeInt = 0
-    compress_ratios: list[NonNegativeInt] = []
-    o_groups: PositiveInt = 1
-    o_lora_rank: NonNegativeInt = 0
+    compress_ratios: list[_Size] = []
+    kv_source_layer_ids: list[int] = []  # if given, only these keep compressed tokens
+    o_groups: _Positive = 1
+    o_lora_rank: _Size = 0
 
-    # Mamba and linear attention.
-    linear_attn_config: KimiDeltaAttention | None = None
-    state_heads: Annotated[NonNegativeInt, _named("mamba_num_heads", "mamba_n_heads", "linear_num_value_heads")] = 0
-    state_head_dim: Annotated[NonNegativeInt, _named("mamba_head_dim", "mamba_d_head", "linear_value_head_dim")] = 0
-    state_size: Annotated[NonNegativeInt, _named("ssm_state_size", "mamba_d_state", "linear_key_head_dim")] = 0
-    state_groups: Annotated[NonNegativeInt, _named("mamba_n_groups", "n_groups", "linear_num_key_heads")] = 1
+    # The index by which sparse attention chooses tokens.
+    index_n_heads: _Size = 0
+    index_head_dim: Annotated[
+        _Size, _named("index_head_dim", "indexer_head_dim", "sparse_attention_config.sparse_index_dim")
+    ] = 0
+    indexed_together: Annotated[_Positive, _named("index_kpool", "indexer_compress_ratio")] = 1  # tokens
+    indexer_types: Annotated[
+        list[str] | list[int], _named("indexer_types", "sparse_attention_config.sparse_attention_freq")
+    ] = []
+
+    # Mamba, linear attention and convolutions.
+    delta_heads: Annotated[_Size, _named("linear_attn_config.num_heads", "linear_num_heads")] = 0
+    delta_head_dim: Annotated[_Size, _named("linear_attn_config.head_dim", "linear_head_dim")] = 0
+    has_full_rank_gate: Annotated[bool, _named("linear_attn_config.use_full_rank_gate")] = False
+    state_heads: Annotated[_Size, _named("mamba_num_heads", "mamba_n_heads", "linear_num_value_heads")] = 0
+    state_head_dim: Annotated[_Size, _named("mamba_head_dim", "mamba_d_head", "linear_value_head_dim")] = 0
+    state_size: Annotated[_Size, _named("ssm_state_size", "mamba_d_state", "linear_key_head_dim")] = 0
+    state_groups: Annotated[_Size, _named("mamba_n_groups", "n_groups", "linear_num_key_heads")] = 1
+
+    # Tables of n-grams: DeepSeek's, and Qwen's.
+    engram_num_embeddings: list[_Size] = []
+    engram_head_dim: _Size = 0
+    ple_layer_ids: list[int] = []
+    ple_embed_dim: _Size = 0
+    ple_embedding_dtype: str = ""
+    ngram_vocab_size_base: _Size = 0
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """The keys of a nested language model win over its wrapper's."""
-        levels = [values, *(values[key] for key in _LANGUAGE_MODEL if isinstance(values.get(key), Mapping))]
+        """The keys of a nested language model win over its wrapper's, but for one: the wrapper has the output layer."""
+        merged = {key: value for level in levels(values) for key, value in _given(level).items()}
+        merged |= _given({"tie_word_embeddings": values.get("tie_word_embeddings")})
         try:
-            return cls.model_validate({k: v for level in levels for k, v in level.items() if v not in (None, {})})
+            return cls.model_validate(merged)
         except ValidationError as error:
             problems = {
                 problem["loc"][0]: "is missing"
@@ -132,9 +191,24 @@ class Config(BaseModel):
     @property
     def longest_context(self) -> int:
         """It is zero if the config does not say."""
-        original, factor = self.rope.get("original_max_position_embeddings"), self.rope.get("factor")
-        stretched = int(original * factor) if isinstance(original, int) and isinstance(factor, int | float) else 0
-        return max(self.max_position_embeddings, stretched)
+        return max(self.max_position_embeddings, int(self.rope.original_max_position_embeddings * self.rope.factor))
+
+
+def levels(values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yields a config, and then its nested language model's."""
+    yield values
+    for key in _LANGUAGE_MODEL:
+        if isinstance(values.get(key), Mapping):
+            yield from levels(values[key])
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the keys that are empty, at any depth, but for the quantizer's own."""
+    return {
+        key: _given(value) if isinstance(value, Mapping) and key not in _QUANTIZATION else value
+        for key, value in values.items()
+        if value not in (None, {}, [], "")
+    }
 
 
 def quantization_config_of(config: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 
 _CONFIG, _MODELOPT_CONFIG, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
+_WHOLE = "model.safetensors"
 _QUANTIZERS_CONFIGS = (_MODELOPT_CONFIG, "quantize_config.json")
 
 
@@ -25,7 +27,7 @@ class Model:
     architecture: Architecture
     weights: WeightSizes
     basis: str  # what the sizes come from
-    gguf: Path | None = None
+    gguf: str | None = None  # as --moe-gguf takes it
     notes: tuple[str, ...] = ()
 
 
@@ -38,25 +40,32 @@ def read_model(name: str) -> Model:
         raise is_dense
     try:
         architecture = Architecture.parse(values)
-        config, weights = architecture.config, WeightSizes.calculate(architecture)
+        config = architecture.config
         for key, value in (("num_experts_per_tok", config.top_k), ("intermediate_size", config.expert_intermediate)):
             if config.experts and not value:
                 raise ValueError(f"{key} is missing")
+        model = _sized(name, architecture, folder if is_local else None) if config.experts else None
     except ValueError as error:
         raise ValueError(f"cannot plan from the config of {name}: {error}. Correct it, or use another model.") from None
-    if not weights.routed:
+    if not (model and model.weights.routed):
         raise is_dense
-    notes: tuple[str, ...] = ()
-    if config.quantization_config and all(layer.format in SOURCE_FORMATS for layer in weights.routed):
-        notes = ("The quantization_config covers no routed expert, so they count as 16-bit. Check its targets.",)
+    return model
+
+
+def _sized(name: str, architecture: Architecture, folder: Path | None) -> Model:
+    notes, tensors = [], {}
     try:
-        tensors = _local_tensors(folder) or ({} if is_local else _remote_tensors(name))
-    except (OSError, ValueError, errors.SafetensorsParsingError) as error:
-        note = f"The checkpoint's headers cannot be read ({_brief(error)}). If it is damaged, download it again."
-        return Model(name, architecture, weights, "config", notes=(*notes, note))
-    if not tensors:
-        return Model(name, architecture, weights, "config", notes=notes)
-    return Model(name, architecture, weights.corrected(architecture, tensors), "headers")
+        tensors = _local_tensors(folder) if folder else _remote_tensors(name)
+    except Exception as error:  # the config is enough, whatever is wrong with a file or the connection
+        notes.append(f"The checkpoint's headers cannot be read ({_brief(error)}). If it is damaged, download it again.")
+    weights, basis = WeightSizes.of_headers(architecture, tensors), "headers"
+    if not weights:
+        weights, basis = WeightSizes.calculate(architecture), "config"
+        if tensors:
+            notes.append("The safetensors files hold only a part of the model, so the sizes come from its config.")
+        if architecture.config.quantization_config and all(layer.format in SOURCE_FORMATS for layer in weights.routed):
+            notes.append("The quantization_config covers no routed expert, so they count as 16-bit. Check its targets.")
+    return Model(name, architecture.with_moe_layers(weights.moe_layers), weights, basis, notes=tuple(notes))
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -78,7 +87,7 @@ def read_json(path: Path) -> dict[str, Any]:
         values = json.loads(path.read_bytes())  # which knows of UTF-16, and of byte order marks
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}. Give the folder that holds {_CONFIG}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON ({error}). Correct it, or download it again.") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path} holds no JSON object. Download it again.")
@@ -134,21 +143,21 @@ def _local_tensors(folder: Path) -> dict[str, int]:
     if (folder / _INDEX).is_file():
         names = read_json(folder / _INDEX).get("weight_map")
         files = [folder / name for name in set(map(str, names.values()))] if isinstance(names, dict) else []
+    elif (folder / _WHOLE).is_file():
+        files = [folder / _WHOLE]
     else:
-        files = [path for path in folder.glob("*.safetensors") if "-of-" not in path.name]
+        files = [path for path in folder.glob("*.safetensors") if not re.search("-of-|^adapter", path.name)]
     if not all(path.is_file() for path in files):
         return {}
     return _sizes(map(hub.parse_local_safetensors_file_metadata, files))
 
 
 def _remote_tensors(name: str) -> dict[str, int]:
-    if hub.is_offline_mode():
-        return {}
-    try:
-        return _sizes(hub.get_safetensors_metadata(name).files_metadata.values())
-    except Exception as error:  # the config is enough, whatever went wrong
-        raise OSError(_brief(error)) from error
+    return {} if hub.is_offline_mode() else _sizes(hub.get_safetensors_metadata(name).files_metadata.values())
 
 
 def _sizes(files: Iterable[SafetensorsFileMetadata]) -> dict[str, int]:
-    return {name: each.data_offsets[1] - each.data_offsets[0] for file in files for name, each in file.tensors.items()}
+    sizes = {name: each.data_offsets[1] - each.data_offsets[0] for file in files for name, each in file.tensors.items()}
+    if name := next((name for name, size in sizes.items() if type(size) is not int or not 0 <= size < 1 << 50), None):
+        raise ValueError(f"the offsets of {name} are impossible")
+    return sizes

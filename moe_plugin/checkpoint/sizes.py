@@ -1,25 +1,22 @@
-"""The bytes of a model's weights: calculated from its config, or read from its tensors' headers."""
+"""The bytes of a model's weights: read from its tensors' headers, or calculated from its config."""
 
 import dataclasses
 import functools
 import math
-import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from moe_plugin.checkpoint import guess, skeleton, tensor_names
 from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.quantization import NEVER_QUANTIZED, Quantization
+from moe_plugin.checkpoint.dialect import Dialect
+from moe_plugin.checkpoint.dialects.plain import Plain
+from moe_plugin.checkpoint.quantization import Quantization, UnsupportedError
+from moe_plugin.checkpoint.skeleton import Shapes
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
-_ROUTED = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.")
-_UNREAD = re.compile(r"(^|\.)mtp[._]|\.(weight_shape|(weight_)?g_idx|input(_global)?_scale)$")
-_ON_EVERY_RANK = re.compile(
-    r"\.(gate|router|\w+_a_proj\w*|wq_a|wkv|compressor|indexer|routed_expert_\w+)\b|latent|norm"
-)
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|embed|token_embd)\b")
+DENSE, TOWERS, TABLES = "dense weights", "vision tower", "n-gram tables"
 
 
 @dataclass(frozen=True)
@@ -36,64 +33,158 @@ class ExpertBytes:
 @dataclass(frozen=True)
 class WeightSizes:
     routed: list[ExpertBytes]  # for each MoE layer
-    dense: dict[str, int]  # by name
+    dense: dict[str, int]  # of the language model, by tensor
+    towers: int = 0
+    tables: int = 0
+    dense_formats: frozenset[str] = frozenset()  # other than 16 bits
+    guessed: tuple[str, ...] = ()  # of DENSE, TOWERS and TABLES
+    moe_layers: tuple[int, ...] = ()  # where the tensors show experts
 
     @classmethod
     def calculate(cls, model: Architecture) -> Self:
-        config, quantization = model.config, model.config.quantization
-        table = 2 * config.vocab_size * config.hidden_size
-        dense = {"embed_tokens": table} | ({} if config.tie_word_embeddings else {"lm_head": table})
-        if config.vision:
-            dense["vision_tower"] = 2 * config.vision.weights(config.hidden_size)
-        for index in range(len(model.layers)):
-            matrices = model.dense_matrices(index).items()
-            dense |= {name: quantization.of(name).stored_bytes(*shape) for name, shape in matrices if all(shape)}
-        return cls([_expert_bytes(model, index, quantization) for index in model.moe_layers], dense)
+        """From the model that transformers builds. It is a guess if that fails, or is not the config's model."""
+        shapes, config = skeleton.shapes_of(model), model.config
+        if not _has_the_configs_experts(model, shapes):
+            return cls.guess(model)
+        sizes = cls._of_shapes(model, shapes)
+        if config.vision and not sizes.towers:
+            return dataclasses.replace(sizes, towers=guess.tower_bytes(config), guessed=(*sizes.guessed, TOWERS))
+        return sizes
 
-    def corrected(self, model: Architecture, tensors: Mapping[str, int]) -> Self:
-        """The sizes that a checkpoint's tensors really have. One that goes with a GGUF file may lack experts."""
-        by_layer, dense = Counter[int](), {}
-        for name, size in tensors.items():
-            index = int(layer[1]) if (layer := _LAYER.search(name)) else 0
-            if _UNREAD.search(name) or index >= len(model.layers):
-                continue
-            size //= 1 + (model.config.dtype == "float32" and not _ROUTED.search(name))
-            if _ROUTED.search(name):
-                by_layer[index] += size
-            elif not (model.config.tie_word_embeddings and "lm_head" in name):
-                dense[name] = size
-        calculated = dict(zip(model.moe_layers, self.routed, strict=True))
-        routed = [
-            _resized(calculated.get(index, self.routed[0]), size) for index, size in sorted(by_layer.items()) if size
-        ]
-        return dataclasses.replace(self, routed=routed or self.routed, dense=dense)
+    @classmethod
+    def guess(cls, model: Architecture) -> Self:
+        towers, tables = guess.tower_bytes(model.config), guess.table_bytes(model.config)
+        guessed = (DENSE, *[TOWERS] * bool(towers), *[TABLES] * bool(tables))
+        sizes = cls._of_shapes(model, guess.language_model(model))
+        return dataclasses.replace(sizes, towers=towers, tables=tables, guessed=guessed)
 
-    def with_dense_in_fp8(self, model: Architecture) -> Self:
-        """Engines leave embeddings, the output layer and routers as they are. Savings stand as negative sizes."""
-        quantization, layers = model.config.quantization, map(model.dense_matrices, range(len(model.layers)))
-        matrices = {name: shape for layer in layers for name, shape in layer.items() if all(shape)}
-        linear = {name: shape for name, shape in matrices.items() if not name.endswith(NEVER_QUANTIZED)}
-        if other := {quantization.of(name).format for name in linear} - {"bf16", "fp16"}:
-            raise ValueError(f"--dense takes 16-bit dense weights, and these have {min(other)}. Drop it.")
-        saved = {f"{name}.in_fp8": -math.prod(shape) for name, shape in linear.items()}
-        return dataclasses.replace(self, dense=self.dense | saved)
+    @classmethod
+    def _of_shapes(cls, model: Architecture, shapes: Shapes) -> Self:
+        config, quantization, parts = model.config, model.config.quantization, _Parts.of(model, shapes)
+        # Rules for every linear module pass over the output layer, which is quantized only where it is named.
+        rules = config.quantization_config
+        names_head = rules.get("lm_head") is True or "lm_head" in str(rules.get("quantized_layers"))
+        linear = [*filter(tensor_names.may_be_quantized, parts.dense), *["lm_head.weight"] * names_head]
+        dialects = {name: _dense_dialect(quantization, name) for name in linear if len(shapes.get(name, ())) == 2}
+        dense = {name: 2 * math.prod(shapes[name]) for name in parts.dense}
+        dense |= {name: each.stored_bytes(*shapes[name]) for name, each in dialects.items() if each and name in dense}
+        return cls(
+            [_expert_bytes(model, module, quantization) for module in parts.modules.values()],
+            dense,
+            2 * sum(math.prod(shapes[name]) for name in parts.towers),
+            guess.qwen_table_bytes(config, sum(math.prod(shapes[name]) for name in parts.tables)),
+            _formats(dialects.values()),
+            (DENSE,) * (None in dialects.values()),
+            tuple(parts.modules),
+        )
+
+    @classmethod
+    def of_headers(cls, model: Architecture, tensors: Mapping[str, int]) -> Self | None:
+        """None unless they are those of a whole model. One that goes with a GGUF file may lack the experts."""
+        config, quantization, parts = model.config, model.config.quantization, _Parts.of(model, tensors)
+        layers = set(map(tensor_names.layer, parts.dense)) | parts.modules.keys()
+        if not (any(map(tensor_names.is_embedding, parts.dense)) and layers >= set(range(len(model.layers)))):
+            return None
+        stored = Counter[int | None]()
+        for name in parts.routed:
+            stored[tensor_names.layer(name)] += tensors[name]
+        if routed := [
+            _resized(_expert_bytes(model, module, quantization), stored[index])
+            for index, module in parts.modules.items()
+            if stored[index]
+        ]:
+            moe_layers = tuple(filter(stored.__getitem__, parts.modules))
+        else:
+            routed, moe_layers = (calculated := cls.calculate(model)).routed, calculated.moe_layers
+        halved = 1 + (config.dtype == "float32")  # by the engine, as it loads them
+        return cls(
+            routed,
+            {name: tensors[name] // halved for name in parts.dense},
+            sum(tensors[name] for name in parts.towers) // halved,
+            sum(tensors[name] for name in parts.tables) // halved,
+            _formats(_dense_dialect(quantization, name) for name in filter(tensor_names.may_be_quantized, parts.dense)),
+            moe_layers=moe_layers,
+        )
+
+    def with_dense_in_fp8(self) -> Self:
+        """Engines leave embeddings, the output layer and routers as they are."""
+        if self.dense_formats:
+            raise ValueError(f"--dense takes 16-bit dense weights, and these have {min(self.dense_formats)}. Drop it.")
+        dense = {name: size // (1 + tensor_names.may_be_quantized(name)) for name, size in self.dense.items()}
+        return dataclasses.replace(self, dense=dense)
 
     def dense_on_a_rank(self, ranks: int) -> int:
         return self._on_every_rank + (sum(self.dense.values()) - self._on_every_rank) // ranks
 
     def read_for_a_token(self, model: Architecture, ranks: int) -> int:
         """The bytes of dense weights that a rank reads to decode a token."""
-        looked_up = sum(size for name, size in self.dense.items() if _EMBEDDING.search(name))
+        looked_up = sum(size for name, size in self.dense.items() if tensor_names.is_embedding(name))
         return self.dense_on_a_rank(ranks) - (0 if model.config.tie_word_embeddings else looked_up // ranks)
 
     @functools.cached_property
     def _on_every_rank(self) -> int:
-        return sum(size for name, size in self.dense.items() if _ON_EVERY_RANK.search(name))
+        return sum(size for name, size in self.dense.items() if tensor_names.is_on_every_rank(name))
 
 
-def _expert_bytes(model: Architecture, index: int, quantization: Quantization) -> ExpertBytes:
+@dataclass(frozen=True)
+class _Parts:
+    """The names of the tensors that a server loads, by where they go."""
+
+    routed: list[str]
+    dense: list[str]
+    towers: list[str]
+    tables: list[str]
+
+    @classmethod
+    def of(cls, model: Architecture, names: Iterable[str]) -> Self:
+        parts, is_tied = cls([], [], [], []), model.config.tie_word_embeddings
+        for name in names:
+            if tensor_names.is_unread(name) or (is_tied and tensor_names.is_head(name)):
+                continue
+            if tensor_names.is_tower(name):
+                parts.towers.append(name)
+            elif tensor_names.predicts(name, len(model.layers)):
+                continue
+            elif tensor_names.is_table(name):
+                parts.tables.append(name)
+            else:
+                (parts.routed if tensor_names.experts_module(name) else parts.dense).append(name)
+        return parts
+
+    @functools.cached_property
+    def modules(self) -> dict[int, str]:
+        """The module of each layer's experts."""
+        modules = filter(None, set(map(tensor_names.experts_module, self.routed)))
+        return dict(sorted((index, each) for each in modules if (index := tensor_names.layer(each)) is not None))
+
+
+def _has_the_configs_experts(model: Architecture, shapes: Shapes) -> bool:
+    """A class passes over the keys that it does not know, and so may build another model than the config means."""
+    parts = _Parts.of(model, shapes)
+    expected = len(parts.modules) * sum(map(math.prod, model.expert_matrices.values()))
+    built = sum(math.prod(shapes[name]) for name in parts.routed if "bias" not in name)
+    return bool(parts.modules) and built == expected
+
+
+def _dense_dialect(quantization: Quantization, tensor: str) -> Dialect | None:
+    """None for one that only the engine knows, which it is for the engine to load."""
+    try:
+        return quantization.of(tensor.rpartition(".")[0])
+    except UnsupportedError:
+        return None
+
+
+def _formats(dialects: Iterable[Dialect | None]) -> frozenset[str]:
+    return frozenset(each.format if each else "another format" for each in dialects if not isinstance(each, Plain))
+
+
+def _expert_bytes(model: Architecture, module: str, quantization: Quantization) -> ExpertBytes:
     config, shapes = model.config, {name.removesuffix("_proj"): each for name, each in model.expert_matrices.items()}
-    dialects = quantization.of_experts(model.experts_module(index), config.experts, list(shapes))
+    try:
+        dialects = quantization.of_experts(module, config.experts, list(shapes))
+    except UnsupportedError as error:  # which a GGUF file's experts would make good
+        size = 2 * config.experts * sum(map(math.prod, shapes.values()))
+        return ExpertBytes("unknown", size, size, refusal=f"{error}. Use another checkpoint of the model, or --gguf.")
     biases = sum(rows for rows, _ in shapes.values()) * model.experts_have_biases
     stored = sum(dialects[name].stored_bytes(*shape) for name, shape in shapes.items()) + 2 * biases
     held = sum(dialects[name].packed_bytes(*shape) for name, shape in shapes.items()) + 4 * biases

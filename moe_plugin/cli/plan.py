@@ -2,6 +2,7 @@ import contextlib
 import re
 import shlex
 from collections import Counter
+from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from rich.table import Table
 
 from moe_plugin.backends import registry
 from moe_plugin.checkpoint.gguf_file import GgufError
-from moe_plugin.checkpoint.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.checkpoint.gguf_model import names_gguf, read_gguf_model, with_gguf_experts
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import Model, read_model
 from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
@@ -21,9 +22,10 @@ from moe_plugin.core.formats import FORMATS
 from moe_plugin.engines import ENGINES
 from moe_plugin.engines.workload import CONTEXT_BYTES
 from moe_plugin.host.memory import available_bytes
-from moe_plugin.planning import speed
-from moe_plugin.planning.plan import EXPERTS, Plan, Request, Store, make_plan
+from moe_plugin.planning import refusals, speed
+from moe_plugin.planning.plan import EXPERTS, Plan, make_plan
 from moe_plugin.planning.remedies import remedies
+from moe_plugin.planning.request import Request, Store
 from moe_plugin.storage import drive, entry, upkeep
 from moe_plugin.tools.bench.cpu import decode_gb_per_s
 from moe_plugin.util.amounts import Amount
@@ -36,14 +38,14 @@ _USUAL_CONTEXT = 32768
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A folder, a Hugging Face name or a GGUF file.")],
+    model: Annotated[str, typer.Argument(help="A folder, a Hugging Face name, a GGUF file or REPO:Q4_K_M.")],
     vram: Annotated[str | None, typer.Option(help="Of each GPU, or 0 for none. By default, what is free.")] = None,
     ram: Annotated[str | None, typer.Option(help="Such as 768GiB. By default, what is available.")] = None,
     context: Annotated[str | None, typer.Option(help="Tokens, such as 8192 or 128k. By default, up to 32k.")] = None,
     tp: Annotated[int, typer.Option(min=1, help="The tensor parallel size.")] = 1,
     engine: Annotated[str | None, typer.Option(help="vllm or sglang. By default, the installed one.")] = None,
     quantize: Annotated[str | None, typer.Option(help="int8 or int4, as --moe-quantize.")] = None,
-    gguf: Annotated[str | None, typer.Option(help="A file with MODEL's experts, as --moe-gguf.")] = None,
+    gguf: Annotated[str | None, typer.Option(help="MODEL's experts in GGUF, as --moe-gguf.")] = None,
     dense: Annotated[str | None, typer.Option(help="fp8, for the engine to quantize 16-bit dense weights.")] = None,
     kv_cache: Annotated[str | None, typer.Option(help="fp8, for a KV cache of half the size.")] = None,
     store: Annotated[str | None, typer.Option(help="A folder for experts on disk, as --moe-store.")] = None,
@@ -103,9 +105,9 @@ def _free_vram() -> int:
 def _read(model: str, gguf: str | None) -> Model:
     try:
         if gguf:
-            return with_gguf_experts(read_model(model), Path(gguf).expanduser().absolute())
-        if model.lower().endswith(".gguf"):
-            return read_gguf_model(Path(model).expanduser().absolute())
+            return with_gguf_experts(read_model(model), gguf)
+        if names_gguf(model):
+            return read_gguf_model(model)
         return read_model(model)
     except GgufError as error:
         raise ValueError(str(error).removeprefix("moe-plugin: --moe-gguf ")) from None
@@ -127,7 +129,12 @@ def _store(text: str, model: Model, names_ram: bool) -> Store:
 
 def _report(plan: Plan) -> dict[str, Any]:
     request, model = plan.request, plan.request.model
-    config, notes, estimate = model.architecture.config, list(model.notes), None
+    config, notes, estimate = model.architecture.config, [*model.notes, *refusals.doubts(request)], None
+    if guessed := model.weights.guessed:
+        notes.append(
+            f"A guess: {' and '.join(guessed)}, which no header gives, and which cannot be worked out from the config "
+            "with transformers. Plan from the model's Hugging Face name, or from a folder that has its weights."
+        )
     if config.auto_map:
         notes.append("The model comes with code of its own, which --trust-remote-code runs.")
     try:
@@ -142,6 +149,7 @@ def _report(plan: Plan) -> dict[str, Any]:
     return {
         "model": model.name,
         "basis": model.basis,
+        "guessed": guessed,
         "engine": request.engine.distribution,
         "fits": plan.fits,
         "expert_bytes": sum(layer.stored for layer in model.weights.routed),
@@ -180,7 +188,7 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
         "{model}, from its {basis}\n{moe_layers} MoE layers of {experts} experts in {format}: ".format(**report)
         + f"{format_bytes(report['expert_bytes'])} as stored. Context: {report['context']} tokens.\n"
     )
-    Console().print(_table(budgets))
+    Console().print(_table(budgets, report["guessed"]))
     if plan.fits:
         print(f"\nIt fits. {_arrangement(plan)}")
         if plan.bytes_only_on_disk:
@@ -205,13 +213,14 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
     print(report["command"] if plan.fits else f"With the memory that it lacks:\n{report['command']}")
 
 
-def _table(budgets: dict[str, Budget]) -> Table:
+def _table(budgets: dict[str, Budget], guessed: Collection[str]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
     for name in budgets:
         table.add_column(name, justify="right")
     for name in dict.fromkeys(name for budget in reversed(budgets.values()) for name in budget.needs):
         if any(sizes := [budget.needs.get(name) for budget in budgets.values()]):
-            table.add_row(name, *(format_bytes(size) if size else "" for size in sizes))
+            label = f"{name}, a guess" if name in guessed else name
+            table.add_row(label, *(format_bytes(size) if size else "" for size in sizes))
     for name in ("needed", "available"):
         table.add_row(name, *(format_bytes(getattr(budget, name)) for budget in budgets.values()), style="bold")
     return table

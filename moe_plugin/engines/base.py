@@ -1,9 +1,12 @@
 """What each engine's file provides."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from importlib import resources
 from typing import Any
 
+from moe_plugin.checkpoint.config import Config
 from moe_plugin.engines.workload import Workload
 from moe_plugin.util.budget import Budget, Needs
 
@@ -19,6 +22,13 @@ class Engine(ABC):
     process_bytes: tuple[int, int]  # of the front end and of each rank, less the model, as measured on a CPU
     splits_latent_prompts_on_cpu = True  # into chunks, for a model with latent attention
     keeps_dense_weights_in_ram = False  # until all have been read, if it is to quantize them
+    finds_transformers_class_by_type = False  # and not only by name, for a model that it has no code for
+    runs_its_own_experts: tuple[str, ...] = ()  # how the names of the classes that bypass its MoE layer begin
+
+    @functools.cached_property
+    def model_classes(self) -> frozenset[str]:
+        """The `architectures` that the tested release has code for."""
+        return frozenset(resources.files(__package__).joinpath(f"{self.distribution}_models.txt").read_text().split())
 
     @property
     def requirement(self) -> str:
@@ -38,6 +48,13 @@ class Engine(ABC):
     @abstractmethod
     def flags(self, work: Workload, vram: Budget, has_fp8_dense: bool) -> Flags:
         """All of the engine's own that a plan needs, the sizes among them."""
+
+    def loads_towers(self, config: Config) -> bool:
+        return True
+
+    def keeps_tables_in_ram(self, config: Config) -> bool:
+        """Whether it leaves a model's n-gram tables in pinned RAM, when it is started with its flags above."""
+        return bool(config.engram_num_embeddings or config.ple_layer_ids)
 
     def refusal_of_fp8_dense(self, quantization: Mapping[str, Any]) -> str | None:
         return None

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from moe_plugin.checkpoint.config import Config
 from moe_plugin.engines.base import INSTEAD_OF_GPTQ, Engine, Flags
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
@@ -27,6 +28,7 @@ class Sglang(Engine):
     title, distribution, tested_version, plugin_filter = "SGLang", "sglang", "1.0.1", "SGLANG_PLUGINS"
     command, process_bytes = ("sglang", "serve", "--model-path"), (960 << 20, 560 << 20)
     keeps_dense_weights_in_ram = True
+    runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 
     def planned_needs(self, work: Workload, room: int = 0) -> Needs:
         # The cache takes whatever the experts leave, so its tables may have to index all of the room.
@@ -46,8 +48,9 @@ class Sglang(Engine):
         return flags
 
     def flags(self, work: Workload, vram: Budget, has_fp8_dense: bool) -> Flags:
+        config = work.model.config
         # It has no flag for fp8 dense weights, but takes this key of a compressed-tensors config, given whole.
-        with_fp8 = work.model.config.quantization_config | {"linear_fp8_config": {"activation_scheme": "dynamic"}}
+        with_fp8 = config.quantization_config | {"linear_fp8_config": {"activation_scheme": "dynamic"}}
         overrides = json.dumps({"quantization_config": with_fp8}, separators=(",", ":")) if has_fp8_dense else None
         return {
             "--context-length": work.context,
@@ -55,7 +58,15 @@ class Sglang(Engine):
             **({} if work.is_on_gpu else {"--device": "cpu", "--max-total-tokens": work.context}),
             "--json-model-override-args": overrides,
             "--kv-cache-dtype": "fp8_e4m3" if work.cache_item_bytes == 1 else None,
+            # Qwen's tables stay in RAM by default.
+            "--engram-config": '{"placement":"cpu"}' if config.engram_num_embeddings and work.is_on_gpu else None,
         }
+
+    def loads_towers(self, config: Config) -> bool:
+        return not config.model_type.startswith("llama4")  # without --enable-multimodal
+
+    def keeps_tables_in_ram(self, config: Config) -> bool:
+        return super().keeps_tables_in_ram(config) and not (config.ple_layer_ids and config.dtype == "float16")
 
     def refusal_of_fp8_dense(self, quantization: Mapping[str, Any]) -> str | None:
         if quantization.get("quant_method") == "compressed-tensors":

@@ -17,6 +17,8 @@ _LOGIT_ROWS = 1024  # of a prompt at a time, for its logprobs. vLLM keeps room f
 class Vllm(Engine):
     title, distribution, tested_version, plugin_filter = "vLLM", "vllm", "0.35.0", "VLLM_PLUGINS"
     command, process_bytes, splits_latent_prompts_on_cpu = ("vllm", "serve"), (1440 << 20, 800 << 20), False
+    finds_transformers_class_by_type = True
+    runs_its_own_experts = ("HfMoondream", "Inkling2", "MiniCPMFor", "Moondream3")
 
     def planned_needs(self, work: Workload, room: int = 0) -> Needs:
         return needs(work, cache_bytes(work))

@@ -10,7 +10,7 @@ from moe_plugin.util.budget import Needs
 KV_CACHE, ACTIVATIONS, GRAPHS, MARGIN = "KV cache", "activations", "graphs and kernels", "margin"
 BUFFERS, WITHHELD = "plugin's buffers", "kept free by the engine"
 PAGE_TABLES, DRAFT, UNLOADED = "page tables of pinned RAM", "draft model", "dense weights yet to load"
-DENSE, CONTEXT = "dense weights", "CUDA context"
+CONTEXT = "CUDA context"
 
 CONTEXT_BYTES = 512 << 20
 MARGIN_BYTES = 512 << 20  # for rounded allocations, and for what the estimates miss
@@ -45,7 +45,8 @@ class Workload:
             max(mixer.heads // self.ranks, 1) * (mixer.kept * tokens + mixer.windowed * windowed_tokens)
             for mixer in (layer.mixer for layer in layers)
         )
-        return self._of_a_stage(elements * self.cache_item_bytes)
+        indexes = sum(layer.mixer.index_bytes for layer in layers) * tokens
+        return self._of_a_stage(elements * self.cache_item_bytes + indexes)
 
     @property
     def state_bytes(self) -> int:
@@ -56,8 +57,8 @@ class Workload:
     def activation_bytes(self) -> int:
         """The outputs of the widest block twice over, the residual streams, and the sampler's."""
         config = self.model.config
-        blocks = (block for layer in self.model.layers for block in (layer.mixer.matrices, layer.mlp))
-        widest = max(sum(rows for rows, _ in block.values()) for block in blocks)
+        mlp = len(self.model.mlp_inputs) * max(layer.intermediate for layer in self.model.layers) + config.hidden_size
+        widest = max(mlp, *(layer.mixer.outputs for layer in self.model.layers))
         elements = 2 * widest // self.ranks + 4 * config.hc_mult * config.hidden_size
         cached = (
             int(UNPACKED_TOKENS * _UNPACKED_COPIES) if self.is_on_gpu else min(8 * self.context, _UNPACKED_ON_A_CPU)
@@ -68,11 +69,10 @@ class Workload:
         return max(of_text, _VISION_BYTES) if config.vision and self.is_on_gpu else of_text
 
     def common_needs(self) -> Needs:
-        # Latent attention keeps a second copy of the matrix that unpacks it.
-        rearranged = sum(layer.mixer.unpacked for layer in self.model.layers) * self.model.config.kv_lora_rank
+        rearranged = sum(layer.mixer.rearranged for layer in self.model.layers)
         return {
             "rearranged weights": self._of_a_stage(rearranged * self.item_bytes // self.ranks),
-            DRAFT: WeightSizes.calculate(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
+            DRAFT: WeightSizes.guess(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
         }
 
     def running_needs(self) -> Needs:

@@ -1,24 +1,19 @@
 """Decides what goes where on a machine."""
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Split
-from moe_plugin.checkpoint.model import Model
-from moe_plugin.checkpoint.sizes import ExpertBytes, WeightSizes
+from moe_plugin.checkpoint.sizes import DENSE, TABLES, TOWERS, ExpertBytes
 from moe_plugin.core.quantizing import GROUP, SOURCE_FORMATS
-from moe_plugin.engines.base import Engine
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
     BUFFERS,
     CONTEXT,
     CONTEXT_BYTES,
-    DENSE,
     GPU_HOST_BYTES,
     KV_CACHE,
     MARGIN,
@@ -26,9 +21,10 @@ from moe_plugin.engines.workload import (
     PAGE_TABLES,
     Workload,
 )
+from moe_plugin.planning import refusals
+from moe_plugin.planning.request import Request
 from moe_plugin.storage import budget as store_budget
 from moe_plugin.util.budget import Budget, Needs, spread
-from moe_plugin.util.checks import listed
 
 EXPERTS, ENGINE, LOADING = "experts", "engine's processes", "room to load"
 SCRATCH, RESERVE = "scratch of long prompts", "reserve"
@@ -37,34 +33,6 @@ _FEWER_REQUESTS = (8, 4, 2, 1)
 
 _LEAST_CHUNK, _MOST_CHUNK = 2048, 16384
 _STREAMED_ROUTES = 256  # to the average expert. Copying one over PCIe takes as long as a few dozen on a server's CPU.
-
-
-@dataclass(frozen=True)
-class Store:
-    folder: Path
-    room: int  # what is free on its drive, and what it already has of this model
-    names_ram: bool = False  # the command is to state the RAM for experts, since the plan is for less than is free
-
-
-@dataclass(frozen=True)
-class Request:
-    model: Model
-    engine: Engine
-    ram: int
-    vram: int  # of each rank's GPU; zero for the CPU alone
-    context: int
-    ranks: int = 1
-    quantize: str | None = None
-    dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
-    kv_cache: str | None = None  # its type, if that is not the model's
-    chunk: int | None = None  # by default, the plan chooses this and the next
-    requests: int | None = None
-    store: Store | None = None
-
-    @functools.cached_property
-    def weights(self) -> WeightSizes:
-        """The sizes of the weights as the engine will hold them."""
-        return self.model.weights.with_dense_in_fp8(self.model.architecture) if self.dense else self.model.weights
 
 
 @dataclass(frozen=True)
@@ -117,8 +85,7 @@ def make_plan(request: Request, checks_request: bool = True) -> Plan:
     if not request.model.weights.routed:
         raise ValueError("it has no routed experts")
     if checks_request:
-        _check(request)
-        _check_engine(request)
+        refusals.check(request)
     routed = [_as_served(layer, request) for layer in request.model.weights.routed]
     if not request.vram:
         return _on_the_cpu(request, routed)
@@ -141,44 +108,6 @@ def _fastest_with_a_gpu(request: Request, routed: list[ExpertBytes]) -> Plan:
         if not any(plan.gpu_experts) and (plan := _with_a_gpu(request, routed, chunk, "cpu")).fits_in_memory:
             return plan
     return plan
-
-
-def _check(request: Request) -> None:
-    model, ranks = request.model, request.ranks
-    config, routed = model.architecture.config, model.weights.routed
-    if refusal := next(filter(None, (layer.refusal for layer in routed)), None):
-        raise ValueError(f"cannot serve the experts of {model.name}: {refusal}")
-    if request.context > config.longest_context > 0:
-        raise ValueError(f"--context is {request.context}, but the model takes {config.longest_context}. Lower it.")
-    if request.quantize and not any(layer.format in SOURCE_FORMATS for layer in routed):
-        raise ValueError(f"--quantize takes 16-bit experts, and these are {routed[0].format}. Drop it.")
-    unit = max(GROUP if request.quantize else 1, *(layer.unit for layer in routed))
-    heads, intermediate = config.num_attention_heads, config.expert_intermediate
-    if request.quantize and (intermediate % GROUP or model.architecture.expert_width % GROUP):
-        raise ValueError(f"--quantize needs experts whose sizes are multiples of {GROUP}. Drop it.")
-
-    def divides(size: int) -> bool:
-        cached = config.num_key_value_heads or heads
-        return heads % size == 0 == intermediate % (size * unit) and 0 in (cached % size, size % cached)
-
-    if ranks > 1 and not divides(ranks):
-        sizes = [str(size) for size in range(1, 17) if size == 1 or divides(size)]
-        raise ValueError(
-            f"--tp {ranks} does not divide the model's {heads} attention heads and its experts' {intermediate} rows"
-            f"{f', in blocks of {unit}' if unit > 1 else ''}. Use {listed(sizes)}."
-        )
-
-
-def _check_engine(request: Request) -> None:
-    config = request.model.architecture.config
-    quantization = config.quantization_config
-    if not request.vram:
-        if request.dense or request.kv_cache:
-            raise ValueError("--dense and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
-        return
-    problem = request.engine.refusal_of_fp8_dense(quantization) if request.dense else None
-    if problem := problem or request.engine.refusal_on_gpu(config.model_type, quantization, None):
-        raise ValueError(problem)
 
 
 def _as_served(layer: ExpertBytes, request: Request) -> ExpertBytes:
@@ -233,6 +162,8 @@ def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> Plan:
     needs = {
         EXPERTS: sum(layer.held for layer in routed),
         DENSE: request.ranks * request.model.weights.dense_on_a_rank(request.ranks),
+        TOWERS: request.ranks * request.tower_bytes,
+        TABLES: request.weights.tables,
         **{name: request.ranks * engine[name] for name in (*work.common_needs(), KV_CACHE, ACTIVATIONS)},
         **_host_needs(request, routed, request.ranks * (engine[KV_CACHE] + engine[ACTIVATIONS])),
     }
@@ -274,12 +205,18 @@ def _with_a_gpu(
     gpu, shape = registry.backend_class(registry.ENGINES_GPU), work.model.expert_matrices["up_proj"]
     on_device, pinned = gpu.planned_bytes((max(shape[0] // ranks, 1), shape[1]), max(sizes), chunk, split)
     in_ram = min(sum(layer.held for layer in routed), request.ram if request.store else math.inf)
+    tables_in_ram = request.weights.tables * request.engine.keeps_tables_in_ram(work.model.config)
+    weights = {
+        DENSE: request.weights.dense_on_a_rank(ranks),
+        TOWERS: request.tower_bytes,
+        TABLES: (request.weights.tables - tables_in_ram) // ranks,
+    }
     others = {
-        DENSE: (dense := request.weights.dense_on_a_rank(ranks)),
+        **weights,
         CONTEXT: CONTEXT_BYTES,
         BUFFERS: on_device,
-        PAGE_TABLES: 0 if placement == "gpu" else gpu.page_table_bytes(int(in_ram) // ranks),
-        **request.engine.planned_needs(work, request.vram - dense),
+        PAGE_TABLES: gpu.page_table_bytes((int(in_ram) * (placement != "gpu") + tables_in_ram) // ranks),
+        **request.engine.planned_needs(work, request.vram - sum(weights.values())),
         MARGIN: MARGIN_BYTES,
     }
     counts = [0 if placement == "cpu" else experts] * len(routed)
@@ -291,6 +228,7 @@ def _with_a_gpu(
     )
     needs = {
         EXPERTS: sum(on_host),
+        TABLES: tables_in_ram,
         BUFFERS: ranks * pinned,
         **_host_needs(request, routed),
     }

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_plugin.planning.plan import Plan, Store, make_plan
+from moe_plugin.planning.plan import Plan, make_plan
+from moe_plugin.planning.request import Store
 from moe_plugin.util.log import format_bytes
 
 _GIB = 1 << 30

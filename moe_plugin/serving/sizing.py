@@ -8,7 +8,8 @@ from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.model import Model
 from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.engines.base import Engine
-from moe_plugin.planning.plan import Request, make_plan
+from moe_plugin.planning.plan import make_plan
+from moe_plugin.planning.request import Request
 from moe_plugin.serving.settings import Settings
 from moe_plugin.util.log import log
 

@@ -262,8 +262,9 @@ def test_pinning_takes_vram_and_a_vision_tower_is_counted(folder):
     tower = {"vt_num_hidden_layers": 27, "vt_hidden_size": 1152, "vt_intermediate_size": 4304}
     blind, seeing = (plan(folder("kimi-k2.5", **more), "--vram 48G") for more in ({}, {"vision_config": tower}))
     assert blind["vram"]["parts"]["page tables of pinned RAM"] == -(-blind["expert_bytes"] * 3 // 1024)
-    added = seeing["vram"]["parts"]["dense weights"] - blind["vram"]["parts"]["dense weights"]
-    assert added == 2 * (27 * 1152 * (4 * 1152 + 2 * 4304) + 4608 * (4608 + 7168))
+    assert seeing["vram"]["parts"]["dense weights"] == blind["vram"]["parts"]["dense weights"]
+    matrices = 27 * 1152 * (4 * 1152 + 2 * 4304) + 4608 * (4608 + 7168)
+    assert seeing["vram"]["parts"]["vision tower"] == pytest.approx(2 * matrices, rel=0.02)
 
 
 def test_sglang_gets_mamba_states_for_every_request(folder):

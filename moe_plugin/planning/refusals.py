@@ -1,0 +1,96 @@
+"""What a server would refuse, so that a plan refuses it first."""
+
+from moe_plugin.checkpoint import skeleton
+from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.core.activation import ACTIVATIONS
+from moe_plugin.core.quantizing import GROUP, SOURCE_FORMATS
+from moe_plugin.engines import ENGINES
+from moe_plugin.engines.base import Engine
+from moe_plugin.planning.request import Request
+from moe_plugin.util.checks import listed
+
+# What configs call the activations that have kernels, beside their own names. With none, engines take silu.
+_ACTIVATIONS = {*ACTIVATIONS, "", "swish", "swiglu", "swigluoai", "gelu_pytorch_tanh"}
+
+
+def check(request: Request) -> None:
+    _check_experts(request)
+    _check_family(request)
+    _check_sizes(request)
+    _check_engine(request)
+
+
+def doubts(request: Request) -> list[str]:
+    """What only a start can tell."""
+    engine, name = request.engine, request.model.architecture.class_name
+    if not name or name in engine.model_classes:
+        return []
+    return [
+        f"{engine.title} {engine.tested_version} has no code of its own for {name}, and will try its Transformers "
+        "back end. Whether that serves the model shows only at the start."
+    ]
+
+
+def _check_experts(request: Request) -> None:
+    model = request.model
+    if refusal := next(filter(None, (layer.refusal for layer in model.weights.routed)), None):
+        raise ValueError(f"cannot serve the experts of {model.name}: {refusal}")
+    if (activation := model.architecture.config.activation).lower() not in _ACTIVATIONS:
+        raise ValueError(
+            f"cannot serve the experts of {model.name}: their activation, {activation}, has no kernel (there are "
+            f"{listed(ACTIVATIONS)}). Serve this model without moe-plugin."
+        )
+
+
+def _check_family(request: Request) -> None:
+    model = request.model.architecture
+    if problem := _lack(request.engine, model):
+        others = (name for name, engine in ENGINES.items() if not _lack(engine, model))
+        remedy = next((f"Try --engine {name}" for name in others), "Use another export of it")
+        raise ValueError(f"cannot serve {request.model.name}: {problem}. {remedy}.")
+
+
+def _lack(engine: Engine, model: Architecture) -> str | None:
+    name, release = model.class_name, f"{engine.title} {engine.tested_version}"
+    if name.startswith(engine.runs_its_own_experts):
+        return f"{release} runs the experts of {name} its own way, which moe-plugin cannot take over"
+    if not name or name in engine.model_classes or "AutoModel" in model.config.auto_map:
+        return None
+    model_type = str(model.values.get("model_type")) * engine.finds_transformers_class_by_type
+    return None if skeleton.is_in_transformers(name, model_type) else f"neither {release} nor transformers has {name}"
+
+
+def _check_sizes(request: Request) -> None:
+    model, ranks = request.model, request.ranks
+    config, routed = model.architecture.config, model.weights.routed
+    if request.context > config.longest_context > 0:
+        raise ValueError(f"--context is {request.context}, but the model takes {config.longest_context}. Lower it.")
+    if request.quantize and not any(layer.format in SOURCE_FORMATS for layer in routed):
+        raise ValueError(f"--quantize takes 16-bit experts, and these are {routed[0].format}. Drop it.")
+    unit = max(GROUP if request.quantize else 1, *(layer.unit for layer in routed))
+    heads, intermediate = config.num_attention_heads, config.expert_intermediate
+    if request.quantize and (intermediate % GROUP or model.architecture.expert_width % GROUP):
+        raise ValueError(f"--quantize needs experts whose sizes are multiples of {GROUP}. Drop it.")
+
+    def divides(size: int) -> bool:
+        cached = config.num_key_value_heads or heads
+        return heads % size == 0 == intermediate % (size * unit) and 0 in (cached % size, size % cached)
+
+    if ranks > 1 and not divides(ranks):
+        sizes = [str(size) for size in range(1, 17) if size == 1 or divides(size)]
+        raise ValueError(
+            f"--tp {ranks} does not divide the model's {heads} attention heads and its experts' {intermediate} rows"
+            f"{f', in blocks of {unit}' if unit > 1 else ''}. Use {listed(sizes)}."
+        )
+
+
+def _check_engine(request: Request) -> None:
+    config = request.model.architecture.config
+    quantization = config.quantization_config
+    if not request.vram:
+        if request.dense or request.kv_cache:
+            raise ValueError("--dense and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
+        return
+    problem = request.engine.refusal_of_fp8_dense(quantization) if request.dense else None
+    if problem := problem or request.engine.refusal_on_gpu(config.model_type, quantization, None):
+        raise ValueError(problem)

@@ -1,0 +1,42 @@
+"""What a plan is asked for."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_plugin.checkpoint.model import Model
+from moe_plugin.checkpoint.sizes import WeightSizes
+from moe_plugin.engines.base import Engine
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    room: int  # what is free on its drive, and what it already has of this model
+    names_ram: bool = False  # the command is to state the RAM for experts, since the plan is for less than is free
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    engine: Engine
+    ram: int
+    vram: int  # of each rank's GPU; zero for the CPU alone
+    context: int
+    ranks: int = 1
+    quantize: str | None = None
+    dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
+    kv_cache: str | None = None  # its type, if that is not the model's
+    chunk: int | None = None  # by default, the plan chooses this and the next
+    requests: int | None = None
+    store: Store | None = None
+
+    @functools.cached_property
+    def weights(self) -> WeightSizes:
+        """The sizes of the weights as the engine will hold them."""
+        return self.model.weights.with_dense_in_fp8() if self.dense else self.model.weights
+
+    @property
+    def tower_bytes(self) -> int:
+        """On each rank, since some towers are not divided."""
+        return self.weights.towers * self.engine.loads_towers(self.model.architecture.config)
