@@ -7,7 +7,7 @@ from typing import Any
 
 from moe_plugin.engines import workload
 from moe_plugin.engines.sglang import SGLANG
-from moe_plugin.serving import refusals, sizing
+from moe_plugin.serving import dense_weights, refusals, sizing
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 
 _SETTINGS = "_moe_plugin"  # an attribute of ServerArgs, which is pickled with it
@@ -43,15 +43,21 @@ class Arguments:
         self._set(disable_shared_experts_fusion=True, **PLAIN_BACK_ENDS | {"moe_runner_backend": "auto"})
 
     def adapt_to_the_model(self) -> None:
-        """On CUDA, refuses what SGLang could not load, and takes the plan's sizes where the user has set none."""
-        if not self.settings or self.is_on_cpu() or self.cuda_architecture() is None:
+        """Hides a quantization that SGLang lacks. On CUDA, takes the plan's sizes where the user has set none."""
+        if not self.settings:
             return
-        os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(workload.UNPACKED_TOKENS))
         server, overrides = self._server, json.loads(self._server.json_model_override_args)
         try:
             config = private("get_config")(server.model_path, server.trust_remote_code, server.revision, overrides)
         except (OSError, ValueError):  # SGLang may yet find the model elsewhere, or will say why not
             return
+        if server.quantization is None and (changes := dense_weights.overrides(config)):
+            for key, value in changes.items():
+                overrides[key] = overrides[key] | value if value and key in overrides else value
+            self._set(json_model_override_args=json.dumps(overrides))
+        if self.is_on_cpu() or self.cuda_architecture() is None:
+            return
+        os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(workload.UNPACKED_TOKENS))
         refusals.require_engine_support(SGLANG, config, self.cuda_architecture())
         if sizing.takes_planned_sizes(self.settings):
             self._take_planned_sizes(config.to_dict())

@@ -8,12 +8,14 @@ from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.model import read_config
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.core.activation import Activation
-from moe_plugin.serving import refusals
+from moe_plugin.serving import dense_weights, refusals
 
 # The configs that load experts as the checkpoint stores them, each with the attribute, if any, that must say so.
 CHECKPOINT_CONFIGS = {
     **dict.fromkeys(("AWQConfig", "AWQCPUConfig", "AWQMarlinConfig", "GPTQConfig", "CPUGPTQConfig"), ""),
     **dict.fromkeys(("GPTQMarlinConfig", "CompressedTensorsConfig", "ModelOptMixedPrecisionConfig"), ""),
+    **dict.fromkeys(("AutoRoundConfig", "HybridFp8NvFp4Config", "MiniMaxM3Nvfp4Config"), ""),
+    "QuarkConfig": "is_prequantized",
     "Fp8Config": "is_checkpoint_fp8_serialized",
     "ModelOptFp4Config": "is_checkpoint_nvfp4_serialized",
     "ModelOptFp8Config": "is_checkpoint_fp8_serialized",
@@ -23,11 +25,12 @@ CHECKPOINT_CONFIGS = {
 
 def reads_the_checkpoint(config: Any) -> bool:
     attribute = CHECKPOINT_CONFIGS.get(type(config).__name__)
-    return attribute is not None and getattr(config, attribute, True) and not getattr(config, "use_mxfp8", False)
+    return attribute is not None and getattr(config, attribute, True)
 
 
 def read_quantization(model_config: Any, is_quantized: bool) -> Quantization:
     """SGLang's own methods pad, transpose or lack formats to suit the GPU at hand, so the dialects declare tensors."""
+    is_quantized |= dense_weights.is_hidden(model_config.hf_config)
     values = quantization_config_of(model_config.hf_config) if is_quantized else {}
     if is_quantized and not values:  # the quantizer has a file of its own
         values = read_config(model_config.model_path).get("quantization_config") or {}
@@ -42,7 +45,7 @@ def describe_layer(layer: Any, has_bias: bool, context: dict[str, Any]) -> Layer
     name = layer.layer_name if is_numbered else f"model.layers.{index}.mlp.experts"
     if config.no_combine or layer.num_fused_shared_experts:
         raise refusals.runs_its_own_way(name)
-    activation = _activation(name, config)
+    activation = activation_of(name, config)
     return LayerShard(
         name=name,
         width=config.hidden_size,
@@ -60,7 +63,7 @@ def describe_layer(layer: Any, has_bias: bool, context: dict[str, Any]) -> Layer
     )
 
 
-def _activation(layer_name: str, config: Any) -> Activation:
+def activation_of(layer_name: str, config: Any) -> Activation:
     """What the parameters mean depends on the activation's name, and on which of them are set."""
     names = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
     given = {name: value for name in names if (value := getattr(config, name)) is not None}
@@ -73,6 +76,8 @@ def _activation(layer_name: str, config: Any) -> Activation:
                 return Activation("relu2")
             case "silu", True, None, None, None, float() | int():
                 return Activation("silu", limit=limit)
+            case "silu", True, None, None, float() | int(), None:
+                return Activation("swiglu_step", limit=clamp)
             case "silu", True, float() | int(), None | 1, float() | int(), None:
                 return Activation("swiglu_oai", alpha=alpha, limit=clamp)
             case "situ", True, float() | int(), None, float() | int(), None:

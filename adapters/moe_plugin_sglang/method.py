@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
-from moe_plugin.checkpoint.dialect import ALL, UNREAD, Stored
-from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.core import routes
-from moe_plugin.serving import refusals
+from moe_plugin.serving import parameters, refusals
 from moe_plugin.serving.loader import Loader
 from moe_plugin.util.errors import PluginError
-from moe_plugin_sglang.layers import describe_layer, reads_the_checkpoint
+from moe_plugin_sglang.layers import activation_of, describe_layer, reads_the_checkpoint
 from moe_plugin_sglang.names import private
 
 # On CUDA, models leave routed_scaling_factor to the experts' method. Elsewhere each MoE block has its own habit.
@@ -57,33 +55,12 @@ def method_class() -> Any:
             if (config := layer.quant_config) is not None and not reads_the_checkpoint(config):
                 raise refusals.unsupported_format(layer.layer_name, type(config).__name__)
             shard = describe_layer(layer, with_bias, self._describe_model(config is not None))
-            self.served = self._loader.declare(shard, (stored := CheckpointExperts(shard)).declared)
-            if self._loader.reads_gguf(shard) or self.served.file:
-                weight_loader = _discard
+            self.served, declared = parameters.declare(self._loader, shard, weight_loader)
             layer.use_padded_loading = False  # which would fill a short tensor with zeros
             layer._derived_weight_cache_error = refusals.RELOADING
-            self._names: list[str] = []
-            for name, tensor in self.served.parameters.items():
-                stem, suffix = name.split("_", 1)
-                dialect = stored.dialects[stem]
-                block = dialect.tensors.get(suffix, Stored(tensor.dtype))
-                division = "tensor" if block.rows == ALL else "channel" if block.columns == ALL else "group"
-                attributes = {
-                    "weight_loader": weight_loader,
-                    "quant_method": division,
-                    "is_transposed": dialect.rows_last,
-                }
-                self._register(layer, name.replace("_bias", "_weight_bias"), tensor, attributes)
-                if suffix == "weight_packed" and block.alias:  # some models rename it
-                    self._register(layer, f"{stem}_{block.alias}", tensor, attributes)
-            for name in (f"{stem}_{suffix}" for stem in ("w13", "w2") for suffix in UNREAD if config):
-                self._register(layer, name, torch.empty(0), {"weight_loader": _discard})
-
-        def _register(self, layer: Any, name: str, tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-            parameter = torch.nn.Parameter(tensor, requires_grad=False)
-            vars(parameter).update(attributes)
-            layer.register_parameter(name, parameter)
-            self._names.append(name)
+            self._names = [name.replace("_bias", "_weight_bias") for name in declared]
+            for name, parameter in zip(self._names, declared.values(), strict=True):
+                layer.register_parameter(name, parameter)
 
         def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
             pass
@@ -91,6 +68,8 @@ def method_class() -> Any:
         def meet(self, layer: Any, block: torch.nn.Module) -> None:
             """Called with the model's MoE block, once that is built."""
             self.served.find_router(block)
+            if activation_of(layer.layer_name, layer.moe_runner_config) != self.served.shard.activation:
+                raise refusals.runs_its_own_way(layer.layer_name)  # a model changed it after the kernels were chosen
             factor = layer.moe_runner_config.routed_scaling_factor
             if factor in (None, 1) or layer.should_fuse_routed_scaling_factor_in_topk:
                 return
@@ -113,7 +92,3 @@ def method_class() -> Any:
             return combine_input(hidden_states=output if self._factor == 1 else output.mul_(self._factor))
 
     return PluginMethod
-
-
-def _discard(*args: Any, **kwargs: Any) -> None:
-    pass

@@ -63,7 +63,7 @@ _NAMES = {
         "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
-        "model_path json_model_override_args trust_remote_code revision download_dir "
+        "model_path json_model_override_args quantization trust_remote_code revision download_dir "
         f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
     ),
     "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
@@ -110,7 +110,8 @@ _NAMES = {
         f"{_QUANTIZATION}.base_config",
         "create_weights create_moe_runner process_weights_after_loading apply runner",
     ),
-    "Fp8Config": (f"{_QUANTIZATION}.fp8", "is_checkpoint_fp8_serialized use_mxfp8"),
+    "Fp8Config": (f"{_QUANTIZATION}.fp8", "is_checkpoint_fp8_serialized"),
+    "QuarkConfig": (f"{_QUANTIZATION}.quark.quark", "is_prequantized"),
     "Fp8LinearMethod": (
         f"{_QUANTIZATION}.fp8",
         "create_weights process_weights_after_loading is_checkpoint_fp8_serialized",

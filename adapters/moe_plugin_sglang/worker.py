@@ -14,11 +14,12 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import read_config
 from moe_plugin.engines import sglang as rules
 from moe_plugin.engines import workload
-from moe_plugin.serving import refusals
+from moe_plugin.serving import dense_weights, refusals
 from moe_plugin.serving.downloads import sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice, Room
 from moe_plugin.util.budget import Needs
+from moe_plugin_sglang import strict_models
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.dense import DenseInRam
 from moe_plugin_sglang.layers import read_quantization
@@ -149,6 +150,9 @@ class Worker:
                     if not isinstance(layer.quant_method, method):
                         raise refusals.runs_its_own_way(path)
                     layer.quant_method.meet(layer, model.get_submodule(path.rpartition(".")[0]))
+            strict_models.excuse_the_experts(model)
+            if dense_weights.is_hidden(model_config.hf_config):
+                dense_weights.expand_while_loading(model, describe_model(True)["quantization"], model_config.dtype)
             declared(model)
             return model
 

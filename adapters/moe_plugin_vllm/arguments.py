@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
 from moe_plugin.engines.vllm import VLLM
-from moe_plugin.serving import refusals, sizing
+from moe_plugin.serving import dense_weights, refusals, sizing
 from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
@@ -67,10 +67,22 @@ class Arguments:
         self._engine.compilation_config.max_prefill_cudagraph_capture_tokens = tokens
         return True
 
-    def adapting_to_the_model(self) -> contextlib.AbstractContextManager[object]:
-        """Holds while vLLM makes its config. The step that sets the batch sizes is the first to see the model."""
-        step = "_set_default_max_num_seqs_and_batched_tokens_args"
-        return patch.object(self._engine, step, functools.partial(self._set_batch_sizes, getattr(self._engine, step)))
+    @contextlib.contextmanager
+    def adapting_to_the_model(self) -> Iterator[None]:
+        """Holds while vLLM makes its config. The step that sets the batch sizes is the first to see the whole model."""
+        step, reader = "_set_default_max_num_seqs_and_batched_tokens_args", private("model")
+        with (
+            patch.object(self._engine, step, functools.partial(self._set_batch_sizes, getattr(self._engine, step))),
+            patch.object(reader, "get_config", functools.partial(self._read_config, reader.get_config)),
+        ):
+            yield
+
+    def _read_config(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Hides a quantization that vLLM lacks, in the model's config and in its draft's."""
+        config = stock(*args, **kwargs)
+        if self._engine.quantization is None:
+            private("ModelConfig")._apply_dict_overrides(config, dense_weights.overrides(config))
+        return config
 
     def _set_batch_sizes(self, stock: Callable[..., None], usage: Any, model: Any, parallel: Any) -> None:
         """The plan's stand in for vLLM's defaults, so that its rules for raising or lowering those still hold."""

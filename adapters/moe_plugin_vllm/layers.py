@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 from moe_plugin.checkpoint.config import quantization_config_of
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.quantization import Quantization, UnsupportedError
 from moe_plugin.core.activation import Activation
-from moe_plugin.serving import refusals
+from moe_plugin.serving import dense_weights, refusals
 from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.names import private
 
@@ -30,6 +30,25 @@ CHECKPOINT_METHODS = {
     "Mxfp4MoEMethod",
     "UnquantizedFusedMoEMethod",
 }
+# These load a checkpoint that a dialect knows, but in ways of their own. So the dialect declares the tensors alone.
+REPLACED_METHODS = {
+    "CompressedTensorsW4A8Mxfp4MoEMethod",
+    "CompressedTensorsW8A8Mxfp8MoEMethod",
+    "ModelOptMxFp8FusedMoE",
+}
+# The methods that these choose depend on the device, and some cannot even be built without the right one.
+_REPLACED_CONFIGS = ("INCConfig", "QuarkConfig")
+
+
+def is_left_to_the_dialects(layer: Any, quant_config: Any, model_config: Any, quantization: Quantization) -> bool:
+    """Whether vLLM is not even asked for its method. None of them takes projections in different dialects."""
+    if type(quant_config).__name__ in _REPLACED_CONFIGS or dense_weights.is_hidden(model_config.hf_config):
+        return True
+    projections = ("gate", "up", "down")[not layer.moe_config.is_act_and_mul :]
+    with contextlib.suppress(UnsupportedError):
+        dialects = quantization.of_experts(layer.layer_name, layer.moe_config.num_experts, projections)
+        return quant_config is not None and len(set(dialects.values())) > 1
+    return False
 
 
 @contextlib.contextmanager
@@ -77,6 +96,8 @@ def describe_layer(
             f"moe-plugin: over {moe.tp_size} ranks, vLLM pads each share of {name} to "
             f"{moe.intermediate_size_per_partition} rows. Use a smaller tensor parallel size, or expert parallelism."
         )
+    if type(layer).__name__ == "TransformersRoutedExperts" and moe.activation.value == "silu":
+        _require_plain_silu(name, model_config.hf_text_config)
     # vLLM splits fp8 blocks that its sizes cut. Ours take a ragged last block, so only a rank's share needs that.
     if (splits_blocks := getattr(stock, "weight_scale_refine", None)) and moe.tp_size == 1:
         stock.moe_block_shape, stock.weight_scale_refine = stock.weight_block_size, (1, 1)
@@ -105,6 +126,16 @@ def describe_layer(
     )
 
 
+def _require_plain_silu(layer_name: str, config: Any) -> None:
+    """For a family that it has no model of, vLLM wraps that of transformers, and takes every activation for silu."""
+    keys = ("hidden_act", "hidden_activation", "swiglu_limit", "swiglu_limits")
+    if said := {key: value for key in keys if (value := getattr(config, key, None)) and value not in ("silu", "swish")}:
+        raise PluginError(
+            f"moe-plugin: vLLM would run {layer_name} with plain silu, through transformers, but the config has "
+            f"{said}. Use a checkpoint whose `architectures` vLLM has a model of."
+        )
+
+
 def _activation(layer_name: str, moe: Any) -> Activation:
     kind = moe.activation.value
     values = {"limit": moe.swiglu_limit, "alpha": moe.swiglu_alpha, "beta": moe.swiglu_beta}
@@ -114,6 +145,7 @@ def _activation(layer_name: str, moe: Any) -> Activation:
         "silu": ("silu", {"alpha": 1, "beta": 0}, {}),
         "gelu": ("gelu", {}, {}),
         "gelu_tanh": ("gelu_tanh", {}, {}),
+        "swiglustep": ("swiglu_step", {}, {}),
         "relu2_no_mul": ("relu2", {}, {}),
         "swigluoai": ("swiglu_oai", {"beta": 1}, {}),
         "situ": ("situ", {}, {"beta": moe.activation_situ_beta, "linear_beta": moe.activation_situ_linear_beta}),

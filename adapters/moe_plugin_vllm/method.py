@@ -7,6 +7,7 @@ import torch
 
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.core import routes
+from moe_plugin.serving import parameters
 from moe_plugin.serving.loader import Loader
 from moe_plugin_vllm.names import private
 
@@ -18,7 +19,7 @@ def method_class() -> Any:
     padding_mask = private("get_moe_padding_mask")
 
     class PluginMethod(private("FusedMoEMethodBase")):  # type: ignore[misc]
-        """The checkpoint's own method declares the tensors. It never sees their contents."""
+        """The checkpoint's own method declares the tensors, if there is one. It never sees their contents."""
 
         requires_device_loading = False
         is_monolithic = False
@@ -38,21 +39,27 @@ def method_class() -> Any:
 
         def create_weights(self, layer: Any, **arguments: Any) -> None:
             layer._skip_layerwise_reload = True  # or vLLM copies the parameters, to restore them later
+            if self._stock is None:
+                self.served, declared = parameters.declare(self._loader, self._shard, layer.weight_loader)
+            else:
+                declared = self._declare_as_the_stock_method(layer, arguments)
+            self._names = list(declared)
+            for name, parameter in declared.items():
+                layer.register_parameter(name, parameter)
+
+        def _declare_as_the_stock_method(self, layer: Any, arguments: dict[str, Any]) -> parameters.Parameters:
             others = dict(layer.named_parameters(recurse=False))  # such as the router's bias
             with torch.device("meta"), private("skip_checkpoint_backend_selection")():
                 self._stock.create_weights(layer=layer, **arguments)
             stock = {name: value for name, value in layer.named_parameters(recurse=False) if name not in others}
-            declared = {
-                name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in stock.items()
-            }
-            self.served = self._loader.declare(self._shard, declared)
-            self._names = list(self.served.parameters)
+            shapes = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in stock.items()}
+            self.served, declared = self._loader.declare(self._shard, shapes), {}
             for name, original in stock.items():
                 delattr(layer, name)
-                if name in self._names:
-                    parameter = torch.nn.Parameter(self.served.parameters[name], requires_grad=False)
-                    vars(parameter).update(vars(original), weight_loader=original.weight_loader)
-                    layer.register_parameter(name, parameter)
+                if name in self.served.parameters:
+                    declared[name] = torch.nn.Parameter(self.served.parameters[name], requires_grad=False)
+                    vars(declared[name]).update(vars(original), weight_loader=original.weight_loader)
+            return declared
 
         def process_weights_after_loading(self, layer: Any) -> None:
             self._loader.complete()

@@ -32,8 +32,8 @@ _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
         "add_cli_args from_cli_args create_engine_config additional_config compilation_config kernel_config numa_bind "
-        "numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype get_batch_defaults "
-        f"_set_default_max_num_seqs_and_batched_tokens_args {' '.join(CONFLICTS)}",
+        "numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype quantization "
+        f"get_batch_defaults _set_default_max_num_seqs_and_batched_tokens_args {' '.join(CONFLICTS)}",
     ),
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
     "WorkerBase": (
@@ -51,8 +51,10 @@ _NAMES = {
     "LoadConfig": ("vllm.config", "load_format download_dir"),
     "ModelConfig": (
         "vllm.config",
-        "model revision is_moe hf_config hf_text_config dtype max_model_len original_max_model_len",
+        "model revision is_moe hf_config hf_text_config dtype max_model_len original_max_model_len "
+        "_apply_dict_overrides",
     ),
+    "model": ("vllm.config", "get_config"),
     "ParallelConfig": (
         "vllm.config",
         "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
@@ -65,7 +67,7 @@ _NAMES = {
     "RoutedExperts": (
         _MOE,
         "_get_quant_method layer_name moe_config expert_map expert_map_manager "
-        "apply_router_weight_on_input quant_method",
+        "apply_router_weight_on_input quant_method weight_loader",
     ),
     "ExpertMapManager": (f"{_MOE}.expert_map_manager", "expert_map"),
     "FusedMoEMethodBase": (
@@ -77,7 +79,7 @@ _NAMES = {
         _MOE,
         "activation hidden_dim intermediate_size_per_partition num_experts has_bias tp_rank tp_size swiglu_limit "
         "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config "
-        "intermediate_size_per_partition_unpadded experts_per_token",
+        "intermediate_size_per_partition_unpadded experts_per_token is_act_and_mul",
     ),
     "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
     "get_moe_padding_mask": (f"{_MOE}.router.base_router", ""),

@@ -11,13 +11,20 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.engines import vllm as rules
 from moe_plugin.engines import workload
-from moe_plugin.serving import refusals
+from moe_plugin.serving import dense_weights, refusals
 from moe_plugin.serving.downloads import sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.util.budget import Needs
 from moe_plugin_vllm.arguments import FP8_CACHES, settings_of
-from moe_plugin_vllm.layers import CHECKPOINT_METHODS, as_if_marlin_ran_everything, describe_layer, read_quantization
+from moe_plugin_vllm.layers import (
+    CHECKPOINT_METHODS,
+    REPLACED_METHODS,
+    as_if_marlin_ran_everything,
+    describe_layer,
+    is_left_to_the_dialects,
+    read_quantization,
+)
 from moe_plugin_vllm.method import method_class
 from moe_plugin_vllm.names import private
 
@@ -114,11 +121,15 @@ class Worker:
         is_dummy = self._config.load_config.load_format == "dummy"
 
         def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
-            with private("skip_checkpoint_backend_selection")(), as_if_marlin_ran_everything():
-                stock = stock_method(layer, prefix, quant_config, moe)
             if not building:  # for loaders that build the model their own way
                 building.append((self._config.model_config, read_quantization(self._config.model_config)))
+            stock = None
+            if not is_left_to_the_dialects(layer, quant_config, *building[-1]):
+                with private("skip_checkpoint_backend_selection")(), as_if_marlin_ran_everything():
+                    stock = stock_method(layer, prefix, quant_config, moe)
             shard = describe_layer(layer, stock, *building[-1], is_draft=len(building) > 1, is_dummy=is_dummy)
+            if stock is None or type(stock).__name__ in REPLACED_METHODS:
+                return method_class()(moe, None, shard, loader)
             if type(stock).__name__ not in CHECKPOINT_METHODS and not loader.reads_gguf(shard):
                 raise refusals.unsupported_format(prefix, type(stock).__name__)
             # Loaders branch on the name of the method's class.
@@ -134,6 +145,8 @@ class Worker:
                     layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
             # Weights that vLLM quantizes while loading have no memory yet. None will take more than a byte.
             self._unloaded_bytes = sum(parameter.numel() for parameter in model.parameters() if parameter.is_meta)
+            if dense_weights.is_hidden(model_config.hf_config):
+                dense_weights.expand_while_loading(model, building[-1][1], model_config.dtype)
             declared(model)
             return model
 

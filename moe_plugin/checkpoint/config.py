@@ -9,8 +9,9 @@ from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field,
 from moe_plugin.checkpoint.quantization import Quantization
 
 MOST_LAYERS = 1000
+HIDDEN_QUANTIZATION = "moe_plugin_quantization_config"  # where it is kept when an engine is not to see it
 _LANGUAGE_MODEL = ("thinker_config", "text_config", "llm_config", "language_config")
-_QUANTIZATION = ("quantization_config", "compression_config")
+_QUANTIZATION = (HIDDEN_QUANTIZATION, "quantization_config", "compression_config")
 
 # Some families give a size for each layer. The largest then stands for all.
 _Largest = BeforeValidator(lambda value: max(value) if _are_numbers(value) else value)

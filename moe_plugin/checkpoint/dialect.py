@@ -15,7 +15,8 @@ Tensors = Mapping[str, torch.Tensor]  # by suffix, such as weight_scale
 
 ALL = 0  # rows or columns
 # Checkpoints hold these for the engines' own kernels, or to repeat what is known.
-UNREAD = ("input_scale", "input_global_scale", "weight_shape", "weight_g_idx", "g_idx")
+UNREAD: tuple[str, ...] = ("input_scale", "input_scale_2", "input_global_scale", "input_zero_point")
+UNREAD += ("weight_shape", "weight_g_idx", "g_idx")
 _BYTES = (torch.uint8, torch.int8, torch.float8_e8m0fnu)
 
 

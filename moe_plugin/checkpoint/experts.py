@@ -1,4 +1,7 @@
-"""A layer's experts in a checkpoint. Engines hold gate and up in `w13_<suffix>`, and down in `w2_<suffix>`."""
+"""A layer's experts in a checkpoint. Engines hold gate and up in `w13_<suffix>`, and down in `w2_<suffix>`.
+
+Where gate and up are in different dialects, they are declared apart, as `w1_<suffix>` and `w3_<suffix>`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,7 +17,7 @@ from moe_plugin.core.weight import Weight
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
 
-STEMS = {"gate": "w13", "up": "w13", "down": "w2"}
+_FUSED, _APART = {"gate": "w13", "up": "w13", "down": "w2"}, {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class CheckpointExperts:
@@ -27,8 +30,12 @@ class CheckpointExperts:
         self._shard, self.declared = shard, dict(engines or {})
         self._names: dict[str, dict[str, str]] = {}  # by stem, the declared name of each suffix that is read
         with self._naming_the_layer():
-            self.dialects = self._dialects_by_stem()
-        for stem, projection, copies in (("w13", "up", 1 + shard.gated), ("w2", "down", 0)):
+            dialects = self._dialects_by_projection()
+        self.is_fused = dialects.get("gate", dialects["up"]) == dialects["up"]
+        self._stems = _FUSED if self.is_fused else _APART
+        self.dialects = {self._stems[projection]: dialect for projection, dialect in dialects.items()}
+        for stem, projection in {self._stems[projection]: projection for projection in dialects}.items():
+            copies = 1 + shard.gated if stem == "w13" else 0
             suffixes = self._recognise(stem, engines) if engines else {own: own for own in self.dialects[stem].tensors}
             dialect, experts, (rows, columns) = self.dialects[stem], len(shard.expert_ids), shard.shape(projection)
             tensors = dialect.declare(experts, rows, columns, copies)
@@ -43,19 +50,20 @@ class CheckpointExperts:
             }
         self.needed = {name: self.declared[name] for names in self._names.values() for name in names.values()}
 
-    def _dialects_by_stem(self) -> dict[str, Dialect]:
+    def _dialects_by_projection(self) -> dict[str, Dialect]:
         shard = self._shard
         try:
-            by_projection = shard.quantization.of_experts(shard.name, shard.total_experts, shard.projections)
+            return shard.quantization.of_experts(shard.name, shard.total_experts, shard.projections)
         except UnsupportedError:
             if shard.engines_dialect is None:
                 raise
-            return dict.fromkeys(STEMS.values(), shard.engines_dialect)
-        return {STEMS[projection]: dialect for projection, dialect in by_projection.items()}
+            return dict.fromkeys(shard.projections, shard.engines_dialect)
 
     def _recognise(self, stem: str, engines: Tensors) -> dict[str, str]:
         """If the engine disagrees, it may know better: its own dialect will do, or another that the config has."""
-        dtypes = {name.removeprefix(f"{stem}_"): each.dtype for name, each in engines.items() if name.startswith(stem)}
+        dtypes = {
+            name.removeprefix(f"{stem}_"): each.dtype for name, each in engines.items() if name.startswith(f"{stem}_")
+        }
         for candidates in ([self.dialects[stem]], [self._shard.engines_dialect], self._shard.quantization.dialects):
             if len(found := [(each, names) for each in candidates if each and (names := each.recognise(dtypes))]) == 1:
                 self.dialects[stem], names = found[0]
@@ -78,7 +86,7 @@ class CheckpointExperts:
                 f"{listed(map(str, sizes))}, or expert parallelism."
             )
         for projection in shard.projections:
-            if problem := self.dialects[STEMS[projection]].refusal(shard.shape(projection)[1]):
+            if problem := self.dialects[self._stems[projection]].refusal(shard.shape(projection)[1]):
                 raise PluginError(f"moe-plugin: cannot use the experts of {shard.name}: {problem}")
 
     def read(self, tensors: Tensors) -> LayerDefinition:
@@ -86,7 +94,7 @@ class CheckpointExperts:
         return self._shard.define({name: self._weight(tensors, name) for name in self._shard.projections})
 
     def _weight(self, tensors: Tensors, projection: str) -> Weight:
-        stem, (_, columns) = STEMS[projection], self._shard.shape(projection)
+        stem, (_, columns) = self._stems[projection], self._shard.shape(projection)
         with self._naming_the_layer():
             parts = {own: self._part(name, tensors[name], projection) for own, name in self._names[stem].items()}
 
@@ -101,7 +109,7 @@ class CheckpointExperts:
     def _part(self, name: str, tensor: torch.Tensor, projection: str) -> torch.Tensor:
         """One projection's share of a declared tensor."""
         shard = self._shard
-        if projection == "down" or not shard.gated:
+        if projection == "down" or not (shard.gated and self.is_fused):
             return tensor
         half, axis = shard.projections.index(projection), tensor.dim() - 1 if self.dialects["w13"].rows_last else 1
         if shard.interleaved and tensor.shape[axis] > 2:
@@ -114,7 +122,9 @@ class CheckpointExperts:
         """Names what a needed tensor lacks, given a mask of the elements that were never loaded."""
         shard, (stem, suffix) = self._shard, name.split("_", 1)
         lacking = [index for index, expert in enumerate(mask) if expert.any()]
-        parts = ((each, self._part(name, mask, each)[lacking[0]]) for each in shard.projections if STEMS[each] == stem)
+        parts = (
+            (each, self._part(name, mask, each)[lacking[0]]) for each in shard.projections if self._stems[each] == stem
+        )
         projection, part = next((projection, part) for projection, part in parts if part.any())
         return PluginError(
             f"moe-plugin: the checkpoint {'lacks' if part.all() else 'holds only a part of'} the {projection} "

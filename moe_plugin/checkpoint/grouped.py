@@ -9,7 +9,7 @@ from moe_plugin.checkpoint import bit_packing
 from moe_plugin.checkpoint.dialect import ALL, Dialect, Stored
 from moe_plugin.core.weight import Weight
 
-_GROUP_MULTIPLE = 32
+_GROUP_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,6 @@ class GroupedIntegers(Dialect):
                 "activation-ordered GPTQ (desc_act or actorder=group) is not supported, because its groups are not "
                 "runs of columns. Use a checkpoint made with desc_act=false or actorder=weight."
             )
-        if self.bits == 8 and self.has_zero_points:
-            return "8-bit weights with zero points have no format. Use a symmetric checkpoint."
         if self._block(columns) % _GROUP_MULTIPLE:
             return (
                 f"rows of {columns} columns in groups of {self.scale.columns or columns} have no format. Use a "

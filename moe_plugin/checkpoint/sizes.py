@@ -67,7 +67,8 @@ class WeightSizes:
         linear = [*filter(tensor_names.may_be_quantized, parts.dense), *["lm_head.weight"] * names_head]
         dialects = {name: _dense_dialect(quantization, name) for name in linear if len(shapes.get(name, ())) == 2}
         dense = {name: 2 * math.prod(shapes[name]) for name in parts.dense}
-        dense |= {name: each.stored_bytes(*shapes[name]) for name, each in dialects.items() if each and name in dense}
+        packed = {} if quantization.expands_dense_weights else dialects
+        dense |= {name: each.stored_bytes(*shapes[name]) for name, each in packed.items() if each and name in dense}
         return cls(
             [_expert_bytes(model, module, quantization) for module in parts.modules.values()],
             dense,
@@ -97,9 +98,10 @@ class WeightSizes:
         else:
             routed, moe_layers = (calculated := cls.calculate(model)).routed, calculated.moe_layers
         halved = 1 + (config.dtype == "float32")  # by the engine, as it loads them
+        dense = {name: tensors[name] // halved for name in parts.dense}
         return cls(
             routed,
-            {name: tensors[name] // halved for name in parts.dense},
+            _expanded(quantization, dense) if quantization.expands_dense_weights else dense,
             sum(tensors[name] for name in parts.towers) // halved,
             sum(tensors[name] for name in parts.tables) // halved,
             _formats(_dense_dialect(quantization, name) for name in filter(tensor_names.may_be_quantized, parts.dense)),
@@ -172,6 +174,20 @@ def _dense_dialect(quantization: Quantization, tensor: str) -> Dialect | None:
         return quantization.of(tensor.rpartition(".")[0])
     except UnsupportedError:
         return None
+
+
+def _expanded(quantization: Quantization, dense: dict[str, int]) -> dict[str, int]:
+    """Gives each quantized matrix its size in 16 bits, in place of its codes and scales."""
+    expanded = dict(dense)
+    for module in {name.rpartition(".")[0] for name in dense if "scale" in name}:
+        stored = dialect.tensors if (dialect := _dense_dialect(quantization, f"{module}.weight")) else {}
+        if len(stored) > 1 and f"{module}.{next(iter(stored))}" in dense:
+            names = [f"{module}.{suffix}" for suffix in stored]
+            codes, size = next(iter(stored.values())), dense[names[0]]
+            for name in names:
+                expanded.pop(name, None)
+            expanded[f"{module}.weight"] = 2 * size // codes.dtype.itemsize * codes.rows * codes.columns
+    return expanded
 
 
 def _formats(dialects: Iterable[Dialect | None]) -> frozenset[str]:

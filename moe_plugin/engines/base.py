@@ -61,10 +61,4 @@ class Engine(ABC):
 
     def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
         """Why it cannot serve a model on an NVIDIA GPU, whoever runs the experts. It says so late, or obscurely."""
-        # Both load GPTQ only through Marlin, and SGLang asks for that even where only the experts are quantized.
-        if quantization.get("quant_method") == "gptq" and not quantization.get("sym", True):
-            return f"on an NVIDIA GPU, neither engine loads asymmetric GPTQ. {INSTEAD_OF_GPTQ}"
         return None
-
-
-INSTEAD_OF_GPTQ = "Use an AWQ or compressed-tensors checkpoint of the model."

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_plugin.checkpoint.config import Config
-from moe_plugin.engines.base import INSTEAD_OF_GPTQ, Engine, Flags
+from moe_plugin.engines.base import Engine, Flags
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
     CONTEXT_BYTES,
@@ -21,7 +21,6 @@ from moe_plugin.util.budget import Budget, Needs
 
 _STATES = 5  # for each request, with its checkpoints
 _INDEX_BYTES = 64  # of SGLang's tables for each token that its cache holds, which it allocates beside the cache
-_MARLIN_GROUPS = (-1, 32, 64, 128)
 
 
 class Sglang(Engine):
@@ -75,14 +74,6 @@ class Sglang(Engine):
             "SGLang can quantize the dense weights alone only in a compressed-tensors checkpoint. "
             "Drop --dense, or use --engine vllm."
         )
-
-    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
-        if (
-            quantization.get("quant_method") == "gptq"
-            and (group := quantization.get("group_size")) not in _MARLIN_GROUPS
-        ):
-            return f"on an NVIDIA GPU, SGLang does not load GPTQ in groups of {group}. {INSTEAD_OF_GPTQ}"
-        return super().refusal_on_gpu(model_type, quantization, architecture)
 
 
 SGLANG = Sglang()

@@ -51,7 +51,7 @@ class Collector:
         with _bookkeeping:
             self._refuse_reloading(name)
             tensor = self._destination(name, view, value)
-        tensor.as_strided(*region).copy_(value)
+        tensor.as_strided(*region).copy_(value.view_as(view) if value.dim() == 1 else value)  # Quark's scales are flat
         with _bookkeeping:
             self._refuse_reloading(name)
             if region not in self._written[name]:

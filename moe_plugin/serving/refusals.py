@@ -19,6 +19,13 @@ def unsupported_format(layer: str, loaded_by: str) -> PluginError:
     )
 
 
+def unexpected_tensor(layer: str, suffix: str, dialect: str) -> PluginError:
+    return PluginError(
+        f"moe-plugin: {layer} has a {suffix} where its config.json says {dialect}, which has none. "
+        "Correct the quantization_config, or use another checkpoint."
+    )
+
+
 def unsupported_activation(layer: str, kind: str, parameters: Mapping[str, float]) -> PluginError:
     return PluginError(
         f"moe-plugin: {layer} uses the activation {kind}{f' with {parameters}' if parameters else ''}, which has no "

@@ -14,10 +14,10 @@ from support.engine_classes import subclasses
 
 # For other vendors' devices, for quantizing while loading, or for a format or an export that docs/formats.md lacks.
 REFUSED = """
-    AWQXPUConfig AutoRoundConfig BitsAndBytesConfig BlockInt8Config ExpertPackConfig GGUFConfig GPTQAscendConfig
-    GPTQXPUConfig HummingConfig HummingLayerQuantizationConfig HybridFp8NvFp4Config Inkling2QuantConfig
-    InklingModelOptNvfp4Config MiniMaxM3Nvfp4Config MlxQuantizationConfig ModelOptQuantConfig ModelSlimConfig
-    MoeWNA16Config Mxfp4W4A4Config Mxfp4W4A8Config NvFp4OnlineConfig PetitNvFp4Config QuarkConfig QuarkInt4Fp8Config
+    AWQXPUConfig BitsAndBytesConfig BlockInt8Config ExpertPackConfig GGUFConfig GPTQAscendConfig
+    GPTQXPUConfig HummingConfig HummingLayerQuantizationConfig Inkling2QuantConfig
+    InklingModelOptNvfp4Config MlxQuantizationConfig ModelOptQuantConfig ModelSlimConfig
+    MoeWNA16Config Mxfp4W4A4Config Mxfp4W4A8Config NvFp4OnlineConfig PetitNvFp4Config QuarkInt4Fp8Config
     QuarkMxfp8BaseConfig W4AFp8Config W8A8Fp8Config W8A8Int8Config _KdaFp8Config _ModelOptFp4OnlineConfig
 """.split()  # noqa: SIM905
 

@@ -61,13 +61,35 @@ def gptq(matrix, bits=4, group=128, symmetric=True, version=1):
     }, values
 
 
-def awq(matrix, group=128):
-    codes, scale, zero, values = _integers(matrix, 4, group, False, torch.float16)
+def awq(matrix, group=128, bits=4):
+    codes, scale, zero, values = _integers(matrix, bits, group, False, torch.float16)
+    order = AWQ_ORDER if bits == 4 else [0, 2, 1, 3]
     return {
-        "qweight": pack(codes.T, order=AWQ_ORDER),
+        "qweight": pack(codes.T, bits, order=order),
         "scales": scale.T,
-        "qzeros": pack(zero.T, order=AWQ_ORDER),
+        "qzeros": pack(zero.T, bits, order=order),
     }, values
+
+
+def quark_int4(matrix, is_signed, symmetric, order):
+    codes, scale, zero, values = _integers(matrix, 4, 128, symmetric, torch.bfloat16)
+    weight, zero_point = (pack((each.T - 8 * is_signed) % 16, order=order) for each in (codes, zero))
+    return {"weight": weight, "weight_scale": scale.T, "weight_zero_point": zero_point}, values
+
+
+def with_flat_scales(write, matrix, **others):
+    """Quark stores the scales of rows in one dimension."""
+    tensors, values = write(matrix)
+    others = {name: torch.zeros(len(matrix), dtype=dtype) for name, dtype in others.items()}
+    return tensors | {"weight_scale": tensors["weight_scale"][:, 0], **others}, values
+
+
+def mxfp8(matrix, scale_name="weight_scale"):
+    groups = matrix.unflatten(1, (-1, 32))
+    exponent = (groups.abs().amax(2, keepdim=True) / 448).log2().ceil()
+    codes = (groups / 2**exponent).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes.flatten(1), scale_name: (exponent[..., 0] + 127).to(torch.uint8)}
+    return tensors, (codes.float() * 2**exponent).flatten(1)
 
 
 def fp8(matrix, block=(128, 128), scale_name="weight_scale_inv"):
@@ -125,6 +147,29 @@ def _gptq(bits=4, group=128, symmetric=True, version=1):
     return functools.partial(gptq, bits=bits, group=group, symmetric=symmetric, version=version), config
 
 
+def _auto_round(packing, bits=4, group=128, symmetric=True, kind="int"):
+    own = {"packing_format": packing, "data_type": kind, "bits": bits, "group_size": group, "sym": symmetric}
+    return {"quant_method": "auto-round", **own}
+
+
+def _quark(*stages, inputs=None, pack_method="reorder"):
+    """Each stage is a type, a division and further keys."""
+    weight = [{"dtype": kind, "qscheme": division, "is_dynamic": False, **more} for kind, division, more in stages]
+    general = {"weight": weight if len(weight) > 1 else weight[0], "input_tensors": inputs, "output_tensors": None}
+    export = {"kv_cache_group": [], "pack_method": pack_method, "weight_format": "real_quantized"}
+    rules = {"global_quant_config": general, "layer_quant_config": {}, "layer_type_quant_config": {}}
+    return {"quant_method": "quark", "export": export, **rules}
+
+
+def _quark_int4(kind, symmetric, order):
+    stage = (kind, "per_group", {"group_size": 128, "symmetric": symmetric})
+    write = functools.partial(quark_int4, is_signed=kind == "int4", symmetric=symmetric, order=order)
+    return write, _quark(stage, pack_method="reorder" if order else "order")
+
+
+_MX_GROUPS = {"group_size": 32, "scale_format": "e8m0"}
+_BY_TOKEN = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "is_dynamic": True}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
@@ -137,6 +182,8 @@ DIALECTS = {
     "ct-int4-zero": ("int4", *_pack_quantized(4, 64, symmetric=False)),
     "ct-int4-channel": ("int4", *_pack_quantized(4, None)),
     "ct-int8": ("int8", *_pack_quantized(8, 128)),
+    "ct-int4-g16": ("int4", *_pack_quantized(4, 16)),
+    "ct-int8-zero": ("int8", *_pack_quantized(8, 16, symmetric=False)),
     "ct-w8a8": ("int8", channel_int8, _eight_bits("int-quantized", "int")),
     "gptq": ("int4", *_gptq()),
     "gptq-g256": ("int4", *_gptq(group=256)),
@@ -144,7 +191,11 @@ DIALECTS = {
     "gptq-zero": ("int4", *_gptq(symmetric=False)),
     "gptq-v2-zero": ("int4", *_gptq(symmetric=False, version=2)),
     "gptq-int8": ("int8", *_gptq(bits=8)),
-    "awq": ("int4", awq, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}),
+    "gptq-int8-zero": ("int8", *_gptq(bits=8, symmetric=False)),
+    "gptq-g16": ("int4", *_gptq(group=16)),
+    "awq": ("int4", awq, _AWQ),
+    "awq-int8": ("int8", functools.partial(awq, bits=8), _AWQ | {"bits": 8}),
+    "awq-g16": ("int4", functools.partial(awq, group=16), _AWQ | {"group_size": 16}),
     "fp8": ("fp8", fp8, _FP8 | {"weight_block_size": [128, 128]}),
     "fp8-tensor": ("fp8", functools.partial(fp8, block=(None, None), scale_name="weight_scale"), _FP8),
     "modelopt-fp8": (
@@ -165,4 +216,39 @@ DIALECTS = {
     ),
     "nvfp4": ("nvfp4", nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}),
     "ct-nvfp4": ("nvfp4", functools.partial(nvfp4, modelopt=False), _compressed("nvfp4-pack-quantized", **_NVFP4)),
+    "mxfp8": (
+        "mxfp8",
+        functools.partial(mxfp8, scale_name="weight_scale_inv"),
+        _FP8 | {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+    ),
+    "modelopt-mxfp8": ("mxfp8", mxfp8, {"quant_method": "modelopt", "quant_algo": "MXFP8"}),
+    "ct-mxfp8": (
+        "mxfp8",
+        mxfp8,
+        _compressed("mxfp8-quantized", **_MXFP4 | {"num_bits": 8, "scale_dtype": "torch.uint8"}),
+    ),
+    "auto-round": ("int4", gptq, _auto_round("auto_round:auto_gptq")),
+    "auto-round-awq": ("int4", awq, _auto_round("auto_round:auto_awq", symmetric=False)),
+    "auto-round-zero": ("int8", _gptq(8, 128, False, version=2)[0], _auto_round("auto_round", 8, symmetric=False)),
+    "auto-round-mxfp4": (
+        "mxfp4",
+        functools.partial(mxfp4, data_name="weight_packed"),
+        _auto_round("auto_round:llm_compressor", group=32, kind="mx_fp"),
+    ),
+    "quark-int4": ("int4", *_quark_int4("int4", True, AWQ_ORDER)),
+    "quark-int4-zero": ("int4", *_quark_int4("int4", False, None)),
+    "quark-uint4": ("int4", *_quark_int4("uint4", False, AWQ_ORDER)),
+    "quark-int8": (
+        "int8",
+        functools.partial(with_flat_scales, channel_int8, weight_zero_point=torch.int8),
+        _quark(("int8", "per_channel", {"symmetric": True, "ch_axis": 0})),
+    ),
+    "quark-fp8": (
+        "fp8",
+        functools.partial(with_flat_scales, functools.partial(fp8, block=(1, None), scale_name="weight_scale")),
+        _quark(("fp8_e4m3", "per_channel", {}), inputs=_BY_TOKEN),
+    ),
+    "quark-mxfp4": ("mxfp4", mxfp4, _quark(("fp4", "per_group", _MX_GROUPS))),
+    "quark-mxfp8": ("mxfp8", mxfp8, _quark(("fp8_e4m3", "per_group", _MX_GROUPS))),
+    "quark-nvfp4": ("nvfp4", nvfp4, _quark(("fp4", "per_group", {"group_size": 16}), ("fp8_e4m3", "per_tensor", {}))),
 }

@@ -26,7 +26,8 @@ class Checkpoint:
             Activation(activation),
             Quantization(config, torch.bfloat16),
         )
-        self.axis = int(config.get("quant_method") in ("gptq", "awq"))
+        sample = write(torch.eye(32, 256))[0]
+        self.axis = int(any(sample[name].dtype == torch.int32 for name in sample.keys() & {"weight", "qweight"}))
         self.tensors, samples, generator = {}, {}, torch.Generator().manual_seed(0)
         for projection in self.shard.projections:
             shape = self.shard.shape(projection)

@@ -26,7 +26,7 @@ class ChannelInt8(Dialect):
         return {"weight": Stored(torch.int8), "weight_scale": Stored(torch.bfloat16, 1, ALL)}
 
     def refusal(self, columns: int) -> str | None:
-        return f"int8 rows of {columns} columns have no format. Use a multiple of 32." if columns % 32 else None
+        return f"int8 rows of {columns} columns have no format. Use a multiple of 16." if columns % 16 else None
 
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
         return Weight("int8", tensors["weight"], tensors["weight_scale"], block=(1, columns), bias=bias)

@@ -22,6 +22,8 @@ class Fp8(Dialect):
             case {"quant_method": "fp8", "has_fp4_experts": False}:
                 block = scheme.get("weight_block_size")
                 return cls((block[0], block[1]), "weight_scale_inv") if block else cls()
+            case {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO" | "FP8_BLOCK_SCALES"}:
+                return cls((scheme.get("group_size") or 128,) * 2, "weight_scale_inv")
             case {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [rows, columns]}:
                 return cls((rows, columns))
             case {"type": "float", "num_bits": 8, "strategy": "channel"}:

@@ -15,7 +15,7 @@ from moe_plugin.core.weight import Weight
 @dataclass(frozen=True)
 class Gptq(GroupedIntegers):
     title, rows_last = "GPTQ", True
-    zero_point_offset: int = 1  # the original format stores each zero point less one, modulo 16
+    zero_point_offset: int = 1  # the original format stores each zero point less one, which may wrap around
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
@@ -32,5 +32,6 @@ class Gptq(GroupedIntegers):
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
         zero_point = None
         if self.has_zero_points:
-            zero_point = (bit_packing.unpack_words(tensors["qzeros"]).mT + self.zero_point_offset) & 15
+            stored = bit_packing.unpack_words(tensors["qzeros"], self.bits).mT
+            zero_point = (stored + self.zero_point_offset) & (2**self.bits - 1)
         return self.weight(tensors["qweight"].mT, tensors["scales"].mT, zero_point, bias)

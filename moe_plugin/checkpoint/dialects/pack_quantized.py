@@ -35,5 +35,7 @@ class PackQuantized(GroupedIntegers):
         return tensors | ({"weight_zero_point": self.zero_points} if self.has_zero_points else {})
 
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
-        zero_point = bit_packing.unpack_words(tensors["weight_zero_point"].mT).mT if self.has_zero_points else None
+        zero_point = None
+        if self.has_zero_points:
+            zero_point = bit_packing.unpack_words(tensors["weight_zero_point"].mT, self.bits).mT
         return self.weight(tensors["weight_packed"], tensors["weight_scale"], zero_point, bias)

@@ -13,6 +13,7 @@ from support.loading import Checkpoint
 
 MODULE = "model.layers.0.mlp.experts.0.up_proj"
 WITH_SHORT_GROUPS = [(name, 320) for name in ("gptq", "gptq-g256", "gptq-zero", "gptq-int8", "awq", "fp8")]
+WITH_SHORT_GROUPS += [(name, 336) for name in ("gptq-int8-zero", "awq-int8", "quark-uint4")]
 
 
 def dialect_of(name):
@@ -24,20 +25,20 @@ def test_it_declares_sizes_and_reads_what_was_written(name, columns):
     format, write, _ = DIALECTS[name]
     matrix = torch.randn(48, columns, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 9, columns)
     tensors, values = write(matrix)
-    tensors, dialect = (
-        {suffix: each[None] for suffix, each in tensors.items() if suffix not in UNREAD},
-        dialect_of(name),
-    )
+    dialect = dialect_of(name)
     declared = dialect.declare(1, 48, columns)
+    own_names = {stored.alias: suffix for suffix, stored in dialect.tensors.items() if suffix not in tensors}
+    tensors = {own_names.get(suffix, suffix): each[None] for suffix, each in tensors.items() if suffix not in UNREAD}
     assert {key: each.squeeze().shape for key, each in declared.items()} == {
         key: each.squeeze().shape for key, each in tensors.items()
     }
     assert dialect.recognise({suffix: each.dtype for suffix, each in tensors.items()})
     assert (dialect.format, dialect.refusal(columns)) == (format, None)
     assert dialect.stored_bytes(48, columns) == sum(each.nbytes for each in tensors.values())
-    torch.testing.assert_close(
-        reference.dequantize(dialect.read(tensors, columns, None), 0), values.double(), rtol=1e-6, atol=0
+    weight = dialect.read(
+        {suffix: each.reshape(declared[suffix].shape) for suffix, each in tensors.items()}, columns, None
     )
+    torch.testing.assert_close(reference.dequantize(weight, 0), values.double(), rtol=1e-6, atol=0)
 
 
 def test_the_writers_cover_every_dialect():
@@ -45,7 +46,7 @@ def test_the_writers_cover_every_dialect():
 
 
 def test_no_dialect_takes_anothers_tensors_for_its_own():
-    dialects = {dialect_of(name) for name in ("bf16", "ct-int4", "ct-w8a8", "gptq", "fp8", "mxfp4", "nvfp4")}
+    dialects = {dialect_of(name) for name in ("bf16", "ct-int4", "ct-w8a8", "gptq", "fp8", "mxfp4", "nvfp4", "mxfp8")}
     for writer in dialects:
         dtypes = {suffix: stored.dtype for suffix, stored in writer.tensors.items()}
         assert [reader for reader in dialects if reader.recognise(dtypes)] == [writer]

@@ -1,0 +1,84 @@
+"""Serves checkpoints in schemes that the engines have no dense kernel for, such as asymmetric GPTQ.
+
+The engine is not shown the quantization, so it builds a 16-bit model. Each dense weight is expanded on its way in.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from moe_plugin.checkpoint.config import HIDDEN_QUANTIZATION, quantization_config_of
+from moe_plugin.checkpoint.dialect import UNREAD, Dialect
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.routed_names import is_routed
+from moe_plugin.core import reference
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import log
+
+Named = tuple[str, torch.Tensor]
+
+_FOR_THE_ENGINES_KERNELS = (*UNREAD, "output_scale", "prob_output_scale")
+
+
+def overrides(config: Any) -> dict[str, Any]:
+    """The changes to a transformers config that hide its quantization, if that is needed. Nested ones are merged."""
+    values, text = quantization_config_of(config), config.get_text_config()
+    try:
+        if not Quantization(values, torch.bfloat16).expands_dense_weights:
+            return {}
+    except ValueError:  # the engine or the loader will say what is wrong with it
+        return {}
+    log.info("the engine has no kernel for this quantization, so it gets the dense weights in 16 bits")
+    nested = {key: {"quantization_config": None} for key, value in vars(config).items() if value is text}
+    return {HIDDEN_QUANTIZATION: values, "quantization_config": None, **nested}
+
+
+def is_hidden(config: Any) -> bool:
+    return bool(getattr(config, HIDDEN_QUANTIZATION, None))
+
+
+def expand_while_loading(model: Any, quantization: Quantization, dtype: torch.dtype) -> None:
+    stock = model.load_weights
+    model.load_weights = lambda weights, *args, **kwargs: stock(expanded(weights, quantization, dtype), *args, **kwargs)
+
+
+def expanded(weights: Iterable[Named], quantization: Quantization, dtype: torch.dtype) -> Iterator[Named]:
+    """A matrix is handed on once all its tensors have come, which may be from different files."""
+    waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, tensor in weights:
+        module, _, suffix = name.rpartition(".")
+        is_plain = suffix == "weight" and tensor.is_floating_point() and tensor.element_size() > 1
+        if is_plain or is_routed(name) or ".experts." in name:
+            yield name, tensor
+        elif suffix not in _FOR_THE_ENGINES_KERNELS:
+            dialect = quantization.by_the_rules(module)
+            suffix = next((own for own, each in dialect.tensors.items() if each.alias == suffix), suffix)
+            if suffix not in dialect.tensors:
+                yield name, tensor
+            elif dialect.tensors[suffix].is_read:
+                waiting[module][suffix] = tensor.to("cpu", copy=True)  # some loaders reuse their buffers
+                if len(waiting[module]) == sum(each.is_read for each in dialect.tensors.values()):
+                    yield f"{module}.weight", _expand(module, dialect, waiting.pop(module)).to(dtype)
+    for module, tensors in waiting.items():
+        raise PluginError(
+            f"moe-plugin: the checkpoint has only {', '.join(tensors)} for {module}. "
+            "It is incomplete or does not match its config.json: download it again."
+        )
+
+
+def _expand(module: str, dialect: Dialect, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    suffix, codes = next(iter(dialect.tensors.items()))
+    columns = tensors[suffix].shape[0 if dialect.rows_last else 1] * codes.columns
+    try:
+        if problem := dialect.refusal(columns):
+            raise ValueError(problem.partition(". ")[0])
+        one_expert = {
+            suffix: each[None, :, None] if each.dim() == 1 else each[None] for suffix, each in tensors.items()
+        }
+        return reference.dequantize(dialect.read(one_expert, columns, None), 0)
+    except (ValueError, TypeError) as error:
+        raise PluginError(
+            f"moe-plugin: cannot read {module} as {dialect.title}: {error}. Use another checkpoint."
+        ) from error
