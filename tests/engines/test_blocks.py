@@ -8,14 +8,21 @@ import pytest
 from support import engine, tiny_blocks, tiny_models
 from support.engine import BLOCK_TOLERANCE, ENGINE
 
-OWN_BLOCKS = {"kimi-k3": tiny_blocks.kimi_k3, "deepseek-v4": tiny_blocks.deepseek_v4}
+OWN_BLOCKS = {
+    ("kimi-k3", "ct-mxfp4"): tiny_blocks.kimi_k3,
+    ("deepseek-v4", "fp4"): tiny_blocks.deepseek_v4,
+    ("deepseek-v4", "nvfp4"): functools.partial(tiny_blocks.deepseek_v4, is_nvfp4=True),
+    ("minimax-m3", "mxfp8"): tiny_blocks.minimax_m3,
+    ("qwen3.8", "bf16"): tiny_blocks.qwen3_8,
+    ("step3.5", "fp8"): tiny_blocks.step3_5,
+}
 
 
 @pytest.fixture(scope="module")
 def block_of(tmp_path_factory, tiny):
     @functools.cache
-    def build(family, dialect):
-        return OWN_BLOCKS[family](tmp_path_factory.mktemp(family)) if family in OWN_BLOCKS else tiny(family, dialect)
+    def build(*row):
+        return OWN_BLOCKS[row](tmp_path_factory.mktemp(row[0])) if row in OWN_BLOCKS else tiny(*row)
 
     return build
 
@@ -25,7 +32,7 @@ def error(family, model, **options):
     return engine.block_error(model, prepare=prepare, **options)
 
 
-ROWS = [("kimi-k3", "ct-mxfp4", {}), ("deepseek-v4", "fp4", {})]
+ROWS = [(*row, {}) for row in (*OWN_BLOCKS, ("glm5", "fp8"), ("kimi-linear", "bf16"))]
 if ENGINE == "sglang":
     ROWS += [
         ("gpt-oss", "mxfp4", {}),
@@ -34,6 +41,11 @@ if ENGINE == "sglang":
         ("gpt-oss", "bf16", {}),
         ("nemotron", "bf16", {}),
         ("nemotron", "nvfp4", {}),
+        ("qwen3-next", "nvfp4", {}),
+        ("qwen3.5", "fp8", {}),
+        ("minimax-m2", "fp8", {}),
+        ("gemma4", "bf16", {}),
+        ("hunyuan", "bf16", {}),
     ]
 
 
@@ -46,9 +58,18 @@ FAULTS = [
     ("kimi-k3", "ct-mxfp4", {"activation_situ_beta": 4.0}),
     ("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}),
     ("deepseek-v4", "fp4", {"swiglu_limit": 100.0}),
+    ("step3.5", "fp8", {"swiglu_limits": [0.0]}),
 ]
 if ENGINE == "sglang":
     FAULTS += [("gpt-oss", "mxfp4", {"swiglu_limit": 100.0}), ("nemotron", "bf16", {"routed_scaling_factor": 2.0})]
+    # Each family's factor, left out and applied twice.
+    FACTORS = [("glm5", "fp8", "routed", 2.5), ("kimi-linear", "bf16", "routed", 2.446)]
+    FACTORS += [("minimax-m3", "mxfp8", "routed", 2.5), ("step3.5", "fp8", "moe_router", 2.5)]
+    FAULTS += [
+        pytest.param(family, dialect, {f"{key}_scaling_factor": wrong}, marks=pytest.mark.exhaustive)
+        for family, dialect, key, factor in FACTORS
+        for wrong in (1.0, factor**2)
+    ]
 
 
 @pytest.mark.parametrize(("family", "dialect", "change"), FAULTS, ids=str)

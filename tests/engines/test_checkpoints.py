@@ -15,8 +15,10 @@ from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 # These differ from another row only in what the dialect reads, and not in how an engine loads it.
 VARIANTS = "fp16 ct-int4-zero ct-int4-channel ct-int8 gptq-channel gptq-v2-zero gptq-int8 gptq-g256".split()  # noqa: SIM905
+RARE = "awq-g16 awq-int8 ct-int4-g16 ct-int8-zero gptq-int8-zero gptq-g16 mxfp8 ct-mxfp8".split()  # noqa: SIM905
+RARE += [name for name in checkpoints.DIALECTS if name.startswith(("auto-round-", "quark-")) and name != "quark-fp8"]
 MODELS = [
-    *(("qwen3", dialect) for dialect in checkpoints.DIALECTS if dialect not in VARIANTS),
+    *(("qwen3", dialect) for dialect in checkpoints.DIALECTS if dialect not in VARIANTS + RARE),
     ("deepseek", "ct-int4"),
     ("deepseek", "fp8"),
     ("glm", "fp8"),
@@ -26,11 +28,27 @@ MODELS = [
     ("llama4", "bf16"),
     ("nemotron", "bf16"),
     ("nemotron", "nvfp4"),
+    ("qwen3-next", "nvfp4"),
+    ("qwen3.5", "fp8"),
+    ("minimax-m2", "fp8"),
+    ("gemma4", "bf16"),
+    ("hunyuan", "bf16"),
+    ("hunyuan3", "bf16"),
 ]
-# What the engine itself refuses, or cannot run on a CPU. test_blocks.py has gpt-oss and Nemotron for SGLang.
+# What the engine itself refuses, or cannot run on a CPU. test_blocks.py has those families.
 BEYOND_THE_ENGINE = {
-    "vllm": [{"gptq-zero"}, {"gptq-v2-zero"}],
-    "sglang": [{"qwen3", "mxfp4"}, {"llama4"}, {"gpt-oss"}, {"nemotron"}],
+    "vllm": [],
+    "sglang": [
+        {"qwen3", "mxfp4"},
+        {"llama4"},
+        {"gpt-oss"},
+        {"nemotron"},
+        {"qwen3-next"},
+        {"qwen3.5"},
+        {"minimax-m2"},
+        {"gemma4"},
+        {"hunyuan"},
+    ],
 }[ENGINE]
 
 
@@ -47,17 +65,17 @@ def assert_agrees(model, format=None, **options):
 
 @pytest.mark.parametrize(
     ("architecture", "dialect"),
-    [*runnable(*MODELS), *engine.in_turns(*runnable(*(("qwen3", each) for each in VARIANTS)))],
+    [
+        *runnable(*MODELS),
+        *engine.in_turns(*runnable(*(("qwen3", each) for each in VARIANTS))),
+        *(pytest.param("qwen3", each, marks=pytest.mark.exhaustive) for each in RARE),
+    ],
 )
 def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect, tiny):
     dtype = "float16" if (ENGINE, dialect) == ("sglang", "awq") else "bfloat16"  # all that it allows on a CPU
     model = tiny(architecture, dialect)
     on_cpu = assert_agrees(model, checkpoints.DIALECTS[dialect][0], dtype=dtype)
-    if ENGINE == "sglang" and dialect in ("gptq-zero", "gptq-v2-zero", "gptq-g256"):
-        with pytest.raises(EngineError, match=r"on an NVIDIA GPU, .* (asymmetric GPTQ|groups of 256). Use an AWQ"):
-            rehearsals.packed_on_cuda(model.folder, dtype)
-    else:
-        assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []
+    assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []
 
 
 @engine.by_default_on("sglang")

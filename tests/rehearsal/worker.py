@@ -23,9 +23,13 @@ def _serve(stage, folder, flags, vram, log, result, only_loads):
         sys.stdout.flush()
         os._exit(0)
 
+    packed = []
+
     def after_loading(layers):
-        if only_loads:
-            finish({"packed": packed_digests(layers)})
+        if only_loads:  # that many times, since SGLang loads a draft by itself
+            packed.append(packed_digests(layers))
+            if len(packed) == only_loads:
+                finish({"packed": [digest for model in packed for digest in model]})
 
     signal.alarm(_MOST_SECONDS)
     with Path(log).open("w") as file:

@@ -78,9 +78,8 @@ def _run_last_block(folder, x, **options):
 
 def _start_for_block(folder, x, outputs, prepare=dict, **options):
     def loaded(model):
-        block = [module for module in model.modules() if hasattr(module, "experts")][-1]
         with torch.no_grad():
-            output = block(torch.from_numpy(x).bfloat16()).float()
+            output = offline.last_block(model)(torch.from_numpy(x).bfloat16()).float()
         torch.save(output, Path(outputs) / str(os.getpid()))
         torch.distributed.barrier()
         raise RuntimeError("the block has run, and the rest of the model cannot")

@@ -32,7 +32,7 @@ class _Closing:
         self.process.communicate()
 
 
-def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=False):
+def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=0):
     """The report's fields, and the log. An error carries the log too."""
     worker = _worker(architecture).process
     with tempfile.TemporaryDirectory() as scratch:
@@ -53,5 +53,6 @@ def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=False):
     return SimpleNamespace(**report, log=text)
 
 
-def packed_on_cuda(folder, dtype):
-    return rehearse(folder, f"--moe-placement cpu {CONTEXT} 256 --dtype {dtype}", only_loads=True).packed
+def packed_on_cuda(folder, dtype, draft_flags=""):
+    flags = f"--moe-placement cpu {CONTEXT} 256 --dtype {dtype} {draft_flags}"
+    return rehearse(folder, flags, only_loads=1 + bool(draft_flags and ENGINE == "sglang")).packed

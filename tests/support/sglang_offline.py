@@ -1,8 +1,10 @@
 """SGLang's `Engine`."""
 
 import gc
+import importlib
 import multiprocessing
 import os
+import sys
 import tempfile
 from unittest.mock import MagicMock, patch
 
@@ -59,29 +61,73 @@ def call_after_loading(function):
     ModelRunner.load_model = load_model
 
 
+def last_block(model):
+    path, block = [(path, module) for path, module in model.named_modules() if hasattr(module, "experts")][-1]
+    layer = model.get_submodule(path.rpartition(".")[0])
+    if type(block).__name__ == "Gemma4MoE":
+        layer.router.norm.with_scale = True  # on a CPU, the norm would leave out the scale that the router gives it
+        return lambda x: block(layer.pre_feedforward_layernorm_2(x), layer.router(x))
+    return block.forward_normal if type(block).__name__ == "MiniMaxM3MoE" else block
+
+
+# The module and the class of each family that is not among those that the engine runs whole.
+_MODELS = {
+    "deepseek-v4": ("deepseek_v4", "DeepseekV4ForCausalLM"),
+    "gemma4": ("gemma4_causal", "Gemma4ForCausalLM"),
+    "glm5": ("glm4_moe", "GlmMoeDsaForCausalLM"),
+    "gpt-oss": ("gpt_oss", "GptOssForCausalLM"),
+    "hunyuan": ("hunyuan", "HunYuanMoEV1ForCausalLM"),
+    "kimi-k3": ("kimi_k3", "KimiK3LinearForCausalLM"),
+    "kimi-linear": ("kimi_linear", "KimiLinearForCausalLM"),
+    "minimax-m2": ("minimax_m2", "MiniMaxM2ForCausalLM"),
+    "minimax-m3": ("minimax_m3", "MiniMaxM3SparseForCausalLM"),
+    "nemotron": ("nemotron_h", "NemotronHForCausalLM"),
+    "qwen3-next": ("qwen3_next", "Qwen3NextForCausalLM"),
+    "qwen3.5": ("qwen3_5_text", "Qwen3_5MoeForCausalLM"),
+    "qwen3.8": ("qwen4_exp", "Qwen4ExpForConditionalGeneration"),
+    "step3.5": ("step3p5", "Step3p5ForCausalLM"),
+}
+_OPTIONS = {
+    "gemma4": {"attention_backend": "intel_amx"},
+    "gpt-oss": {"attention_backend": "intel_amx"},
+    # transformers replaces it in the config of the language model alone.
+    "minimax-m3": {"json_model_override_args": '{"hidden_act": "swigluoai"}'},
+    "qwen3.8": {"json_model_override_args": '{"language_model_only": true}', "disable_radix_cache": True},
+}
+
+
 def build_without_attention(family):
     """Gets these models past the parts of their constructors that need a GPU. Returns options for the engine."""
     import torch
-    from sglang.srt.models import deepseek_v2, deepseek_v4, gpt_oss, kimi_k3, nemotron_h
+    from sglang.srt.layers.attention.dsa import dsa_indexer
+    from sglang.srt.models import deepseek_v2, deepseek_v4, qwen2_moe
     from sglang.srt.models.registry import ModelRegistry
 
     def shared_experts_activation(gate_up, output, limit):
         gate, up = gate_up.chunk(2, -1)
         output.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
 
+    def route_as_gemma4(logits, scales, top_k):
+        best, ids = logits.float().topk(top_k)
+        return best.softmax(-1) * scales[ids].float(), ids.int()
+
     deepseek_v2.silu_and_mul_clamp = shared_experts_activation
-    ModelRegistry.models |= {
-        "DeepseekV4ForCausalLM": deepseek_v4.DeepseekV4ForCausalLM,
-        "GptOssForCausalLM": gpt_oss.GptOssForCausalLM,
-        "KimiLinearForCausalLM": kimi_k3.KimiK3LinearForCausalLM,
-        "NemotronHForCausalLM": nemotron_h.NemotronHForCausalLM,
-    }
+    with patch.object(torch.ops, "sgl_kernel", MagicMock(), create=True):  # some modules look kernels up at import
+        module, name = _MODELS[family]
+        model = getattr(importlib.import_module(f"sglang.srt.models.{module}"), name)
+    ModelRegistry.models[name.replace("K3", "")] = model
     torch.cuda.Stream = lambda *_, **__: None
     deepseek_v4.DeepseekV4DecoderLayer._build_self_attn = MagicMock()
     deepseek_v4.DeepseekV4ForCausalLM._prewarm_mhc_kernels = MagicMock()
     stock_mm = torch.mm
     torch.mm = lambda a, b, out_dtype=None: stock_mm(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype))
-    return {"attention_backend": "intel_amx"} if family == "gpt-oss" else {}
+    qwen2_moe.fused_gate_sigmoid_mul_add = lambda x, gate, shared, out: out.add_((x @ gate).sigmoid()[:, None] * shared)
+    if family == "gemma4":
+        sys.modules[model.__module__].gemma4_fused_routing = route_as_gemma4
+    if family == "glm5":
+        torch.cuda.get_device_capability = lambda *_: (9, 0)
+        deepseek_v2.get_rope_wrapper = dsa_indexer.get_rope_wrapper = MagicMock()
+    return _OPTIONS.get(family, {})
 
 
 def scale_as_on_cuda(model, plugin):

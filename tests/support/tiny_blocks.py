@@ -6,9 +6,10 @@ Each block's output is computed here in float64, from the values that the quanti
 import json
 
 import torch
+from safetensors.torch import load_file
 from torch.nn.functional import silu, softplus
 
-from support import checkpoints
+from support import checkpoints, tiny_models
 from support.engine import ENGINE
 from support.tiny_models import TinyModel, save
 
@@ -41,7 +42,7 @@ class _Block:
         self.tensors[f"{self.prefix}.{name}"] = tensor = self.random(*shape, deviation=deviation)
         return tensor.double()
 
-    def routed(self, x, scores, bias, activation, store):
+    def routed(self, x, scores, bias, activation, store, write=checkpoints.mxfp4):
         """The weights are large, so that most pre-activations reach a clamp or the flat part of a tanh."""
         ids = (scores + bias).topk(TOP_K).indices
         weights = torch.zeros_like(scores).scatter(1, ids, scores.gather(1, ids))
@@ -51,8 +52,8 @@ class _Block:
             values = {}
             for name, deviation in (("w1", 0.8), ("w3", 0.8), ("w2", 0.002)):
                 shape = (x.shape[1], INTERMEDIATE) if name == "w2" else (INTERMEDIATE, x.shape[1])
-                parts, values[name] = checkpoints.mxfp4(self.random(*shape, deviation=deviation).float())
-                stored = store(parts["weight"], parts["weight_scale"])
+                parts, values[name] = write(self.random(*shape, deviation=deviation).float())
+                stored = store(*parts.values())
                 self.tensors |= {f"{self.prefix}.experts.{expert}.{name}.{key}": t for key, t in stored.items()}
             hidden = activation(x @ values["w1"].double().T, x @ values["w3"].double().T)
             output += weights[:, expert, None] * (hidden @ values["w2"].double().T)
@@ -112,7 +113,8 @@ def kimi_k3(folder):
     return block.write(folder, config, output)
 
 
-def deepseek_v4(folder):
+def deepseek_v4(folder, is_nvfp4=False):
+    """With `is_nvfp4` it is as NVIDIA publishes it, whose config still says fp8 and fp4."""
     block = _Block("layers.0.ffn")
 
     def clamped(gate, up):
@@ -122,7 +124,12 @@ def deepseek_v4(folder):
         return {"weight": data.view(torch.int8), "scale": scale.view(torch.float8_e8m0fnu)}
 
     scores = softplus(block.x @ block.dense("gate.weight", EXPERTS, WIDTH).T).sqrt()
-    output = block.routed(block.x, scores, block.dense("gate.bias", EXPERTS, deviation=0.2), clamped, store)
+
+    def store_nvfp4(scale, data, last, inputs):
+        return {"weight": data, "weight_scale": scale, "weight_scale_2": last, "input_scale": inputs}
+
+    storing = (store_nvfp4, checkpoints.nvfp4) if is_nvfp4 else (store,)
+    output = block.routed(block.x, scores, block.dense("gate.bias", EXPERTS, deviation=0.2), clamped, *storing)
     gate, up = (block.x @ block.dense(f"shared_experts.{name}.weight", INTERMEDIATE, WIDTH).T for name in ("w1", "w3"))
     output += clamped(gate, up) @ block.dense("shared_experts.w2.weight", WIDTH, INTERMEDIATE).T
     # Neither engine has an fp8 kernel here for the shared expert.
@@ -155,4 +162,122 @@ def deepseek_v4(folder):
         "norm_topk_prob": True,
         "quantization_config": checkpoints.DIALECTS["fp8"][2] | {"scale_fmt": "ue8m0", "ignored_layers": in_bf16},
     }
+    if is_nvfp4:
+        layers = {"layers.0.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+        config["quantization_config"] |= {"moe_quant_algo": "NVFP4", "group_size": 16, "ignore": ["*.attn.*", "mtp.*"]}
+        config["quantization_config"] |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     return block.write(folder, config, output)
+
+
+def minimax_m3(folder):
+    block = _Block("model.layers.0.block_sparse_moe")
+
+    def swiglu(gate, up):
+        gate = gate.clamp(max=7)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+    def store(data, scale):
+        return {"weight": data, "weight_scale_inv": scale}
+
+    scores = (block.x @ block.dense("gate.weight", EXPERTS, WIDTH).T).sigmoid()
+    bias = block.dense("e_score_correction_bias", EXPERTS, deviation=0.2)
+    output = block.routed(block.x, scores, bias, swiglu, store, checkpoints.mxfp8)
+    gate, up = (block.x @ block.dense(f"shared_experts.{n}_proj.weight", INTERMEDIATE, WIDTH).T for n in ("gate", "up"))
+    output += swiglu(gate, up) @ block.dense("shared_experts.down_proj.weight", WIDTH, INTERMEDIATE, deviation=0.02).T
+    in_bf16 = [f"{block.prefix}.shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+    in_bf16 += [f"model.layers.0.self_attn.{name}_proj" for name in "qkvo"] + ["lm_head"]
+    config = {
+        "architectures": ["MiniMaxM3SparseForCausalLM"],
+        "model_type": "minimax_m3_vl_text",
+        "hidden_act": "swigluoai",
+        "swiglu_alpha": 1.702,
+        "swiglu_limit": 7.0,
+        "num_local_experts": EXPERTS,
+        "num_experts_per_tok": TOP_K,
+        "n_shared_experts": 1,
+        "shared_intermediate_size": INTERMEDIATE,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "moe_layer_freq": [1],
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "use_gemma_norm": True,
+        "use_qk_norm": True,
+        "qk_norm_type": "per_head",
+        "quantization_config": checkpoints.DIALECTS["mxfp8"][2] | {"ignored_layers": in_bf16},
+    }
+    return block.write(folder, config, output)
+
+
+def step3_5(folder):
+    """A projection's experts are one tensor. Only vLLM's block has the shared expert, so that adds nothing."""
+    block, limit = _Block("model.layers.0.moe"), 7.0
+
+    def clamped(gate, up):
+        return silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+    def store(data, scale):
+        return {"weight": data, "weight_scale_inv": scale}
+
+    scores = (block.x @ block.dense("gate.weight", EXPERTS, WIDTH).T).sigmoid()
+    bias = block.dense("router_bias", EXPERTS, deviation=0.2)
+    output = block.routed(block.x, scores, bias, clamped, store, checkpoints.fp8)
+    for short, name in {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}.items():
+        block.tensors[f"model.layers.0.share_expert.{name}.weight"] = torch.zeros(WIDTH, WIDTH).bfloat16()
+        for suffix in ("weight", "weight_scale_inv"):
+            experts = [block.tensors.pop(f"{block.prefix}.experts.{each}.{short}.{suffix}") for each in range(EXPERTS)]
+            block.tensors[f"{block.prefix}.{name}.{suffix}"] = torch.stack(experts)
+    others = {"self_attn.q_proj": (WIDTH, WIDTH), "self_attn.o_proj": (WIDTH, WIDTH), "self_attn.g_proj": (4, WIDTH)}
+    others |= {f"self_attn.{name}_proj": (128, WIDTH) for name in "kv"} | {
+        f"self_attn.{name}_norm": (64,) for name in "qk"
+    }
+    others |= {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
+    others = {f"model.layers.0.{name}": shape for name, shape in others.items()}
+    others |= {"model.embed_tokens": (512, WIDTH), "lm_head": (512, WIDTH), "model.norm": (WIDTH,)}
+    block.tensors |= {
+        f"{name}.weight": torch.zeros(shape).bfloat16() for name, shape in others.items()
+    }  # SGLang insists
+    in_bf16 = [f"model.layers.0.share_expert.{name}_proj" for name in ("gate", "up", "down")]
+    in_bf16 += [f"model.layers.0.self_attn.{name}_proj" for name in "qkvog"]
+    config = {
+        "architectures": ["Step3p5ForCausalLM"],
+        "model_type": "step3p5",
+        "num_attention_groups": 2,
+        "head_dim": 64,
+        "layer_types": ["full_attention"],
+        "partial_rotary_factors": [1.0],
+        "rope_theta": [10000.0],
+        "yarn_only_types": ["full_attention"],
+        "use_head_wise_attn_gate": True,
+        "moe_layers_enum": "0",
+        "moe_num_experts": EXPERTS,
+        "moe_top_k": TOP_K,
+        "moe_router_activation": "sigmoid",
+        "moe_router_scaling_factor": FACTOR,
+        "share_expert_dim": WIDTH,
+        "use_moe_router_bias": True,
+        "need_fp32_gate": True,
+        "norm_expert_weight": True,
+        "swiglu_limits": [limit],
+        "swiglu_limits_shared": [0.0],
+        "quantization_config": checkpoints.DIALECTS["fp8"][2] | {"modules_to_not_convert": in_bf16},
+    }
+    return block.write(folder, config, output)
+
+
+def qwen3_8(folder):
+    """As published: within a model that could have a vision tower, and with a layer's experts in two tensors."""
+    model = tiny_models.build(folder, "qwen3.8")
+    tensors = load_file(folder / "model.safetensors")
+    for prefix in {name.partition(".experts.")[0] for name in tensors if ".experts." in name}:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}.experts.{each}.{name}_proj.weight") for each in range(EXPERTS)])
+            for name in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.experts.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.experts.down_proj": down}
+    save(folder, {name.replace("model.", "model.language_model."): tensor for name, tensor in tensors.items()})
+    text = json.loads((folder / "config.json").read_text())
+    del text["architectures"]
+    config = {"architectures": ["Qwen4ExpForConditionalGeneration"], "model_type": "qwen4_exp", "text_config": text}
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    return model

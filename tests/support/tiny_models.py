@@ -13,80 +13,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from support import checkpoints
+from support.architectures import ARCHITECTURES, AS_PUBLISHED, COMMON
 from support.gguf_files import write_gguf
 
 PROMPT = np.random.default_rng(0).integers(3, 512, 96).tolist()
-
-_COMMON = {
-    "vocab_size": 512,
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "num_attention_heads": 4,
-    "num_experts_per_tok": 4,
-    "max_position_embeddings": 1024,
-    "initializer_range": 0.04,
-    "tie_word_embeddings": False,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-_GQA = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 64}
-_YARN = {"original_max_position_embeddings": 256, "mscale": 1.0, "mscale_all_dim": 1.0}
-
-ARCHITECTURES = {
-    "qwen3": ("Qwen3MoeConfig", {**_GQA, "num_experts": 8, "moe_intermediate_size": 256, "norm_topk_prob": True}),
-    "deepseek": (
-        "DeepseekV3Config",
-        {
-            "num_hidden_layers": 3,
-            "first_k_dense_replace": 1,
-            "num_key_value_heads": 4,
-            "n_routed_experts": 8,
-            "moe_intermediate_size": 256,
-            "moe_layer_freq": 1,
-            "n_group": 1,
-            "topk_group": 1,
-            "routed_scaling_factor": 2.5,
-            "scoring_func": "sigmoid",
-            "topk_method": "noaux_tc",
-            "rope_parameters": {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, **_YARN},
-            "q_lora_rank": 64,  # the other sizes of its attention are the real ones, which the engines' kernels need
-        },
-    ),
-    "gpt-oss": ("GptOssConfig", {**_GQA, "num_local_experts": 8, "max_position_embeddings": 131072}),
-    "llama4": (
-        "Llama4TextConfig",
-        {**_GQA, "num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size_mlp": 256},
-    ),
-    "nemotron": (
-        "NemotronHConfig",
-        {
-            "layers_block_type": ["attention", "moe", "mamba", "moe"],
-            "num_key_value_heads": 2,
-            "head_dim": 64,
-            "n_routed_experts": 8,
-            "moe_intermediate_size": 352,
-            "moe_shared_expert_intermediate_size": 64,
-            "mamba_num_heads": 8,
-            "mamba_head_dim": 64,
-            "n_groups": 1,
-            "ssm_state_size": 64,
-            "chunk_size": 32,
-        },
-    ),
-    "glm": (
-        "Glm4MoeConfig",
-        {
-            **_GQA,
-            "num_hidden_layers": 3,
-            "n_routed_experts": 8,
-            "moe_intermediate_size": 256,
-            "routed_scaling_factor": 2.5,
-        },
-    ),
-    "mixtral": ("MixtralConfig", {**_GQA, "num_local_experts": 8, "num_experts_per_tok": 2}),
-    "dense": ("Qwen3Config", _GQA),
-}
 
 _EXPERT = re.compile(r".*layers\.(?P<layer>\d+)\..*\.experts\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
 _STACKED = re.compile(r".*\.experts\.(gate_up|down)_proj")  # gpt-oss and Llama 4: [E, K, N]
@@ -103,7 +33,11 @@ def evaluate(folder, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     block = []
     for module in [module for module in model.modules() if hasattr(module, "experts")][-1:]:
-        module.register_forward_hook(lambda _, x, y: block.extend([x[0], y[0] if isinstance(y, tuple) else y]))
+        is_layer = hasattr(module, "self_attn")  # Gemma-4 has no block: its router and experts stand in the layer
+        (module.router if is_layer else module).register_forward_pre_hook(lambda _, x: block.append(x[0]))
+        (module.experts if is_layer else module).register_forward_hook(
+            lambda _, x, y: block.append(y[0] if isinstance(y, tuple) else y)
+        )
     with torch.no_grad():
         logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1]
     logprobs = logits.log_softmax(-1)[range(len(logits)), tokens[1:]].numpy()
@@ -132,8 +66,12 @@ def rewritten(source, folder, change):
 def reconfigured(source, folder, **changes):
     """A copy of a checkpoint with other values in its config."""
     shutil.copytree(source, folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    _configure(folder, **changes)
     return folder
+
+
+def _configure(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def zero_experts(tensors):
@@ -146,13 +84,15 @@ def _random_tensors(folder, architecture, changes):
     class_name, settings = ARCHITECTURES[architecture]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        getattr(transformers, class_name)(**_COMMON | settings | changes)
+        getattr(transformers, class_name)(**COMMON | settings | changes)
     )
     model.bfloat16().save_pretrained(folder)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     for name, tensor in tensors.items():
         if ".experts." in name and name.endswith("bias"):
             tensor.normal_(std=0.5)
+        elif name.endswith("per_expert_scale"):
+            tensor.uniform_(0.5, 2)
         elif _EXPERT.fullmatch(name) or _STACKED.fullmatch(name):
             tensor *= 6 if architecture == "gpt-oss" else 2  # so that experts matter, and reach gpt-oss's clamp
     return tensors
@@ -173,6 +113,8 @@ def _quantization_config(config, tensors):
         **{
             "compressed-tensors": {"ignore": others},
             "modelopt": {"ignore": others, "producer": {"name": "modelopt"}},
+            "quark": {"exclude": others},
+            "auto-round": {"extra_config": {name: {"bits": 16, "data_type": "fp"} for name in others}},
             "gptq": {"dynamic": {"-:.*(self_attn|lm_head|mlp.gate$)": {}}},
         }.get(config["quant_method"], {"modules_to_not_convert": others}),
     }
@@ -195,11 +137,25 @@ def build(folder, architecture, dialect="bf16", **changes):
     save(folder, tensors)
     model = evaluate(folder, PROMPT)
     save(folder, stored)
+    _configure(folder, **AS_PUBLISHED.get(architecture, {}))
     if config:
-        settings = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(
-            json.dumps(settings | {"quantization_config": _quantization_config(config, tensors)})
-        )
+        _configure(folder, quantization_config=_quantization_config(config, tensors))
+    return model
+
+
+def build_mixed(folder, architecture, dialects, quantization, **changes):
+    """A matrix is in the dialect of the first expression in `dialects` that its name holds, or else in bf16."""
+    tensors, stored = _random_tensors(folder, architecture, changes), {}
+    for name, tensor in tensors.items():
+        if dialect := next((each for pattern, each in dialects.items() if re.search(pattern, name)), None):
+            parts, tensors[name] = checkpoints.DIALECTS[dialect][1](tensor.float())
+            stored |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
+        else:
+            stored[name] = tensor
+    save(folder, tensors)
+    model = evaluate(folder, PROMPT)
+    save(folder, stored)
+    _configure(folder, **AS_PUBLISHED.get(architecture, {}), quantization_config=quantization)
     return model
 
 

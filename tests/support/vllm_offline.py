@@ -76,10 +76,15 @@ def call_after_loading(function):
     CPUWorker.load_model = load_model
 
 
+def last_block(model):
+    return [module for module in model.modules() if hasattr(module, "experts")][-1]
+
+
 def build_without_attention(family):
     """Gets these models past the parts of their constructors that need a GPU. Returns options for the engine."""
     import torch
     from vllm.model_executor.layers.fused_moe.router import cpu_router
+    from vllm.model_executor.models import deepseek_v2
     from vllm.models.deepseek_v4.cpu import model as deepseek_v4
     from vllm.v1.worker.cpu import standalone_model_runner
 
@@ -92,4 +97,6 @@ def build_without_attention(family):
     torch.cuda.Event = MagicMock()
     standalone_model_runner.init_model_state = lambda *_: MagicMock(num_new_sampled_tokens_per_step=1)
     deepseek_v4.DeepseekV4CPUAttention = torch.nn.Identity
-    return {}
+    if family == "glm5":
+        deepseek_v2.MultiHeadLatentAttentionWrapper = torch.nn.Identity
+    return {"language_model_only": True} if family == "qwen3.8" else {}

@@ -15,9 +15,12 @@ _PLAIN_TORCH = {
 
 def use_plain_torch() -> None:
     """The entry point. It gives the options that need a GPU or AMX other defaults."""
+    from sglang.srt.configs import update_config
     from sglang.srt.server_args import ServerArgs
 
-    stock_resolve = ServerArgs.resolve_once
+    stock_resolve, stock_padding = ServerArgs.resolve_once, update_config.get_moe_padding_size
+    # On a CPU, SGLang pads only to square blocks, and MXFP8's are one row high.
+    update_config.get_moe_padding_size = lambda block: stock_padding(block and block[-1:])
 
     def resolve_once(self: Any) -> None:
         if not getattr(self, "_resolution_finished", False):

@@ -2,6 +2,7 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import Attentio
 from sglang.srt.models.deepseek_v2 import DeepseekV3ForCausalLM
 from sglang.srt.models.glm4_moe import Glm4MoeForCausalLM
 from sglang.srt.models.granitemoe import GraniteMoeForCausalLM
+from sglang.srt.models.hunyuan_v3 import HYV3ForCausalLM
 from sglang.srt.models.mixtral import MixtralForCausalLM
 from sglang.srt.models.qwen3 import Qwen3ForCausalLM
 from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
@@ -10,6 +11,7 @@ EntryClass = [
     DeepseekV3ForCausalLM,
     Glm4MoeForCausalLM,
     GraniteMoeForCausalLM,
+    HYV3ForCausalLM,
     MixtralForCausalLM,
     Qwen3ForCausalLM,
     Qwen3MoeForCausalLM,
