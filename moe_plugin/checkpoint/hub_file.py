@@ -2,9 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -14,6 +14,8 @@ from moe_plugin.util.errors import PluginError
 
 # As in the client's own downloads, a connection is given up once it has been cut so often with no new byte.
 _FRUITLESS_RETRIES = 5
+
+Answer = TypeVar("Answer")
 
 
 class HubError(PluginError):
@@ -31,13 +33,33 @@ def asking_the_hub() -> Iterator[None]:
     except PluginError:
         raise
     except Exception as error:  # of whichever HTTP library this release of the client has
-        raise HubError(_explanation(error)) from error
+        raise HubError(_explanation(_root_cause(error))) from error
+
+
+def if_there(ask: Callable[[], Answer]) -> Answer | None:
+    """None if the repository has no such file. Some mirrors say so by their status alone."""
+    with asking_the_hub():
+        try:
+            return ask()
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if _status(_root_cause(error)) != 404:
+                raise
+    return None
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """When a request fails, the client looks in its cache, and reports that it found nothing there."""
+    return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _explanation(error: BaseException) -> str:
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        error = error.__cause__ or error
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    status = _status(error)
     if hub.is_offline_mode():
         return "is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one start."
     if isinstance(error, errors.GatedRepoError):
@@ -66,12 +88,9 @@ class HubFile:
 
     @classmethod
     def find(cls, repository: str, name: str, revision: str | None = None) -> Self | None:
-        with asking_the_hub():
-            try:
-                url = hub.hf_hub_url(repository, name, revision=revision)
-                found = hub.get_hf_file_metadata(url, retry_on_errors=True)
-            except errors.EntryNotFoundError:
-                return None
+        url = hub.hf_hub_url(repository, name, revision=revision)
+        if not (found := if_there(lambda: hub.get_hf_file_metadata(url, retry_on_errors=True))):
+            return None
         if not (found.commit_hash and found.etag and found.size is not None):
             raise HubError(f"is served without the commit, hash or size of {name}. Check HF_ENDPOINT and any proxy.")
         url = hub.hf_hub_url(repository, name, revision=found.commit_hash)

@@ -22,10 +22,9 @@ from typing import Any
 
 import huggingface_hub as hub
 from filelock import FileLock, Timeout
-from huggingface_hub import errors
 
 from moe_plugin.checkpoint.hub_excerpt import CONNECTIONS, Excerpt, Transfer, read_tensors
-from moe_plugin.checkpoint.hub_file import HubError, HubFile, NoRangesError, asking_the_hub
+from moe_plugin.checkpoint.hub_file import HubError, HubFile, NoRangesError, if_there
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.routed_names import draft_layer, is_routed
 from moe_plugin.util.errors import PluginError
@@ -152,13 +151,9 @@ class WithoutExperts:
 
     def _cached(self, name: str) -> dict[str, Any]:
         """A JSON file of the repository, which is empty if there is none. It goes through the hub's own cache."""
-        with asking_the_hub():
-            try:
-                folder = self.location.download_folder
-                path = hub.hf_hub_download(self.location.name, name, revision=self.commit, cache_dir=folder)
-            except errors.RemoteEntryNotFoundError:
-                return {}
-        return _read_object(Path(path))
+        repository, folder = self.location.name, self.location.download_folder
+        path = if_there(lambda: hub.hf_hub_download(repository, name, revision=self.commit, cache_dir=folder))
+        return _read_object(Path(path)) if path else {}
 
     def _weight_map(self) -> dict[str, str]:
         return _files_by_tensor(self._cached(self._index_name))

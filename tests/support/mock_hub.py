@@ -28,6 +28,7 @@ class MockHub:
     def __init__(self, cache):
         self.cache, self.commits, self.branches, self._blobs = cache, {}, {}, {}
         self.token, self.has_ranges, self.on_download = None, True, lambda request: None
+        self.explains = True  # that a file is missing, which some mirrors do not
         self.requests, self.sent, self.tokens_at_cdn = [], [], []
         hub = self
 
@@ -93,7 +94,7 @@ class MockHub:
             return request.reply(401, headers={"X-Error-Code": "GatedRepo"})
         headers = {"X-Repo-Commit": commit}
         if not (digest := files.get(match["name"])):
-            return request.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return request.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"} if self.explains else {})
         if not match["name"].endswith(_LARGE):
             return request.reply(200, self._blobs[digest], headers | {"ETag": f'"{digest}"'})
         headers |= {"X-Linked-Etag": f'"{digest}"', "X-Linked-Size": len(self._blobs[digest])}

@@ -97,6 +97,12 @@ def test_only_the_dense_tensors_are_fetched_and_then_nothing(hub, shards, stem, 
     assert provide(stem=stem) == view
 
 
+def test_a_mirror_that_gives_no_reason_for_a_missing_index(hub):
+    hub.publish(NAME, checkpoint([DENSE | experts(0) | DRAFT]))
+    hub.explains = False
+    assert holds(provide(), DENSE) and holds(provide(draft_layers=1), DENSE | DRAFT)
+
+
 def test_no_other_tool_takes_it_for_the_model(hub):
     view = provide()
     assert not (view / "config.json").exists() and not list(hub.cache.glob("*/snapshots/*/*.safetensors"))
