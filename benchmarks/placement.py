@@ -1,111 +1,114 @@
-"""The share of Granite's routes that a GPU with a quarter of the experts serves. Run it with scripts/with-vllm.
+#!/usr/bin/env python3
+"""Replays routes through the server's own placement, on a modelled link, beside LRU and the best possible cache.
 
-Routes are recorded through transformers, and replayed a token a step through the server's own mover and policy, on
-layers that only count. The texts come with Python: its language reference, its source code and its licence.
+The GPU starts with the first ids, and the figures are of the second half of the tokens.
 """
 
 import argparse
-import itertools
-import sysconfig
+import json
+import math
+from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from local_server import GRANITE
-from moe_plugin.backends.gpu import RouteCounts
-from moe_plugin.serving.swapping.mover import Mover
-
-TOKENS, EXPERTS, HELD = 768, 32, 8
+from moe_plugin.util.amounts import Amount
+from replay import caches
+from replay.machine import Machine, Outcome, replay
 
 
-def texts() -> list[str]:
-    library = Path(sysconfig.get_path("stdlib"))
-    code = (library / "argparse.py").read_text()
-    return [topics["execmodel"], code[code.index("class HelpFormatter") :], (library / "LICENSE.txt").read_text()]
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number_above_zero(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise ValueError
+        return value
+
+    return number_above_zero
 
 
-def record() -> np.ndarray:
-    """[text, token, layer, expert]: 1 for a route."""
-    model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
-    tokenizer, inputs, recorded = AutoTokenizer.from_pretrained(GRANITE), [], []
-    blocks: list[Any] = [layer.block_sparse_moe for layer in model.model.layers]
-    for block in blocks:
-        block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0]))
-    for text in texts():
-        inputs.clear()
-        with torch.no_grad():
-            model.model(tokenizer(text, return_tensors="pt").input_ids[:, :TOKENS])
-            logits = [x @ next(block.router.parameters()).T for x, block in zip(inputs, blocks, strict=True)]
-        ids = torch.stack(logits, 1).topk(model.config.num_experts_per_tok).indices
-        recorded.append(torch.nn.functional.one_hot(ids, EXPERTS).sum(2).numpy())
-    return np.stack(recorded)
+def parser() -> argparse.ArgumentParser:
+    made, usual = argparse.ArgumentParser(description=__doc__), Machine()
+    add, count, number = made.add_argument, positive(int), positive(float)
+    add("--routes", type=Path, required=True, help="a .npy file of expert ids, [tokens, layers, k]; -1 is padding")
+    add("--experts", type=count, help="in a layer; by default, one more than the highest id")
+    add("--held", default="25%", help="on the GPU: a count for each layer, a share or a size (%(default)s)")
+    add("--step-tokens", type=count, default=1, help="tokens in a step, as in speculative decoding (%(default)s)")
+    add("--expert-mb", type=number, default=usual.expert_bytes / 1e6, help="an expert's size (%(default)s)")
+    add("--link-gb-per-s", type=number, default=usual.link_bytes_per_second / 1e9, help="of uploads (%(default)s)")
+    add("--gap-us", type=number, default=usual.gap_seconds * 1e6, help="attention's time in a layer (%(default)s)")
+    add("--unpinned", action="store_true", help="uploads pass through a buffer, as on Vulkan, and so cost more")
+    add("--json", action="store_true", help="print one JSON object")
+    return made
 
 
-class CountingLayer:
-    """Its copies take one step."""
-
-    experts, expert_bytes, staging_bytes = EXPERTS, 3 << 20, 64 << 20
-
-    def __init__(self) -> None:
-        self.device_experts, self.routes = list(range(HELD)), np.zeros(EXPERTS, np.int64)
-
-    def route_counts(self) -> RouteCounts:
-        return RouteCounts(self.routes.copy(), 0, 0)
-
-    def stage(self, expert: int, offset: int) -> None:
-        pass
-
-    def is_staged(self) -> bool:
-        return True
-
-    def admit(self, expert: int, offset: int, evicted: int) -> None:
-        self.device_experts[self.device_experts.index(evicted)] = expert
-
-
-def adapt(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each token, the share of its routes on the GPU, and the swaps before it."""
-    layers: list[Any] = [CountingLayer() for _ in tokens[0]]
-    mover, shares, swaps = Mover(layers, clock=itertools.count(0, 0.01).__next__), [], [0]
-    for token in tokens:
-        mover.step()
-        for layer, routes in zip(layers, token, strict=True):
-            layer.routes += routes
-        held = np.array([layer.device_experts for layer in layers])
-        shares.append(np.take_along_axis(token, held, 1).sum() / token.sum())
-        swaps.append(mover.swaps)
-    return np.array(shares), np.diff(swaps)
+def read_routes(path: Path, experts: int | None) -> tuple[np.ndarray, int]:
+    try:
+        with path.open("rb") as file:
+            routes = np.lib.format.read_array(file)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"--routes: cannot read {path} as a .npy file: {error}") from None
+    if routes.ndim != 3 or routes.dtype.kind not in "iu" or len(routes) < 2 or not routes.size:
+        raise ValueError(
+            f"--routes: expected integers as [tokens, layers, k], for two tokens or more, got {routes.dtype} of shape "
+            f"{list(routes.shape)}"
+        )
+    lowest, highest = int(routes.min()), int(routes.max())
+    experts = experts or highest + 1
+    if lowest < -1 or highest >= experts:
+        raise ValueError(f"--routes: its ids go from {lowest} to {highest}, but must be -1 or below --experts")
+    if experts > 4096 or routes[len(routes) // 2 :].max() < 0:
+        raise ValueError("--routes: expected at most 4096 experts, and a second half that is not all padding")
+    return routes.astype(np.int64), experts
 
 
-def fixed_share(tokens: np.ndarray, learnt_on: np.ndarray) -> float:
-    best = np.argsort(-learnt_on.sum(0), axis=1)[:, :HELD]
-    return np.take_along_axis(tokens.sum(0), best, 1).sum() / tokens.sum()
+def held_in_a_layer(text: str, experts: int, bytes_across_layers: int) -> int:
+    try:
+        amount = Amount.parse(text)
+    except ValueError as error:
+        raise ValueError(f"--held: {error}") from None
+    held = int(amount.value * {"experts": 1, "share": experts, "bytes": 1 / bytes_across_layers}[amount.unit])
+    if not 0 < held <= experts:
+        raise ValueError(f"--held: {text} is {held} experts in a layer, but it must be from 1 to {experts}")
+    return held
+
+
+def second_half(outcome: Outcome, routes: np.ndarray) -> dict[str, float]:
+    half = slice(len(routes) // 2, None)
+    return {
+        "hit_rate": float(outcome.hits[half].sum() / (routes[half] >= 0).sum()),
+        "uploads_per_token": float(outcome.uploads[half].mean()),
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--routes", type=Path, help="a .npy file that keeps the recording for the next run")
-    path = parser.parse_args().routes
-    routes = np.load(path) if path and path.exists() else record()
-    if path:
-        np.save(path, routes)
-    tokens = np.concatenate(routes)
-    shares, swaps = adapt(tokens)
-    print(f"{len(tokens)} tokens, {HELD} of {EXPERTS} experts on the GPU")
-    print(f"the first {HELD}: {tokens[..., :HELD].sum() / tokens.sum():.1%}")
-    print(f"fixed, learnt on the first text: {fixed_share(tokens, routes[0]):.1%}")
-    print(f"the best for each text, in hindsight: {np.mean([fixed_share(text, text) for text in routes]):.1%}")
-    print(f"adapting: {shares.mean():.1%}, with {swaps.mean():.2f} swaps a token")
-
-    steady = np.random.default_rng(0).choice(tokens, 2 * len(tokens))
-    shares, swaps = (values[len(tokens) :] for values in adapt(steady))
-    print(
-        f"steady traffic (tokens drawn from all three), once settled: {shares.mean():.1%}, with {swaps.mean():.2f} "
-        f"swaps a token; the best fixed set has {fixed_share(tokens, tokens):.1%}"
+    given = (options := parser()).parse_args()
+    machine = Machine(
+        math.ceil(given.expert_mb * 1e6), given.link_gb_per_s * 1e9, given.gap_us / 1e6, 3 if given.unpinned else 1
     )
+    try:
+        routes, experts = read_routes(given.routes, given.experts)
+        held = held_in_a_layer(given.held, experts, routes.shape[1] * machine.expert_bytes)
+    except ValueError as error:
+        options.error(str(error))
+    ours = second_half(replay(routes, experts, held, machine, given.step_tokens), routes)
+    lru, best = (
+        second_half(each(routes, experts, held), routes) for each in (caches.least_recently_used, caches.best_possible)
+    )
+    tokens, layers, top_k = routes.shape
+    if given.json:
+        trace = {
+            "tokens": tokens,
+            "layers": layers,
+            "experts": experts,
+            "held": held,
+            "routes_per_token": layers * top_k,
+        }
+        return print(json.dumps(ours | {"lru": lru, "best": best} | trace))
+    print(f"{tokens} tokens of {layers} x {top_k} routes, with {held} of {experts} experts held; the second half:")
+    print(f"{'':18} {'hit_rate':>8} {'uploads_per_token':>18} {'of its routes':>14}")
+    for name, figures in {"moe-plugin": ours, "LRU": lru, "the best possible": best}.items():
+        hit_rate, uploads = figures.values()
+        print(f"{name:18} {hit_rate:8.3f} {uploads:18.2f} {uploads / layers / top_k:14.1%}")
 
 
 if __name__ == "__main__":

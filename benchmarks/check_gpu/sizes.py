@@ -15,6 +15,8 @@ class Sizes:
     shape: Shape
     layers: int
     stacked_shape: Shape  # of each of those; the GPU holds half of its experts
+    adapting_layers: int  # of `shape`
+    recovery_tokens: int  # a multiple of 4, from 16
     attention_us: float
     most_attention_bytes: int
     hand_off_widths: tuple[int, ...]
@@ -33,6 +35,8 @@ FULL = Sizes(
     layers=48,
     # A quarter of the experts, so that it fits a small machine. A step still reads more than any cache holds.
     stacked_shape=Shape(32, _QWEN.top_k, _QWEN.width, _QWEN.intermediate),
+    adapting_layers=12,
+    recovery_tokens=64,
     attention_us=200,
     most_attention_bytes=1 << 30,
     hand_off_widths=(_QWEN.width, _KIMI.width),
@@ -51,6 +55,8 @@ TINY = Sizes(
     shape=_SMALL,
     layers=2,
     stacked_shape=_SMALL,
+    adapting_layers=1,
+    recovery_tokens=16,
     attention_us=10,
     most_attention_bytes=1 << 16,
     hand_off_widths=(64,),

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from check_gpu.findings import Problem
+from check_gpu.sizes import Sizes
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.building import build_layer
 from moe_plugin.backends.cuda.backend import CudaBackend
@@ -15,6 +16,7 @@ from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core import reference
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.tools.bench.gpu import Stopwatch
 from moe_plugin.tools.bench.workload import Shape, random_layer
 
 
@@ -28,6 +30,15 @@ def on_gpu(
 ) -> CudaLayer:
     """Its buffers are for batches of that many tokens."""
     return cast(CudaLayer, build_layer(gpu, definition, Options(batch_tokens=tokens, **options), held))
+
+
+def attention(gpu: CudaBackend, sizes: Sizes) -> Callable[[], object]:
+    """One kernel that is bound by memory, as attention is, and sized to last as long."""
+    used = values = torch.zeros(sizes.most_attention_bytes // 4, device=gpu.device)
+    for _ in range(2):
+        seconds = Stopwatch(gpu).timer([used.neg_] * 4)()
+        used = values[: max(int(len(used) * sizes.attention_us / 1e6 / seconds), 1024)]
+    return used.neg_
 
 
 def cpu_seconds(layers: Sequence[CudaLayer]) -> float:

@@ -65,6 +65,10 @@ MOE_API(moe_store_set_on_gpu, Pager* pager, int32_t layer, int32_t expert, bool 
   return locked(pager, [&] { pager->layer(layer).set_on_gpu(expert, is_on_gpu); });
 }
 
+MOE_API(moe_store_score_gpus_experts, Pager* pager, int32_t layer, const float* routes) {
+  return locked(pager, [&] { pager->layer(layer).score_gpus_experts(routes); });
+}
+
 MOE_API(moe_store_read_scores, Pager* pager, int32_t layer, float* scores) {
   return locked(pager, [&] { std::ranges::copy(pager->layer(layer).scores(), scores); });
 }

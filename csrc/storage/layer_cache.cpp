@@ -64,6 +64,14 @@ void LayerCache::count(std::span<const int> routes, int64_t tokens) {
   }
 }
 
+// As `count` would have them after a long time at that rate.
+void LayerCache::score_gpus_experts(const float* routes) {
+  for (int expert = 0; expert < file_.experts; ++expert) {
+    if (is_on_gpu_[expert])
+      scores_[expert] = std::max(routes[expert] / (1 - std::exp2(-1 / kHalfLifeTokens)), kLeastScore);
+  }
+}
+
 std::span<const int> LayerCache::next_wave() {
   std::unique_lock lock(pager_.mutex);
   let_go(wave_);

@@ -38,6 +38,8 @@ class LayerCache final : public ExpertCache {
 
   // The caller of the rest holds the pager's mutex.
   void set_on_gpu(int expert, bool is_on_gpu) { is_on_gpu_.at(expert) = is_on_gpu; }
+  // For the GPU's experts, whose routes do not come here. It takes each expert's routes a token.
+  void score_gpus_experts(const float* routes);
   std::span<const float> scores() const { return scores_; }
   DiskUsage usage() const;
   // Starts to read an absent expert, if a slot is free.

@@ -22,8 +22,6 @@ from moe_plugin.storage.layout import ExpertLayout
 from moe_plugin.storage.packed import PackedExperts
 from moe_plugin.util.findings import Finding
 
-STAGING_BYTES = 64 << 20  # for experts on their way to a GPU's slot, or one expert if that is more
-
 
 @dataclass(frozen=True)
 class Options:

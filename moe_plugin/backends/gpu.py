@@ -4,7 +4,7 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_int32
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from moe_plugin.backends.cpu.layer import CpuLayer
 from moe_plugin.backends.cpu.packing import describe, to_native
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.backends.kernel_check import USUAL_KERNELS, KernelCheck, KernelChoice
+from moe_plugin.backends.uploads import NO_SLOT, VACANT, Uploads
 from moe_plugin.backends.usage import Usage
 from moe_plugin.storage.packed import PackedExperts
 
@@ -31,10 +32,20 @@ class RouteCounts:
     streamed: int = 0
 
 
-class GpuLayer(Layer):
-    """A swap is `stage`, then `is_staged` until that is true, then `admit`. No output changes before `admit`."""
+class Keeper(Protocol):
+    """Chooses among the experts that a prompt brings to the GPU anyway."""
 
-    staging_bytes = 0  # of the buffer that it shares with the layers of its shape
+    def worth_keeping(self, routes: np.ndarray) -> list[tuple[int, int]]:
+        """Takes the prompt's routes to each expert. Returns experts, each with the slot that it should take."""
+
+    def note_kept(self, expert: int, slot: int) -> None: ...
+
+
+class GpuLayer(Layer):
+    """Its `device_experts` change through `uploads_for`, and through its `keeper` if it has one."""
+
+    keeper: Keeper | None = None
+    top_k = 1  # of its latest call
 
     def __init__(
         self, builder: LayerBuilder, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]
@@ -63,7 +74,10 @@ class GpuLayer(Layer):
     def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """The body of the torch op."""
         gpu_op.check(x, ids, weights, self.backend.device, self.config.layout.up.columns)
-        return self._run(x, ids, weights) if ids.numel() else x.new_zeros(x.shape)
+        if not ids.numel():
+            return x.new_zeros(x.shape)
+        self.top_k = ids.shape[1]
+        return self._run(x, ids, weights)
 
     def usage(self) -> Usage:
         counts, on_cpu = self.route_counts(), self.host.usage() if self.host else Usage()
@@ -72,13 +86,18 @@ class GpuLayer(Layer):
             on_cpu, gpu_routes=counts.resident, streamed_routes=counts.streamed, inactive_routes=counts.inactive
         )
 
-    def admit(self, expert: int, offset: int, evicted: int) -> None:
-        """The staged expert takes the slot of another, after every call made so far and before any later one."""
-        slot = self.device_experts.index(evicted)
-        self._admit(expert, offset, evicted, slot)
-        self.device_experts[slot] = expert
-        self.on_host.note_on_gpu(expert, True)
-        self.on_host.note_on_gpu(evicted, False)
+    @property
+    def upload_reads(self) -> int:
+        """How often an upload's bytes cross RAM's bus. Through a buffer they are read, written and read again."""
+        return 3
+
+    def note_move(self, expert: int, slot: int) -> None:
+        """Follows a change of the device's maps."""
+        if slot == NO_SLOT:
+            self.device_experts[self.device_experts.index(expert)] = VACANT
+        else:
+            self.device_experts[slot] = expert
+        self.on_host.note_on_gpu(expert, slot != NO_SLOT)
 
     @abstractmethod
     def _upload(self, **fields: Any) -> None:
@@ -92,16 +111,8 @@ class GpuLayer(Layer):
         """Any thread may ask, at any time. It waits for nothing, so it may lack calls that are under way."""
 
     @abstractmethod
-    def stage(self, expert: int, offset: int) -> None:
-        """Starts to copy an expert, held in RAM, to this byte of the staging buffer, after any earlier `admit`."""
-
-    @abstractmethod
-    def is_staged(self) -> bool:
-        """Whether every copy has ended. It does not wait, and raises PluginError if one has failed."""
-
-    @abstractmethod
-    def _admit(self, expert: int, offset: int, evicted: int, slot: int) -> None:
-        """The evicted expert's host slot becomes its id, and that of the other -1."""
+    def uploads_for(self, layers: Sequence[Self]) -> Uploads:
+        """For layers of the same device, which all adapt."""
 
 
 def check_kernels(

@@ -5,13 +5,15 @@ import time
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
+
 from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.building import build_from_store
 from moe_plugin.engines.workload import DRAFT
 from moe_plugin.host import memory
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.served_layer import ServedLayer
-from moe_plugin.storage import budget
+from moe_plugin.storage import budget, entry
 from moe_plugin.storage.budget import Demand
 from moe_plugin.storage.pager import Pager, page
 from moe_plugin.util.amounts import parse_ram_budget
@@ -86,7 +88,7 @@ class Paging:
             on_host = dict(zip(paged, page(files, layouts, slots, self._options.cores.by_node), strict=True))
         for layer in layers:
             assert layer.builder and layer.file
-            layer.experts = build_from_store(layer.builder, layer.file, on_host.get(layer), range(layer.gpu_experts))
+            layer.experts = build_from_store(layer.builder, layer.file, on_host.get(layer), _first_on_gpu(layer))
         if paged:
             self._start(on_host[paged[0]].pager, paged)
 
@@ -103,8 +105,16 @@ class Paging:
         if self._engine.takes_free_ram:
             for pages in pager.pages:
                 pages.commit()
-        pager.start_filling([range(layer.gpu_experts) for layer in layers])
+        pager.start_filling([layer.experts.device_experts for layer in layers])
         threading.Thread(target=_look_after, args=(weakref.ref(pager),), name="moe-plugin store", daemon=True).start()
+
+
+def _first_on_gpu(layer: ServedLayer) -> Sequence[int]:
+    """The hottest of the last run, unless the placement is fixed, when every start must give the same outputs."""
+    assert layer.builder and layer.file
+    if layer.builder.split is not Split.ADAPTING:
+        return range(layer.gpu_experts)
+    return sorted(np.argsort(-entry.read_scores(layer.file), stable=True)[: layer.gpu_experts].tolist())
 
 
 def _slot_bytes(layer: ServedLayer) -> int:

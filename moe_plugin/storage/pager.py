@@ -50,11 +50,11 @@ class Pager:
         self.starts = [(ctypes.c_char_p * file.experts * len(nodes))() for file in files]
         widest = [max(sizes) for sizes in zip(*(each.slot_bytes for each in shapes), strict=True)]
         self._ring, buffers = _Banks(slots.ring, widest, nodes), Pages(READERS * PIECE_BYTES)
-        self._saved, cpus = list(map(entry.read_scores, files)), allowed_cpus()
+        self.saved, cpus = list(map(entry.read_scores, files)), allowed_cpus()
         layers = [
             api.LayerCacheSpec(_native_file(file, shape), banks.native, count, starts[0], scores.ctypes.data)
             for file, shape, banks, count, starts, scores in zip(
-                files, shapes, self.banks, slots.by_layer, self.starts, self._saved, strict=True
+                files, shapes, self.banks, slots.by_layer, self.starts, self.saved, strict=True
             )
         ]
         spec = api.PagerSpec(
@@ -82,7 +82,7 @@ class Pager:
     def start_filling(self, on_gpu: Sequence[Sequence[int]]) -> None:
         """Every layer gets its hottest expert before any gets its next. Those of the GPU come last."""
         order: list[tuple[int, int, int]] = []
-        for layer, (scores, count) in enumerate(zip(self._saved, self.slots.by_layer, strict=True)):
+        for layer, (scores, count) in enumerate(zip(self.saved, self.slots.by_layer, strict=True)):
             worth = np.where(np.isin(np.arange(len(scores)), on_gpu[layer]), -1, scores)
             order += [(rank, layer, int(each)) for rank, each in enumerate(np.argsort(-worth, stable=True)[:count])]
         experts = _array(native.api().ExpertOfLayer, (each[1:] for each in sorted(order)))
@@ -103,9 +103,9 @@ class Pager:
     def save_scores(self) -> None:
         for layer, file in enumerate(self.files):
             native.api().moe_store_read_scores(self.handle, layer, (scores := np.empty(file.experts, "f")).ctypes.data)
-            if not np.array_equal(scores, self._saved[layer]):
+            if not np.array_equal(scores, self.saved[layer]):
                 entry.save_scores(file, scores)
-                self._saved[layer] = scores
+                self.saved[layer] = scores
 
     def fetch(self, layer: int, experts: Iterable[int]) -> None:
         """Reads and checks them, and waits. They stay in RAM as far as slots are free."""
@@ -121,7 +121,7 @@ class PagedExperts(PackedExperts):
         self.pager, self._layer, self.file = pager, layer, pager.files[layer]
         self.experts, self.slots = tuple(range(self.file.experts)), pager.slots.by_layer[layer]
         self.banks, self.cache = pager.banks[layer].pages, pager.caches[layer]
-        self.starts = list(pager.starts[layer])
+        self.starts, self.saved_scores = list(pager.starts[layer]), pager.saved[layer]
 
     def hold(self, expert: int) -> bool:
         native.api().moe_store_hold(self.cache, expert, is_held := ctypes.c_bool())
@@ -132,6 +132,11 @@ class PagedExperts(PackedExperts):
 
     def note_on_gpu(self, expert: int, is_on_gpu: bool) -> None:
         native.api().moe_store_set_on_gpu(self.pager.handle, self._layer, expert, is_on_gpu)
+
+    def score_gpus_experts(self, routes: np.ndarray) -> None:
+        """Takes each expert's routes a token. The GPU's never come here, and the next start should know of them."""
+        floats = routes.astype(np.float32)
+        native.api().moe_store_score_gpus_experts(self.pager.handle, self._layer, floats.ctypes.data)
 
     def disk_usage(self) -> dict[str, int]:
         native.api().moe_store_read_usage(self.pager.handle, self._layer, usage := native.api().DiskUsage())

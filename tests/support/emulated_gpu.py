@@ -28,6 +28,7 @@ KNOBS = [
     "lacks_memory_operations",
     "cannot_capture_memory_operations",
     "garbles_copies",
+    "holds_copies",
     "copy_delay_us",
     "kernel_delay_us",
     "is_paused",

@@ -1,8 +1,11 @@
 """Layers that are split between a GPU and the CPU, and graphs of them."""
 
+import ctypes
 import math
 
 import torch
+
+Forward = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
 
 def split(layer, held, break_even_routes=math.inf, **options):
@@ -10,6 +13,13 @@ def split(layer, held, break_even_routes=math.inf, **options):
     experts = layer.experts(device="cuda", device_experts=held, **options)
     experts._layer.break_even_routes = break_even_routes
     return experts
+
+
+def intercept(layer, before):
+    """Has the host thread call `before` ahead of the CPU's share."""
+    stock = Forward((native := layer.host.native).forward)
+    layer.interception = Forward(lambda *arguments: (before(), stock(*arguments))[1])
+    native.forward = ctypes.cast(layer.interception, ctypes.c_void_p).value
 
 
 def padded_batch(layer, tokens, top_k=2, seed=0):
@@ -24,11 +34,11 @@ def padded_batch(layer, tokens, top_k=2, seed=0):
 class Graph:
     def __init__(self, gpu, experts, batch):
         self._gpu, self._inputs = gpu, [tensor.to(gpu.device, copy=True) for tensor in batch]
-        self._replay = gpu.capture(lambda: setattr(self, "_output", experts(*self._inputs)))
+        self.replay = gpu.capture(lambda: setattr(self, "output", experts(*self._inputs)))
 
     def __call__(self, *batch):
         for tensor, values in zip(self._inputs, batch, strict=True):
             tensor.copy_(values)
-        self._replay()
+        self.replay()
         self._gpu.synchronize()
-        return self._output.cpu().clone()
+        return self.output.cpu().clone()

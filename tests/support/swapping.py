@@ -1,15 +1,18 @@
 """Layers that adapt, on any kind of GPU, and a mover that never rests."""
 
-import itertools
+import math
 import random
+
+import numpy as np
 
 from moe_plugin import Activation
 from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.building import pack_and_build
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.serving.swapping import mover
-from moe_plugin.serving.swapping.policy import Policy, Swap
+from moe_plugin.serving.swapping import policy
+from moe_plugin.serving.swapping.ledger import Ledger
+from moe_plugin.serving.swapping.mover import Mover
 
 
 def adapting(layer, gpu, held, precision="precise"):
@@ -20,13 +23,14 @@ def adapting(layer, gpu, held, precision="precise"):
 
 
 def restless_mover(layers, monkeypatch):
-    """Whenever it can, it swaps a random expert of every layer."""
+    """At every step and every streamed prompt, it swaps a random expert of each layer that has all its slots open."""
     generator = random.Random(0)
 
-    def propose(_, held, most):
-        others = [sorted(set(range(layer.experts)) - set(layer.device_experts)) for layer in layers]
-        return [Swap(index, *map(generator.choice, pair)) for index, pair in enumerate(zip(others, held, strict=True))]
+    def propose(rates, slots, is_open, costs):
+        for index in np.flatnonzero(is_open.all(1)).tolist():
+            others = sorted(set(range(rates.routes.shape[1])) - set(slots[index].tolist()))
+            yield policy.Swap(index, generator.choice(others), generator.randrange(slots.shape[1]))
 
-    monkeypatch.setattr(Policy, "propose", propose)
-    monkeypatch.setattr(mover, "STEPS_PER_DECISION", 1)
-    return mover.Mover(layers, clock=itertools.count().__next__)
+    monkeypatch.setattr(policy, "propose", propose)
+    monkeypatch.setattr(Ledger, "earn", lambda ledger, *_: setattr(ledger, "balance", math.inf))
+    return Mover(layers, clock=float)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -32,16 +32,7 @@ class _Stack:
         # To these, the CPU's ids are out of range, and so inactive.
         half = workloads.int4_layer(dataclasses.replace(shape, experts=self._held))
         self._gpu_alone = [workloads.on_gpu(gpu, half, range(self._held)) for _ in range(sizes.layers)]
-        self._attend = self._attention()
-
-    def _attention(self) -> Callable[[], object]:
-        """One kernel that is bound by memory, as attention is, and sized to last as long."""
-        values = torch.zeros(self._sizes.most_attention_bytes // 4, device=self._gpu.device)
-        used = values
-        for _ in range(2):
-            seconds = self._stopwatch.timer([used.neg_] * 4)()
-            used = values[: max(int(len(used) * self._sizes.attention_us / 1e6 / seconds), 1024)]
-        return used.neg_
+        self._attend = workloads.attention(gpu, sizes)
 
     def _routes(self, tokens: int, cpu_routes: int) -> torch.Tensor:
         """By layer, token and slot."""

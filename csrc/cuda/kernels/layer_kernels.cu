@@ -1,5 +1,6 @@
 // The kernels that are the same for every format.
 #include "cuda/kernels/encode.h"
+#include "cuda/kernels/remapping.h"
 #include "cuda/kernels/routes.h"
 
 namespace moe::gpu {
@@ -128,24 +129,35 @@ __global__ void sum_kernel(const Sum sum) {
   store_as(sum.out_type, sum.out, index, has_host_share ? total + share : total);
 }
 
-// One launch, so that the bytes and the maps change together or not at all.
-__global__ void admit_kernel(const Admission swap) {
+// One launch, so that any bytes and the maps change together or not at all.
+__global__ void remap_kernel(const Remapping remapping, const uint4* from, uint4* to, size_t count) {
   const size_t index = size_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index < swap.expert_bytes / sizeof(uint4)) {
-    reinterpret_cast<uint4*>(swap.bank + swap.slot * swap.expert_bytes)[index] =
-        reinterpret_cast<const uint4*>(swap.from)[index];
-  }
-  if (index != 0) return;
-  swap.device_slots[swap.admitted] = swap.slot;
-  swap.host_slots[swap.evicted] = swap.evicted;
-  swap.device_slots[swap.evicted] = swap.host_slots[swap.admitted] = kInactive;
+  if (index < count) to[index] = from[index];
+  if (index >= size_t(remapping.count)) return;
+  const Remapping::Change change = remapping.changes[index];
+  change.device_slots[change.expert] = change.slot;
+  change.host_slots[change.expert] = change.slot == kNoSlot ? change.expert : kInactive;
+}
+static_assert(Remapping::kMostChanges <= kThreads);
+
+cudaError_t remap_and_copy(const Remapping& remapping, const uint8_t* from, uint8_t* to, size_t bytes,
+                           cudaStream_t stream) {
+  const size_t count = bytes / sizeof(uint4);
+  return launch(remap_kernel, dim3(count ? ceil_div<size_t>(count, kThreads) : 1), kThreads, 0, stream, remapping,
+                reinterpret_cast<const uint4*>(from), reinterpret_cast<uint4*>(to), count);
 }
 
 }  // namespace
 
+cudaError_t remap(const Remapping& remapping, cudaStream_t stream) {
+  return remap_and_copy(remapping, nullptr, nullptr, 0, stream);
+}
+
 cudaError_t admit(const Admission& swap, cudaStream_t stream) {
-  const dim3 blocks(ceil_div<size_t>(swap.expert_bytes / sizeof(uint4), kThreads));
-  return launch(admit_kernel, blocks, kThreads, 0, stream, swap);
+  const Remapping both{{{swap.device_slots, swap.host_slots, swap.admitted, swap.slot},
+                        {swap.device_slots, swap.host_slots, swap.evicted, kNoSlot}},
+                       2};
+  return remap_and_copy(both, swap.from, swap.bank + swap.slot * swap.expert_bytes, swap.expert_bytes, stream);
 }
 
 cudaError_t encode_tokens(const Routes& routes, const Matrix& x, int width, const Inputs& inputs, cudaStream_t stream) {

@@ -3,6 +3,7 @@
 
 #include "common/c_api.h"
 #include "cuda/runtime/forward.h"
+#include "cuda/runtime/uploads.h"
 
 namespace moe::gpu {
 namespace {
@@ -38,10 +39,12 @@ const char* with_workspace(Workspace& workspace, Function function) noexcept {
 }  // namespace
 
 MOE_COMMON_STRUCTS();
-MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, pass_routes, hand_off_tokens, load_bytes, staging_bytes,
+MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, pass_routes, hand_off_tokens, load_bytes, piece_bytes,
            ring_bytes, patience_seconds, probe_seconds, way);
 MOE_STRUCT(CudaLayerSpec, workspace, computation, to_upload, uploaded_slots, device_experts, on_host, device_slots,
            host_slots, kernels, codebook_bytes, awake_microseconds);
+MOE_STRUCT(Keep, expert, evicted, slot, is_kept);
+MOE_STRUCT(SlotChange, layer, expert, slot);
 
 MOE_API(moe_cuda_create_workspace, const WorkspaceSpec* spec, Workspace** workspace, bool* uses_host_functions) {
   return error_of([&] {
@@ -94,29 +97,43 @@ MOE_API(moe_cuda_destroy_layer, Layer* layer) {
   });
 }
 
-MOE_API(moe_cuda_forward, const Layer* layer, const Batch* batch, double break_even_routes, cudaStream_t stream) {
-  return on_device(layer->workspace(), [&] { forward(*layer, *batch, break_even_routes, stream); });
+MOE_API(moe_cuda_forward, Layer* layer, const Batch* batch, double break_even_routes, Keep* keeps, size_t keep_count,
+        cudaStream_t stream) {
+  return on_device(layer->workspace(),
+                   [&] { forward(*layer, *batch, {break_even_routes, {keeps, keep_count}}, stream); });
 }
 
 MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* counts) {
   return in_own_process(layer->workspace(), [&] { layer->read_route_counts(counts); });
 }
 
-MOE_API(moe_cuda_stage, const Layer* layer, int32_t expert, int64_t offset) {
-  return with_workspace(layer->workspace(), [&] { layer->stage(expert, offset); });
+MOE_API(moe_cuda_create_uploads, Layer* const* layers, size_t count, Uploads** uploads) {
+  return error_of([&] { *uploads = new Uploads({layers, count}); });
 }
 
-MOE_API(moe_cuda_is_staged, Workspace* workspace, bool* is_staged) {
-  return with_workspace(*workspace, [&] {
-    const cudaError_t status = cudaEventQuery(workspace->staging.filled.get());
-    *is_staged = succeeded(status);
-    if (status != cudaErrorNotReady) check(status, "copying an expert");
+// Its layers may have gone first.
+MOE_API(moe_cuda_destroy_uploads, Uploads* uploads) {
+  return error_of([&] {
+    const OnDevice guard(uploads->device);
+    delete uploads;
   });
 }
 
-MOE_API(moe_cuda_admit, Layer* layer, int32_t expert, int64_t offset, int32_t evicted, int32_t slot,
-        cudaStream_t stream) {
-  return with_workspace(layer->workspace(), [&] { layer->admit(expert, offset, evicted, slot, stream); });
+MOE_API(moe_cuda_read_all_counts, const Uploads* uploads, void* counts, size_t row_length) {
+  return in_own_process(uploads->any_workspace(),
+                        [&] { uploads->read_route_counts(static_cast<int64_t*>(counts), row_length); });
+}
+
+MOE_API(moe_cuda_remap, Uploads* uploads, const SlotChange* changes, size_t count, cudaStream_t stream) {
+  return on_device(uploads->any_workspace(), [&] { uploads->remap({changes, count}, stream); });
+}
+
+MOE_API(moe_cuda_start_uploads, Uploads* uploads, const SlotChange* changes, size_t count, int64_t first_number) {
+  return on_device(uploads->any_workspace(), [&] { uploads->start({changes, count}, first_number); });
+}
+
+MOE_API(moe_cuda_last_arrived, Uploads* uploads, int64_t* number) {
+  return on_device(uploads->any_workspace(), [&] { *number = uploads->last_arrived(); });
 }
 
 // Copies the start of the CPU's banks as streaming would copy experts, and waits.

@@ -37,6 +37,7 @@ Doorbell::Doorbell(HostWorker& worker, const MappedMemory& bell_memory, Way way)
       way_(way),
       ready_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().ready))),
       done_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().done))),
+      is_resting_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().is_resting))),
       write_(reinterpret_cast<MemoryOperation>(driver_function("cuStreamWriteValue32"))),
       wait_(reinterpret_cast<MemoryOperation>(driver_function("cuStreamWaitValue32"))) {}
 
@@ -49,6 +50,10 @@ void Doorbell::ring(cudaStream_t stream) const {
 void Doorbell::await(cudaStream_t stream) const {
   if (uses_host_functions()) return check(cudaLaunchHostFunc(stream, await_on_host, &worker_), "waiting for the CPU");
   check_driver(wait_ ? wait_(stream, done_, 1, CU_STREAM_WAIT_VALUE_EQ) : CUDA_ERROR_NOT_SUPPORTED);
+}
+
+void Doorbell::await_rest(cudaStream_t stream) const {
+  if (!uses_host_functions()) check_driver(wait_(stream, is_resting_, 1, CU_STREAM_WAIT_VALUE_EQ));
 }
 
 void Doorbell::answer(cudaStream_t stream) const {

@@ -19,13 +19,16 @@ class Doorbell {
   void await(cudaStream_t stream) const;
   // Sets `done` from the GPU's side, for a wait on another stream that does not see the CPU's writes.
   void answer(cudaStream_t stream) const;
+  // Holds another stream for as long as the CPU's share of a layer runs. Host functions do not, since CUDA may run
+  // those one at a time, and the hand-off's own would queue behind them.
+  void await_rest(cudaStream_t stream) const;
 
  private:
   using MemoryOperation = CUresult (*)(CUstream, CUdeviceptr, cuuint32_t, unsigned);
 
   HostWorker& worker_;
   const Way way_;
-  const CUdeviceptr ready_, done_;
+  const CUdeviceptr ready_, done_, is_resting_;
   const MemoryOperation write_, wait_;
 };
 

@@ -12,7 +12,7 @@ constexpr int kMaxTokensWithoutHandOff = 1 << 20;  // rows are numbered in 32 bi
 
 class Call {
  public:
-  Call(const Layer& layer, const Batch& batch, bool has_few_tokens, cudaStream_t stream)
+  Call(Layer& layer, const Batch& batch, bool has_few_tokens, cudaStream_t stream)
       : layer_(layer),
         workspace_(layer.workspace()),
         batch_(batch),
@@ -25,11 +25,11 @@ class Call {
   void run_on_gpu() const {
     in_passes(all_routes(layer_.device_map()), [&](const Routes& routes) {
       multiply(routes, layer_.bank());
-      add(into_output(sum_of(routes)));
+      add(counting(into_output(sum_of(routes))));
     });
   }
 
-  void run_on_both(double break_even_routes) const {
+  void run_on_both(const Streaming& streaming) const {
     HandOff& hand_off = *workspace_.hand_off;
     const HostLayer& host = *layer_.on_host();
     const Request request{host.handle,  host.forward,  int32_t(batch_.tokens),
@@ -37,21 +37,23 @@ class Call {
     check(send_to_host(all_routes(layer_.host_map()), batch_.x, width_, request, hand_off.on_device, stream_),
           "sending tokens to the CPU");
     std::optional<StreamPlan> plan;
-    if (break_even_routes > 0) plan = plan_streaming(break_even_routes);
+    if (streaming.break_even_routes > 0) plan = plan_streaming(streaming.break_even_routes);
     hand_off.doorbell.ring(stream_);
 
     const Routes resident = all_routes(layer_.device_map());
-    Sum last = sum_of(resident);
+    Sum last = counting(sum_of(resident));
     if (!plan && (resident.map.count == 0 || batch_.tokens <= workspace_.pass_tokens(batch_.top_k))) {
       multiply(resident, layer_.bank());
     } else {
       poison(workspace_.totals.get(), batch_.tokens * width_ * sizeof(float));
+      const bool may_keep = plan && !streaming.keeps.empty();  // which changes the map that routes are counted by
       in_passes(resident, [&](const Routes& routes) {
         multiply(routes, layer_.bank());
-        add(sum_of(routes));
+        add(may_keep ? counting(sum_of(routes)) : sum_of(routes));
       });
-      if (plan) stream_experts(*plan);
+      if (plan) stream_experts(*plan, streaming.keeps);
       last = onto_totals(sum_of(all_routes({})));
+      if (!may_keep) last = counting(last);
     }
     hand_off.doorbell.await(stream_);
     last.host_map = layer_.host_map();
@@ -143,6 +145,10 @@ class Call {
   Sum into_output(Sum sum) const {
     sum.out = batch_.out;
     sum.out_type = batch_.x.type;
+    return sum;
+  }
+
+  Sum counting(Sum sum) const {
     sum.route_counts = layer_.route_counts();
     return sum;
   }
@@ -170,7 +176,7 @@ class Call {
   }
 
   // One buffer is filled while the other's experts run.
-  void stream_experts(const StreamPlan& plan) const {
+  void stream_experts(const StreamPlan& plan, std::span<Keep> keeps) const {
     const cudaStream_t copies = workspace_.copies.get();
     const int per_load = layer_.experts_per_load();
     Routes routes = all_routes({workspace_.streamed_slots.get(), workspace_.spec.experts, 0, 0});
@@ -190,13 +196,21 @@ class Call {
         multiply(pass, buffer.bank.get());
         add(onto_totals(sum_of(pass)));
       });
+      // The resident experts have run. The last sum may now take a token of an evicted one for the CPU's, and add
+      // zeros.
+      for (Keep& keep : keeps) {
+        const int index = plan.place_of[keep.expert] - routes.map.first;
+        if (index < 0 || index >= routes.map.count) continue;
+        layer_.admit(buffer.bank.get() + index * layer_.expert_bytes(), keep.expert, keep.evicted, keep.slot, stream_);
+        keep.is_kept = true;
+      }
       check(cudaEventRecord(buffer.emptied.get(), stream_), "ordering copies");
       routes.first_row += routes.tokens;
     }
     layer_.release_after_copies(plan.slots);
   }
 
-  const Layer& layer_;
+  Layer& layer_;
   Workspace& workspace_;
   const Batch& batch_;
   const bool has_few_tokens_;
@@ -204,30 +218,30 @@ class Call {
   const int width_;
 };
 
-void enqueue(const Layer& layer, const Batch& batch, double break_even_routes, cudaStream_t stream) {
+void enqueue(Layer& layer, const Batch& batch, const Streaming& streaming, cudaStream_t stream) {
   const Workspace& workspace = layer.workspace();
   const int max_tokens = layer.on_host() ? workspace.hand_off_tokens(batch.top_k) : kMaxTokensWithoutHandOff;
   batch.in_parts(max_tokens, workspace.spec.width, [&](const Batch& part) {
     const Call call(layer, part, batch.tokens <= kReproducibleTokens, stream);
-    layer.on_host() ? call.run_on_both(break_even_routes) : call.run_on_gpu();
+    layer.on_host() ? call.run_on_both(streaming) : call.run_on_gpu();
   });
 }
 
 }  // namespace
 
-void forward(const Layer& layer, const Batch& batch, double break_even_routes, cudaStream_t stream) {
+void forward(Layer& layer, const Batch& batch, const Streaming& streaming, cudaStream_t stream) {
   if (batch.top_k < 1 || batch.top_k > kMaxTopK) throw std::invalid_argument("top-k is out of range");
   Workspace& workspace = layer.workspace();
   const std::lock_guard lock(workspace.mutex);
   HostWorker* worker = layer.on_host() ? &workspace.hand_off->worker : nullptr;
   if (worker) worker->throw_if_failed();
-  if (is_capturing(stream)) return enqueue(layer, batch, 0, stream);
+  if (is_capturing(stream)) return enqueue(layer, batch, {}, stream);
 
   // Calls on different streams take turns with the workspace.
   check(cudaStreamWaitEvent(stream, workspace.last_call.get(), 0), "ordering calls");
   if (worker) worker->wake();
   try {
-    enqueue(layer, batch, break_even_routes, stream);
+    enqueue(layer, batch, streaming, stream);
   } catch (const std::exception& error) {
     if (worker) worker->fail(error.what());  // the bell may have rung, with no one to await it
     throw;

@@ -100,7 +100,9 @@ void HostWorker::answer() {
                     .top_k = request.top_k,
                     .has_float_output = true,
                     .awake_microseconds = request.awake_microseconds};
+  bell_.is_resting = 0;
   if (const char* error = request.tokens ? request.forward(request.handle, &batch) : nullptr) fail(error);
+  bell_.is_resting = 1;
   const std::lock_guard lock(mutex_);
   outbox_.publish(size_t(request.tokens) * width_ * sizeof(float));
   ++answered_;
@@ -119,7 +121,7 @@ void HostWorker::watch() {
       fail("it gave no answer in " + std::to_string(int(waited.count())) + " s");
     }
     std::unique_lock lock(mutex_);
-    if (has_failed()) bell_.done = 1;
+    if (has_failed()) bell_.done = bell_.is_resting = 1;
     if (!stopping_) watchdog_sleep_.wait_for(lock, has_failed() ? kReleaseInterval : kWatchInterval);
   }
 }

@@ -17,6 +17,8 @@ namespace moe::gpu {
 struct Bell {
   alignas(128) std::atomic<uint32_t> ready{0};
   alignas(128) std::atomic<uint32_t> done{0};
+  // Zero while the CPU's share runs. Only the host writes it, so a stream that waits for it waits for no other stream.
+  alignas(128) std::atomic<uint32_t> is_resting{1};
   alignas(128) Request request{};
 };
 

@@ -49,6 +49,7 @@ bool Layer::pin_experts() {
 
 void Layer::unpin_experts() {
   check(cudaStreamSynchronize(workspace_.copies.get()), "waiting for copies");
+  if (workspace_.uploads) check(cudaStreamSynchronize(workspace_.uploads.get()), "waiting for copies");
   registrations_.clear();
 }
 
@@ -140,32 +141,47 @@ RouteCounts Layer::route_counts() const {
   return {counts_.get(), counts_on_host_->on_device(counts_on_host_->on_host<RouteCounts::Count>()), device_map()};
 }
 
-void Layer::read_route_counts(int64_t* counts) const {
-  for (int index = 0; index < route_counts_size(); ++index)
+void Layer::read_counts(int64_t* counts, int size) const {
+  for (int index = 0; index < size; ++index)
     counts[index] =
         counts_ ? __atomic_load_n(counts_on_host_->on_host<RouteCounts::Count>() + index, __ATOMIC_RELAXED) : 0;
+}
+
+void Layer::read_route_counts(int64_t* counts) const {
+  read_counts(counts, route_counts_size());
   counts[route_counts_size()] = streamed_routes_;
 }
 
-void Layer::stage(int expert, size_t offset) const {
-  const Workspace::StreamBuffer& staging = workspace_.staging;
-  check(cudaStreamWaitEvent(workspace_.copies.get(), staging.emptied.get(), 0), "ordering copies");
-  copy_expert(expert, staging.bank.get() + offset);
-  check(cudaEventRecord(staging.filled.get(), workspace_.copies.get()), "ordering copies");
+Remapping::Change Layer::change_for(int expert, int slot) const {
+  return {device_slots_.get(), host_slots_.get(), expert, slot};
 }
 
-void Layer::admit(int expert, size_t offset, int evicted, int slot, cudaStream_t stream) {
-  const Workspace::StreamBuffer& staging = workspace_.staging;
-  for (const Event* earlier : {&staging.filled, &std::as_const(workspace_).last_call})
-    check(cudaStreamWaitEvent(stream, earlier->get(), 0), "ordering a swap");
-  check(gpu::admit({staging.bank.get() + offset, bank_.get(), expert_bytes_, device_slots_.get(), host_slots_.get(),
-                    expert, evicted, slot},
+void Layer::upload_expert(int expert, int slot) const {
+  const cudaStream_t uploads = workspace_.uploads.get();
+  const Doorbell& doorbell = workspace_.hand_off->doorbell;
+  uint8_t* to = bank_.get() + slot * expert_bytes_;
+  for (const PackedSlice& slice : on_host_->experts.slices()) {
+    const uint8_t* from = slice.at(expert, 0);
+    if (registrations_.empty()) {
+      workspace_.upload_ring->copy(to, from, slice.expert_bytes, uploads, &doorbell);
+    } else {
+      for (size_t done = 0, piece = workspace_.spec.piece_bytes; done < slice.expert_bytes; done += piece) {
+        doorbell.await_rest(uploads);
+        check(cudaMemcpyAsync(to + done, from + done, std::min(piece, slice.expert_bytes - done),
+                              cudaMemcpyHostToDevice, uploads),
+              "copying an expert");
+      }
+    }
+    to += slice.expert_bytes;
+  }
+}
+
+void Layer::admit(const uint8_t* from, int expert, int evicted, int slot, cudaStream_t stream) {
+  check(gpu::admit({from, bank_.get(), expert_bytes_, device_slots_.get(), host_slots_.get(), expert, evicted, slot},
                    stream),
         "swapping experts");
-  host_slots_on_host_[expert] = -1;
-  host_slots_on_host_[evicted] = evicted;
-  for (const Event* later : {&staging.emptied, &std::as_const(workspace_).last_call})
-    check(cudaEventRecord(later->get(), stream), "ordering a swap");
+  note_change(expert, slot);
+  note_change(evicted, kNoSlot);
 }
 
 }  // namespace moe::gpu

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "cuda/kernels/remapping.h"
 #include "cuda/runtime/workspace.h"
 
 namespace moe::gpu {
@@ -57,16 +58,22 @@ class Layer {
   void count_streamed(int routes) const { streamed_routes_ += routes; }
   // Those of RouteCounts, and then the streamed routes.
   void read_route_counts(int64_t* counts) const;
+  void read_counts_by_expert(int64_t* counts) const { read_counts(counts, workspace_.spec.experts); }
 
   // Swaps, for a layer whose every expert the CPU has. The caller holds the workspace's mutex.
-  void stage(int expert, size_t offset) const;
-  void admit(int expert, size_t offset, int evicted, int slot, cudaStream_t stream);
+  Remapping::Change change_for(int expert, int slot) const;
+  void note_change(int expert, int slot) { host_slots_on_host_[expert] = slot == kNoSlot ? expert : kNoSlot; }
+  // Into a slot that no map names, on the workspace's stream for uploads. A piece starts only while the CPU rests.
+  void upload_expert(int expert, int slot) const;
+  // From elsewhere on the GPU, into the slot of another.
+  void admit(const uint8_t* from, int expert, int evicted, int slot, cudaStream_t stream);
 
  private:
   template <class T>
   DeviceArray<T> upload(const T* values, size_t count) const;
   void copy_from(const PackedExperts& from, int slot, uint8_t* to, Ring* through) const;
   int route_counts_size() const { return workspace_.spec.experts + RouteCounts::kTotals; }
+  void read_counts(int64_t* counts, int size) const;
   void start_counting();
   void describe(const CudaLayerSpec& spec, Role role);
 

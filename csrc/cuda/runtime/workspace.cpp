@@ -41,10 +41,12 @@ Workspace::Workspace(const WorkspaceSpec& wanted)
   streamed_rows = device_array<int32_t>(hand_off_routes(spec));
   for (StreamBuffer& buffer : stream_buffers)
     buffer = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
-  staging = {device_array<uint8_t>(spec.staging_bytes), new_event(), new_event()};
   hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds),
                    spec.way);
   ring.emplace(spec.ring_bytes);
+  if (spec.piece_bytes == 0) return;
+  upload_ring.emplace(2 * spec.piece_bytes);  // so a part is half a piece, since one core is slower than the link
+  uploads = new_stream();
 }
 
 int Workspace::pass_tokens(int top_k) const { return spec.pass_routes / std::max(top_k, kPassTopK); }

@@ -16,8 +16,8 @@ struct WorkspaceSpec {
   int32_t pass_routes;  // what the scratch holds
   // The rest is zero if the CPU has no share.
   int32_t hand_off_tokens;
-  int64_t load_bytes;     // of each of the two buffers for streamed experts
-  int64_t staging_bytes;  // for experts on their way to a slot; zero if none ever moves
+  int64_t load_bytes;   // of each of the two buffers for streamed experts
+  int64_t piece_bytes;  // of an expert on its way to a slot; zero if none ever moves
   int64_t ring_bytes;
   double patience_seconds, probe_seconds;
   Way way;
@@ -44,7 +44,8 @@ struct Workspace {
   // First, so that they end last: freeing device memory waits for the streams, and those may need these.
   std::optional<HandOff> hand_off;
   std::optional<Ring> ring;  // made in any case, since by the time that it is needed nothing more may be pinned
-  Stream copies;
+  std::optional<Ring> upload_ring;
+  Stream copies, uploads;  // the second waits for the CPU to rest, which a prompt's copies must not
   DeviceArray<uint8_t> inputs, hidden;
   DeviceArray<float> sums;
   DeviceArray<int32_t> sorted_routes, sorted_totals, counters;
@@ -53,7 +54,6 @@ struct Workspace {
   DeviceArray<float> totals;  // of the GPU's share, until the CPU's arrives
   DeviceArray<int32_t> streamed_slots, streamed_rows;
   StreamBuffer stream_buffers[2];  // for streaming
-  StreamBuffer staging;
 
   std::mutex mutex;  // held while a call is enqueued
   Event last_call;

@@ -8,7 +8,7 @@
 namespace moe::vulkan {
 
 // Runs functions in the background, in order, so that an abandoned copy cannot land on a later one. After a failure the
-// rest are dropped, until `have_ended` has thrown it.
+// rest are dropped, until `throw_if_failed` has thrown it.
 class BackgroundJobs {
  public:
   void start(std::function<void()> job) {
@@ -19,11 +19,10 @@ class BackgroundJobs {
     });
   }
 
-  bool have_ended() {
+  void throw_if_failed() {
     const std::lock_guard lock(mutex_);
     if (last_.valid() && last_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
       std::exchange(last_, {}).get();
-    return !last_.valid();
   }
 
   void wait() {

@@ -1,6 +1,6 @@
 // All of the Vulkan back end that Python calls.
 #include "common/c_api.h"
-#include "vulkan/runtime/layer.h"
+#include "vulkan/runtime/uploads.h"
 
 namespace moe::vulkan {
 
@@ -8,8 +8,9 @@ MOE_COMMON_STRUCTS();
 MOE_STRUCT(PhysicalDevice, name, type, lacks);
 MOE_STRUCT(Shader, code, bytes);
 MOE_STRUCT(WorkspaceSpec, device, buffer_bytes, receive, poison, activate, sum);
-MOE_STRUCT(VulkanLayerSpec, workspace, staging, computation, to_upload, on_host, uploaded_slots, device_slots,
-           host_slots, experts, slots, bank_bytes, shaders);
+MOE_STRUCT(VulkanLayerSpec, workspace, computation, to_upload, on_host, uploaded_slots, device_slots, host_slots,
+           experts, slots, bank_bytes, shaders);
+MOE_STRUCT(SlotChange, layer, expert, slot);
 
 MOE_API(moe_vulkan_create_instance, const char* loader, Instance** instance) {
   return error_of([&] { *instance = new Instance(loader); });
@@ -67,16 +68,24 @@ MOE_API(moe_vulkan_route_counts, const Layer* layer, int64_t* counts) {
   return error_of([&] { layer->route_counts(counts); });
 }
 
-MOE_API(moe_vulkan_stage, Layer* layer, int32_t expert, int64_t offset) {
-  return error_of([&] { layer->stage(expert, offset); });
+MOE_API(moe_vulkan_create_uploads, Layer* const* layers, size_t count, Uploads** uploads) {
+  return error_of([&] { *uploads = new Uploads({layers, count}); });
 }
 
-MOE_API(moe_vulkan_is_staged, Layer* layer, bool* is_staged) {
-  return error_of([&] { *is_staged = layer->is_staged(); });
+MOE_API(moe_vulkan_read_all_counts, const Uploads* uploads, void* counts, size_t row_length) {
+  return error_of([&] { uploads->read_route_counts(static_cast<int64_t*>(counts), row_length); });
 }
 
-MOE_API(moe_vulkan_admit, Layer* layer, int32_t expert, int64_t offset, int32_t evicted) {
-  return error_of([&] { layer->admit(expert, offset, evicted); });
+MOE_API(moe_vulkan_remap, Uploads* uploads, const SlotChange* changes, size_t count) {
+  return error_of([&] { uploads->remap({changes, count}); });
+}
+
+MOE_API(moe_vulkan_start_uploads, Uploads* uploads, const SlotChange* changes, size_t count, int64_t first_number) {
+  return error_of([&] { uploads->start({changes, count}, first_number); });
+}
+
+MOE_API(moe_vulkan_last_arrived, Uploads* uploads, int64_t* number) {
+  return error_of([&] { *number = uploads->last_arrived(); });
 }
 
 }  // namespace moe::vulkan

@@ -32,6 +32,8 @@ Layer::Shares Layer::divide(const Batch& batch) {
 
 void Layer::route_counts(int64_t* counts) const { std::ranges::copy(counts_, counts); }
 
+void Layer::counts_by_expert(int64_t* counts) const { std::copy_n(counts_.begin(), host_slots_.size(), counts); }
+
 void Layer::run_on_host(const Batch& batch, const Shares& shares) const {
   if (!shares.host_has_work) {
     std::memset(batch.out, 0, batch.tokens * sizes_.width * sizeof(float));

@@ -18,11 +18,11 @@ std::span<const std::byte> bytes_of(const T& value) {
 
 Layer::Layer(const VulkanLayerSpec& spec)
     : workspace_(*spec.workspace),
-      staging_(spec.staging),
       on_host_(spec.on_host),
       sizes_{workspace_.request.size(), uint32_t(spec.to_upload->layouts[kUp].columns),
              uint32_t(spec.to_upload->layouts[kUp].rows)},
       poison_(spec.computation.poison),
+      slots_(spec.slots),
       device_slots_(spec.device_slots, spec.device_slots + spec.experts),
       host_slots_(spec.host_slots, spec.host_slots + spec.experts),
       counts_(spec.experts + 2) {
@@ -42,9 +42,10 @@ Layer::Layer(const VulkanLayerSpec& spec)
   for (size_t variant = 0; variant < std::size(kGroupRoutes); ++variant) record(spec, variant);
 }
 
-void Layer::upload(const PackedExperts& from, int slot, Place to) const {
+void Layer::upload(const PackedExperts& from, int slot, Place to,
+                   const std::function<void()>& before_each_piece) const {
   for (const PackedSlice& slice : from.slices()) {
-    workspace_.uploader.upload(slice.at(slot, 0), to, slice.expert_bytes);
+    workspace_.uploader.upload(slice.at(slot, 0), to, slice.expert_bytes, before_each_piece);
     to.offset += slice.expert_bytes;
   }
 }
@@ -112,34 +113,24 @@ void Layer::record(const VulkanLayerSpec& spec, int variant) {
   });
 }
 
-void Layer::check_swap(int expert, size_t offset) const {
+void Layer::check_change(int expert, int slot) const {
   workspace_.device.check_usable();
-  if (!staging_ || expert < 0 || expert >= on_host_->experts.slots || offset > staging_->size() ||
-      expert_bytes_ > staging_->size() - offset) {
-    throw std::invalid_argument("the layer does not adapt, or has no such expert or place in its staging buffer");
+  if (!on_host_ || size_t(on_host_->experts.slots) != host_slots_.size() || size_t(expert) >= host_slots_.size() ||
+      slot < kNoSlot || slot >= slots_) {
+    throw std::invalid_argument("the layer does not adapt, or has no such expert or slot");
   }
 }
 
-void Layer::stage(int expert, size_t offset) {
-  check_swap(expert, offset);
-  workspace_.background.start([=, this] { upload(on_host_->experts, expert, {*staging_, offset}); });
-}
-
-bool Layer::is_staged() const {
-  workspace_.device.check_usable();
-  return workspace_.background.have_ended();
-}
-
-// If the copy cannot be submitted, the slot and the maps stay as they were.
-void Layer::admit(int expert, size_t offset, int evicted) {
-  check_swap(expert, offset);
+void Layer::remap(int expert, int slot) {
+  check_change(expert, slot);
   const std::lock_guard lock(workspace_.mutex);
-  if (device_slots_[expert] >= 0 || device_slots_.at(evicted) < 0)
-    throw std::invalid_argument("a swap needs an expert that the device lacks, and one that it has");
-  workspace_.copies.copy({*staging_, offset}, place_of(device_slots_[evicted]), expert_bytes_);
-  std::swap(device_slots_[expert], device_slots_[evicted]);
-  host_slots_[expert] = -1;
-  host_slots_[evicted] = evicted;
+  device_slots_[expert] = slot;
+  host_slots_[expert] = slot == kNoSlot ? expert : kNoSlot;
+}
+
+// A call holds the mutex throughout. Copies share its queue and read the same RAM as the CPU's share.
+void Layer::upload_expert(int expert, int slot) const {
+  upload(on_host_->experts, expert, place_of(slot), [&] { const std::lock_guard between_calls(workspace_.mutex); });
 }
 
 }  // namespace moe::vulkan

@@ -3,13 +3,13 @@
 #include <deque>
 #include <optional>
 
+#include "common/slot_change.h"
 #include "vulkan/runtime/workspace.h"
 
 namespace moe::vulkan {
 
 struct VulkanLayerSpec {
   Workspace* workspace;
-  const Buffer* staging;  // null unless the layer adapts
   Computation computation;
   const PackedExperts* to_upload;            // has the device's experts. It may be freed afterwards.
   const HostLayer* on_host;                  // or null
@@ -32,16 +32,20 @@ struct Projection {
 class Layer : public Object {
  public:
   explicit Layer(const VulkanLayerSpec& spec);
-  ~Layer() override { workspace_.background.wait(); }
+
+  Device& device() const { return workspace_.device; }
 
   // `x` and `weights` are fp32, and x's columns are adjacent. It returns when the output is whole.
   void forward(const Batch& batch);
   // Routes to each expert, then those that ran on the device, then inactive ones.
   void route_counts(int64_t* counts) const;
+  void counts_by_expert(int64_t* counts) const;
 
-  void stage(int expert, size_t offset);
-  bool is_staged() const;
-  void admit(int expert, size_t offset, int evicted);
+  // Swaps, for a layer whose every expert the CPU has.
+  void check_change(int expert, int slot) const;
+  void remap(int expert, int slot);
+  // Into a slot that no map names. A piece starts only between two calls, and it returns when the last has arrived.
+  void upload_expert(int expert, int slot) const;
 
  private:
   struct Shares {
@@ -51,20 +55,20 @@ class Layer : public Object {
   };
 
   Place place_of(int slot) const { return {banks_[slot / bank_slots_], slot % bank_slots_ * expert_bytes_}; }
-  void upload(const PackedExperts& from, int slot, Place to) const;
+  void upload(
+      const PackedExperts& from, int slot, Place to, const std::function<void()>& before_each_piece = [] {}) const;
   void describe(const PackedExperts& source, bool weight_on_input);
   void record(const VulkanLayerSpec& spec, int variant);
-  void check_swap(int expert, size_t offset) const;
 
   Shares divide(const Batch& batch);
   void run_on_host(const Batch& batch, const Shares& shares) const;
   void run_pass(std::span<const Route> routes, const Matrix& x, float* out, const std::function<void()>& meanwhile);
 
   Workspace& workspace_;
-  const Buffer* staging_;
   const HostLayer* on_host_;
   const Sizes sizes_;
   const bool poison_;
+  const int slots_;
   std::vector<int32_t> device_slots_, host_slots_;  // under the workspace's mutex
   std::vector<std::atomic<int64_t>> counts_;
   size_t expert_bytes_ = 0, bank_slots_;

@@ -66,9 +66,10 @@ void Commands::copy(Place from, Place to, size_t bytes) {
   wait();
 }
 
-void Uploader::upload(const void* from, Place to, size_t bytes) {
-  const std::lock_guard lock(mutex_);
+void Uploader::upload(const void* from, Place to, size_t bytes, const std::function<void()>& before_each_piece) {
   for (size_t done = 0; done < bytes; done += piece_.size()) {
+    before_each_piece();
+    const std::lock_guard lock(mutex_);
     const size_t size = std::min(piece_.size(), bytes - done);
     std::memcpy(piece_.mapped(), static_cast<const uint8_t*>(from) + done, size);
     commands_.copy({piece_}, to + done, size);

@@ -54,9 +54,9 @@ class Commands {
 // Copies from the host's ordinary memory, in pieces that are too small to hold up a forward pass for long.
 class Uploader {
  public:
-  explicit Uploader(Device& device) : piece_(device, 4 << 20, Memory::kToDevice), commands_(device) {}
+  explicit Uploader(Device& device) : piece_(device, 1 << 20, Memory::kToDevice), commands_(device) {}
 
-  void upload(const void* from, Place to, size_t bytes);
+  void upload(const void* from, Place to, size_t bytes, const std::function<void()>& before_each_piece = [] {});
 
  private:
   std::mutex mutex_;

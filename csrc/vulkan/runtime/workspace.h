@@ -4,7 +4,6 @@
 #include <span>
 #include <string>
 
-#include "vulkan/runtime/background_jobs.h"
 #include "vulkan/runtime/pass.h"
 #include "vulkan/runtime/resources.h"
 
@@ -38,7 +37,6 @@ class Workspace : public Object {
   std::mutex mutex;
   Buffer request, results;
   Uploader uploader;
-  BackgroundJobs background;
   Commands copies;
   VkPipeline receive, poison, activate, sum;
 

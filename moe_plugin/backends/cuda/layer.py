@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from ctypes import c_bool, c_void_p
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,8 +14,10 @@ from moe_plugin.backends.base import LayerBuilder
 from moe_plugin.backends.cpu.packing import codebook
 from moe_plugin.backends.cpu.runtime import awake_microseconds
 from moe_plugin.backends.cuda import lifetime, pinning, rates
+from moe_plugin.backends.cuda.uploads import CudaUploads
 from moe_plugin.backends.cuda.workspace import MAX_TOP_K, Workspace
 from moe_plugin.backends.gpu import GpuLayer, RouteCounts
+from moe_plugin.backends.uploads import NO_SLOT, native_array
 from moe_plugin.jit import loading
 from moe_plugin.jit.c_api import matrix
 from moe_plugin.storage.packed import PackedExperts
@@ -41,7 +43,7 @@ class CudaLayer(GpuLayer):
     def __init__(self, builder: CudaBuilder, *experts: Any) -> None:
         self._workspace, self.break_even_routes = builder.workspace, builder.break_even_routes
         self._route_seconds, self.is_pinned = builder.route_seconds, False
-        self.gpu, self.staging_bytes = self._workspace.gpu, self._workspace.sizes.staging_bytes
+        self.gpu = self._workspace.gpu
         super().__init__(builder, *experts)
 
     def _upload(self, **fields: Any) -> None:
@@ -93,15 +95,12 @@ class CudaLayer(GpuLayer):
         self.gpu.runtime.moe_cuda_read_route_counts(self._native, np.ctypeslib.as_ctypes(counts))
         return RouteCounts(counts[:-3], *counts[-3:].tolist())
 
-    def stage(self, expert: int, offset: int) -> None:
-        self.gpu.runtime.moe_cuda_stage(self._native, expert, offset)
+    @property
+    def upload_reads(self) -> int:
+        return 1 if self.is_pinned else super().upload_reads
 
-    def is_staged(self) -> bool:
-        self.gpu.runtime.moe_cuda_is_staged(self._workspace.handle, is_staged := c_bool())
-        return is_staged.value
-
-    def _admit(self, expert: int, offset: int, evicted: int, slot: int) -> None:
-        self.gpu.runtime.moe_cuda_admit(self._native, expert, offset, evicted, slot, self.gpu.stream())
+    def uploads_for(self, layers: Sequence[Self]) -> CudaUploads:
+        return CudaUploads(self.gpu, layers, [layer._native for layer in layers])
 
     def streams_above(self, top_k: int) -> float:
         """The tokens at which the average expert is half way to breaking even, so that the busiest are there."""
@@ -119,5 +118,20 @@ class CudaLayer(GpuLayer):
         out = x.new_empty(x.shape)
         batch = self.gpu.runtime.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), tokens, top_k)
         break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
-        self.gpu.runtime.moe_cuda_forward(self._native, batch, break_even, self.gpu.stream())
+        keeps = self._keeps(ids) if break_even else (None, 0)
+        self.gpu.runtime.moe_cuda_forward(self._native, batch, break_even, *keeps, self.gpu.stream())
+        for keep in keeps[0] or ():
+            if self.keeper and keep.is_kept:
+                self.note_move(keep.evicted, NO_SLOT)
+                self.note_move(keep.expert, keep.slot)
+                self.keeper.note_kept(keep.expert, keep.slot)
         return out
+
+    def _keeps(self, ids: torch.Tensor) -> tuple[Any, int]:
+        """This waits for the routes, as streaming is about to anyway."""
+        if not self.keeper or self.gpu.is_capturing():
+            return None, 0
+        every = ids.cpu().numpy()
+        routes = np.bincount(every[(every >= 0) & (every < self.experts)], minlength=self.experts)
+        keeps = [(expert, self.device_experts[slot], slot) for expert, slot in self.keeper.worth_keeping(routes)]
+        return native_array(self.gpu.runtime.Keep, keeps)

@@ -6,7 +6,6 @@ import os
 from ctypes import c_bool, c_void_p
 from typing import Self
 
-from moe_plugin.backends import base
 from moe_plugin.backends.base import LayerConfig, Options, Split
 from moe_plugin.backends.cuda import lifetime
 from moe_plugin.backends.cuda.device import CudaDevice
@@ -18,6 +17,7 @@ WAYS = ("auto", "memory", "host-functions")  # of the hand-off
 SCRATCH_BYTES = 128 << 20
 LOAD_BYTES = 64 << 20  # of each buffer for streamed experts, or one expert if that is more
 RING_BYTES = 16 << 20  # of pinned memory, for experts that are not pinned themselves
+PIECE_BYTES = 2 << 20  # of an upload: 80 µs of PCIe 4.0, which is less than attention takes
 PROBE_SECONDS = 5.0  # for an empty hand-off, before another way is tried
 PATIENCE_SECONDS = 60.0  # with the CPU's share of a layer, and as much again for each 1024 tokens
 _MAX_PASS_ROUTES, _MAX_HAND_OFF_TOKENS = 16384, 16384
@@ -33,7 +33,7 @@ class Sizes:
     pass_routes: int
     hand_off_tokens: int = 0
     load_bytes: int = 0
-    staging_bytes: int = 0
+    piece_bytes: int = 0
 
     @classmethod
     def of(cls, config: LayerConfig, split: Split) -> Self:
@@ -51,7 +51,7 @@ class Sizes:
             sizes,
             hand_off_tokens=min(tokens, _MAX_HAND_OFF_TOKENS),
             load_bytes=max(LOAD_BYTES, expert_bytes),
-            staging_bytes=max(base.STAGING_BYTES, expert_bytes) if split is Split.ADAPTING else 0,
+            piece_bytes=PIECE_BYTES if split is Split.ADAPTING else 0,
         )
 
 
@@ -62,7 +62,7 @@ def planned_bytes(shape: tuple[int, int], expert_bytes: int, batch_tokens: int, 
     if split is Split.NONE:
         return scratch, 0
     hand_off = 4 * sizes.hand_off_tokens * (width + _HAND_OFF_TOP_K)
-    return scratch + hand_off + 2 * sizes.load_bytes + sizes.staging_bytes, 2 * hand_off + RING_BYTES
+    return scratch + hand_off + 2 * sizes.load_bytes, 2 * hand_off + RING_BYTES + 2 * sizes.piece_bytes
 
 
 def way_of(options: Options) -> str:

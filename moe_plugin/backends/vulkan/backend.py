@@ -2,11 +2,10 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_int64
 
-from moe_plugin.backends import base, gpu
+from moe_plugin.backends import gpu
 from moe_plugin.backends.base import Backend, LayerConfig, Split
 from moe_plugin.backends.kernel_check import KernelChoice
 from moe_plugin.backends.vulkan import devices, libraries
@@ -33,7 +32,6 @@ class VulkanBackend(Backend):
         self._is_software = physical.kind == "software"
         instance, patience = devices.instance(), PATIENCE_SECONDS * (30 if self._is_software else 1)
         self._handle = Handle("device", instance, physical.index, patience, needs=instance)
-        self._staging: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self._checked: set[object] = set()
         if self._is_software:
             log.warning(
@@ -81,11 +79,7 @@ class VulkanBackend(Backend):
         return self._builder(config, split)
 
     def _builder(self, config: LayerConfig, split: Split) -> VulkanBuilder:
-        if split is not Split.ADAPTING:
-            return VulkanBuilder(self, config, split, self._workspace)
-        size = max(base.STAGING_BYTES, config.expert_bytes)
-        staging = self._staging[size] = self._staging.get(size) or self._buffer(size)
-        return VulkanBuilder(self, config, split, self._workspace, staging, size)
+        return VulkanBuilder(self, config, split, self._workspace)
 
     @functools.cached_property
     def _workspace(self) -> Handle:

@@ -1,9 +1,8 @@
 """A layer with some or all of its experts on a Vulkan device."""
 
 from collections.abc import Sequence
-from ctypes import c_bool
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from moe_plugin.backends.base import LayerBuilder
 from moe_plugin.backends.gpu import GpuLayer, RouteCounts
 from moe_plugin.backends.vulkan import libraries
 from moe_plugin.backends.vulkan.native import Handle, runtime, shader
+from moe_plugin.backends.vulkan.uploads import VulkanUploads
 from moe_plugin.jit.c_api import matrix
 from moe_plugin.storage.packed import PackedExperts
 
@@ -21,8 +21,6 @@ BANK_BYTES = 1 << 30  # the largest allocation that every device allows
 @dataclass(frozen=True)
 class VulkanBuilder(LayerBuilder):
     workspace: Handle
-    staging: Handle | None = None
-    staging_bytes: int = 0
 
     def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> "VulkanLayer":
         return VulkanLayer(self, on_host, to_upload, device_experts)
@@ -30,21 +28,19 @@ class VulkanBuilder(LayerBuilder):
 
 class VulkanLayer(GpuLayer):
     def __init__(self, builder: VulkanBuilder, *experts: Any) -> None:
-        self._builder, self.staging_bytes = builder, builder.staging_bytes
+        self._workspace = builder.workspace
         super().__init__(builder, *experts)
 
     def _upload(self, **fields: Any) -> None:
-        workspace, staging = self._builder.workspace, self._builder.staging
         spec = runtime().VulkanLayerSpec(
-            workspace=workspace.address,
-            staging=staging and staging.address,
+            workspace=self._workspace.address,
             experts=self.experts,
             slots=len(self.device_experts),
             bank_bytes=BANK_BYTES,
             shaders=tuple(shader(libraries.codec_shader(codec)) if codec else () for codec in self.config.codecs),
             **fields,
         )
-        self._native = Handle("layer", spec, needs=(workspace, staging, self.host))
+        self._native = Handle("layer", spec, needs=(self._workspace, self.host))
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         inputs, weights = x.float().contiguous(), weights.float()
@@ -58,12 +54,5 @@ class VulkanLayer(GpuLayer):
         runtime().moe_vulkan_route_counts(self._native, np.ctypeslib.as_ctypes(counts))
         return RouteCounts(counts[:-2], resident=int(counts[-2]), inactive=int(counts[-1]))
 
-    def stage(self, expert: int, offset: int) -> None:
-        runtime().moe_vulkan_stage(self._native, expert, offset)
-
-    def is_staged(self) -> bool:
-        runtime().moe_vulkan_is_staged(self._native, is_staged := c_bool())
-        return is_staged.value
-
-    def _admit(self, expert: int, offset: int, evicted: int, slot: int) -> None:
-        runtime().moe_vulkan_admit(self._native, expert, offset, evicted)
+    def uploads_for(self, layers: Sequence[Self]) -> VulkanUploads:
+        return VulkanUploads(layers, [layer._native for layer in layers])

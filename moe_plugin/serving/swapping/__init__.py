@@ -1,1 +1,1 @@
-"""Keeps the busiest experts on the GPU: a policy that knows no device, and a mover that makes no choice."""
+"""Keeps the busiest experts on the GPU: a forecast of routes, a policy that weighs swaps, and a mover with a budget."""

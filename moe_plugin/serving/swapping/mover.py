@@ -1,108 +1,183 @@
-"""Carries out a policy's swaps between an engine's steps, and never waits for one."""
+"""Carries out the policy's swaps between an engine's steps, within a budget of bytes and time, and waits for none."""
 
-import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from moe_plugin.backends.gpu import GpuLayer
-from moe_plugin.serving.swapping.policy import Policy, Swap
+from moe_plugin.backends.uploads import NO_SLOT, VACANT, SlotChange
+from moe_plugin.serving.swapping import policy
+from moe_plugin.serving.swapping.forecast import Forecast
+from moe_plugin.serving.swapping.ledger import Ledger
+from moe_plugin.storage.pager import PagedExperts
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log
 
-STEPS_PER_DECISION = 8
-SWAPS_PER_STEP = 2
-BYTES_PER_SECOND = 2 << 30  # under a tenth of PCIe 4.0 x16, and about a hundredth of a server's memory bandwidth
+# Of RAM's traffic, for the uploads that are under way. It is about what PCIe 4.0 carries in the gaps of one step, so
+# the link sets the pace, and no queue grows long enough to go stale or to block the thread that fills it.
+BYTES_UNDER_WAY = 192 << 20
+TIME_SHARE = 0.1  # of the engine's thread, above which some steps get no decision
+MOST_STEPS_PER_DECISION = 8
+DISK_READS = 8  # an evicted expert that is not in RAM comes from a drive, which is about so many times slower
+_LEAST_SLICE_BYTES = 1 << 20  # a smaller one takes as many places in a queue
+_STEPS_PER_SAVE = 32
 _FAILURES_IN_A_ROW = 3
 
 
 class Mover:
-    # The movers of a process, such as those of a model and its draft, may share staging buffers. Only the copies that
-    # were started last are sure to be there.
-    _turn = threading.Lock()
-    _latest_load: object = None
-
     def __init__(self, layers: Sequence[GpuLayer], clock: Callable[[], float] = time.monotonic) -> None:
-        self._layers, self._clock = layers, clock
-        self._policy = Policy([layer.experts for layer in layers])
-        self._seen = self._routes()
-        self._waiting: deque[Swap] = deque()
-        self._load: list[tuple[Swap, int]] = []  # being copied, each to this offset
-        self._steps = self._recent_failures = 0
-        self._next_load_at, self._has_stopped = 0.0, False
-        self.swaps = self.failures = 0
+        self._layers, self._clock, self._uploads = layers, clock, layers[0].uploads_for(layers)
+        self._seen = self._uploads.route_counts()
+        self._paged = {at: each.on_host for at, each in enumerate(layers) if isinstance(each.on_host, PagedExperts)}
+        saved, self._eviction_costs = np.zeros(self._seen.shape), np.zeros(len(layers))
+        for index, paged in self._paged.items():
+            saved[index, : len(paged.experts)] = paged.saved_scores
+            self._eviction_costs[index] = DISK_READS * (paged.slots < len(paged.experts))
+        self._forecast = Forecast([layer.experts for layer in layers], saved)
+        self._costs = self._eviction_costs + [layer.upload_reads for layer in layers]
+        self._traffic = list(map(_traffic, layers))
 
-    def observe(self, is_traffic: bool = True) -> None:
-        """Takes in the routes since the last call, or drops them."""
-        before, self._seen = self._seen, self._routes()
-        if is_traffic:
-            self._policy.observe([now - then for now, then in zip(self._seen, before, strict=True)])
+        # By layer and slot: the expert that is there or on its way, and whether it may be replaced.
+        self._slots = np.full((len(layers), max(len(layer.device_experts) for layer in layers)), VACANT)
+        self._is_open = np.zeros(self._slots.shape, bool)
+        for index, layer in enumerate(layers):
+            self._slots[index, : len(layer.device_experts)] = layer.device_experts
+            self._is_open[index, : len(layer.device_experts)] = True
+            layer.keeper = _Keeper(self, index)
+        self._ledger = Ledger(self._held(), credit=float(self._is_open.sum(1) @ self._costs))
+
+        self._under_way: deque[SlotChange] = deque()
+        self._started = self._bytes_under_way = 0  # the first is the next upload's number
+        self._steps = self._unobserved_steps = self._saved_at = self._recent_failures = 0
+        self._next_decision_at, self._is_serving, self._has_stopped = 0.0, False, False
+        self.swaps = self.kept = self.failures = 0
+
+    def pause(self) -> None:
+        """Called when the traffic ends, and the device is idle. No later route counts until the next step."""
+        self._observe()
+        self._is_serving = False
 
     def step(self) -> None:
+        """Called before each step of traffic."""
         if self._has_stopped:
             return
+        if not self._is_serving:
+            self._seen, self._is_serving = self._uploads.route_counts(), True
+        began = self._clock()
+        is_due = began >= self._next_decision_at or self._unobserved_steps >= MOST_STEPS_PER_DECISION
+        try:
+            self._move(decides=is_due)
+        except PluginError as error:
+            self._give_up(error)
         self._steps += 1
-        with self._turn:
-            if self._load:
-                self._admit_if_staged()
-            if self._steps % STEPS_PER_DECISION == 0 and not self._has_stopped:
-                self._decide()
-            if self._waiting and not self._load and self._clock() >= self._next_load_at:
-                self._stage()
+        self._unobserved_steps += 1
+        if is_due:
+            self._next_decision_at = began + (self._clock() - began) / TIME_SHARE
 
-    def _routes(self) -> list[np.ndarray]:
-        return [layer.route_counts().by_expert for layer in self._layers]
+    def _held(self) -> np.ndarray:
+        is_held, is_there = np.zeros(self._seen.shape, bool), self._is_open & (self._slots != VACANT)
+        is_held[is_there.nonzero()[0], self._slots[is_there]] = True
+        return is_held
 
-    def _decide(self) -> None:
-        self.observe()
-        if not self._load:  # which is about to change the placement
-            held = [layer.device_experts for layer in self._layers]
-            self._waiting = deque(self._policy.propose(held, STEPS_PER_DECISION * SWAPS_PER_STEP))
+    def _observe(self) -> None:
+        before, self._seen = self._seen, self._uploads.route_counts()
+        routes, steps, self._unobserved_steps = self._seen - before, max(self._unobserved_steps, 1), 0
+        top_k = max(layer.top_k for layer in self._layers)
+        if not self._forecast.is_prompt(routes, top_k, steps):  # whose experts may have been streamed
+            self._ledger.earn(routes, self._held(), steps)
+        self._forecast.observe(routes, top_k, steps)
+        if self._paged and self._steps - self._saved_at >= _STEPS_PER_SAVE:
+            self._saved_at, lasting = self._steps, self._forecast.lasting_routes()
+            for index, paged in self._paged.items():
+                paged.score_gpus_experts(lasting[index])
 
-    def _stage(self) -> None:
-        Mover._latest_load = self._load = []
-        offset = 0
-        while self._waiting:
-            layer = self._layers[self._waiting[0].layer]
-            if offset + layer.expert_bytes > layer.staging_bytes:
-                break
-            if not layer.on_host.hold((swap := self._waiting.popleft()).expert):
-                continue  # it is on disk, and its next route will bring it to RAM
-            self._load.append((swap, offset))
-            try:
-                layer.stage(swap.expert, offset)
-            except PluginError as error:
-                return self._give_up(error)
-            offset += layer.expert_bytes
-        self._next_load_at = self._clock() + offset / BYTES_PER_SECOND
-
-    def _admit_if_staged(self) -> None:
-        if Mover._latest_load is self._load:
-            try:
-                if not all(self._layers[swap.layer].is_staged() for swap, _ in self._load):
-                    return
-            except PluginError as error:
-                return self._give_up(error)
-            for swap, offset in self._load:
-                try:
-                    self._layers[swap.layer].admit(swap.expert, offset, swap.evicted)
-                except PluginError as error:  # the device's maps agree with its slots, but perhaps not with our list
-                    return self._give_up(error, is_final=True)
-                self.swaps += 1
+    def _move(self, decides: bool) -> None:
+        waiting = self._started - 1 - self._uploads.last_arrived() if self._under_way else 0
+        arrived = [self._end_upload() for _ in range(len(self._under_way) - waiting)]
+        self._has_stopped = True  # if this fails, the device's maps agree with its slots, but perhaps not with ours
+        evictions, uploads = self._decide() if decides else ([], [])
+        if arrived or evictions:
+            self._uploads.remap(arrived + evictions)
+        self._has_stopped = False
+        for index, _, slot in arrived:
+            self._is_open[index, slot] = True
+            self.swaps += 1
             self._recent_failures = 0
-        self._end_load()
+        if uploads:
+            self._uploads.start(uploads, self._started - len(uploads))
 
-    def _end_load(self) -> None:
-        for swap, _ in self._load:
-            self._layers[swap.layer].on_host.release(swap.expert)
-        self._load = []
+    def _decide(self) -> tuple[list[SlotChange], list[SlotChange]]:
+        """Returns the experts to evict, and those to upload."""
+        self._observe()
+        evictions, uploads = [], []
+        for index, expert, slot in policy.propose(self._forecast.rates(), self._slots, self._is_open, self._costs):
+            has_room = self._bytes_under_way + self._traffic[index] <= BYTES_UNDER_WAY and not self._recent_failures
+            if (self._under_way and not has_room) or self._ledger.balance <= 0:
+                break
+            if not self._layers[index].on_host.hold(expert):
+                continue  # it is on disk, and its next route will bring it to RAM
+            if (evicted := int(self._slots[index, slot])) != VACANT:
+                evictions.append(SlotChange(index, evicted, NO_SLOT))
+            uploads.append(SlotChange(index, expert, slot))
+            self._begin_upload(uploads[-1])
+        return evictions, uploads
 
-    def _give_up(self, error: PluginError, is_final: bool = False) -> None:
-        self._end_load()
-        self._waiting.clear()
+    def _begin_upload(self, upload: SlotChange) -> None:
+        self._under_way.append(upload)
+        self._started += 1
+        self._ledger.balance -= self._costs[upload.layer]
+        self._bytes_under_way += self._traffic[upload.layer]
+        self._slots[upload.layer, upload.slot], self._is_open[upload.layer, upload.slot] = upload.expert, False
+
+    def _end_upload(self) -> SlotChange:
+        upload = self._under_way.popleft()
+        self._layers[upload.layer].on_host.release(upload.expert)
+        self._bytes_under_way -= self._traffic[upload.layer]
+        return upload
+
+    def _give_up(self, error: PluginError) -> None:
+        """The slots of the uploads that were under way stay vacant, until later ones fill them."""
+        while self._under_way:
+            index, _, slot = self._end_upload()
+            self._slots[index, slot], self._is_open[index, slot] = VACANT, True
         self.failures += 1
         self._recent_failures += 1
-        self._has_stopped = is_final or self._recent_failures == _FAILURES_IN_A_ROW
+        self._has_stopped |= self._recent_failures == _FAILURES_IN_A_ROW
         log.warning("experts stay where they are%s, because %s", " from now on" if self._has_stopped else "", error)
+
+    def worth_keeping(self, index: int, routes: np.ndarray) -> list[tuple[int, int]]:
+        """The experts of a layer that should stay on the GPU if this prompt streams them, each with its slot."""
+        if self._has_stopped or not self._is_serving:
+            return []
+        own, rates = (
+            slice(index, index + 1),
+            self._forecast.rates_after_prompt(index, routes, self._layers[index].top_k),
+        )
+        is_open = self._is_open[own] & (self._slots[own] != VACANT)  # an abandoned copy may yet write to a vacant one
+        return [swap[1:] for swap in policy.propose(rates, self._slots[own], is_open, self._eviction_costs[own])]
+
+    def note_kept(self, index: int, expert: int, slot: int) -> None:
+        self._slots[index, slot] = expert
+        self.swaps += 1
+        self.kept += 1
+
+
+class _Keeper:
+    """A layer's way to its mover, which it does not keep alive."""
+
+    def __init__(self, mover: Mover, index: int) -> None:
+        self._mover, self._index = weakref.ref(mover), index
+
+    def worth_keeping(self, routes: np.ndarray) -> list[tuple[int, int]]:
+        return mover.worth_keeping(self._index, routes) if (mover := self._mover()) else []
+
+    def note_kept(self, expert: int, slot: int) -> None:
+        if mover := self._mover():
+            mover.note_kept(self._index, expert, slot)
+
+
+def _traffic(layer: GpuLayer) -> int:
+    return layer.upload_reads * max(layer.expert_bytes, len(layer.on_host.slices) * _LEAST_SLICE_BYTES)

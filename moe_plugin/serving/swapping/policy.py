@@ -1,53 +1,45 @@
-"""Which experts deserve the GPU. It is arithmetic on counts, and nothing else."""
+"""Which swaps are worth their cost. Gains and costs are both in reads of one expert from RAM, which bound the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-# A score halves while the layer's average expert gets this many routes. So a model with more experts, whose counts
-# are noisier, remembers more tokens.
-HALF_LIFE = 24.0
-# An expert must lead by this many standard deviations of the counts' noise, or steady traffic would keep swapping.
-MARGIN = 1.0
+from moe_plugin.backends.uploads import VACANT
+from moe_plugin.serving.swapping.forecast import Rates
+
+PAYBACK_STEPS = 64  # within which a swap must save more than it costs
+MARGIN = 1.0  # standard deviations of the counts' noise by which an expert must lead, or swaps would chase that noise
+ROUTES_PER_READ = 16  # whose arithmetic takes the CPU as long as reading their expert
 
 
 class Swap(NamedTuple):
     layer: int
     expert: int
-    evicted: int
+    slot: int
 
 
-class Policy:
-    def __init__(self, experts: Sequence[int]) -> None:
-        """Takes the number of experts in each layer."""
-        self._experts = np.array(experts)
-        self._scores = np.zeros((len(experts), max(experts)))
+def propose(rates: Rates, slots: np.ndarray, is_open: np.ndarray, costs: np.ndarray) -> Iterator[Swap]:
+    """Yields swaps, the most gainful first. No expert and no slot is in two of them.
 
-    def observe(self, routes: Sequence[np.ndarray]) -> None:
-        """Takes each layer's counts of routes to each expert, since the last call."""
-        new = np.zeros_like(self._scores)
-        for row, counts in zip(new, routes, strict=True):
-            row[: len(counts)] = counts
-        halvings = np.maximum(new.sum(1) / self._experts / HALF_LIFE, 1e-9)[:, None]
-        kept = 0.5**halvings
-        # As if the routes had come one by one, so that a long prompt is forgotten as soon as a short one.
-        self._scores = self._scores * kept + new * (1 - kept) / (halvings * np.log(2))
+    By layer, `slots` has the expert that is in each or on its way there, `is_open` whether that may be replaced, and
+    `costs` what a swap costs.
+    """
+    layers, is_filled = np.arange(len(slots))[:, None], slots != VACANT
+    inside, outside = rates.routes[layers, slots] * is_filled, rates.routes.copy()
+    outside[is_filled.nonzero()[0], slots[is_filled]] = 0
+    # The best outsider meets the worst insider, the second the second, and so on.
+    worst = np.where(is_open, inside, np.inf).argsort(1)
+    best = (-outside).argsort(1)[:, : slots.shape[1]]
+    gained, lost = outside[layers, best], inside[layers, worst]
+    gains = PAYBACK_STEPS * (_reads(gained) - _reads(lost)) - costs[:, None]
+    is_sure = gained - lost > MARGIN * np.sqrt(rates.noise * (gained + lost))
+    rows, ranks = ((gains > 0) & is_sure & is_open[layers, worst]).nonzero()
+    order = (-gains[rows, ranks]).argsort()
+    rows, ranks = rows[order], ranks[order]
+    return map(Swap, rows.tolist(), best[rows, ranks].tolist(), worst[rows, ranks].tolist())
 
-    def propose(self, held: Sequence[Sequence[int]], most: int) -> list[Swap]:
-        """Returns swaps, the best first. No expert is in two of them."""
-        is_held = np.zeros(self._scores.shape, bool)
-        for row, experts in zip(is_held, held, strict=True):
-            row[list(experts)] = True
-        outside, inside = np.where(is_held, 0, self._scores), np.where(is_held, self._scores, np.inf)
-        layers = np.arange(len(held))
-        best, worst, swaps = outside.argmax(1), inside.argmin(1), list[Swap]()
-        while len(swaps) < most:
-            gained, lost = outside[layers, best], inside[layers, worst]
-            gains = np.where(gained - lost > MARGIN * np.sqrt(gained + lost + 1), gained - lost, 0)
-            if not gains[layer := int(gains.argmax())]:
-                break
-            swaps.append(Swap(layer, int(best[layer]), int(worst[layer])))
-            outside[layer, best[layer]], inside[layer, worst[layer]] = 0, np.inf
-            best[layer], worst[layer] = outside[layer].argmax(), inside[layer].argmin()
-        return swaps
+
+def _reads(routes: np.ndarray) -> np.ndarray:
+    """What an expert costs the CPU in a step. It is read once, however many of the step's tokens use it."""
+    return 1 - np.exp(-routes) + routes / ROUTES_PER_READ

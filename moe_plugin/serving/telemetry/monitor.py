@@ -92,8 +92,8 @@ class Monitor:
             return
         for backend in self._backends:
             backend.synchronize()
-        if self._mover:
-            self._mover.observe(is_traffic=self._is_counting)
+        if self._mover and not is_traffic:
+            self._mover.pause()
         with self._lock:
             now = self._total()
             if self._is_counting:

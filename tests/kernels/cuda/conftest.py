@@ -2,7 +2,6 @@ import gc
 
 import pytest
 
-from moe_plugin.backends import base as interface
 from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.backends.cuda import pinning, workspace
 from support.emulated_gpu import KNOBS
@@ -15,10 +14,10 @@ def gpu(monkeypatch):
         "SCRATCH_BYTES": 0,
         "LOAD_BYTES": 250_000,
         "RING_BYTES": 100_000,
+        "PIECE_BYTES": 50_000,
         "_MAX_HAND_OFF_TOKENS": 200,
     }.items():
         monkeypatch.setattr(workspace, name, value)
-    monkeypatch.setattr(interface, "STAGING_BYTES", 250_000)
     monkeypatch.setattr(pinning, "pinned", pinning.PinnedLayers())
     monkeypatch.setenv("MOE_PLUGIN_PIN", "1TiB")
     monkeypatch.setattr(opened := gpu_module.BACKEND.open(), "_workspaces", type(opened._workspaces)())

@@ -178,6 +178,7 @@ def tiny_part(gpu, emulator, monkeypatch):
 
 
 AIMS = {"hand-off": [25], "layers": [1.1] * 3, "kernels": [80], "page-tables": [3]}
+AIMS["placement"] = [95, 90, 6, 90, 1, 1.1] * 2
 
 
 @pytest.mark.parametrize("name", [part.name for part in PARTS])
@@ -189,7 +190,7 @@ def test_each_part(name, tiny_part):
     assert [each.at_most or each.at_least for each in found if each.meets_aim is not None] == AIMS.get(name, [])
 
 
-@pytest.mark.parametrize("name", ["hand-off", "layers", "kernels", "streaming"])
+@pytest.mark.parametrize("name", ["hand-off", "layers", "placement", "kernels", "streaming"])
 def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
     stock, alive = CudaLayer.run, []
 

@@ -16,22 +16,12 @@ from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.processes import workers
 from support.sanitizers import SANITIZING
-from support.splits import Graph, padded_batch, split
-
-Forward = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+from support.splits import Graph, intercept, padded_batch, split
 
 
 @pytest.fixture(scope="module")
 def layer():
     return random_layer("int4", 6, 96, 64)
-
-
-def intercept(experts, before):
-    """Has the host thread call `before` ahead of the CPU's share."""
-    native = experts._layer.host.native
-    stock = Forward(native.forward)
-    experts.interception = Forward(lambda *arguments: (before(), stock(*arguments))[1])
-    native.forward = ctypes.cast(experts.interception, ctypes.c_void_p).value
 
 
 @pytest.mark.parametrize("held", [None, [1, 4], []])
@@ -65,7 +55,7 @@ def test_the_gpu_works_while_the_cpu_does(layer, emulator, doorbell):
             time.sleep(0.001)
         seen.append(emulator.kernels - start)
 
-    intercept(experts, wait_for_the_gpus_share)
+    intercept(experts._layer, wait_for_the_gpus_share)
     assert same_bits(experts(*batch), expected) and seen == [4]
 
 
@@ -78,7 +68,7 @@ def test_replays_need_neither_python_nor_anything_of_the_call_that_was_captured(
         assert same_bits(graph(*batch), experts(*batch))
     with gpu.asynchronous():
         emulator.is_paused = True
-        graph._replay()
+        graph.replay()
         emulator.is_paused = False
         assert ctypes.PyDLL(gpu._cuda._name).emulated_synchronize() == 0  # which holds the GIL throughout
 
@@ -122,7 +112,7 @@ def test_a_stuck_cpu_that_wakes_later_cannot_undo_the_nan(memory, layer, gpu, em
     monkeypatch.setattr(workspace, "PATIENCE_SECONDS", 0.3)
     emulator.refuses_registering = memory == "the driver's"
     experts, batch, may_wake = split(layer, [1]), layer.batch(12, top_k=1), threading.Event()
-    intercept(experts, may_wake.wait)
+    intercept(experts._layer, may_wake.wait)
     graph = Graph(gpu, experts, batch)
     assert graph(*batch).isnan().any()
     may_wake.set()

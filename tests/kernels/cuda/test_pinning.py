@@ -12,6 +12,7 @@ import torch
 
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.cuda import pinning, rates
+from moe_plugin.backends.uploads import NO_SLOT, SlotChange
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
 from moe_plugin.serving.placement import EngineDevice
@@ -110,9 +111,10 @@ def test_without_its_events_the_ring_gives_wrong_numbers(layer, first, gpu, emul
     batch = layer.batch(4, top_k=6)
     built = adapting(layer, gpu, [0])
     emulator.copy_delay_us, emulator.ignores_events = 20_000, True
-    built.stage(1, 0)
+    (uploads := built.uploads_for([built])).remap([SlotChange(0, 0, NO_SLOT)])
+    uploads.start([SlotChange(0, 1, 0)], 0)
     gpu.synchronize()  # so that only the ring's own order is at fault
-    built.admit(1, 0, 0)
+    uploads.remap([SlotChange(0, 1, 0)])
     assert layer.error(built, *batch) > 0.1
 
 
@@ -183,12 +185,12 @@ def test_only_what_is_pinned_is_kept_from_a_fork(layer, first):
 @pytest.mark.skipif(bool(SANITIZING), reason="a sanitizer's own threads do not survive a fork")
 def test_a_forked_child_gets_an_error_and_can_still_use_the_cpu(layer, first, gpu):
     on_cpu, batch = layer.experts(), layer.batch(3)
-    expected = on_cpu(*batch)
+    expected, uploads = on_cpu(*batch), first._layer.uploads_for([first._layer])
     if (child := os.fork()) == 0:
         status = 1
         try:
             torch.set_num_threads(1)
-            for attempt in (lambda: first(*batch), first._layer.route_counts, gpu.before_step, first._layer.is_staged):
+            for attempt in (lambda: first(*batch), first._layer.route_counts, gpu.before_step, uploads.last_arrived):
                 with pytest.raises(PluginError, match=r"forked .* 'spawn'"):
                     attempt()
             status = 0 if same_bits(on_cpu(*batch), expected) else 2

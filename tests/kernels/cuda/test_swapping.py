@@ -2,15 +2,21 @@
 
 import contextlib
 import math
+import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
+from moe_plugin.backends.cuda import workspace
+from moe_plugin.backends.uploads import NO_SLOT, VACANT, SlotChange
+from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.telemetry.monitor import Monitor
 from support.oracle import TOLERANCE, random_layer, relative_error
 from support.sanitizers import SANITIZING
-from support.splits import Graph, padded_batch, split
+from support.scraping import once
+from support.splits import Graph, intercept, padded_batch, split
 from support.swapping import adapting, restless_mover
 
 STEPS = 25  # between two waits for the GPU
@@ -18,7 +24,7 @@ STEPS = 25  # between two waits for the GPU
 
 @pytest.fixture(scope="module")
 def layers():
-    """Of two sizes, which share one staging buffer."""
+    """Of two sizes, which share one workspace."""
     return [random_layer(case, 6, 32, 32, bias=True, seed=seed) for seed, case in enumerate(("int4", "int8"))]
 
 
@@ -74,35 +80,118 @@ def test_a_swap_waits_for_nothing_and_allocates_nothing(layers, gpu, emulator, m
         emulator.is_paused = True
         for _ in range(5):
             mover.step()
-        assert built.device_experts == [0, 1]
+        assert VACANT in built.device_experts and mover.swaps == 0
     mover.step()
-    assert built.device_experts != [0, 1] and (emulator.synchronizations, emulator.allocations) == before
+    assert VACANT not in built.device_experts and mover.swaps == 1
+    assert (emulator.synchronizations, emulator.allocations) == before
 
 
-def test_a_failed_copy_leaves_the_old_placement_working(layers, gpu, emulator, monkeypatch, log):
-    layer, built = layers[0], adapting(layers[0], gpu, [0, 1])
+@pytest.mark.parametrize("pin", ["1TiB", "0"])
+@pytest.mark.parametrize("cpu_is_stuck", [False, True])
+def test_no_piece_is_copied_while_the_cpu_runs_its_share(pin, cpu_is_stuck, layers, gpu, emulator, monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_PIN", pin)
+    monkeypatch.setattr(workspace, "PIECE_BYTES", 1024)
+    built, batch = adapting(layers[0], gpu, [0, 1]), layers[0].batch(1, top_k=6)
+    if cpu_is_stuck:  # for a workspace of its own
+        monkeypatch.setattr(workspace, "PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(workspace, "PIECE_BYTES", 2048)
+        built = adapting(layers[0], gpu, [0, 1])
+    uploads, entered, release = built.uploads_for([built]), threading.Event(), threading.Event()
+    intercept(built, lambda: (entered.set(), release.wait()))
+    uploads.remap([SlotChange(0, 0, NO_SLOT)])
+    graph = Graph(gpu, built, batch)
+    with gpu.asynchronous():
+        try:
+            graph.replay()
+            entered.wait()
+            waits = emulator.waits_for_memory
+            uploads.start([SlotChange(0, 5, 0)], 0)
+            if cpu_is_stuck:  # the watchdog lets the uploads go on, or nothing could ever be freed
+                assert once(lambda number: number == 0, uploads.last_arrived) == 0
+                return
+            time.sleep(0.1)
+            assert uploads.last_arrived() == -1
+        finally:
+            release.set()
+    assert uploads.last_arrived() == 0 and emulator.waits_for_memory - waits >= built.expert_bytes // 1024
+    uploads.remap([SlotChange(0, 5, 0)])
+    assert built.device_experts == [5, 1] and layers[0].error(graph, *batch) <= TOLERANCE["precise"]
+
+
+def test_a_step_goes_on_while_an_upload_does(layers, gpu, emulator, monkeypatch, doorbell):
+    built, batch = adapting(layers[0], gpu, [0, 1]), layers[0].batch(2, top_k=6)
+    mover, graph = restless_mover([built], monkeypatch), Graph(gpu, built, batch)
+    with gpu.asynchronous():
+        emulator.holds_copies = True
+        try:
+            for _ in range(3):
+                mover.step()
+                graph.replay()
+                gpu.drain()
+        finally:
+            emulator.holds_copies = False
+        assert mover.swaps == 0 and relative_error(graph.output, layers[0].expected(*batch)) <= TOLERANCE["precise"]
+
+
+def test_layers_of_two_shapes_change_more_experts_at_once_than_a_launch_holds(gpu):
+    layers = [random_layer("int4", 140, width, 32) for width in (32, 64)]
+    built = [adapting(layer, gpu, range(70)) for layer in layers]
+    uploads, pairs = built[0].uploads_for(built), [(index, slot) for index in range(2) for slot in range(70)]
+    uploads.remap([SlotChange(index, slot, NO_SLOT) for index, slot in pairs])
+    uploads.start(arriving := [SlotChange(index, 139 - slot, slot) for index, slot in pairs], 7)
+    gpu.synchronize()
+    assert uploads.last_arrived() == 146
+    uploads.remap(arriving)
+    for layer, own in zip(layers, built, strict=True):
+        assert layer.error(Graph(gpu, own, batch := layer.batch(1, top_k=140)), *batch) <= TOLERANCE["precise"]
+        assert own.route_counts().resident == 70
+
+
+def test_a_failed_copy_touches_nothing_in_use(layers, gpu, emulator, monkeypatch, log):
+    layer, built = layers[0], adapting(layers[0], gpu, [0])
     mover, batch = restless_mover([built], monkeypatch), layer.batch(8, top_k=6)
     graph = Graph(gpu, built, batch)
     emulator.garbles_copies = True
     for _ in range(2):
         mover.step()
         assert layer.error(graph, *batch) <= TOLERANCE["precise"]
-    assert (built.device_experts, mover.failures, built.route_counts().resident) == ([0, 1], 2, 2 * 8 * 2)
+    assert (built.device_experts, mover.failures, built.route_counts().resident) == ([VACANT], 2, 0)
     assert "experts stay where they are, because CUDA failed while copying an expert" in log.text
     emulator.garbles_copies = False
     for _ in range(2):
         mover.step()
         assert layer.error(graph, *batch) <= TOLERANCE["precise"]
-    assert mover.swaps == 1
+    assert (mover.swaps, built.route_counts().resident) == (1, 8)
 
 
-def test_long_prompts_stream_what_is_on_the_cpu_now(layers, gpu, monkeypatch):
+@pytest.mark.parametrize("tokens", [40, 230])
+def test_long_prompts_stream_and_keep_experts_under_constant_swapping(tokens, layers, gpu, monkeypatch):
     layer, built = layers[0], adapting(layers[0], gpu, [0, 1])
-    built.break_even_routes, mover, batch = 1, restless_mover([built], monkeypatch), padded_batch(layer, 40)
-    for _ in range(4):
+    built.break_even_routes, mover, routes = 1, restless_mover([built], monkeypatch), 0
+    for seed in range(4):
         mover.step()
-        assert layer.error(lambda *inputs: built(*(each.to(gpu.device) for each in inputs)).cpu(), *batch) <= 5e-3
-    assert mover.swaps >= 1 and built.route_counts().streamed > 0
+        batch = padded_batch(layer, tokens, seed=seed)
+        out = built(*(each.to(gpu.device) for each in batch)).cpu()
+        gpu.synchronize()
+        assert relative_error(out, layer.expected(*batch)) <= TOLERANCE["precise"]
+        routes += int((batch[1] >= 0).sum())
+    assert 1 <= mover.kept < mover.swaps and built.usage().routes == routes
+
+
+def test_a_prompt_leaves_its_busiest_experts_on_the_gpu_with_no_copy_of_their_own(gpu, emulator):
+    layer = random_layer("int4", 12, 256, 256)  # a buffer holds two
+    built, (x, _, weights) = adapting(layer, gpu, [0, 1, 2]), layer.batch(60, top_k=1)
+    built.break_even_routes, mover = 2, Mover([built])
+    ids = torch.tensor([9] * 18 + [4] * 14 + [1] * 13 + [7] * 10 + [3] * 4 + [5])[:, None]
+    graph, before = Graph(gpu, built, few := layer.batch(1, top_k=12)), emulator.copied_bytes
+    built(x, ids, weights)
+    assert built.device_experts == [0, 1, 2]  # it was no traffic
+    streamed, before = emulator.copied_bytes - before, emulator.copied_bytes
+    mover.step()
+    assert layer.error(built, x, ids, weights) <= TOLERANCE["precise"]
+    assert sorted(built.device_experts) == [1, 4, 9] and emulator.copied_bytes - before == streamed
+    resident = built.route_counts().resident
+    assert layer.error(graph, *few) <= TOLERANCE["precise"] and built.route_counts().resident == resident + 3
 
 
 @pytest.mark.parametrize(("held", "break_even"), [([1, 4], math.inf), ([1, 4], 1), ([], math.inf), (None, math.inf)])

@@ -4,22 +4,24 @@ import threading
 
 import pytest
 
+from moe_plugin.backends.uploads import NO_SLOT, VACANT, SlotChange
 from moe_plugin.backends.vulkan import backend as gpu_module
+from moe_plugin.backends.vulkan.uploads import VulkanUploads
 from moe_plugin.util.errors import PluginError
 from support.oracle import TOLERANCE, random_layer
-from support.splits import padded_batch
+from support.splits import intercept, padded_batch
 from support.swapping import adapting, restless_mover
 from support.vulkan import OUT_OF_DEVICE_MEMORY
 
 
 @pytest.fixture(scope="module")
 def layers():
-    """Of two sizes, which share one staging buffer."""
+    """Of two sizes, which share one workspace."""
     return [random_layer(case, 6, 32, 32, bias=True, seed=seed) for seed, case in enumerate(("int4", "int8"))]
 
 
-def wait_until_staged(layer):
-    while not layer.is_staged():
+def wait_for(uploads, number):
+    while uploads.last_arrived() < number:
         threading.Event().wait(0.001)
 
 
@@ -41,14 +43,24 @@ def test_every_step_agrees_under_constant_swapping(layers, monkeypatch):
     assert worst_error_while_swapping(layers, monkeypatch, swaps=500) <= TOLERANCE["precise"]
 
 
-def test_a_swap_without_its_copy_gives_wrong_numbers(layers, monkeypatch):
-    monkeypatch.setattr("moe_plugin.backends.vulkan.layer.VulkanLayer.stage", lambda *_: None)
+def test_a_swap_that_copies_another_expert_gives_wrong_numbers(layers, monkeypatch):
+    stock = VulkanUploads.start
+
+    def start(uploads, changes, first_number):
+        stock(uploads, [change._replace(expert=0) for change in changes], first_number)
+
+    monkeypatch.setattr(VulkanUploads, "start", start)
     assert worst_error_while_swapping(layers, monkeypatch, swaps=10) > 0.1
 
 
+def with_a_vacant_slot(layer):
+    built = adapting(layer, gpu_module.BACKEND.open(), [0, 1])
+    (uploads := built.uploads_for([built])).remap([SlotChange(0, 0, NO_SLOT)])
+    return built, uploads, layer.batch(1, top_k=6)
+
+
 def test_calls_go_on_during_a_copy_and_an_abandoned_one_cannot_land_later(layers, loader):
-    first, second = (adapting(layer, gpu_module.BACKEND.open(), [0, 1]) for layer in layers)
-    batch, entered, release = layers[0].batch(1, top_k=6), threading.Event(), threading.Event()
+    (built, uploads, batch), entered, release = with_a_vacant_slot(layers[0]), threading.Event(), threading.Event()
 
     def hold_copies():
         if threading.current_thread() is not threading.main_thread():
@@ -58,29 +70,41 @@ def test_calls_go_on_during_a_copy_and_an_abandoned_one_cannot_land_later(layers
     loader.calls.clear()
     loader.answers["BeginCommandBuffer"] = hold_copies
     try:
-        second.stage(2, 0)
-        first.stage(3, 0)
+        uploads.start([SlotChange(0, 2, 0)], 0)
+        uploads.start([SlotChange(0, 3, 0)], 1)
         entered.wait()
-        assert not first.is_staged() and layers[0].error(first, *batch) <= TOLERANCE["precise"]
+        assert uploads.last_arrived() == -1 and layers[0].error(built, *batch) <= TOLERANCE["precise"]
     finally:
         release.set()
-    wait_until_staged(first)
-    first.admit(3, 0, evicted=0)
-    assert first.device_experts == [3, 1] and layers[0].error(first, *batch) <= TOLERANCE["precise"]
+    wait_for(uploads, 1)
+    uploads.remap([SlotChange(0, 3, 0)])
+    assert built.device_experts == [3, 1] and layers[0].error(built, *batch) <= TOLERANCE["precise"]
     assert not loader.calls["AllocateMemory"]
 
 
-def test_a_failed_copy_leaves_the_old_placement_working(layers, loader):
-    layer, built = layers[0], adapting(layers[0], gpu_module.BACKEND.open(), [0, 1])
-    batch = layer.batch(1, top_k=6)
+def test_no_piece_is_copied_while_a_layer_runs(layers, unchecked):
+    (built, uploads, batch), seen = with_a_vacant_slot(layers[0]), []
+
+    def during_the_cpus_share():
+        uploads.start([SlotChange(0, 2, 0)], 0)
+        threading.Event().wait(0.2)
+        seen.append(uploads.last_arrived())
+
+    intercept(built, during_the_cpus_share)
+    built(*batch)
+    wait_for(uploads, 0)
+    assert seen == [-1]
+
+
+def test_a_failed_copy_touches_nothing_in_use(layers, loader):
+    built, uploads, batch = with_a_vacant_slot(layers[0])
     loader.answers["QueueSubmit"] = lambda: OUT_OF_DEVICE_MEMORY
-    built.stage(4, 0)
-    for attempt in (lambda: wait_until_staged(built), lambda: built.admit(4, 0, evicted=1)):
-        with pytest.raises(PluginError, match="out of device memory"):
-            attempt()
+    uploads.start([SlotChange(0, 4, 0)], 0)
+    with pytest.raises(PluginError, match="out of device memory"):
+        wait_for(uploads, 0)
     loader.answers.clear()
-    assert built.device_experts == [0, 1] and layer.error(built, *batch) <= TOLERANCE["precise"]
-    built.stage(4, 0)
-    wait_until_staged(built)
-    built.admit(4, 0, evicted=1)
-    assert layer.error(built, *batch) <= TOLERANCE["precise"]
+    assert built.device_experts == [VACANT, 1] and layers[0].error(built, *batch) <= TOLERANCE["precise"]
+    uploads.start([SlotChange(0, 4, 0)], 1)
+    wait_for(uploads, 1)
+    uploads.remap([SlotChange(0, 4, 0)])
+    assert layers[0].error(built, *batch) <= TOLERANCE["precise"]

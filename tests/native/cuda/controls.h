@@ -10,6 +10,7 @@ struct Controls {
   Number capacity{int64_t{1} << 34};
   Number refuses_registering, refuses_host_allocating, lacks_memory_operations, cannot_capture_memory_operations;
   Number garbles_copies;  // each stops half way, and fails
+  Number holds_copies;    // none ends
   Number copy_delay_us, kernel_delay_us;
   Number is_paused;       // no stream starts anything
   Number ignores_events;  // for negative controls

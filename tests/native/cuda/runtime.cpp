@@ -316,6 +316,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   const bool is_garbled = controls.garbles_copies;
   const cudaError_t status = submit(stream, [=] {
     std::this_thread::sleep_for(Microseconds(controls.copy_delay_us));
+    while (controls.holds_copies) std::this_thread::sleep_for(Microseconds(200));
     std::memcpy(to, from, is_garbled ? bytes / 2 : bytes);
   });
   return is_garbled ? failure(cudaErrorInvalidValue) : status;

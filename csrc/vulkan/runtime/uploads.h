@@ -1,0 +1,45 @@
+#pragma once
+
+#include "vulkan/runtime/background_jobs.h"
+#include "vulkan/runtime/layer.h"
+
+namespace moe::vulkan {
+
+// Moves experts into the slots of some layers of one device. Only its end waits for a copy.
+class Uploads : public Object {
+ public:
+  explicit Uploads(std::span<Layer* const> layers) : layers_(layers.begin(), layers.end()) {}
+  ~Uploads() override { background_.wait(); }
+
+  void read_route_counts(int64_t* counts, size_t row_length) const {
+    for (size_t index = 0; index < layers_.size(); ++index)
+      layers_[index]->counts_by_expert(counts + index * row_length);
+  }
+
+  void remap(std::span<const SlotChange> changes) const {
+    for (const auto& [layer, expert, slot] : changes) layers_.at(layer)->remap(expert, slot);
+  }
+
+  void start(std::span<const SlotChange> uploads, int64_t number) {
+    for (const auto& [layer, expert, slot] : uploads) layers_.at(layer)->check_change(expert, slot);
+    background_.start([this, number, own = std::vector(uploads.begin(), uploads.end())]() mutable {
+      for (const auto& [layer, expert, slot] : own) {
+        layers_[layer]->upload_expert(expert, slot);
+        last_arrived_ = number++;
+      }
+    });
+  }
+
+  int64_t last_arrived() {
+    layers_[0]->device().check_usable();
+    background_.throw_if_failed();
+    return last_arrived_;
+  }
+
+ private:
+  const std::vector<Layer*> layers_;
+  std::atomic<int64_t> last_arrived_{-1};
+  BackgroundJobs background_;
+};
+
+}  // namespace moe::vulkan

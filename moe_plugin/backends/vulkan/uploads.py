@@ -1,0 +1,29 @@
+"""Uploads on a Vulkan device. A thread makes them between the layers' calls."""
+
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+
+import numpy as np
+
+from moe_plugin.backends.gpu import GpuLayer
+from moe_plugin.backends.uploads import SlotChange, Uploads, native_array
+from moe_plugin.backends.vulkan.native import Handle, runtime
+
+
+class VulkanUploads(Uploads):
+    def __init__(self, layers: Sequence[GpuLayer], natives: Sequence[Handle]) -> None:
+        super().__init__(layers)
+        self._native = Handle("uploads", *native_array(c_void_p, [each.address for each in natives]), needs=natives)
+
+    def start(self, uploads: Sequence[SlotChange], first_number: int) -> None:
+        runtime().moe_vulkan_start_uploads(self._native, *native_array(runtime().SlotChange, uploads), first_number)
+
+    def last_arrived(self) -> int:
+        runtime().moe_vulkan_last_arrived(self._native, number := c_int64())
+        return number.value
+
+    def _read_counts(self, counts: np.ndarray) -> None:
+        runtime().moe_vulkan_read_all_counts(self._native, counts.ctypes.data, counts.shape[1])
+
+    def _remap(self, changes: Sequence[SlotChange]) -> None:
+        runtime().moe_vulkan_remap(self._native, *native_array(runtime().SlotChange, changes))
