@@ -66,8 +66,11 @@ def latent_attention(config: Config, index: int) -> Mixer:
 
 
 def _index_bytes(config: Config, index: int, entry: int) -> int:
-    has_one = config.index_head_dim and config.indexer_types[index : index + 1] not in (["shared"], [0])
-    return -(-entry // config.indexed_together) if has_one else 0
+    kinds = config.layer_types
+    lacks_one = config.indexer_types[index : index + 1] in (["shared"], [0]) or (
+        "minimax_m3_sparse" in kinds and kinds[index] == "full_attention"
+    )
+    return -(-entry // config.indexed_together) if config.index_head_dim and not lacks_one else 0
 
 
 def compressed_attention(config: Config, index: int, ratio: int) -> Mixer:

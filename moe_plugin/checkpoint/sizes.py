@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class WeightSizes:
     dense_formats: frozenset[str] = frozenset()  # other than 16 bits
     guessed: tuple[str, ...] = ()  # of DENSE, TOWERS and TABLES
     moe_layers: tuple[int, ...] = ()  # where the tensors show experts
+    draft: tuple[ExpertBytes, ...] = ()  # the routed experts of the layers that predict further tokens
 
     @classmethod
     def calculate(cls, model: Architecture) -> Self:
@@ -77,6 +79,7 @@ class WeightSizes:
             _formats(dialects.values()),
             (DENSE,) * (None in dialects.values()),
             tuple(parts.modules),
+            _draft_bytes(model, [*parts.modules.values()], quantization),
         )
 
     @classmethod
@@ -86,26 +89,23 @@ class WeightSizes:
         layers = set(map(tensor_names.layer, parts.dense)) | parts.modules.keys()
         if not (any(map(tensor_names.is_embedding, parts.dense)) and layers >= set(range(len(model.layers)))):
             return None
-        stored = Counter[int | None]()
-        for name in parts.routed:
-            stored[tensor_names.layer(name)] += tensors[name]
-        if routed := [
-            _resized(_expert_bytes(model, module, quantization), stored[index])
-            for index, module in parts.modules.items()
-            if stored[index]
-        ]:
-            moe_layers = tuple(filter(stored.__getitem__, parts.modules))
-        else:
-            routed, moe_layers = (calculated := cls.calculate(model)).routed, calculated.moe_layers
         halved = 1 + (config.dtype == "float32")  # by the engine, as it loads them
         dense = {name: tensors[name] // halved for name in parts.dense}
-        return cls(
-            routed,
+        sizes = cls(
+            [],
             _expanded(quantization, dense) if quantization.expands_dense_weights else dense,
             sum(tensors[name] for name in parts.towers) // halved,
             sum(tensors[name] for name in parts.tables) // halved,
             _formats(_dense_dialect(quantization, name) for name in filter(tensor_names.may_be_quantized, parts.dense)),
-            moe_layers=moe_layers,
+        )
+        if not (routed := _stored_experts(model, parts.routed, tensors)):
+            own = cls.calculate(model)
+            return dataclasses.replace(sizes, routed=own.routed, moe_layers=own.moe_layers, draft=own.draft)
+        return dataclasses.replace(
+            sizes,
+            routed=[routed[module] for module in parts.modules.values() if module in routed],
+            moe_layers=tuple(index for index, module in parts.modules.items() if module in routed),
+            draft=tuple(_stored_experts(model, parts.draft, tensors).values()),
         )
 
     def with_dense_in_fp8(self) -> Self:
@@ -130,23 +130,24 @@ class WeightSizes:
 
 @dataclass(frozen=True)
 class _Parts:
-    """The names of the tensors that a server loads, by where they go."""
+    """The names of the tensors that a server may load, by where they go."""
 
     routed: list[str]
     dense: list[str]
     towers: list[str]
     tables: list[str]
+    draft: list[str]
 
     @classmethod
     def of(cls, model: Architecture, names: Iterable[str]) -> Self:
-        parts, is_tied = cls([], [], [], []), model.config.tie_word_embeddings
+        parts, is_tied = cls([], [], [], [], []), model.config.tie_word_embeddings
         for name in names:
             if tensor_names.is_unread(name) or (is_tied and tensor_names.is_head(name)):
                 continue
             if tensor_names.is_tower(name):
                 parts.towers.append(name)
             elif tensor_names.predicts(name, len(model.layers)):
-                continue
+                parts.draft.append(name)
             elif tensor_names.is_table(name):
                 parts.tables.append(name)
             else:
@@ -208,6 +209,24 @@ def _expert_bytes(model: Architecture, module: str, quantization: Quantization) 
     refusal = next(filter(None, (dialects[name].refusal(columns) for name, (_, columns) in shapes.items())), None)
     unit = max(dialect.unit for dialect in dialects.values())
     return ExpertBytes(dialects["up"].format, config.experts * stored, config.experts * held, unit, refusal)
+
+
+def _draft_bytes(model: Architecture, modules: list[str], quantization: Quantization) -> tuple[ExpertBytes, ...]:
+    """Checkpoints name such a layer in one of two ways, and often leave it out of their quantization."""
+    if not (modules and model.config.predicting_layers):
+        return ()
+    block = re.split(r"layers\.\d+\.", modules[-1])[-1]
+    names = (f"model.layers.{len(model.layers)}.{block}", f"mtp.layers.0.{block}")
+    layer = max((_expert_bytes(model, name, quantization) for name in names), key=lambda each: each.held)
+    return (layer,) * len(model.predicting_layers().moe_layers)
+
+
+def _stored_experts(model: Architecture, names: list[str], tensors: Mapping[str, int]) -> dict[str, ExpertBytes]:
+    stored, quantization = Counter[str](), model.config.quantization
+    for name in names:
+        if (module := tensor_names.experts_module(name)) and tensors[name]:
+            stored[module] += tensors[name]
+    return {module: _resized(_expert_bytes(model, module, quantization), size) for module, size in stored.items()}
 
 
 def _resized(layer: ExpertBytes, stored: int) -> ExpertBytes:

@@ -49,6 +49,7 @@ def plan(
     dense: Annotated[str | None, typer.Option(help="fp8, for the engine to quantize 16-bit dense weights.")] = None,
     kv_cache: Annotated[str | None, typer.Option(help="fp8, for a KV cache of half the size.")] = None,
     store: Annotated[str | None, typer.Option(help="A folder for experts on disk, as --moe-store.")] = None,
+    draft: Annotated[bool, typer.Option("--draft", help="Also load the layers that predict further tokens.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show what goes where, whether it fits, and the command that serves it. No weights are read."""
@@ -67,9 +68,8 @@ def plan(
         tokens, found = None if context is None else _tokens(context), _read(model, gguf)
         usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
         on_disk = _store(store, found, names_ram=ram is not None) if store else None
-        made = make_plan(
-            Request(found, ENGINES[engine], *sizes, tokens or usual, tp, quantize, dense, kv_cache, store=on_disk)
-        )
+        asked = tokens or usual, tp, quantize, dense, kv_cache
+        made = make_plan(Request(found, ENGINES[engine], *sizes, *asked, store=on_disk, drafts=draft))
     report = _report(made)
     print_json(report) if as_json else _print(made, report)
 
@@ -154,7 +154,7 @@ def _report(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "expert_bytes": sum(layer.stored for layer in model.weights.routed),
         "format": "+".join(dict.fromkeys(layer.format for layer in model.weights.routed)),
-        "moe_layers": len(plan.routed),
+        "moe_layers": len(model.weights.routed),
         "experts": config.experts,
         "top_k": config.top_k,
         "context": request.context,

@@ -27,6 +27,8 @@ class Sglang(Engine):
     title, distribution, tested_version, plugin_filter = "SGLang", "sglang", "1.0.1", "SGLANG_PLUGINS"
     command, process_bytes = ("sglang", "serve", "--model-path"), (960 << 20, 560 << 20)
     keeps_dense_weights_in_ram = True
+    draft_tokens = 4
+    lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 
     def planned_needs(self, work: Workload, room: int = 0) -> Needs:
@@ -57,6 +59,7 @@ class Sglang(Engine):
             **({} if work.is_on_gpu else {"--device": "cpu", "--max-total-tokens": work.context}),
             "--json-model-override-args": overrides,
             "--kv-cache-dtype": "fp8_e4m3" if work.cache_item_bytes == 1 else None,
+            "--speculative-algorithm": "EAGLE" if work.draft else None,
             # Qwen's tables stay in RAM by default.
             "--engram-config": '{"placement":"cpu"}' if config.engram_num_embeddings and work.is_on_gpu else None,
         }

@@ -18,6 +18,7 @@ class Vllm(Engine):
     title, distribution, tested_version, plugin_filter = "vLLM", "vllm", "0.35.0", "VLLM_PLUGINS"
     command, process_bytes, splits_latent_prompts_on_cpu = ("vllm", "serve"), (1440 << 20, 800 << 20), False
     finds_transformers_class_by_type = True
+    lacks_drafts_of = ("MiniMaxM2",)
     runs_its_own_experts = ("HfMoondream", "Inkling2", "MiniCPMFor", "Moondream3")
 
     def planned_needs(self, work: Workload, room: int = 0) -> Needs:
@@ -35,6 +36,7 @@ class Vllm(Engine):
             # Scales by channel would need sm_89.
             "--quantization-config.linear": "fp8_per_block" if has_fp8_dense else None,
             "--kv-cache-dtype": "fp8" if work.cache_item_bytes == 1 else None,
+            "--speculative-config": '{"method":"mtp","num_speculative_tokens":1}' if work.draft else None,
         }
 
     def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:

@@ -14,6 +14,7 @@ from moe_plugin.engines.workload import (
     BUFFERS,
     CONTEXT,
     CONTEXT_BYTES,
+    DRAFT,
     GPU_HOST_BYTES,
     KV_CACHE,
     MARGIN,
@@ -86,7 +87,7 @@ def make_plan(request: Request, checks_request: bool = True) -> Plan:
         raise ValueError("it has no routed experts")
     if checks_request:
         refusals.check(request)
-    routed = [_as_served(layer, request) for layer in request.model.weights.routed]
+    routed = [_as_served(layer, request) for layer in request.routed]
     if not request.vram:
         return _on_the_cpu(request, routed)
     plan = _fastest_with_a_gpu(request, routed)
@@ -140,6 +141,8 @@ def _workload(request: Request, chunk: int) -> Workload:
         cache_item_bytes=cached,
         uses_graphs=is_on_gpu,
         is_on_gpu=is_on_gpu,
+        draft=model.predicting_layers() if request.drafts else None,
+        draft_tokens=request.engine.draft_tokens * request.drafts,
     )
 
 
@@ -181,14 +184,17 @@ def _with_the_store(plan: Plan) -> Plan:
     others[SCRATCH] = request.ranks * store_budget.scratch_bytes(
         routes, width, config.expert_intermediate // request.ranks
     )
+    stored = plan.routed[: len(request.model.weights.routed)]  # a draft's experts stay in RAM
+    others[DRAFT] = others.get(DRAFT, 0) + (drafts := sum(layer.held for layer in plan.routed[len(stored) :]))
     others[RESERVE] = store_budget.reserve_bytes(request.ram)
     demands = [
         store_budget.Demand(layer.held // config.experts, config.top_k, config.experts - count, config.experts)
-        for layer, count in zip(plan.routed, plan.gpu_experts, strict=True)
+        for layer, count in zip(stored, plan.gpu_experts, strict=False)
     ]
-    held = min(max(Budget(request.ram, others).left, store_budget.least_bytes(demands)), plan.ram.needs[EXPERTS])
+    most = max(plan.ram.needs[EXPERTS] - drafts, 0)
+    held = min(max(Budget(request.ram, others).left, store_budget.least_bytes(demands)), most)
     needs = {EXPERTS: held, **others, LOADING: max(plan.ram.needs[LOADING] - held - others[SCRATCH], 0)}
-    disk = Budget(request.store.room, {EXPERTS: sum(layer.held for layer in plan.routed)})
+    disk = Budget(request.store.room, {EXPERTS: sum(layer.held for layer in stored)})
     return dataclasses.replace(plan, ram=Budget(request.ram, needs), disk=disk)
 
 

@@ -16,6 +16,7 @@ _ACTIVATIONS = {*ACTIVATIONS, "", "swish", "swiglu", "swigluoai", "gelu_pytorch_
 def check(request: Request) -> None:
     _check_experts(request)
     _check_family(request)
+    _check_draft(request)
     _check_sizes(request)
     _check_engine(request)
 
@@ -33,7 +34,7 @@ def doubts(request: Request) -> list[str]:
 
 def _check_experts(request: Request) -> None:
     model = request.model
-    if refusal := next(filter(None, (layer.refusal for layer in model.weights.routed)), None):
+    if refusal := next(filter(None, (layer.refusal for layer in request.routed)), None):
         raise ValueError(f"cannot serve the experts of {model.name}: {refusal}")
     if (activation := model.architecture.config.activation).lower() not in _ACTIVATIONS:
         raise ValueError(
@@ -58,6 +59,20 @@ def _lack(engine: Engine, model: Architecture) -> str | None:
         return None
     model_type = str(model.values.get("model_type")) * engine.finds_transformers_class_by_type
     return None if skeleton.is_in_transformers(name, model_type) else f"neither {release} nor transformers has {name}"
+
+
+def _check_draft(request: Request) -> None:
+    model = request.model
+    if not request.drafts:
+        return
+    has_experts = bool(model.architecture.predicting_layers().moe_layers)
+    config = model.architecture.config
+    if not config.predicting_layers:
+        raise ValueError(f"{model.name} has no layers that predict further tokens. Drop --draft.")
+    if model.architecture.class_name.startswith(request.engine.lacks_drafts_of):
+        raise ValueError(f"{request.engine.title} cannot run the draft layers of {model.name}. Drop --draft.")
+    if has_experts and not model.weights.draft:
+        raise ValueError(f"the checkpoint of {model.name} lacks the layers that predict further tokens. Drop --draft.")
 
 
 def _check_sizes(request: Request) -> None:

@@ -45,6 +45,8 @@ def _single_changes(plan: Plan) -> Iterator[str]:
         yield f"{vram} GiB of VRAM{' on each GPU' if request.ranks > 1 else ''}"
     if context := next((each for each in _contexts(plan) if fits(context=each)), None):
         yield f"a shorter context: --context {context}"
+    if request.drafts and fits(drafts=False):
+        yield "no draft: drop --draft"
     yield from _engine_quantizing(plan, fits)
     if request.vram and (ranks := next((each for each in range(request.ranks + 1, 9) if fits(ranks=each)), None)):
         yield f"{ranks} such GPUs: --tp {ranks}"
@@ -77,6 +79,6 @@ def _as_gguf(plan: Plan, bits: float) -> dict[str, Any]:
     model = plan.request.model
     weights = model.architecture.config.experts * sum(map(math.prod, model.architecture.expert_matrices.values()))
     size = int(weights * bits / 8)
-    routed = [dataclasses.replace(layer, stored=size, held=size) for layer in plan.routed]
+    routed = [dataclasses.replace(layer, stored=size, held=size) for layer in model.weights.routed]
     smaller = dataclasses.replace(model.weights, routed=routed)
     return {"model": dataclasses.replace(model, weights=smaller), "quantize": None}

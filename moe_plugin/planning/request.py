@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_plugin.checkpoint.model import Model
-from moe_plugin.checkpoint.sizes import WeightSizes
+from moe_plugin.checkpoint.sizes import ExpertBytes, WeightSizes
 from moe_plugin.engines.base import Engine
 
 
@@ -30,11 +30,16 @@ class Request:
     chunk: int | None = None  # by default, the plan chooses this and the next
     requests: int | None = None
     store: Store | None = None
+    drafts: bool = False  # with the model's own layers that predict further tokens
 
     @functools.cached_property
     def weights(self) -> WeightSizes:
         """The sizes of the weights as the engine will hold them."""
         return self.model.weights.with_dense_in_fp8() if self.dense else self.model.weights
+
+    @property
+    def routed(self) -> list[ExpertBytes]:
+        return [*self.model.weights.routed, *self.model.weights.draft * self.drafts]
 
     @property
     def tower_bytes(self) -> int:

@@ -18,7 +18,7 @@ def vllm():
 
 def sglang():
     """Its registry imports every model, and passes over those that need a GPU's libraries. So this reads them."""
-    names = {"DeepseekV41ForCausalLM"}  # which its config renames
+    names = {"DeepseekV41ForCausalLM", "LongcatCausalLM", "LongcatFlashNgramForCausalLM"}  # which it renames
     for path in Path(importlib.util.find_spec("sglang").origin).parent.glob("srt/models/*.py"):
         for node in ast.walk(ast.parse(text)) if "EntryClass" in (text := path.read_text()) else ():
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "EntryClass":

@@ -3,18 +3,15 @@
 import copy
 import json
 import re
-import shlex
 import subprocess
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from typer.testing import CliRunner
 
 from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.sizes import WeightSizes
-from moe_plugin.cli import app
 from moe_plugin.cli import plan as command
 from moe_plugin.engines.vllm import cache_bytes as vllm_cache_bytes
 from moe_plugin.engines.workload import Workload
@@ -22,37 +19,12 @@ from moe_plugin.util.errors import BuildError
 from support.checkpoints import DIALECTS
 from support.gguf_files import write_gguf
 from support.loading import EXPERTS, Checkpoint
+from support.planning import GIB, invoke, plan
 from support.published_configs import CONFIGS, write_config
 
-GIB = 2**30
 # The sizes of support.loading.Checkpoint.
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 256, "sym": True}
 TINY = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": EXPERTS, "num_experts_per_tok": 2}
-
-
-@pytest.fixture(autouse=True)
-def machine(monkeypatch):
-    monkeypatch.setattr(command, "decode_gb_per_s", lambda _: 100.0)
-    monkeypatch.setattr(command.drive, "gb_per_s", lambda _: 5.0)
-    monkeypatch.setattr(command.entry, "free_bytes", lambda _: 200 * GIB)
-    monkeypatch.setattr(command, "_free_vram", lambda: 0)
-    monkeypatch.setattr(command, "available_bytes", lambda: 2048 * GIB)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return lambda name, **changes: write_config(tmp_path / name, name, **changes)
-
-
-def invoke(model, flags=""):
-    return CliRunner().invoke(app, ["plan", str(model), *shlex.split(flags)], catch_exceptions=False)
-
-
-def plan(model, flags=""):
-    result = invoke(model, f"{flags} --json")
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +39,11 @@ def plan(model, flags=""):
         ("gpt-oss", 36, 128, 3 * (2880 * 2880 * 17 // 32 + 2880 * 2)),
         ("nemotron-nano", 23, 128, 2 * 2688 * 1856 * 2),
         ("nemotron-super", 40, 512, 2 * 1024 * 2688 * 2),
+        ("gemma4", 30, 128, 3 * 2816 * 704 * 2),
+        ("minimax-m3", 57, 128, 3 * 6144 * 3072 * 2),
+        ("step3.5", 42, 288, 3 * 4096 * 1280 * 2),
+        ("hunyuan", 32, 64, 3 * 4096 * 3072 * 2),
+        ("longcat", 28, 512, 3 * 6144 * 2048 * 2),
         ("granite", 24, 32, 3 * 1024 * 512 * 2),
     ],
 )
@@ -348,6 +325,13 @@ def test_a_gguf_file_alone_and_with_its_model(folder, tmp_path):
         ({"quantization_config": GPTQ | {"dynamic": {"+:.*experts.*": {"desc_act": True}}}}, "", "activation-ordered"),
         ({"quantization_config": GPTQ | {"group_size": 8}}, "", "in groups of 8 have no format"),
         ({"num_experts": None}, "", "is a dense model"),
+        ({"hidden_act": "xielu"}, "", "their activation, xielu, has no kernel"),
+        ({"architectures": ["NewMoe"], "model_type": "new"}, "", "neither vLLM 0.35.0 nor transformers has NewMoe"),
+        ({"architectures": ["AfmoeForCausalLM"]}, "--engine sglang", "cannot take over. Try --engine vllm"),
+        ({}, "--draft", "has no layers that predict further tokens"),
+        ({"hidden_size": 10**400}, "", "hidden_size is unusable"),
+        ({"rope_scaling": {"factor": float("inf")}}, "", "rope_scaling is unusable"),
+        ({"num_hidden_layers": 0, "hybrid_override_pattern": "ME" * 10**5}, "", "it lists 200000 layers"),
         ({"hidden_size": None}, "", "hidden_size is missing"),
         ({"num_experts_per_tok": None}, "", "num_experts_per_tok is missing"),
         ({"num_experts": "many"}, "", "num_experts is unusable"),

@@ -1,0 +1,10 @@
+from moe_plugin.engines import ENGINES
+from support.engine import ENGINE
+from support.model_classes import BY_ENGINE
+
+
+def test_the_planner_knows_which_models_the_engine_has():
+    engine = ENGINES[ENGINE]
+    assert engine.model_classes == BY_ENGINE[ENGINE]()
+    for start in (*engine.runs_its_own_experts, *engine.lacks_drafts_of):
+        assert any(name.startswith(start) for name in engine.model_classes), start
