@@ -84,6 +84,11 @@ class Architecture:
     def experts_have_biases(self) -> bool:
         return self.config.model_type == "gpt_oss"
 
+    @property
+    def rotary_elements(self) -> int:
+        """Engines make a table for each size of head, with every position that the model takes."""
+        return self.config.longest_context * sum({layer.mixer.rotated for layer in self.layers})
+
     def predicting_layers(self) -> "Architecture":
         """Returns the layers that predict further tokens as a model. Each has attention and the last layer's MLP."""
         config, last = self.config, self.layers[-1]

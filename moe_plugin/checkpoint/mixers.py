@@ -22,6 +22,7 @@ class Mixer:
     state: int = 0  # of fp32, for each request
     unpacked: int = 0  # what a cached token becomes during a prefill
     rearranged: int = 0  # weights that the engine keeps a second copy of
+    rotated: int = 0  # of a head, by position
     uncompressed: int = 0  # of fp32, for each token that waits to be compressed
 
     def twice(self) -> "Mixer":
@@ -45,6 +46,7 @@ def attention(config: Config, index: int, is_windowed: bool) -> Mixer:
         inputs + hidden,
         hidden * (inputs + heads * size),
         cached_heads,
+        rotated=int(size * config.partial_rotary_factor),
         index_bytes=_index_bytes(config, index, 2 * config.index_head_dim),
         **{"windowed" if is_windowed and config.window > 0 else "kept": 0 if shares_a_cache else 2 * size},
     )
@@ -61,6 +63,7 @@ def latent_attention(config: Config, index: int) -> Mixer:
         kept=cached,
         index_bytes=_index_bytes(config, index, config.index_head_dim + _INDEX_SCALE_BYTES),  # in fp8
         unpacked=unpacked,
+        rotated=config.qk_rope_head_dim,
         rearranged=unpacked * config.kv_lora_rank,
     )
 
@@ -68,7 +71,7 @@ def latent_attention(config: Config, index: int) -> Mixer:
 def _index_bytes(config: Config, index: int, entry: int) -> int:
     kinds = config.layer_types
     lacks_one = config.indexer_types[index : index + 1] in (["shared"], [0]) or (
-        "minimax_m3_sparse" in kinds and kinds[index] == "full_attention"
+        "indexed_attention" in kinds and kinds[index] == "full_attention"
     )
     return -(-entry // config.indexed_together) if config.index_head_dim and not lacks_one else 0
 
@@ -89,6 +92,7 @@ def compressed_attention(config: Config, index: int, ratio: int) -> Mixer:
         hidden * (rank + size + compressor + low) + queries * rank + values * config.o_lora_rank,
         kept=ratio and -(-entry // ratio),
         windowed=size,
+        rotated=config.qk_rope_head_dim,
         uncompressed=0 if sources else compressor,
     )
 

@@ -68,8 +68,9 @@ def plan(
         tokens, found = None if context is None else _tokens(context), _read(model, gguf)
         usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
         on_disk = _store(store, found, names_ram=ram is not None) if store else None
-        asked = tokens or usual, tp, quantize, dense, kv_cache
-        made = make_plan(Request(found, ENGINES[engine], *sizes, *asked, store=on_disk, drafts=draft))
+        made = make_plan(
+            Request(found, ENGINES[engine], *sizes, tokens or usual, tp, quantize, dense, kv_cache, on_disk, draft)
+        )
     report = _report(made)
     print_json(report) if as_json else _print(made, report)
 

@@ -22,6 +22,7 @@ class Engine(ABC):
     process_bytes: tuple[int, int]  # of the front end and of each rank, less the model, as measured on a CPU
     splits_latent_prompts_on_cpu = True  # into chunks, for a model with latent attention
     keeps_dense_weights_in_ram = False  # until all have been read, if it is to quantize them
+    rotary_item_bytes = 2  # on a GPU
     draft_tokens = 0  # for which it keeps Mamba states of each request, with its own sizes for speculative decoding
     finds_transformers_class_by_type = False  # and not only by name, for a model that it has no code for
     runs_its_own_experts: tuple[str, ...] = ()  # how the names of the classes that bypass its MoE layer begin

@@ -27,7 +27,7 @@ class Sglang(Engine):
     title, distribution, tested_version, plugin_filter = "SGLang", "sglang", "1.0.1", "SGLANG_PLUGINS"
     command, process_bytes = ("sglang", "serve", "--model-path"), (960 << 20, 560 << 20)
     keeps_dense_weights_in_ram = True
-    draft_tokens = 4
+    rotary_item_bytes, draft_tokens = 4, 4
     lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 

@@ -28,7 +28,7 @@ from moe_plugin.storage import budget as store_budget
 from moe_plugin.util.budget import Budget, Needs, spread
 
 EXPERTS, ENGINE, LOADING = "experts", "engine's processes", "room to load"
-SCRATCH, RESERVE = "scratch of long prompts", "reserve"
+SCRATCH, RESERVE, ROTARY = "scratch of long prompts", "reserve", "rotary tables"
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 _FEWER_REQUESTS = (8, 4, 2, 1)
 
@@ -216,6 +216,7 @@ def _with_a_gpu(
         DENSE: request.weights.dense_on_a_rank(ranks),
         TOWERS: request.tower_bytes,
         TABLES: (request.weights.tables - tables_in_ram) // ranks,
+        ROTARY: work.model.rotary_elements * request.engine.rotary_item_bytes,
     }
     others = {
         **weights,

@@ -27,10 +27,10 @@ class Request:
     quantize: str | None = None
     dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
     kv_cache: str | None = None  # its type, if that is not the model's
-    chunk: int | None = None  # by default, the plan chooses this and the next
-    requests: int | None = None
     store: Store | None = None
     drafts: bool = False  # with the model's own layers that predict further tokens
+    chunk: int | None = None  # by default, the plan chooses this and the next
+    requests: int | None = None
 
     @functools.cached_property
     def weights(self) -> WeightSizes:

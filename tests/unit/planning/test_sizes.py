@@ -67,6 +67,12 @@ def test_a_cache_is_the_same_from_the_file_and_from_what_transformers_makes_of_i
         assert work.state_bytes == state_bytes
 
 
+@pytest.mark.parametrize(("engine", "item_bytes"), [("vllm", 2), ("sglang", 4)])
+def test_each_size_of_head_has_a_rotary_table(engine, item_bytes, folder):
+    parts = plan(folder("gemma4", max_position_embeddings=262144), f"--vram 24G --engine {engine}")["vram"]["parts"]
+    assert parts["rotary tables"] == 262144 * (256 + 512) * item_bytes
+
+
 def test_exclusions_name_real_modules(folder):
     blocks = ["*.linear_attn*", "*.self_attn*", "*.mlp.shared_expert*"]
     whole, without, within = (
