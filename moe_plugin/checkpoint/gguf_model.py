@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-from pathlib import Path
 from typing import Any
 
 from moe_plugin.checkpoint.architecture import Architecture
@@ -41,8 +40,8 @@ def names_gguf(text: str) -> bool:
     return text.lower().endswith(".gguf") or is_on_hub(text)
 
 
-def with_gguf_experts(model: Model, text: str | Path) -> Model:
-    return _with_experts(model, read_index(portable(str(text))))
+def with_gguf_experts(model: Model, text: str) -> Model:
+    return _with_experts(model, read_index(portable(text)))
 
 
 def _with_experts(model: Model, file: GgufIndex) -> Model:
@@ -56,13 +55,12 @@ def _with_experts(model: Model, file: GgufIndex) -> Model:
             )
     file.check_experts(set(layers).__contains__)
     weights = dataclasses.replace(model.weights, routed=[_expert_bytes(blocks[index]) for index in layers])
-    name: Any = file.name
-    return dataclasses.replace(model, weights=weights, basis=f"{model.basis} and GGUF headers", gguf=name)
+    return dataclasses.replace(model, weights=weights, basis=f"{model.basis} and GGUF headers", gguf=file.name)
 
 
-def read_gguf_model(text: str | Path) -> Model:
+def read_gguf_model(text: str) -> Model:
     """Plans with the model that the file names, or else from the file alone."""
-    file = read_index(portable(str(text)))
+    file = read_index(portable(text))
     origins, problem = _origins(file), ""
     for name, note in origins.items():
         try:
@@ -123,9 +121,13 @@ def _from_headers(file: GgufIndex) -> Model:
         f"The engine takes all but the experts from the model that {file.description} was made from, here counted in "
         f"16 bits. Put its name in place of {PLACEHOLDER}, or run: moe-plugin plan {PLACEHOLDER} --gguf FILE"
     )
-    name: Any = file.name
     return Model(
-        PLACEHOLDER, architecture, WeightSizes(list(map(_expert_bytes, routed)), dense), "GGUF headers", name, (note,)
+        PLACEHOLDER,
+        architecture,
+        WeightSizes(list(map(_expert_bytes, routed)), dense),
+        "GGUF headers",
+        file.name,
+        (note,),
     )
 
 

@@ -127,7 +127,9 @@ def test_a_store_keeps_a_files_experts_until_any_part_of_it_changes(path, tmp_pa
     assert same_bits(changed := serve_stored()[0], serve(first)(*batch)) and not same_bits(changed, output)
 
 
-@pytest.mark.parametrize(("down", "ranks"), [("q4_k", 2), ("q4_k", 3), ("q5_0", 8), ("bf16", 4)])
+@pytest.mark.parametrize(
+    ("down", "ranks"), [("q4_k", 2), ("q4_k", 3), ("q5_0", 8), ("bf16", 4), ("iq4_ks", 3), ("iq2_kl", 2)]
+)
 def test_tensor_parallel_ranks_hold_whole_blocks_and_add_the_bias_once(down, ranks, path):
     layer, tensors = gguf_layer(("q4_0", "iq3_s", down), bias=True)
     layer.samples["down"].extras["bias"] *= 100

@@ -136,7 +136,9 @@ def test_experts_of_a_type_without_a_kernel_are_refused_by_name(path, type_id, n
         GgufFile(write_gguf(path, TENSORS | {DOWN: (BANK[0], type_id, 256)}))
 
 
-@pytest.mark.parametrize(("type_id", "row_bytes", "bits"), [(40, 36, "1.125"), (40, 176, "5.5")])
+@pytest.mark.parametrize(
+    ("type_id", "row_bytes", "bits"), [(42, 68, "2.125"), (42, 42, "1.312"), (40, 36, "1.125"), (40, 176, "5.5")]
+)
 def test_an_id_that_a_fork_uses_otherwise_is_told_by_size(path, type_id, row_bytes, bits):
     with pytest.raises(GgufError, match=f"as type {type_id}, in rows of 256 at {bits} bits a weight, which is not"):
         GgufFile(write_gguf(path, TENSORS | {DOWN: (np.zeros((4, 256, row_bytes), np.uint8), type_id, 256)}))
