@@ -37,12 +37,19 @@ def read_quantization(model_config: Any, is_quantized: bool) -> Quantization:
     return Quantization(values, model_config.dtype, expert_dtype="fp4" if model_config.is_fp4_experts else "fp8")
 
 
-def describe_layer(layer: Any, has_bias: bool, context: dict[str, Any]) -> LayerShard:
+def _name_in_the_checkpoint(layer: Any, model_class: str, context: dict[str, Any]) -> str:
+    """The config's rules go by that name, and SGLang gives the layers of some drafts another."""
+    if model_class == "Qwen3NextForCausalLMMTP":
+        return "mtp." + layer.layer_name.removeprefix("model.")
+    if any(part.isdigit() for part in layer.layer_name.split(".")):
+        return layer.layer_name
+    # One with no number follows the model's last.
+    return f"model.layers.{layer.layer_id + (context['model_layers'] or 0) * context['is_draft']}.mlp.experts"
+
+
+def describe_layer(layer: Any, has_bias: bool, model_class: str, **context: Any) -> LayerShard:
     config, first = layer.moe_runner_config, layer.moe_ep_rank * layer.num_local_experts
-    is_numbered = any(part.isdigit() for part in layer.layer_name.split("."))
-    # A draft's layer may have no number, and in the checkpoint it follows the model's last.
-    index = layer.layer_id + (context["model_layers"] or 0) * context["is_draft"]
-    name = layer.layer_name if is_numbered else f"model.layers.{index}.mlp.experts"
+    name = _name_in_the_checkpoint(layer, model_class, context)
     if config.no_combine or layer.num_fused_shared_experts:
         raise refusals.runs_its_own_way(name)
     activation = activation_of(name, config)

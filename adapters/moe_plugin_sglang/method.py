@@ -54,7 +54,7 @@ def method_class() -> Any:
         def create_weights(self, layer: Any, weight_loader: Any, with_bias: bool, **_: Any) -> None:
             if (config := layer.quant_config) is not None and not reads_the_checkpoint(config):
                 raise refusals.unsupported_format(layer.layer_name, type(config).__name__)
-            shard = describe_layer(layer, with_bias, self._describe_model(config is not None))
+            shard = describe_layer(layer, with_bias, **self._describe_model(config is not None))
             self.served, declared = parameters.declare(self._loader, shard, weight_loader)
             layer.use_padded_loading = False  # which would fill a short tensor with zeros
             layer._derived_weight_cache_error = refusals.RELOADING

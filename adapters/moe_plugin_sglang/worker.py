@@ -126,6 +126,7 @@ class Worker:
             """The fields that all its layers share. A model may give some of them no quantization."""
             model_config, load_config = configs
             return {
+                "model_class": model_config.hf_config.architectures[0],
                 "quantization": read_quantization(model_config, is_quantized),
                 "model_layers": getattr(model_config.hf_text_config, "num_hidden_layers", None),
                 "hashed_layers": getattr(model_config.hf_text_config, "num_hash_layers", None) or 0,

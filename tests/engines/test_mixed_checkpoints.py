@@ -87,7 +87,6 @@ def test_dense_weights_that_the_engine_has_no_kernel_for_are_expanded(dialect, r
 @engine.by_default_on("vllm")
 def test_a_dense_weight_that_lacks_a_tensor_is_named(tmp_path):
     name = "model.layers.1.self_attn.o_proj.qzeros"
-    (tmp_path / "whole").mkdir()
     whole = quantized_throughout(tmp_path / "whole", "gptq-zero").folder
     folder = tiny_models.rewritten(whole, tmp_path / "m", lambda all: {k: all[k] for k in all.keys() - {name}})
     with pytest.raises(EngineError, match=r"has only qweight, scales for model.layers.1.self_attn.o_proj"):
@@ -100,66 +99,49 @@ DRAFT_FLAGS = {
 }[ENGINE]
 
 
-def as_a_draft(source, folder, family):
+LAST, QWEN_LAYERS = 3, ["linear_attention", "full_attention"] * 2
+
+
+def in_fp8(source, folder, others=()):
+    """Its config excludes whatever is in bf16."""
+    tensors = load_file(source / "model.safetensors")
+    plain = [name.removesuffix(".weight") for name, each in tensors.items() if each.dtype == torch.bfloat16]
+    plain += [name.partition(".0.up_proj")[0] for name in plain if name.endswith(".experts.0.up_proj")]
+    plain += [f"model.layers.{index}.linear_attn.in_proj_{name}" for index in (0, 2) for name in ("qkv", "z", "b", "a")]
+    plain += ["in_proj_ba", "in_proj_qkvz", "out_proj", "self_attn", "shared_expert"] * (ENGINE == "sglang")
+    config = config_of("fp8", modules_to_not_convert=plain)
+    return tiny_models.reconfigured(source, folder, quantization_config=config, **dict(others))
+
+
+def as_a_draft(tensors, family):
     """Turns a model's last layer into one that predicts a further token, under the names of its family."""
-    layers = {"glm": 2, "qwen3-next": 2, "qwen3.5": 2}[family]
-    last = f"model.layers.{layers}."
-
-    def change(tensors):
-        norm, table = tensors["model.norm.weight"], tensors["lm_head.weight"]
-        if family == "glm":
-            added = {
-                "enorm": norm,
-                "hnorm": norm,
-                "eh_proj": table.T,
-                "shared_head.norm": norm,
-                "shared_head.head": table,
-                "embed_tokens": table,
-            }
-            return tensors | {f"{last}{name}.weight": each for name, each in added.items()}
-        added = {"fc": table.T, "norm": norm, "pre_fc_norm_embedding": norm, "pre_fc_norm_hidden": norm}
-        renamed = {name.replace(last, "mtp.layers.0."): each for name, each in tensors.items()}
-        return renamed | {f"mtp.{name}.weight": each for name, each in added.items()}
-
-    sizes = {"num_hidden_layers": layers, "num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
-    sizes |= {} if family == "glm" else {"layer_types": ["linear_attention", "full_attention"]}
-    return tiny_models.reconfigured(
-        tiny_models.rewritten(source, folder / "renamed", change), folder / "draft", **sizes
-    )
+    norm, table, last = tensors["model.norm.weight"], tensors["lm_head.weight"], f"model.layers.{LAST}."
+    if family == "glm":
+        added = {"enorm": norm, "hnorm": norm, "eh_proj": table.T, "embed_tokens": table}
+        added |= {"shared_head.norm": norm, "shared_head.head": table}
+        return tensors | {f"{last}{name}.weight": each for name, each in added.items()}
+    added = {"fc": table.T, "norm": norm, "pre_fc_norm_embedding": norm, "pre_fc_norm_hidden": norm}
+    renamed = {name.replace(last, "mtp.layers.0."): each for name, each in tensors.items()}
+    return renamed | {f"mtp.{name}.weight": each for name, each in added.items()}
 
 
 @pytest.mark.parametrize(
     ("family", "draft"),
     [
-        ("glm", "fp8"),
-        ("qwen3-next", "bf16"),
-        pytest.param("qwen3-next", "fp8", marks=pytest.mark.exhaustive),
-        *(pytest.param("qwen3.5", each, marks=pytest.mark.exhaustive) for each in ("bf16", "fp8")),
+        *engine.in_turns(("glm", "fp8"), ("qwen3-next", "bf16")),
+        *(pytest.param(*row, marks=pytest.mark.exhaustive) for row in [("qwen3-next", "fp8"), ("qwen3.5", "bf16")]),
     ],
 )
 def test_a_layer_that_predicts_further_tokens_packs_what_it_would_as_the_models_last(family, draft, tmp_path):
     """Neither engine runs a draft on a CPU, so its CUDA mode loads it."""
-    (whole := tmp_path / "whole").mkdir()
-    dialects = {r"layers\.2\..*\.experts\.": draft, r"\.experts\.": "fp8"}
-    changes = (
-        {}
-        if family == "glm"
-        else {"num_hidden_layers": 3, "layer_types": ["linear_attention"] + 2 * ["full_attention"]}
-    )
-    tiny_models.build_mixed(whole, family, dialects, None, **changes)
-    tensors = load_file(whole / "model.safetensors")
-    plain = [name.removesuffix(".weight") for name, each in tensors.items() if each.dtype == torch.bfloat16]
-    plain += [f"model.layers.0.linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a")]
-    plain += ["model.layers.2.mlp.experts"] * (draft == "bf16")
-    whole = tiny_models.reconfigured(
-        whole, tmp_path / "m", quantization_config=config_of("fp8", modules_to_not_convert=plain)
-    )
-    if family != "glm":
-        plain = [name.replace("model.layers.2.", "mtp.layers.0.") for name in plain] + ["mtp.fc"]
-    folder = tiny_models.reconfigured(
-        as_a_draft(whole, tmp_path, family),
-        tmp_path / "last",
-        quantization_config=config_of("fp8", modules_to_not_convert=plain),
-    )
-    expected = rehearsals.packed_on_cuda(whole, "bfloat16")
-    assert rehearsals.packed_on_cuda(folder, "bfloat16", DRAFT_FLAGS) == expected and len(set(expected)) >= 2
+
+    def layers(count):
+        return {"num_hidden_layers": count} | ({} if family == "glm" else {"layer_types": QWEN_LAYERS[:count]})
+
+    dialects = {rf"layers\.{LAST}\..*\.experts\.": draft, r"\.experts\.": "fp8"}
+    whole = tiny_models.build_mixed(tmp_path / "built", family, dialects, None, **layers(LAST + 1)).folder
+    renamed = tiny_models.rewritten(whole, tmp_path / "renamed", lambda tensors: as_a_draft(tensors, family))
+    sizes = layers(LAST) | {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
+    expected = rehearsals.packed_on_cuda(in_fp8(whole, tmp_path / "whole"), "bfloat16")
+    assert rehearsals.packed_on_cuda(in_fp8(renamed, tmp_path / "draft", sizes), "bfloat16", DRAFT_FLAGS) == expected
+    assert len(set(expected)) == len(expected) >= LAST

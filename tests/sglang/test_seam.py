@@ -219,8 +219,19 @@ def test_graph_runners_count_the_real_rows():
     assert forward_batch_info.enable_num_token_non_padded() and decode_cuda_graph_runner.enable_num_token_non_padded()
 
 
+def meet(**config):
+    layer = MagicMock(should_fuse_routed_scaling_factor_in_topk=False, moe_runner_config=MoeRunnerConfig(**config))
+    method = MagicMock()
+    method.served.shard.activation = Activation("silu")
+    method_class().meet(method, layer, torch.nn.Identity())
+
+
 def test_off_cuda_an_unknown_models_scaling_is_not_guessed():
-    layer = MagicMock(should_fuse_routed_scaling_factor_in_topk=False)
-    layer.moe_runner_config.routed_scaling_factor = 2.5
     with pytest.raises(PluginError, match="whether Identity applies routed_scaling_factor"):
-        method_class().meet(MagicMock(), layer, torch.nn.Identity())
+        meet(routed_scaling_factor=2.5)
+
+
+def test_an_activation_that_a_model_changes_after_building_its_layer_is_refused():
+    meet()
+    with pytest.raises(PluginError, match="runs its experts its own way"):
+        meet(gemm1_clamp_limit=7.0)
