@@ -10,6 +10,7 @@
 // A float codec decodes steps of kFloatStep columns:
 //   weight(block, step, column)
 //   unscaled(block, step, column)      and block_scale(block), its two factors, if it has a scale
+//   Shortcut                           perhaps: the same weights for less work, in the blocks to which it `applies`
 // If its weights are bf16 numbers, it also decodes steps of 32 columns for the tiers that multiply those:
 //   pair(block, step, index)           columns 2 * index and 2 * index + 1 of the step, unscaled
 // Any may have a kOutputFactor, which multiplies every weight, and a kRowScaleBytes: then each row starts with a scale

@@ -103,8 +103,28 @@ struct Fp8TileScale : Fp8Codes {
   }
 };
 
+#ifndef MOE_DEVICE_CODE
+// Where no scale of a tile's block is above one, as in real checkpoints, 2^120 fits into them. That spares a product.
+struct Mxfp8UpToOne {
+  static MOE_INLINE bool applies(Block block) {
+    return !((load<uint64_t>(block.start) | load<uint64_t>(block.start + 8)) & 0x8080808080808080);
+  }
+  // As tiny_e4m3, on two codes at once.
+  static MOE_INLINE F32 weight(Block block, int step, int column) {
+    using I16 = int16_t __attribute__((vector_size(sizeof(U32))));
+    const U32 word = block.skip(1 + kFloatStep * step).u32(column / 4 * 4);
+    const U32 both = (U32)((I16)(column / 2 % 2 ? word : word << 8) >> 4) & 0x87f087f0;
+    return as_float(column % 2 ? both & 0xffff0000 : both << 16) * as_float((block.u8(0) + 120) << 23);
+  }
+};
+#endif
+
 // An E8M0 scale, then 32 codes. The scale 255 is NaN: it is read as infinity, over codes that were left as zeros.
 struct Mxfp8 {
+#ifndef MOE_DEVICE_CODE
+  using Shortcut = Mxfp8UpToOne;
+#endif
+
   static int block_bytes(int, Dtype) { return 33; }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     const uint8_t scale = source.scales[source.index];

@@ -13,7 +13,7 @@ struct IkBlock : IndexedBlock<ValueIndices<kBits>, U16s<4>, Runs...> {
     return block.f16(0) * to_float(Own::group_scale(block.skip(4), step, group));
   }
   static MOE_INLINE F32 offset(Block block, int step, int group) {
-    return IkBlock::shift(scale(block, step, group), block.u16(2) >> 2 * step & (1 << group));
+    return IkBlock::shift(scale(block, step, group), block.u16(2), 2 * step + group);
   }
 };
 
@@ -32,12 +32,25 @@ struct Iq3K : IkBlock<Iq3K, 3, U16s<2>, U8s<8>> {
   }
 };
 
-// The top two of six bits, then nibbles.
+// GGUF has the top two of six bits, then nibbles. Packing joins a step's two scales, as signed numbers, and keeps the
+// top four of those 12 bits in a word, and the others in a byte.
 template <int kBits>
 struct SixBitScales : IkBlock<SixBitScales<kBits>, kBits, U32s<4>, U8s<8>> {
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    SixBitScales::IkBlock::pack(source, out);
+    const uint8_t* from = SixBitScales::stored(source);
+    uint32_t tops = 0;
+    for (int step = 0; step < 8; ++step) {
+      const uint32_t high = load<uint32_t>(from + 4) >> 4 * step, low = from[8 + step];
+      const uint32_t both = ((low & 15) | (high & 3) << 4 | (low >> 4) << 6 | (high & 12) << 8) ^ 0x820;
+      out.put(8 + step, uint8_t(both));
+      tops |= both >> 8 << 4 * step;
+    }
+    out.put(4, tops);
+  }
   static MOE_INLINE I32 group_scale(Block scales, int step, int group) {
-    const U32 high = scales.u32(0) >> 4 * step << (4 - 2 * group) & 48;
-    return (I32)(nibbles(scales.u8(4 + step), group) | high) - 32;
+    const U32 low = scales.u8(4 + step);
+    return (I32)((group ? scales.u32(0) >> 4 * step << 8 | low : low) << (26 - 6 * group)) >> 26;
   }
 };
 using Iq4K = SixBitScales<4>;

@@ -14,7 +14,6 @@ struct FiveBitScales : IndexedBlock<ValueIndices<kBits>, U16s<2>, U32s<4>> {
     const U32 fifth = move_bits(block.u16(0) >> step, kShiftsFirst ? 8 : 0, 4) & 16;
     return to_float((I32)((block.u32(2) >> 4 * nibble & 15) | fifth) - 16);
   }
-  static MOE_INLINE U32 shift_bit(Block block, int step) { return block.u16(0) >> step & (kShiftsFirst ? 1 : 256); }
 };
 
 // Four bytes hold the scales of steps 0-3 in their low nibbles, and those of 4-7 in their high ones.
@@ -23,14 +22,14 @@ MOE_INLINE int nibble_of_step(int step) { return (step & 3) * 2 + (step >> 2); }
 struct Iq2Ks : FiveBitScales<2, true> {
   static MOE_INLINE F32 scale(Block block, int step, int) { return scale_from(block, step, step); }
   static MOE_INLINE F32 offset(Block block, int step, int) {
-    return shift(scale(block, step, 0), shift_bit(block, step));
+    return shift(scale(block, step, 0), block.u16(0), step);
   }
 };
 
 struct Iq3Ks : FiveBitScales<3, false> {
   static MOE_INLINE F32 scale(Block block, int step, int) { return scale_from(block, step, nibble_of_step(step)); }
   static MOE_INLINE F32 offset(Block block, int step, int) {
-    return shift(scale(block, step, 0), shift_bit(block, step));
+    return shift(scale(block, step, 0), block.u16(0), 8 + step);
   }
 };
 
@@ -44,7 +43,7 @@ struct ByteScales : IndexedBlock<ValueIndices<kBits>, U8s<8>> {
   static constexpr int kRowScaleBytes = 4;
   static MOE_INLINE F32 scale(Block block, int step, int) { return seven_bit_scale(block.u8(step)); }
   static MOE_INLINE F32 offset(Block block, int step, int) {
-    return ByteScales::shift(scale(block, step, 0), block.u8(step) & 1);
+    return ByteScales::shift(scale(block, step, 0), block.u8(step), 0);
   }
 };
 using Iq4Ks = ByteScales<4>;
@@ -70,7 +69,7 @@ struct Iq4Kss : GgufBlock<128> {
   }
   static MOE_INLINE F32 scale(Block block, int step, int) { return seven_bit_scale(byte(block, step)); }
   static MOE_INLINE F32 offset(Block block, int step, int) {
-    return Iq4Ks::shift(scale(block, step, 0), block.u32(16 * step) & 1);
+    return Iq4Ks::shift(scale(block, step, 0), block.u32(16 * step), 0);
   }
 
  private:

@@ -138,7 +138,9 @@ struct IndexedBlock : GgufBlock<(Runs::kBytes + ... + Indices::kBytes)> {
   static constexpr Codes shifted_in_groups_of(int group) {
     return {.max = Indices::kCodes.max, .zero = Indices::kCodes.zero, .group = group, .offset = true};
   }
-  static MOE_INLINE F32 shift(F32 scale, U32 bit) { return select(bit == 0, F32{}, scale * Indices::kShift); }
+  static MOE_INLINE F32 shift(F32 scale, U32 bits, int position) {
+    return select((bits & 1u << position) == 0, F32{}, scale * Indices::kShift);
+  }
 };
 
 }  // namespace moe

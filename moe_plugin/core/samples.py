@@ -26,7 +26,7 @@ def random_weight(
         blocks = (-(-rows // encoding.block[0]), -(-columns // encoding.block[1]))
         scale = 0.5 + 2 * uniform(*blocks)
         is_exponent = encoding.scale_dtype == torch.uint8
-        parts["scale"] = (scale + 126 * is_exponent).to(encoding.scale_dtype)
+        parts["scale"] = (scale + 116 * is_exponent).to(encoding.scale_dtype)
         if encoding.has_zero_point:
             parts["zero_point"] = ((0.5 + uniform(*blocks)) * format.default_zero_point).to(torch.uint8)
     if encoding.has_bias:

@@ -37,6 +37,10 @@ struct FloatSteps {
   template <class Codec, int kVectors, int kCount>
   static MOE_INLINE void accumulate(Block tile, int step, const Input* const (&inputs)[kCount],
                                     F32 (&totals)[kVectors][kCount]) {
+    if constexpr (requires { typename Codec::Shortcut; }) {
+      if (__builtin_expect(Codec::Shortcut::applies(tile), 1))
+        return accumulate<typename Codec::Shortcut>(tile, step, inputs, totals);
+    }
     MOE_UNROLL
     for (int column = 0; column < kColumns; ++column) {
       F32 weights[kVectors];

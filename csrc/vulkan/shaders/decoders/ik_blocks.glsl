@@ -13,7 +13,7 @@ vec4 group_scale(uint step, uint group) {
 #if defined(Iq4K) || defined(Iq5K)
 #define IK_HEADER 16
 vec4 group_scale(uint step, uint group) {
-  return vec4(nibbles(u8(8 + step), group) | (u32(4) >> 4 * step + 2 * group & 3) << 4) - 32;
+  return vec4((u32(4) >> 4 * step << 8 | u8(8 + step)) >> 6 * group & 63 ^ 32) - 32;
 }
 #endif
 
