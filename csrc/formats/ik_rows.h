@@ -21,9 +21,7 @@ MOE_INLINE int nibble_of_step(int step) { return (step & 3) * 2 + (step >> 2); }
 
 struct Iq2Ks : FiveBitScales<2, true> {
   static MOE_INLINE F32 scale(Block block, int step, int) { return scale_from(block, step, step); }
-  static MOE_INLINE F32 offset(Block block, int step, int) {
-    return shift(scale(block, step, 0), block.u16(0), step);
-  }
+  static MOE_INLINE F32 offset(Block block, int step, int) { return shift(scale(block, step, 0), block.u16(0), step); }
 };
 
 struct Iq3Ks : FiveBitScales<3, false> {

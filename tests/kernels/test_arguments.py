@@ -105,6 +105,8 @@ BAD = [
         "block: expected 1, all or a multiple of 16",
     ),
     (lambda: Weight("q4_0", CODES), ValueError, "q4_0 data: expected rows of whole 18-byte blocks, got 32"),
+    (lambda: Weight("iq4_ks", CODES), ValueError, "iq4_ks data: expected rows of a 4-byte scale and whole 136-byte"),
+    (lambda: Weight("iq4_ks", CODES[..., :4]), ValueError, r"iq4_ks data: expected E, N and K .* got \[2, 32, 0\]"),
     (lambda: Activation("tanh"), ValueError, "activation: expected silu, .* got 'tanh'"),
     (lambda: Activation("silu", alpha=1), TypeError, "activation silu: expected limit, got alpha"),
     (lambda: Activation("silu", limit="7"), TypeError, "limit to be a number, got '7'"),

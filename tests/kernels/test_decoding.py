@@ -38,22 +38,24 @@ def assert_decodes(sample, backend, probe=1.0):
     np.testing.assert_allclose(read_back(sample.weight(), backend, probe), expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("case", formats.TABLE)
-def test_every_position_of_every_block(case, backend):
-    sample = formats.sample(case, (1, SIZE, SIZE // 2 if backend.is_emulated else SIZE))
+def assert_decodes_every_position(sample, backend):
     # Formats with offsets subtract, so their rounding is relative to the largest weight.
     np.testing.assert_allclose(
         read_back(sample.weight(), backend), sample.values[0], rtol=0, atol=1e-6 * abs(sample.values).max()
     )
 
 
+@pytest.mark.parametrize("case", formats.TABLE)
+def test_every_position_of_every_block(case, backend):
+    sample = formats.sample(case, (1, SIZE, SIZE // 2 if backend.is_emulated else SIZE))
+    assert_decodes_every_position(sample, backend)
+
+
 @pytest.mark.parametrize("case", ["int4-g16", "int4-g16-zero", "int8-g16", "int8-g16-zero"])
 @pytest.mark.parametrize(("group", "columns"), [(16, 80), (48, 144), (48, 192), (None, 112)])
 def test_groups_that_end_within_a_step(case, group, columns, backend):
     sample = formats.sample(case, (1, 200, columns), group=group)
-    np.testing.assert_allclose(
-        read_back(sample.weight(), backend), sample.values[0], rtol=0, atol=1e-6 * abs(sample.values).max()
-    )
+    assert_decodes_every_position(sample, backend)
 
 
 @pytest.mark.parametrize("block", [(1, 32), (16, 32)])
@@ -135,3 +137,9 @@ def test_outputs_are_rounded_as_torch_rounds(dtype, backend):
     )
     out = experts(up[0], torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1))
     torch.testing.assert_close(out[0], values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", ["iq2_ks", "iq5_ks"])
+def test_row_scales_in_a_last_tile_that_is_not_full(case, backend):
+    sample = formats.sample(case, (1, 275, 256))
+    assert_decodes_every_position(sample, backend)

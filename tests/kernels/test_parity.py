@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_plugin.core.formats import FORMATS
-from support import formats
+from support import formats, ik_types
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 
 cached_layer = functools.lru_cache(maxsize=1)(random_layer)
@@ -85,6 +85,8 @@ def test_input_types(dtype, id_dtype, backend, precision):
         ("bf16", 203, 77),
         (("q4_k", "q4_k", "q5_0"), 512, 1408),
         (("q6_k", "iq2_xxs", "iq4_nl"), 256, 96),
+        (("iq5_ks", "iq5_ks", "q2_0"), 512, 192),
+        (("mxfp8", "q2_0", "iq5_ks"), 192, 256),
         (("bf16", "int8", "fp8"), 96, 41),
         (("int4", "fp16", "q3_k"), 160, 256),
     ],
@@ -120,7 +122,9 @@ def test_a_token_may_use_one_expert_twice(backend):
     assert layer.error(layer.experts(**backend), x, ids, weights) <= TOLERANCE["fast"]
 
 
-@pytest.mark.parametrize("case", ["int8", "q8_0", "iq4_nl", "q5_0", "q6_k", "int4"])
+@pytest.mark.parametrize(
+    "case", ["int8", "q2_0", "iq2_k", "iq2_ks", "iq5_k", "iq6_k", "q8_0", "iq4_nl", "q5_0", "q6_k", "int4"]
+)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_integer_sums_cannot_overflow(case, byte, backend, precision):
     """The largest codes against the largest inputs, all of one sign."""
@@ -131,6 +135,11 @@ def test_integer_sums_cannot_overflow(case, byte, backend, precision):
         data[:] = byte
         codes = torch.tensor([byte & 15, byte >> 4]) - 8 if case == "int4" else data.view(torch.int8)[0, 0, :2]
         up.values = (up.arguments["scale"].double().repeat_interleave(32, 2) * codes.repeat(128)).numpy()
+    elif case in ik_types.TYPES:
+        columns, size, *_ = ik_types.TYPES[case]
+        index_bytes = columns * int(case.lstrip("iq")[0]) // 8
+        data[..., -256 // columns * size :].unflatten(2, (-1, size))[..., -index_bytes:] = byte
+        up.values = ik_types.dequantize(data.numpy(), case)
     else:
         kind = formats.gguf.GGMLQuantizationType[case.upper()]
         blocks = data.view(-1, formats.gguf.GGML_QUANT_SIZES[kind][1])
