@@ -53,10 +53,10 @@ class Config(BaseModel):
 
     model_type: str = ""
     dtype: Annotated[str, _named("dtype", "torch_dtype")] = "bfloat16"
-    hidden_size: _Positive
+    hidden_size: Annotated[_Positive, _named("hidden_size", "d_model")]
     vocab_size: _Positive
     # LongCat's num_hidden_layers counts each layer's two attention blocks.
-    num_hidden_layers: Annotated[_Layers, _named("num_layers", "num_hidden_layers")] = 0
+    num_hidden_layers: Annotated[_Layers, _named("num_layers", "num_hidden_layers", "n_layers")] = 0
     tie_word_embeddings: bool = False
     max_position_embeddings: Annotated[_Size, _named("max_position_embeddings", "model_max_length")] = 0
     rope: Annotated[Rope, _named("rope_scaling", "rope_parameters")] = Rope()
@@ -89,15 +89,31 @@ class Config(BaseModel):
 
     # Experts, and the other MLPs.
     experts: Annotated[
-        _Size, Field(le=10_000), _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+        _Size,
+        Field(le=10_000),
+        _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts", "ffn_config.moe_num_experts"),
     ] = 0
     top_k: Annotated[
         _Size,
-        _named("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k"),
+        _named(
+            "num_experts_per_tok",
+            "num_experts_per_token",
+            "top_k_experts",
+            "moe_k",
+            "moe_topk",
+            "moe_top_k",
+            "ffn_config.moe_top_k",
+        ),
     ] = 0
     expert_intermediate: Annotated[
         _Size,
-        _named("moe_intermediate_size", "expert_ffn_hidden_size", "expert_intermediate_size", "intermediate_size"),
+        _named(
+            "moe_intermediate_size",
+            "expert_ffn_hidden_size",
+            "expert_intermediate_size",
+            "ffn_config.ffn_hidden_size",
+            "intermediate_size",
+        ),
     ] = 0
     dense_intermediate: Annotated[
         _Size, _named("intermediate_size_mlp", "dense_intermediate_size", "ffn_hidden_size", "intermediate_size")
@@ -116,10 +132,14 @@ class Config(BaseModel):
         ),
     ] = 0
     activation: Annotated[str, _named("mlp_hidden_act", "hidden_act", "hidden_activation")] = ""
+    has_clamp: Annotated[bool, BeforeValidator(bool), _named("swiglu_limit", "swiglu_limits")] = False
+    routed_scaling_factor: float = 1
 
     # Attention.
-    num_attention_heads: _Positive
-    num_key_value_heads: Annotated[_Size, _named("num_key_value_heads", "num_attention_groups")] = 0
+    num_attention_heads: Annotated[_Positive, _named("num_attention_heads", "n_heads")]
+    num_key_value_heads: Annotated[
+        _Size, _named("num_key_value_heads", "num_attention_groups", "attn_config.kv_n_heads")
+    ] = 0
     head_dim: Annotated[_Size, _named("head_dim", "attention_head_dim")] = 0
     num_global_key_value_heads: _Size = 0  # of the layers that have no window, as is the next
     global_head_dim: _Size = 0

@@ -17,7 +17,7 @@ from moe_plugin.checkpoint.quantization import Quantization, UnsupportedError
 from moe_plugin.checkpoint.skeleton import Shapes
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 
-DENSE, TOWERS, TABLES = "dense weights", "vision tower", "n-gram tables"
+EXPERTS, DENSE, TOWERS, TABLES = "experts", "dense weights", "vision tower", "n-gram tables"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class WeightSizes:
     towers: int = 0
     tables: int = 0
     dense_formats: frozenset[str] = frozenset()  # other than 16 bits
-    guessed: tuple[str, ...] = ()  # of DENSE, TOWERS and TABLES
+    guessed: tuple[str, ...] = ()  # of the four names above
     moe_layers: tuple[int, ...] = ()  # where the tensors show experts
     draft: tuple[ExpertBytes, ...] = ()  # the routed experts of the layers that predict further tokens
 
@@ -47,7 +47,10 @@ class WeightSizes:
         """From the model that transformers builds. It is a guess if that fails, or is not the config's model."""
         shapes, config = skeleton.shapes_of(model), model.config
         if not _has_the_configs_experts(model, shapes):
-            return cls.guess(model)
+            sizes = cls.guess(model)
+            # Some classes lack latent experts. Otherwise, it may be the config that was misread.
+            doubted = (EXPERTS,) * bool(shapes and not config.latent_width)
+            return dataclasses.replace(sizes, guessed=doubted + sizes.guessed)
         sizes = cls._of_shapes(model, shapes)
         if config.vision and not sizes.towers:
             return dataclasses.replace(sizes, towers=guess.tower_bytes(config), guessed=(*sizes.guessed, TOWERS))

@@ -53,12 +53,18 @@ def _classes() -> dict[str, str]:
     return {**auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 
 
-def _harmless(values: Mapping[str, Any]) -> dict[str, Any]:
+def _harmless(values: Any) -> Any:
+    """Returns a copy, since classes change what they are given."""
+    if isinstance(values, list):
+        return list(map(_harmless, values))
+    if not isinstance(values, Mapping):
+        return values
+    if values.keys() == {"__float__"}:  # as transformers saves an infinity
+        return float(values["__float__"])
     for key, value in values.items():
         if re.search("(layers|depth|blocks)$", str(key)) and isinstance(value, int) and value > MOST_LAYERS:
             raise ValueError(f"{key} is {value}")
-    kept = ((key, value) for key, value in values.items() if not _DROPPED.fullmatch(str(key)))
-    return {key: _harmless(value) if isinstance(value, Mapping) else value for key, value in kept}
+    return {key: _harmless(value) for key, value in values.items() if not _DROPPED.fullmatch(str(key))}
 
 
 def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:

@@ -17,13 +17,14 @@ from moe_plugin.checkpoint.gguf_file import GgufError
 from moe_plugin.checkpoint.gguf_model import names_gguf, read_gguf_model, with_gguf_experts
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import Model, read_model
+from moe_plugin.checkpoint.sizes import EXPERTS
 from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.engines import ENGINES
 from moe_plugin.engines.workload import CONTEXT_BYTES
 from moe_plugin.host.memory import available_bytes
 from moe_plugin.planning import refusals, speed
-from moe_plugin.planning.plan import EXPERTS, Plan, make_plan
+from moe_plugin.planning.plan import Plan, make_plan
 from moe_plugin.planning.remedies import remedies
 from moe_plugin.planning.request import Request, Store
 from moe_plugin.storage import drive, entry, upkeep

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.config import Config
 from moe_plugin.engines.workload import Workload
 from moe_plugin.util.budget import Budget, Needs
@@ -51,6 +52,10 @@ class Engine(ABC):
     @abstractmethod
     def flags(self, work: Workload, vram: Budget, has_fp8_dense: bool) -> Flags:
         """All of the engine's own that a plan needs, the sizes among them."""
+
+    @abstractmethod
+    def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
+        """Why the adapter would not take over a model's experts, although they have a format and an activation."""
 
     def loads_towers(self, config: Config) -> bool:
         return True

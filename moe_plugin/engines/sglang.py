@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.config import Config
 from moe_plugin.engines.base import Engine, Flags
 from moe_plugin.engines.workload import (
@@ -21,6 +22,8 @@ from moe_plugin.util.budget import Budget, Needs
 
 _STATES = 5  # for each request, with its checkpoints
 _INDEX_BYTES = 64  # of SGLang's tables for each token that its cache holds, which it allocates beside the cache
+# These hand routed_scaling_factor to their experts, and off CUDA the adapter does not know if they apply it too.
+_UNKNOWN_SCALING = ("Bailing", "Beam", "Dots3", "HYV4Flash", "LLaDA2", "MiMoV2", "MiniCPM5", "Nemotron4")
 
 
 class Sglang(Engine):
@@ -63,6 +66,14 @@ class Sglang(Engine):
             # Qwen's tables stay in RAM by default.
             "--engram-config": '{"placement":"cpu"}' if config.engram_num_embeddings and work.is_on_gpu else None,
         }
+
+    def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
+        name, config = model.class_name, model.config
+        if config.quantization_config.get("quant_method") == "mxfp4" and config.model_type != "gpt_oss":
+            return "SGLang takes quant_method mxfp4 only for gpt-oss"
+        if not is_on_gpu and name.startswith(_UNKNOWN_SCALING) and config.routed_scaling_factor != 1:
+            return f"on a CPU, it is not known whether SGLang's {name} applies routed_scaling_factor itself"
+        return None
 
     def loads_towers(self, config: Config) -> bool:
         return not config.model_type.startswith("llama4")  # without --enable-multimodal

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.engines.base import Engine, Flags
 from moe_plugin.engines.workload import ACTIVATIONS, KV_CACHE, PAGE_TOKENS, WITHHELD, Workload
 from moe_plugin.util.budget import Budget, Needs
@@ -38,6 +39,13 @@ class Vllm(Engine):
             "--kv-cache-dtype": "fp8" if work.cache_item_bytes == 1 else None,
             "--speculative-config": '{"method":"mtp","num_speculative_tokens":1}' if work.draft else None,
         }
+
+    def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
+        name, config = model.class_name, model.config
+        is_plain_silu = config.activation in ("", "silu", "swish") and not config.has_clamp
+        if name and name not in self.model_classes and not is_plain_silu:
+            return f"vLLM has {name} only through transformers, and would then take its activation for plain silu"
+        return None
 
     def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
         if model_type == "deepseek_v4" and architecture and architecture < 90:

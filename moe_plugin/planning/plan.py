@@ -7,7 +7,7 @@ from typing import Literal
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Split
-from moe_plugin.checkpoint.sizes import DENSE, TABLES, TOWERS, ExpertBytes
+from moe_plugin.checkpoint.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
 from moe_plugin.core.quantizing import GROUP, SOURCE_FORMATS
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
@@ -27,7 +27,7 @@ from moe_plugin.planning.request import Request
 from moe_plugin.storage import budget as store_budget
 from moe_plugin.util.budget import Budget, Needs, spread
 
-EXPERTS, ENGINE, LOADING = "experts", "engine's processes", "room to load"
+ENGINE, LOADING = "engine's processes", "room to load"
 SCRATCH, RESERVE, ROTARY = "scratch of long prompts", "reserve", "rotary tables"
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 _FEWER_REQUESTS = (8, 4, 2, 1)

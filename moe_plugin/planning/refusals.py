@@ -44,9 +44,12 @@ def _check_experts(request: Request) -> None:
 
 
 def _check_family(request: Request) -> None:
-    model = request.model.architecture
-    if problem := _lack(request.engine, model):
-        others = (name for name, engine in ENGINES.items() if not _lack(engine, model))
+    def problem_with(engine: Engine) -> str | None:
+        model = request.model.architecture
+        return _lack(engine, model) or engine.refusal_of_experts(model, request.vram > 0)
+
+    if problem := problem_with(request.engine):
+        others = (name for name, engine in ENGINES.items() if not problem_with(engine))
         remedy = next((f"Try --engine {name}" for name in others), "Use another export of it")
         raise ValueError(f"cannot serve {request.model.name}: {problem}. {remedy}.")
 

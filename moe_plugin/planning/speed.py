@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from moe_plugin.planning.plan import EXPERTS, Plan
+from moe_plugin.checkpoint.sizes import EXPERTS
+from moe_plugin.planning.plan import Plan
 
 ASSUMED_GPU_GB_PER_S = 600.0
 

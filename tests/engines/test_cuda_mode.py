@@ -107,6 +107,14 @@ def test_a_draft_has_its_share_of_the_gpu(model):
     assert 0 < own < 128 and abs(drafts - own) <= 2
 
 
+@pytest.mark.exhaustive
+def test_the_plans_command_with_a_draft(model, plan):
+    planned = plan(folder := model("glm", 2), "--vram 13G --context 4096 --draft")
+    report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}", vram_gib=13)
+    own, drafts = [count for counts in report.gpu_experts for count in counts]
+    assert min(own, drafts) == pytest.approx(planned["gpu_experts"], rel=0.1)
+
+
 def test_a_store_serves_from_a_part_of_the_ram(model, tmp_path):
     flags = f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25% --moe-store {tmp_path / 'store'} --moe-ram 50%"
     report = rehearse(model("granite", 2), flags)

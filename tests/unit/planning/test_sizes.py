@@ -130,8 +130,13 @@ def test_a_guess_says_so_and_is_near(folder):
     assert "dense weights, a guess" in invoke(model).stdout and "A guess: dense weights" in guessed["notes"][0]
 
 
-def test_a_class_that_passes_over_the_configs_latent_experts_is_not_believed(folder):
-    assert "dense weights" in plan(folder("kimi-linear", routed_expert_hidden_size=1024))["guessed"]
+def test_a_class_that_builds_other_experts_than_the_configs_is_not_believed(folder):
+    assert plan(folder("kimi-linear", routed_expert_hidden_size=1024))["guessed"] == ["dense weights"]
+    assert "experts" in plan(folder("minimax-m2", moe_intermediate_size=1024))["guessed"]
+
+
+def test_an_infinity_as_transformers_saves_it(folder):
+    assert not plan(folder("nemotron-nano", time_step_limit=[0.0, {"__float__": "Infinity"}]))["guessed"]
 
 
 def test_a_models_own_code_never_runs(folder, monkeypatch):
