@@ -23,6 +23,7 @@ class Sizes:
     kernels: tuple[tuple[str, str, Shape], ...]  # a model, a format and its shape
     kernel_tokens: tuple[int, ...]
     prompt_tokens: int
+    prompt_attention_us: float
     cpu_tokens: tuple[int, ...]
     pinned_bytes: int
     tests: tuple[str, ...]  # arguments for pytest
@@ -43,6 +44,7 @@ FULL = Sizes(
     kernels=(*(("Qwen3-30B", name, _QWEN) for name in ("int4", "fp8", "mxfp4", "q4_k")), ("Kimi-K2", "int4", _KIMI)),
     kernel_tokens=(1, 16, 4096),
     prompt_tokens=4096,
+    prompt_attention_us=2000,
     cpu_tokens=(1, 256),
     pinned_bytes=8 << 30,
     tests=("tests/kernels",),
@@ -63,6 +65,7 @@ TINY = Sizes(
     kernels=(("tiny", "int4", _SMALL),),
     kernel_tokens=(1, 17),
     prompt_tokens=20,
+    prompt_attention_us=80,
     cpu_tokens=(1,),
     pinned_bytes=1 << 20,
     tests=("tests/kernels/cuda/test_split.py", "-k", "says_of_itself or has_a_limit"),

@@ -32,12 +32,12 @@ def on_gpu(
     return cast(CudaLayer, build_layer(gpu, definition, Options(batch_tokens=tokens, **options), held))
 
 
-def attention(gpu: CudaBackend, sizes: Sizes) -> Callable[[], object]:
+def attention(gpu: CudaBackend, sizes: Sizes, microseconds: float) -> Callable[[], object]:
     """One kernel that is bound by memory, as attention is, and sized to last as long."""
     used = values = torch.zeros(sizes.most_attention_bytes // 4, device=gpu.device)
     for _ in range(2):
         seconds = Stopwatch(gpu).timer([used.neg_] * 4)()
-        used = values[: max(int(len(used) * sizes.attention_us / 1e6 / seconds), 1024)]
+        used = values[: max(int(len(used) * microseconds / 1e6 / seconds), 1024)]
     return used.neg_
 
 

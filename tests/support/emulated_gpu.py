@@ -34,6 +34,9 @@ KNOBS = [
     "is_paused",
     "ignores_events",
     "is_hollow",
+    "runs_next_kernels",
+    "link_bytes_per_us",
+    "kernel_us",
     "page_table_bytes_per_gib",
     "pin_limit",
     "waits_go_wrong",
@@ -54,6 +57,8 @@ _COUNTERS = [
     "shared_host_reads",
     "pageable_bytes",
     "contexts",
+    "modelled_ns",
+    "modelled_link_ns",
     "graph_nodes",
 ]
 TROUBLES = {"writes are lost": 1, "waits miss the CPU": 2, "waits fail": 3, "waits never end": 4}  # for waits_go_wrong
@@ -175,6 +180,10 @@ class EmulatedGpu(CudaBackend):
     def drain(self):
         """This thread's stream alone."""
         assert self._cuda.emulated_drain(self.stream()) == 0
+
+    def spend(self, microseconds):
+        """Other work on this thread's stream, by the modelled clock."""
+        self._cuda.emulated_spend(self.stream(), microseconds)
 
     def capture(self, function):
         graph = c_void_p()

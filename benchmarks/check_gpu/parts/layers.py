@@ -32,7 +32,7 @@ class _Stack:
         # To these, the CPU's ids are out of range, and so inactive.
         half = workloads.int4_layer(dataclasses.replace(shape, experts=self._held))
         self._gpu_alone = [workloads.on_gpu(gpu, half, range(self._held)) for _ in range(sizes.layers)]
-        self._attend = workloads.attention(gpu, sizes)
+        self._attend = workloads.attention(gpu, sizes, sizes.attention_us)
 
     def _routes(self, tokens: int, cpu_routes: int) -> torch.Tensor:
         """By layer, token and slot."""

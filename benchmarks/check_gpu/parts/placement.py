@@ -56,7 +56,7 @@ class _Server:
         self._held, self._generator = sizes.shape.experts // 4, np.random.default_rng(0)
         built = [pack_and_build(builder, self._definition, range(self._held)) for _ in range(sizes.adapting_layers)]
         self.layers = cast(list[CudaLayer], built)
-        self._attend, self._mover = workloads.attention(gpu, sizes), Mover(self.layers)
+        self._attend, self._mover = workloads.attention(gpu, sizes, sizes.attention_us), Mover(self.layers)
 
     def _topic(self, tokens: int) -> np.ndarray:
         shape = self._sizes.shape

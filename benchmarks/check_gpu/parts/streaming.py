@@ -14,6 +14,7 @@ from moe_plugin.core import samples
 from moe_plugin.tools.bench.gpu import Stopwatch
 
 _EVERY_EXPERT = 1e-6  # routes at which one breaks even
+_ATTENTION_KERNELS = 8
 
 
 def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
@@ -50,9 +51,35 @@ def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
         yield Figure(f"{way}, where an expert breaks even at", chosen, "routes")
         layer.break_even_routes = chosen
 
+    def measure_in_turn() -> Iterator[Finding]:
+        """Layers that follow each other, so that each can be fetched for during its attention."""
+        layers = [layer, *(workloads.on_gpu(gpu, definition, [], tokens) for _ in range(3))]
+        attend = workloads.attention(gpu, sizes, sizes.prompt_attention_us / _ATTENTION_KERNELS)
+        outputs: list[torch.Tensor] = []
+        chosen = layer.break_even_routes
+
+        def step() -> None:
+            gpu.before_step()
+            outputs.clear()
+            for each in layers:
+                for _ in range(_ATTENTION_KERNELS):
+                    attend()
+                outputs.append(each(*batch))
+
+        for each in layers:
+            each.break_even_routes = _EVERY_EXPERT
+        seconds = workloads.medians({"step": stopwatch.timer([step]), "pcie": stopwatch.timer([copy])}, 3)
+        yield from workloads.errors("in turn", definition, outputs[-1], *batch)
+        yield Figure("four layers in turn, each after its attention", seconds["step"] * 1e3, "ms")
+        yield Figure(
+            "whose experts keep PCIe busy for", 100 * len(layers) * seconds["pcie"] / seconds["step"], "%", at_least=90
+        )
+        layer.break_even_routes = chosen
+
     yield Figure("tokens", tokens)
     if layer.is_pinned:
         yield from measure("pinned")
+        yield from measure_in_turn()
         layer.unpin()
     else:
         yield Figure("pinned", "not measured, since the budget or the system does not allow it")

@@ -1,5 +1,6 @@
 // The kernels that are the same for every format.
 #include "cuda/kernels/encode.h"
+#include "cuda/kernels/narrow_share.h"
 #include "cuda/kernels/remapping.h"
 #include "cuda/kernels/routes.h"
 
@@ -59,7 +60,7 @@ __global__ void send_kernel(const Routes routes, const Matrix x, int width, cons
       *host.request = request;
       __stwt(host.done, 0u);  // here, it takes no node of a graph
     }
-    for (int column = threadIdx.x; column < routes.top_k; column += kThreads) {
+    for (int column = threadIdx.x; column < routes.top_k; column += blockDim.x) {
       host.ids[row * routes.top_k + column] = slot_in(routes.map, routes.ids, row, column);
       host.weights[row * routes.top_k + column] = float_at(routes.weights, row, column);
     }
@@ -104,7 +105,14 @@ MOE_DEVICE void count_routes(const Routes& routes, const RouteCounts& route_coun
     __stwt(route_counts.on_host + index, __ldcv(route_counts.counts + index));
 }
 
-__global__ void sum_kernel(const Sum sum) {
+// For a whole warp to call. A word has two values, and only one thread reads it.
+MOE_DEVICE float bf16_share_at(const float* words, int64_t index) {
+  const bool is_odd = index % 2;
+  const int own = is_odd ? 0 : same_bits<int>(__ldcv(words + index / 2)), other = __shfl_xor_sync(kWholeWarp, own, 1);
+  return same_bits<float>(is_odd ? other & 0xffff0000u : uint32_t(own) << 16);
+}
+
+__global__ void sum_kernel(const Sum sum, bool is_share_bf16) {
   const Routes& routes = sum.routes;
   // A block beyond the last column counts, so that no sum waits for that.
   if (int(blockIdx.y) * kThreads >= sum.width) {
@@ -121,7 +129,9 @@ __global__ void sum_kernel(const Sum sum) {
 
   const int64_t index = int64_t{row} * sum.width + column, padded_width = round_up(sum.width, int{kStepColumns});
   // First, so that it crosses the bus while the rest is added. Never from a cache, since the CPU has written there.
-  const float share = has_host_share ? __ldcv(sum.host.out + index) : 0;
+  const float share = !has_host_share ? 0
+                      : is_share_bf16 ? bf16_share_at(sum.host.out, index)
+                                      : __ldcv(sum.host.out + index);
   float total = sum.earlier ? sum.earlier[index] : 0;
   for (int slot = 0; slot < routes.top_k; ++slot) {
     if (is_active[slot]) total += sum.route_rows[(token * routes.top_k + slot) * padded_width + column];
@@ -145,6 +155,11 @@ cudaError_t remap_and_copy(const Remapping& remapping, const uint8_t* from, uint
   const size_t count = bytes / sizeof(uint4);
   return launch(remap_kernel, dim3(count ? ceil_div<size_t>(count, kThreads) : 1), kThreads, 0, stream, remapping,
                 reinterpret_cast<const uint4*>(from), reinterpret_cast<uint4*>(to), count);
+}
+
+cudaError_t launch_sum(const Sum& sum, bool is_share_bf16, cudaStream_t stream) {
+  const dim3 blocks(sum.routes.tokens, ceil_div(sum.width, kThreads) + (sum.route_counts.counts ? 1 : 0));
+  return launch(sum_kernel, blocks, kThreads, sum.routes.top_k * sizeof(bool), stream, sum, is_share_bf16);
 }
 
 }  // namespace
@@ -171,13 +186,14 @@ cudaError_t sort_routes(const Routes& routes, const Sorted& sorted, cudaStream_t
 
 cudaError_t send_to_host(const Routes& routes, const Matrix& x, int width, const Request& request, const Exchange& host,
                          cudaStream_t stream) {
+  if (width == 0)
+    return launch(send_kernel, dim3(routes.tokens), kWarp, 0, stream, routes, x, 0, request, host);  // only the routes
   const dim3 blocks(routes.tokens, ceil_div(words_in_row(x, width), kThreads));
   return launch(send_kernel, blocks, kThreads, 0, stream, routes, x, width, request, host);
 }
 
-cudaError_t add_up(const Sum& sum, cudaStream_t stream) {
-  const dim3 blocks(sum.routes.tokens, ceil_div(sum.width, kThreads) + (sum.route_counts.counts ? 1 : 0));
-  return launch(sum_kernel, blocks, kThreads, sum.routes.top_k * sizeof(bool), stream, sum);
-}
+cudaError_t add_up(const Sum& sum, cudaStream_t stream) { return launch_sum(sum, false, stream); }
+
+cudaError_t add_up_with_bf16_share(const Sum& sum, cudaStream_t stream) { return launch_sum(sum, true, stream); }
 
 }  // namespace moe::gpu

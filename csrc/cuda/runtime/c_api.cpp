@@ -66,6 +66,8 @@ MOE_API(moe_cuda_expect_work, Workspace* workspace) {
     if (!workspace->hand_off) return;
     workspace->hand_off->worker.throw_if_failed();
     workspace->hand_off->worker.wake();
+    const std::lock_guard lock(workspace->mutex);
+    workspace->look_ahead.begin_step();
   });
 }
 
@@ -92,6 +94,10 @@ MOE_API(moe_cuda_can_pin, const Workspace* workspace, int64_t bytes, bool* can_p
 // Work that is still on its way may need the layer, and the CPU's share of it.
 MOE_API(moe_cuda_destroy_layer, Layer* layer) {
   return on_device(layer->workspace(), [&] {
+    {
+      const std::lock_guard lock(layer->workspace().mutex);
+      layer->workspace().look_ahead.forget(layer);
+    }
     succeeded(cudaDeviceSynchronize());
     delete layer;
   });
@@ -141,6 +147,7 @@ MOE_API(moe_cuda_time_copies, const Layer* layer, int32_t experts) {
   Workspace& workspace = layer->workspace();
   return with_workspace(workspace, [&] {
     const Workspace::StreamBuffer& buffer = workspace.stream_buffers[0];
+    workspace.look_ahead.forget_buffers();
     check(cudaStreamWaitEvent(workspace.copies.get(), buffer.emptied.get(), 0), "ordering copies");
     for (int slot = 0; slot < experts; ++slot) layer->copy_bank(slot, buffer.bank.get());
     check(cudaStreamSynchronize(workspace.copies.get()), "timing copies");

@@ -3,7 +3,7 @@
 
 #include <stdexcept>
 
-#include "cuda/runtime/stream_plan.h"
+#include "cuda/kernels/narrow_share.h"
 
 namespace moe::gpu {
 namespace {
@@ -12,53 +12,43 @@ constexpr int kMaxTokensWithoutHandOff = 1 << 20;  // rows are numbered in 32 bi
 
 class Call {
  public:
-  Call(Layer& layer, const Batch& batch, bool has_few_tokens, cudaStream_t stream)
+  Call(Layer& layer, const Batch& batch, bool has_few_tokens, bool is_last_part, cudaStream_t stream)
       : layer_(layer),
         workspace_(layer.workspace()),
         batch_(batch),
         has_few_tokens_(has_few_tokens),
+        is_last_part_(is_last_part),
         stream_(stream),
         width_(workspace_.spec.width) {
     poison(batch.out, batch.tokens * width_ * size_of(batch.x.type));
   }
 
   void run_on_gpu() const {
-    in_passes(all_routes(layer_.device_map()), [&](const Routes& routes) {
+    for (const Routes& routes : passes_of(all_routes(layer_.device_map()))) {
       multiply(routes, layer_.bank());
       add(counting(into_output(sum_of(routes))));
-    });
+    }
   }
 
   void run_on_both(const Streaming& streaming) const {
-    HandOff& hand_off = *workspace_.hand_off;
-    const HostLayer& host = *layer_.on_host();
-    const Request request{host.handle,  host.forward,  int32_t(batch_.tokens),
-                          batch_.top_k, batch_.x.type, layer_.awake_microseconds()};
-    check(send_to_host(all_routes(layer_.host_map()), batch_.x, width_, request, hand_off.on_device, stream_),
-          "sending tokens to the CPU");
-    std::optional<StreamPlan> plan;
-    if (streaming.break_even_routes > 0) plan = plan_streaming(streaming.break_even_routes);
-    hand_off.doorbell.ring(stream_);
-
+    if (streaming.break_even_routes > 0) {
+      if (const StreamPlan plan = plan_streaming(streaming); !plan.loads.empty())
+        return run_streaming(plan, streaming.keeps);
+    }
+    call_cpu(layer_.host_map());
     const Routes resident = all_routes(layer_.device_map());
     Sum last = counting(sum_of(resident));
-    if (!plan && (resident.map.count == 0 || batch_.tokens <= workspace_.pass_tokens(batch_.top_k))) {
+    if (resident.map.count == 0 || batch_.tokens <= workspace_.pass_tokens(batch_.top_k)) {
       multiply(resident, layer_.bank());
     } else {
-      poison(workspace_.totals.get(), batch_.tokens * width_ * sizeof(float));
-      const bool may_keep = plan && !streaming.keeps.empty();  // which changes the map that routes are counted by
-      in_passes(resident, [&](const Routes& routes) {
+      poison(workspace_.totals.get(), totals_bytes());
+      for (const Routes& routes : passes_of(resident)) {
         multiply(routes, layer_.bank());
-        add(may_keep ? counting(sum_of(routes)) : sum_of(routes));
-      });
-      if (plan) stream_experts(*plan, streaming.keeps);
-      last = onto_totals(sum_of(all_routes({})));
-      if (!may_keep) last = counting(last);
+        add(sum_of(routes));
+      }
+      last = counting(onto_totals(sum_of(all_routes({}))));
     }
-    hand_off.doorbell.await(stream_);
-    last.host_map = layer_.host_map();
-    last.host = hand_off.on_device;
-    add(into_output(last));
+    add(into_output(after_cpu(last, layer_.host_map())));
   }
 
  private:
@@ -66,15 +56,34 @@ class Call {
     return {batch_.ids, batch_.weights, batch_.top_k, map, nullptr, 0, int(batch_.tokens)};
   }
 
-  template <class Function>
-  void in_passes(const Routes& all, const Function& function) const {
+  std::vector<Routes> passes_of(const Routes& all) const {
     const int size = ceil_div(all.tokens, ceil_div(all.tokens, workspace_.pass_tokens(all.top_k)));
+    std::vector<Routes> passes;
     for (int first = 0; first < all.tokens; first += size) {
-      Routes pass = all;
+      Routes& pass = passes.emplace_back(all);
       pass.first_row += first;
       pass.tokens = std::min(size, all.tokens - first);
-      function(pass);
     }
+    return passes;
+  }
+
+  size_t totals_bytes() const { return batch_.tokens * width_ * sizeof(float); }
+
+  void call_cpu(const SlotMap& map) const {
+    const HostLayer& host = *layer_.on_host();
+    const Request request{host.handle,  host.forward,  int32_t(batch_.tokens),
+                          batch_.top_k, batch_.x.type, layer_.awake_microseconds()};
+    check(send_to_host(all_routes(map), batch_.x, width_, request, workspace_.hand_off->on_device, stream_),
+          "sending tokens to the CPU");
+    workspace_.hand_off->doorbell.ring(stream_);
+  }
+
+  // Has the stream wait for the CPU's share, and the sum add it.
+  Sum after_cpu(Sum sum, const SlotMap& map) const {
+    workspace_.hand_off->doorbell.await(stream_);
+    sum.host_map = map;
+    sum.host = workspace_.hand_off->on_device;
+    return sum;
   }
 
   void poison(void* start, size_t bytes) const {
@@ -155,65 +164,131 @@ class Call {
 
   void add(const Sum& sum) const { check(add_up(sum, stream_), "summing routes"); }
 
-  // Takes the streamed routes out of those that were sent to the CPU, and tells the GPU which they are.
-  std::optional<StreamPlan> plan_streaming(double break_even_routes) const {
+  // Only the routes cross the bus for this, since most tokens may turn out not to need the CPU.
+  StreamPlan plan_streaming(const Streaming& streaming) const {
+    HandOff& hand_off = *workspace_.hand_off;
+    check(send_to_host(all_routes(layer_.host_map()), batch_.x, 0, {}, hand_off.on_device, stream_), "sending routes");
     check(cudaStreamSynchronize(stream_), "waiting for the routes");
-    workspace_.hand_off->worker.throw_if_failed();
-    StreamPlan plan({workspace_.hand_off->on_host.ids, size_t(batch_.tokens) * batch_.top_k}, batch_.top_k,
-                    layer_.on_host()->experts.slots, break_even_routes, layer_.experts_per_load(),
-                    layer_.on_host()->experts.cache);
-    if (plan.slots.empty()) return {};
-    layer_.count_streamed(plan.routes);
-    std::vector<int32_t> slots, rows;
-    for (const int32_t slot : layer_.host_slots()) slots.push_back(slot < 0 ? -1 : plan.place_of[slot]);
-    for (const std::vector<int32_t>& own : plan.rows) rows.insert(rows.end(), own.begin(), own.end());
-    for (const auto& [from, to] : {std::pair{&slots, &workspace_.streamed_slots}, {&rows, &workspace_.streamed_rows}}) {
-      check(cudaMemcpyAsync(to->get(), from->data(), from->size() * sizeof(int32_t), cudaMemcpyHostToDevice, stream_),
-            "uploading the streamed routes");
-    }
-    check(cudaStreamSynchronize(stream_), "uploading the streamed routes");
-    return plan;
+    hand_off.worker.throw_if_failed();
+    const PackedExperts& experts = layer_.on_host()->experts;
+    return {{hand_off.on_host.ids, size_t(batch_.tokens) * batch_.top_k},
+            batch_.top_k,
+            experts.slots,
+            streaming,
+            layer_.experts_per_load(),
+            experts.cache};
   }
 
-  // One buffer is filled while the other's experts run.
-  void stream_experts(const StreamPlan& plan, std::span<Keep> keeps) const {
-    const cudaStream_t copies = workspace_.copies.get();
-    const int per_load = layer_.experts_per_load();
-    Routes routes = all_routes({workspace_.streamed_slots.get(), workspace_.spec.experts, 0, 0});
-    routes.listed_rows = workspace_.streamed_rows.get();
-    for (size_t load = 0; load < plan.rows.size(); ++load) {
-      const Workspace::StreamBuffer& buffer = workspace_.stream_buffers[load % 2];
-      routes.map.first = load * per_load;
-      routes.map.count = std::min<int>(per_load, plan.slots.size() - routes.map.first);
-      routes.tokens = plan.rows[load].size();
-      check(cudaStreamWaitEvent(copies, buffer.emptied.get(), 0), "ordering copies");
-      for (int index = 0; index < routes.map.count; ++index) {
-        layer_.copy_expert(plan.slots[routes.map.first + index], buffer.bank.get() + index * layer_.expert_bytes());
+  // By expert, its place among the streamed ones and then its slot if it stays with the CPU; then each load's rows.
+  void upload_tables(const StreamPlan& plan, const std::vector<LookAhead::Slots>& places) const {
+    std::vector<int32_t> tables;
+    for (const int32_t slot : layer_.host_slots()) {
+      const int load = slot < 0 ? -1 : plan.load_of[slot];
+      tables.push_back(load < 0 ? -1
+                                : load * layer_.experts_per_load() +
+                                      (std::ranges::find(places[load], slot) - places[load].begin()));
+    }
+    for (const int32_t slot : layer_.host_slots()) tables.push_back(slot < 0 || plan.load_of[slot] >= 0 ? -1 : slot);
+    for (const StreamPlan::Load& load : plan.loads) tables.insert(tables.end(), load.rows.begin(), load.rows.end());
+    check(cudaMemcpyAsync(workspace_.streamed_tables.get(), tables.data(), tables.size() * sizeof(int32_t),
+                          cudaMemcpyHostToDevice, stream_),
+          "uploading the streamed routes");
+    check(cudaStreamSynchronize(stream_), "uploading the streamed routes");
+  }
+
+  // One buffer is filled while the other's experts run, and the resident experts run while the GPU waits for it.
+  void run_streaming(const StreamPlan& plan, std::span<Keep> keeps) const {
+    const int experts = workspace_.spec.experts, per_load = layer_.experts_per_load();
+    const LookAhead::Start start = workspace_.look_ahead.begin(&layer_, plan);
+    std::vector<LookAhead::Slots> places;
+    for (const StreamPlan::Load& load : plan.loads)
+      places.push_back(places.size() < 2 ? start.places[places.size()] : load.slots);
+    upload_tables(plan, places);
+    layer_.count_streamed(plan.routes);
+
+    const int32_t* tables = workspace_.streamed_tables.get();
+    const SlotMap left_to_cpu{tables + experts, experts, 0, layer_.host_map().count};
+    // Such an output is rounded as coarsely in the end, and has the range of fp32.
+    const bool is_narrow = batch_.x.type == Dtype::kBF16 && !layer_.computation().precise && width_ % kStepColumns == 0;
+    if (is_narrow) workspace_.hand_off->worker.narrow_next_answer();
+    call_cpu(left_to_cpu);
+    check(cudaMemsetAsync(workspace_.totals.get(), 0, totals_bytes(), stream_), "clearing sums");
+
+    const bool counts_early = !keeps.empty();  // since a kept expert changes the map that routes are counted by
+    const std::vector<Routes> resident =
+        layer_.device_map().count ? passes_of(all_routes(layer_.device_map())) : std::vector<Routes>{};
+    size_t resident_done = 0;
+    const auto run_resident_until = [&](size_t count) {
+      for (; resident_done < count; ++resident_done) {
+        multiply(resident[resident_done], layer_.bank());
+        const Sum sum = onto_totals(sum_of(resident[resident_done]));
+        add(counts_early ? counting(sum) : sum);
       }
-      check(cudaEventRecord(buffer.filled.get(), copies), "ordering copies");
+    };
+
+    Routes routes = all_routes({tables, experts, 0, 0});
+    routes.listed_rows = tables + 2 * experts;
+    for (size_t load = 0; load < places.size(); ++load) {
+      const Workspace::StreamBuffer& buffer = workspace_.stream_buffers[load % 2];
+      fill(buffer, layer_, places[load], load < 2 ? start.fetched[load] : LookAhead::Slots{});
       check(cudaStreamWaitEvent(stream_, buffer.filled.get(), 0), "ordering copies");
-      in_passes(routes, [&](const Routes& pass) {
+      routes.map = {tables, experts, int(load) * per_load, int(places[load].size())};
+      routes.tokens = plan.loads[load].rows.size();
+      for (const Routes& pass : passes_of(routes)) {
         multiply(pass, buffer.bank.get());
         add(onto_totals(sum_of(pass)));
-      });
-      // The resident experts have run. The last sum may now take a token of an evicted one for the CPU's, and add
-      // zeros.
+      }
+      routes.first_row += routes.tokens;
       for (Keep& keep : keeps) {
-        const int index = plan.place_of[keep.expert] - routes.map.first;
-        if (index < 0 || index >= routes.map.count) continue;
-        layer_.admit(buffer.bank.get() + index * layer_.expert_bytes(), keep.expert, keep.evicted, keep.slot, stream_);
+        if (plan.load_of[keep.expert] != int(load)) continue;
+        run_resident_until(resident.size());
+        const size_t place = std::ranges::find(places[load], keep.expert) - places[load].begin();
+        layer_.admit(buffer.bank.get() + place * layer_.expert_bytes(), keep.expert, keep.evicted, keep.slot, stream_);
         keep.is_kept = true;
       }
       check(cudaEventRecord(buffer.emptied.get(), stream_), "ordering copies");
-      routes.first_row += routes.tokens;
+      run_resident_until(ceil_div(resident.size() * (load + 1), places.size()));
     }
     layer_.release_after_copies(plan.slots);
+
+    Sum last = into_output(after_cpu(onto_totals(sum_of(all_routes({}))), left_to_cpu));
+    if (!counts_early) last = counting(last);
+    check((is_narrow ? add_up_with_bf16_share : add_up)(last, stream_), "summing routes");
+    if (is_last_part_) fetch_ahead();
+  }
+
+  // Once the buffer has been emptied, copies the experts that are not in their places yet.
+  void fill(const Workspace::StreamBuffer& buffer, const Layer& from, const LookAhead::Slots& places,
+            const LookAhead::Slots& there) const {
+    const cudaStream_t copies = workspace_.copies.get();
+    check(cudaStreamWaitEvent(copies, buffer.emptied.get(), 0), "ordering copies");
+    for (size_t place = 0; place < places.size(); ++place) {
+      if (places[place] >= 0 && (place >= there.size() || there[place] != places[place]))
+        from.copy_expert(places[place], buffer.bank.get() + place * from.expert_bytes());
+    }
+    check(cudaEventRecord(buffer.filled.get(), copies), "ordering copies");
+  }
+
+  // The link would otherwise stand idle throughout the next layer's attention.
+  void fetch_ahead() const {
+    const Layer* next = workspace_.look_ahead.next(&layer_);
+    if (!next) return;
+    ExpertCache* cache = next->on_host()->experts.cache;
+    for (int index = 0; index < 2; ++index) {
+      LookAhead::Slots slots = workspace_.look_ahead.first_load(next, index);
+      std::erase_if(slots, [&](int slot) {
+        return std::ranges::count(next->host_slots(), slot) == 0 || (cache && !cache->hold(slot));
+      });
+      fill(workspace_.stream_buffers[index], *next, slots, {});
+      next->release_after_copies(slots);
+      workspace_.look_ahead.note_fetched(next, index, std::move(slots));
+    }
   }
 
   Layer& layer_;
   Workspace& workspace_;
   const Batch& batch_;
-  const bool has_few_tokens_;
+  const bool has_few_tokens_, is_last_part_;
   const cudaStream_t stream_;
   const int width_;
 };
@@ -221,8 +296,9 @@ class Call {
 void enqueue(Layer& layer, const Batch& batch, const Streaming& streaming, cudaStream_t stream) {
   const Workspace& workspace = layer.workspace();
   const int max_tokens = layer.on_host() ? workspace.hand_off_tokens(batch.top_k) : kMaxTokensWithoutHandOff;
+  int64_t left = batch.tokens;
   batch.in_parts(max_tokens, workspace.spec.width, [&](const Batch& part) {
-    const Call call(layer, part, batch.tokens <= kReproducibleTokens, stream);
+    const Call call(layer, part, batch.tokens <= kReproducibleTokens, (left -= part.tokens) == 0, stream);
     layer.on_host() ? call.run_on_both(streaming) : call.run_on_gpu();
   });
 }

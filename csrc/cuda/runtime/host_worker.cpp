@@ -98,13 +98,13 @@ void HostWorker::answer() {
                     .out = reinterpret_cast<uint8_t*>(exchange_.out),
                     .tokens = request.tokens,
                     .top_k = request.top_k,
-                    .has_float_output = true,
+                    .has_float_output = !is_next_narrow_.exchange(false),
                     .awake_microseconds = request.awake_microseconds};
   bell_.is_resting = 0;
   if (const char* error = request.tokens ? request.forward(request.handle, &batch) : nullptr) fail(error);
   bell_.is_resting = 1;
   const std::lock_guard lock(mutex_);
-  outbox_.publish(size_t(request.tokens) * width_ * sizeof(float));
+  outbox_.publish(size_t(request.tokens) * width_ * size_of(batch.out_type()));
   ++answered_;
   bell_.ready = 0;
   bell_.done = 1;

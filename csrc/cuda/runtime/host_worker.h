@@ -37,6 +37,9 @@ class HostWorker {
   // A write from the GPU wakes no thread, so without this the first request after a pause waits for the next poll.
   void wake();
 
+  // The next answer is in the type of its inputs, and not in fp32. No request may be on its way.
+  void narrow_next_answer() { is_next_narrow_ = true; }
+
   // From then on every wait ends unanswered, and the CPU's share is NaN.
   void fail(const std::string& reason);
   bool has_failed() const { return has_failed_; }
@@ -55,7 +58,7 @@ class HostWorker {
   const Seconds patience_;
   std::atomic<uint64_t> answered_{0};
   std::atomic<int> tokens_in_hand_{0};
-  std::atomic<bool> stopping_{false}, woken_{false}, has_failed_{false};
+  std::atomic<bool> stopping_{false}, woken_{false}, is_next_narrow_{false}, has_failed_{false};
 
   mutable std::mutex mutex_;
   std::condition_variable worker_sleep_, watchdog_sleep_;

@@ -10,43 +10,66 @@
 
 namespace moe::gpu {
 
-// Which of the CPU's experts go through the GPU for one batch, in loads that each fill a buffer.
+// If the expert is streamed, it stays on the GPU, in the slot of the evicted one. The CPU must have every expert.
+struct Keep {
+  int32_t expert, evicted, slot;
+  bool is_kept;  // the answer
+};
+
+struct Streaming {
+  double break_even_routes = 0;
+  std::span<Keep> keeps;
+};
+
+// Which of the CPU's experts go through the GPU for one batch, in loads that each fill a buffer. Nothing that an
+// earlier call left in a buffer changes it, since where a route runs decides its last bits.
 struct StreamPlan {
-  std::vector<int> slots;                  // in the CPU's bank, in the order of their copies
-  std::vector<int> place_of;               // by slot: its place in that order, or -1
-  std::vector<std::vector<int32_t>> rows;  // by load: the tokens that use it
+  // Attention takes at least as long as an expert's copy for so many tokens, in the models of 30B to 1T weights.
+  static constexpr int kTokensPerCopy = 256;
+
+  struct Load {
+    std::vector<int> slots;     // in the CPU's bank
+    std::vector<int32_t> rows;  // the tokens that use them
+  };
+
+  std::vector<Load> loads;
+  std::vector<int> slots;    // of all loads
+  std::vector<int> load_of;  // by slot, or -1
   int routes = 0;
 
   // Copying an expert takes as long as the CPU takes for `break_even_routes`, and both go on at once. So the busiest
-  // experts are streamed, for as long as that shortens the longer of the two. Their routes become -1 in `ids`.
-  // With a cache, only those that are in RAM are streamed, and the plan holds them.
-  StreamPlan(std::span<int32_t> ids, int top_k, int experts, double break_even_routes, int experts_per_load,
+  // experts are streamed, for as long as that shortens the longer of the two. The link has a head start, since it fills
+  // the buffers during attention. With a cache, only experts that are in RAM are streamed, and the plan holds them.
+  StreamPlan(std::span<const int32_t> ids, int top_k, int experts, const Streaming& streaming, int experts_per_load,
              ExpertCache* cache)
-      : slots(experts), place_of(experts, -1) {
-    std::vector<int> counts(experts);
+      : load_of(experts, -1) {
+    std::vector<int> counts(experts), busiest(experts);
     for (const int32_t id : ids) {
       if (id >= 0) ++counts[id];
     }
-    std::iota(slots.begin(), slots.end(), 0);
-    std::stable_sort(slots.begin(), slots.end(), [&](int a, int b) { return counts[a] > counts[b]; });
-    int streamed = 0;
-    int left = std::accumulate(counts.begin(), counts.end(), 0);
-    for (const int slot : slots) {
-      if (!counts[slot] || (streamed + 1) * break_even_routes >= left) break;
+    std::iota(busiest.begin(), busiest.end(), 0);
+    std::stable_sort(busiest.begin(), busiest.end(), [&](int a, int b) { return counts[a] > counts[b]; });
+    const int head_start = std::min<int>(2 * experts_per_load, ids.size() / top_k / kTokensPerCopy);
+    const int total = std::accumulate(counts.begin(), counts.end(), 0);
+    for (const int slot : busiest) {
+      if (!counts[slot] || (int(slots.size()) + 1 - head_start) * streaming.break_even_routes >= total - routes) break;
       if (cache && !cache->hold(slot)) continue;
-      left -= counts[slot];
-      place_of[slot] = streamed;
-      slots[streamed++] = slot;
+      routes += counts[slot];
+      slots.push_back(slot);
     }
-    slots.resize(streamed);
 
-    rows.resize((streamed + experts_per_load - 1) / experts_per_load);
+    // By number, so that the first loads are much the same from one prompt to the next. Those that stay come last,
+    // when the experts that they evict have run.
+    std::ranges::sort(slots);
+    std::ranges::stable_partition(
+        slots, [&](int slot) { return std::ranges::count(streaming.keeps, slot, &Keep::expert) == 0; });
+    loads.resize((slots.size() + experts_per_load - 1) / experts_per_load);
+    for (size_t index = 0; index < slots.size(); ++index)
+      loads[load_of[slots[index]] = index / experts_per_load].slots.push_back(slots[index]);
     for (size_t route = 0; route < ids.size(); ++route) {
-      if (ids[route] < 0 || place_of[ids[route]] < 0) continue;
-      std::vector<int32_t>& own = rows[place_of[ids[route]] / experts_per_load];
-      if (const int32_t row = route / top_k; own.empty() || own.back() != row) own.push_back(row);
-      ids[route] = -1;
-      ++routes;
+      if (ids[route] < 0 || load_of[ids[route]] < 0) continue;
+      std::vector<int32_t>& rows = loads[load_of[ids[route]]].rows;
+      if (const int32_t row = route / top_k; rows.empty() || rows.back() != row) rows.push_back(row);
     }
   }
 };

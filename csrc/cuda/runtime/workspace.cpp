@@ -37,8 +37,7 @@ Workspace::Workspace(const WorkspaceSpec& wanted)
       last_call(new_event()) {
   if (spec.hand_off_tokens == 0) return;
   totals = device_array<float>(size_t(spec.hand_off_tokens) * spec.width);
-  streamed_slots = device_array<int32_t>(spec.experts);
-  streamed_rows = device_array<int32_t>(hand_off_routes(spec));
+  streamed_tables = device_array<int32_t>(2 * spec.experts + hand_off_routes(spec));
   for (StreamBuffer& buffer : stream_buffers)
     buffer = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
   hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds),

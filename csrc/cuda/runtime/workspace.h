@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cuda/runtime/hand_off.h"
+#include "cuda/runtime/look_ahead.h"
 #include "cuda/runtime/ring.h"
 
 namespace moe::gpu {
@@ -51,9 +52,10 @@ struct Workspace {
   DeviceArray<int32_t> sorted_routes, sorted_totals, counters;
   DeviceArray<Group> groups;
 
-  DeviceArray<float> totals;  // of the GPU's share, until the CPU's arrives
-  DeviceArray<int32_t> streamed_slots, streamed_rows;
-  StreamBuffer stream_buffers[2];  // for streaming
+  DeviceArray<float> totals;             // of the GPU's share, until the CPU's arrives
+  DeviceArray<int32_t> streamed_tables;  // the two maps of a plan, and then its loads' rows
+  StreamBuffer stream_buffers[2];        // for streaming
+  LookAhead look_ahead;
 
   std::mutex mutex;  // held while a call is enqueued
   Event last_call;

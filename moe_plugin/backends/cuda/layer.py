@@ -23,6 +23,7 @@ from moe_plugin.jit.c_api import matrix
 from moe_plugin.storage.packed import PackedExperts
 
 REPRODUCIBLE_TOKENS = 16  # as in csrc/common/batch.h
+LEAST_GAIN = 1 / 8  # for which streaming is worth its two waits for the GPU
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,8 @@ class CudaLayer(GpuLayer):
         return CudaUploads(self.gpu, layers, [layer._native for layer in layers])
 
     def streams_above(self, top_k: int) -> float:
-        """The tokens at which the average expert is half way to breaking even, so that the busiest are there."""
-        return max(self.break_even_routes * self.experts / top_k / 2, REPRODUCIBLE_TOKENS)
+        """With even routes, streaming gains an expert's routes over those that break even. Uneven ones gain more."""
+        return max(LEAST_GAIN * self.break_even_routes * self.experts / top_k, REPRODUCIBLE_TOKENS)
 
     def copy_seconds(self, experts: int) -> float:
         """The time for each expert, when that many of the CPU's are copied as streaming would."""

@@ -65,10 +65,14 @@ def test_only_what_must_cross_does(layer, held, tokens, dtype, gpu, counted):
     assert layer.error(experts, *batch) <= TOLERANCE["fast"]
 
 
-def test_streamed_experts_are_copied_and_never_read_in_place(layer, counted):
-    experts, (x, ids, weights) = split(layer, HELD, 0.5), layer.batch(24, TOP_K)
-    assert traffic(counted, lambda: experts(x, ids, weights)) == must_cross(HELD, x, ids)
-    assert experts._layer.route_counts().streamed > 0
+@pytest.mark.parametrize(("dtype", "back"), [(torch.float32, 4), (torch.float16, 4), (torch.bfloat16, 2)])
+def test_streamed_experts_are_copied_and_only_the_tokens_that_the_cpu_keeps_cross(layer, dtype, back, counted):
+    experts, (x, _, weights) = split(layer, HELD, 4), layer.batch(24, TOP_K, dtype=dtype)
+    ids = torch.tensor([[30, 1]] * 21 + [[30, 31], [32, 1], [33, 34]])
+    routes, counts = 8 * ids.numel() + REQUEST_BYTES, 8 * (2 + 6)
+    written = 3 * WIDTH * x.element_size() + 2 * routes + counts
+    assert traffic(counted, lambda: experts(x, ids, weights)) == (3 * WIDTH * back, written, 0)
+    assert experts._layer.route_counts().streamed == 22
 
 
 def test_a_word_that_every_warp_reads_is_noticed(layer, emulator, monkeypatch, tmp_path):

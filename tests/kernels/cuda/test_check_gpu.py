@@ -177,7 +177,7 @@ def tiny_part(gpu, emulator, monkeypatch):
     return run_part
 
 
-AIMS = {"hand-off": [25], "layers": [1.1] * 3, "kernels": [80], "page-tables": [3]}
+AIMS = {"hand-off": [25], "layers": [1.1] * 3, "kernels": [80], "streaming": [90], "page-tables": [3]}
 AIMS["placement"] = [95, 90, 6, 90, 1, 1.1] * 2
 
 

@@ -43,6 +43,19 @@ def test_a_long_prompt_streams_what_is_in_ram_and_then_lets_go_of_it(layer, pin,
         assert run.usage().streamed_routes - before == ((batch[1] >= first) & (batch[1] < first + 3)).sum()
 
 
+def test_what_is_fetched_ahead_is_held_only_while_it_is_copied(layer, gpu, tmp_path):
+    paged, (x, ids, weights) = Paged([layer] * 2, tmp_path, slots=3, backend=gpu, held=[0]), layer.batch(1, 3)
+    for first in (1, 1, 2, 9):
+        gpu.before_step()
+        for index, run in enumerate(paged.layers):
+            run(x, ids.argsort() + first, weights)  # which evicts what the last prompt streamed
+            assert paged.in_ram(index) == [first, first + 1, first + 2]
+        for run in paged.layers:
+            run.break_even_routes, batch = 1, layer.batch(40, 3, seed=first)
+            assert relative_error(run(*batch), layer.expected(*batch)) <= TOLERANCE["fast"]
+        gpu.synchronize()
+
+
 def test_no_expert_is_evicted_while_it_is_copied_to_the_gpu(layer, gpu, emulator, tmp_path, monkeypatch):
     emulator.copy_delay_us = 2000
     paged = Paged([layer], tmp_path, slots=4, backend=gpu, held=[0, 1], split=Split.ADAPTING, precision="precise")

@@ -16,10 +16,12 @@ struct Controls {
   Number ignores_events;  // for negative controls
   // Kernels and copies are checked and ordered but not run, so a rehearsal of any size touches next to no memory.
   Number is_hollow;
-  Number page_table_bytes_per_gib;  // of device memory, for host memory that is pinned
-  Number pin_limit{INT64_MAX};      // for all of it together
-  Number waits_go_wrong;            // a Trouble
-  Number launches_block;            // that of a graph returns only when the graph has run
+  Number runs_next_kernels;             // so many run even if it is hollow
+  Number link_bytes_per_us, kernel_us;  // for the modelled clock
+  Number page_table_bytes_per_gib;      // of device memory, for host memory that is pinned
+  Number pin_limit{INT64_MAX};          // for all of it together
+  Number waits_go_wrong;                // a Trouble
+  Number launches_block;                // that of a graph returns only when the graph has run
 
   Number device_bytes, pinned_bytes;  // at present
   Number allocations, synchronizations, kernels, copied_bytes, host_functions, waits_for_memory;
@@ -28,7 +30,8 @@ struct Controls {
   Number shared_host_reads;                    // of a word that the same launch has read before
   Number pageable_bytes;                       // copied from memory that is not pinned
   Number contexts;                             // a bit for each device that has one
-  Number graph_nodes;                          // in the latest capture
+  Number modelled_ns, modelled_link_ns;  // when all that has been enqueued ends, and how much of that the link is busy
+  Number graph_nodes;                    // in the latest capture
 };
 
 // What stream memory operations do instead of their job.

@@ -38,6 +38,7 @@ struct EmulatedGraph {
 
 struct EmulatedEvent {
   std::shared_future<void> latest;
+  int64_t modelled_ns = 0;
 };
 
 struct EmulatedStream {
@@ -45,6 +46,7 @@ struct EmulatedStream {
   std::condition_variable changed;
   std::deque<Work> queue;  // whose front stays while it runs
   bool is_closing = false;
+  int64_t modelled_ns = 0;                      // when its last work ends
   std::atomic<cudaError_t> error{cudaSuccess};  // of this stream alone
   std::unique_ptr<EmulatedGraph> capture;
   std::thread thread{[this] { run(); }};
@@ -94,8 +96,17 @@ struct Device {
   std::map<cudaStream_t, std::shared_ptr<EmulatedStream>> streams;
   Regions memory, pinned;
   std::atomic<cudaError_t> fault{cudaSuccess};
-  std::atomic<uint64_t> writes{0};  // by memory operations
+  std::atomic<uint64_t> writes{0};   // by memory operations
+  int64_t host_ns = 0, link_ns = 0;  // by the modelled clock: the latest wait of the host's, and the latest copy's end
 }& device = *new Device;
+
+// The modelled clock runs as work is enqueued, and holds up nothing. Work starts when its stream is free, but not
+// before the host could have enqueued it. Copies take turns on one link.
+int64_t model(cudaStream_t stream, int64_t ns, int64_t not_before = 0) {
+  stream->modelled_ns = std::max({stream->modelled_ns, device.host_ns, not_before}) + ns;
+  controls.modelled_ns = std::max<int64_t>(controls.modelled_ns, stream->modelled_ns);
+  return stream->modelled_ns;
+}
 
 thread_local cudaError_t last_error = cudaSuccess;
 
@@ -312,6 +323,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (!region_of(device.memory, to, bytes)) return failure(cudaErrorInvalidValue);
   controls.copied_bytes += bytes;
   if (!region_of(device.pinned, from, bytes)) controls.pageable_bytes += bytes;
+  if (const int64_t rate = controls.link_bytes_per_us) {
+    device.link_ns = model(stream, bytes * 1000 / rate, device.link_ns);
+    controls.modelled_link_ns += bytes * 1000 / rate;
+  }
   if (controls.is_hollow) return submit(stream, [] {});
   const bool is_garbled = controls.garbles_copies;
   const cudaError_t status = submit(stream, [=] {
@@ -323,6 +338,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+  if (controls.is_hollow) return submit(stream, [] {});
   return submit(stream, [=] { std::memset(to, value, bytes); });
 }
 
@@ -332,8 +348,10 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, std::function<void(
   if (x == 0 || y == 0 || y > 65535 || z != 1 || threads % 32 || threads > 1024 || config.dynamicSmemBytes > 48 << 10) {
     return failure(cudaErrorInvalidConfiguration);
   }
-  if (controls.is_hollow) return submit(config.stream, [] { ++controls.kernels; });
   const auto lock = enter();
+  if (controls.kernel_us) model(config.stream, 1000 * controls.kernel_us);
+  if (controls.is_hollow && controls.runs_next_kernels == 0) return submit(config.stream, [] { ++controls.kernels; });
+  if (controls.runs_next_kernels) --controls.runs_next_kernels;
   std::vector<HostRange> ranges;  // a kernel can reach any pinned memory, mapped by request or not
   for (const auto& [start, region] : device.pinned)
     ranges.push_back({uintptr_t(start), uintptr_t(start) + region.bytes});
@@ -373,6 +391,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (const cudaError_t error = outside_capture(stream)) return error;
   ++controls.synchronizations;
   stream->drain();
+  const auto lock = enter();
+  device.host_ns = model(stream, 0);
   return failure(device.fault);
 }
 
@@ -394,6 +414,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (const cudaError_t error = outside_capture(stream)) return error;
+  const auto lock = enter();
+  event->modelled_ns = model(stream, 0);
   const auto reached = std::make_shared<std::promise<void>>();
   event->latest = reached->get_future();
   return submit(stream, [=] { reached->set_value(); });
@@ -409,6 +431,8 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   if (const cudaError_t error = outside_capture(stream)) return error;
   if (!event->latest.valid() || controls.ignores_events) return cudaSuccess;
+  const auto lock = enter();
+  model(stream, 0, event->modelled_ns);
   return submit(stream, [latest = event->latest] { latest.wait(); });
 }
 
@@ -468,6 +492,10 @@ EXPORT int emulated_synchronize() {
 EXPORT int emulated_set_device(int index) { return cudaSetDevice(index); }
 EXPORT int emulated_bound_device() { return current_device; }
 EXPORT int emulated_drain(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+EXPORT void emulated_spend(cudaStream_t stream, int microseconds) {
+  const auto lock = enter();
+  model(stream, int64_t{1000} * microseconds);
+}
 EXPORT int emulated_begin_capture(cudaStream_t stream) {
   return cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
 }
