@@ -27,7 +27,7 @@ from moe_plugin_sglang.method import method_class
 from moe_plugin_sglang.names import private
 
 # These models count the experts' tensors as they load them, and refuse a checkpoint that has none.
-_COUNT_THEIR_EXPERTS = {"LagunaForCausalLM", "ZayaForCausalLM"}
+_COUNT_THEIR_EXPERTS = {"LagunaForCausalLM", "Step5ForCausalLM", "Step5ForConditionalGeneration", "ZayaForCausalLM"}
 
 
 @dataclasses.dataclass
@@ -46,7 +46,7 @@ class Worker:
         return self._runner.model_config.model_path
 
     def location(self) -> Location:
-        return Location(self.model_name(), self._runner.model_config.revision, self._runner.server_args.download_dir)
+        return Location.of(self.model_name(), self._runner.model_config.revision, self._runner.server_args.download_dir)
 
     def may_hold_only_dense_layers(self) -> bool:
         config = self._runner.model_config.hf_text_config

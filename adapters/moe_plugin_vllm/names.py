@@ -64,6 +64,7 @@ _NAMES = {
     "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, ""),
     "BaseModelLoader": ("vllm.model_executor.model_loader.base_loader", "create_model"),
     "default_loader": ("vllm.model_executor.model_loader", "download_weights_from_hf"),
+    "DefaultModelLoader": ("vllm.model_executor.model_loader.default_loader", "_prepare_weights"),
     "RoutedExperts": (
         _MOE,
         "_get_quant_method layer_name moe_config expert_map expert_map_manager "

@@ -12,7 +12,7 @@ from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.engines import vllm as rules
 from moe_plugin.engines import workload
 from moe_plugin.serving import dense_weights, refusals
-from moe_plugin.serving.downloads import sparing_experts
+from moe_plugin.serving.downloads import instead_of_snapshot, sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.util.budget import Needs
@@ -46,7 +46,7 @@ class Worker:
         return self._config.model_config.model
 
     def location(self) -> Location:
-        return Location(self.model_name(), self._config.model_config.revision, self._config.load_config.download_dir)
+        return Location.of(self.model_name(), self._config.model_config.revision, self._config.load_config.download_dir)
 
     def may_hold_only_dense_layers(self) -> bool:
         return self._config.parallel_config.pipeline_parallel_size > 1 and self._config.model_config.is_moe
@@ -114,6 +114,31 @@ class Worker:
         return target.predicting_layers() if is_within else Architecture.parse(draft.hf_config.to_dict())
 
     @contextlib.contextmanager
+    def _sparing_experts(self, loader: Loader) -> Iterator[None]:
+        module, reader = private("default_loader"), private("DefaultModelLoader")
+        download = sparing_experts(module.download_weights_from_hf, loader, lambda name: name == self.model_name())
+        stock_prepare = reader._prepare_weights
+
+        def prepare(
+            own: Any,
+            model_name_or_path: str,
+            subfolder: Any,
+            revision: Any,
+            fall_back_to_pt: Any,
+            allow_patterns_overrides: Any,
+        ) -> Any:
+            name, patterns = model_name_or_path, allow_patterns_overrides  # which callers may give by name
+            if name == self.model_name() and not (subfolder or patterns):
+                name = instead_of_snapshot(loader, name, own.load_config.download_dir, own.load_config.load_format)
+            return stock_prepare(own, name, subfolder, revision, fall_back_to_pt, patterns)
+
+        with (
+            patch.object(module, "download_weights_from_hf", download),
+            patch.object(reader, "_prepare_weights", prepare),
+        ):
+            yield
+
+    @contextlib.contextmanager
     def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
         routed_experts, model_loader = private("RoutedExperts"), private("BaseModelLoader")
         stock_method, stock_create = routed_experts._get_quant_method, model_loader.create_model
@@ -150,10 +175,8 @@ class Worker:
             declared(model)
             return model
 
-        reader = private("default_loader")
-        download = sparing_experts(reader.download_weights_from_hf, loader, lambda name: name == self.model_name())
         with (
-            patch.object(reader, "download_weights_from_hf", download),
+            self._sparing_experts(loader),
             patch.object(routed_experts, "_get_quant_method", get_quant_method),
             patch.object(model_loader, "create_model", create_model),
         ):

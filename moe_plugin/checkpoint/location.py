@@ -4,6 +4,7 @@ import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from huggingface_hub import constants
 from huggingface_hub.utils import validate_repo_id
@@ -11,6 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _CONFIGS = ("config.json", "hf_quant_config.json", "quantize_config.json", "model.safetensors.index.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_SNAPSHOT = re.compile(rf"(?P<root>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>{_COMMIT.pattern})/?")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,14 @@ class Location:
     name: str  # a folder, or a name on Hugging Face
     revision: str | None = None
     download_folder: str | None = None
+
+    @classmethod
+    def of(cls, name: str, revision: str | None = None, download_folder: str | None = None) -> Self:
+        """Offline, vLLM replaces a model's name with the path of its snapshot. That is still the same model."""
+        if not (found := _SNAPSHOT.fullmatch(name)):
+            return cls(name, revision, download_folder)
+        own = cls(found["name"].replace("--", "/"), found["commit"], found["root"])
+        return cls(own.name, own.revision, download_folder) if own.cache == cls(own.name).cache else own
 
     @property
     def cache(self) -> Path:
@@ -53,9 +63,9 @@ class Location:
     def changeable_files(self) -> list[Path]:
         """Those that decide the weights, less any that the commit vouches for, and that need not even be there."""
         if commit := self.commit():
-            files = (path for folder in self.snapshots(commit) for path in (*_weights(folder), *_configs(folder)))
+            files = (path for folder in self.snapshots(commit) for path in (*weights_in(folder), *_configs(folder)))
             return [path for path in files if path.exists() and not _is_as_downloaded(path)]
-        if (folder := self.folder()) and (weights := _weights(folder)):
+        if (folder := self.folder()) and (weights := weights_in(folder)):
             return [*weights, *_configs(folder)]
         return []
 
@@ -65,7 +75,7 @@ class Location:
         return [(cache / "snapshots" / commit).resolve() for cache in caches]
 
 
-def _weights(folder: Path) -> list[Path]:
+def weights_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.suffix in _WEIGHTS)
 
 

@@ -25,12 +25,12 @@ from filelock import FileLock, Timeout
 
 from moe_plugin.checkpoint.hub_excerpt import CONNECTIONS, Excerpt, Transfer, read_tensors
 from moe_plugin.checkpoint.hub_file import HubError, HubFile, NoRangesError, if_there
-from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.location import Location, weights_in
 from moe_plugin.checkpoint.routed_names import draft_layer, is_routed
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
 
-FOLDER = "without-experts"
+_FOLDER = "without-experts"
 _SECONDS_BETWEEN_LINES = 10
 _UNINDEXED_DRAFT = "mtp.safetensors"  # some quantizers leave it out of the index, and SGLang looks for it
 
@@ -67,6 +67,8 @@ class WithoutExperts:
             log.warning("the engine downloads all of %s, since it %s", self.location.name, reason)
             return None
         except HubError as error:
+            if hub.is_offline_mode() and any(map(weights_in, self.location.snapshots(self.commit))):
+                return None  # the engine may know what to make of them
             raise PluginError(f"moe-plugin: {self.location.name} {error}") from error
         except OSError as error:
             raise PluginError(
@@ -76,9 +78,14 @@ class WithoutExperts:
         log.info("%s is read without its routed experts, from %s", self.location.name, self._view)
         return self._view
 
+    def has_begun(self) -> bool:
+        """Whether the cache has weights of this stem, of either kind."""
+        folders = (self._root / self.commit, *self.location.snapshots(self.commit))
+        return any(any(folder.glob(f"{self.stem}*")) for folder in folders)
+
     @property
     def _root(self) -> Path:
-        return self.location.cache / FOLDER
+        return self.location.cache / _FOLDER
 
     @property
     def _view(self) -> Path:

@@ -18,12 +18,26 @@ def sparing_experts(stock: Callable[..., str], loader: Loader, is_model: Callabl
     """Wraps `download_weights_from_hf`, which both engines have. `is_model` tells the model from a separate draft."""
 
     def download(name: str, folder: str | None, patterns: list[str], revision: str | None = None, **others: Any) -> str:
-        location, stem = Location(name, revision, folder), _STEMS.get(patterns[0])
+        stem = _STEMS.get(patterns[0])
         is_plain = not others.get("subfolder") and is_model(name)
-        if stem and is_plain and loader.reads_no_experts() and (commit := location.commit()):
-            draft_layers = sum(layer.shard.is_draft for layer in loader.layers)
-            if view := WithoutExperts(location, commit, stem, draft_layers).provide():
-                return str(view)
-        return stock(name, folder, patterns, revision, **others)
+        view = stem and is_plain and _view(loader, Location(name, revision, folder), stem)
+        return view or stock(name, folder, patterns, revision, **others)
 
     return download
+
+
+def instead_of_snapshot(loader: Loader, path: str, download_folder: str | None, load_format: str) -> str:
+    """Offline, vLLM is given the path of a model's snapshot, and downloads nothing. That may have no weights."""
+    location = Location.of(path, None, download_folder)
+    if location.name == path or not location.revision or load_format in ("pt", "npcache"):
+        return path
+    is_mistrals = load_format == "auto" and WithoutExperts(location, location.revision, "consolidated").has_begun()
+    return _view(loader, location, "consolidated" if is_mistrals or load_format == "mistral" else "model") or path
+
+
+def _view(loader: Loader, location: Location, stem: str) -> str | None:
+    if not (loader.reads_no_experts() and (commit := location.commit())):
+        return None
+    draft_layers = sum(layer.shard.is_draft for layer in loader.layers)
+    view = WithoutExperts(location, commit, stem, draft_layers).provide()
+    return str(view) if view else None

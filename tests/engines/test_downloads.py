@@ -6,7 +6,7 @@ import shutil
 
 import gguf
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -27,8 +27,9 @@ def hub(tmp_path):
         yield hub
 
 
-def _run_by_name(url, cache, ends_with_draft=False, **options):
+def _run_by_name(url, cache, is_offline=False, ends_with_draft=False, **options):
     point_client_at(url, cache, pytest.MonkeyPatch())
+    constants.HF_HUB_OFFLINE = is_offline
     if ends_with_draft:  # which SGLang loads on a CPU, but cannot run
         loaded = iter([None])
         engine.offline.call_after_loading(lambda _: next(loaded))
@@ -71,6 +72,7 @@ def test_a_store_needs_no_more_than_the_dense_tensors(hub, tiny, tmp_path):
     shutil.rmtree(hub.cache)
     assert run(hub, moe).logprobs == first.logprobs
     assert 0 < sum(hub.sent) - bytes_in(model.folder, lambda name: ".experts." not in name) < 50_000
+    assert run(hub, moe, is_offline=True).logprobs == first.logprobs and not hub.sent
 
 
 @pytest.mark.exhaustive
@@ -117,8 +119,9 @@ def test_granite_answers_from_a_gguf_file_with_an_empty_cache(tmp_path):
     for is_offline in ("0", "1"):
         variables = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": is_offline}
         with serving(ENGINE, GRANITE, *flags, environment=variables) as server:
-            reply = server.post("/v1/chat/completions", model=GRANITE, messages=question, max_tokens=16, temperature=0)
-        assert "Paris" in reply["choices"][0]["message"]["content"] and reply["model"] == GRANITE
+            reply = server.post("/v1/chat/completions", messages=question, max_tokens=16, temperature=0)
+        assert "Paris" in reply["choices"][0]["message"]["content"]
+        assert reply["model"] == GRANITE or is_offline == "1"  # when vLLM calls any model by its path
     fetched = sum(path.lstat().st_size for path in (tmp_path / "cache").rglob("*") if not path.is_dir())
     print(f"fetched {fetched} bytes")
     assert 250e6 < fetched < 270e6

@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save
 
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.serving.downloads import sparing_experts
+from moe_plugin.serving.downloads import instead_of_snapshot, sparing_experts
 from moe_plugin.storage import upkeep
 from support.mock_hub import mock_hub
 from support.oracle import same_bits
@@ -74,6 +74,21 @@ def test_a_store_outlasts_the_files_that_it_was_packed_from(model, has_download_
     assert same_bits(model.start(), expected) and model.found == 3 and model.read == {DENSE}
     model.files[1].unlink()
     assert same_bits(model.start(), expected) and model.found == 2 and EXPERTS in model.read
+
+
+def test_offline_a_snapshots_path_is_the_same_model(model, monkeypatch):
+    model.start()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    path = str(model.location.folder())
+    assert instead_of_snapshot(model.loader, path, None, "auto") == path  # since it is whole
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    model.empty_the_cache()
+    model.start()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model.location = Location.of(path)
+    (loader := model.declare()).meet(torch.nn.Module())
+    view = instead_of_snapshot(loader, path, None, "auto")
+    assert load_file(f"{view}/model-dense.safetensors").keys() == {DENSE} and all(each.file for each in loader.layers)
 
 
 def test_a_draft_that_follows_in_the_same_worker_gets_its_experts(model):
