@@ -109,7 +109,8 @@ def delta_attention(config: Config) -> Mixer:
     """Kimi's. Other linear attention keeps no more, and has the heads of the model's own attention."""
     hidden, heads = config.hidden_size, config.delta_heads or config.num_attention_heads
     size = config.delta_head_dim or config.head_dim or hidden // heads
-    inner, low_rank_gates = heads * size, 2 - config.has_full_rank_gate
+    inner = heads * size
+    low_rank_gates = 0 if config.model_type.startswith("bailing") else 2 - config.has_full_rank_gate
     weights = hidden * (inner * (6 - low_rank_gates) + heads) + low_rank_gates * size * (hidden + inner)
     return Mixer(5 * inner + hidden, weights, state=inner * size + _CONVOLUTION_INPUTS * 3 * inner // 2)
 

@@ -79,12 +79,16 @@ def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:
     with torch.device("meta"), _at_most(_MOST_TENSORS):
         model = model_class(config)
     tensors = {
-        name: tensor[:1] if tensor_names.experts_module(name) and len(tensor) == experts else tensor
+        name: tensor[:1] if _is_stacked(name) and len(tensor) >= experts else tensor
         for name, tensor in model.named_parameters()
         if not re.search(r"\.experts\.[1-9]", name)
     }
     shapes = {_corrected(name): tuple(each.shape) for name, each in revert_weight_conversion(model, tensors).items()}
     return {name: shape for name, shape in shapes.items() if has_towers or not tensor_names.is_tower(name)}
+
+
+def _is_stacked(name: str) -> bool:
+    return bool(tensor_names.experts_module(name)) and ".experts.0." not in name
 
 
 def _corrected(name: str) -> str:
