@@ -57,7 +57,8 @@ def _encodings(format: Format) -> dict[str, Encoding]:
     if format.zero_point_codec:
         found[f"{format.name} with zero points"] = dataclasses.replace(usual, has_zero_point=True)
     if format.narrow_codecs:
-        found |= {f"{name}, by 16": dataclasses.replace(each, block=(1, 16)) for name, each in found.items()}
+        found[f"{format.name} by 16"] = narrow = dataclasses.replace(usual, block=(1, 16))
+        found[f"{format.name} by 16, asymmetric"] = dataclasses.replace(narrow, has_zero_point=True)
     if format.tile_scale_codec:
         found[f"{format.name} by row"] = dataclasses.replace(usual, block=(1, 128))
     return found

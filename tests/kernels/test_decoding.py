@@ -85,6 +85,7 @@ def test_an_fp8_nan_is_never_a_number(case, code, backend):
         ("mxfp4", range(128, 255), 2.0**-20),
         ("mxfp8", range(128), 2.0**20),
         ("mxfp8", range(128, 247), 2.0**-20),  # beyond these, weights overflow fp32
+        ("mxfp8", [*range(110, 128), 200], 1.0),  # one large scale in a tile ends the shortcut for small ones
         ("gguf_mxfp4", range(128, 253), 2.0**-20),  # beyond these, the gguf package's own fp32 overflows
         ("nvfp4", formats.FINITE_E4M3, 1.0),
         ("gguf_nvfp4", range(256), 1.0),

@@ -38,8 +38,8 @@ TARGETS = {
         ["qemu-aarch64", "-cpu", "neoverse-n1"],
         ["bf16", "fp16", "fp8", "int4", "int8", "nvfp4", "q4_k", "iq2_xxs"],
     ),
-    "address": (ADDRESS, BEST, [], ["fp8", "nvfp4", "iq2_xs"]),
-    "address-amx": (ADDRESS, emulated(TIERS["amx"]), [], ["bf16", "nvfp4"]),
+    "address": (ADDRESS, BEST, [], ["fp8", "nvfp4", "iq2_xs", "int4-g16-zero"]),
+    "address-amx": (ADDRESS, emulated(TIERS["amx"]), [], ["bf16", "nvfp4", "iq5_ks"]),
     # Older runtimes of the thread sanitizer cannot cope with the kernel's address randomization.
     "thread": (["g++", "-O1", "-fsanitize=thread"], BEST, ["setarch", "-R"], ["int4"]),
 }
