@@ -1,21 +1,28 @@
 // The kernels that are the same for every format.
 #include "cuda/kernels/encode.h"
-#include "cuda/kernels/narrow_share.h"
+#include "cuda/kernels/hand_off_kernels.h"
 #include "cuda/kernels/remapping.h"
 #include "cuda/kernels/routes.h"
+#include "cuda/kernels/signals.h"
 
 namespace moe::gpu {
 namespace {
 
 constexpr int kThreads = 256, kSortThreads = 1024;
 
-__global__ void encode_kernel(const Routes routes, const Matrix x, int width, const Inputs inputs) {
-  const int token = blockIdx.x, row = row_of(routes, token), first = (blockIdx.y * kThreads + threadIdx.x) * kLanes;
-  if (!has_active_route(routes.map, routes, row)) return;
+// For a whole block to call, with its number among those of its token.
+MOE_DEVICE void encode_part(const Routes& routes, const SlotMap& map, const Matrix& x, int width, const Inputs& inputs,
+                            int part) {
+  const int token = blockIdx.x, row = row_of(routes, token), first = (part * kThreads + threadIdx.x) * kLanes;
+  if (!has_active_route(map, routes, row)) return;
   if (first / (kWarp * kLanes) * (kWarp * kLanes) >= width) return;
   const F32 values = each_lane([&](int lane) { return first + lane < width ? float_at(x, row, first + lane) : 0.0f; });
   const int step = first / kStepColumns;
   encode_step(inputs, token, min(step, inputs.steps - 1), values, step < inputs.steps);
+}
+
+__global__ void encode_kernel(const Routes routes, const Matrix x, int width, const Inputs inputs) {
+  encode_part(routes, routes.map, x, width, inputs, blockIdx.y);
 }
 
 // One block. The order that its atomics give varies, but no route's result depends on its place.
@@ -52,13 +59,27 @@ MOE_DEVICE uint32_t word_at(const Matrix& x, int64_t row, int word, int width) {
   return high << 16 | load<uint16_t>(x.at(row, 2 * word));
 }
 
-__global__ void send_kernel(const Routes routes, const Matrix x, int width, const Request request,
-                            const Exchange host) {
+// For each of `blocks` whole blocks to call, after its writes. The tally's high half counts those with a route.
+MOE_DEVICE void ring_if_last(const AlsoWithSending& also, uint32_t* done, unsigned blocks, bool has_route) {
+  fence_for_host();
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  fence_for_host();
+  const unsigned long long own = has_route ? 1ull << 32 | 1 : 1, tally = atomicAdd(also.tally, own) + own;
+  if (uint32_t(tally) != blocks) return;
+  *also.tally = 0;
+  signal_host(done, tally >> 32 == 0);
+  if (tally >> 32) signal_host(also.ready, 1);
+}
+
+__global__ void send_kernel(const Routes routes, const Matrix x, int width, const Request request, const Exchange host,
+                            const AlsoWithSending also, int parts) {
+  if (int(blockIdx.y) >= parts) return encode_part(routes, also.resident, x, width, also.inputs, blockIdx.y - parts);
   const int64_t row = blockIdx.x;
   if (blockIdx.y == 0) {
     if (row == 0 && threadIdx.x == 0) {
       *host.request = request;
-      __stwt(host.done, 0u);  // here, it takes no node of a graph
+      if (!also.ready) __stwt(host.done, 0u);  // here, it takes no node of a graph
     }
     for (int column = threadIdx.x; column < routes.top_k; column += blockDim.x) {
       host.ids[row * routes.top_k + column] = slot_in(routes.map, routes.ids, row, column);
@@ -66,8 +87,9 @@ __global__ void send_kernel(const Routes routes, const Matrix x, int width, cons
     }
   }
   const int word = blockIdx.y * kThreads + threadIdx.x;
-  if (has_active_route(routes.map, routes, row) && word < words_in_row(x, width))
-    host.x[row * width + word] = word_at(x, row, word, width);
+  const bool has_route = has_active_route(routes.map, routes, row);
+  if (has_route && word < words_in_row(x, width)) host.x[row * width + word] = word_at(x, row, word, width);
+  if (also.ready) ring_if_last(also, host.done, routes.tokens * parts, has_route);
 }
 
 MOE_DEVICE void store_as(Dtype type, uint8_t* out, int64_t index, float value) {
@@ -184,12 +206,18 @@ cudaError_t sort_routes(const Routes& routes, const Sorted& sorted, cudaStream_t
   return launch(sort_kernel, dim3(1), kSortThreads, 0, stream, routes, sorted);
 }
 
+// With a width of 0, it sends only the routes.
 cudaError_t send_to_host(const Routes& routes, const Matrix& x, int width, const Request& request, const Exchange& host,
                          cudaStream_t stream) {
-  if (width == 0)
-    return launch(send_kernel, dim3(routes.tokens), kWarp, 0, stream, routes, x, 0, request, host);  // only the routes
-  const dim3 blocks(routes.tokens, ceil_div(words_in_row(x, width), kThreads));
-  return launch(send_kernel, blocks, kThreads, 0, stream, routes, x, width, request, host);
+  if (width) return send_to_host(routes, x, width, request, host, {}, stream);
+  return launch(send_kernel, dim3(routes.tokens), kWarp, 0, stream, routes, x, 0, request, host, AlsoWithSending{}, 1);
+}
+
+cudaError_t send_to_host(const Routes& routes, const Matrix& x, int width, const Request& request, const Exchange& host,
+                         const AlsoWithSending& also, cudaStream_t stream) {
+  const int parts = ceil_div(words_in_row(x, width), kThreads);
+  const dim3 blocks(routes.tokens, parts + (also.resident.count ? ceil_div(width, kThreads * kLanes) : 0));
+  return launch(send_kernel, blocks, kThreads, 0, stream, routes, x, width, request, host, also, parts);
 }
 
 cudaError_t add_up(const Sum& sum, cudaStream_t stream) { return launch_sum(sum, false, stream); }

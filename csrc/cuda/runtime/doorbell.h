@@ -16,6 +16,8 @@ class Doorbell {
 
   // `done` must have been cleared, earlier in the stream.
   void ring(cudaStream_t stream) const;
+  // For a kernel that rings by itself. Null with host functions, which are for where the stream's own way fails.
+  uint32_t* ready_for_kernels() const { return uses_host_functions() ? nullptr : reinterpret_cast<uint32_t*>(ready_); }
   void await(cudaStream_t stream) const;
   // Sets `done` from the GPU's side, for a wait on another stream that does not see the CPU's writes.
   void answer(cudaStream_t stream) const;

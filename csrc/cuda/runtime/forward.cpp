@@ -2,8 +2,9 @@
 #include "cuda/runtime/forward.h"
 
 #include <stdexcept>
+#include <utility>
 
-#include "cuda/kernels/narrow_share.h"
+#include "cuda/kernels/hand_off_kernels.h"
 
 namespace moe::gpu {
 namespace {
@@ -35,11 +36,21 @@ class Call {
       if (const StreamPlan plan = plan_streaming(streaming); !plan.loads.empty())
         return run_streaming(plan, streaming.keeps);
     }
-    call_cpu(layer_.host_map());
     const Routes resident = all_routes(layer_.device_map());
+    const bool is_one_pass = resident.map.count == 0 || batch_.tokens <= workspace_.pass_tokens(batch_.top_k);
+    AlsoWithSending also{};
+    if (has_few_tokens_) {
+      also = {.ready = workspace_.hand_off->doorbell.ready_for_kernels(), .tally = workspace_.sent_blocks.get()};
+      if (is_one_pass && resident.map.count) {
+        also.resident = resident.map;
+        also.inputs = inputs_of(has_gate_of_its_own() ? kGate : kUp, workspace_.inputs.get());
+        poison(also.inputs.start, workspace_.input_bytes(batch_.tokens));
+      }
+    }
+    call_cpu(layer_.host_map(), also);
     Sum last = counting(sum_of(resident));
-    if (resident.map.count == 0 || batch_.tokens <= workspace_.pass_tokens(batch_.top_k)) {
-      multiply(resident, layer_.bank());
+    if (is_one_pass) {
+      multiply(resident, layer_.bank(), also.resident.count > 0);
     } else {
       poison(workspace_.totals.get(), totals_bytes());
       for (const Routes& routes : passes_of(resident)) {
@@ -69,13 +80,13 @@ class Call {
 
   size_t totals_bytes() const { return batch_.tokens * width_ * sizeof(float); }
 
-  void call_cpu(const SlotMap& map) const {
+  void call_cpu(const SlotMap& map, const AlsoWithSending& also = {}) const {
     const HostLayer& host = *layer_.on_host();
     const Request request{host.handle,  host.forward,  int32_t(batch_.tokens),
                           batch_.top_k, batch_.x.type, layer_.awake_microseconds()};
-    check(send_to_host(all_routes(map), batch_.x, width_, request, workspace_.hand_off->on_device, stream_),
+    check(send_to_host(all_routes(map), batch_.x, width_, request, workspace_.hand_off->on_device, also, stream_),
           "sending tokens to the CPU");
-    workspace_.hand_off->doorbell.ring(stream_);
+    if (!also.ready) workspace_.hand_off->doorbell.ring(stream_);
   }
 
   // Has the stream wait for the CPU's share, and the sum add it.
@@ -95,8 +106,11 @@ class Call {
             layer_.kernels(role)->encoding};
   }
 
-  // Leaves the weighted output of every active route in the workspace's sums.
-  void multiply(const Routes& routes, const uint8_t* bank) const {
+  bool has_gate_of_its_own() const { return layer_.kernels(kGate) && layer_.kernels(kGate) != layer_.kernels(kUp); }
+
+  // Leaves the weighted output of every active route in the workspace's sums. The tokens may have been encoded for the
+  // first projection already.
+  void multiply(const Routes& routes, const uint8_t* bank, bool is_encoded = false) const {
     if (routes.map.count == 0) return;
     poison(workspace_.hidden.get(), workspace_.hidden_bytes(routes.tokens * routes.top_k));
     poison(workspace_.sums.get(), workspace_.sums_bytes(routes.tokens * routes.top_k));
@@ -118,7 +132,7 @@ class Call {
       product.phase = phase;
       product.projections[0] = layer_.projection(role);
       product.inputs = role == kDown ? product.hidden : inputs_of(role, workspace_.inputs.get());
-      if (role != kDown) {
+      if (role != kDown && !std::exchange(is_encoded, false)) {
         poison(product.inputs.start, workspace_.input_bytes(routes.tokens));
         check(encode_tokens(routes, batch_.x, width_, product.inputs, stream_), "encoding tokens");
       }
@@ -126,7 +140,7 @@ class Call {
     };
     if (!layer_.kernels(kGate)) {
       project(kUp, Phase::kUngated);
-    } else if (layer_.kernels(kGate) == layer_.kernels(kUp)) {
+    } else if (!has_gate_of_its_own()) {
       project(kUp, Phase::kGateAndUp);
     } else {
       project(kGate, Phase::kGateAlone);

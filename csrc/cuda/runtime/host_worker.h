@@ -16,7 +16,7 @@ namespace moe::gpu {
 // not counts: the stream clears `done`, sends the inputs, sets `ready` and waits for `done`; the host clears `ready`.
 struct Bell {
   alignas(128) std::atomic<uint32_t> ready{0};
-  alignas(128) std::atomic<uint32_t> done{0};
+  alignas(128) std::atomic<uint32_t> done{1};
   // Zero while the CPU's share runs. Only the host writes it, so a stream that waits for it waits for no other stream.
   alignas(128) std::atomic<uint32_t> is_resting{1};
   alignas(128) Request request{};

@@ -37,6 +37,9 @@ Workspace::Workspace(const WorkspaceSpec& wanted)
       last_call(new_event()) {
   if (spec.hand_off_tokens == 0) return;
   totals = device_array<float>(size_t(spec.hand_off_tokens) * spec.width);
+  sent_blocks = device_array<unsigned long long>(1);
+  check(cudaMemsetAsync(sent_blocks.get(), 0, sizeof(unsigned long long), copies.get()), "clearing a counter");
+  check(cudaStreamSynchronize(copies.get()), "clearing a counter");
   streamed_tables = device_array<int32_t>(2 * spec.experts + hand_off_routes(spec));
   for (StreamBuffer& buffer : stream_buffers)
     buffer = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};

@@ -52,7 +52,8 @@ struct Workspace {
   DeviceArray<int32_t> sorted_routes, sorted_totals, counters;
   DeviceArray<Group> groups;
 
-  DeviceArray<float> totals;             // of the GPU's share, until the CPU's arrives
+  DeviceArray<float> totals;  // of the GPU's share, until the CPU's arrives
+  DeviceArray<unsigned long long> sent_blocks;
   DeviceArray<int32_t> streamed_tables;  // the two maps of a plan, and then its loads' rows
   StreamBuffer stream_buffers[2];        // for streaming
   LookAhead look_ahead;

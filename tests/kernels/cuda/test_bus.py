@@ -50,7 +50,8 @@ def must_cross(held, x, ids):
     if held is None:
         return 0, counts, 0
     rows = int(((ids >= 0) & ~torch.isin(ids, torch.tensor(list(held), dtype=ids.dtype))).any(dim=1).sum())
-    return rows * WIDTH * 4, rows * WIDTH * x.element_size() + 8 * ids.numel() + REQUEST_BYTES + counts, 0
+    request = REQUEST_BYTES + 4 * (rows > 0 and len(x) <= 16)  # a few tokens ring the bell themselves
+    return rows * WIDTH * 4, rows * WIDTH * x.element_size() + 8 * ids.numel() + request + counts, 0
 
 
 @pytest.mark.parametrize("held", [None, HELD, []], ids=["gpu", "hybrid", "cpu"])
@@ -106,7 +107,7 @@ def test_a_word_that_every_warp_reads_is_noticed(layer, emulator, monkeypatch, t
     assert (read - 4 * warps - 3 * 8, written) == must_cross([], x, ids)[:2] and shared == warps - 1
 
 
-@pytest.mark.parametrize(("held", "nodes"), [(None, 4), (HELD, 7), ([], 4)], ids=["gpu", "hybrid", "cpu"])
+@pytest.mark.parametrize(("held", "nodes"), [(None, 4), (HELD, 5), ([], 3)], ids=["gpu", "hybrid", "cpu"])
 def test_the_nodes_of_a_decoding_layer(layer, held, nodes, gpu, emulator, monkeypatch):
     monkeypatch.setattr("moe_plugin.backends.base.Layer.always_poisons", False)
     Graph(gpu, split(layer, held), layer.batch(1))

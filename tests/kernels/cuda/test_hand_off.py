@@ -46,17 +46,34 @@ def test_a_layer_costs_one_round_trip_at_most(layer, emulator, doorbell):
         assert made == ((trips, 0) if doorbell == "memory operations" else (0, 2 * trips))
 
 
+def test_a_few_tokens_with_no_route_for_the_cpu_do_not_call_it(gpu, emulator):
+    layer, calls = random_layer("int4", 3, 1056, 32), []  # so that each token takes several blocks
+    experts, (x, ids, weights) = split(layer, [0, 1]), layer.batch(3, top_k=1)
+    intercept(experts._layer, lambda: calls.append(None))
+    graph = Graph(gpu, experts, (x, ids, weights))
+    for own in ([0, 1, 0], [0, 1, 2], [1, -1, 0], [2, 0, 0], [2, 2, 2], [0, 0, 0]):
+        before = len(calls)
+        assert layer.error(graph, x, torch.tensor(own)[:, None], weights) <= TOLERANCE["fast"]
+        assert len(calls) - before == (2 in own)
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_gate_in_a_format_of_its_own_is_encoded_with_the_sending(tokens, gpu):
+    layer = random_layer(("fp8", "int4", "int4"), 4, 64, 64)
+    assert layer.error(split(layer, [0, 1]), *layer.batch(tokens, top_k=3)) <= TOLERANCE["fast"]
+
+
 def test_the_gpu_works_while_the_cpu_does(layer, emulator, doorbell):
     experts, batch, seen = split(layer, [1, 4]), layer.batch(3), []
     expected, start = experts(*batch), emulator.kernels
 
     def wait_for_the_gpus_share():
-        while emulator.kernels < start + 4:  # send, encode, gate and up, down
+        while emulator.kernels < start + 3:  # send and encode, gate and up, down
             time.sleep(0.001)
         seen.append(emulator.kernels - start)
 
     intercept(experts._layer, wait_for_the_gpus_share)
-    assert same_bits(experts(*batch), expected) and seen == [4]
+    assert same_bits(experts(*batch), expected) and seen == [3]
 
 
 def test_replays_need_neither_python_nor_anything_of_the_call_that_was_captured(layer, gpu, emulator, doorbell):

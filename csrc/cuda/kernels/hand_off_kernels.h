@@ -1,0 +1,25 @@
+// The hand-off's shorter ways: for decoding, and for a prompt that streams.
+#pragma once
+
+#include "cuda/kernels/arguments.h"
+
+namespace moe::gpu {
+
+// What the kernel that sends a few tokens may do as well, each in place of a node of a graph.
+struct AlsoWithSending {
+  // Its last block rings the bell, or sets `done` itself if no route is the CPU's.
+  uint32_t* ready;
+  unsigned long long* tally;  // on the device, and zero between launches
+
+  // Further blocks encode the tokens for these routes.
+  SlotMap resident;
+  Inputs inputs;
+};
+
+cudaError_t send_to_host(const Routes&, const Matrix& x, int width, const Request&, const Exchange&,
+                         const AlsoWithSending&, cudaStream_t);
+
+// As `add_up`, where the CPU has left its share in bf16. The width is a multiple of 32.
+cudaError_t add_up_with_bf16_share(const Sum&, cudaStream_t);
+
+}  // namespace moe::gpu

@@ -1,0 +1,12 @@
+// A model of csrc/cuda/kernels/signals.h. A kernel's threads take turns on one of the host's, so only the flag needs an
+// order, and TSan reports whatever is written after it.
+#pragma once
+
+#include <cstdint>
+
+namespace moe::gpu {
+
+inline void fence_for_host() {}
+inline void signal_host(uint32_t* flag, uint32_t value) { __atomic_store_n(flag, value, __ATOMIC_RELEASE); }
+
+}  // namespace moe::gpu
