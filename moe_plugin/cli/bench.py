@@ -10,7 +10,7 @@ from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, prin
 from moe_plugin.host.tiers import cpu_name
 from moe_plugin.tools.bench.cpu import CpuBench
 from moe_plugin.tools.bench.gpu import GpuBench
-from moe_plugin.tools.bench.workload import SHAPES
+from moe_plugin.tools.bench.workload import SHAPES, grouped
 from moe_plugin.util.checks import check_choice
 
 
@@ -26,6 +26,8 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Figures are medians over these.")] = 11,
     device: DeviceOption = "cpu",
     as_json: JsonOption = False,
+    group: Annotated[int | None, typer.Option(min=1, help="Columns to a scale, if not the format's usual.")] = None,
+    zero_points: Annotated[bool, typer.Option("--zero-points", help="For int4 and int8.")] = False,
 ) -> None:
     """Time one layer of experts, beside the device's memory bandwidth, and the CPU's multiply-add peak or torch."""
     results = []
@@ -33,7 +35,8 @@ def bench(
         check_choice("--shape", shape, SHAPES)
         backend = open_backend("--device", device)
         for format in chosen_formats(formats or ["int4"], backend.runs):
-            timed = (GpuBench if backend.is_gpu else CpuBench)(backend, format, SHAPES[shape], precision, threads, isa)
+            kind, encoding = GpuBench if backend.is_gpu else CpuBench, grouped(format, group, zero_points)
+            timed = kind(backend, encoding, SHAPES[shape], precision, threads, isa)
             results.append(timed.run(tokens or [1, 8, 64, 512], rounds))
             del timed  # before the next format's experts are packed
             if not as_json:

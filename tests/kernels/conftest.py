@@ -55,11 +55,13 @@ def tier_of(item):
 
 @functools.cache
 def codecs_on(tier, config):
-    """All on this CPU's best tier and on a GPU, a share on each other tier, and fewer under a sanitizer."""
+    """All on this CPU's best tier, most on a GPU, a share on each other tier, and fewer under a sanitizer."""
     if config.getoption("exhaustive"):
         return shares.CODECS
     if SANITIZING:
         return shares.one_of_each_kind(0)
+    if tier is None and (config.getoption("emulate") or config.getoption("vulkan")):
+        return shares.ON_GPUS
     others = [name for name in TIERS if name != candidate_tiers()[0].name]
     return shares.share(others.index(tier.name)) if tier and tier.name in others else shares.CODECS
 
@@ -133,6 +135,7 @@ def _compiled(request):
         os.environ.update(vulkan.VALIDATION)
         tiers_module.runnable_tiers = lambda: [TIERS["portable"]]  # every tier packs alike, and this compiles soonest
         codecs = [codec for each in FORMATS.values() if vulkan_libraries.has_shader(each) for codec in each.codecs]
+        codecs = [codec for codec in codecs if codec in codecs_on(None, config)]
         cache.provide([*libraries.needed_for(candidate_tiers()[0], codecs), *vulkan_libraries.needed_for(codecs)])
     if config.getoption("emulate") == "cuda":
         gpu_module.BACKEND.open = staticmethod(emulated_gpu.open_gpu)

@@ -38,8 +38,8 @@ def test_doctor_on_a_broken_machine():
 
 
 def test_build_makes_only_what_was_asked_for():
-    paths = json.loads(invoke("build --format int8 --isa portable --json").stdout)["libraries"]
-    assert [path.split("/")[-2].split("-")[0] for path in paths] == ["runtime", "portable", "portable_Int8", "store"]
+    paths = json.loads(invoke("build --format q8_0 --isa portable --json").stdout)["libraries"]
+    assert [path.split("/")[-2].split("-")[0] for path in paths] == ["runtime", "portable", "portable_Q8_0", "store"]
 
 
 def test_bench_covers_every_format(monkeypatch):
@@ -53,6 +53,9 @@ def test_bench_covers_every_format(monkeypatch):
         for timing in result["timings"]:
             assert timing["gop_per_s"] * timing["ms"] * 1e6 == pytest.approx(timing["tokens"] * 2 * 6 * 256 * 256)
     assert "GB/s" in invoke(command).stdout
+    narrow = json.loads(invoke(f"{command} --group 16 --zero-points --json").stdout)["results"][0]
+    usual = results[list(FORMATS).index("int4")]
+    assert narrow["error"] < 2e-2 and narrow["bytes_held"] / usual["bytes_held"] == pytest.approx(11 / 9, rel=0.01)
 
 
 @pytest.mark.parametrize(

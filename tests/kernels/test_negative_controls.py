@@ -28,6 +28,7 @@ FAULTS = {
         "s < kStreams - 1; ++s) write",
     ),
     "prefill skips a step": ("fp16", "cpu/kernels/matmul.h", "if (step < 0) continue", "if (step < 1) continue"),
+    "no row scale": ("iq2_kl", "formats/codec.h", "kRowPrefix<Codec> == 0) return", "kRowPrefix<Codec> != 4) return"),
 }
 
 

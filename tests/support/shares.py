@@ -6,8 +6,11 @@ from moe_plugin.core.formats import FORMATS
 from support import formats
 
 CODECS = [codec for format in FORMATS.values() for codec in format.codecs]
+# These are many, and differ little. The best tier runs them all, and elsewhere they need --exhaustive.
+COMMON = [codec for codec in CODECS if codec.header not in ("narrow_groups.h", "ik_blocks.h", "ik_rows.h")]
+ON_GPUS = [*COMMON, FORMATS["iq5_ks"].codec]  # which has a scale for each row, and a long codebook
 # Codecs are of one kind if they are in one header.
-KINDS = {codec.header: [other for other in CODECS if other.header == codec.header] for codec in CODECS}
+KINDS = {codec.header: [other for other in COMMON if other.header == codec.header] for codec in COMMON}
 # Tests that run on every tier use these whatever their parameters, so they are compiled in any case.
 _EVERYWHERE = ("bf16", "fp16", "fp8", "fp8-1x32", "int4", "int8", "mxfp4", "gguf_mxfp4")
 
@@ -30,5 +33,5 @@ def one_of_each_kind(turn):
 
 
 def share(turn):
-    """Successive turns go through all the codecs."""
+    """Successive turns go through all the common codecs."""
     return list(dict.fromkeys([*map(codec_of, _EVERYWHERE), *one_of_each_kind(turn)]))

@@ -45,7 +45,7 @@ def test_products_are_thinned_and_the_lines_of_a_table_are_not():
         assert list(covering_items(items := made_up_items(table))) == items
 
 
-def test_each_share_has_every_kind_of_codec_and_the_slower_tiers_together_have_every_codec():
+def test_each_share_has_every_kind_of_codec_and_the_slower_tiers_together_have_every_common_one():
     taken = [shares.share(turn) for turn in range(len(TIERS) - 1)]
     assert all({codec.header for codec in share} == set(shares.KINDS) for share in taken)
-    assert set().union(*taken) == set(shares.CODECS)
+    assert set().union(*taken) == set(shares.COMMON)

@@ -1,5 +1,6 @@
 """The layer that is timed, and what every device's benchmark does with it."""
 
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from moe_plugin.core import reference, samples
 from moe_plugin.core.activation import Activation
 from moe_plugin.core.formats import Format
 from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.weight import Encoding
 from moe_plugin.experts import Experts
 
 
@@ -51,8 +53,19 @@ class Result(ABC):
         """A heading, the rows of a table, and a closing line."""
 
 
-def random_layer(format: Format, shape: Shape, generator: torch.Generator) -> LayerDefinition:
-    encoding, sizes = samples.usual_encoding(format), (shape.intermediate, shape.width)
+def grouped(format: Format, group: int | None, has_zero_points: bool) -> Encoding:
+    """The format's usual encoding, with the changes that were asked for."""
+    if has_zero_points and not format.zero_point_codec:
+        raise ValueError(f"--zero-points: format {format.name} has none. Leave it out, or choose int4 or int8.")
+    if group and not format.scales:
+        raise ValueError(f"--group: format {format.name} has no groups to choose. Leave it out.")
+    usual = samples.usual_encoding(format)
+    return dataclasses.replace(usual, block=(1, group) if group else usual.block, has_zero_point=has_zero_points)
+
+
+def random_layer(format: Format | Encoding, shape: Shape, generator: torch.Generator) -> LayerDefinition:
+    encoding = format if isinstance(format, Encoding) else samples.usual_encoding(format)
+    sizes = (shape.intermediate, shape.width)
     gate, up, down = (
         samples.random_weight(encoding, shape.experts, rows, columns, generator, distinct=2)
         for rows, columns in (sizes, sizes, sizes[::-1])
@@ -62,7 +75,13 @@ def random_layer(format: Format, shape: Shape, generator: torch.Generator) -> La
 
 class LayerBench(ABC):
     def __init__(
-        self, backend: Backend, format: Format, shape: Shape, precision: str, threads: int | None, isa: str | None
+        self,
+        backend: Backend,
+        format: Format | Encoding,
+        shape: Shape,
+        precision: str,
+        threads: int | None,
+        isa: str | None,
     ) -> None:
         self._backend, self._shape, self._generator = backend, shape, torch.Generator().manual_seed(0)
         self._definition = layer = random_layer(format, shape, self._generator)

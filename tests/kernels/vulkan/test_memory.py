@@ -8,7 +8,7 @@ import torch
 from moe_plugin import Experts
 from moe_plugin.backends.vulkan import layer as layer_module
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
-from support import formats
+from support import formats, shares
 from support.memory import resident_bytes
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.vulkan import DEVICE_LOCAL, OUT_OF_DEVICE_MEMORY, WITHOUT_SHADER
@@ -19,9 +19,11 @@ def repeated(sample, count):
     return sample.weight(**tensors)
 
 
-def test_every_format_stays_packed_in_the_devices_own_memory(loader):
+def test_every_format_stays_packed_in_the_devices_own_memory(loader, exhaustive):
     random_layer("int4").experts(device="vulkan")  # makes the buffers that all layers share
     for case in sorted(set(formats.TABLE) - set(WITHOUT_SHADER)):
+        if not exhaustive and shares.codec_of(case) not in shares.ON_GPUS:
+            continue
         sample = formats.sample(case, (1, 256, 256))
         weight, allocations = repeated(sample, 4), loader.calls["AllocateMemory"]
         allocations.clear()
