@@ -59,7 +59,8 @@ def method_class() -> Any:
                 if name in self.served.parameters:
                     declared[name] = torch.nn.Parameter(self.served.parameters[name], requires_grad=False)
                     vars(declared[name]).update(vars(original), weight_loader=original.weight_loader)
-            return declared
+            # On a CPU, DeepSeek-V4 gives the scales of its inputs another name than its method declares.
+            return parameters.for_unread_tensors() | declared if "w2_input_scale" in declared else declared
 
         def process_weights_after_loading(self, layer: Any) -> None:
             self._loader.complete()

@@ -126,7 +126,7 @@ def _explaining_the_hub(name: str) -> Iterator[None]:
             f"Check the name and the connection, {instead}."
         ) from None
     except errors.EntryNotFoundError:
-        raise ValueError(f"{name} has no {_CONFIG} on Hugging Face. For GGUF, download a file and give that.") from None
+        raise ValueError(f"{name} has no {_CONFIG} on Hugging Face. For GGUF, add a tag such as :Q4_K_M.") from None
     except Exception as error:  # of whichever HTTP client this release of the library has
         raise ValueError(
             f"{name} is no folder, and Hugging Face does not give it ({_brief(error)}). Check the name, run "

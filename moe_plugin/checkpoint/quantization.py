@@ -13,7 +13,6 @@ from moe_plugin.checkpoint import dialects, schemes
 from moe_plugin.checkpoint.dialect import Dialect
 from moe_plugin.checkpoint.module_names import ModuleNames
 
-NEVER_QUANTIZED = (".gate", ".latent_down", ".latent_up", ".compressor")
 _SHORT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 DIALECTS: list[type[Dialect]] = [
@@ -56,7 +55,7 @@ class Quantization:
             raise ValueError(f"quantization_config is incomplete or malformed ({error})") from None
 
     def of(self, module: str) -> Dialect:
-        return self.by_the_rules(None if module.endswith(NEVER_QUANTIZED) else module)
+        return self.by_the_rules(None if module.endswith(".gate") else module)  # a router
 
     def by_the_rules(self, module: str | None) -> Dialect:
         """It holds for routers too, if they are quantized at all. With no module, it is that of plain ones."""

@@ -145,7 +145,7 @@ def _auto_round_scheme(values: Mapping[str, Any]) -> Scheme:
         method = "awq" if "awq" in packing else "gptq"
         return own | {"quant_method": method, "sym": values.get("sym", True), "checkpoint_format": version}
     if kind.startswith("mx_fp"):
-        return own | {"type": "float", "num_bits": bits, "strategy": "group"}
+        return own | {"type": "float", "num_bits": bits, "strategy": "group", "suits_engines": False}
     if kind.startswith("nv_fp") and bits == 4:
         return own | {**_COMPRESSED_NVFP4, "suits_engines": False}
     if kind in ("fp", "fp8") and bits == 8 and isinstance(group, list):

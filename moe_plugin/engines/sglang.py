@@ -75,6 +75,12 @@ class Sglang(Engine):
             return f"on a CPU, it is not known whether SGLang's {name} applies routed_scaling_factor itself"
         return None
 
+    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
+        is_mxfp8 = quantization.get("quant_method") == "mxfp8" or quantization.get("quant_algo") == "MXFP8"
+        if is_mxfp8 and architecture and architecture < 100:
+            return f"SGLang does not load MXFP8 checkpoints on sm_{architecture}. Use vLLM, or a GPU from sm_100 on."
+        return None
+
     def loads_towers(self, config: Config) -> bool:
         return not config.model_type.startswith("llama4")  # without --enable-multimodal
 

@@ -31,10 +31,12 @@ def declare(loader: Loader, shard: LayerShard, weight_loader: Callable[..., Any]
             parameters[f"{'w2' if stem == 'w2' else 'w13'}_{spelling}"] = _parameter(
                 tensor, load if is_read else _discard, quant_method=division, is_transposed=dialect.rows_last
             )
-    if any(len(dialect.tensors) > 1 for dialect in stored.dialects.values()):
-        names = (f"{stem}_{suffix}" for stem in ("w13", "w2") for suffix in UNREAD)
-        parameters |= {name: _parameter(torch.empty(0), _discard) for name in names}
-    return served, parameters
+    is_quantized = any(len(dialect.tensors) > 1 for dialect in stored.dialects.values())
+    return served, parameters | (for_unread_tensors() if is_quantized else {})
+
+
+def for_unread_tensors() -> Parameters:
+    return {f"{stem}_{suffix}": _parameter(torch.empty(0), _discard) for stem in ("w13", "w2") for suffix in UNREAD}
 
 
 def _parameter(tensor: torch.Tensor, weight_loader: Callable[..., Any], **attributes: object) -> torch.nn.Parameter:

@@ -164,20 +164,21 @@ def test_an_engine_that_cannot_even_take_the_flags(monkeypatch, caplog):
 
 
 def activation(kind, **parameters):
-    return layers._activation("layers.3", MoeRunnerConfig(activation=kind, **parameters))
+    return layers.activation_of("layers.3", MoeRunnerConfig(activation=kind, **parameters))
 
 
 def test_activation_parameters_are_carried_over():
     assert activation("silu", swiglu_limit=10) == Activation("silu", limit=10)
     assert activation("silu", gemm1_alpha=1.5, gemm1_clamp_limit=5) == Activation("swiglu_oai", alpha=1.5, limit=5)
     assert activation("situ", gemm1_alpha=3.0, gemm1_clamp_limit=20.0) == Activation("situ", beta=3, linear_beta=20)
+    assert activation("silu", gemm1_clamp_limit=5) == Activation("swiglu_step", limit=5)
     assert activation("relu2", is_gated=False) == Activation("relu2")
 
 
 @pytest.mark.parametrize(
     ("kind", "parameters"),
     [
-        ("silu", {"gemm1_clamp_limit": 7}),  # which clamps after the silu
+        ("silu", {"gemm1_clamp_limit": 7, "swiglu_limit": 7}),
         ("silu", {"gemm1_alpha": 2, "gemm1_clamp_limit": 7, "gemm1_beta": 0}),
         ("silu", {"is_gated": False}),
         ("relu2", {"is_gated": False, "gemm1_clamp_limit": 7}),

@@ -53,6 +53,6 @@ def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=0):
     return SimpleNamespace(**report, log=text)
 
 
-def packed_on_cuda(folder, dtype, draft_flags=""):
+def packed_on_cuda(folder, dtype, draft_flags="", architecture=89):
     flags = f"--moe-placement cpu {CONTEXT} 256 --dtype {dtype} {draft_flags}"
-    return rehearse(folder, flags, only_loads=1 + bool(draft_flags and ENGINE == "sglang")).packed
+    return rehearse(folder, flags, architecture, only_loads=1 + bool(draft_flags and ENGINE == "sglang")).packed

@@ -113,6 +113,7 @@ def _quantization_config(config, tensors):
         **{
             "compressed-tensors": {"ignore": others},
             "modelopt": {"ignore": others, "producer": {"name": "modelopt"}},
+            "mxfp8": {"ignored_layers": others},
             "quark": {"exclude": others},
             "auto-round": {"extra_config": {name: {"bits": 16, "data_type": "fp"} for name in others}},
             "gptq": {"dynamic": {"-:.*(self_attn|lm_head|mlp.gate$)": {}}},

@@ -171,13 +171,14 @@ def test_activation_parameters_are_carried_over():
     assert activation("swigluoai_uninterleave", limit=5, alpha=1.5, beta=1) == Activation(
         "swiglu_oai", alpha=1.5, limit=5
     )
+    assert activation("swiglustep", limit=5) == Activation("swiglu_step", limit=5)
     assert activation("situ", situ=(3, 20)) == Activation("situ", beta=3, linear_beta=20)
 
 
 @pytest.mark.parametrize(
     ("kind", "parameters"),
     [
-        ("swiglustep", {}),
+        ("swiglustep", {"alpha": 2}),
         ("silu_no_mul", {}),
         ("silu", {"alpha": 2}),
         ("gelu", {"limit": 7}),

@@ -11,7 +11,7 @@ from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
 from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.experts import Experts
-from moe_plugin.tools.bench.gpu import Stopwatch
+from moe_plugin.tools.bench.gpu import Stopwatch, without_the_cpus_work
 from moe_plugin.tools.bench.workload import Shape
 
 AIM_US = 25
@@ -33,12 +33,8 @@ def _measure(gpu: CudaBackend, sizes: Sizes, width: int, way: str) -> Iterator[F
     full, empty = (
         stopwatch.timer([functools.partial(layer, x, ids, weights)] * sizes.layers) for ids in (routed, unrouted)
     )
-
-    def without_the_cpus_work() -> float:
-        before, seconds, after = layer.usage(), full(), layer.usage()
-        return seconds - (after.cpu_nanoseconds - before.cpu_nanoseconds) / 1e9 / (after.cpu_routes - before.cpu_routes)
-
-    seconds = workloads.medians({"full": without_the_cpus_work, "empty": empty}, sizes.rounds)
+    round_trip = functools.partial(without_the_cpus_work, layer, full)
+    seconds = workloads.medians({"full": round_trip, "empty": empty}, sizes.rounds)
     way = "host functions" if layer.uses_host_functions else "memory operations"
     name = f"{way}{' (the default)' * is_default}, width {width}"
     yield Figure(f"{name}, a token each way", seconds["full"] * 1e6, "µs", at_most=AIM_US if is_default else None)

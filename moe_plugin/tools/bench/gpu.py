@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from moe_plugin.backends.base import Backend
+from moe_plugin.backends.base import Backend, Layer
 from moe_plugin.core import reference, samples
-from moe_plugin.experts import Experts
 from moe_plugin.tools.bench.workload import LayerBench, Rates, Result
 from moe_plugin.util.errors import OutOfMemoryError
 
@@ -34,7 +33,7 @@ class Timing(Rates):
 @dataclass(frozen=True)
 class GpuResult(Result):
     copy_gb_per_s: float  # read and written
-    hand_off_us: float  # what a split layer adds when the CPU has no route
+    hand_off_us: float  # for a token's way to the CPU and back
     timings: list[Timing]
 
     def describe(self, shape: str, device: str) -> tuple[str, list[dict[str, str]], str]:
@@ -81,6 +80,12 @@ class Stopwatch:
 
         measure()
         return measure
+
+
+def without_the_cpus_work(layer: Layer, timer: Timer) -> float:
+    """The seconds of a call that has one route on the CPU, less those that the CPU spent on it."""
+    before, seconds, after = layer.usage(), timer(), layer.usage()
+    return seconds - (after.cpu_nanoseconds - before.cpu_nanoseconds) / 1e9 / (after.cpu_routes - before.cpu_routes)
 
 
 class GpuBench(LayerBench):
@@ -142,11 +147,8 @@ class GpuBench(LayerBench):
         return out
 
     def _hand_off(self, rounds: int) -> float:
-        x = self._inputs(1)
-        ids, weights = (x.new_zeros(1, 1, dtype=dtype) for dtype in (torch.int32, torch.float32))
-
-        def timer(experts: Experts) -> Timer:
-            return self._timer([functools.partial(experts, x, ids, weights)] * _HAND_OFFS)
-
-        split, whole = timer(self._split), timer(self._experts)
-        return statistics.median(split() - whole() for _ in range(rounds))
+        """The token's one route is to an expert that the GPU lacks. The CPU's own work on it is taken off."""
+        x, layer = self._inputs(1), self._split._layer
+        ids, weights = (x.new_ones(1, 1, dtype=dtype) for dtype in (torch.int32, torch.float32))
+        timer = self._timer([functools.partial(self._split, x, ids, weights)] * _HAND_OFFS)
+        return statistics.median(without_the_cpus_work(layer, timer) for _ in range(rounds))
