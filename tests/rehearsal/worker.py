@@ -4,6 +4,7 @@ Each line of input is a request in JSON. It runs in a fork, and a line with the 
 """
 
 import dataclasses
+import faulthandler
 import json
 import os
 import signal
@@ -35,6 +36,8 @@ def _serve(stage, folder, flags, vram, log, result, only_loads):
     with Path(log).open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    faulthandler.disable()  # to take its signals back from the libraries
+    faulthandler.enable()
     try:
         finish(dataclasses.asdict(stage.rehearse(folder, flags, vram, 4 << 40, after_loading)))
     except BaseException as error:
