@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 from moe_plugin.checkpoint.config import quantization_config_of
+from moe_plugin.checkpoint.dialects.gptq import Gptq
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.quantization import Quantization, UnsupportedError
 from moe_plugin.core.activation import Activation
@@ -41,13 +42,14 @@ _REPLACED_CONFIGS = ("INCConfig", "QuarkConfig")
 
 
 def is_left_to_the_dialects(layer: Any, quant_config: Any, model_config: Any, quantization: Quantization) -> bool:
-    """Whether vLLM is not even asked for its method. None of them takes projections in different dialects."""
+    """Whether vLLM is not even asked for its method. None takes unlike projections, or GPTQ's zero points."""
     if type(quant_config).__name__ in _REPLACED_CONFIGS or dense_weights.is_hidden(model_config.hf_config):
         return True
     projections = ("gate", "up", "down")[not layer.moe_config.is_act_and_mul :]
     with contextlib.suppress(UnsupportedError):
         dialects = quantization.of_experts(layer.layer_name, layer.moe_config.num_experts, projections)
-        return quant_config is not None and len(set(dialects.values())) > 1
+        is_asymmetric_gptq = isinstance(up := dialects["up"], Gptq) and up.has_zero_points
+        return quant_config is not None and (is_asymmetric_gptq or len(set(dialects.values())) > 1)
     return False
 
 

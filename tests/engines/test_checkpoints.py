@@ -151,7 +151,7 @@ def test_gptq_with_a_short_last_group(tiny):
 def test_a_gptq_rule_for_the_experts_alone_is_honoured_or_refused_by_name(tiny, tmp_path):
     def with_rule(model, **rule):
         config = json.loads((model.folder / "config.json").read_text())["quantization_config"] | {"sym": True}
-        config["dynamic"][r"+:.*\.experts\..*"] = rule
+        config["dynamic"][r"+:.*\.experts.*"] = rule
         folder = tiny_models.reconfigured(model.folder, tmp_path / str(*rule), quantization_config=config)
         return tiny_models.TinyModel(folder, model.logprobs)
 
