@@ -139,10 +139,12 @@ def _report(plan: Plan) -> dict[str, Any]:
         )
     if config.auto_map:
         notes.append("The model comes with code of its own, which --trust-remote-code runs.")
+    prefill = None
     try:
         if config.top_k:
             ((commonest, _),) = Counter(layer.format for layer in plan.routed).most_common(1)
             disk = drive.gb_per_s(request.store.folder) if request.store and plan.bytes_only_on_disk else None
+            prefill = speed.estimate_prefill(plan, disk)
             estimate = speed.estimate(plan, decode_gb_per_s(FORMATS[commonest]), disk)
     except OSError as error:
         notes.append(f"There is no estimate of speed, since --store cannot be written ({error.strerror}).")
@@ -170,6 +172,7 @@ def _report(plan: Plan) -> dict[str, Any]:
         "disk": _sums(plan.disk),
         "remedies": remedies(plan),
         "decode_estimate": estimate,
+        "prefill_estimate": prefill,
         "command": shlex.join(plan.command),
         "notes": notes,
     }
@@ -210,6 +213,12 @@ def _print(plan: Plan, report: dict[str, Any]) -> None:
         print(
             f"Decode speed, an estimate: {bound} {estimate.tokens_per_s:.1f} tokens/s for one request, from "
             f"{' and '.join(rates)}."
+        )
+    if prefill := report["prefill_estimate"]:
+        print(
+            f"Prefill speed, an estimate: about {prefill.tokens_per_s:.0f} tokens/s in chunks of "
+            f"{report['prefill_chunk']}, if PCIe carries {prefill.assumed_link_gb_per_s:.0f} GB/s and the GPU does "
+            f"{prefill.assumed_gpu_top_per_s:.0f} Top/s."
         )
     print("".join(f"{note}\n" for note in report["notes"]))
     print(report["command"] if plan.fits else f"With the memory that it lacks:\n{report['command']}")

@@ -1,11 +1,14 @@
-"""Estimates how fast one request decodes: each token has to read its experts and the dense weights."""
+"""Estimates how fast one request decodes, from the bytes that a token reads, and how fast its prompt is read."""
 
+import math
 from dataclasses import dataclass
 
 from moe_plugin.checkpoint.sizes import EXPERTS
 from moe_plugin.planning.plan import Plan
 
 ASSUMED_GPU_GB_PER_S = 600.0
+ASSUMED_LINK_GB_PER_S = 25.0  # PCIe 4.0 x16
+ASSUMED_GPU_TOP_PER_S = 100.0
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,25 @@ def estimate(plan: Plan, cpu_gb_per_s: float, disk_gb_per_s: float | None = None
         return Estimate(1e9 / (cpu_time + ranks * dense / cpu_gb_per_s), cpu_gb_per_s, None, disk_gb_per_s)
     gpu = ASSUMED_GPU_GB_PER_S
     return Estimate(1e9 / (dense / gpu + max(cpu_time, share * on_a_gpu / gpu)), cpu_gb_per_s, gpu, disk_gb_per_s)
+
+
+@dataclass(frozen=True)
+class PrefillEstimate:
+    tokens_per_s: float
+    assumed_link_gb_per_s: float
+    assumed_gpu_top_per_s: float
+
+
+def estimate_prefill(plan: Plan, disk_gb_per_s: float | None = None) -> PrefillEstimate | None:
+    """For whole chunks. The experts that the GPU lacks cross the link while it computes, with no help from the CPU."""
+    if not plan.request.vram:
+        return None
+    model, ranks, tokens = plan.request.model.architecture, plan.request.ranks, plan.work.batch_tokens
+    gpu = ASSUMED_GPU_TOP_PER_S * 1e12
+    routed_weights = model.config.top_k * len(plan.routed) * sum(map(math.prod, model.expert_matrices.values()))
+    dense_weights = plan.request.weights.read_for_a_token(model, ranks) / 2  # as if each had 16 bits
+    absent = max(sum(layer.held for layer in plan.routed) / ranks - plan.vram.needs.get(EXPERTS, 0), 0)
+    on_disk = plan.bytes_only_on_disk / disk_gb_per_s if disk_gb_per_s else 0
+    experts_time = max(absent / ASSUMED_LINK_GB_PER_S / 1e9, on_disk / 1e9, 2 * tokens * routed_weights / ranks / gpu)
+    seconds = experts_time + 2 * tokens * dense_weights / gpu
+    return PrefillEstimate(tokens / seconds, ASSUMED_LINK_GB_PER_S, ASSUMED_GPU_TOP_PER_S)

@@ -278,6 +278,18 @@ def test_the_speed_is_an_estimate_from_the_bytes_that_a_token_reads(folder, monk
     assert plan(model)["notes"] == ["There is no estimate of speed: there is no compiler."]
 
 
+def test_a_large_models_prefill_is_bound_by_the_link_and_a_resident_ones_by_the_gpu(folder):
+    report = plan(folder("kimi-k2.5"), "--vram 48G --ram 768G")
+    absent = report["ram"]["parts"]["experts"] - report["vram"]["parts"]["experts"]
+    by_the_link = report["prefill_chunk"] / (absent / 25e9)
+    assert 0.8 * by_the_link < report["prefill_estimate"]["tokens_per_s"] < by_the_link
+    model = folder("granite")
+    # Granite 3.1 1B-A400M multiplies a token by 430 million weights.
+    assert plan(model, "--vram 24G")["prefill_estimate"]["tokens_per_s"] == pytest.approx(100e12 / 860e6, rel=0.02)
+    assert "Prefill speed, an estimate" in invoke(model, "--vram 24G").stdout
+    assert plan(model, "--vram 0")["prefill_estimate"] is None
+
+
 def test_sizes_and_configs_as_people_write_them(folder):
     model = folder("granite")
     expected, text = plan(model, "--vram 24GiB --context 8192"), (model / "config.json").read_text()
