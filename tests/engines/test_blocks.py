@@ -11,8 +11,8 @@ from support.engine import BLOCK_TOLERANCE, ENGINE
 OWN_BLOCKS = {
     ("kimi-k3", "ct-mxfp4"): tiny_blocks.kimi_k3,
     ("deepseek-v4", "fp4"): tiny_blocks.deepseek_v4,
-    ("deepseek-v4", "nvfp4"): functools.partial(tiny_blocks.deepseek_v4, is_nvfp4=True),
     ("minimax-m3", "mxfp8"): tiny_blocks.minimax_m3,
+    ("deepseek-v4", "nvfp4"): functools.partial(tiny_blocks.deepseek_v4, is_nvfp4=True),
     ("qwen3.8", "bf16"): tiny_blocks.qwen3_8,
     ("step3.5", "fp8"): tiny_blocks.step3_5,
 }
@@ -32,7 +32,7 @@ def error(family, model, **options):
     return engine.block_error(model, prepare=prepare, **options)
 
 
-ROWS = [(*row, {}) for row in (*OWN_BLOCKS, ("glm5", "fp8"), ("kimi-linear", "bf16"))]
+ROWS = engine.in_turns(*((*row, {}) for row in (*OWN_BLOCKS, ("glm5", "fp8"), ("kimi-linear", "bf16"))))
 if ENGINE == "sglang":
     ROWS += [
         ("gpt-oss", "mxfp4", {}),
@@ -41,12 +41,14 @@ if ENGINE == "sglang":
         ("gpt-oss", "bf16", {}),
         ("nemotron", "bf16", {}),
         ("nemotron", "nvfp4", {}),
+    ]
+    ROWS += engine.in_turns(
         ("qwen3-next", "nvfp4", {}),
         ("qwen3.5", "fp8", {}),
-        ("minimax-m2", "fp8", {}),
         ("gemma4", "bf16", {}),
+        ("minimax-m2", "fp8", {}),
         ("hunyuan", "bf16", {}),
-    ]
+    )
 
 
 @pytest.mark.parametrize(("family", "dialect", "ranks"), ROWS, ids=str)
@@ -54,12 +56,12 @@ def test_the_block_agrees(family, dialect, ranks, block_of):
     assert error(family, block_of(family, dialect), **ranks) <= BLOCK_TOLERANCE
 
 
-FAULTS = [
+FAULTS = engine.in_turns(
     ("kimi-k3", "ct-mxfp4", {"activation_situ_beta": 4.0}),
-    ("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}),
     ("deepseek-v4", "fp4", {"swiglu_limit": 100.0}),
+    ("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}),
     ("step3.5", "fp8", {"swiglu_limits": [0.0]}),
-]
+)
 if ENGINE == "sglang":
     FAULTS += [("gpt-oss", "mxfp4", {"swiglu_limit": 100.0}), ("nemotron", "bf16", {"routed_scaling_factor": 2.0})]
     # Each family's factor, left out and applied twice.

@@ -13,12 +13,12 @@ from support.engine import ENGINE
 from support.processes import EngineError
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
-# These differ from another row only in what the dialect reads, and not in how an engine loads it.
-VARIANTS = "fp16 ct-int4-zero ct-int4-channel ct-int8 gptq-channel gptq-v2-zero gptq-int8 gptq-g256".split()  # noqa: SIM905
-RARE = "awq-g16 awq-int8 ct-int4-g16 ct-int8-zero gptq-int8-zero gptq-g16 mxfp8 ct-mxfp8".split()  # noqa: SIM905
-RARE += [name for name in checkpoints.DIALECTS if name.startswith(("auto-round-", "quark-")) and name != "quark-fp8"]
+# The engines load these in turns. Each other dialect differs from one of them in little but what it reads.
+COMMON = """
+    bf16 ct-int4 mxfp4 gptq fp8 ct-w8a8 awq gptq-zero fp8-tensor modelopt-fp8 ct-fp8-channel ct-mxfp4 nvfp4 ct-nvfp4
+    auto-round modelopt-mxfp8 quark-fp8
+""".split()  # noqa: SIM905
 MODELS = [
-    *(("qwen3", dialect) for dialect in checkpoints.DIALECTS if dialect not in VARIANTS + RARE),
     ("deepseek", "ct-int4"),
     ("deepseek", "fp8"),
     ("glm", "fp8"),
@@ -28,13 +28,10 @@ MODELS = [
     ("llama4", "bf16"),
     ("nemotron", "bf16"),
     ("nemotron", "nvfp4"),
-    ("qwen3-next", "nvfp4"),
-    ("qwen3.5", "fp8"),
-    ("minimax-m2", "fp8"),
-    ("gemma4", "bf16"),
-    ("hunyuan", "bf16"),
-    ("hunyuan3", "bf16"),
 ]
+# Those that SGLang runs only as a block take the same turns in test_blocks.py.
+NEWER_MODELS = [("qwen3-next", "nvfp4"), ("qwen3.5", "fp8"), ("gemma4", "bf16"), ("minimax-m2", "fp8")]
+NEWER_MODELS += [("hunyuan", "bf16"), ("hunyuan3", "bf16")]
 # What the engine itself refuses, or cannot run on a CPU. test_blocks.py has those families.
 BEYOND_THE_ENGINE = {
     "vllm": [],
@@ -53,7 +50,10 @@ BEYOND_THE_ENGINE = {
 
 
 def runnable(*rows):
-    return [row for row in rows if not any(all(word in row for word in words) for words in BEYOND_THE_ENGINE)]
+    def is_beyond(values):
+        return any(all(word in values for word in words) for words in BEYOND_THE_ENGINE)
+
+    return [row for row in rows if not is_beyond(getattr(row, "values", row))]
 
 
 def assert_agrees(model, format=None, **options):
@@ -65,11 +65,15 @@ def assert_agrees(model, format=None, **options):
 
 @pytest.mark.parametrize(
     ("architecture", "dialect"),
-    [
-        *runnable(*MODELS),
-        *engine.in_turns(*runnable(*(("qwen3", each) for each in VARIANTS))),
-        *(pytest.param("qwen3", each, marks=pytest.mark.exhaustive) for each in RARE),
-    ],
+    runnable(
+        *MODELS,
+        *engine.in_turns(*NEWER_MODELS, *(("qwen3", each) for each in COMMON)),
+        *(
+            pytest.param("qwen3", each, marks=pytest.mark.exhaustive)
+            for each in checkpoints.DIALECTS
+            if each not in COMMON
+        ),
+    ),
 )
 def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect, tiny):
     dtype = "float16" if (ENGINE, dialect) == ("sglang", "awq") else "bfloat16"  # all that it allows on a CPU
@@ -78,7 +82,7 @@ def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect
     if ENGINE == "sglang" and dialect in ("mxfp8", "modelopt-mxfp8"):
         with pytest.raises(EngineError, match=r"does not load MXFP8 checkpoints on sm_89. Use vLLM"):
             rehearsals.packed_on_cuda(model.folder, dtype)
-        if dialect in RARE:  # since starting for another architecture is slow
+        if dialect not in COMMON:  # since starting for another architecture is slow
             assert rehearsals.packed_on_cuda(model.folder, dtype, architecture=100) == on_cpu.packed != []
     elif architecture != "hunyuan":  # which vLLM runs through transformers, beyond what a rehearsal can follow
         assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []
