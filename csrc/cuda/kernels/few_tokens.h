@@ -31,7 +31,9 @@ __global__ void __launch_bounds__(kFewThreads, 2) multiply_few(const __grid_cons
   F32 own{}, gate{};
   for (int index = vector; index < threads; index += kStripVectors) own = own + totals[index];
   for (int index = threads + vector; index < kFewThreads; index += kStripVectors) gate = gate + totals[index];
-  finish_strip(product, expert, route, strip, own, gate, threadIdx.x < kStripVectors);
+  // The expert is found again, since keeping its address through the loop would make some codecs spill.
+  finish_strip(product, product.bank + slot * product.expert_bytes, route, strip, own, gate,
+               threadIdx.x < kStripVectors);
 }
 
 template <class Step>
