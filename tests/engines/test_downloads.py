@@ -120,8 +120,9 @@ def test_granite_answers_from_a_gguf_file_with_an_empty_cache(tmp_path):
         variables = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": is_offline}
         with serving(ENGINE, GRANITE, *flags, environment=variables) as server:
             reply = server.post("/v1/chat/completions", messages=question, max_tokens=16, temperature=0)
+            (served,) = server.post("/v1/models")["data"]  # which is a GET, having no body
         assert "Paris" in reply["choices"][0]["message"]["content"]
-        assert reply["model"] == GRANITE or is_offline == "1"  # when vLLM calls any model by its path
+        assert served["id"] == GRANITE or is_offline == "1"  # when vLLM calls any model by its path
     fetched = sum(path.lstat().st_size for path in (tmp_path / "cache").rglob("*") if not path.is_dir())
     print(f"fetched {fetched} bytes")
     assert 250e6 < fetched < 270e6
