@@ -46,6 +46,9 @@ class Arguments:
         """Hides a quantization that SGLang lacks. On CUDA, takes the plan's sizes where the user has set none."""
         if not self.settings:
             return
+        architecture = None if self.is_on_cpu() else self.cuda_architecture()
+        if architecture is not None:
+            os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(workload.UNPACKED_TOKENS))
         server, overrides = self._server, json.loads(self._server.json_model_override_args)
         try:
             config = private("get_config")(server.model_path, server.trust_remote_code, server.revision, overrides)
@@ -55,10 +58,9 @@ class Arguments:
             for key, value in changes.items():
                 overrides[key] = overrides[key] | value if value and key in overrides else value
             self._set(json_model_override_args=json.dumps(overrides))
-        if self.is_on_cpu() or self.cuda_architecture() is None:
+        if architecture is None:
             return
-        os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(workload.UNPACKED_TOKENS))
-        refusals.require_engine_support(SGLANG, config, self.cuda_architecture())
+        refusals.require_engine_support(SGLANG, config, architecture)
         if sizing.takes_planned_sizes(self.settings):
             self._take_planned_sizes(config.to_dict())
 
