@@ -5,7 +5,7 @@ import torch
 
 from moe_plugin.checkpoint.module_names import ModuleNames
 from moe_plugin.checkpoint.quantization import Quantization
-from support.checkpoints import DIALECTS
+from support.checkpoints import DIALECTS, _auto_round, _quark
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 EXPERT = "model.layers.1.mlp.experts.3.gate_proj"
@@ -149,3 +149,24 @@ def test_rotations_at_run_time_are_refused_by_name(dialect, change):
 
 def test_a_rotation_of_other_modules_is_the_engines_business():
     assert formats(DIALECTS["ct-nvfp4"][2] | rotating("re:.*o_proj$"), EXPERT) == ["nvfp4"]
+
+
+@pytest.mark.parametrize(
+    ("config", "like"),
+    [
+        (_auto_round("auto_round:fp8", 8, [128, 128], kind="fp"), ("fp8", "weight_scale_inv", 128, 128)),
+        (_auto_round("auto_round:llm_compressor", 8, 32, kind="mx_fp"), ("mxfp8", "weight_scale", 1, 32)),
+        (_auto_round("auto_round:llm_compressor", 4, 16, kind="nv_fp"), ("nvfp4", "weight_scale", 1, 16)),
+        (_quark(("fp8_e4m3", "per_block", {"block_size": [128, 128]})), ("fp8", "weight_scale", 128, 128)),
+        (_quark(("fp8_e4m3", "per_tensor", {})), ("fp8", "weight_scale", 0, 0)),
+        ({"quant_algo": "FP8_PB_WO"}, ("fp8", "weight_scale_inv", 128, 128)),
+        ({"quant_algo": "FP8_BLOCK_SCALES"}, ("fp8", "weight_scale_inv", 128, 128)),
+        (
+            {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized"},
+            ("nvfp4", "weight_global_scale", 0, 0),
+        ),
+    ],
+)
+def test_a_config_that_describes_another_quantizers_tensors_gets_their_dialect(config, like):
+    dialect, suffix = Quantization(config, torch.bfloat16).of(EXPERT), like[1]
+    assert (dialect.format, suffix, dialect.tensors[suffix].rows, dialect.tensors[suffix].columns) == like
