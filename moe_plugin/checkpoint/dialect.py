@@ -66,6 +66,9 @@ class Dialect(ABC):
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
         """The tensors have experts as their first dimension, and may be on the meta device."""
 
+    def own_suffix(self, spelling: str) -> str:
+        return next((own for own, each in self.tensors.items() if each.alias == spelling), spelling)
+
     def refusal(self, columns: int) -> str | None:
         """Why experts with that many columns cannot be served, and the remedy."""
         return None

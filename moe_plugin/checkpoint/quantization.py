@@ -35,6 +35,11 @@ class _Rule:
     def names(self, module: str) -> bool:
         return self.modules is None or module in self.modules
 
+    def known_dialect(self) -> Dialect:
+        if isinstance(self.dialect, str):
+            raise UnsupportedError(f"its quantization, {self.dialect}, is none of those in docs/formats.md")
+        return self.dialect
+
 
 class Quantization:
     def __init__(
@@ -55,14 +60,12 @@ class Quantization:
             raise ValueError(f"quantization_config is incomplete or malformed ({error})") from None
 
     def of(self, module: str) -> Dialect:
-        return self.by_the_rules(None if module.endswith(".gate") else module)  # a router
+        is_router = module.endswith(".gate")
+        return self._rules[-1].known_dialect() if is_router else self.by_the_rules(module)
 
-    def by_the_rules(self, module: str | None) -> Dialect:
-        """It holds for routers too, if they are quantized at all. With no module, it is that of plain ones."""
-        dialect = (next(rule for rule in self._rules if rule.names(module)) if module else self._rules[-1]).dialect
-        if isinstance(dialect, str):
-            raise UnsupportedError(f"its quantization, {dialect}, is none of those in docs/formats.md")
-        return dialect
+    def by_the_rules(self, module: str) -> Dialect:
+        """It holds for routers too, if they are quantized at all."""
+        return next(rule for rule in self._rules if rule.names(module)).known_dialect()
 
     def of_experts(self, module: str, experts: int, projections: Sequence[str]) -> dict[str, Dialect]:
         """Returns each projection's dialect, for a module such as `model.layers.3.mlp.experts`."""

@@ -12,7 +12,7 @@ import torch
 from moe_plugin.checkpoint.config import HIDDEN_QUANTIZATION, quantization_config_of
 from moe_plugin.checkpoint.dialect import UNREAD, Dialect
 from moe_plugin.checkpoint.quantization import Quantization
-from moe_plugin.checkpoint.routed_names import is_routed
+from moe_plugin.checkpoint.tensor_names import experts_module
 from moe_plugin.core import reference
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log
@@ -50,11 +50,11 @@ def expanded(weights: Iterable[Named], quantization: Quantization, dtype: torch.
     for name, tensor in weights:
         module, _, suffix = name.rpartition(".")
         is_plain = suffix == "weight" and tensor.is_floating_point() and tensor.element_size() > 1
-        if is_plain or is_routed(name) or ".experts." in name:
+        if is_plain or experts_module(name):
             yield name, tensor
         elif suffix not in _FOR_THE_ENGINES_KERNELS:
             dialect = quantization.by_the_rules(module)
-            suffix = next((own for own, each in dialect.tensors.items() if each.alias == suffix), suffix)
+            suffix = dialect.own_suffix(suffix)
             if suffix not in dialect.tensors:
                 yield name, tensor
             elif dialect.tensors[suffix].is_read:

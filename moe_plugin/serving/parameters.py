@@ -59,7 +59,7 @@ def _loading_apart(served: ServedLayer, dialects: dict[str, Dialect], spelling: 
         if expert_id not in shard.expert_ids:
             return False
         dialect = dialects[shard_id]
-        suffix = next((own for own, each in dialect.tensors.items() if each.alias == spelling), spelling)
+        suffix = dialect.own_suffix(spelling)
         if (target := served.parameters.get(f"{shard_id}_{suffix}")) is None:
             raise refusals.unexpected_tensor(shard.name, spelling, dialect.title)
         axis = -1 if dialect.rows_last else 0
