@@ -2,16 +2,16 @@
 
 import ctypes
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from moe_plugin.jit import c_api, cache, toolchain
 from moe_plugin.jit.cache import Library
+from moe_plugin.util import forks
 from moe_plugin.util.errors import BuildError
 
 _loaded: dict[Library, ctypes.CDLL] = {}
-_loading = threading.RLock()
+_loading = forks.lock_across_forks()
 
 
 def load(libraries: Sequence[Library]) -> None:

@@ -1,7 +1,6 @@
 """Stored experts in RAM: slots for some or all of them, which native threads fill from the layers' files."""
 
 import ctypes
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from moe_plugin.storage.layer_file import LayerFile
 from moe_plugin.storage.layout import PAGE_BYTES, ExpertLayout
 from moe_plugin.storage.packed import PackedExperts
 from moe_plugin.storage.pages import Pages
+from moe_plugin.util import forks
 from moe_plugin.util.errors import PluginError
 
 READERS, PIECE_BYTES = 8, 1 << 20
@@ -73,7 +73,7 @@ class Pager:
         self.handle, self.caches = ctypes.c_void_p(), (ctypes.c_void_p * len(files))()
         api.moe_store_create_pager(spec, self.handle, self.caches)
         in_use = (spec, layers, files, self.banks, self.starts, self._ring, buffers)
-        weakref.finalize(self, _destroy, api, self.handle, in_use).atexit = False
+        forks.free_with(self, _destroy, api, self.handle, in_use)
 
     @property
     def pages(self) -> list[Pages]:

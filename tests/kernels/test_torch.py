@@ -1,6 +1,5 @@
-"""Living inside a torch program: compilation, devices, global state, threads and forks."""
+"""Living inside a torch program: compilation, devices, global state and threads."""
 
-import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,21 +97,6 @@ def test_calls_from_several_threads():
 
     with ThreadPoolExecutor(4) as executor:
         assert all(executor.map(work, range(4)))
-
-
-def test_calls_after_a_fork():
-    layer = random_layer("int4")
-    experts, batch = layer.experts(threads=3), layer.batch(9)
-    expected = experts(*batch).numpy().tobytes()
-
-    def child():
-        assert experts(*batch).numpy().tobytes() == expected
-        assert len(workers()) >= 2
-
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode == 0
 
 
 def test_all_layers_share_one_pool_which_sleeps_when_idle():

@@ -1,13 +1,12 @@
 """The runtime, and the objects that live in it."""
 
 import functools
-import os
-import weakref
 from ctypes import c_void_p
 from typing import Any
 
 from moe_plugin.backends.vulkan import libraries
 from moe_plugin.jit import loading
+from moe_plugin.util import forks
 
 
 @functools.cache
@@ -26,9 +25,8 @@ class Handle:
     def __init__(self, kind: str, *arguments: object, needs: object = None) -> None:
         getattr(runtime(), f"moe_vulkan_create_{kind}")(*arguments, address := c_void_p())
         self._as_parameter_ = self.address = address
-        weakref.finalize(self, _free, os.getpid(), address, needs).atexit = False
+        forks.free_with(self, _free, address, needs)
 
 
-def _free(process: int, address: c_void_p, needs: object) -> None:
-    if os.getpid() == process:  # a forked child lacks the driver's threads
-        runtime().moe_vulkan_destroy(address)
+def _free(address: c_void_p, needs: object) -> None:
+    runtime().moe_vulkan_destroy(address)
