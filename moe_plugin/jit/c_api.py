@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from moe_plugin.util.errors import BuildError, PluginError
+from moe_plugin.util.errors import BuildError, OutOfMemoryError, PluginError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64)
 
@@ -48,8 +48,11 @@ def _ctype(name: str, structures: dict[str, Any], is_field: bool) -> Any:
 
 
 def _raise_if_failed(message: bytes | None, *_: object) -> None:
-    if message is not None:
-        raise PluginError(message.decode())
+    if message is None:
+        return
+    if message == b"std::bad_alloc":
+        raise OutOfMemoryError("the system refused memory; free some, or raise this process's limit (ulimit -v)")
+    raise (OutOfMemoryError if b" MiB of memory; " in message else PluginError)(message.decode())
 
 
 def matrix(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -4,12 +4,15 @@ A library is `<name>-<hash of sources, flags and platform>/<hash of compiler>-<h
 private folder, under a lock that the system releases when its holder dies, and renamed into place once whole.
 """
 
+import contextlib
+import errno
 import functools
 import hashlib
 import itertools
 import os
 import platform
 import re
+import resource
 import shlex
 import shutil
 import tempfile
@@ -24,7 +27,7 @@ from filelock import FileLock, Timeout
 
 from moe_plugin.host.cores import default_threads
 from moe_plugin.jit import includes, preludes, toolchain
-from moe_plugin.util.errors import BuildError
+from moe_plugin.util.errors import BuildError, MachineError
 from moe_plugin.util.log import log
 
 CACHE_VARIABLE = "MOE_PLUGIN_CACHE_DIR"
@@ -68,9 +71,38 @@ class Library:
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-plugin"
+    try:
+        if chosen := os.environ.get(CACHE_VARIABLE):
+            return Path(chosen).expanduser().absolute()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-plugin"
+    except RuntimeError:
+        raise MachineError(
+            f"there is no home folder for the kernel cache. Set {CACHE_VARIABLE} to the full path of a writable folder."
+        ) from None
+
+
+def _nearest_folder() -> Path:
+    """The cache, or what it would be created in."""
+    return next(folder for folder in (cache_root(), *cache_root().parents) if os.access(folder, os.F_OK))
+
+
+def is_writable() -> bool:
+    return _nearest_folder().is_dir() and os.access(_nearest_folder(), os.W_OK)
+
+
+def require_execution() -> None:
+    if os.statvfs(_nearest_folder()).f_flag & os.ST_NOEXEC:
+        raise MachineError(
+            f"the kernel cache {cache_root()} is on a file system that is mounted noexec. "
+            f"Set {CACHE_VARIABLE} to a folder that allows execution."
+        )
+
+
+def lack_of_memory(doing: str) -> MachineError:
+    limits = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
+    capped = [name for name, limit in limits.items() if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY]
+    limit = f"this process's limit ({', '.join(capped)})" if capped else "the container's limit"
+    return MachineError(f"there is too little memory to {doing}. Free some, or raise {limit}.")
 
 
 def _digest(content: object) -> str:
@@ -110,18 +142,51 @@ def provide(libraries: Sequence[Library]) -> list[Path]:
 def _provide(libraries: Sequence[Library]) -> list[Path]:
     """Does the same for libraries that all have one compiler."""
     compiler = libraries[0].compiler()
-    paths = {library: path for library in libraries if (path := find(library, compiler))}
+    paths = {library: path for library in libraries if (path := _usable(library, compiler))}
     if missing := [library for library in dict.fromkeys(libraries) if library not in paths]:
-        names = ", ".join(library.name for library in missing)
+        names = missing[0].name if len(missing) == 1 else f"{len(missing)} libraries"
         if compiler is None:
             problem, remedy = missing[0].missing_compiler()
             raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
-        log.info("compiling %s into %s (first use only)", names, cache_root())
-        with ThreadPoolExecutor(min(default_threads(), 8)) as executor:
-            for batch, flags in _batches(missing):
-                built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
-                paths.update(zip(batch, built, strict=True))
+        with _naming_the_cause():
+            cache_root().mkdir(parents=True, exist_ok=True)
+            require_execution()
+            log.info("compiling %s into %s (first use only)", names, cache_root())
+            with toolchain.as_one_program(cache_root()), ThreadPoolExecutor(min(default_threads(), 8)) as executor:
+                for batch, flags in _batches(missing):
+                    built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
+                    paths.update(zip(batch, built, strict=True))
     return [paths[library] for library in libraries]
+
+
+def _usable(library: Library, compiler: str | None) -> Path | None:
+    """Where nothing can be built, as in a read-only image, the work of another compiler will do."""
+    return find(library, compiler) or (None if is_writable() else find(library, None))
+
+
+@contextlib.contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except Timeout as error:
+        raise MachineError(
+            f"another process has held {error.lock_file} for {_LOCK_SECONDS} s. "
+            f"End it, or set {CACHE_VARIABLE} to another folder."
+        ) from error
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise lack_of_memory("compile kernels") from error
+        if error.errno == errno.EFBIG:
+            raise MachineError("the limit on a file's size is too low to compile kernels. Raise ulimit -f.") from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise MachineError(
+                f"cannot write the kernel cache {cache_root()} or the compiler's temporary files ({error.strerror}). "
+                f"Free some space, or set {CACHE_VARIABLE} and TMPDIR to folders that have room."
+            ) from error
+        raise MachineError(
+            f"cannot write the kernel cache {cache_root()} ({error.strerror}). "
+            f"Set {CACHE_VARIABLE} to a writable folder."
+        ) from error
 
 
 def _batches(libraries: Sequence[Library]) -> Iterator[tuple[list[Library], Sequence[str]]]:
@@ -135,26 +200,18 @@ def _batches(libraries: Sequence[Library]) -> Iterator[tuple[list[Library], Sequ
 
 
 def _build(library: Library, compiler: str, flags: Sequence[str]) -> Path:
-    folder = _folder(library)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock", timeout=_LOCK_SECONDS):
-            return find(library, compiler) or _compile_into(folder, library, compiler, flags)
-    except Timeout as error:
-        raise BuildError(
-            f"another process has held {error.lock_file} for {_LOCK_SECONDS} s. "
-            f"End it, or set {CACHE_VARIABLE} to another folder."
-        ) from error
-    except OSError as error:
-        raise BuildError(
-            f"cannot write the kernel cache {cache_root()} ({error.strerror}). "
-            f"Set {CACHE_VARIABLE} to a writable folder."
-        ) from error
+    (folder := _folder(library)).mkdir(exist_ok=True)
+    with FileLock(folder / "lock", timeout=_LOCK_SECONDS):
+        return find(library, compiler) or _compile_into(folder, library, compiler, flags)
 
 
 def _compile_into(folder: Path, library: Library, compiler: str, flags: Sequence[str]) -> Path:
     for abandoned in folder.glob("building-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:
-        built = library.compile(Path(private), flags)
+        try:
+            built = library.compile(Path(private), flags)
+        except BuildError as error:  # of nvcc or glslc too
+            toolchain.raise_if_short_of_room(str(error))
+            raise
         return built.replace(folder / f"{_digest(compiler)}-{_digest(built.read_bytes())}{library.suffix}")

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ def load(libraries: Sequence[Library]) -> None:
                 try:
                     _loaded[library] = ctypes.CDLL(str(path))
                 except OSError as error:
+                    cache.require_execution()
+                    if re.search("failed to map segment|cannot allocate memory", str(error), re.IGNORECASE):
+                        raise cache.lack_of_memory(f"load {path}") from error
                     raise BuildError(
                         f"cannot load {path} ({error}). Delete it, or set {cache.CACHE_VARIABLE} to a folder that "
                         "allows execution."

@@ -1,10 +1,14 @@
 """The compiler, driven through torch.utils.cpp_extension."""
 
+import contextlib
+import errno
 import os
+import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -18,10 +22,18 @@ COMPILER_REMEDY = (
     "Install GCC 11 or Clang 14 or later (apt-get install g++, or dnf install gcc-c++) or point CXX at one. "
     "For an image with no compiler, run `moe-plugin build` while building it."
 )
+_SHORTAGES = {
+    errno.ENOSPC: "no space left on device",
+    errno.EDQUOT: "quota exceeded",
+    errno.EFBIG: "file too large|file size limit exceeded",
+    errno.ENOMEM: "out of memory|memory exhausted|cannot allocate memory|killed signal|failed to map segment",
+}
 
 
 def compiler_command() -> str:
-    return os.environ.get("CXX", "c++")
+    """As a shell would take it. CXX may have several words, such as `ccache c++`."""
+    chosen = os.environ.get("CXX", "").strip() or "c++"
+    return shlex.quote(chosen) if shutil.which(chosen) else chosen
 
 
 def compiler_version() -> str | None:
@@ -33,7 +45,26 @@ def compiler_version() -> str | None:
         ).stdout
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
-    return output.partition("\n")[0]
+    # GCC starts with whichever of its names it was called by.
+    version = re.sub(r"^\S+(?= \()", "c++", output.partition("\n")[0])
+    return " ".join([version, *(word for word in command[1:-1] if word.startswith("-"))])
+
+
+@contextlib.contextmanager
+def as_one_program(scratch: Path) -> Iterator[None]:
+    """cpp_extension takes all of CXX for a program's name, so meanwhile a script stands for several words."""
+    if (given := os.environ.get("CXX")) is None or shutil.which(given):
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="compiler-", dir=scratch, ignore_cleanup_errors=True) as folder:
+        script = Path(folder) / "c++"
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(shlex.split(compiler_command()))} "$@"\n')
+        script.chmod(0o755)
+        os.environ["CXX"] = str(script)
+        try:
+            yield
+        finally:
+            os.environ["CXX"] = given
 
 
 def check_torch() -> None:
@@ -47,6 +78,13 @@ def _put_ninja_on_path() -> None:
         import ninja
 
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])
+
+
+def raise_if_short_of_room(printed: str) -> None:
+    """A tool that fails for lack of disk or memory is not to blame. Raises the OSError that it met."""
+    for number, words in _SHORTAGES.items():
+        if re.search(words, printed, re.IGNORECASE):
+            raise OSError(number, os.strerror(number))
 
 
 def compile_library(
@@ -69,6 +107,7 @@ def compile_library(
             )
         )
     except (RuntimeError, OSError, subprocess.SubprocessError) as error:
+        raise_if_short_of_room(f"{error} {error.__cause__}")
         lines = str(error).splitlines()
         reasons = [line for line in lines[1:] if "error" in line.lower() and "-DTORCH" not in line] or lines[-3:]
         reason = "\n".join(f"  {line[:300]}" for line in reasons[:5])

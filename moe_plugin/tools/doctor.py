@@ -68,9 +68,12 @@ def _compiler() -> Finding:
 
 
 def _cache() -> Finding:
-    root = cache.cache_root()
-    existing = next(folder for folder in (root, *root.parents) if os.access(folder, os.F_OK))
-    if existing.is_dir() and os.access(existing, os.W_OK):
+    try:
+        root = cache.cache_root()
+        cache.require_execution()
+    except PluginError as error:
+        return Finding("cache", "no kernel can be loaded from it", "error", str(error))
+    if cache.is_writable():
         return Finding("cache", str(root))
     return Finding("cache", f"{root} cannot be written", "warning", f"Set {cache.CACHE_VARIABLE} to a writable folder.")
 

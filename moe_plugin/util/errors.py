@@ -9,5 +9,9 @@ class BuildError(PluginError):
     """A native library could not be compiled or loaded."""
 
 
+class MachineError(BuildError):
+    """The cause is neither the source nor the compiler, so any other library would fail alike."""
+
+
 class OutOfMemoryError(PluginError, MemoryError):
     """The experts would not fit."""

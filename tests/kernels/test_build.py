@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,6 +108,60 @@ def test_the_key_covers_sources_flags_and_compiler(monkeypatch):
 def test_a_cache_that_cannot_be_written_says_what_to_set(monkeypatch):
     monkeypatch.setenv(cache.CACHE_VARIABLE, "/proc/moe-plugin")  # not even root can write there
     with pytest.raises(BuildError, match=r"cannot write the kernel cache .* Set MOE_PLUGIN_CACHE_DIR"):
+        cache.provide([LIBRARY])
+
+
+def test_a_compiler_behind_a_launcher(empty_cache, monkeypatch):
+    monkeypatch.setenv("CXX", command := f"env LC_ALL=C {toolchain.compiler_command()}")
+    assert cache.provide([LIBRARY])[0].exists() and os.environ["CXX"] == command
+
+
+def test_a_compiler_is_the_same_by_any_name_but_not_with_other_flags(monkeypatch):
+    def version(command):
+        monkeypatch.setenv("CXX", command)
+        return toolchain.compiler_version()
+
+    assert version("g++") == version("env g++") == version(os.path.realpath(shutil.which("g++"))) != version("g++ -g")
+    assert version("") == version("c++")
+
+
+def test_a_read_only_cache_serves_another_compiler(monkeypatch):
+    built = cache.provide([LIBRARY])[0]
+    monkeypatch.setattr(toolchain, "compiler_version", lambda: "another compiler")
+    monkeypatch.setattr(cache, "is_writable", lambda: False)
+    assert cache.provide([LIBRARY])[0].parent == built.parent
+    assert not cache.find(LIBRARY, "another compiler")
+
+
+@pytest.mark.parametrize(
+    ("printed", "message"),
+    [
+        ("fatal error: cannot write x.s: No space left on device", "Free some space, or set MOE_PLUGIN_CACHE_DIR"),
+        ("virtual memory exhausted: Cannot allocate memory", "too little memory to compile"),
+        ("c++: fatal error: Killed signal terminated program cc1plus", "too little memory to compile"),
+    ],
+)
+def test_a_machine_that_is_short_of_room_is_named_and_no_other_tier_is_tried(
+    printed, message, empty_cache, wrapped_compiler, monkeypatch, tmp_path
+):
+    wrapped_compiler(f"echo x >> {tmp_path}/count; echo '{printed}' >&2; exit 1")
+    monkeypatch.setattr(selection, "_check", lambda *_: cache.provide([LIBRARY]))
+    with pytest.raises(BuildError, match=message):
+        selection.first_sound_tier(None, tuple(tiers.TIERS.values()), None)
+    assert (tmp_path / "count").read_text() == "x\n"
+
+
+def test_a_cache_that_forbids_execution_is_named(empty_cache, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    with pytest.raises(BuildError, match=r"mounted noexec\. Set MOE_PLUGIN_CACHE_DIR"):
+        cache.provide([LIBRARY])
+
+
+def test_no_home_folder_says_what_to_set(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", cache.CACHE_VARIABLE):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    with pytest.raises(BuildError, match=r"no home folder .* Set MOE_PLUGIN_CACHE_DIR"):
         cache.provide([LIBRARY])
 
 

@@ -13,7 +13,7 @@ from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Encoding
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import Tier, candidate_tiers
-from moe_plugin.util.errors import BuildError
+from moe_plugin.util.errors import BuildError, MachineError
 from moe_plugin.util.log import log
 
 
@@ -37,7 +37,7 @@ def first_sound_tier(choice: KernelChoice, tiers: tuple[Tier, ...], cores: Cores
     try:
         _check(choice, tier, cores)
     except (BuildError, WrongResultError) as error:
-        if not others:
+        if not others or isinstance(error, MachineError):
             raise
         # Only once it is known to help: a missing compiler, say, fails every tier alike.
         fallback = first_sound_tier(choice, tuple(others), cores)
