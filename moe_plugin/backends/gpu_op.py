@@ -1,6 +1,6 @@
 """A GPU's forward pass as a torch op, so that torch.compile leaves it whole."""
 
-import itertools
+import secrets
 import weakref
 from typing import Protocol
 
@@ -12,12 +12,14 @@ class Runnable(Protocol):
 
 
 _layers: weakref.WeakValueDictionary[int, Runnable] = weakref.WeakValueDictionary()
-_numbers = itertools.count(1)
 
 
 def register(layer: Runnable) -> torch.Tensor:
-    """The handle is a tensor, since an integer would be frozen into compiled graphs."""
-    _layers[number := next(_numbers)] = layer
+    """The handle is a tensor, since an integer would be frozen into compiled graphs.
+
+    It is random, since a saved program holds it, and a counted one would name another layer in another process.
+    """
+    _layers[number := secrets.randbits(63)] = layer
     return torch.tensor([number], device="cpu")
 
 
@@ -33,7 +35,10 @@ def check(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, device: tor
 
 def _run(x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, handle: torch.Tensor) -> torch.Tensor:
     if (layer := _layers.get(int(handle))) is None:
-        raise RuntimeError("these experts have been freed; keep their Experts object alive")
+        raise RuntimeError(
+            "these experts have been freed, or belong to another process; keep their Experts object alive, and export "
+            "or trace a program in the process that runs it"
+        )
     return layer.run(x, topk_ids, topk_weights)
 
 

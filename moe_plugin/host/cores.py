@@ -67,9 +67,12 @@ def allowed_cpus() -> set[int]:
     return cpus
 
 
-@functools.cache
+_detect_once = functools.cache(detect)
+
+
 def process_cores() -> Cores:
-    return detect(allowed_cpus())
+    """Follows the mask, which may have been narrowed since the last call."""
+    return _detect_once(frozenset(allowed_cpus()))
 
 
 def worker_cores(index: int, count: int) -> Cores:

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <random>
 #include <stdexcept>
 #include <unordered_map>
 
@@ -12,7 +13,6 @@ struct Process::State {
   Pool* pool = new Pool;
   Workspace workspace;
   std::unordered_map<int64_t, std::unique_ptr<Layer>> layers;
-  int64_t last_handle = 0;
 };
 
 // Never destroyed: another thread may still be inside a call when the process exits.
@@ -38,7 +38,9 @@ Pool& Process::pool() { return *state().pool; }
 Workspace& Process::workspace() { return state().workspace; }
 
 int64_t Process::add(std::unique_ptr<Layer> layer) {
-  const int64_t handle = ++state().last_handle;
+  // A saved program holds its handles. Counted ones would name other layers in the process that loads it.
+  std::random_device source;
+  const int64_t handle = std::uniform_int_distribution<int64_t>(1)(source);
   state().layers.emplace(handle, std::move(layer));
   return handle;
 }
@@ -46,7 +48,9 @@ int64_t Process::add(std::unique_ptr<Layer> layer) {
 Layer& Process::layer(int64_t handle) {
   const auto found = state().layers.find(handle);
   if (found == state().layers.end())
-    throw std::runtime_error("these experts have been freed; keep their Experts object alive");
+    throw std::runtime_error(
+        "these experts have been freed, or belong to another process; keep their Experts object alive, and export or "
+        "trace a program in the process that runs it");
   return *found->second;
 }
 

@@ -1,16 +1,48 @@
 #include "cpu/runtime/team.h"
 
+#include <dirent.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 
 namespace moe {
+namespace {
+
+// With room for more CPUs than Linux supports.
+struct Mask {
+  cpu_set_t sets[16]{};
+
+  int count() const { return CPU_COUNT_S(sizeof sets, sets); }
+  Mask operator&(const Mask& other) const {
+    Mask both;
+    CPU_AND_S(sizeof sets, both.sets, sets, other.sets);
+    return both;
+  }
+  void add_those_of(pid_t thread) {
+    if (Mask own; sched_getaffinity(thread, sizeof sets, own.sets) == 0) CPU_OR_S(sizeof sets, sets, sets, own.sets);
+  }
+};
+
+// The process's mask may have been narrowed since its cores were counted, and Linux lets a thread widen it again.
+Mask within_the_process(const Mask& wanted) {
+  Mask allowed;
+  allowed.add_those_of(0);
+  const auto has_all = [&] { return (allowed & wanted).count() == wanted.count(); };
+  // An OpenMP binding narrows the caller to one CPU, so every thread's mask counts.
+  if (DIR* threads = has_all() ? nullptr : opendir("/proc/self/task")) {
+    for (const dirent* entry; !has_all() && (entry = readdir(threads));) allowed.add_those_of(std::atoi(entry->d_name));
+    closedir(threads);
+  }
+  return (allowed & wanted).count() ? allowed & wanted : allowed;
+}
+
+}  // namespace
 
 Team::~Team() {
   gate_ |= kDismissed;
@@ -33,10 +65,9 @@ void Team::spawn(int member) {
 
 void Team::confine(int member, const std::vector<int>& cpus) {
   if (cpus.empty()) return;
-  std::vector<cpu_set_t> mask(*std::max_element(cpus.begin(), cpus.end()) / CPU_SETSIZE + 1);
-  const size_t bytes = mask.size() * sizeof(cpu_set_t);
-  for (const int cpu : cpus) CPU_SET_S(cpu, bytes, mask.data());
-  pthread_setaffinity_np(threads_[member].native_handle(), bytes, mask.data());
+  Mask mask;
+  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof mask.sets, mask.sets);
+  pthread_setaffinity_np(threads_[member].native_handle(), sizeof mask.sets, within_the_process(mask).sets);
 }
 
 void Team::invite(uint32_t members, bool wake_all) {
