@@ -16,10 +16,19 @@ from moe_plugin.core.layer_definition import PRECISIONS, LayerDefinition
 from moe_plugin.core.weight import Weight
 from moe_plugin.host.cores import MAX_THREADS
 from moe_plugin.host.memory import require_memory
-from moe_plugin.util.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, shape_error
+from moe_plugin.util.checks import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_extent,
+    check_storage,
+    check_tensor,
+    is_count,
+    shape_error,
+)
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Experts:
@@ -61,6 +70,9 @@ class Experts:
         for name, weight in zip(("gate", "up", "down"), definition.projections, strict=True):
             if weight and weight._is_meta:
                 raise ValueError(f"{name}: expected tensors with data, got ones on the meta device")
+            for part in weight._parts if weight else ():
+                for tensor in part:
+                    check_storage(name, tensor)  # again, since a Weight copies nothing
 
         if str(device) == "cpu" and device_experts is not None:
             raise ValueError(f"device_experts: expected None with device='cpu', got {device_experts!r}")
@@ -95,6 +107,11 @@ class Experts:
             raise shape_error("topk_ids", f"[{x.shape[0]}, k], a row for each of x", topk_ids.shape)
         if topk_weights.shape != topk_ids.shape:
             raise shape_error("topk_weights", f"{list(topk_ids.shape)}, like topk_ids", topk_weights.shape)
+        if not torch.compiler.is_compiling():
+            for name, tensor in (("x", x), ("topk_ids", topk_ids), ("topk_weights", topk_weights)):
+                # Any other kind is torch's to unwrap, or to refuse.
+                if type(tensor) in _PLAIN and torch._C._has_storage(tensor):
+                    check_extent(name, tensor)
         if topk_weights.dtype == torch.float64:
             topk_weights = topk_weights.float()
         return self._layer(x, topk_ids, topk_weights)

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from moe_plugin.core.formats import FORMATS, STEP_COLUMNS, TILE_ROWS, Codec, Format
-from moe_plugin.util.checks import FLOAT_DTYPES, check_choice, check_tensor, is_count, listed, shape_error
+from moe_plugin.util.checks import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_storage,
+    check_tensor,
+    is_count,
+    listed,
+    shape_error,
+)
 
 PerExpert = torch.Tensor | Sequence[torch.Tensor]
 
@@ -211,10 +219,15 @@ class Weight:
 
 def _split(name: str, value: object, dtypes: Collection[torch.dtype], shape: object, dims: int) -> list[torch.Tensor]:
     """The E per-expert tensors, all alike and each with `dims` dimensions."""
+
+    def checked(name: str, tensor: object) -> torch.Tensor:
+        check_storage(name, plain := check_tensor(name, tensor, dtypes))
+        return plain
+
     if isinstance(value, list | tuple):
-        parts = [check_tensor(f"{name}[{index}]", part, dtypes).detach() for index, part in enumerate(value)]
+        parts = [checked(f"{name}[{index}]", part).detach() for index, part in enumerate(value)]
     elif isinstance(value, torch.Tensor):
-        if check_tensor(name, value, dtypes).dim() != dims + 1:
+        if checked(name, value).dim() != dims + 1:
             raise shape_error(name, shape, value.shape)
         parts = list(value.detach().unbind())
     else:
@@ -228,8 +241,6 @@ def _split(name: str, value: object, dtypes: Collection[torch.dtype], shape: obj
             raise shape_error(f"{name}[{index}]", f"{list(parts[0].shape)}, like expert 0", part.shape)
         if part.dtype != parts[0].dtype:
             raise TypeError(f"{name}[{index}]: expected {listed([parts[0].dtype])}, like expert 0, got {part.dtype}")
-        if part.layout != torch.strided:
-            raise ValueError(f"{name}: expected dense tensors, got {part.layout}")
     return parts
 
 

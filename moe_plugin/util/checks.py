@@ -25,6 +25,34 @@ def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype]) -> t
     return value
 
 
+def check_storage(name: str, tensor: torch.Tensor) -> None:
+    """Native code reads a tensor by its address, so it must really hold its elements there."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_nested:
+        kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
+        raise TypeError(f"{name}: expected a plain tensor, got a {kind}; pass the tensor that holds its values")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name}: expected dense tensors, got {tensor.layout}")
+    if tensor.is_meta or not tensor.numel():
+        return
+    try:
+        has_address = tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:  # inside vmap, say
+        has_address = False
+    if not has_address:
+        raise TypeError(f"{name}: expected a tensor with storage, got one whose storage is freed or was never there")
+    check_extent(name, tensor)
+
+
+def check_extent(name: str, tensor: torch.Tensor) -> None:
+    """FSDP and offloaders resize the storage under a tensor that keeps its shape."""
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if span and (tensor.storage_offset() + span) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise TypeError(f"{name}: expected a tensor with storage, got one whose storage is freed or cut short")
+
+
 def shape_error(name: str, expected: object, got: Iterable[int], hint: str = "") -> ValueError:
     return ValueError(f"{name}: expected shape {expected}, got {list(got)}{hint}")
 

@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from moe_plugin import Experts, Weight
 from moe_plugin.backends.cpu import runtime as pool
 from moe_plugin.backends.cpu import selection
 from moe_plugin.host import cores, tiers
@@ -121,3 +123,54 @@ def test_an_error_in_a_task_reaches_python_and_the_pool_lives_on():
         (api := pool.on_cores(process_cores())).moe_quantize(kernels, 4, api.Plane(), 0, 1000, -32, 4, None, None)
     layer = random_layer("int4")
     assert layer.error(layer.experts(threads=4), *layer.batch(9)) < 2e-2
+
+
+class Wrapper(torch.Tensor):
+    """Has a shape and no memory, as DTensor and the tensors of quantizing libraries do."""
+
+    def __new__(cls, like):
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        raise AssertionError(operation)
+
+
+def resized(tensor, size):
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
+WITHOUT_STORAGE = {
+    "wrapper": Wrapper,
+    "fake": lambda tensor: FakeTensorMode().from_tensor(tensor),
+    "zeros": lambda tensor: torch._efficientzerotensor(tensor.shape, dtype=tensor.dtype),
+    "freed": lambda tensor: resized(tensor, 0),
+    "cut": lambda tensor: resized(tensor.mT, tensor.nbytes - 1),
+}
+
+
+@pytest.mark.parametrize("kind", WITHOUT_STORAGE)
+def test_a_weight_without_plain_storage_is_refused(kind):
+    data, scale = torch.zeros(2, 32, 32, dtype=torch.int8), torch.ones(2, 32, 1)
+    with pytest.raises(TypeError, match=r"int8 data: expected a (plain tensor|tensor with storage)"):
+        Weight("int8", WITHOUT_STORAGE[kind](data.clone()), scale)
+    with pytest.raises(TypeError, match=r"int8 scale\[1\]: expected a (plain tensor|tensor with storage)"):
+        Weight("int8", data, [scale[0], WITHOUT_STORAGE[kind](scale[1].clone())])
+
+
+@pytest.mark.parametrize("size", [0, 4095])
+def test_storage_that_is_freed_after_the_weight_was_made(size):
+    weight = Weight("bf16", data := torch.zeros(2, 32, 32, dtype=torch.bfloat16))
+    resized(data, size)
+    with pytest.raises(TypeError, match="up: expected a tensor with storage"):
+        Experts(up=weight, down=weight, activation="relu2")
+
+
+@pytest.mark.parametrize("name", ["x", "topk_ids", "topk_weights"])
+def test_an_input_whose_storage_is_freed(name):
+    layer = random_layer("int4")
+    batch = dict(zip(("x", "topk_ids", "topk_weights"), layer.batch(3), strict=True))
+    batch[name] = resized(batch[name].clone(), 0)
+    with pytest.raises(TypeError, match=f"{name}: expected a tensor with storage"):
+        layer.experts()(**batch)
