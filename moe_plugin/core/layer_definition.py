@@ -1,9 +1,11 @@
 """What a layer of experts computes, whichever back end runs it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from moe_plugin.core.activation import ACTIVATIONS, Activation
-from moe_plugin.core.weight import Encoding, Weight
+from moe_plugin.core.formats import Format
+from moe_plugin.core.weight import Encoding, ExpertMatrix, Weight
 from moe_plugin.util.checks import shape_error
 
 PRECISIONS = ("fast", "precise")
@@ -16,6 +18,8 @@ class LayerDefinition:
     down: Weight
     activation: Activation
     weight_on_input: bool = False
+    # Sees each projection's name, expert and matrix just after packing, when many threads have brought it into memory.
+    inspect: Callable[[str, int, Format, ExpertMatrix], None] | None = None
 
     def __post_init__(self) -> None:
         for name, weight in (("gate", self.gate), ("up", self.up), ("down", self.down)):

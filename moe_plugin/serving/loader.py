@@ -24,8 +24,10 @@ from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.routed_names import is_routed
 from moe_plugin.core import quantizing
+from moe_plugin.core.finite import part_not_finite
+from moe_plugin.core.formats import Format
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.core.weight import Weight
+from moe_plugin.core.weight import ExpertMatrix, Weight
 from moe_plugin.host.memory import require_memory
 from moe_plugin.serving.collector import Collector, Spare
 from moe_plugin.serving.paging import Paging
@@ -203,6 +205,7 @@ class Loader:
         self._placer.place(self.layers)  # for loaders that do not say when the model is declared
         assert layer.builder
         definition = self._quantized(source, layer.is_quantizable, functools.partial(quantize, config=layer.config))
+        definition = dataclasses.replace(definition, inspect=functools.partial(_require_finite, layer.shard))
         if definition.encodings != layer.config.encodings:  # scales keep the checkpoint's type, not the declared one
             layer.config = configure(definition, self._options)
             layer.builder = layer.builder.backend.prepare(layer.config, layer.builder.split)
@@ -252,3 +255,13 @@ class Loader:
                 f"; {remark}" if (remark := builder.remark()) else "",
             )
         self._placer.backend.finish_loading()
+
+
+def _require_finite(shard: LayerShard, projection: str, expert: int, format: Format, matrix: ExpertMatrix) -> None:
+    """One such number makes every logit NaN, and engines then answer with the same token for ever."""
+    if part := part_not_finite(format, matrix):
+        raise PluginError(
+            f"moe-plugin: the {projection} projection of expert {shard.expert_ids[expert]} of {shard.name} has a "
+            f"{part} that is NaN or infinite. The checkpoint is damaged or badly quantized: download it again, or use "
+            "another."
+        )

@@ -258,3 +258,19 @@ def test_loading_peaks_below_the_packed_size_plus_two_layers(quantize):
         assert memory.resident_bytes() - before <= packed + layer_bytes / 2
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("dialect", "suffix", "value", "settings"),
+    [
+        ("ct-int4", "weight_scale", torch.nan, {}),
+        ("bf16", "weight", -torch.inf, {}),
+        ("bf16", "weight", torch.inf, {"quantize": "int4"}),
+        ("bf16", "weight", torch.nan, {"quantize": "int8"}),
+    ],
+)
+def test_a_number_that_is_not_finite_is_named(dialect, suffix, value, settings):
+    checkpoint = Checkpoint(dialect)
+    checkpoint.tensors["down", 1, suffix][7, 1] = value
+    with pytest.raises(PluginError, match=r"down projection of expert 1 of model.layers.7.* is NaN or infinite"):
+        checkpoint.serve(**settings)

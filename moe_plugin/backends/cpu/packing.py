@@ -65,6 +65,8 @@ def _fill(packed: PackedExperts, experts: Iterable[int], definition: LayerDefini
                 source = api.Source(*map(plane, (matrix.data, matrix.scale, matrix.zero_point)))
                 bias = None if matrix.bias is None else matrix.bias.data_ptr()
                 api.moe_pack(native, slot, role, kernels[role], threads, source, bias, matrix.global_scale)
+                if definition.inspect:
+                    definition.inspect(("gate", "up", "down")[role], expert, weight._format, matrix)
 
 
 def to_native(packed: PackedExperts) -> Any:

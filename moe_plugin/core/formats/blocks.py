@@ -9,6 +9,14 @@ import torch
 from moe_plugin.core.formats.description import Codec, Format, random_bytes
 
 
+def halves_at(*offsets: int) -> tuple[tuple[int, int, int], ...]:
+    """The `exponents` of a block whose scales are in fp16."""
+    return tuple((offset, 2, 0x7C00) for offset in offsets)
+
+
+FIRST_HALF = halves_at(0)
+
+
 def block_format(
     name: str,
     codec: Codec,
@@ -16,6 +24,7 @@ def block_format(
     size: int,
     decode_blocks: Callable[[np.ndarray], np.ndarray],
     row_scale: torch.dtype | None = None,
+    exponents: tuple[tuple[int, int, int], ...] = FIRST_HALF,
 ) -> Format:
     """`decode_blocks` turns `[blocks, size]` bytes into their values. A `row_scale` comes before a row's blocks."""
     prefix = row_scale.itemsize if row_scale else 0
@@ -52,6 +61,7 @@ def block_format(
         sample=sample,
         packed_columns=columns,
         row_prefix_bytes=prefix,
+        exponents=() if row_scale else exponents,
     )
 
 

@@ -6,15 +6,28 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 from moe_plugin.core.formats import codebooks
-from moe_plugin.core.formats.blocks import block_format, fields, leading_scale
+from moe_plugin.core.formats.blocks import FIRST_HALF, block_format, fields, halves_at, leading_scale
 from moe_plugin.core.formats.description import Codec, Format
+
+# Of the types that do not have just one scale, at the start. IQ1_M spreads its own over four words, and NVFP4's are
+# always finite.
+_EXPONENTS = {
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), halves_at(0, 2)),
+    "Q2_K": halves_at(80, 82),
+    "Q3_K": halves_at(108),
+    "Q6_K": halves_at(208),
+    "IQ1_M": ((52, 4, 0x7000C000),),
+    "MXFP4": ((0, 1, 0xFF),),
+    "NVFP4": (),
+}
 
 
 def _format(type_name: str, header: str, struct: str, codebook: Callable[[], bytes] | None = None) -> Format:
     kind = GGMLQuantizationType[type_name]
     name = f"gguf_{type_name.lower()}" if "FP4" in type_name else type_name.lower()
-    codec = Codec(header, struct, codebook)
-    return block_format(name, codec, *GGML_QUANT_SIZES[kind], lambda blocks: quants.dequantize(blocks, kind))
+    codec, (columns, size) = Codec(header, struct, codebook), GGML_QUANT_SIZES[kind]
+    exponents = _EXPONENTS.get(type_name, FIRST_HALF)
+    return block_format(name, codec, columns, size, lambda blocks: quants.dequantize(blocks, kind), None, exponents)
 
 
 def _decode_q2_0(blocks: np.ndarray) -> np.ndarray:
