@@ -36,6 +36,7 @@ class Options:
     hand_off: str | None = None
     pin: str | None = None
     poison: bool = False  # fill scratch and output with NaN before every call; slow, and meant for checks
+    may_sleep: bool = False  # so a GPU's memory must be of a kind that can be given back
 
     @property
     def thread_count(self) -> int:
@@ -191,6 +192,13 @@ class Backend(ABC):
 
     def before_step(self) -> None:  # noqa: B027
         """Called before each step of an engine, in which no Python may run if it replays a graph."""
+
+    def sleep(self, layers: Sequence[Layer]) -> int:
+        """Takes all of its layers, with no upload under way. Returns the bytes of its memory that it has given back."""
+        return 0
+
+    def wake(self, layers: Sequence[Layer]) -> None:  # noqa: B027
+        """After a failure, it may be called again."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all that the device has been given."""

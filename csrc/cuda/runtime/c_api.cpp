@@ -3,6 +3,7 @@
 
 #include "common/c_api.h"
 #include "cuda/runtime/forward.h"
+#include "cuda/runtime/sleep.h"
 #include "cuda/runtime/uploads.h"
 
 namespace moe::gpu {
@@ -34,6 +35,20 @@ const char* with_workspace(Workspace& workspace, Function function) noexcept {
     const std::lock_guard lock(workspace.mutex);
     function();
   });
+}
+
+template <class Function>
+const char* while_awake(const Workspace& workspace, Function function) noexcept {
+  return on_device(workspace, [&] {
+    require_awake(workspace.spec.device);
+    function();
+  });
+}
+
+std::vector<const void*> banks_of(std::span<Layer* const> layers) {
+  std::vector<const void*> banks;
+  for (const Layer* layer : layers) banks.push_back(layer->bank());
+  return banks;
 }
 
 }  // namespace
@@ -105,8 +120,8 @@ MOE_API(moe_cuda_destroy_layer, Layer* layer) {
 
 MOE_API(moe_cuda_forward, Layer* layer, const Batch* batch, double break_even_routes, Keep* keeps, size_t keep_count,
         cudaStream_t stream) {
-  return on_device(layer->workspace(),
-                   [&] { forward(*layer, *batch, {break_even_routes, {keeps, keep_count}}, stream); });
+  return while_awake(layer->workspace(),
+                     [&] { forward(*layer, *batch, {break_even_routes, {keeps, keep_count}}, stream); });
 }
 
 MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* counts) {
@@ -131,15 +146,41 @@ MOE_API(moe_cuda_read_all_counts, const Uploads* uploads, void* counts, size_t r
 }
 
 MOE_API(moe_cuda_remap, Uploads* uploads, const SlotChange* changes, size_t count, cudaStream_t stream) {
-  return on_device(uploads->any_workspace(), [&] { uploads->remap({changes, count}, stream); });
+  return while_awake(uploads->any_workspace(), [&] { uploads->remap({changes, count}, stream); });
 }
 
 MOE_API(moe_cuda_start_uploads, Uploads* uploads, const SlotChange* changes, size_t count, int64_t first_number) {
-  return on_device(uploads->any_workspace(), [&] { uploads->start({changes, count}, first_number); });
+  return while_awake(uploads->any_workspace(), [&] { uploads->start({changes, count}, first_number); });
 }
 
 MOE_API(moe_cuda_last_arrived, Uploads* uploads, int64_t* number) {
   return on_device(uploads->any_workspace(), [&] { *number = uploads->last_arrived(); });
+}
+
+MOE_API(moe_cuda_allow_sleep, bool is_allowed) {
+  return error_of([&] { allow_sleep(is_allowed); });
+}
+
+MOE_API(moe_cuda_bytes_to_save, int32_t device, Layer* const* refilled, size_t count, int64_t* bytes) {
+  return error_of([&] { *bytes = bytes_to_save(device, banks_of({refilled, count})); });
+}
+
+MOE_API(moe_cuda_release_memory, int32_t device, Layer* const* refilled, size_t count, int64_t* bytes) {
+  return error_of([&] {
+    const OnDevice guard(device);
+    *bytes = release_memory(device, banks_of({refilled, count}));
+  });
+}
+
+MOE_API(moe_cuda_restore_memory, int32_t device) {
+  return error_of([&] {
+    const OnDevice guard(device);
+    restore_memory(device);
+  });
+}
+
+MOE_API(moe_cuda_refill, const Layer* layer, const int32_t* experts) {
+  return with_workspace(layer->workspace(), [&] { layer->refill(experts); });
 }
 
 // Copies the start of the CPU's banks as streaming would copy experts, and waits.

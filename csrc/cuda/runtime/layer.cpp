@@ -176,6 +176,24 @@ void Layer::upload_expert(int expert, int slot) const {
   }
 }
 
+void Layer::refill(const int32_t* experts) const {
+  std::vector<int> wanted, slot_of(workspace_.spec.experts), routes(workspace_.spec.experts);
+  for (int slot = 0; slot < device_experts_; ++slot) {
+    if (experts[slot] == kNoSlot) continue;
+    wanted.push_back(experts[slot]);
+    slot_of[experts[slot]] = slot;
+    routes[experts[slot]] = 1;
+  }
+  const auto copy = [&](std::span<const int> some) {
+    for (const int expert : some) copy_expert(expert, bank_.get() + slot_of[expert] * expert_bytes_);
+    check(cudaStreamSynchronize(workspace_.copies.get()), "uploading experts");
+  };
+  const auto end = [](ExpertCache* cache) { cache->end(); };
+  const std::unique_ptr<ExpertCache, decltype(end)> cache(on_host_->experts.cache, end);
+  if (!cache || cache->begin(routes, 0)) return copy(wanted);
+  for (std::span<const int> wave; !(wave = cache->next_wave()).empty();) copy(wave);
+}
+
 void Layer::admit(const uint8_t* from, int expert, int evicted, int slot, cudaStream_t stream) {
   check(gpu::admit({from, bank_.get(), expert_bytes_, device_slots_.get(), host_slots_.get(), expert, evicted, slot},
                    stream),

@@ -65,6 +65,8 @@ class Layer {
   void note_change(int expert, int slot) { host_slots_on_host_[expert] = slot == kNoSlot ? expert : kNoSlot; }
   // Into a slot that no map names, on the workspace's stream for uploads. A piece starts only while the CPU rests.
   void upload_expert(int expert, int slot) const;
+  // After sleep, copies each slot's expert again, from RAM or the store, and waits. A vacant slot has kNoSlot.
+  void refill(const int32_t* experts) const;
   // From elsewhere on the GPU, into the slot of another.
   void admit(const uint8_t* from, int expert, int evicted, int slot, cudaStream_t stream);
 

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/runtime/sleep.h"
+
 namespace moe::gpu {
 namespace {
 
@@ -91,9 +93,11 @@ Event new_event() {
 }
 
 void* allocate_on_device(size_t bytes) {
-  void* start = nullptr;
-  if (bytes) check(cudaMalloc(&start, bytes), ("allocating " + std::to_string(bytes >> 20) + " MiB").c_str());
+  void* start = allocate_releasable(bytes);
+  if (bytes && !start) check(cudaMalloc(&start, bytes), ("allocating " + std::to_string(bytes >> 20) + " MiB").c_str());
   return start;
 }
+
+cudaError_t free_on_device(void* start) { return free_releasable(start) ? cudaSuccess : cudaFree(start); }
 
 }  // namespace moe::gpu

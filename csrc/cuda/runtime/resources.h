@@ -40,10 +40,12 @@ struct Releasing {
 template <class Handle, auto kRelease>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releasing<kRelease>>;
 
+cudaError_t free_on_device(void* start);
+
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 template <class T>
-using DeviceArray = Owned<T*, cudaFree>;
+using DeviceArray = Owned<T*, free_on_device>;
 
 Stream new_stream();
 Event new_event();

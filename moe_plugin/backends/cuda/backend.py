@@ -5,14 +5,15 @@ import functools
 import re
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 
 from moe_plugin.backends import gpu
-from moe_plugin.backends.base import LayerConfig, Options, Split
-from moe_plugin.backends.cuda import diagnosis, libraries, pinning, rates, workspace
+from moe_plugin.backends.base import Layer, LayerConfig, Options, Split
+from moe_plugin.backends.cuda import diagnosis, libraries, pinning, rates, sleep, workspace
 from moe_plugin.backends.cuda.device import CudaDevice
-from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaBuilder
+from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.workspace import Sizes, Workspace
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, KernelChoice
 from moe_plugin.core.formats import Codec
@@ -70,6 +71,7 @@ class CudaBackend(CudaDevice):
         if self.is_capturing():
             raise PluginError("experts cannot be built while a CUDA graph is being captured. Build them first.")
         loading.load(self.libraries(filter(None, config.codecs)))
+        self.runtime.moe_cuda_allow_sleep(config.options.may_sleep)
         self._check_kernels(config, split)
         key = Sizes.of(config, split), workspace.way_of(config.options)
         shared = self._workspaces[key] = self._workspaces.get(key) or Workspace(self, *key)
@@ -90,6 +92,12 @@ class CudaBackend(CudaDevice):
         """Raises what has failed in a replayed graph, and wakes the threads for the next."""
         for each in list(self._workspaces.values()):
             self.runtime.moe_cuda_expect_work(each.handle)
+
+    def sleep(self, layers: Sequence[Layer]) -> int:
+        return sleep.release(self, cast(Sequence[CudaLayer], layers))
+
+    def wake(self, layers: Sequence[Layer]) -> None:
+        sleep.restore(self, cast(Sequence[CudaLayer], layers))
 
     def _check_kernels(self, like: LayerConfig, split: Split) -> None:
         """Checks decode and prefill, and with a share for the CPU also the hand-off and streaming."""

@@ -14,7 +14,7 @@ RUNTIME_SOURCES = tuple(
     f"cuda/runtime/{name}.cpp"
     for name in (
         *("c_api", "doorbell", "forward", "host_worker", "layer", "outbox"),
-        *("pinned_memory", "probe", "resources", "ring", "workspace"),
+        *("pinned_memory", "probe", "resources", "ring", "sleep", "workspace"),
     )
 )
 

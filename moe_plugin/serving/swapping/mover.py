@@ -60,6 +60,14 @@ class Mover:
         self._observe()
         self._is_serving = False
 
+    def settle(self) -> None:
+        """Called when the device is idle, so every upload has arrived. Gives those experts their slots."""
+        try:
+            if not self._has_stopped:
+                self._move(decides=False)
+        except PluginError as error:
+            self._give_up(error)
+
     def step(self) -> None:
         """Called before each step of traffic."""
         if self._has_stopped:

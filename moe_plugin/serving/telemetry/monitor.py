@@ -26,16 +26,17 @@ _Result = TypeVar("_Result")
 class Monitor:
     def __init__(self, most_warm_up_steps: float = math.inf) -> None:
         self._warm_up_steps = most_warm_up_steps
-        self._layers: Sequence[Layer] = ()
+        self.layers: Sequence[Layer] = ()
         self._backends: set[Backend] = set()
         self._mover: Mover | None = None
         self._lock = threading.Lock()
+        self.is_asleep = False
         self._is_counting, self._counted, self._start = False, Usage(), Usage()
 
     def attach(self, layers: Sequence[Layer], worker: str) -> None:
         if not layers:
             return
-        self._layers, self._backends = layers, {layer.backend for layer in layers}
+        self.layers, self._backends = layers, {layer.backend for layer in layers}
         if adapting := [layer for layer in layers if layer.adapts and layer.device_experts]:
             self._mover = Mover(cast(list[GpuLayer], adapting))
         arguments = (weakref.ref(self), Publisher(worker, self.held()), worker)
@@ -48,6 +49,8 @@ class Monitor:
 
         @functools.wraps(step)
         def watched(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            if self.is_asleep:  # an engine may yet take an empty step
+                return step(*args, **kwargs)
             for backend in self._backends:
                 backend.before_step()
             self._warm_up_steps -= 1
@@ -67,12 +70,19 @@ class Monitor:
 
         return last_of_warm_up
 
+    def settle(self) -> None:
+        """Waits for the uploads that are under way, so that every slot's expert is known."""
+        for backend in self._backends:
+            backend.synchronize()
+        if self._mover:
+            self._mover.settle()
+
     def held(self) -> dict[str, int]:
         """Bytes of experts, by device."""
         return {
-            "cpu": sum(layer.on_host.filled_bytes() for layer in self._layers),
-            "gpu": sum(layer.device_bytes for layer in self._layers),
-            "disk": sum(layer.stored_bytes for layer in self._layers),
+            "cpu": sum(layer.on_host.filled_bytes() for layer in self.layers),
+            "gpu": 0 if self.is_asleep else sum(layer.device_bytes for layer in self.layers),
+            "disk": sum(layer.stored_bytes for layer in self.layers),
         }
 
     def usage(self) -> Usage:
@@ -84,7 +94,7 @@ class Monitor:
         return counted + Usage(swaps=self._mover.swaps, failed_swaps=self._mover.failures) if self._mover else counted
 
     def _total(self) -> Usage:
-        return sum((layer.usage() for layer in self._layers), Usage())
+        return sum((layer.usage() for layer in self.layers), Usage())
 
     def _count(self, is_traffic: bool) -> None:
         """This changes only when the server is idle, so waiting for the GPU costs nothing."""

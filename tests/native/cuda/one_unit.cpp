@@ -10,4 +10,5 @@
 #include "cuda/runtime/probe.cpp"
 #include "cuda/runtime/resources.cpp"
 #include "cuda/runtime/ring.cpp"
+#include "cuda/runtime/sleep.cpp"
 #include "cuda/runtime/workspace.cpp"

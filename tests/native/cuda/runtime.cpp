@@ -217,6 +217,56 @@ CUresult wait_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsi
 
 }  // namespace
 
+// Virtual memory. A handle is its size. What is unmapped loses its contents, and any access to it is a fault.
+constexpr size_t kDevicePage = 4096;
+constexpr int kReserved = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+CUresult valid_if(bool condition) { return condition ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*, int) {
+  *bytes = kDevicePage;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* start, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
+  *start = CUdeviceptr(mmap(nullptr, bytes, PROT_NONE, kReserved, -1, 0));
+  return valid_if(*start != CUdeviceptr(MAP_FAILED) && bytes % kDevicePage == 0);
+}
+
+CUresult cuMemAddressFree(CUdeviceptr start, size_t bytes) {
+  return valid_if(!munmap(reinterpret_cast<void*>(start), bytes));
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
+                     unsigned long long) {
+  if (controls.device_bytes + int64_t(bytes) > controls.capacity) return CUDA_ERROR_OUT_OF_MEMORY;
+  controls.device_bytes += * handle = bytes;
+  ++controls.allocations;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  controls.device_bytes -= handle;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t, CUmemGenericAllocationHandle handle, unsigned long long) {
+  const auto lock = enter();
+  return valid_if(handle == bytes && device.memory.insert({reinterpret_cast<char*>(start), {bytes, false}}).second);
+}
+
+CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) {
+  const auto lock = enter();
+  return valid_if(device.memory.erase(reinterpret_cast<char*>(start)) &&
+                  mmap(reinterpret_cast<void*>(start), bytes, PROT_NONE, kReserved | MAP_FIXED, -1, 0) != MAP_FAILED);
+}
+
+CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc*, size_t) {
+  const auto lock = enter();
+  return valid_if(region_of(device.memory, reinterpret_cast<void*>(start), bytes) &&
+                  !mprotect(reinterpret_cast<void*>(start), bytes, PROT_READ | PROT_WRITE));
+}
+
 const char* cudaGetErrorString(cudaError_t error) {
   thread_local std::string text;
   return (text = error == cudaErrorMemoryAllocation ? "out of memory" : "error " + std::to_string(error)).c_str();
@@ -252,6 +302,14 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   const std::map<std::string_view, void*> known{
       {"cuStreamWriteValue32", reinterpret_cast<void*>(unless_lacking(write_value))},
       {"cuStreamWaitValue32", reinterpret_cast<void*>(unless_lacking(wait_value))},
+      {"cuMemGetAllocationGranularity", reinterpret_cast<void*>(cuMemGetAllocationGranularity)},
+      {"cuMemAddressReserve", reinterpret_cast<void*>(cuMemAddressReserve)},
+      {"cuMemAddressFree", reinterpret_cast<void*>(cuMemAddressFree)},
+      {"cuMemCreate", reinterpret_cast<void*>(cuMemCreate)},
+      {"cuMemRelease", reinterpret_cast<void*>(cuMemRelease)},
+      {"cuMemMap", reinterpret_cast<void*>(cuMemMap)},
+      {"cuMemUnmap", reinterpret_cast<void*>(cuMemUnmap)},
+      {"cuMemSetAccess", reinterpret_cast<void*>(cuMemSetAccess)},
       {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
       {"cuCtxSetCurrent", reinterpret_cast<void*>(set_context)}};
   *function = known.at(name);
@@ -317,10 +375,11 @@ cudaError_t cudaHostGetDevicePointer(void** mapped, void* start, unsigned) {
 }
 
 // The source is read only when the copy runs, since CUDA promises no more even of memory that is not pinned.
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
   const auto lock = enter();
   if (const cudaError_t error = outside_capture(stream)) return error;
-  if (!region_of(device.memory, to, bytes)) return failure(cudaErrorInvalidValue);
+  if (!region_of(device.memory, kind == cudaMemcpyHostToDevice ? to : from, bytes))
+    return failure(cudaErrorInvalidValue);
   controls.copied_bytes += bytes;
   if (!region_of(device.pinned, from, bytes)) controls.pageable_bytes += bytes;
   if (const int64_t rate = controls.link_bytes_per_us) {
