@@ -30,7 +30,6 @@ CONFLICTS: dict[str, tuple[object, ...]] = {
             "elastic_ep_backend",
             "enable_amd_monokernel",
             "enable_eplb",
-            "enable_lora",
             "enable_nvidia_megakernel",
             "enable_paged_experts",
             "enable_single_batch_overlap",
@@ -45,7 +44,6 @@ CONFLICTS: dict[str, tuple[object, ...]] = {
             "kt_num_gpu_experts",
             "kt_threadpool_count",
             "kt_weight_path",
-            "lora_paths",
             "offload_group_size",
             "startup_weight_load_mode",
             "weight_cache_mode",
@@ -63,6 +61,7 @@ _NAMES = {
         "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
+        "enable_lora lora_paths max_lora_rank max_device_loras "
         "model_path json_model_override_args quantization trust_remote_code revision download_dir "
         f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
     ),
@@ -72,7 +71,7 @@ _NAMES = {
     "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND SGLANG_MAX_KV_CHUNK_CAPACITY"),
     "utils": ("sglang.srt", "is_cpu is_cuda get_device_capability"),
     **dict.fromkeys(
-        ("get_exec", "get_model", "get_parallel", "get_schedule", "get_spec", "max_prefill_buffer_tokens"),
+        ("get_exec", "get_lora", "get_model", "get_parallel", "get_schedule", "get_spec", "max_prefill_buffer_tokens"),
         ("sglang.srt.runtime_context", ""),
     ),
     "ModelRunner": (
@@ -110,6 +109,10 @@ _NAMES = {
         f"{_QUANTIZATION}.base_config",
         "create_weights create_moe_runner process_weights_after_loading apply runner",
     ),
+    "LoRAConfig": ("sglang.srt.lora.lora_config", "r"),
+    "LoRAAdapter": ("sglang.srt.lora.lora", "_process_weight"),
+    "LoRAManager": ("sglang.srt.lora.lora_manager", "load_lora_weights load_lora_weights_from_tensors"),
+    "LoRAMemoryPool": ("sglang.srt.lora.mem_pool", "_get_num_local_experts"),
     "Fp8Config": (f"{_QUANTIZATION}.fp8", "is_checkpoint_fp8_serialized"),
     "QuarkConfig": (f"{_QUANTIZATION}.quark.quark", "is_prequantized"),
     "Fp8LinearMethod": (

@@ -19,7 +19,7 @@ from moe_plugin.serving.downloads import sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice, Room
 from moe_plugin.util.budget import Needs
-from moe_plugin_sglang import strict_models
+from moe_plugin_sglang import lora, strict_models
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.dense import DenseInRam
 from moe_plugin_sglang.layers import read_quantization
@@ -37,6 +37,7 @@ class Worker:
     _runner: Any
     _room_for_draft: Room = dataclasses.field(default_factory=Room)
     _dense: DenseInRam = dataclasses.field(default_factory=DenseInRam)
+    _lora_needs: Needs = dataclasses.field(default_factory=dict)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -98,7 +99,7 @@ class Worker:
         window_ratio = 1 if schedule.disable_hybrid_swa_memory else schedule.swa_full_tokens_ratio
         size = rules.cache_bytes(work, window_ratio, schedule.mamba_full_memory_ratio, schedule.max_mamba_cache_size)
         withheld = 2**30 * self._runner.pre_model_load_memory * (1 - schedule.mem_fraction_static)
-        return rules.needs(work, size, int(withheld))
+        return {**rules.needs(work, size, int(withheld)), **self._lora_needs}
 
     def _draft(self, target: Architecture) -> Architecture | None:
         speculative = private("get_spec")()
@@ -151,6 +152,9 @@ class Worker:
                     if not isinstance(layer.quant_method, method):
                         raise refusals.runs_its_own_way(path)
                     layer.quant_method.meet(layer, model.get_submodule(path.rpartition(".")[0]))
+            if lora.is_enabled() and not self._runner.is_draft_worker:
+                lora.leave_out_the_experts(model, method)
+                self._lora_needs = lora.needs(model, model_config.dtype.itemsize)
             strict_models.excuse_the_experts(model)
             if dense_weights.is_hidden(model_config.hf_config):
                 dense_weights.expand_while_loading(model, describe_model(True)["quantization"], model_config.dtype)

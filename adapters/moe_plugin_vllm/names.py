@@ -15,7 +15,6 @@ CONFLICTS = {
     "enable_dbo": False,
     "enable_elastic_ep": False,
     "enable_eplb": False,
-    "enable_lora": False,
     "moe_backend": "auto",
     "monokernel": False,
     "offload_group_size": 0,
@@ -38,7 +37,7 @@ _NAMES = {
     "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
     "WorkerBase": (
         "vllm.v1.worker.worker_base",
-        "load_model compile_or_warm_up_model execute_model vllm_config local_rank",
+        "load_model compile_or_warm_up_model execute_model add_lora vllm_config local_rank",
     ),
     "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights"),
     "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
@@ -91,6 +90,11 @@ _NAMES = {
         f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe",
         "check_moe_marlin_supports_config select_wna16_moe_backend WNA16MoEBackend",
     ),
+    "LoRAConfig": ("vllm.config", "max_loras max_lora_rank lora_dtype"),
+    "MoERunner": (_MOE, ""),
+    "model_manager": ("vllm.lora", "is_supported_lora_module from_layer"),
+    "lora_model": ("vllm.lora", "parse_fine_tuned_lora_name"),
+    "WorkerLoRAManager": ("vllm.lora.worker_manager", "_load_adapter"),
     "Fp8MoEMethod": (f"{_QUANTIZATION}.fp8", "moe_block_shape weight_block_size weight_scale_refine"),
 }
 

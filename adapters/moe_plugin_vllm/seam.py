@@ -9,6 +9,7 @@ from moe_plugin.serving.telemetry import metrics
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
+from moe_plugin_vllm import lora
 from moe_plugin_vllm.arguments import Arguments, settings_of
 from moe_plugin_vllm.names import private
 from moe_plugin_vllm.worker import Worker
@@ -59,6 +60,9 @@ def _hook_model_loading() -> None:
             worker = Worker(self.worker.vllm_config, self.worker.local_rank, self.worker)
             if private("current_platform").is_cuda():
                 _unpack_latent_caches_in_parts()
+            if self.worker.vllm_config.lora_config:
+                lora.leave_out_the_experts()
+                self.worker.add_lora = lora.answering_refusals(self.worker.add_lora)
             stock_load = self.worker.load_model
             monitor = Monitor()
 

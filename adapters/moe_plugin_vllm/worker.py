@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +16,7 @@ from moe_plugin.serving.downloads import instead_of_snapshot, sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.util.budget import Needs
+from moe_plugin_vllm import lora
 from moe_plugin_vllm.arguments import FP8_CACHES, settings_of
 from moe_plugin_vllm.layers import (
     CHECKPOINT_METHODS,
@@ -37,6 +38,7 @@ class Worker:
     _local_rank: int
     _worker: Any
     _unloaded_bytes: int = 0
+    _lora_needs: Needs = field(default_factory=dict)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -100,10 +102,10 @@ class Worker:
             draft=self._draft(model),
         )
         if cache.kv_cache_memory_bytes:  # which overrides the utilization
-            return rules.needs(work, cache.kv_cache_memory_bytes)
+            return {**rules.needs(work, cache.kv_cache_memory_bytes), **self._lora_needs}
         size = rules.cache_bytes(work, frees_windows=not scheduler.disable_hybrid_kv_cache_manager)
         withheld = self._worker.init_snapshot.free_memory - self._worker.requested_memory if is_on_gpu else 0
-        return rules.needs(work, size, withheld)
+        return {**rules.needs(work, size, withheld), **self._lora_needs}
 
     def _draft(self, target: Architecture) -> Architecture | None:
         speculative = self._config.speculative_config
@@ -170,6 +172,7 @@ class Worker:
                     layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
             # Weights that vLLM quantizes while loading have no memory yet. None will take more than a byte.
             self._unloaded_bytes = sum(parameter.numel() for parameter in model.parameters() if parameter.is_meta)
+            self._lora_needs = lora.needs(model, vllm_config.lora_config)
             if dense_weights.is_hidden(model_config.hf_config):
                 dense_weights.expand_while_loading(model, building[-1][1], model_config.dtype)
             declared(model)

@@ -123,6 +123,16 @@ def test_a_store_serves_from_a_part_of_the_ram(model, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
+@by_default_on("sglang")
+def test_auto_leaves_room_for_lora_adapters(model):
+    slots = "--max-loras 16" if IS_VLLM else "--max-device-loras 16 --lora-target-modules qkv_proj o_proj down_proj"
+    flags = f"{QUICK} {REQUESTS} 2 --enable-lora --max-lora-rank 512 {slots}"
+    report = rehearse(model("qwen3", 4), flags, vram_gib=12)
+    reserved = float(re.search(r"([\d.]+) GiB LoRA adapters", report.log)[1]) * GIB
+    assert GIB <= report.vram["LoRA adapters"] <= reserved
+    assert 0 < report.gpu_experts[0][0] < 128 and report.context == 4096 and report.events["graphs replayed"] > 0
+
+
 def test_every_request_has_its_mamba_states(model):
     report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
     assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512

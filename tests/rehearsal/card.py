@@ -21,6 +21,7 @@ MODELS = {
 
 CONTEXT, KERNELS = "CUDA context (assumed)", "kernels and handles (assumed)"
 DENSE, KV_CACHE, BUFFERS, GRAPHS = "dense weights", "KV cache", "engine's buffers", "graphs"
+LORA = "LoRA adapters"
 # Only a real driver could tell these. Kernels load as they are first used, which is after the weights.
 ASSUMED_BYTES = {CONTEXT: 512 << 20, KERNELS: 512 << 20}
 _ROUNDING = 512  # of torch's allocator

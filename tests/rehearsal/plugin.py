@@ -34,7 +34,8 @@ def install(card, runtime, ram_bytes, after_loading):
         return dummies[0]
 
     def pack(definition, config, experts):
-        return config.allocate(experts) if definition in dummies else stock_pack(definition, config, experts)
+        is_made_up = any(definition.up is each.up for each in dummies)
+        return config.allocate(experts) if is_made_up else stock_pack(definition, config, experts)
 
     def libraries_for(targets, codecs):
         """The front end compiles the runtime early, to learn whether it can."""

@@ -155,6 +155,7 @@ def adapt(card):
     loader.initialize_dummy_weights = lambda *_, **__: None  # which would touch the dense weights that wait in RAM
     full_cuda_graph_backend._upload_cuda_graph = lambda *_: None
     card.charge(ModelRunner, "load_model", purposes.DENSE)
+    card.charge(ModelRunner, "init_lora_manager", purposes.LORA)
     card.charge(ModelRunner, "alloc_memory_pool", purposes.KV_CACHE)
     stock_attention = ModelRunner.init_attention_backends
     ModelRunner.init_attention_backends = lambda runner: card.load_kernels() or stock_attention(runner)

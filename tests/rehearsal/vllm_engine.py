@@ -60,11 +60,13 @@ def adapt(card):
     from vllm.utils import extensible_tensor, vmm_driver
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
     from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
     registry._run_in_subprocess = lambda inspect: inspect()
     vmm_driver.CudaVmmDriver = lambda: VirtualMemory(card)
     extensible_tensor.uint8_tensor_from_ptr = lambda _, size, __: tensors.uncounted([size], [1], torch.uint8)
     card.charge(Worker, "load_model", purposes.DENSE)
+    card.charge(LoRAModelRunnerMixin, "load_lora_model", purposes.LORA)
     stock_profile = Worker.determine_available_memory
     Worker.determine_available_memory = lambda worker: card.load_kernels() or stock_profile(worker)
     tensors.RESULTS.update(_RESULTS)

@@ -62,7 +62,6 @@ def test_settings_from_a_config_file(tmp_path):
     [
         "--cpu-offload-gb 4",
         "--enable-eplb",
-        "--enable-lora",
         "--enable-paged-experts",
         "--enforce-shared-experts-fusion",
         "--ep-num-redundant-experts 8",

@@ -54,7 +54,11 @@ class Result:
 
 
 def run(folder, tokens, moe=None, **options):
-    """`options` are tp, ep and pp, and those that both engines spell alike, such as dtype and load_format."""
+    """`options` are tp, ep and pp, and those that both engines spell alike, such as dtype and load_format.
+
+    `adapters` are LoRA folders, of which the first is loaded at the start. The logprobs then come by folder's name,
+    with None for the model alone, and an adapter that was refused has the error instead.
+    """
     return Result(*_logged(moe, offline.prompt_logprobs, str(folder), tokens, **options))
 
 

@@ -13,13 +13,15 @@ from support.processes import preload
 preload(["sglang.srt.entrypoints.engine", "sglang.srt.managers.tp_worker", "sglang_without_gpu.models.tested"])
 
 
-def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, **options):
+def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, adapters=(), **options):
     from sglang.srt.entrypoints.engine import Engine
 
     # Spawned ranks would import everything again. The servers in test_serve.py do spawn theirs.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     gc.freeze()
+    if adapters:
+        options |= {"lora_paths": [f"{adapters[0].name}={adapters[0]}"], "lora_target_modules": ["all"]}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/ranks"
         engine = Engine(
@@ -37,13 +39,25 @@ def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_f
         try:
             if reload_from:
                 print("reloading:", engine.update_weights_from_disk(str(reload_from)), flush=True)
-            sampling = {"max_new_tokens": 3, "temperature": 0, "ignore_eos": True}
-            reply = engine.generate(
-                input_ids=tokens, sampling_params=sampling, return_logprob=True, logprob_start_len=0
-            )
-            return [logprob for logprob, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
+            return _with_each_adapter(engine, tokens, adapters) if adapters else _logprobs(engine, tokens)
         finally:
             engine.shutdown()
+
+
+def _logprobs(engine, tokens, adapter=None):
+    sampling = {"max_new_tokens": 3, "temperature": 0, "ignore_eos": True}
+    reply = engine.generate(
+        input_ids=tokens, sampling_params=sampling, return_logprob=True, logprob_start_len=0, lora_path=adapter
+    )
+    return [logprob for logprob, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
+
+
+def _with_each_adapter(engine, tokens, folders):
+    results = {folders[0].name: _logprobs(engine, tokens, folders[0].name)}
+    for folder in folders[1:]:
+        reply = engine.load_lora_adapter(folder.name, str(folder))
+        results[folder.name] = _logprobs(engine, tokens, folder.name) if reply.success else reply.error_message
+    return results | {None: _logprobs(engine, tokens)}
 
 
 def call_after_loading(function):

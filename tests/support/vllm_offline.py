@@ -20,7 +20,7 @@ preload(
 )
 
 
-def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, **options):
+def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, adapters=(), **options):
     import torch
     from vllm.model_executor.models import registry
     from vllm.v1.executor import multiproc_executor
@@ -33,6 +33,8 @@ def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_f
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import everything again
     if pp == 1:  # forked ranks skip the imports; pipelines keep vLLM's own way of starting them under test
         multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    if adapters:
+        options["enable_lora"] = True
     llm = vllm.LLM(
         folder,
         skip_tokenizer_init=True,
@@ -53,13 +55,34 @@ def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_f
                 llm.collective_rpc("reload_weights", kwargs={"weights_path": str(reload_from)})
             except Exception as error:
                 print("reloading:", False, error, flush=True)
-        sampling = vllm.SamplingParams(
-            max_tokens=3, temperature=0, prompt_logprobs=0, ignore_eos=True, detokenize=False
-        )
-        (output,) = llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
-        return [entry[token].logprob for token, entry in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)]
+        return _with_each_adapter(llm, tokens, adapters) if adapters else _logprobs(llm, tokens)
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def _logprobs(llm, tokens, adapter=None):
+    import vllm
+
+    sampling = vllm.SamplingParams(max_tokens=3, temperature=0, prompt_logprobs=0, ignore_eos=True, detokenize=False)
+    (output,) = llm.generate({"prompt_token_ids": tokens}, sampling, lora_request=adapter, use_tqdm=False)
+    return [entry[token].logprob for token, entry in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)]
+
+
+def _with_each_adapter(llm, tokens, folders):
+    """vLLM's server also loads those of --lora-modules this way, before it listens."""
+    from vllm.lora.request import LoRARequest
+
+    results = {}
+    for number, folder in enumerate(folders, 1):
+        try:
+            llm.llm_engine.add_lora(adapter := LoRARequest(folder.name, number, str(folder)))
+        except Exception as error:
+            if number == 1:
+                raise
+            results[folder.name] = str(error)
+        else:
+            results[folder.name] = _logprobs(llm, tokens, adapter)
+    return results | {None: _logprobs(llm, tokens)}
 
 
 def call_after_loading(function):

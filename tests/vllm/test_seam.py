@@ -44,7 +44,6 @@ def test_settings_travel_in_the_config_beside_the_users_own(monkeypatch):
     [
         ("--moe-quantize int5", "--moe-quantize 'int5': expected 'int8' or 'int4'"),
         ("--moe-gguf /no/such.gguf", "--moe-gguf /no/such.gguf does not exist"),
-        ("--enable-lora", "cannot be combined with --enable-lora"),
         ("--enable-eplb --cpu-offload-gb 4", "cannot be combined with --cpu-offload-gb, --enable-eplb"),
         ('--weight-transfer-config {"backend":"nccl"}', "cannot be combined with --weight-transfer-config"),
         ("--monokernel", "cannot be combined with --monokernel"),
@@ -107,7 +106,7 @@ def test_without_cuda_kernels_only_cpu_placement_serves(problem, platform, monke
 def test_the_workers_steps_are_watched(monkeypatch):
     configure("")
     monkeypatch.setattr(Monitor, "_count", lambda *_: calls.append("check"))
-    calls, config = [], SimpleNamespace(additional_config={"moe_plugin": {"placement": "cpu"}})
+    calls, config = [], VllmConfig(additional_config={"moe_plugin": {"placement": "cpu"}})
     worker = MagicMock(vllm_config=config, execute_model=calls.append)
     WorkerWrapperBase.init_device(MagicMock(worker=worker, vllm_config=VllmConfig()))
     worker.execute_model("step")
