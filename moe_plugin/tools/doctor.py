@@ -1,7 +1,6 @@
 """Looks at everything that the plugin depends on, and says what to do about whatever is wrong."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -12,7 +11,7 @@ import torch
 from moe_plugin.backends import registry
 from moe_plugin.backends.cpu.selection import first_sound_tier
 from moe_plugin.backends.kernel_check import USUAL_KERNELS
-from moe_plugin.engines import ENGINES
+from moe_plugin.engines import ENGINES, releases
 from moe_plugin.host import cgroups, cores, memory, tiers
 from moe_plugin.jit import cache, toolchain
 from moe_plugin.serving.settings import Settings
@@ -115,7 +114,7 @@ def _engines() -> Iterator[Finding]:
             yield Finding(
                 name, f"{version}, but {variable} hides the plugin", "error", f"Add moe_plugin to {variable}."
             )
-        elif not re.match(rf"{re.escape(engine.tested_version)}\b", version):
+        elif not releases.is_tested(engine, version):
             remedy = f"pip install {engine.requirement}"
             yield Finding(name, f"{version}, which the plugin was not tested with", "warning", remedy)
         else:

@@ -1,0 +1,16 @@
+"""The releases of each engine that are tested: the current one, and the one before it."""
+
+import re
+
+from moe_plugin.engines.base import Engine
+
+_PREVIOUS = {"vllm": "0.34.0", "sglang": "0.5.23"}
+
+
+def tested(engine: Engine) -> tuple[str, str]:
+    return _PREVIOUS[engine.distribution], engine.tested_version
+
+
+def is_tested(engine: Engine, version: str) -> bool:
+    """A suffix for the build, such as +rocm700 or .post1, is ignored."""
+    return any(re.match(rf"{re.escape(each)}\b", version) for each in tested(engine))
