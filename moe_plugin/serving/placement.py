@@ -33,6 +33,7 @@ class EngineDevice:
     """How the engine runs the rest of the model."""
 
     is_cuda: bool = False
+    is_rocm: bool = False  # then a Vulkan device is likely to be its own card
     flag_for_no_graphs: str | None = None  # if it will capture graphs
     max_batch_tokens: int | None = None
     needs: Callable[[], Needs] = dict  # what it will yet allocate on its GPU, once the model is declared
@@ -135,10 +136,9 @@ class Placer:
             BUFFERS: before - device.free_bytes(),
             PAGE_TABLES: _page_table_bytes(device, layers),
         }
+        leaves_room = not is_draft and (self._is_shared or self._engine.is_rocm)
         try:
-            engine, draft_layers = (
-                (self._engine.needs(), self._engine.draft_layers()) if not is_draft and self._is_shared else ({}, 0)
-            )
+            engine, draft_layers = (self._engine.needs(), self._engine.draft_layers()) if leaves_room else ({}, 0)
         except ValueError as error:
             raise PluginError(
                 f"--moe-gpu-experts auto cannot tell from the model's config what the engine will need: {error}. "

@@ -39,7 +39,9 @@ class CudaBackend(CudaDevice):
     @staticmethod
     def open(index: int | None = None) -> "CudaBackend":
         """Without an index, it opens torch's current device."""
-        if not torch.cuda.is_available() or torch.version.hip:
+        if torch.version.hip:  # which calls AMD's GPUs cuda too
+            raise PluginError(f"no CUDA device: torch is built for ROCm. {diagnosis.ON_ROCM}")
+        if not torch.cuda.is_available():
             cause = (
                 "torch sees none. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
                 if torch.version.cuda
@@ -65,7 +67,8 @@ class CudaBackend(CudaDevice):
     @staticmethod
     def examine() -> Iterator[Finding]:
         yield diagnosis.gpu(CudaBackend.open)
-        yield diagnosis.nvcc()
+        if not torch.version.hip:
+            yield diagnosis.nvcc()
 
     def prepare(self, config: LayerConfig, split: Split) -> CudaBuilder:
         if self.is_capturing():

@@ -11,8 +11,12 @@ from moe_plugin.backends.gpu import try_usual_kernels
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.findings import Finding
 
+ON_ROCM = "Use --moe-placement cpu, or --moe-placement hybrid with --moe-device vulkan."
+
 
 def gpu(open_gpu: Callable[[], Backend]) -> Finding:
+    if torch.version.hip and torch.cuda.is_available():
+        return Finding("gpu", f"{torch.cuda.get_device_name()}, on ROCm. {ON_ROCM}")
     if torch.cuda.is_available():
         return _kernels(open_gpu)
     if Path("/proc/driver/nvidia/version").exists():
