@@ -42,10 +42,11 @@ def request(server: Server, generator: random.Random) -> str:
     return "completed"
 
 
-def client(server: Server, seed: int, end: float) -> Counter[str]:
+def client(server: Server, seed: int, end: float, pause: float) -> Counter[str]:
     generator, outcomes = random.Random(seed), Counter[str]()
     while time.monotonic() < end:
         outcomes[request(server, generator)] += 1
+        time.sleep(pause)
     return outcomes
 
 
@@ -54,16 +55,18 @@ def main() -> None:
     parser.add_argument("engine", choices=list(_ROOM_FOR_ALL))
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--clients", type=int, default=CLIENTS)
+    parser.add_argument("--pause", type=float, default=0, help="seconds between a client's requests")
     arguments, flags = parser.parse_known_args()
     flags = [*map(str, _ROOM_FOR_ALL[arguments.engine]), "--moe-placement", "cpu", *flags]
     with tempfile.NamedTemporaryFile("w", prefix="soak-", suffix=".log", delete=False) as log:
         print(f"the server logs to {log.name}", flush=True)
         with (
             serving(arguments.engine, arguments.model, *flags, log=log, environment=_FEW_DENSE_KERNELS) as server,
-            ThreadPoolExecutor(CLIENTS) as pool,
+            ThreadPoolExecutor(arguments.clients) as pool,
         ):
             logged, end, sizes = Path(log.name).stat().st_size, time.monotonic() + 60 * arguments.minutes, []
-            clients = [pool.submit(client, server, seed, end) for seed in range(CLIENTS)]
+            clients = [pool.submit(client, server, seed, end, arguments.pause) for seed in range(arguments.clients)]
             while time.monotonic() < end and server.process.poll() is None:
                 sizes.append(server.memory())
                 time.sleep(1)
