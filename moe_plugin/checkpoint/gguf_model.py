@@ -54,7 +54,8 @@ def _with_experts(model: Model, file: GgufIndex) -> Model:
                 f"{model.name} has, {list(shape)}. Use a file made from that model."
             )
     file.check_experts(set(layers).__contains__)
-    weights = dataclasses.replace(model.weights, routed=[_expert_bytes(blocks[index]) for index in layers])
+    routed = [_expert_bytes(blocks[index]) for index in layers]
+    weights = dataclasses.replace(model.weights, routed=routed, moe_layers=tuple(layers))
     return dataclasses.replace(model, weights=weights, basis=f"{model.basis} and GGUF headers", gguf=file.name)
 
 
@@ -104,7 +105,8 @@ def _origins(file: GgufIndex) -> dict[str, str]:
 def _from_headers(file: GgufIndex) -> Model:
     """The engine reads the dense weights from another checkpoint, which is taken to be in 16 bits."""
     blocks = _blocks(file, min(file.layer_counts, default=math.inf))  # less those that predict further tokens
-    routed = [block for block in blocks.values() if "ffn_down_exps.weight" in block]
+    moe_layers = tuple(index for index, block in blocks.items() if "ffn_down_exps.weight" in block)
+    routed = [blocks[index] for index in moe_layers]
     try:
         if not routed:
             raise ValueError("it has no down projections of experts")
@@ -115,7 +117,7 @@ def _from_headers(file: GgufIndex) -> Model:
             "Give the model that it was made from, and the file with --gguf."
         ) from None
     tensors = {name: tensor for name, tensor in file.tensors.items() if not BLOCK.fullmatch(name)}
-    tensors |= {f"{index}.{name}": tensor for index, block in blocks.items() for name, tensor in block.items()}
+    tensors |= {f"layers.{index}.{name}": tensor for index, block in blocks.items() for name, tensor in block.items()}
     dense = {name: 2 * math.prod(tensor.shape) for name, tensor in tensors.items() if not _is_routed(name)}
     note = (
         f"The engine takes all but the experts from the model that {file.description} was made from, here counted in "
@@ -124,7 +126,7 @@ def _from_headers(file: GgufIndex) -> Model:
     return Model(
         PLACEHOLDER,
         architecture,
-        WeightSizes(list(map(_expert_bytes, routed)), dense),
+        WeightSizes(list(map(_expert_bytes, routed)), dense, moe_layers=moe_layers),
         "GGUF headers",
         file.name,
         (note,),

@@ -118,8 +118,13 @@ class WeightSizes:
         dense = {name: size // (1 + tensor_names.may_be_quantized(name)) for name, size in self.dense.items()}
         return dataclasses.replace(self, dense=dense)
 
-    def dense_on_a_rank(self, ranks: int) -> int:
-        return self._on_every_rank + (sum(self.dense.values()) - self._on_every_rank) // ranks
+    def dense_on_a_rank(self, ranks: int, layers: range | None = None) -> int:
+        """Each stage of a pipeline is taken to hold the embeddings and the output layer too, as many models' do."""
+        own = Counter[bool]()
+        for (layer, is_on_every_rank), size in self._dense_by_layer.items():
+            if layers is None or layer is None or layer in layers:
+                own[is_on_every_rank] += size
+        return own[True] + own[False] // ranks
 
     def read_for_a_token(self, model: Architecture, ranks: int) -> int:
         """The bytes of dense weights that a rank reads to decode a token."""
@@ -127,8 +132,11 @@ class WeightSizes:
         return self.dense_on_a_rank(ranks) - (0 if model.config.tie_word_embeddings else looked_up // ranks)
 
     @functools.cached_property
-    def _on_every_rank(self) -> int:
-        return sum(size for name, size in self.dense.items() if tensor_names.is_on_every_rank(name))
+    def _dense_by_layer(self) -> Counter[tuple[int | None, bool]]:
+        sizes = Counter[tuple[int | None, bool]]()
+        for name, size in self.dense.items():
+            sizes[tensor_names.layer(name), tensor_names.is_on_every_rank(name)] += size
+        return sizes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """What each engine's file provides."""
 
 import functools
+import itertools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from importlib import resources
@@ -21,6 +23,9 @@ class Engine(ABC):
     plugin_filter: str  # the variable that, if set, lists the plugins to load
     command: tuple[str, ...]  # which the model's name follows
     process_bytes: tuple[int, int]  # of the front end and of each rank, less the model, as measured on a CPU
+    partition_variable: str  # that lists how many layers each stage of a pipeline has
+    last_stages_without_extra_layer = 0  # otherwise, the layers that are left over go to the last stages
+    balance_variable = ""  # that must be 0 for tensor parallelism over unequal GPUs
     splits_latent_prompts_on_cpu = True  # into chunks, for a model with latent attention
     keeps_dense_weights_in_ram = False  # until all have been read, if it is to quantize them
     rotary_item_bytes = 2  # on a GPU
@@ -56,6 +61,15 @@ class Engine(ABC):
     @abstractmethod
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
         """Why the adapter would not take over a model's experts, although they have a format and an activation."""
+
+    def partition(self, model: Architecture, stages: int) -> list[range]:
+        """As the engine in this process divides a model over a pipeline."""
+        if stages > 1 and (listed := os.environ.get(self.partition_variable)):
+            counts = list(map(int, listed.split(",")))
+        else:
+            (each, extra), stop = divmod(len(model.layers), stages), stages - self.last_stages_without_extra_layer
+            counts = [each + (stop - extra <= index < stop) for index in range(stages)]
+        return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
     def loads_towers(self, config: Config) -> bool:
         return True

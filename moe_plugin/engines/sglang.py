@@ -30,13 +30,16 @@ class Sglang(Engine):
     title, distribution, tested_version, plugin_filter = "SGLang", "sglang", "1.0.1", "SGLANG_PLUGINS"
     command, process_bytes = ("sglang", "serve", "--model-path"), (960 << 20, 560 << 20)
     keeps_dense_weights_in_ram = True
+    partition_variable = "SGLANG_PP_LAYER_PARTITION"
+    balance_variable = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
     rotary_item_bytes, draft_tokens = 4, 4
     lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 
     def planned_needs(self, work: Workload, room: int = 0) -> Needs:
         # The cache takes whatever the experts leave, so its tables may have to index all of the room.
-        tables = max(room, 0) // max(work.cache_bytes(1, 0), 4 * _INDEX_BYTES) * _INDEX_BYTES
+        for_a_token = max(each.cache_bytes(1, 0) for each in work.of_each_stage)
+        tables = max(room, 0) // max(for_a_token, 4 * _INDEX_BYTES) * _INDEX_BYTES
         withheld = sum(work.running_needs().values()) + MARGIN_BYTES + tables
         return needs(work, cache_bytes(work, states=mamba_states(work)), withheld)
 
@@ -101,10 +104,15 @@ SGLANG = Sglang()
 
 def mamba_states(work: Workload) -> int | None:
     """The Mamba states that let all the requests run at once. None for a model that has none."""
-    return _STATES * work.requests if work.state_bytes else None
+    return _STATES * work.requests if any(each.state_bytes for each in work.of_each_stage) else None
 
 
 def cache_bytes(work: Workload, window_ratio: float = 0.8, state_ratio: float = 0.9, states: int | None = None) -> int:
+    """Every stage of a pipeline gets as many bytes as the fullest GPU has left, so each must leave the most."""
+    return max(_pool_bytes(each, window_ratio, state_ratio, states) for each in work.of_each_stage)
+
+
+def _pool_bytes(work: Workload, window_ratio: float, state_ratio: float, states: int | None) -> int:
     """SGLang divides its pool by fixed ratios, unless it is given a number of states. One more state is padding."""
     tokens = work.context + PAGE_TOKENS
     if work.is_on_gpu and work.cache_bytes(0, 1):  # or the windows' part of the pool would cut every chunk short

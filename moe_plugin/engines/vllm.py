@@ -10,7 +10,7 @@ from moe_plugin.util.budget import Budget, Needs
 
 # vLLM leaves the larger of these unused, even with a utilization of 1.
 _FLOOR_BYTES, _SHARE_OF_ACTIVATIONS = 1 << 30, 0.75
-_BATCHES_IN_FLIGHT, _STATES = 2, 3
+_STATES = 3
 _PADDING = 1.25  # of the pages that hold DeepSeek-V4's uncompressed tokens, to the size of its other pages
 _LOGIT_ROWS = 1024  # of a prompt at a time, for its logprobs. vLLM keeps room for them, asked for or not.
 
@@ -19,6 +19,7 @@ class Vllm(Engine):
     title, distribution, tested_version, plugin_filter = "vLLM", "vllm", "0.35.0", "VLLM_PLUGINS"
     command, process_bytes, splits_latent_prompts_on_cpu = ("vllm", "serve"), (1440 << 20, 800 << 20), False
     finds_transformers_class_by_type = True
+    partition_variable, last_stages_without_extra_layer = "VLLM_PP_LAYER_PARTITION", 1
     lacks_drafts_of = ("MiniMaxM2",)
     runs_its_own_experts = ("HfMoondream", "Inkling2", "MiniCPMFor", "Moondream3")
 
@@ -59,10 +60,10 @@ VLLM = Vllm()
 
 def cache_bytes(work: Workload, frees_windows: bool = True) -> int:
     """The KV cache for one request of the whole context, without which vLLM does not start."""
-    tokens, layers = work.context + PAGE_TOKENS, work.model.layers
-    in_flight = work.model.config.window + _BATCHES_IN_FLIGHT * work.batch_tokens + PAGE_TOKENS
+    tokens, layers = work.context + PAGE_TOKENS, work.layers
+    in_flight = work.model.config.window + (work.stages + 1) * work.batch_tokens + PAGE_TOKENS
     windowed = min(in_flight, tokens) if frees_windows else tokens
-    waiting = 4 * sum(layer.mixer.uncompressed for layer in layers) * windowed // work.stages
+    waiting = 4 * sum(layer.mixer.uncompressed for layer in layers) * windowed
     size = work.cache_bytes(tokens, windowed) + int(waiting * _PADDING)
     recurrent = sum(layer.mixer.state > 0 for layer in layers)
     attending = sum(layer.mixer.kept + layer.mixer.windowed > 0 for layer in layers)

@@ -1,9 +1,9 @@
 """What an engine will yet allocate on a rank, once its model is declared. All but the KV cache are estimates."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.architecture import Architecture, DecoderLayer
 from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.util.budget import Needs
 
@@ -31,27 +31,40 @@ class Workload:
     batch_tokens: int
     requests: int
     ranks: int = 1  # of tensor parallelism
-    stages: int = 1
+    stages: int = 1  # of pipeline parallelism
     item_bytes: int = 2
     cache_item_bytes: int = 2
     uses_graphs: bool = True
     is_on_gpu: bool = True
     draft: Architecture | None = None  # for speculative decoding
     draft_tokens: int = 0  # that a step verifies for each request
+    partition: Sequence[range] = ()  # the layers of each stage of a pipeline
+    stage: int = 0  # this rank's
+
+    @property
+    def layers(self) -> list[DecoderLayer]:
+        """This rank's."""
+        return (
+            [self.model.layers[index] for index in self.partition[self.stage]] if self.partition else self.model.layers
+        )
+
+    @property
+    def of_each_stage(self) -> list["Workload"]:
+        return [replace(self, stage=stage) for stage in range(len(self.partition))] or [self]
 
     def cache_bytes(self, tokens: int, windowed_tokens: int) -> int:
-        layers = self.model.layers + (self.draft.layers if self.draft else [])
+        layers = self.layers + (self.draft.layers if self.draft else [])
         elements = sum(
             max(mixer.heads // self.ranks, 1) * (mixer.kept * tokens + mixer.windowed * windowed_tokens)
             for mixer in (layer.mixer for layer in layers)
         )
         indexes = sum(layer.mixer.index_bytes for layer in layers) * tokens
-        return self._of_a_stage(elements * self.cache_item_bytes + indexes)
+        return elements * self.cache_item_bytes + indexes
 
     @property
     def state_bytes(self) -> int:
         """The Mamba or linear attention states of one request."""
-        return self._of_a_stage(4 * sum(layer.mixer.state for layer in self.model.layers) // self.ranks)
+        return 4 * sum(layer.mixer.state for layer in self.layers) // self.ranks
 
     @property
     def activation_bytes(self) -> int:
@@ -69,18 +82,14 @@ class Workload:
         return max(of_text, _VISION_BYTES) if config.vision and self.is_on_gpu else of_text
 
     def common_needs(self) -> Needs:
-        rearranged = sum(layer.mixer.rearranged for layer in self.model.layers)
+        rearranged = sum(layer.mixer.rearranged for layer in self.layers)
         return {
-            "rearranged weights": self._of_a_stage(rearranged * self.item_bytes // self.ranks),
+            "rearranged weights": rearranged * self.item_bytes // self.ranks,
             DRAFT: WeightSizes.guess(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
         }
 
     def running_needs(self) -> Needs:
         return {ACTIVATIONS: self.activation_bytes, GRAPHS: _KERNEL_BYTES + _GRAPH_BYTES * self.uses_graphs}
-
-    def _of_a_stage(self, size: int) -> int:
-        layers = len(self.model.layers)
-        return size * -(-layers // self.stages) // layers
 
 
 def ram_needs(needs: Callable[[], Needs], is_on_gpu: bool) -> Needs:

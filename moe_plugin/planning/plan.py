@@ -1,9 +1,8 @@
 """Decides what goes where on a machine."""
 
 import dataclasses
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Split
@@ -12,23 +11,19 @@ from moe_plugin.core.quantizing import GROUP, SOURCE_FORMATS
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
     BUFFERS,
-    CONTEXT,
-    CONTEXT_BYTES,
     DRAFT,
     GPU_HOST_BYTES,
     KV_CACHE,
-    MARGIN,
-    MARGIN_BYTES,
-    PAGE_TABLES,
     Workload,
 )
 from moe_plugin.planning import refusals
+from moe_plugin.planning.gpus import Card, Gpus, Placement
 from moe_plugin.planning.request import Request
 from moe_plugin.storage import budget as store_budget
-from moe_plugin.util.budget import Budget, Needs, spread
+from moe_plugin.util.budget import Budget, Needs
 
 ENGINE, LOADING = "engine's processes", "room to load"
-SCRATCH, RESERVE, ROTARY = "scratch of long prompts", "reserve", "rotary tables"
+SCRATCH, RESERVE = "scratch of long prompts", "reserve"
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 _FEWER_REQUESTS = (8, 4, 2, 1)
 
@@ -40,13 +35,34 @@ _STREAMED_ROUTES = 256  # to the average expert. Copying one over PCIe takes as 
 class Plan:
     request: Request
     work: Workload
-    placement: Literal["cpu", "gpu", "hybrid"]
+    placement: Placement
     adapts: bool
     routed: list[ExpertBytes]  # as they are served
-    gpu_experts: list[int]  # by layer
+    cards: list[Card]  # in the order of the request's GPUs
     ram: Budget
-    vram: Budget  # of each GPU
     disk: Budget = field(default_factory=lambda: Budget(0, {}))
+
+    @property
+    def stages(self) -> list[list[Card]]:
+        return [
+            self.cards[first : first + self.request.ranks] for first in range(0, len(self.cards), self.request.ranks)
+        ]
+
+    @property
+    def vram(self) -> Budget:
+        """Of the GPU that lacks the most, or else of the smallest."""
+        budgets = (card.vram for card in self.cards)
+        return max(budgets, key=lambda each: (each.short, -each.available), default=Budget(0, {}))
+
+    @property
+    def gpu_experts(self) -> list[int]:
+        """By layer, on the rank that holds the fewest."""
+        by_stage = (zip(*(card.gpu_experts for card in stage), strict=True) for stage in self.stages)
+        return [min(counts) for layers in by_stage for counts in layers] or [0] * len(self.routed)
+
+    @property
+    def gpu_expert_bytes(self) -> int:
+        return sum(card.vram.needs[EXPERTS] for card in self.cards)
 
     @property
     def fits(self) -> bool:
@@ -58,8 +74,7 @@ class Plan:
 
     @property
     def bytes_only_on_disk(self) -> int:
-        held = self.ram.needs[EXPERTS] + self.request.ranks * self.vram.needs.get(EXPERTS, 0)
-        return max(self.disk.needed - held, 0)
+        return max(self.disk.needed - self.ram.needs[EXPERTS] - self.gpu_expert_bytes, 0)
 
     @property
     def command(self) -> list[str]:
@@ -74,11 +89,27 @@ class Plan:
             "--moe-store": store and store.folder,
             "--moe-ram": f"{-(-self.ram.needs[EXPERTS] >> 20)}MiB" if store and store.names_ram else None,
             "--tensor-parallel-size": request.ranks if request.ranks > 1 else None,
-            **request.engine.flags(self.work, self.vram, has_fp8_dense=bool(request.dense)),
+            "--pipeline-parallel-size": request.stages if request.stages > 1 else None,
+            **request.engine.flags(self.work, self.smallest_vram, has_fp8_dense=bool(request.dense)),
         }
         words = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
         has_own_code = bool(model.architecture.config.auto_map)
-        return [*request.engine.command, model.name, *words, *["--trust-remote-code"] * has_own_code]
+        prefix = ["env", *variables] if (variables := list(self._variables())) else []
+        return [*prefix, *request.engine.command, model.name, *words, *["--trust-remote-code"] * has_own_code]
+
+    @property
+    def smallest_vram(self) -> Budget:
+        """A share of memory that is given to an engine is one of this."""
+        return min((card.vram for card in self.cards), key=lambda each: each.available, default=self.vram)
+
+    def _variables(self) -> Iterator[str]:
+        request, engine = self.request, self.request.engine
+        if request.has_unequal_gpus:
+            yield "CUDA_DEVICE_ORDER=PCI_BUS_ID"  # which is nvidia-smi's. CUDA's own puts the fastest first.
+            if request.ranks > 1 and engine.balance_variable:
+                yield f"{engine.balance_variable}=0"
+        if request.stages > 1:
+            yield f"{engine.partition_variable}={','.join(str(len(stage[0].layers)) for stage in self.stages)}"
 
 
 def make_plan(request: Request, checks_request: bool = True) -> Plan:
@@ -88,13 +119,32 @@ def make_plan(request: Request, checks_request: bool = True) -> Plan:
     if checks_request:
         refusals.check(request)
     routed = [_as_served(layer, request) for layer in request.routed]
-    if not request.vram:
+    if not request.gpus:
         return _on_the_cpu(request, routed)
     plan = _fastest_with_a_gpu(request, routed)
     if plan.vram.short and plan.work.state_bytes and not request.requests:  # each request has Mamba states of its own
         fewer = (_fastest_with_a_gpu(dataclasses.replace(request, requests=count), routed) for count in _FEWER_REQUESTS)
         return next((each for each in fewer if not each.vram.short), plan)
     return plan
+
+
+def plan_for_any_parallelism(request: Request) -> Plan:
+    """Divides the GPUs into ranks and stages. A pipeline's stages take turns, so it must fit better to win."""
+    count, plans, problems = len(request.gpus), [], []
+    for stages in (each for each in range(1, count + 1) if count % each == 0):
+        try:
+            plans.append(make_plan(dataclasses.replace(request, ranks=count // stages, stages=stages)))
+        except ValueError as error:
+            problems.append(str(error))
+    if not plans:
+        raise ValueError(" ".join(dict.fromkeys(problems)))
+
+    def drawbacks(plan: Plan) -> tuple[object, ...]:
+        if not plan.fits:
+            return True, plan.vram.short, plan.ram.short
+        return False, ("gpu", "hybrid", "cpu").index(plan.placement), not plan.adapts
+
+    return min(plans, key=drawbacks)
 
 
 def _fastest_with_a_gpu(request: Request, routed: list[ExpertBytes]) -> Plan:
@@ -104,9 +154,9 @@ def _fastest_with_a_gpu(request: Request, routed: list[ExpertBytes]) -> Plan:
     for chunk in _chunks(request):
         for adapts in (True, False):
             plan = _with_a_gpu(request, routed, chunk, "hybrid", adapts)
-            if plan.fits_in_memory and any(plan.gpu_experts):
+            if plan.fits_in_memory and plan.gpu_expert_bytes:
                 return plan
-        if not any(plan.gpu_experts) and (plan := _with_a_gpu(request, routed, chunk, "cpu")).fits_in_memory:
+        if not plan.gpu_expert_bytes and (plan := _with_a_gpu(request, routed, chunk, "cpu")).fits_in_memory:
             return plan
     return plan
 
@@ -130,7 +180,7 @@ def _chunks(request: Request) -> list[int]:
 
 
 def _workload(request: Request, chunk: int) -> Workload:
-    model, is_on_gpu = request.model.architecture, request.vram > 0
+    model, is_on_gpu = request.model.architecture, bool(request.gpus)
     cached = 1 if request.kv_cache else 2
     return Workload(
         model,
@@ -138,6 +188,7 @@ def _workload(request: Request, chunk: int) -> Workload:
         chunk,
         request.requests or REQUESTS,
         request.ranks,
+        request.stages,
         cache_item_bytes=cached,
         uses_graphs=is_on_gpu,
         is_on_gpu=is_on_gpu,
@@ -149,11 +200,11 @@ def _workload(request: Request, chunk: int) -> Workload:
 def _host_needs(request: Request, routed: list[ExpertBytes], allocated_later: int = 0) -> Needs:
     """Loading takes up to two layers more, and is over when the KV cache is allocated."""
     front_end, rank = request.engine.process_bytes
-    loading = 2 * max(max(layer.stored, layer.held) for layer in routed)
+    loading = 2 * request.stages * max(max(layer.stored, layer.held) for layer in routed)
     if request.dense and request.engine.keeps_dense_weights_in_ram:
         loading += 2 * (sum(request.model.weights.dense.values()) - sum(request.weights.dense.values()))
     return {
-        ENGINE: front_end + request.ranks * (rank + GPU_HOST_BYTES * (request.vram > 0)),
+        ENGINE: front_end + request.workers * (rank + GPU_HOST_BYTES * bool(request.gpus)),
         LOADING: max(loading - allocated_later, 0),
     }
 
@@ -170,7 +221,7 @@ def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> Plan:
         **{name: request.ranks * engine[name] for name in (*work.common_needs(), KV_CACHE, ACTIVATIONS)},
         **_host_needs(request, routed, request.ranks * (engine[KV_CACHE] + engine[ACTIVATIONS])),
     }
-    plan = Plan(request, work, "cpu", False, routed, [0] * len(routed), Budget(request.ram, needs), Budget(0, {}))
+    plan = Plan(request, work, "cpu", False, routed, [], Budget(request.ram, needs))
     return _with_the_store(plan)
 
 
@@ -181,7 +232,7 @@ def _with_the_store(plan: Plan) -> Plan:
         return plan
     routes, width = plan.work.batch_tokens * config.top_k, request.model.architecture.expert_width
     others = {name: size for name, size in plan.ram.needs.items() if name not in (EXPERTS, LOADING)}
-    others[SCRATCH] = request.ranks * store_budget.scratch_bytes(
+    others[SCRATCH] = request.workers * store_budget.scratch_bytes(
         routes, width, config.expert_intermediate // request.ranks
     )
     stored = plan.routed[: len(request.model.weights.routed)]  # a draft's experts stay in RAM
@@ -199,44 +250,18 @@ def _with_the_store(plan: Plan) -> Plan:
 
 
 def _with_a_gpu(
-    request: Request,
-    routed: list[ExpertBytes],
-    chunk: int,
-    placement: Literal["cpu", "gpu", "hybrid"],
-    adapts: bool = False,
+    request: Request, routed: list[ExpertBytes], chunk: int, placement: Placement, adapts: bool = False
 ) -> Plan:
-    work, ranks, experts = _workload(request, chunk), request.ranks, request.model.architecture.config.experts
-    sizes = [-(-layer.held // (experts * ranks)) for layer in routed]
+    work, gpu = _workload(request, chunk), registry.backend_class(registry.ENGINES_GPU)
     split = Split.NONE if placement == "gpu" else Split.ADAPTING if adapts else Split.FIXED
-    gpu, shape = registry.backend_class(registry.ENGINES_GPU), work.model.expert_matrices["up_proj"]
-    on_device, pinned = gpu.planned_bytes((max(shape[0] // ranks, 1), shape[1]), max(sizes), chunk, split)
-    in_ram = min(sum(layer.held for layer in routed), request.ram if request.store else math.inf)
-    tables_in_ram = request.weights.tables * request.engine.keeps_tables_in_ram(work.model.config)
-    weights = {
-        DENSE: request.weights.dense_on_a_rank(ranks),
-        TOWERS: request.tower_bytes,
-        TABLES: (request.weights.tables - tables_in_ram) // ranks,
-        ROTARY: work.model.rotary_elements * request.engine.rotary_item_bytes,
-    }
-    others = {
-        **weights,
-        CONTEXT: CONTEXT_BYTES,
-        BUFFERS: on_device,
-        PAGE_TABLES: gpu.page_table_bytes((int(in_ram) * (placement != "gpu") + tables_in_ram) // ranks),
-        **request.engine.planned_needs(work, request.vram - sum(weights.values())),
-        MARGIN: MARGIN_BYTES,
-    }
-    counts = [0 if placement == "cpu" else experts] * len(routed)
-    if placement == "hybrid":
-        counts = spread(Budget(request.vram, others).left, sizes, counts)
-    vram = Budget(request.vram, {EXPERTS: sum(map(int.__mul__, counts, sizes)), **others})
-    on_host = (
-        layer.held * (experts - count * (not adapts)) // experts for layer, count in zip(routed, counts, strict=True)
-    )
+    largest, (rows, columns) = max(map(request.expert_bytes_on_a_rank, routed)), work.model.expert_matrices["up_proj"]
+    on_device, pinned = gpu.planned_bytes((max(rows // request.ranks, 1), columns), largest, chunk, split)
+    cards = Gpus(request, routed, work, placement, on_device).cards()
+    absent = sum(card.absent_bytes for card in cards)
     needs = {
-        EXPERTS: sum(on_host),
-        TABLES: tables_in_ram,
-        BUFFERS: ranks * pinned,
+        EXPERTS: sum(layer.held for layer in routed) if adapts else absent,
+        TABLES: request.tables_in_ram,
+        BUFFERS: request.workers * pinned,
         **_host_needs(request, routed),
     }
-    return _with_the_store(Plan(request, work, placement, adapts, routed, counts, Budget(request.ram, needs), vram))
+    return _with_the_store(Plan(request, work, placement, adapts, routed, cards, Budget(request.ram, needs)))

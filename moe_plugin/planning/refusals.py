@@ -1,5 +1,7 @@
 """What a server would refuse, so that a plan refuses it first."""
 
+from collections.abc import Iterator
+
 from moe_plugin.checkpoint import skeleton
 from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.core.activation import ACTIVATIONS
@@ -17,19 +19,21 @@ def check(request: Request) -> None:
     _check_experts(request)
     _check_family(request)
     _check_draft(request)
+    _check_pipeline(request)
     _check_sizes(request)
     _check_engine(request)
 
 
-def doubts(request: Request) -> list[str]:
+def doubts(request: Request) -> Iterator[str]:
     """What only a start can tell."""
     engine, name = request.engine, request.model.architecture.class_name
-    if not name or name in engine.model_classes:
-        return []
-    return [
-        f"{engine.title} {engine.tested_version} has no code of its own for {name}, and will try its Transformers "
-        "back end. Whether that serves the model shows only at the start."
-    ]
+    if name and name not in engine.model_classes:
+        yield (
+            f"{engine.title} {engine.tested_version} has no code of its own for {name}, and will try its Transformers "
+            "back end. Whether that serves the model shows only at the start."
+        )
+    if request.stages > 1:
+        yield f"{engine.title} does not run every model as a pipeline. If it refuses this one, plan with --tp instead."
 
 
 def _check_experts(request: Request) -> None:
@@ -46,7 +50,7 @@ def _check_experts(request: Request) -> None:
 def _check_family(request: Request) -> None:
     def problem_with(engine: Engine) -> str | None:
         model = request.model.architecture
-        return _lack(engine, model) or engine.refusal_of_experts(model, request.vram > 0)
+        return _lack(engine, model) or engine.refusal_of_experts(model, bool(request.gpus))
 
     if problem := problem_with(request.engine):
         others = (name for name, engine in ENGINES.items() if not problem_with(engine))
@@ -78,6 +82,20 @@ def _check_draft(request: Request) -> None:
         raise ValueError(f"the checkpoint of {model.name} lacks the layers that predict further tokens. Drop --draft.")
 
 
+def _check_pipeline(request: Request) -> None:
+    model, stages = request.model.architecture, request.stages
+    if stages == 1:
+        return
+    if not request.gpus:
+        raise ValueError("--pp is for an engine on GPUs. Give --vram, or drop it.")
+    if stages > len(model.layers):
+        raise ValueError(f"--pp is {stages}, but the model has {len(model.layers)} layers. Lower it.")
+    if request.drafts:
+        raise ValueError("A pipeline cannot be planned with a draft. Drop --draft, or use --tp.")
+    if model.config.num_kv_shared_layers or model.config.kv_source_layer_ids:
+        raise ValueError("A pipeline cannot be planned for a model whose layers share their KV cache. Use --tp.")
+
+
 def _check_sizes(request: Request) -> None:
     model, ranks = request.model, request.ranks
     config, routed = model.architecture.config, model.weights.routed
@@ -105,7 +123,7 @@ def _check_sizes(request: Request) -> None:
 def _check_engine(request: Request) -> None:
     config = request.model.architecture.config
     quantization = config.quantization_config
-    if not request.vram:
+    if not request.gpus:
         if request.dense or request.kv_cache:
             raise ValueError("--dense and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
         return

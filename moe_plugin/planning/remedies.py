@@ -35,26 +35,31 @@ def _single_changes(plan: Plan) -> Iterator[str]:
             return make_plan(dataclasses.replace(request, **changes)).fits
         return False
 
+    def fits_with_vram(gib: int) -> bool:
+        return fits(gpus=tuple(max(each, gib * _GIB) for each in request.gpus or [0] * request.workers))
+
     if fits(ram=(ram := math.ceil(plan.ram.needed / _GIB)) * _GIB):
         yield f"{ram} GiB of RAM"
     if fits(store=Store(Path(), on_disk := sum(layer.held for layer in plan.routed))):
         what = "a drive with room" if request.store else "the experts that do not fit on disk"
         yield f"{what}: --store DIR, with {format_bytes(on_disk)} free"
-    if fits(vram=_MOST_VRAM_GIB * _GIB):
-        vram = 1 + bisect.bisect(range(1, _MOST_VRAM_GIB), False, key=lambda size: fits(vram=size * _GIB))
-        yield f"{vram} GiB of VRAM{' on each GPU' if request.ranks > 1 else ''}"
+    if fits_with_vram(_MOST_VRAM_GIB):
+        vram = 1 + bisect.bisect(range(1, _MOST_VRAM_GIB), False, key=fits_with_vram)
+        least = "at least " * request.has_unequal_gpus
+        yield f"{least}{vram} GiB of VRAM{' on each GPU' if request.workers > 1 else ''}"
     if context := next((each for each in _contexts(plan) if fits(context=each)), None):
         yield f"a shorter context: --context {context}"
     if request.drafts and fits(drafts=False):
         yield "no draft: drop --draft"
     yield from _engine_quantizing(plan, fits)
-    if request.vram and (ranks := next((each for each in range(request.ranks + 1, 9) if fits(ranks=each)), None)):
+    more = range(request.ranks + 1, 9) if len(set(request.gpus)) == request.stages == 1 else ()
+    if ranks := next((each for each in more if fits(ranks=each, gpus=request.gpus[:1] * each)), None):
         yield f"{ranks} such GPUs: --tp {ranks}"
     if format := next((each for each in ("int8", "int4") if fits(quantize=each)), None):
         yield f"experts quantized while loading: --quantize {format}"
     elif kind := next((name for name, bits in _GGUF_BITS.items() if fits(**_as_gguf(plan, bits))), None):
         yield f"experts of {_GGUF_BITS[kind]:.1f} bits a weight, such as {kind}, from a GGUF file: --gguf FILE"
-    if request.vram and fits(vram=0):
+    if request.gpus and fits(gpus=()):
         yield "the CPU alone, with an engine built for it: --vram 0"
 
 

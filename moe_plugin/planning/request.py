@@ -21,9 +21,9 @@ class Request:
     model: Model
     engine: Engine
     ram: int
-    vram: int  # of each rank's GPU; zero for the CPU alone
+    gpus: tuple[int, ...]  # the VRAM of each, in the order of the stages and then the ranks; none for the CPU alone
     context: int
-    ranks: int = 1
+    ranks: int = 1  # of tensor parallelism
     quantize: str | None = None
     dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
     kv_cache: str | None = None  # its type, if that is not the model's
@@ -31,6 +31,18 @@ class Request:
     drafts: bool = False  # with the model's own layers that predict further tokens
     chunk: int | None = None  # by default, the plan chooses this and the next
     requests: int | None = None
+    stages: int = 1  # of pipeline parallelism
+
+    @property
+    def workers(self) -> int:
+        return self.ranks * self.stages
+
+    @property
+    def has_unequal_gpus(self) -> bool:
+        return len(set(self.gpus)) > 1
+
+    def gpus_of(self, stage: int) -> tuple[int, ...]:
+        return self.gpus[stage * self.ranks : (stage + 1) * self.ranks]
 
     @functools.cached_property
     def weights(self) -> WeightSizes:
@@ -40,6 +52,14 @@ class Request:
     @property
     def routed(self) -> list[ExpertBytes]:
         return [*self.model.weights.routed, *self.model.weights.draft * self.drafts]
+
+    def expert_bytes_on_a_rank(self, layer: ExpertBytes) -> int:
+        return -(-layer.held // (self.model.architecture.config.experts * self.ranks))
+
+    @property
+    def tables_in_ram(self) -> int:
+        """Beside a GPU."""
+        return self.weights.tables * self.engine.keeps_tables_in_ram(self.model.architecture.config)
 
     @property
     def tower_bytes(self) -> int:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from moe_plugin.checkpoint.sizes import EXPERTS
+from moe_plugin.planning.gpus import Card
 from moe_plugin.planning.plan import Plan
 
 ASSUMED_GPU_GB_PER_S = 600.0
@@ -23,13 +24,19 @@ def estimate(plan: Plan, cpu_gb_per_s: float, disk_gb_per_s: float | None = None
     """Routes are taken to be even. Attention and the engine's own work count as nothing."""
     model, ranks = plan.request.model, plan.request.ranks
     config, dense = model.architecture.config, plan.request.weights.read_for_a_token(model.architecture, ranks)
-    share, on_a_gpu = config.top_k / config.experts, plan.vram.needs.get(EXPERTS, 0)
-    on_cpu = share * max(sum(layer.held for layer in plan.routed) - ranks * on_a_gpu, 0)
-    cpu_time = on_cpu / cpu_gb_per_s + (share * plan.bytes_only_on_disk / disk_gb_per_s if disk_gb_per_s else 0)
-    if not plan.request.vram:
-        return Estimate(1e9 / (cpu_time + ranks * dense / cpu_gb_per_s), cpu_gb_per_s, None, disk_gb_per_s)
-    gpu = ASSUMED_GPU_GB_PER_S
-    return Estimate(1e9 / (dense / gpu + max(cpu_time, share * on_a_gpu / gpu)), cpu_gb_per_s, gpu, disk_gb_per_s)
+    share, gpu = config.top_k / config.experts, ASSUMED_GPU_GB_PER_S
+    disk_time = share * plan.bytes_only_on_disk / disk_gb_per_s if disk_gb_per_s else 0
+    if not plan.cards:
+        read = share * sum(layer.held for layer in plan.routed) + ranks * dense
+        return Estimate(1e9 / (read / cpu_gb_per_s + disk_time), cpu_gb_per_s, None, disk_gb_per_s)
+
+    def experts_time(card: Card) -> float:
+        cpu_time = ranks * share * card.absent_bytes / cpu_gb_per_s + disk_time / plan.request.stages
+        return max(cpu_time, share * card.vram.needs[EXPERTS] / gpu)
+
+    # Ranks wait for the slowest, and stages take turns.
+    seconds = dense / gpu + sum(max(map(experts_time, stage)) for stage in plan.stages)
+    return Estimate(1e9 / seconds, cpu_gb_per_s, gpu, disk_gb_per_s)
 
 
 @dataclass(frozen=True)
@@ -41,13 +48,13 @@ class PrefillEstimate:
 
 def estimate_prefill(plan: Plan, disk_gb_per_s: float | None = None) -> PrefillEstimate | None:
     """For whole chunks. The experts that the GPU lacks cross the link while it computes, with no help from the CPU."""
-    if not plan.request.vram:
+    if not plan.cards:
         return None
     model, ranks, tokens = plan.request.model.architecture, plan.request.ranks, plan.work.batch_tokens
     gpu = ASSUMED_GPU_TOP_PER_S * 1e12
     routed_weights = model.config.top_k * len(plan.routed) * sum(map(math.prod, model.expert_matrices.values()))
     dense_weights = plan.request.weights.read_for_a_token(model, ranks) / 2  # as if each had 16 bits
-    absent = max(sum(layer.held for layer in plan.routed) / ranks - plan.vram.needs.get(EXPERTS, 0), 0)
+    absent = sum(max(card.absent_bytes for card in stage) for stage in plan.stages)
     on_disk = plan.bytes_only_on_disk / disk_gb_per_s if disk_gb_per_s else 0
     experts_time = max(absent / ASSUMED_LINK_GB_PER_S / 1e9, on_disk / 1e9, 2 * tokens * routed_weights / ranks / gpu)
     seconds = experts_time + 2 * tokens * dense_weights / gpu

@@ -10,7 +10,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(command, "decode_gb_per_s", lambda _: 100.0)
     monkeypatch.setattr(command.drive, "gb_per_s", lambda _: 5.0)
     monkeypatch.setattr(command.entry, "free_bytes", lambda _: 200 * GIB)
-    monkeypatch.setattr(command, "_free_vram", lambda: 0)
+    monkeypatch.setattr(command, "_free_vram", lambda _: 0)
     monkeypatch.setattr(command, "available_bytes", lambda: 2048 * GIB)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 

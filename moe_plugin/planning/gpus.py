@@ -1,0 +1,129 @@
+"""Fills each GPU of a plan. They may differ in size, and in a pipeline each has layers of its own."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import Literal
+
+from moe_plugin.backends import registry
+from moe_plugin.checkpoint.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
+from moe_plugin.engines.workload import (
+    BUFFERS,
+    CONTEXT,
+    CONTEXT_BYTES,
+    MARGIN,
+    MARGIN_BYTES,
+    PAGE_TABLES,
+    Workload,
+)
+from moe_plugin.planning import pipeline
+from moe_plugin.planning.request import Request
+from moe_plugin.util.budget import Budget, Needs, spread
+
+ROTARY = "rotary tables"
+_ROUNDS = 3
+
+Placement = Literal["cpu", "gpu", "hybrid"]
+
+
+@dataclass(frozen=True)
+class Card:
+    """What one GPU holds."""
+
+    layers: range
+    gpu_experts: list[int]  # for each of those that has experts
+    vram: Budget
+    absent_bytes: int  # of its share of their experts
+
+
+@dataclass(frozen=True)
+class Gpus:
+    request: Request
+    routed: list[ExpertBytes]  # as they are served
+    work: Workload
+    placement: Placement
+    buffer_bytes: int  # the plugin's, on each
+
+    def cards(self) -> list[Card]:
+        stages = self._partition()
+        return [
+            self._card(vram, layers, needs)
+            for stage, (layers, needs) in enumerate(zip(stages, self._needs(stages), strict=True))
+            for vram in self.request.gpus_of(stage)
+        ]
+
+    def _partition(self) -> list[range]:
+        """A first split shows the room that each stage has for layers. Not all needs add up by layer, so it repeats."""
+        count, ends = len(self.work.model.layers), range(self.request.stages + 1)
+        stages = list(itertools.starmap(range, itertools.pairwise(count * each // ends[-1] for each in ends)))
+        if len(stages) == 1:
+            return stages
+        outside = self.request.weights.dense_on_a_rank(self.request.ranks, range(0))
+        sizes = [self._growing_bytes(range(index, index + 1)) - outside for index in range(count)]
+        for _ in range(_ROUNDS):
+            rooms = [
+                min(self.request.gpus_of(stage)) - sum(needs.values()) + self._bytes_besides_experts(layers) - outside
+                for stage, (layers, needs) in enumerate(zip(stages, self._needs(stages), strict=True))
+            ]
+            stages = pipeline.partition(sizes, rooms)
+        return stages
+
+    def _growing_bytes(self, layers: range) -> int:
+        experts = sum(layer.held for layer in self._routed(layers)) // self.request.ranks
+        return self._bytes_besides_experts(layers) + experts * (self.placement == "gpu")
+
+    def _bytes_besides_experts(self, layers: range) -> int:
+        """Those that grow with a stage's layers."""
+        work = dataclasses.replace(self.work, partition=[layers])
+        cache = work.cache_bytes(work.context, work.context) + work.requests * work.state_bytes
+        return self.request.weights.dense_on_a_rank(work.ranks, layers) + cache + self._page_table_bytes(layers)
+
+    def _routed(self, layers: range) -> list[ExpertBytes]:
+        if self.request.stages == 1:  # with a draft's, which no pipeline has
+            return self.routed
+        indices = self.request.model.weights.moe_layers
+        return [layer for index, layer in zip(indices, self.routed, strict=True) if index in layers]
+
+    def _page_table_bytes(self, layers: range) -> int:
+        request, whole = self.request, sum(layer.held for layer in self.routed)
+        in_ram = sum(layer.held for layer in self._routed(layers)) * (self.placement != "gpu")
+        if request.store:
+            in_ram = in_ram * min(request.ram, whole) // whole
+        tables = request.tables_in_ram * len(layers) // len(self.work.model.layers)
+        return registry.backend_class(registry.ENGINES_GPU).page_table_bytes((in_ram + tables) // request.ranks)
+
+    def _weights(self, layers: range) -> Needs:
+        request = self.request
+        return {
+            DENSE: request.weights.dense_on_a_rank(request.ranks, layers if request.stages > 1 else None),
+            TOWERS: request.tower_bytes,
+            TABLES: (request.weights.tables - request.tables_in_ram) // request.ranks,
+            ROTARY: self.work.model.rotary_elements * request.engine.rotary_item_bytes,
+        }
+
+    def _needs(self, stages: list[range]) -> list[Needs]:
+        """All but the experts, by stage. The cache holds as many tokens on each, so the fullest GPU bounds it."""
+        request, weights = self.request, list(map(self._weights, stages))
+        room = min(min(request.gpus_of(stage)) - sum(own.values()) for stage, own in enumerate(weights))
+        works = dataclasses.replace(self.work, partition=stages).of_each_stage
+        return [
+            {
+                **own,
+                CONTEXT: CONTEXT_BYTES,
+                BUFFERS: self.buffer_bytes,
+                PAGE_TABLES: self._page_table_bytes(layers),
+                **request.engine.planned_needs(work, room),
+                MARGIN: MARGIN_BYTES,
+            }
+            for layers, own, work in zip(stages, weights, works, strict=True)
+        ]
+
+    def _card(self, vram: int, layers: range, others: Needs) -> Card:
+        routed, experts = self._routed(layers), self.work.model.config.experts
+        sizes = list(map(self.request.expert_bytes_on_a_rank, routed))
+        counts = [0 if self.placement == "cpu" else experts] * len(routed)
+        if self.placement == "hybrid" and routed:
+            counts = spread(Budget(vram, others).left, sizes, counts)
+        absent = (layer.held * (experts - count) // experts for layer, count in zip(routed, counts, strict=True))
+        budget = Budget(vram, {EXPERTS: sum(map(int.__mul__, counts, sizes)), **others})
+        return Card(layers, counts, budget, sum(absent) // self.request.ranks)
