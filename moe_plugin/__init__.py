@@ -3,9 +3,31 @@
 The names below are the public interface. Every submodule is private.
 """
 
-from moe_plugin.core.activation import Activation
-from moe_plugin.core.routes import unpack_routes
-from moe_plugin.core.weight import Weight
-from moe_plugin.experts import Experts
+import importlib
+from typing import TYPE_CHECKING
+
+# Each is imported on first use, so that `moe-plugin --help` does not wait for torch.
+if TYPE_CHECKING:
+    from moe_plugin.core.activation import Activation
+    from moe_plugin.core.routes import unpack_routes
+    from moe_plugin.core.weight import Weight
+    from moe_plugin.experts import Experts
 
 __all__ = ["Activation", "Experts", "Weight", "unpack_routes"]
+_MODULES = {
+    "Activation": "core.activation",
+    "Experts": "experts",
+    "Weight": "core.weight",
+    "unpack_routes": "core.routes",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,18 +5,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from moe_plugin.backends.registry import open_backend
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
-from moe_plugin.host.tiers import cpu_name
-from moe_plugin.tools.bench.cpu import CpuBench
-from moe_plugin.tools.bench.gpu import GpuBench
-from moe_plugin.tools.bench.workload import SHAPES, grouped
-from moe_plugin.util.checks import check_choice
 
 
 def bench(
     formats: Annotated[list[str] | None, typer.Option("--format", help="Repeatable, or all. By default, int4.")] = None,
-    shape: Annotated[str, typer.Option(help=f"Whose layer: {', '.join(SHAPES)}.")] = "qwen3-30b-a3b",
+    shape: Annotated[str, typer.Option(help="Whose layer: qwen3-30b-a3b, kimi-k2, granite-1b.")] = "qwen3-30b-a3b",
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, max=1 << 17, help="Repeatable. By default, 1, 8, 64, 512.")
     ] = None,
@@ -30,6 +24,13 @@ def bench(
     zero_points: Annotated[bool, typer.Option("--zero-points", help="For int4 and int8.")] = False,
 ) -> None:
     """Time one layer of experts, beside the device's memory bandwidth, and the CPU's multiply-add peak or torch."""
+    from moe_plugin.backends.registry import open_backend
+    from moe_plugin.host.tiers import cpu_name
+    from moe_plugin.tools.bench.cpu import CpuBench
+    from moe_plugin.tools.bench.gpu import GpuBench
+    from moe_plugin.tools.bench.workload import SHAPES, grouped
+    from moe_plugin.util.checks import check_choice
+
     results = []
     with reporting_errors(as_json):
         check_choice("--shape", shape, SHAPES)

@@ -3,10 +3,7 @@ from typing import Annotated
 
 import typer
 
-from moe_plugin.backends import registry
 from moe_plugin.cli.output import JsonOption, chosen_formats, print_json, reporting_errors
-from moe_plugin.jit import cache, toolchain
-from moe_plugin.util.checks import check_choice
 
 
 def build(
@@ -19,6 +16,10 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Compile kernels ahead of time, such as for a container image. This machine need not be able to run them."""
+    from moe_plugin.backends import registry
+    from moe_plugin.jit import cache, toolchain
+    from moe_plugin.util.checks import check_choice
+
     start = time.perf_counter()
     with reporting_errors(as_json):
         check_choice("--device", device, registry.NAMES)

@@ -4,13 +4,14 @@ from rich.table import Table
 from rich.text import Text
 
 from moe_plugin.cli.output import JsonOption, print_json
-from moe_plugin.tools.doctor import examine
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def doctor(as_json: JsonOption = False) -> None:
     """Check the CPU, compiler, kernels, engines and GPU, and give the remedy for whatever is wrong."""
+    from moe_plugin.tools.doctor import examine
+
     findings = list(examine())
     healthy = all(finding.status != "error" for finding in findings)
     if as_json:

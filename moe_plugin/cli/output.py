@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moe_plugin.core.formats import FORMATS, Format
-from moe_plugin.util.checks import check_choice
 from moe_plugin.util.errors import PluginError
+
+if TYPE_CHECKING:
+    from moe_plugin.core.formats import Format
 
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, vulkan or vulkan:N.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
@@ -31,8 +32,11 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
         raise typer.Exit(1 if isinstance(error, PluginError) else 2) from None
 
 
-def chosen_formats(names: Sequence[str], runs: Callable[[Format], bool]) -> list[Format]:
+def chosen_formats(names: Sequence[str], runs: Callable[["Format"], bool]) -> list["Format"]:
     """`all` stands for those that a device `runs`."""
+    from moe_plugin.core.formats import FORMATS
+    from moe_plugin.util.checks import check_choice
+
     for name in names:
         check_choice("--format", name, [*FORMATS, "all"])
     if "all" in names:

@@ -1,11 +1,12 @@
 import itertools
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moe_plugin.backends.registry import open_backend
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
-from moe_plugin.tools import selftest as checks
+
+if TYPE_CHECKING:
+    from moe_plugin.tools.selftest import Outcome
 
 
 def selftest(
@@ -14,6 +15,9 @@ def selftest(
     as_json: JsonOption = False,
 ) -> None:
     """Check every format and activation against float64. On a GPU also the split, and on CUDA graphs and streaming."""
+    from moe_plugin.backends.registry import open_backend
+    from moe_plugin.tools import selftest as checks
+
     outcomes: list[checks.Outcome] = []
     with reporting_errors(as_json):
         backend = open_backend("--device", device)
@@ -32,5 +36,5 @@ def selftest(
     raise typer.Exit(1 if failures else 0)
 
 
-def _cell(outcome: checks.Outcome) -> str:
+def _cell(outcome: "Outcome") -> str:
     return f"{outcome.check} {'FAILED' if outcome.problem else f'{outcome.error:.2%}'}"

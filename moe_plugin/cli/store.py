@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
-from moe_plugin.storage import upkeep
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes
 
@@ -18,6 +17,8 @@ Names = Annotated[list[str] | None, typer.Argument(help="Entries, as `list` name
 
 @contextlib.contextmanager
 def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[list[Path]]:
+    from moe_plugin.storage import upkeep
+
     with reporting_errors(as_json):
         try:
             found = {folder.name: folder for folder in upkeep.entries(store.expanduser())}
@@ -31,6 +32,8 @@ def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[li
 @app.command("list")
 def list_entries(store: Store, as_json: JsonOption = False) -> None:
     """Show each entry: its model, its size, and whether a server could still use it."""
+    from moe_plugin.storage import upkeep
+
     with _entries(store, None, as_json) as folders:
         listings = list(map(upkeep.describe, folders))
     total = sum(each.bytes for each in listings)
@@ -47,6 +50,8 @@ def list_entries(store: Store, as_json: JsonOption = False) -> None:
 @app.command()
 def verify(store: Store, names: Names = None, as_json: JsonOption = False) -> None:
     """Read every expert and check it. A layer that fails is removed, to be packed again. Exits with 1 if any does."""
+    from moe_plugin.storage import upkeep
+
     verdicts = []
     with _entries(store, names, as_json) as folders:
         for verdict in map(upkeep.verify, folders):
@@ -68,6 +73,7 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Remove the named entries, or else whatever is stale, damaged or unfinished. Entries in use stay."""
+    from moe_plugin.storage import upkeep
 
     def is_unwanted(folder: Path) -> bool:
         return bool(names or everything) or (

@@ -1,6 +1,8 @@
 import json
+from importlib import metadata
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from moe_plugin.cli import app
@@ -17,6 +19,20 @@ def invoke(command):
 
 def findings(result):
     return {finding["subject"]: finding for finding in json.loads(result.stdout)["findings"]}
+
+
+def test_help_and_the_version_do_not_wait_for_torch():
+    script = """
+import sys
+from moe_plugin.cli import app
+for line in sys.argv[1:]:
+    app(line.split(), standalone_mode=False)
+print("imported:", *{"torch", "numpy", "transformers", "huggingface_hub"} & sys.modules.keys())
+"""
+    helps = [f"{name} --help" for name in ("", *typer.main.get_command(app).commands)]
+    printed = python("-c", script, "--version", *helps, COLUMNS="200").stdout
+    assert printed.startswith(f"moe-plugin {metadata.version('moe-plugin')}\n") and printed.endswith("imported:\n")
+    assert ", ".join(workload.SHAPES) in printed
 
 
 def test_doctor():
