@@ -1,3 +1,5 @@
+from typing import TYPE_CHECKING
+
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -5,21 +7,35 @@ from rich.text import Text
 
 from moe_plugin.cli.output import JsonOption, print_json
 
+if TYPE_CHECKING:
+    from moe_plugin.tools.doctor import Report
+
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def doctor(as_json: JsonOption = False) -> None:
-    """Check the CPU, compiler, kernels, engines and GPU, and give the remedy for whatever is wrong."""
+    """Check the CPU, compiler, kernels, engines and GPU, and name the placements that will work, or the remedy."""
     from moe_plugin.tools.doctor import examine
 
-    findings = list(examine())
-    healthy = all(finding.status != "error" for finding in findings)
+    report = examine()
     if as_json:
-        print_json({"ok": healthy, "findings": findings})
+        print_json({"ok": report.is_healthy, "findings": report.findings, "placements": report.placements})
     else:
-        table = Table.grid(padding=(0, 2))
-        for finding in findings:
-            text = Text(f"{finding.found}\n{finding.remedy}" if finding.remedy else finding.found, overflow="fold")
-            table.add_row(Text(finding.status, _COLOURS[finding.status]), finding.subject, text)
-        Console().print(table)
-    raise typer.Exit(0 if healthy else 1)
+        _print(report)
+    raise typer.Exit(0 if report.is_healthy else 1)
+
+
+def _print(report: "Report") -> None:
+    table = Table.grid(padding=(0, 2))
+    for finding in report.findings:
+        status = Text(finding.status, _COLOURS[finding.status]) if finding.checked else Text("-")
+        text = Text(f"{finding.found}\n{finding.remedy}" if finding.remedy else finding.found, overflow="fold")
+        table.add_row(status, finding.subject, text)
+    Console().print(table)
+    if not report.placements:
+        print("\nNo placement can be served here yet. The remedies are above.")
+        return
+    print("\nReady, as far as the int4 kernels and the engine's hooks show:")
+    for each in report.placements:
+        print(f"  {each.engine} with {each.flags}: experts on {each.runs_on}")
+    print("No model was loaded. `moe-plugin plan MODEL` says what fits, and `moe-plugin selftest` checks every format.")

@@ -1,37 +1,88 @@
 """Looks at everything that the plugin depends on, and says what to do about whatever is wrong."""
 
+import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from moe_plugin.backends import registry
+from moe_plugin.backends.base import Backend
 from moe_plugin.backends.cpu.selection import first_sound_tier
+from moe_plugin.backends.gpu import try_usual_kernels
 from moe_plugin.backends.kernel_check import USUAL_KERNELS
 from moe_plugin.engines import ENGINES, releases
+from moe_plugin.engines.base import Engine
 from moe_plugin.host import cgroups, cores, memory, tiers
 from moe_plugin.jit import cache, toolchain
 from moe_plugin.serving.settings import Settings
+from moe_plugin.tools import engine_probe
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.findings import Finding
 from moe_plugin.util.log import format_bytes
 
 
-def examine() -> Iterator[Finding]:
-    yield Finding("moe-plugin", f"{_version('moe-plugin')}, torch {torch.__version__}")
+@dataclass(frozen=True)
+class Placement:
+    """One whose kernels have passed their check, on an engine that takes the plugin."""
+
+    engine: str
+    flags: str
+    runs_on: str
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    placements: list[Placement]
+
+    @property
+    def is_healthy(self) -> bool:
+        return all(finding.status != "error" for finding in self.findings)
+
+
+def examine() -> Report:
+    findings = [Finding("moe-plugin", f"{_version('moe-plugin')}, torch {torch.__version__}")]
     if sys.platform != "linux":
-        yield Finding("system", sys.platform, "error", "Use Linux. On Windows, WSL provides it.")
-        return
-    yield Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.runnable_tiers())}")
-    for check in (_threads, _memory, _compiler, _cache, _tier, _settings):
-        yield check()
-    yield from _engines()
-    for name in registry.NAMES:
-        yield from registry.backend_class(name).examine()
+        return Report(
+            [*findings, Finding("system", sys.platform, "error", "Use Linux. On Windows, WSL provides it.")], []
+        )
+    findings += [check() for check in (_cpu, _threads, _memory, _compiler, _cache, _tier, _settings)]
+    can_serve = Report(findings, []).is_healthy
+    engines = list(_engines())
+    findings += [finding for finding, _ in engines]
+    gpus = {}
+    for name in registry.GPUS:
+        own = list(registry.backend_class(name).examine())
+        if gpu := _sound_gpu(name):
+            gpus[name] = gpu
+        findings += [each if gpu or each.status != "ok" else replace(each, checked=False) for each in own]
+    ready = [(finding.subject, device) for finding, device in engines if device and can_serve]
+    return Report(findings, [each for engine, device in ready for each in _placements(engine, device, gpus)])
+
+
+def _sound_gpu(name: str) -> Backend | None:
+    """A back end remembers the checks that have passed, and its own findings say why one has not."""
+    try:
+        try_usual_kernels(gpu := registry.backend_class(name).open())
+    except PluginError:
+        return None
+    return gpu
+
+
+def _placements(engine: str, device: str, gpus: Mapping[str, Backend]) -> Iterator[Placement]:
+    yield Placement(engine, "--moe-placement cpu", "the CPU")
+    for name, gpu in gpus.items():
+        if name == registry.ENGINES_GPU and device != name:
+            continue
+        flag = "" if name == registry.ENGINES_GPU else f" --moe-device {gpu.argument}"
+        yield Placement(engine, f"--moe-placement hybrid{flag}", f"the CPU and {gpu.name}")
+        yield Placement(engine, f"--moe-placement gpu{flag}", gpu.name)
 
 
 def _version(distribution: str) -> str | None:
@@ -39,6 +90,10 @@ def _version(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _cpu() -> Finding:
+    return Finding("cpu", f"{tiers.cpu_name()}, which runs {', '.join(tier.name for tier in tiers.runnable_tiers())}")
 
 
 def _threads() -> Finding:
@@ -102,20 +157,25 @@ def _settings() -> Finding:
     return Finding("environment", " ".join(f"{name}={os.environ[name]}" for name in present) or f"no {prefix}* is set")
 
 
-def _engines() -> Iterator[Finding]:
-    if not (
-        installed := {engine: version for engine in ENGINES.values() if (version := _version(engine.distribution))}
-    ):
+def _engines() -> Iterator[tuple[Finding, str | None]]:
+    """With each, the kind of device that it runs on, if it takes the plugin."""
+    installed = {engine: version for engine in ENGINES.values() if (version := _version(engine.distribution))}
+    if not installed:
         remedy = f"Install {listed(engine.requirement for engine in ENGINES.values())}."
-        yield Finding("engine", "none is installed, so there is nothing to serve with", "warning", remedy)
-    for engine, version in installed.items():
-        name, variable = engine.distribution, engine.plugin_filter
-        if "moe_plugin" not in map(str.strip, os.environ.get(variable, "moe_plugin").split(",")):
-            yield Finding(
-                name, f"{version}, but {variable} hides the plugin", "error", f"Add moe_plugin to {variable}."
-            )
-        elif not releases.is_tested(engine, version):
-            remedy = f"pip install {engine.requirement}"
-            yield Finding(name, f"{version}, which the plugin was not tested with", "warning", remedy)
-        else:
-            yield Finding(name, version)
+        yield Finding("engine", "none is installed, so there is nothing to serve with", "warning", remedy), None
+    yield from itertools.starmap(_engine, installed.items())
+
+
+def _engine(engine: Engine, version: str) -> tuple[Finding, str | None]:
+    name, variable = engine.distribution, engine.plugin_filter
+    if "moe_plugin" not in map(str.strip, os.environ.get(variable, "moe_plugin").split(",")):
+        hidden = f"{version}, but {variable} hides the plugin"
+        return Finding(name, hidden, "error", f"Add moe_plugin to {variable}."), None
+    try:
+        device = engine_probe.device_of(name)
+    except PluginError as error:
+        return Finding(name, f"{version}, which cannot serve with the plugin", "error", str(error)), None
+    found = f"{version} on {device}; it has every name that the plugin uses"
+    if not releases.is_tested(engine, version):
+        return Finding(name, f"{found}, but was not tested", "warning", f"pip install {engine.requirement}"), device
+    return Finding(name, found), device

@@ -10,3 +10,4 @@ class Finding:
     found: str
     status: Literal["ok", "warning", "error"] = "ok"
     remedy: str | None = None
+    checked: bool = True  # it is not, if the machine has no use for it

@@ -1,0 +1,108 @@
+"""What `moe-plugin doctor` calls ready. Its checks of kernels are run in tests/kernels."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from moe_plugin.backends import registry
+from moe_plugin.cli import app
+from moe_plugin.engines import ENGINES
+from moe_plugin.host import tiers
+from moe_plugin.tools import doctor, engine_probe
+from moe_plugin.util.errors import BuildError, PluginError
+from moe_plugin.util.findings import Finding
+
+CPU = ["cpu"]
+CUDA, VULKAN = ["hybrid", "gpu"], ["hybrid --moe-device vulkan:0", "gpu --moe-device vulkan:0"]
+
+
+def raising(error):
+    def function(*_):
+        raise error
+
+    return function
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def set_up(device, gpus):
+        def backend_class(name):
+            gpu = SimpleNamespace(name=f"a {name} GPU", argument=f"{name}:0")
+            opened = (lambda: gpu) if name in gpus else raising(PluginError("there is none"))
+            return SimpleNamespace(examine=lambda: [Finding(name, "as found")], open=opened)
+
+        monkeypatch.setattr(registry, "backend_class", backend_class)
+        monkeypatch.setattr(
+            engine_probe, "device_of", (lambda _: device) if device else raising(PluginError("Mend it."))
+        )
+
+    monkeypatch.setattr(doctor, "_version", {"vllm": ENGINES["vllm"].tested_version}.get)
+    monkeypatch.setattr(doctor, "first_sound_tier", lambda *_: tiers.candidate_tiers()[0])
+    monkeypatch.setattr(doctor, "try_usual_kernels", lambda _: "they agree")
+    return set_up
+
+
+def run(*flags):
+    return CliRunner().invoke(app, ["doctor", *flags], catch_exceptions=False)
+
+
+def placements():
+    return [each["flags"].removeprefix("--moe-placement ") for each in json.loads(run("--json").stdout)["placements"]]
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "expected"),
+    [
+        ("cpu", [], CPU),
+        ("cuda", [], CPU),
+        ("cuda", ["cuda"], CPU + CUDA),
+        ("cuda", ["cuda", "vulkan"], CPU + CUDA + VULKAN),
+        ("rocm", ["vulkan"], CPU + VULKAN),
+        ("cpu", ["cuda"], CPU),
+    ],
+)
+def test_the_placements_that_will_work(device, gpus, expected, machine):
+    machine(device, gpus)
+    assert placements() == expected and "vllm with --moe-placement cpu" in run().stdout
+    checked = {each["subject"]: each["checked"] for each in json.loads(run("--json").stdout)["findings"]}
+    assert [name for name in registry.GPUS if checked[name]] == gpus
+
+
+def test_a_gpu_whose_kernels_fail_is_not_offered(machine, monkeypatch):
+    machine("cuda", ["cuda"])
+    monkeypatch.setattr(doctor, "try_usual_kernels", raising(BuildError("there is no nvcc")))
+    assert placements() == CPU
+
+
+@pytest.mark.parametrize("fault", ["no engine", "engine", "hidden", "kernel", "variable"])
+def test_nothing_is_ready_while_a_server_could_not_start(fault, machine, monkeypatch):
+    machine(None if fault == "engine" else "cuda", ["cuda"])
+    {
+        "no engine": lambda: monkeypatch.setattr(doctor, "_version", lambda _: None),
+        "engine": lambda: None,
+        "hidden": lambda: monkeypatch.setenv("VLLM_PLUGINS", "another"),
+        "kernel": lambda: monkeypatch.setattr(doctor, "first_sound_tier", raising(BuildError("no compiler"))),
+        "variable": lambda: monkeypatch.setenv("MOE_PLUGIN_THREADS", "many"),
+    }[fault]()
+    result = run()
+    assert placements() == [] and "ready" not in result.stdout.lower()
+    assert result.exit_code == (fault != "no engine")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("raise ImportError('libcuda.so.1 is missing')", r"cannot be imported \(ImportError: libcuda.so.1 is missing"),
+        ("import os; os._exit(139)", r"cannot be imported \(status 139"),
+        ("WITHOUT_DEVICE = 'Get one.'; device = lambda: None", r"finds no device to run on\. Get one"),
+    ],
+)
+def test_an_engine_that_cannot_start_is_named(body, message, tmp_path, monkeypatch):
+    (adapter := tmp_path / "moe_plugin_vllm").mkdir()
+    (adapter / "__init__.py").touch()
+    (adapter / "probe.py").write_text(body)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(PluginError, match=message):
+        engine_probe.device_of("vllm")
