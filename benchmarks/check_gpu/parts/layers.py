@@ -74,7 +74,8 @@ class _Stack:
 
         timers = {"gaps": gaps, "gpu": gpu_alone, "hybrid": hybrid, "cpu in graph": cpu_in_the_graph, "cpu": cpu_alone}
         us = {key: 1e6 * seconds / count for key, seconds in workloads.medians(timers, self._sizes.rounds).items()}
-        both, gpu = us["hybrid"] - us["gaps"], us["gpu"] - us["gaps"]
+        # The gaps are timed apart, so noise could take a difference below the layer's own CPU work, or below zero.
+        both, gpu = max(us["hybrid"] - us["gaps"], us["cpu in graph"]), max(us["gpu"] - us["gaps"], 0)
         name = f"{tokens} x ({ids.shape[2] - cpu_routes} GPU + {cpu_routes} CPU) routes"
         yield Figure(f"{name}, the gap before a layer", us["gaps"], "µs")
         yield Figure(f"{name}, the GPU's side alone", gpu, "µs")
