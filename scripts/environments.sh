@@ -5,8 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${MOE_PLUGIN_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moe-plugin-dev}
 python=${PYTHON:-python3}
-vllm_version=0.35.0
-sglang_version=1.0.1
+declare -A current=([vllm]=0.35.0 [sglang]=1.0.1) previous=([vllm]=0.34.0 [sglang]=0.5.23)
 # Not vLLM's release, so that the tests cover two.
 core_torch=torch==2.13.0
 peer_packages=(kt-kernel==0.7.2 freetoken==0.2.1)
@@ -39,6 +38,15 @@ once() {
   ) 9>"$stamp.lock"
 }
 
+# Each release has an environment of its own. The variables carry the choice to the commands that tests start.
+find_releases() {
+  vllm_version=${TESTED_VLLM:-${current[vllm]}} sglang_version=${TESTED_SGLANG:-${current[sglang]}}
+  vllm=vllm sglang=sglang
+  [[ $vllm_version == "${current[vllm]}" ]] || vllm+=-$vllm_version
+  [[ $sglang_version == "${current[sglang]}" ]] || sglang+=-$sglang_version
+}
+find_releases
+
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 checksum() { cat "$@" | sha256sum | cut -d' ' -f1; }
 uv() { "$cache/tools/bin/uv" "$@"; }
@@ -57,39 +65,45 @@ create_core() {
 
 create_vllm() {
   step "Installing vLLM $vllm_version (9 GB)"
-  uv venv -q --clear -p "$cache/tools/bin/python" "$cache/vllm"
-  uv pip install -p "$cache/vllm" "vllm==$vllm_version"
+  uv venv -q --clear -p "$cache/tools/bin/python" "$cache/$vllm"
+  uv pip install -p "$cache/$vllm" "vllm==$vllm_version"
 }
 
 create_sglang() {
   step "Installing SGLang $sglang_version"
-  uv venv -q --clear -p "$cache/tools/bin/python" "$cache/sglang"
-  uv pip install -p "$cache/sglang" "sglang==$sglang_version"
+  uv venv -q --clear -p "$cache/tools/bin/python" "$cache/$sglang"
+  uv pip install -p "$cache/$sglang" "sglang==$sglang_version"
+}
+
+sglang_requirements() {
+  local stem=$root/scripts/sglang_without_gpu/requirements
+  cat "$stem.txt"
+  [[ ! -f $stem-$sglang_version.txt ]] || cat "$stem-$sglang_version.txt"
 }
 
 create_sglang_without_gpu() {
   step "No GPU: installing SGLang $sglang_version without its GPU libraries"
-  "$python" -m venv --clear "$cache/sglang"
-  "$cache/sglang/bin/pip" install --no-compile "$core_torch"
-  uv pip install -p "$cache/sglang" -r "$root/scripts/sglang_without_gpu/requirements.txt"
-  uv pip install -p "$cache/sglang" --no-deps "sglang==$sglang_version"
+  "$python" -m venv --clear "$cache/$sglang"
+  "$cache/$sglang/bin/pip" install --no-compile "$core_torch"
+  sglang_requirements | uv pip install -p "$cache/$sglang" -r -
+  uv pip install -p "$cache/$sglang" --no-deps "sglang==$sglang_version"
 }
 
 # Only the packages themselves. Torch and all that they need come from vLLM's environment, which has CUDA's builds.
 create_sglang_over_vllm() {
   step "Installing SGLang $sglang_version for rehearsals"
-  rm -rf "$cache/sglang-over-vllm"
-  grep -vE '^(torchvision|triton)\b' "$root/scripts/sglang_without_gpu/requirements.txt" |
-    uv pip install -q -p "$cache/vllm" --target "$cache/sglang-over-vllm" --no-deps -r - "sglang==$sglang_version"
+  rm -rf "$cache/$sglang-over-vllm"
+  sglang_requirements | grep -vE '^(torchvision|triton)\b' |
+    uv pip install -q -p "$cache/$vllm" --target "$cache/$sglang-over-vllm" --no-deps -r - "sglang==$sglang_version"
 }
 
 build_vllm_kernels() {
   step "No GPU: compiling vLLM's own CPU kernels (about 3 minutes on two cores)"
-  local work=$cache/vllm-source
+  local work=$cache/$vllm-source
   rm -rf "$work"
   "$cache/tools/bin/python" -m unearth --no-binary --download "$work" "vllm==$vllm_version" >/dev/null
   tar -xzf "$work"/*.tar.gz -C "$work" --strip-components=1
-  "$cache/vllm/bin/python" "$root/scripts/vllm_without_gpu/build_kernels.py" "$work" "$cache/vllm-kernels.so"
+  "$cache/$vllm/bin/python" "$root/scripts/vllm_without_gpu/build_kernels.py" "$work" "$cache/$vllm-kernels.so"
   rm -rf "$work"
 }
 
@@ -145,17 +159,17 @@ use_peers() {
 use_vllm() {
   check_machine
   once tools 1 create_tools
-  once vllm "$vllm_version" create_vllm
+  once "$vllm" "$vllm_version" create_vllm
   export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
   if has_gpu; then
-    enter vllm test
+    enter "$vllm" test
     return
   fi
   grep -qw avx2 /proc/cpuinfo || fail "With no GPU, vLLM is set up only for x86 CPUs with AVX2."
   local shim=$root/scripts/vllm_without_gpu
-  once vllm-kernels "$vllm_version $(checksum "$shim/build_kernels.py")" build_vllm_kernels
-  enter vllm test -e "$shim"
-  export NO_GPU_VLLM_KERNELS=$cache/vllm-kernels.so
+  once "$vllm-kernels" "$vllm_version $(checksum "$shim/build_kernels.py")" build_vllm_kernels
+  enter "$vllm" test -e "$shim"
+  export NO_GPU_VLLM_KERNELS=$cache/$vllm-kernels.so
   # vLLM's own binding would leave one core of a small machine unused.
   export VLLM_CPU_OMP_THREADS_BIND=${VLLM_CPU_OMP_THREADS_BIND:-nobind}
 }
@@ -165,13 +179,13 @@ use_sglang() {
   once tools 1 create_tools
   export DO_NOT_TRACK=1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
   if has_gpu; then
-    once sglang "$sglang_version" create_sglang
-    enter sglang test
+    once "$sglang" "$sglang_version" create_sglang
+    enter "$sglang" test
     return
   fi
   local shim=$root/scripts/sglang_without_gpu
-  once sglang "$sglang_version $core_torch $(checksum "$shim/requirements.txt")" create_sglang_without_gpu
-  enter sglang test -e "$shim"
+  once "$sglang" "$sglang_version $core_torch $(sglang_requirements | checksum)" create_sglang_without_gpu
+  enter "$sglang" test -e "$shim"
   export SGLANG_USE_CPU_ENGINE=1 SGLANG_EXTERNAL_MODEL_PACKAGE=sglang_without_gpu.models TORCHDYNAMO_DISABLE=1
 }
 
@@ -179,16 +193,15 @@ use_sglang() {
 use_rehearsal() {
   check_machine
   once tools 1 create_tools
-  once vllm "$vllm_version" create_vllm
-  enter vllm test
+  once "$vllm" "$vllm_version" create_vllm
+  enter "$vllm" test
   unset NO_GPU_VLLM_KERNELS SGLANG_USE_CPU_ENGINE SGLANG_EXTERNAL_MODEL_PACKAGE TORCHDYNAMO_DISABLE
   export PYTHONPATH=$root/tests OMP_NUM_THREADS=1
   # A real server must never find what an engine has learnt about a made-up card.
-  export VLLM_CACHE_ROOT=$cache/rehearsed/vllm SGLANG_CACHE_DIR=$cache/rehearsed/sglang
+  export VLLM_CACHE_ROOT=$cache/rehearsed/$vllm SGLANG_CACHE_DIR=$cache/rehearsed/$sglang
   [[ $1 == sglang ]] || return 0
-  once sglang-over-vllm "$sglang_version $(checksum "$root/scripts/sglang_without_gpu/requirements.txt")" \
-    create_sglang_over_vllm
-  PYTHONPATH+=:$cache/sglang-over-vllm
+  once "$sglang-over-vllm" "$sglang_version $(sglang_requirements | checksum)" create_sglang_over_vllm
+  PYTHONPATH+=:$cache/$sglang-over-vllm
 }
 
 # choose_engine DEFAULT ARGUMENT...: sets `engine` from a leading --engine, and `taken` to the arguments that this used.
@@ -200,6 +213,19 @@ choose_engine() {
   *) return 0 ;;
   esac
   [[ $engine == vllm || $engine == sglang ]] || fail "--engine takes vllm or sglang, not '$engine'"
+}
+
+# choose_release ENGINE RELEASE: takes "current", "previous" or a release's number.
+choose_release() {
+  local release=$2
+  case $release in
+  current) release=${current[$1]} ;;
+  previous) release=${previous[$1]} ;;
+  esac
+  [[ $release =~ ^[0-9]+(\.[0-9a-z]+)+$ ]] ||
+    fail "--release takes current, previous or a number such as ${previous[$1]}, not '$2'"
+  export "TESTED_${1^^}=$release"
+  find_releases
 }
 
 # run_with ENGINE COMMAND...
