@@ -11,6 +11,8 @@ from moe_plugin.serving import dense_weights, refusals, sizing
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 
 _SETTINGS = "_moe_plugin"  # an attribute of ServerArgs, which is pickled with it
+# With it, models scale their routes and layers pad their weights for AITER's kernel.
+_AITER = "AITER (SGLANG_USE_AITER=0 turns it off)"
 
 
 @dataclasses.dataclass
@@ -28,15 +30,16 @@ class Arguments:
         setattr(self._server, _SETTINGS, settings)
 
     def check_engine(self) -> None:
-        private.check()
+        private.check_release()
 
     def conflicts(self) -> list[str]:
         defaults = type(self._server)(model_path=self._server.model_path)
-        return [
+        given = [
             f"--{name.replace('_', '-')}" + (f" {value}" if fine else "")
             for name, fine in CONFLICTS.items()
             if (value := getattr(self._server, name)) is not False and value not in (getattr(defaults, name), *fine)
         ]
+        return [*given, _AITER] if private("utils").is_hip() and private("envs").SGLANG_USE_AITER.get() else given
 
     def leave_experts_to_the_plugin(self) -> None:
         """Some checkpoints are refused with any runner but one, so that is set only after SGLang has chosen."""

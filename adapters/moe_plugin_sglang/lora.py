@@ -16,7 +16,7 @@ def is_enabled() -> bool:
 def needs(model: Any, item_bytes: int) -> Needs:
     options = private("get_lora")()
     rank = options.max_lora_rank or max(private("LoRAConfig")(each.lora_path).r for each in options.lora_paths)
-    return lora.needs(model, options.max_device_loras, rank, item_bytes)
+    return lora.needs(model, private.member(options, "max_device_loras"), rank, item_bytes)
 
 
 def leave_out_the_experts(model: Any, method: type) -> None:

@@ -56,39 +56,45 @@ GRAPHS_OFF = {"cuda_graph_backend_decode": "disabled", "cuda_graph_backend_prefi
 _NAMES = {
     "ServerArgs": (
         "sglang.srt.server_args",
-        "add_cli_args from_cli_args resolve_once device numa_node nnodes dp_size cuda_graph_config "
+        "add_cli_args(parser) from_cli_args(args) resolve_once() device numa_node nnodes dp_size cuda_graph_config "
         f"disable_shared_experts_fusion cuda_graph_max_bs_prefill cuda_graph_bs_prefill "
         "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
-        "enable_lora lora_paths max_lora_rank max_device_loras "
+        "enable_lora lora_paths max_lora_rank max_device_loras enable_memory_saver enable_weights_cpu_backup "
         "model_path json_model_override_args quantization trust_remote_code revision download_dir "
         f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
     ),
-    "declare_resolution": ("sglang.srt.arg_groups.overrides", ""),
-    "get_config": ("sglang.srt.hf_transformers.config", ""),
+    "declare_resolution": ("sglang.srt.arg_groups.overrides", "(server_args,source)"),
+    "get_config": ("sglang.srt.hf_transformers.config", "(model,trust_remote_code,revision,model_override_args)"),
     "get_device_memory_capacity": ("sglang.srt.utils", ""),
-    "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND SGLANG_MAX_KV_CHUNK_CAPACITY"),
-    "utils": ("sglang.srt", "is_cpu is_cuda get_device_capability"),
+    "envs": ("sglang.srt.environ", "SGLANG_AUTO_NUMA_BIND SGLANG_MAX_KV_CHUNK_CAPACITY SGLANG_USE_AITER"),
+    "utils": ("sglang.srt", "is_cpu is_cuda is_hip get_device_capability"),
     **dict.fromkeys(
         ("get_exec", "get_lora", "get_model", "get_parallel", "get_schedule", "get_spec", "max_prefill_buffer_tokens"),
         ("sglang.srt.runtime_context", ""),
     ),
     "ModelRunner": (
         f"{_EXECUTOR}.model_runner",
-        "load_model forward server_args device model_config is_draft_worker pre_model_load_memory",
+        "load_model() forward(forward_batch,...) server_args device model_config is_draft_worker pre_model_load_memory",
     ),
     "ModelConfig": (
         "sglang.srt.configs.model_config",
         "model_path revision hf_config hf_text_config context_len dtype is_fp4_experts",
     ),
     "scheduler": ("sglang.srt.managers", "freeze_gc"),
+    "TokenizerControlMixin": ("sglang.srt.managers.tokenizer_control_mixin", "release_memory_occupation(obj)"),
+    "_TorchMemorySaverAdapterReal": ("sglang.srt.utils.torch_memory_saver_adapter", "pause(tag) resume(tag)"),
     "HEALTH_CHECK_RID_PREFIX": ("sglang.srt.constants", ""),
     "ForwardBatch": (f"{_EXECUTOR}.forward_batch_info", "rids"),
-    "forward_batch_info": (_EXECUTOR, "enable_num_token_non_padded"),
+    "forward_batch_info": (_EXECUTOR, "enable_num_token_non_padded()"),
     "forward_context": (_EXECUTOR, "has_forward_context get_forward_context"),
     "ForwardContext": (f"{_EXECUTOR}.forward_context", "moe_num_token_non_padded"),
-    "loader": ("sglang.srt.model_loader", "_initialize_model device_loading_context download_weights_from_hf"),
+    "loader": (
+        "sglang.srt.model_loader",
+        "_initialize_model(model_config,load_config,...) device_loading_context(module,target_device) "
+        "download_weights_from_hf(model_name_or_path,cache_dir,allow_patterns,revision)",
+    ),
     "weight_updater": (f"{_EXECUTOR}.model_runner_components", "_unsupported_derived_weight_cache_error"),
     "FusedMoE": (
         f"{_MOE}.fused_moe_triton.layer",
@@ -101,27 +107,36 @@ _NAMES = {
         "activation is_gated apply_router_weight_on_input no_combine routed_scaling_factor gemm1_alpha gemm1_beta "
         "gemm1_clamp_limit swiglu_limit gate_up_interleaved top_k",
     ),
-    "TopKOutputChecker": (f"{_MOE}.topk", "format_is_standard format_is_bypassed"),
-    "BypassedTopKOutput": (f"{_MOE}.topk", "to_standard"),
+    "TopKOutputChecker": (f"{_MOE}.topk", "format_is_standard(topk_output) format_is_bypassed(topk_output)"),
+    "BypassedTopKOutput": (f"{_MOE}.topk", "to_standard()"),
     "PackedTopKOutput": (f"{_MOE}.topk", "packed_topk_ids"),
     "StandardCombineInput": (f"{_MOE}.token_dispatcher", "hidden_states"),
     "FusedMoEMethodBase": (
         f"{_QUANTIZATION}.base_config",
-        "create_weights create_moe_runner process_weights_after_loading apply runner",
+        "create_weights(layer,...) create_moe_runner(layer,moe_runner_config) process_weights_after_loading(layer) "
+        "apply(layer,dispatch_output) runner",
     ),
     "LoRAConfig": ("sglang.srt.lora.lora_config", "r"),
-    "LoRAAdapter": ("sglang.srt.lora.lora", "_process_weight"),
-    "LoRAManager": ("sglang.srt.lora.lora_manager", "load_lora_weights load_lora_weights_from_tensors"),
+    "LoRAAdapter": ("sglang.srt.lora.lora", "_process_weight(name,...)"),
+    "LoRAManager": (
+        "sglang.srt.lora.lora_manager",
+        "load_lora_weights(lora_ref,...) load_lora_weights_from_tensors(lora_ref,...)",
+    ),
     "LoRAMemoryPool": ("sglang.srt.lora.mem_pool", "_get_num_local_experts"),
     "Fp8Config": (f"{_QUANTIZATION}.fp8", "is_checkpoint_fp8_serialized"),
     "QuarkConfig": (f"{_QUANTIZATION}.quark.quark", "is_prequantized"),
     "Fp8LinearMethod": (
         f"{_QUANTIZATION}.fp8",
-        "create_weights process_weights_after_loading is_checkpoint_fp8_serialized",
+        "create_weights(layer,...) process_weights_after_loading(layer) is_checkpoint_fp8_serialized",
     ),
     "LinearBase": ("sglang.srt.layers.linear", "quant_method"),
     "Mxfp4Config": (f"{_QUANTIZATION}.mxfp4", "is_checkpoint_mxfp4_serialized"),
     "ModelOptFp4Config": (f"{_QUANTIZATION}.modelopt_quant", "is_checkpoint_nvfp4_serialized"),
     "ModelOptFp8Config": (f"{_QUANTIZATION}.modelopt_quant", "is_checkpoint_fp8_serialized"),
 }
-private = PrivateNames(SGLANG, _NAMES)
+_IN_PREVIOUS_RELEASE = {
+    "get_config": "sglang.srt.utils.hf_transformers.config.get_config",
+    "max_device_loras": "max_loras_per_batch",
+}
+
+private = PrivateNames(SGLANG, _NAMES, _IN_PREVIOUS_RELEASE)

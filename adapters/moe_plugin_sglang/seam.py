@@ -9,6 +9,7 @@ from moe_plugin.serving.placement import Room
 from moe_plugin.serving.settings import Settings
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
+from moe_plugin_sglang import sleep
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.names import PLAIN_BACK_ENDS, private
 from moe_plugin_sglang.worker import Worker
@@ -21,6 +22,7 @@ def install() -> None:
     """The flags come last, so that they are never accepted by a plugin that could not attach."""
     private.check("ServerArgs", "add_cli_args from_cli_args resolve_once")
     private.check("ModelRunner")
+    sleep.refuse_to_discard_weights()
     server_args, runner = private("ServerArgs"), private("ModelRunner")
     stock_add, stock_parse = server_args.add_cli_args, server_args.from_cli_args.__func__
     stock_resolve, stock_load = server_args.resolve_once, runner.load_model
@@ -50,6 +52,8 @@ def install() -> None:
         _count_padded_rows()
         with taking_over(worker, monitor := Monitor(_MOST_WARM_UP_STEPS)):
             stock_load(self)
+        if worker.may_sleep():
+            sleep.sleeper().add(monitor)
         self.forward = monitor.watching(self.forward, _is_health_check)
         scheduler = private("scheduler")
         scheduler.freeze_gc = monitor.ending_warm_up(scheduler.freeze_gc)

@@ -60,12 +60,19 @@ class Worker:
         rank, replica = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, (parallel.dp_rank or 0) % server.dp_size
         return replica * size + rank % size, server.dp_size * size
 
+    def spans_hosts(self) -> bool:
+        return self._runner.server_args.nnodes > 1
+
+    def may_sleep(self) -> bool:
+        return self._runner.server_args.enable_memory_saver
+
     def engine_device(self) -> EngineDevice:
         graphs = private("get_exec")().graph.cuda_graph_config
         uses_graphs = graphs and {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
         is_on_cpu = self._runner.device == "cpu"
         return EngineDevice(
             is_cuda=self._runner.device == "cuda" and private("utils").is_cuda(),
+            is_rocm=self._runner.device == "cuda" and private("utils").is_hip(),
             flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
             max_batch_tokens=private("max_prefill_buffer_tokens")(),
             needs=lambda: {workload.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},

@@ -14,6 +14,8 @@ from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 # Settings travel in vLLM's config, which reaches every worker and is part of the key of its compile cache.
 _CONFIG_KEY = "moe_plugin"
+# With it, models leave their scaling and their shared experts to AITER's kernel.
+_AITER = "AITER's MoE (VLLM_ROCM_USE_AITER_MOE=0 turns it off)"
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Arguments:
         self._engine.additional_config = {**self._engine.additional_config, _CONFIG_KEY: settings}
 
     def check_engine(self) -> None:
-        private.check()
+        private.check_release()
 
     def conflicts(self) -> list[str]:
         engine = self._engine
@@ -42,8 +44,12 @@ class Arguments:
             ("decode_backend", extra),
             *((key, kernels) for key in ("decode_backend", "moe_backend", "monokernel")),
         ]
-        return [f"--{name.replace('_', '-')}" for name in given] + [
-            f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, False, "auto")
+        variables = private("envs")
+        uses_aiter = variables.VLLM_ROCM_USE_AITER and variables.VLLM_ROCM_USE_AITER_MOE
+        return [
+            *(f"--{name.replace('_', '-')}" for name in given),
+            *(f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, False, "auto")),
+            *([_AITER] if uses_aiter and private("current_platform").is_rocm() else []),
         ]
 
     def leave_experts_to_the_plugin(self) -> None:
@@ -81,7 +87,8 @@ class Arguments:
         """Hides a quantization that vLLM lacks, in the model's config and in its draft's."""
         config = stock(*args, **kwargs)
         if self._engine.quantization is None:
-            private("ModelConfig")._apply_dict_overrides(config, dense_weights.overrides(config))
+            # The previous release wants an instance, of which it uses only the methods.
+            object.__new__(private("ModelConfig"))._apply_dict_overrides(config, dense_weights.overrides(config))
         return config
 
     def _set_batch_sizes(self, stock: Callable[..., None], usage: Any, model: Any, parallel: Any) -> None:

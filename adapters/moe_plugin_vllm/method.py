@@ -38,7 +38,6 @@ def method_class() -> Any:
             return None
 
         def create_weights(self, layer: Any, **arguments: Any) -> None:
-            layer._skip_layerwise_reload = True  # or vLLM copies the parameters, to restore them later
             if self._stock is None:
                 self.served, declared = parameters.declare(self._loader, self._shard, layer.weight_loader)
             else:

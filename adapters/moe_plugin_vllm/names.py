@@ -30,18 +30,21 @@ PROMPT_CAPTURE_SIZES = (
 _NAMES = {
     "EngineArgs": (
         "vllm.engine.arg_utils",
-        "add_cli_args from_cli_args create_engine_config additional_config compilation_config kernel_config numa_bind "
-        "numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype quantization "
-        f"get_batch_defaults _set_default_max_num_seqs_and_batched_tokens_args {' '.join(CONFLICTS)}",
+        "add_cli_args(parser) from_cli_args(args) create_engine_config additional_config compilation_config "
+        "kernel_config numa_bind numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype "
+        "_set_default_max_num_seqs_and_batched_tokens_args(usage_context,model_config,parallel_config) "
+        f"quantization get_batch_defaults {' '.join(CONFLICTS)}",
     ),
-    "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device"),
+    "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device()"),
     "WorkerBase": (
         "vllm.v1.worker.worker_base",
-        "load_model compile_or_warm_up_model execute_model add_lora vllm_config local_rank",
+        "load_model compile_or_warm_up_model execute_model add_lora(lora_request) vllm_config local_rank",
     ),
-    "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights"),
+    "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights sleep wake_up(tags)"),
+    "EngineCore": ("vllm.v1.engine.core", "sleep(level) vllm_config"),
+    "envs": ("vllm", "VLLM_ROCM_USE_AITER VLLM_ROCM_USE_AITER_MOE"),
     "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
-    "current_platform": ("vllm.platforms", "is_cpu is_cuda get_device_capability get_device_total_memory"),
+    "current_platform": ("vllm.platforms", "is_cpu is_cuda is_rocm get_device_capability get_device_total_memory"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
     "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(PROMPT_CAPTURE_SIZES)}"),
     "SchedulerConfig": ("vllm.config", "max_num_batched_tokens max_num_seqs disable_hybrid_kv_cache_manager"),
@@ -51,28 +54,40 @@ _NAMES = {
     "ModelConfig": (
         "vllm.config",
         "model revision is_moe hf_config hf_text_config dtype max_model_len original_max_model_len "
-        "_apply_dict_overrides",
+        "enable_sleep_mode _apply_dict_overrides(config,overrides)",
     ),
     "model": ("vllm.config", "get_config"),
     "ParallelConfig": (
         "vllm.config",
         "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
-        "data_parallel_rank_local decode_context_parallel_size",
+        "data_parallel_rank_local decode_context_parallel_size nnodes",
     ),
-    "MLACommonMetadataBuilder": (_LATENT_ATTENTION, "determine_chunked_prefill_workspace_size"),
-    "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, ""),
-    "BaseModelLoader": ("vllm.model_executor.model_loader.base_loader", "create_model"),
-    "default_loader": ("vllm.model_executor.model_loader", "download_weights_from_hf"),
-    "DefaultModelLoader": ("vllm.model_executor.model_loader.default_loader", "_prepare_weights"),
+    "MLACommonMetadataBuilder": (_LATENT_ATTENTION, "determine_chunked_prefill_workspace_size(vllm_config)"),
+    "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, "(vllm_config,workspace_size)"),
+    "BaseModelLoader": (
+        "vllm.model_executor.model_loader.base_loader",
+        "create_model(vllm_config,model_config,prefix)",
+    ),
+    "default_loader": (
+        "vllm.model_executor.model_loader",
+        "download_weights_from_hf(model_name_or_path,cache_dir,allow_patterns,revision)",
+    ),
+    "DefaultModelLoader": (
+        "vllm.model_executor.model_loader.default_loader",
+        "_prepare_weights(model_name_or_path,subfolder,revision,fall_back_to_pt,allow_patterns_overrides)",
+    ),
+    "layerwise": ("vllm.model_executor.model_loader.reload", "capture_layer_to_meta(layer)"),
     "RoutedExperts": (
         _MOE,
-        "_get_quant_method layer_name moe_config expert_map expert_map_manager "
+        "_get_quant_method(prefix,quant_config,moe_config) layer_name moe_config expert_map expert_map_manager "
         "apply_router_weight_on_input quant_method weight_loader",
     ),
     "ExpertMapManager": (f"{_MOE}.expert_map_manager", "expert_map"),
     "FusedMoEMethodBase": (
         _MOE,
-        "create_weights apply process_weights_after_loading get_fused_moe_quant_config maybe_roundup_sizes "
+        "__init__(moe) create_weights(layer,...) apply(layer,x,topk_weights,topk_ids,...) "
+        "process_weights_after_loading(layer) get_fused_moe_quant_config(layer) "
+        "maybe_roundup_sizes(hidden_size,intermediate_size_per_partition,...) "
         "requires_device_loading is_monolithic uses_weight_scale_2_pattern",
     ),
     "FusedMoEConfig": (
@@ -82,8 +97,8 @@ _NAMES = {
         "intermediate_size_per_partition_unpadded experts_per_token is_act_and_mul",
     ),
     "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
-    "get_moe_padding_mask": (f"{_MOE}.router.base_router", ""),
-    "skip_checkpoint_backend_selection": (f"{_QUANTIZATION}.online.requantization", ""),
+    "get_moe_padding_mask": (f"{_MOE}.router.base_router", "(num_tokens)"),
+    "skip_checkpoint_backend_selection": (f"{_QUANTIZATION}.online.requantization", "()"),
     "auto_awq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
     "auto_gptq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
     "compressed_tensors_moe_wna16": (
@@ -92,11 +107,13 @@ _NAMES = {
     ),
     "LoRAConfig": ("vllm.config", "max_loras max_lora_rank lora_dtype"),
     "MoERunner": (_MOE, ""),
-    "model_manager": ("vllm.lora", "is_supported_lora_module from_layer"),
-    "lora_model": ("vllm.lora", "parse_fine_tuned_lora_name"),
-    "WorkerLoRAManager": ("vllm.lora.worker_manager", "_load_adapter"),
+    "model_manager": ("vllm.lora", "is_supported_lora_module(module_name,module,...) from_layer(layer,...)"),
+    "lora_model": ("vllm.lora", "parse_fine_tuned_lora_name(name,...)"),
+    "WorkerLoRAManager": ("vllm.lora.worker_manager", "_load_adapter(lora_request)"),
     "Fp8MoEMethod": (f"{_QUANTIZATION}.fp8", "moe_block_shape weight_block_size weight_scale_refine"),
 }
+_IN_PREVIOUS_RELEASE = {
+    "skip_checkpoint_backend_selection": f"{_QUANTIZATION}.online.requantization.requantization_source_scope",
+}
 
-
-private = PrivateNames(VLLM, _NAMES)
+private = PrivateNames(VLLM, _NAMES, _IN_PREVIOUS_RELEASE)

@@ -5,11 +5,12 @@ from typing import Any
 from moe_plugin.engines import workload
 from moe_plugin.serving import frontend, refusals
 from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.sleep import Sleeper
 from moe_plugin.serving.telemetry import metrics
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
-from moe_plugin_vllm import lora
+from moe_plugin_vllm import lora, sleep
 from moe_plugin_vllm.arguments import Arguments, settings_of
 from moe_plugin_vllm.names import private
 from moe_plugin_vllm.worker import Worker
@@ -18,6 +19,7 @@ from moe_plugin_vllm.worker import Worker
 def install() -> None:
     _hook_arguments()
     _hook_model_loading()
+    sleep.refuse_deep_sleep()
 
 
 def _hook_arguments() -> None:
@@ -33,6 +35,8 @@ def _hook_arguments() -> None:
 
     def from_cli_args(cls: type, args: Any) -> Any:
         frontend.keep_flags(args, Arguments(engine := stock_parse(cls, args)))
+        if getattr(args, "headless", False) and args.host:  # vLLM serves nothing there, and leaves both unused
+            engine._moe_plugin_metrics_address = args.host, args.port
         return engine
 
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,6 +44,8 @@ def _hook_arguments() -> None:
         if not settings_of(self):
             return stock_create(self, *args, **kwargs)
         metrics.collect_in_this_process()
+        if address := getattr(self, "_moe_plugin_metrics_address", None):
+            metrics.serve(*address)
         with Arguments(self).adapting_to_the_model():
             return stock_create(self, *args, **kwargs)
 
@@ -65,6 +71,9 @@ def _hook_model_loading() -> None:
                 self.worker.add_lora = lora.answering_refusals(self.worker.add_lora)
             stock_load = self.worker.load_model
             monitor = Monitor()
+            if worker.may_sleep():
+                sleep.follow(self.worker, sleeper := Sleeper())
+                sleeper.add(monitor)
 
             def load_model(*args: Any, **kwargs: Any) -> None:
                 with taking_over(worker, monitor):

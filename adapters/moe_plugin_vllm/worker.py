@@ -58,11 +58,18 @@ class Worker:
         size, replicas = parallel.local_world_size, max(parallel.data_parallel_size_local, 1)
         return (parallel.data_parallel_rank_local or 0) % replicas * size + self._local_rank % size, replicas * size
 
+    def spans_hosts(self) -> bool:
+        return self._config.parallel_config.nnodes > 1
+
+    def may_sleep(self) -> bool:
+        return bool(self._config.model_config and self._config.model_config.enable_sleep_mode)
+
     def engine_device(self) -> EngineDevice:
         uses_graphs = self._config.compilation_config.cudagraph_mode != private("CUDAGraphMode").NONE
         is_on_cpu = private("current_platform").is_cpu()
         return EngineDevice(
             is_cuda=private("current_platform").is_cuda(),
+            is_rocm=private("current_platform").is_rocm(),
             flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
             needs=lambda: {workload.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
@@ -144,6 +151,7 @@ class Worker:
     def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
         routed_experts, model_loader = private("RoutedExperts"), private("BaseModelLoader")
         stock_method, stock_create = routed_experts._get_quant_method, model_loader.create_model
+        stock_capture = private("layerwise").capture_layer_to_meta
         building: list[tuple[Any, Quantization]] = []  # the model, and then its draft
         is_dummy = self._config.load_config.load_format == "dummy"
 
@@ -178,8 +186,13 @@ class Worker:
             declared(model)
             return model
 
+        def capture(layer: Any) -> Any:
+            """vLLM would copy the stand-ins, to restore them for a reload."""
+            return ({}, {}) if isinstance(layer, routed_experts) else stock_capture(layer)
+
         with (
             self._sparing_experts(loader),
+            patch.object(private("layerwise"), "capture_layer_to_meta", capture),
             patch.object(routed_experts, "_get_quant_method", get_quant_method),
             patch.object(model_loader, "create_model", create_model),
         ):

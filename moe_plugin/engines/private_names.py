@@ -1,4 +1,4 @@
-"""The check that an engine still has the private names that its adapter uses."""
+"""The check that an engine still has the private names that its adapter uses, with the same parameters."""
 
 import dis
 import importlib
@@ -7,34 +7,72 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
+from moe_plugin.engines import releases
 from moe_plugin.engines.base import Engine
 from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import log
 
 
 class PrivateNames:
-    """`table` gives each name's module, and the members that are used. Those may be ones that a method sets."""
+    """`table` gives each name's module, and the members that are used. Those may be ones that a method sets.
 
-    def __init__(self, engine: Engine, table: Mapping[str, tuple[str, str]]) -> None:
-        self._engine, self._table = engine, table
+    A member such as `load(path,device)` must take those parameters first, and need no others unless `...` follows.
+    With no name before the brackets, that is said of the function itself. `previous` gives what the previous release
+    has instead: a full name in place of a name, or another member in place of a member.
+    """
+
+    def __init__(self, engine: Engine, table: Mapping[str, tuple[str, str]], previous: Mapping[str, str]) -> None:
+        self._engine, self._table, self._previous = engine, table, previous
         self._found: dict[str, Any] = {}
 
     def __call__(self, name: str) -> Any:
         if name not in self._found:
-            self._found[name] = self._find(self._table[name][0], name)
+            self._found[name] = self._find(name)
         return self._found[name]
 
-    def _find(self, module: str, name: str) -> Any:
-        try:
-            return getattr(importlib.import_module(module), name, None) or importlib.import_module(f"{module}.{name}")
-        except ImportError as error:
-            raise self._missing([f"{module}.{name}"]) from error
+    def member(self, owner: Any, name: str) -> Any:
+        """Reads one that has been renamed."""
+        return getattr(owner, self._spelling(owner, name))
 
     def check(self, name: str | None = None, members: str | None = None) -> None:
         """Checks the whole table, or one name, or only some of that name's members."""
-        owners = {each: self(each) for each in ([name] if name else self._table)}
-        wanted = [(each, member) for each in owners for member in (members or self._table[each][1]).split()]
-        if missing := [f"{each}.{member}" for each, member in wanted if not _has(owners[each], member)]:
-            raise self._missing(missing)
+        problems = []
+        for each in [name] if name else self._table:
+            for entry in self._table[each][1].split():
+                member, bracket, parameters = entry.removesuffix(")").partition("(")
+                if members and member not in members.split():
+                    continue
+                owner, label = self(each), f"{each}.{entry}" if member else each + entry
+                if member and not _has(owner, self._spelling(owner, member)):
+                    problems.append(f"{each}.{member}")
+                elif bracket and not _takes(getattr(owner, member) if member else owner, parameters):
+                    problems.append(label)
+            self(each)
+        if problems:
+            raise self._missing(problems)
+
+    def check_release(self) -> None:
+        """Any release that passes is tried."""
+        self.check()
+        if not releases.is_tested(engine := self._engine, version := metadata.version(engine.distribution)):
+            log.warning(
+                "%s %s is tried, since it has every name and signature that the plugin uses, but only %s and %s were "
+                "tested. If its answers look wrong, install %s.",
+                *(engine.title, version, *releases.tested(engine), engine.requirement),
+            )
+
+    def _spelling(self, owner: Any, member: str) -> str:
+        return self._previous[member] if member in self._previous and not _has(owner, member) else member
+
+    def _find(self, name: str) -> Any:
+        current = f"{self._table[name][0]}.{name}"
+        for path in filter(None, (current, self._previous.get(name))):
+            module, _, last = path.rpartition(".")
+            try:
+                return getattr(importlib.import_module(module), last, None) or importlib.import_module(path)
+            except ImportError as error:
+                cause = error
+        raise self._missing([current]) from cause
 
     def _missing(self, names: list[str]) -> PluginError:
         engine = self._engine
@@ -42,6 +80,16 @@ class PrivateNames:
             f"moe-plugin cannot attach to {engine.title} {metadata.version(engine.distribution)}, which lacks "
             f"{', '.join(names)}. Install {engine.requirement}, or drop --moe-placement."
         )
+
+
+def _takes(function: Any, parameters: str) -> bool:
+    wanted = [name for name in parameters.split(",") if name not in ("", "...")]
+    every = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
+    named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if every and not named:  # another plugin's wrapper, which hides them
+        return True
+    needs_others = any(each.default is each.empty for each in named[len(wanted) :])
+    return [each.name for each in named[: len(wanted)]] == wanted and (parameters.endswith("...") or not needs_others)
 
 
 def _has(owner: Any, member: str) -> bool:

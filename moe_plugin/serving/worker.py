@@ -9,6 +9,7 @@ import torch
 from moe_plugin.backends import registry
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
+from moe_plugin.serving import hosts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.settings import Settings
@@ -32,6 +33,11 @@ class Worker(Protocol):
     def place_on_host(self) -> tuple[int, int]:
         """This worker's index among those on its host, and their number."""
 
+    def spans_hosts(self) -> bool:
+        """Whether its ranks were started on several hosts, each with flags of its own."""
+
+    def may_sleep(self) -> bool: ...
+
     def engine_device(self) -> EngineDevice: ...
 
     def replacing_moe_methods(
@@ -44,8 +50,12 @@ class Worker(Protocol):
 def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     rank, ranks = worker.place_on_host()
     settings, engine = Settings.parse(worker.settings), worker.engine_device()
+    if worker.spans_hosts():
+        hosts.require_agreement(settings)
     batch = {"batch_tokens": engine.max_batch_tokens} if engine.max_batch_tokens else {}
-    options = settings.options(cores=cores.worker_cores(rank, ranks), ranks_on_host=ranks, **batch)
+    options = settings.options(
+        cores=cores.worker_cores(rank, ranks), ranks_on_host=ranks, may_sleep=worker.may_sleep(), **batch
+    )
     loader = Loader(settings, options, engine, worker.location())
     if not settings.uses_engines_gpu and ranks > 1:
         gpu = registry.open_backend("--moe-device", settings.device)

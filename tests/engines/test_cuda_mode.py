@@ -133,6 +133,13 @@ def test_auto_leaves_room_for_lora_adapters(model):
     assert 0 < report.gpu_experts[0][0] < 128 and report.context == 4096 and report.events["graphs replayed"] > 0
 
 
+def test_sleep_gives_the_plugins_vram_back_and_graphs_replay_after_it(model):
+    flags = "--enable-sleep-mode" if IS_VLLM else "--enable-memory-saver --enable-weights-cpu-backup"
+    report = rehearse(model("qwen3", 2), f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 50% {flags}", vram_gib=12)
+    assert report.asleep < 8 << 20 and report.vram["experts"] > GIB and report.events["graphs replayed"] > 0
+    assert re.search(r"asleep: gave back 1\.\d+ GiB.*moe-plugin: awake", report.log, re.DOTALL)
+
+
 def test_every_request_has_its_mamba_states(model):
     report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
     assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512

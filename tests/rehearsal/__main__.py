@@ -12,7 +12,7 @@ from pathlib import Path
 
 from moe_plugin.util.amounts import Amount
 from moe_plugin.util.log import format_bytes
-from rehearsal.card import MODELS
+from rehearsal.card import MODELS, architecture_of
 from rehearsal.stage import Stage
 
 
@@ -31,7 +31,7 @@ def folder(text):
 def parse():
     parser = argparse.ArgumentParser("scripts/rehearse", description=sys.modules["rehearsal"].__doc__)
     parser.add_argument("--engine", choices=["vllm", "sglang"], default="vllm")
-    parser.add_argument("--arch", type=int, choices=MODELS, default=89, help="the card's sm number")
+    parser.add_argument("--arch", type=architecture_of, choices=MODELS, default=89, help="the card's sm or gfx")
     parser.add_argument("--vram", type=size, default="24G", help="such as 24G")
     parser.add_argument("--ram", type=size, default="4T", help="by default, enough for any model")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")

@@ -17,6 +17,7 @@ MODELS = {
     90: ("H100", 132, 227),
     100: ("B200", 148, 227),
     120: ("GeForce RTX 5090", 170, 99),
+    "gfx1100": ("Radeon RX 7900 XTX", 48, 64),  # for an engine on ROCm
 }
 
 CONTEXT, KERNELS = "CUDA context (assumed)", "kernels and handles (assumed)"
@@ -27,16 +28,21 @@ ASSUMED_BYTES = {CONTEXT: 512 << 20, KERNELS: 512 << 20}
 _ROUNDING = 512  # of torch's allocator
 
 
+def architecture_of(text):
+    return int(text) if text.isdigit() else text
+
+
 class Card:
     """Torch's allocator is modelled as one that never fragments, and keeps what is freed until someone needs it."""
 
     def __init__(self, architecture, total_bytes=24 << 30):
         name, processors, shared_kib = MODELS[architecture]
-        self.architecture = architecture
+        self.architecture, self.is_amd = architecture, isinstance(architecture, str)
+        major, minor = divmod(int(architecture[3:-1]) if self.is_amd else architecture, 10)
         self.properties = SimpleNamespace(
-            name=f"NVIDIA {name} on paper",
-            major=architecture // 10,
-            minor=architecture % 10,
+            name=f"{'AMD' if self.is_amd else 'NVIDIA'} {name} on paper",
+            major=major,
+            minor=minor,
             total_memory=total_bytes,
             multi_processor_count=processors,
             shared_memory_per_block=48 << 10,
@@ -46,7 +52,7 @@ class Card:
             regs_per_multiprocessor=1 << 16,
             L2_cache_size=64 << 20,
             warp_size=32,
-            gcnArchName="",
+            gcnArchName=architecture if self.is_amd else "",
             **dict.fromkeys(("is_integrated", "pci_bus_id", "pci_domain_id", "pci_device_id", "uuid"), 0),
         )
         self.purpose = BUFFERS  # of the tensors that are made from now on

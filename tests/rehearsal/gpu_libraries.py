@@ -116,7 +116,7 @@ def _triton(card):
     jit.JITFunction.run = autotuner.Autotuner.run = autotuner.Heuristics.run = compiled
     autotuner.Autotuner.best_config = property(lambda tuner: tuner.configs[0])
     driver.set_active(active := MagicMock())
-    active.get_current_target.return_value = GPUTarget("cuda", card.architecture, 32)
+    active.get_current_target.return_value = GPUTarget("hip" if card.is_amd else "cuda", card.architecture, 32)
     active.utils.get_device_properties.return_value = {
         "max_shared_mem": card.properties.shared_memory_per_block_optin,
         "multiprocessor_count": card.properties.multi_processor_count,

@@ -8,9 +8,11 @@ import os
 from pathlib import Path
 
 from moe_plugin.backends import building
-from moe_plugin.backends.cuda import libraries, pinning
+from moe_plugin.backends.base import Layer
+from moe_plugin.backends.cuda import libraries, pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.vulkan.backend import VulkanBackend
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.host import memory
 from moe_plugin.serving.telemetry.monitor import Monitor
@@ -57,9 +59,28 @@ def install(card, runtime, ram_bytes, after_loading):
     CudaLayer.run, Monitor.attach = run, attach
     CudaBackend.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
     CudaBackend.libraries_for = staticmethod(libraries_for)
+    if card.is_amd:
+        _beside_rocm(card)
     memory.available_bytes = pinning.ram_bytes = lambda: ram_bytes
     runtime.gpu.controls.page_table_bytes_per_gib = pinning.PAGE_TABLE_BYTES_PER_GIB
     return layers
+
+
+def _beside_rocm(card):
+    """The CPU's and Vulkan's kernels really run. Asking for CUDA's is a fault."""
+    stock_call = Layer.__call__
+
+    def call(layer, *tensors):
+        layer.has_run = True
+        card.events["layers run outside graphs"] += 1
+        return stock_call(layer, *tensors)
+
+    def forbidden(*_):
+        raise AssertionError("the plugin takes an AMD card for a CUDA one")
+
+    Layer.__call__ = call
+    VulkanBackend.free_bytes = lambda _: card.free_bytes  # as if it were the engine's card
+    toolkit.find_toolkit = CudaBackend.libraries = CudaBackend.libraries_for = CudaBackend.prepare = forbidden
 
 
 def _let_spinning_threads_wait():

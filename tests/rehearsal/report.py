@@ -17,15 +17,17 @@ class Report:
     prefill_chunk: int
     requests: int
     events: dict
+    asleep: int | None  # the plugin's bytes, if the server may sleep
 
     @classmethod
-    def of(cls, card, server, models):
+    def of(cls, card, server, models, asleep):
         layers = [layer for model in models for layer in model]
         experts = sum(layer.device_bytes for layer in layers)
-        held = {EXPERTS: experts, PLUGIN: card.emulator.device_bytes - experts, **card.tensors + card.outside_torch}
+        buffers = 0 if card.is_amd else card.emulator.device_bytes - experts
+        held = {EXPERTS: experts, PLUGIN: buffers, **card.tensors + card.outside_torch}
         held[ACTIVATIONS] = card.activation_bytes
         return cls(
-            card=f"{card.properties.name}, sm_{card.architecture}",
+            card=f"{card.properties.name}, {'sm_' * (not card.is_amd)}{card.architecture}",
             vram={**held, IDLE: card.total_bytes - sum(held.values())},
             gpu_experts=[[len(layer.device_experts) for layer in model] for model in models],
             kernels=sorted({layer.kernel.partition("/")[2] for layer in layers}),
@@ -33,6 +35,7 @@ class Report:
             prefill_chunk=server.prefill_chunk,
             requests=server.requests,
             events=dict(card.events),
+            asleep=asleep,
         )
 
     def __str__(self):
@@ -47,5 +50,6 @@ class Report:
                 f"Experts on the GPU: {'; of the draft, '.join(held) or 'none'}.",
                 f"Context {self.context}, prefill chunk {self.prefill_chunk}, {self.requests} requests at once.",
                 ", ".join(f"{count} {name}" for name, count in self.events.items()) + ".",
+                *([] if self.asleep is None else [f"Asleep, the plugin keeps {format_bytes(self.asleep)}."]),
             ]
         )

@@ -1,5 +1,6 @@
 """SGLang's scheduler in its CUDA mode, in this process. It opens no port."""
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -11,6 +12,7 @@ import re
 import sys
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -75,13 +77,34 @@ class CompressionPlanner:
         return [requests.new_empty(arguments[5], size, dtype=torch.uint8) for size in (16, 8)]
 
 
+class MemorySaver:
+    """Stands in for torch_memory_saver, and gives nothing back."""
+
+    enabled = False
+
+    def region(self, *_, **__):
+        return contextlib.nullcontext()
+
+    def cuda_graph(self, tag=None, **options):
+        return torch.cuda.graph(**options)
+
+    def pause(self, tag):
+        pass
+
+    disable, resume = region, pause
+
+
 class AbsentLibraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """SGLang's compiled libraries are not installed."""
+
+    def __init__(self, names):
+        self._names = names
 
     def find_spec(self, name, path, target=None):
         if name == "sgl_kernel.scalar_type":  # plain Python, which vLLM has too
             return importlib.util.spec_from_file_location(name, Path(torch.__file__).parents[1] / "vllm/scalar_type.py")
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in _ABSENT else None
+        is_absent = name.split(".")[0] in self._names
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_absent else None
 
     def exec_module(self, module):
         def function(name):
@@ -114,9 +137,10 @@ class Models(dict):
         return self[name]
 
 
-def import_as_on_cuda():
+def import_as_on_gpu():
     sys.modules["vllm"] = None  # which SGLang would use if it found it
-    sys.meta_path.insert(0, AbsentLibraries())
+    sys.modules["torch_memory_saver"] = SimpleNamespace(torch_memory_saver=MemorySaver())
+    sys.meta_path.insert(0, AbsentLibraries((*_ABSENT, "aiter") if torch.version.hip else _ABSENT))
     loader = importlib.import_module("sglang.kernels.jit.utils.compile.loader")
     gpu_libraries.replace_everywhere(loader.load_jit, gpu_libraries.compiled)
     importlib.import_module("sglang.srt.managers.scheduler")
@@ -139,8 +163,8 @@ def adapt(card):
     from sglang.srt.utils import device
 
     load_plugins()
-    # This would ask nvidia-smi.
-    gpu_libraries.replace_everywhere(device.get_nvgpu_memory_capacity, lambda: card.total_bytes >> 20)
+    for asks_the_driver in (device.get_nvgpu_memory_capacity, device.get_amdgpu_memory_capacity):
+        gpu_libraries.replace_everywhere(asks_the_driver, lambda: card.total_bytes >> 20)
     # Where these kernels decline, torch copies a batch's lengths, and their values stay known.
     small_field_copy.cached_small_field_copy = small_copy.try_small_copy = lambda *_: False
     compress._jit_compress_plan_module, torch.from_dlpack = CompressionPlanner, lambda tensor: tensor
@@ -179,6 +203,17 @@ class Server:
         self.context = min(self._scheduler.model_config.context_len, self._scheduler.max_total_num_tokens)
         self.prefill_chunk = get_schedule().chunked_prefill_size
         self.requests = self._scheduler.max_running_requests
+        self.may_sleep = arguments.enable_memory_saver
+
+    def sleep(self):
+        from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput
+
+        self._scheduler.weight_updater.release_memory_occupation(ReleaseMemoryOccupationReqInput())
+
+    def wake(self):
+        from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
+
+        self._scheduler.weight_updater.resume_memory_occupation(ResumeMemoryOccupationReqInput())
 
     def generate(self, prompts, new_tokens, most_steps):
         scheduler, steps = self._scheduler, itertools.count()

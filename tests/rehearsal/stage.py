@@ -7,6 +7,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import torch
+
 from rehearsal import gpu_libraries, tensors, torch_cuda
 from rehearsal.card import Card
 from rehearsal.report import Report
@@ -30,8 +32,10 @@ class Stage:
         importlib.import_module("torch._dynamo")  # which must find torch's own functions
         torch_cuda.install(card, self._runtime)
         gpu_libraries.install(card)
+        if card.is_amd:
+            torch.version.cuda, torch.version.hip = None, "7.1"
         with tensors.install(card):
-            self._engine.import_as_on_cuda()
+            self._engine.import_as_on_gpu()
         gc.freeze()
         gc.unfreeze = lambda: None
         gc.enable()
@@ -54,11 +58,19 @@ class Stage:
             server = self._engine.Server(str(model), flags, has_weights, Path(scratch))
             longest = min(server.context - 8, _LONGEST_PROMPT)
             server.generate([[5] * longest], 1, most_steps=longest // _LEAST_CHUNK + 16)
+            asleep = self._sleep_and_wake(server) if server.may_sleep else None
             server.generate([[6 + each] * 4 for each in range(min(server.requests, 256))], 3, most_steps=64)
             self._runtime.synchronize()
         if idle := sum(not hasattr(layer, "has_run") for model in models for layer in model):
             raise RuntimeError(f"the engine goes round {idle} of the layers that the plugin has taken over")
-        return Report.of(card, server, models)
+        return Report.of(card, server, models, asleep)
+
+    def _sleep_and_wake(self, server):
+        """Returns the VRAM that the plugin keeps meanwhile. The engine's own is not given back."""
+        server.sleep()
+        kept = self._card.emulator.device_bytes
+        server.wake()
+        return kept
 
 
 def _without_own_code(folder, scratch):

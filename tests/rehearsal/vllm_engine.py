@@ -1,5 +1,6 @@
 """vLLM's CUDA worker and its engine core, in this process."""
 
+import contextlib
 import importlib
 import itertools
 
@@ -46,10 +47,26 @@ class VirtualMemory:
     ensure_context = unusable_runtime_reason = map = unmap = set_access = free_reserved = _nothing
 
 
-def import_as_on_cuda():
+class SleepingAllocator:
+    """Stands in for the allocator of vLLM's sleep mode, and gives nothing back."""
+
+    def use_memory_pool(self, tag=None):
+        return contextlib.nullcontext()
+
+    def get_current_usage(self):
+        return 0
+
+    def _nothing(self, *_, **__):
+        return None
+
+    sleep = wake_up = release_pools = _nothing
+
+
+def import_as_on_gpu():
     from vllm import platforms
 
-    platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cuda.CudaPlatform"
+    platform = "rocm.RocmPlatform" if torch.version.hip else "cuda.CudaPlatform"
+    platforms.resolve_current_platform_cls_qualname = lambda: f"vllm.platforms.{platform}"
     platforms._current_platform = None
     for name in ("engine.arg_utils", "v1.engine.llm_engine", "v1.worker.gpu_worker", "v1.worker.gpu.model_runner"):
         importlib.import_module(f"vllm.{name}")
@@ -63,6 +80,11 @@ def adapt(card):
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
     registry._run_in_subprocess = lambda inspect: inspect()
+    if card.is_amd:  # whose KV cache is an ordinary tensor, and whose allocator for sleep needs ROCm's runtime
+        card.charge(Worker, "initialize_from_config", purposes.KV_CACHE)
+    else:
+        cumem = importlib.import_module("vllm.device_allocator.cumem")
+        cumem.cumem_available, cumem.CuMemAllocator.get_instance = True, SleepingAllocator
     vmm_driver.CudaVmmDriver = lambda: VirtualMemory(card)
     extensible_tensor.uint8_tensor_from_ptr = lambda _, size, __: tensors.uncounted([size], [1], torch.uint8)
     card.charge(Worker, "load_model", purposes.DENSE)
@@ -143,6 +165,7 @@ class Server:
         self.context = config.model_config.max_model_len
         self.prefill_chunk = config.scheduler_config.max_num_batched_tokens
         self.requests = config.scheduler_config.max_num_seqs
+        self.may_sleep, self.sleep, self.wake = arguments.enable_sleep_mode, self._engine.sleep, self._engine.wake_up
 
     def generate(self, prompts, new_tokens, most_steps):
         from vllm import SamplingParams

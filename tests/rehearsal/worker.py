@@ -12,6 +12,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from rehearsal.card import architecture_of
 from rehearsal.stage import Stage
 from support.packed import packed_digests
 
@@ -48,7 +49,7 @@ def _serve(stage, folder, flags, vram, log, result, only_loads):
 def main():
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    stage = Stage(sys.argv[1], int(sys.argv[2]))
+    stage = Stage(sys.argv[1], architecture_of(sys.argv[2]))
     for line in sys.stdin:
         if not (child := os.fork()):
             _serve(stage, **json.loads(line))

@@ -1,10 +1,11 @@
 """The adapter against SGLang's own classes, with no model loaded."""
 
+import asyncio
 import contextlib
 import os
 import pickle
 from types import SimpleNamespace
-from unittest.mock import MagicMock, patch
+from unittest.mock import AsyncMock, MagicMock, patch
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.model_executor import forward_batch_info, forward_context
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
@@ -107,6 +110,33 @@ def test_beside_a_vulkan_device_graphs_are_off(on_cuda, caplog):
     server = configure("--device cuda --moe-placement gpu --moe-device vulkan")
     assert (server.cuda_graph_backend_decode, server.cuda_graph_backend_prefill) == ("disabled", "disabled")
     assert "CUDA graphs are off" in caplog.text and "Vulkan" in caplog.text
+
+
+def test_on_rocm_aiter_is_refused(monkeypatch):
+    monkeypatch.setattr("sglang.srt.utils.is_hip", lambda: True)
+    assert configure("--device cuda --moe-placement cpu").cuda_graph_backend_decode == "disabled"
+    os.environ["SGLANG_USE_AITER"] = "1"
+    with pytest.raises(PluginError, match="SGLANG_USE_AITER=0 turns it off"):
+        configure("--device cuda --moe-placement cpu")
+
+
+@pytest.mark.parametrize(
+    ("flags", "tags", "is_refused"),
+    [
+        ("--moe-placement cpu", None, True),
+        ("--moe-placement cpu", ["weights"], True),
+        ("--moe-placement cpu", ["kv_cache"], False),
+        ("--moe-placement cpu --enable-weights-cpu-backup", None, False),
+        ("", None, False),
+    ],
+)
+def test_releasing_weights_with_no_backup_is_refused_before_any_scheduler_hears_of_it(flags, tags, is_refused):
+    manager = MagicMock(server_args=configure(f"--enable-memory-saver {flags}"))
+    manager.release_memory_occupation_communicator = AsyncMock(return_value=[SimpleNamespace(success=True, message="")])
+    refusal = pytest.raises(PluginError, match="Start with --enable-weights-cpu-backup")
+    with refusal if is_refused else contextlib.nullcontext():
+        asyncio.run(TokenizerManager.release_memory_occupation(manager, ReleaseMemoryOccupationReqInput(tags=tags)))
+    assert manager.release_memory_occupation_communicator.called != is_refused
 
 
 def test_without_nvcc_only_cpu_placement_serves(on_cuda, tmp_path, caplog):

@@ -3,7 +3,7 @@
 import re
 import sys
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, call
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.core import CheckpointState, EngineCore
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import moe_plugin_vllm
@@ -19,7 +20,7 @@ from moe_plugin import Activation
 from moe_plugin.serving import frontend
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
-from moe_plugin_vllm import layers, names, seam
+from moe_plugin_vllm import layers, names, seam, sleep
 from moe_plugin_vllm.method import method_class
 from support.published_configs import write_config
 
@@ -64,7 +65,7 @@ def platform(monkeypatch):
     found = SimpleNamespace(
         is_cpu=lambda: False, is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(8, 9)
     )
-    found.get_device_total_memory = lambda: 24 << 30
+    found.get_device_total_memory, found.is_rocm = lambda: 24 << 30, lambda: False
     monkeypatch.setitem(names.private._found, "current_platform", found)
     return found
 
@@ -101,6 +102,38 @@ def test_without_cuda_kernels_only_cpu_placement_serves(problem, platform, monke
     assert re.search(f"moe-plugin: warning: CUDA graphs are off, .*{problem}", caplog.text)
     with pytest.raises(PluginError, match=problem):
         configure("--moe-placement gpu")
+
+
+def test_on_rocm_aiters_moe_is_refused(platform, monkeypatch):
+    platform.is_cuda, platform.is_rocm = lambda: False, lambda: True
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    with pytest.raises(PluginError, match="VLLM_ROCM_USE_AITER_MOE=0 turns it off"):
+        configure("--moe-placement cpu")
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER_MOE", "0")
+    assert configure("--moe-placement cpu").compilation_config.cudagraph_mode == CUDAGraphMode.NONE
+
+
+def test_sleep_that_discards_the_weights_is_refused_before_anything_stops():
+    configure("")
+    core = MagicMock(vllm_config=VllmConfig(additional_config={"moe_plugin": {"placement": "cpu"}}))
+    core._checkpoint_state, core.pause_scheduler.return_value = CheckpointState.RUNNING, None
+    with pytest.raises(PluginError, match=r"sleep at level 2 discards the weights.* Use level 1"):
+        EngineCore.sleep(core, level=2)
+    assert core.mock_calls == []
+    EngineCore.sleep(core, 1)
+    core.vllm_config = VllmConfig()
+    EngineCore.sleep(core, 2)
+    assert core.model_executor.sleep.mock_calls == [call(1), call(2)]
+
+
+def test_the_experts_wake_with_the_weights():
+    worker, sleeper = MagicMock(), MagicMock()
+    sleep.follow(worker, sleeper)
+    worker.sleep(level=1)
+    worker.wake_up(tags=["kv_cache"])
+    assert sleeper.mock_calls == [call.sleep()]
+    worker.wake_up(tags=["weights"])
+    assert sleeper.mock_calls == [call.sleep(), call.wake()]
 
 
 def test_the_workers_steps_are_watched(monkeypatch):

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from moe_plugin.backends.usage import Usage
+from moe_plugin.util.log import log
 
 _ENGINES_FOLDER, _OWN_FOLDER = "PROMETHEUS_MULTIPROC_DIR", "_MOE_PLUGIN_METRICS_DIR"
 
@@ -43,14 +44,33 @@ def collect_in_this_process() -> object:
     return folder
 
 
+@functools.cache
+def serve(host: str, port: int) -> None:
+    """On a host where the engine has no server of its own."""
+    from prometheus_client import CollectorRegistry, start_http_server
+    from prometheus_client.multiprocess import MultiProcessCollector
+
+    MultiProcessCollector(registry := CollectorRegistry(), _folder())
+    try:
+        start_http_server(port, host, registry)
+    except OSError as error:
+        log.warning("this host's metrics are not served at %s:%d: %s. Give another --port.", host, port, error)
+    else:
+        log.info("this host's metrics are at http://%s:%d/metrics", host, port)
+
+
+def _folder() -> str | None:
+    return os.environ.get(_ENGINES_FOLDER) or os.environ.get(_OWN_FOLDER)
+
+
 class Publisher:
-    """Writes a worker's metrics. It does nothing if no one collects them, as on another host than the frontend's."""
+    """Writes a worker's metrics. It does nothing if no one collects them on its host."""
 
     def __init__(self, worker: str, held: Mapping[str, int]) -> None:
         from prometheus_client.mmap_dict import MmapedDict
 
         self._worker, self._last = worker, Usage()
-        folder, name = os.environ.get(_ENGINES_FOLDER) or os.environ.get(_OWN_FOLDER), uuid.uuid4().hex
+        folder, name = _folder(), uuid.uuid4().hex
         self._files = {
             kind: MmapedDict(str(Path(folder) / f"{kind}_{name}.db"))
             for kind in ("counter", "gauge_sum")
