@@ -93,7 +93,7 @@ create_sglang_without_gpu() {
 create_sglang_over_vllm() {
   step "Installing SGLang $sglang_version for rehearsals"
   rm -rf "$cache/$sglang-over-vllm"
-  sglang_requirements | grep -vE '^(torchvision|triton)\b' |
+  sglang_requirements | grep -vE '^(ipython|torchvision|triton)\b' |
     uv pip install -q -p "$cache/$vllm" --target "$cache/$sglang-over-vllm" --no-deps -r - "sglang==$sglang_version"
 }
 

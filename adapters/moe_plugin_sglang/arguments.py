@@ -65,6 +65,7 @@ class Arguments:
             return
         refusals.require_engine_support(SGLANG, config, architecture)
         if sizing.takes_planned_sizes(self.settings):
+            os.environ.setdefault(SGLANG.balance_variable, "0")  # experts take up what a larger GPU has more
             self._take_planned_sizes(config.to_dict())
 
     def _take_planned_sizes(self, config: dict[str, Any]) -> None:
@@ -79,6 +80,8 @@ class Arguments:
             context if chunk and chunk < 0 else chunk,  # -1 turns chunks off
             server.max_running_requests,
             "fp8" if server.kv_cache_dtype.startswith("fp8") else None,
+            server.pp_size,
+            spans_hosts=server.nnodes > 1,
         )
         flags = sizing.planned_flags(asked, self.settings)
         if server.mamba_full_memory_ratio != type(server)(model_path=server.model_path).mamba_full_memory_ratio:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from moe_plugin.engines.vllm import VLLM
 from moe_plugin.serving import dense_weights, refusals, sizing
 from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
@@ -97,15 +99,18 @@ class Arguments:
         refusals.require_engine_support(VLLM, model.hf_config, self.cuda_architecture())
         if self.cuda_architecture() is None or not sizing.takes_planned_sizes(self.settings):
             return stock(usage, model, parallel)
+        vram, gpus = private("current_platform").get_device_total_memory, torch.cuda.device_count()
         server = sizing.Server(
             VLLM,
             model.hf_config.to_dict(),
-            private("current_platform").get_device_total_memory(),
+            min([vram(), *map(vram, range(1, min(parallel.world_size_across_dp, gpus)))]),
             model.max_model_len,
             parallel.tensor_parallel_size,
             engine.max_num_batched_tokens,
             engine.max_num_seqs,
             "fp8" if engine.kv_cache_dtype in FP8_CACHES else None,
+            parallel.pipeline_parallel_size,
+            spans_hosts=parallel.nnodes > 1 or parallel.data_parallel_size_local < parallel.data_parallel_size,
         )
         if not (planned := list(sizing.planned_flags(server, self.settings).values())):
             return stock(usage, model, parallel)

@@ -94,7 +94,7 @@ _NAMES = {
         _MOE,
         "activation hidden_dim intermediate_size_per_partition num_experts has_bias tp_rank tp_size swiglu_limit "
         "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config "
-        "intermediate_size_per_partition_unpadded experts_per_token is_act_and_mul",
+        "intermediate_size_per_partition_unpadded experts_per_token is_act_and_mul is_lora_enabled",
     ),
     "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
     "get_moe_padding_mask": (f"{_MOE}.router.base_router", "(num_tokens)"),

@@ -158,6 +158,8 @@ class Worker:
         def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
             if not building:  # for loaders that build the model their own way
                 building.append((self._config.model_config, read_quantization(self._config.model_config)))
+            if self._config.lora_config:  # or the previous release insists on a kernel that takes adapters
+                moe.is_lora_enabled = False
             stock = None
             if not is_left_to_the_dialects(layer, quant_config, *building[-1]):
                 with private("skip_checkpoint_backend_selection")(), as_if_marlin_ran_everything():

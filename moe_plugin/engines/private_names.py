@@ -36,30 +36,33 @@ class PrivateNames:
 
     def check(self, name: str | None = None, members: str | None = None) -> None:
         """Checks the whole table, or one name, or only some of that name's members."""
-        problems = []
-        for each in [name] if name else self._table:
-            for entry in self._table[each][1].split():
-                member, bracket, parameters = entry.removesuffix(")").partition("(")
-                if members and member not in members.split():
-                    continue
-                owner, label = self(each), f"{each}.{entry}" if member else each + entry
-                if member and not _has(owner, self._spelling(owner, member)):
-                    problems.append(f"{each}.{member}")
-                elif bracket and not _takes(getattr(owner, member) if member else owner, parameters):
-                    problems.append(label)
-            self(each)
-        if problems:
-            raise self._missing(problems)
+        owners = {each: self(each) for each in ([name] if name else self._table)}
+        wanted = [(each, entry.partition("(")[0]) for each in owners for entry in self._entries(each, members)]
+        if missing := [
+            f"{each}.{member}"
+            for each, member in wanted
+            if member and not _has(owners[each], self._spelling(owners[each], member))
+        ]:
+            raise self._missing(missing)
+
+    def check_signatures(self) -> None:
+        entries = [(name, entry) for name in self._table for entry in self._entries(name) if "(" in entry]
+        if changed := [name + "." * (each[0] != "(") + each for name, each in entries if not _takes(self(name), each)]:
+            raise self._missing(changed)
 
     def check_release(self) -> None:
-        """Any release that passes is tried."""
+        """Any release that passes is tried. Those that are tested may keep other plugins' wrappers, however spelt."""
         self.check()
         if not releases.is_tested(engine := self._engine, version := metadata.version(engine.distribution)):
+            self.check_signatures()
             log.warning(
                 "%s %s is tried, since it has every name and signature that the plugin uses, but only %s and %s were "
                 "tested. If its answers look wrong, install %s.",
                 *(engine.title, version, *releases.tested(engine), engine.requirement),
             )
+
+    def _entries(self, name: str, members: str | None = None) -> list[str]:
+        return (members or self._table[name][1]).split()
 
     def _spelling(self, owner: Any, member: str) -> str:
         return self._previous[member] if member in self._previous and not _has(owner, member) else member
@@ -82,11 +85,15 @@ class PrivateNames:
         )
 
 
-def _takes(function: Any, parameters: str) -> bool:
+def _takes(owner: Any, entry: str) -> bool:
+    member, _, parameters = entry.removesuffix(")").partition("(")
     wanted = [name for name in parameters.split(",") if name not in ("", "...")]
-    every = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
+    every = list(inspect.signature(getattr(owner, member) if member else owner).parameters.values())
     named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    if every and not named:  # another plugin's wrapper, which hides them
+    has_others = len(every) > len(named)
+    if member and inspect.isclass(owner) and inspect.isfunction(inspect.getattr_static(owner, member)):
+        named = named[1:]  # the instance
+    if has_others and not named:  # a wrapper, which hides them
         return True
     needs_others = any(each.default is each.empty for each in named[len(wanted) :])
     return [each.name for each in named[: len(wanted)]] == wanted and (parameters.endswith("...") or not needs_others)

@@ -1,8 +1,11 @@
+import pytest
+
 from moe_plugin.engines import ENGINES
-from support.engine import ENGINE
+from support.engine import ENGINE, IS_PREVIOUS
 from support.model_classes import BY_ENGINE
 
 
+@pytest.mark.skipif(IS_PREVIOUS, reason="it knows the current release")
 def test_the_planner_knows_which_models_the_engine_has():
     engine = ENGINES[ENGINE]
     assert engine.model_classes == BY_ENGINE[ENGINE]()

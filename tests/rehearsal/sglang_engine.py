@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from array import array
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -139,6 +140,7 @@ class Models(dict):
 
 def import_as_on_gpu():
     sys.modules["vllm"] = None  # which SGLang would use if it found it
+    sys.modules["IPython.display"] = SimpleNamespace(HTML=None, display=None)  # for 0.5.23's notebooks
     sys.modules["torch_memory_saver"] = SimpleNamespace(torch_memory_saver=MemorySaver())
     sys.meta_path.insert(0, AbsentLibraries((*_ABSENT, "aiter") if torch.version.hip else _ABSENT))
     loader = importlib.import_module("sglang.kernels.jit.utils.compile.loader")
@@ -153,24 +155,30 @@ def import_as_on_gpu():
 def adapt(card):
     from sglang.kernels.jit.utils import occupancy
     from sglang.kernels.ops.attention.dsv4 import compress
-    from sglang.kernels.ops.memory import small_copy, small_field_copy
-    from sglang.kernels.ops.sampling import softmax_jit
+    from sglang.kernels.ops.memory import small_copy
+    from sglang.srt import utils
     from sglang.srt.managers.utils import GenerationBatchResult
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
     from sglang.srt.model_loader import loader
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.utils import device
 
     load_plugins()
-    for asks_the_driver in (device.get_nvgpu_memory_capacity, device.get_amdgpu_memory_capacity):
+    for asks_the_driver in (utils.get_nvgpu_memory_capacity, utils.get_amdgpu_memory_capacity):
         gpu_libraries.replace_everywhere(asks_the_driver, lambda: card.total_bytes >> 20)
     # Where these kernels decline, torch copies a batch's lengths, and their values stay known.
-    small_field_copy.cached_small_field_copy = small_copy.try_small_copy = lambda *_: False
+    small_copy.try_small_copy = lambda *_: False
+    if metadata.version("sglang") == "0.5.23":  # whose tree in Rust would see that the card's tensors are meta ones
+        os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
+    else:
+        from sglang.kernels.ops.memory import small_field_copy
+        from sglang.kernels.ops.sampling import softmax_jit
+
+        small_field_copy.cached_small_field_copy = small_copy.try_small_copy
+        for is_usable in (softmax_jit.can_softmax, softmax_jit.can_softmax_sample):  # they would ask the driver
+            gpu_libraries.replace_everywhere(is_usable, lambda *_, **__: False)
     compress._jit_compress_plan_module, torch.from_dlpack = CompressionPlanner, lambda tensor: tensor
     occupancy._get_max_active_clusters = lambda size, _: card.properties.multi_processor_count // size
-    for is_usable in (softmax_jit.can_softmax, softmax_jit.can_softmax_sample):  # they would ask the driver
-        gpu_libraries.replace_everywhere(is_usable, lambda *_, **__: False)
     # No draft token is accepted, but the target's own is.
     GenerationBatchResult.accept_lens = property(
         lambda result: result.lengths,

@@ -10,6 +10,7 @@ import pytest
 from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang import method
 from moe_plugin_sglang.layers import CHECKPOINT_CONFIGS
+from support.engine import assert_lists
 from support.engine_classes import subclasses
 
 # For other vendors' devices, for quantizing while loading, or for a format or an export that docs/formats.md lacks.
@@ -23,11 +24,11 @@ REFUSED = """
 
 
 def test_every_quantization_is_either_taken_over_or_refused():
-    assert sorted(subclasses("sglang.srt", "QuantizationConfig")) == sorted([*CHECKPOINT_CONFIGS, *REFUSED])
+    assert_lists([*CHECKPOINT_CONFIGS, *REFUSED], subclasses("sglang.srt", "QuantizationConfig"))
 
 
 def test_the_only_other_layers_are_for_all_to_all_shared_experts_or_a_method_of_their_own():
-    assert subclasses("sglang.srt", "FusedMoE") == {"DeepEPMoE", "InklingSharedFusedMoE", "MuseSpark1xInt4Experts"}
+    assert_lists({"DeepEPMoE", "InklingSharedFusedMoE", "MuseSpark1xInt4Experts"}, subclasses("sglang.srt", "FusedMoE"))
 
 
 @pytest.mark.parametrize("name", [*REFUSED, "NextReleasesConfig"])

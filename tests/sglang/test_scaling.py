@@ -35,4 +35,4 @@ def test_every_block_that_hands_the_factor_to_its_experts_has_been_read():
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "self.experts"
         if any(keyword.arg == "routed_scaling_factor" for keyword in getattr(node.value, "keywords", ()))
     }
-    assert sorted(found) == HAND_IT_ON
+    engine.assert_lists(HAND_IT_ON, found)

@@ -24,6 +24,7 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 import moe_plugin_sglang
 from moe_plugin import Activation
+from moe_plugin.engines import releases
 from moe_plugin.serving import frontend
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
@@ -180,6 +181,15 @@ def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_fo
     monkeypatch.delattr(FusedMoE, "use_padded_loading")
     configure("")
     with pytest.raises(PluginError, match=r"lacks FusedMoE.use_padded_loading.* Install sglang==1.0.1"):
+        configure("--moe-placement cpu")
+
+
+def test_with_another_number_this_release_would_be_tried_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(releases, "is_tested", lambda *_: False)
+    configure("--moe-placement cpu")
+    assert "is tried, since it has every name and signature" in caplog.text
+    monkeypatch.setattr(topk.BypassedTopKOutput, "to_standard", lambda output, layer: None)
+    with pytest.raises(PluginError, match=r"lacks BypassedTopKOutput.to_standard\(\)"):
         configure("--moe-placement cpu")
 
 

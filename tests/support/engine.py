@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from moe_plugin.engines import ENGINES, releases
 from moe_plugin.serving.telemetry.monitor import Monitor
 from support.packed import packed_digests
 from support.processes import EngineError, in_fresh_process
@@ -20,6 +21,12 @@ from support.processes import EngineError, in_fresh_process
 ENGINE = "sglang" if any(metadata.distributions(name="sglang")) else "vllm"
 offline = importlib.import_module(f"support.{ENGINE}_offline")
 BLOCK_TOLERANCE = 2e-2  # that of the kernels alone
+IS_PREVIOUS = metadata.version(ENGINE) == releases.tested(ENGINES[ENGINE])[0]
+
+
+def assert_lists(listed, found):
+    """What has been read of the engine is all that it has. The previous release may have less."""
+    assert set(found) <= set(listed) if IS_PREVIOUS else sorted(found) == sorted(listed)
 
 
 def by_default_on(name):

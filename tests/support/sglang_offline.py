@@ -1,5 +1,6 @@
 """SGLang's `Engine`."""
 
+import contextlib
 import gc
 import importlib
 import multiprocessing
@@ -69,7 +70,7 @@ def call_after_loading(function):
 
     def load_model(runner):
         load(runner)
-        with runner.model_context():
+        with getattr(runner, "model_context", contextlib.nullcontext)():  # which 0.5.23 lacks
             function(runner.model)
 
     ModelRunner.load_model = load_model

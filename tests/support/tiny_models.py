@@ -108,10 +108,12 @@ def _unquantized_modules(tensors):
 def _quantization_config(config, tensors):
     """Only the routed experts are quantized, which each dialect has its own way of saying."""
     others = _unquantized_modules(tensors)
+    # Kimi-K2's config names these too. SGLang 0.5.23 does not find DeepSeek's by their parts.
+    fused = [name.replace(".gate_proj", ".gate_up_proj") for name in others if name.endswith(".gate_proj")]
     return {
         **config,
         **{
-            "compressed-tensors": {"ignore": others},
+            "compressed-tensors": {"ignore": [*others, *fused]},
             "modelopt": {"ignore": others, "producer": {"name": "modelopt"}},
             "mxfp8": {"ignored_layers": others},
             "quark": {"exclude": others},

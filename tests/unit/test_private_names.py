@@ -21,7 +21,7 @@ def engine(monkeypatch):
         def load(self, path, device, strict=True):
             pass
 
-        def step(self, batch, stream):
+        def step(loader, batch, stream):
             pass
 
     monkeypatch.setitem(sys.modules, "made_up", module := ModuleType("made_up"))

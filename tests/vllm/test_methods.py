@@ -38,9 +38,8 @@ REFUSED_METHODS = " ".join(REFUSED.values()).split()
 
 
 def test_every_method_is_either_taken_over_or_refused():
-    assert sorted(subclasses("vllm", "FusedMoEMethodBase")) == sorted(
-        [*CHECKPOINT_METHODS, *REPLACED_METHODS, *REFUSED_METHODS]
-    )
+    listed = [*CHECKPOINT_METHODS, *REPLACED_METHODS, *REFUSED_METHODS]
+    engine.assert_lists(listed, subclasses("vllm", "FusedMoEMethodBase"))
 
 
 @pytest.mark.parametrize("name", [*REFUSED_METHODS, "NextReleasesMoEMethod"])
@@ -49,7 +48,7 @@ def test_a_method_that_is_not_taken_over_is_refused_by_name(name, monkeypatch):
     monkeypatch.setattr(worker, "describe_layer", lambda *_, **__: None)
     monkeypatch.setattr(worker, "is_left_to_the_dialects", lambda *_: False)
     monkeypatch.setattr(worker, "read_quantization", lambda _: None)
-    config = SimpleNamespace(model_config=None, load_config=SimpleNamespace(load_format="auto"))
+    config = SimpleNamespace(model_config=None, lora_config=None, load_config=SimpleNamespace(load_format="auto"))
     with (
         worker.Worker(config, 0, None).replacing_moe_methods(SimpleNamespace(reads_gguf=bool), None),
         pytest.raises(PluginError, match=f"layers.0, which the engine loads with {name}, is not supported"),

@@ -17,6 +17,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import moe_plugin_vllm
 from moe_plugin import Activation
+from moe_plugin.engines import releases
 from moe_plugin.serving import frontend
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
@@ -168,6 +169,15 @@ def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_fo
     monkeypatch.delattr(RoutedExperts, "_get_quant_method")
     configure("")
     with pytest.raises(PluginError, match=r"lacks RoutedExperts._get_quant_method.* Install vllm==0.35.0"):
+        configure("--moe-placement cpu")
+
+
+def test_with_another_number_this_release_would_be_tried_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(releases, "is_tested", lambda *_: False)
+    configure("--moe-placement cpu")
+    assert "is tried, since it has every name and signature" in caplog.text
+    monkeypatch.setattr(RoutedExperts, "_get_quant_method", lambda layer, quant_config, prefix, moe_config: None)
+    with pytest.raises(PluginError, match=r"lacks RoutedExperts._get_quant_method\(prefix,"):
         configure("--moe-placement cpu")
 
 
