@@ -96,7 +96,7 @@ class Worker:
             requests=schedule.max_running_requests or 1,
             ranks=parallel.attn_tp_size,
             partition=rules.SGLANG.partition(model, parallel.pp_size),
-            stage=parallel.pp_rank,
+            stage=parallel.pp_rank if parallel.pp_size > 1 else 0,
             item_bytes=config.dtype.itemsize,
             cache_item_bytes=1 if private("get_model")().kv_cache_dtype.startswith("fp8") else config.dtype.itemsize,
             uses_graphs=uses_graphs,

@@ -44,9 +44,8 @@ class Workload:
     @property
     def layers(self) -> list[DecoderLayer]:
         """This rank's."""
-        return (
-            [self.model.layers[index] for index in self.partition[self.stage]] if self.partition else self.model.layers
-        )
+        own = self.partition[self.stage] if self.partition else range(len(self.model.layers))
+        return self.model.layers[own.start : own.stop]
 
     @property
     def of_each_stage(self) -> list["Workload"]:
