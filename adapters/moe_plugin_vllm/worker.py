@@ -95,13 +95,15 @@ class Worker:
     def _needs(self, uses_graphs: bool, is_on_gpu: bool = True) -> Needs:
         config, cache, scheduler = self._config, self._config.cache_config, self._config.scheduler_config
         model, item_bytes = self._model(), config.model_config.dtype.itemsize
+        parallel, stages = config.parallel_config, config.parallel_config.pipeline_parallel_size
         work = workload.Workload(
             model,
             context=config.model_config.max_model_len,
             batch_tokens=scheduler.max_num_batched_tokens,
             requests=scheduler.max_num_seqs,
-            ranks=config.parallel_config.tensor_parallel_size,
-            stages=config.parallel_config.pipeline_parallel_size,
+            ranks=parallel.tensor_parallel_size,
+            partition=rules.VLLM.partition(model, stages),
+            stage=parallel.rank % parallel.world_size * stages // parallel.world_size,
             item_bytes=item_bytes,
             cache_item_bytes=1 if cache.cache_dtype in FP8_CACHES else item_bytes,
             uses_graphs=uses_graphs,

@@ -61,7 +61,8 @@ VLLM = Vllm()
 def cache_bytes(work: Workload, frees_windows: bool = True) -> int:
     """The KV cache for one request of the whole context, without which vLLM does not start."""
     tokens, layers = work.context + PAGE_TOKENS, work.layers
-    in_flight = work.model.config.window + (work.stages + 1) * work.batch_tokens + PAGE_TOKENS
+    batches = len(work.of_each_stage) + 1  # that are under way at once
+    in_flight = work.model.config.window + batches * work.batch_tokens + PAGE_TOKENS
     windowed = min(in_flight, tokens) if frees_windows else tokens
     waiting = 4 * sum(layer.mixer.uncompressed for layer in layers) * windowed
     size = work.cache_bytes(tokens, windowed) + int(waiting * _PADDING)

@@ -31,7 +31,6 @@ class Workload:
     batch_tokens: int
     requests: int
     ranks: int = 1  # of tensor parallelism
-    stages: int = 1  # of pipeline parallelism
     item_bytes: int = 2
     cache_item_bytes: int = 2
     uses_graphs: bool = True

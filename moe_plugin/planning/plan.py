@@ -188,7 +188,6 @@ def _workload(request: Request, chunk: int) -> Workload:
         chunk,
         request.requests or REQUESTS,
         request.ranks,
-        request.stages,
         cache_item_bytes=cached,
         uses_graphs=is_on_gpu,
         is_on_gpu=is_on_gpu,
