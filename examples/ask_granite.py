@@ -2,6 +2,9 @@
 
 import os
 import sys
+import tempfile
+import threading
+from pathlib import Path
 
 from local_server import COMMANDS, GRANITE, DidNotStartError, serving
 
@@ -14,11 +17,32 @@ if engine == "vllm":
 elif "SGLANG_USE_CPU_ENGINE" in os.environ:
     flags += ["--dtype", "float32"]  # its dense layers are slow in bf16 on most CPUs
 
-try:
-    with serving(engine, GRANITE, *flags, log=sys.stderr) as server:
-        messages = [{"role": "user", "content": question}]
-        reply = server.post("/v1/chat/completions", messages=messages, max_tokens=200, temperature=0)
-except DidNotStartError as error:
-    sys.exit(f"error: {error}")
+
+def show_the_plugins_lines(path: Path, has_ended: threading.Event) -> None:
+    """The engine logs hundreds of its own."""
+    with path.open(errors="replace") as file:
+        unfinished, is_last = "", False
+        while not is_last:
+            is_last = has_ended.wait(0.2)
+            *lines, unfinished = (unfinished + file.read()).split("\n")
+            for line in lines:
+                if (start := line.find("moe-plugin: ")) >= 0:
+                    print(line[start:], file=sys.stderr)
+
+
+with tempfile.NamedTemporaryFile("w", prefix=f"{engine}-", suffix=".log", delete=False) as log:
+    print(f"The server's whole log is in {log.name}", file=sys.stderr)
+    follower = threading.Thread(target=show_the_plugins_lines, args=(Path(log.name), has_ended := threading.Event()))
+    follower.start()
+    try:
+        with serving(engine, GRANITE, *flags, log=log) as server:
+            messages = [{"role": "user", "content": question}]
+            reply = server.post("/v1/chat/completions", messages=messages, max_tokens=200, temperature=0)
+    except (DidNotStartError, OSError) as error:
+        ending = Path(log.name).read_text(errors="replace").splitlines()[-40:]
+        sys.exit("\n".join([*ending, f"error: {error} ({log.name})"]))
+    finally:
+        has_ended.set()
+        follower.join()
 
 print(f"\nQ: {question}\nA: {reply['choices'][0]['message']['content']}")
