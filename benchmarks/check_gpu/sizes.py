@@ -22,6 +22,7 @@ class Sizes:
     hand_off_widths: tuple[int, ...]
     kernels: tuple[tuple[str, str, Shape], ...]  # a model, a format and its shape
     kernel_tokens: tuple[int, ...]
+    peak_size: int  # of a square matrix
     prompt_tokens: int
     prompt_attention_us: float
     cpu_tokens: tuple[int, ...]
@@ -41,8 +42,12 @@ FULL = Sizes(
     attention_us=200,
     most_attention_bytes=1 << 30,
     hand_off_widths=(_QWEN.width, _KIMI.width),
-    kernels=(*(("Qwen3-30B", name, _QWEN) for name in ("int4", "fp8", "mxfp4", "q4_k")), ("Kimi-K2", "int4", _KIMI)),
+    kernels=(
+        *(("Qwen3-30B", name, _QWEN) for name in ("int4", "fp8", "mxfp4", "nvfp4", "q4_k")),
+        ("Kimi-K2", "int4", _KIMI),
+    ),
     kernel_tokens=(1, 16, 4096),
+    peak_size=8192,
     prompt_tokens=4096,
     prompt_attention_us=2000,
     cpu_tokens=(1, 256),
@@ -64,6 +69,7 @@ TINY = Sizes(
     hand_off_widths=(64,),
     kernels=(("tiny", "int4", _SMALL),),
     kernel_tokens=(1, 17),
+    peak_size=32,
     prompt_tokens=20,
     prompt_attention_us=80,
     cpu_tokens=(1,),

@@ -13,6 +13,9 @@
 //   Shortcut                           perhaps: the same weights for less work, in the blocks to which it `applies`
 // If its weights are bf16 numbers, it also decodes steps of 32 columns for the tiers that multiply those:
 //   pair(block, step, index)           columns 2 * index and 2 * index + 1 of the step, unscaled
+// GPUs decode two kinds of code in ways of their own, so their codecs say where those are:
+//   e4m3(block)                        its bytes, in the order of Fp8Codes
+//   e2m1(block, step)                  four words, whose low nibbles are a quad, and high ones that kQuadsApart later
 // Any may have a kOutputFactor, which multiplies every weight, and a kRowScaleBytes: then each row starts with a scale
 // of its own, in fp16 or fp32, which multiplies its sums. A tile keeps those as one field before its blocks.
 #pragma once
@@ -39,6 +42,10 @@ template <class Codec>
 concept PairCodec = requires { &Codec::pair; };
 template <class Codec>
 concept ScaledFloatCodec = requires { &Codec::block_scale; };
+template <class Codec>
+concept E4m3Codec = requires { &Codec::e4m3; };
+template <class Codec>
+concept E2m1Codec = requires { &Codec::e2m1; };
 
 // Reads a field of kLanes rows of a block, one row to a lane.
 struct Block {
@@ -67,7 +74,15 @@ struct Block {
 
   // The counterparts of BlockWriter::put_scale.
   MOE_INLINE F32 stored_scale() const {
+#ifdef MOE_DEVICE_CODE
+    // With no branch, after which the codes' loads would have to wait for this one.
+    const I32 is_bf16 = I32{} - (layout->scale_type == Dtype::kBF16);
+    F32 scale = select(is_bf16, bf16(0), f16(0));
+    if (layout->scale_type == Dtype::kF32) scale = f32(0);
+    return scale;
+#else
     return layout->scale_type == Dtype::kBF16 ? bf16(0) : layout->scale_type == Dtype::kF16 ? f16(0) : f32(0);
+#endif
   }
   MOE_INLINE Block after_scale() const { return skip(layout->scale_type == Dtype::kF32 ? 4 : 2); }
 };

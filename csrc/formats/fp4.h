@@ -17,7 +17,9 @@ MOE_INLINE F32 half_of_e4m3(U32 byte) { return tiny_e4m3(byte << 24) * 0x1p119f;
 // Scale, nibbles. The scale 255 is NaN.
 struct Mxfp4 {
   static constexpr Codes kCodes{.max = 24, .zero = 12};
+  static constexpr int kQuadsApart = 1;
   static int block_bytes(int, Dtype) { return 17; }
+  static MOE_INLINE Block e2m1(Block block, int) { return block.skip(1); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.put(0, source.scales[source.index]);
     pack_nibbles(source, out, 1);
@@ -25,14 +27,18 @@ struct Mxfp4 {
   static MOE_INLINE U32 codes(Block block, int, int quad) {
     return block.look_up(packed_nibbles(block.skip(1), 0, quad));
   }
+  // Halving by a subtraction turns the infinity of 255 into NaN.
   static MOE_INLINE F32 scale(Block block, int, int) {
-    return as_float((U32)half_of_e8m0(block.u8(0)) | (U32)(block.u8(0) == 255));
+    const F32 whole = Mxfp8::block_scale(block);
+    return multiply_add(whole, splat(-0.5f), whole);
   }
 };
 
 // Scale, nibbles. The scale 255 is 2^128.
 struct GgufMxfp4 : UnchangedBlock<U8s<1>, U32s<16>> {
   static constexpr Codes kCodes = Mxfp4::kCodes;
+  static constexpr int kQuadsApart = 4;
+  static MOE_INLINE Block e2m1(Block block, int) { return block.skip(1); }
   static MOE_INLINE U32 codes(Block block, int, int quad) { return block.look_up(nibble_planes(block.skip(1), quad)); }
   static MOE_INLINE F32 scale(Block block, int, int) { return half_of_e8m0(block.u8(0)); }
 };
@@ -40,7 +46,9 @@ struct GgufMxfp4 : UnchangedBlock<U8s<1>, U32s<16>> {
 // Two groups to a block: their scales, then nibbles. Scales are signed, and 0x7f and 0xff are NaN.
 struct Nvfp4 {
   static constexpr Codes kCodes{.max = 24, .zero = 12, .group = 16};
+  static constexpr int kQuadsApart = 1;
   static int block_bytes(int, Dtype) { return 18; }
+  static MOE_INLINE Block e2m1(Block block, int) { return block.skip(2); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint8_t>(0, source.scales + 2 * source.index, source.columns / 16);
     pack_nibbles(source, out, 2);
@@ -56,6 +64,8 @@ struct Nvfp4 {
 // Four scales, then 8 bytes of nibbles for each. Scales are unsigned: 0x7f means zero, and the top bit nothing.
 struct GgufNvfp4 : GgufBlock<36> {
   static constexpr Codes kCodes = Nvfp4::kCodes;
+  static constexpr int kQuadsApart = 2;
+  static MOE_INLINE Block e2m1(Block block, int step) { return block.skip(4 + 16 * step); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     for (int group = 0; group < 4; ++group) {
       const uint8_t scale = stored(source)[group];

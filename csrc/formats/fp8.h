@@ -70,6 +70,7 @@ struct Fp8 : Fp8Codes {
   static MOE_INLINE F32 unscaled(Block block, int step, int column) {
     return code(block.after_scale(), step, column) * 0x1p120f;
   }
+  static MOE_INLINE Block e4m3(Block block) { return block.after_scale(); }
   static MOE_INLINE F32 block_scale(Block block) { return block.stored_scale() * (1 / kOutputFactor); }
 #ifdef MOE_BYTE_PERMUTES
   static MOE_INLINE U32 pair(Block block, int step, int index) { return code_pair(block.after_scale(), step, index); }
@@ -89,6 +90,7 @@ struct Fp8TileScale : Fp8Codes {
   static MOE_INLINE F32 unscaled(Block block, int step, int column) {
     return code(block.skip(1), step, column) * 0x1p120f;
   }
+  static MOE_INLINE Block e4m3(Block block) { return block.skip(1); }
   static MOE_INLINE F32 block_scale(Block block) { return splat(load<float>(block.start) * 0x1p-120f); }
 #ifdef MOE_BYTE_PERMUTES
   static MOE_INLINE U32 pair(Block block, int step, int index) { return code_pair(block.skip(1), step, index); }
@@ -138,6 +140,7 @@ struct Mxfp8 {
   static MOE_INLINE F32 unscaled(Block block, int step, int column) {
     return Fp8Codes::code(block.skip(1), step, column) * 0x1p120f;
   }
+  static MOE_INLINE Block e4m3(Block block) { return block.skip(1); }
   // The scale 0 is 2^-127, which is subnormal.
   static MOE_INLINE F32 block_scale(Block block) {
     return as_float((U32)larger((I32)(block.u8(0) << 23), I32{} + (1 << 22)));

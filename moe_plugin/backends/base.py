@@ -25,7 +25,7 @@ from moe_plugin.util.findings import Finding
 
 @dataclass(frozen=True)
 class Options:
-    """How layers are to run. Where `hand_off` or `pin` is None, the setting's environment variable decides."""
+    """How layers are to run. Where a setting of the GPU's is None, its environment variable decides."""
 
     precision: str = "fast"
     isa: str | None = None
@@ -35,6 +35,7 @@ class Options:
     batch_tokens: int = 8192  # a larger batch still runs, in several parts
     hand_off: str | None = None
     pin: str | None = None
+    prefill_kernel: str | None = None
     poison: bool = False  # fill scratch and output with NaN before every call; slow, and meant for checks
     may_sleep: bool = False  # so a GPU's memory must be of a kind that can be given back
 

@@ -116,14 +116,18 @@ class GpuLayer(Layer):
 
 
 def check_kernels(
-    like: LayerConfig, split: Split, prepare: Callable[[LayerConfig, Split], LayerBuilder], few: int, remedy: str
+    like: LayerConfig,
+    split: Split,
+    prepare: Callable[[LayerConfig, Split], LayerBuilder],
+    parts: Sequence[int],
+    remedy: str,
 ) -> None:
-    """Checks the kernels of such a layer on a small one: with the whole batch, and `few` tokens at a time."""
+    """Checks the kernels of such a layer on a small one: with the whole batch, and in `parts` of other sizes."""
     check = KernelCheck(KernelChoice.of(like, like.options.precision))
     config = describe(check.definition, like.tier, dataclasses.replace(like.options, poison=True))
     builder = prepare(config, Split.NONE if split is Split.NONE else Split.FIXED)
     layer = pack_and_build(builder, check.definition, range(0, config.experts, 1 if split is Split.NONE else 2))
-    check.verify(layer, (len(check.x), few), remedy)
+    check.verify(layer, (len(check.x), *parts), remedy)
 
 
 def try_usual_kernels(backend: Backend) -> str:

@@ -79,11 +79,13 @@ class KernelCheck:
             self._expected = reference.forward(self.definition, self.x, self.ids, self.weights)
 
     def verify(self, layer: Layer, token_counts: Sequence[int], remedy: str) -> None:
-        """Runs the batch through the layer, in parts of each size."""
-        inputs, allowed = (self.x, self.ids, self.weights), TOLERANCE[self._precision]
+        """Runs the batch through the layer, in parts of each size. For larger ones, it is repeated."""
+        allowed = TOLERANCE[self._precision]
         for tokens in token_counts:
+            whole = (self.x, self.ids, self.weights, self._expected)
+            *inputs, expected = (each.repeat(max(tokens // len(self.x), 1), 1) for each in whole)
             actual = torch.cat([layer(*part) for part in zip(*(each.split(tokens) for each in inputs), strict=True)])
-            if not (error := reference.relative_error(actual, self._expected)) <= allowed:
+            if not (error := reference.relative_error(actual, expected)) <= allowed:
                 raise WrongResultError(
                     f"the kernel {layer.kernel} failed its start-up check, with an error of {error:.2g} where "
                     f"{allowed} is allowed. That points to the compiler or the hardware: {remedy}."

@@ -75,6 +75,11 @@ class Settings(BaseSettings):
         description="On CUDA, how the GPU calls the CPU and waits for it: with stream memory operations or with host "
         "functions, which are slower. By default, the first that works.",
     )
+    prefill_kernel: Literal["auto", "pipelined", "plain"] = Field(
+        "auto",
+        description="On CUDA, the kernel for more than 16 tokens. By default the pipelined one, or the slower plain "
+        "one if that fails its check at start.",
+    )
 
     @field_validator("device")
     @classmethod
@@ -138,7 +143,8 @@ class Settings(BaseSettings):
         return self.device == registry.ENGINES_GPU
 
     def options(self, **others: Any) -> Options:
-        return Options(self.precision, self.isa, self.threads, hand_off=self.hand_off, pin=self.pin, **others)
+        of_the_gpu = self.model_dump(include={"hand_off", "pin", "prefill_kernel"})
+        return Options(self.precision, self.isa, self.threads, **of_the_gpu, **others)
 
     @staticmethod
     def flag(field: str) -> str:

@@ -24,11 +24,11 @@ def install(card, runtime, ram_bytes, after_loading):
     stock_check, stock_pack, stock_run = CudaBackend._check_kernels, building.pack, CudaLayer.run
     stock_attach = Monitor.attach
 
-    def check_kernels(_, like, split):
+    def check_kernels(_, *arguments, **keywords):
         """This compares numbers, so for once the kernels run."""
         runtime.synchronize()
         runtime.gpu.controls.is_hollow = False
-        stock_check(runtime.gpu, like, split)
+        stock_check(runtime.gpu, *arguments, **keywords)
         runtime.gpu.controls.is_hollow = True
 
     def made_up(stored):

@@ -10,7 +10,8 @@
 namespace moe::gpu {
 
 inline constexpr int kMaxTopK = 1024;
-inline constexpr int kGroupRoutes = 32;
+// The most routes to one expert that a block takes.
+inline constexpr int kGroupRoutes = 32, kLargeGroupRoutes = 128;
 
 // Takes an expert's id to its slot in a bank. Only `count` slots, from `first` on, are in that bank.
 struct SlotMap {
@@ -29,26 +30,45 @@ struct Routes {
 
 // 32 inputs as signed bytes.
 struct alignas(16) ByteStep {
+  // The scale's lowest two bits are clear, so `bias`, which is its product with -kRounder, is exact.
+  struct Whole {
+    float scale, bias, scaled_sum;
+    int32_t sum;
+  };
+  struct Halves {
+    float scales[2];
+    int32_t sums[2];
+  };
+
   uint32_t quads[8];
-  float scales[2];  // of each half, as are the sums
-  int32_t sums[2];
+  union {
+    Whole whole;
+    Halves halves;
+  };
+};
+
+// 32 inputs in bf16. Word 4 * m + t has pair 4 * t + m, so that `load_matrices` gives lane t columns 8 * t onwards.
+struct alignas(16) PairStep {
+  uint32_t pairs[kStepColumns / 2];
 };
 
 inline constexpr int kFloatStepBytes = kStepColumns * sizeof(float);
 
 // A codec's inputs. As bytes, they have a scale wherever its weights have one.
-enum class Encoding : int32_t { kFloats, kBytesBy32, kBytesBy16 };
+enum class Encoding : int32_t { kFloats, kBytesBy32, kBytesBy16, kPairs };
 
-// Rows of steps. A step is 32 floats, or a ByteStep for each term, every one of what those before it lost.
+// Rows of steps. A step is 32 floats, or a ByteStep or PairStep for each term. A second has what the first lost.
 struct Inputs {
   uint8_t* start;
   int steps, terms;
   Encoding encoding;
 
   constexpr int step_bytes() const {
-    return encoding == Encoding::kFloats ? kFloatStepBytes : terms * int(sizeof(ByteStep));
+    if (encoding == Encoding::kFloats) return kFloatStepBytes;
+    return terms * int(encoding == Encoding::kPairs ? sizeof(PairStep) : sizeof(ByteStep));
   }
-  constexpr uint8_t* row(int64_t index) const { return start + index * steps * step_bytes(); }
+  constexpr int row_bytes() const { return steps * step_bytes(); }
+  constexpr uint8_t* row(int64_t index) const { return start + index * row_bytes(); }
 };
 
 // Where 32 rows lie among an expert's bytes, which are those of its slices one after another.
@@ -64,9 +84,10 @@ struct Projection {
   bool has_bias;
 };
 
-// Consecutive sorted routes to one slot.
+// Consecutive sorted routes to one slot. The groups of a slot are siblings, and consecutive too.
 struct Group {
   int slot, first, count;
+  int first_sibling, siblings;
 };
 
 struct Sorted {
@@ -79,26 +100,37 @@ struct Sorted {
 // Gate and up share a launch if they share a codec. Otherwise the gate's rows wait in `sums`.
 enum class Phase { kGateAlone, kGateAndUp, kUpAfterGate, kUngated, kDown };
 
+enum class Kernel { kFewTokens, kPlain, kPipelined, kPipelinedLarge };
+
+constexpr int group_routes(Kernel kernel) {
+  return kernel == Kernel::kPipelinedLarge ? kLargeGroupRoutes : kGroupRoutes;
+}
+
 struct Product {
+  Kernel kernel;
   Phase phase;
+  int first_strip, strips;  // that this launch computes
   Routes routes;
-  Sorted sorted;  // null for few tokens
+  Sorted sorted;  // unless there are few tokens
   const uint8_t* bank;
   size_t expert_bytes;
   Projection projections[2];  // the phase's own, then the gate if that shares the launch
   Inputs inputs;              // a row for each token, or for each route in Phase::kDown
   Inputs hidden;
-  float* sums;  // rows padded to whole strips
+  float* sums;  // rows of this launch's strips
   Activation activation;
   bool weight_on_input;
 
   constexpr int projection_count() const { return phase == Phase::kGateAndUp ? 2 : 1; }
-  constexpr int strips() const { return ceil_div(projections[0].layout.rows, kStepColumns); }
+  constexpr int most_groups() const {
+    const int count = routes.tokens * routes.top_k;
+    return count / group_routes(kernel) + (count < routes.map.count ? count : routes.map.count);
+  }
 };
 
 // One codec on one architecture.
 struct CodecKernels {
-  Encoding encoding;
+  Encoding encoding, pipelined_encoding;
   int (*block_bytes)(int columns, Dtype scale_type);
   cudaError_t (*multiply)(const Product&, cudaStream_t);
 };
@@ -144,6 +176,7 @@ struct Admission {
 struct Sum {
   Routes routes;
   int width;
+  int first_column, columns;  // that this launch adds, and that `route_rows` has
   const float *earlier, *route_rows;
   SlotMap host_map;
   Exchange host;
@@ -153,7 +186,7 @@ struct Sum {
 };
 
 cudaError_t encode_tokens(const Routes&, const Matrix& x, int width, const Inputs&, cudaStream_t);
-cudaError_t sort_routes(const Routes&, const Sorted&, cudaStream_t);
+cudaError_t sort_routes(const Routes&, const Sorted&, int group_routes, cudaStream_t);
 cudaError_t send_to_host(const Routes&, const Matrix& x, int width, const Request&, const Exchange&, cudaStream_t);
 cudaError_t add_up(const Sum&, cudaStream_t);
 cudaError_t admit(const Admission&, cudaStream_t);

@@ -3,22 +3,26 @@
 // Codecs are written in terms of the above.
 #include MOE_CODEC_HEADER
 #include "cuda/kernels/few_tokens.h"
-#include "cuda/kernels/float_steps.h"
-#include "cuda/kernels/integer_steps.h"
 #include "cuda/kernels/many_tokens.h"
+#include "cuda/kernels/pipelined.h"
+#include "cuda/kernels/pipelined_steps.h"
 
 namespace moe::gpu {
 namespace {
 
 using Codec = MOE_CODEC;
 using Step = std::conditional_t<IntegerCodec<Codec>, IntegerStep<Codec>, FloatStep<Codec>>;
+using PipelinedStep = std::conditional_t<IntegerCodec<Codec>, SignedStep<Codec>, Bf16Step<Codec>>;
 
 cudaError_t multiply(const Product& product, cudaStream_t stream) {
-  return product.sorted.routes ? launch_many<Step>(product, stream) : launch_few<Step>(product, stream);
+  if (product.kernel == Kernel::kFewTokens) return launch_few<Step>(product, stream);
+  if (product.kernel == Kernel::kPlain) return launch_many<Step>(product, stream);
+  if (product.kernel == Kernel::kPipelined) return launch_pipelined<PipelinedStep, SmallTile>(product, stream);
+  return launch_pipelined<PipelinedStep, LargeTile>(product, stream);
 }
 
 }  // namespace
 
-CodecKernels codec_kernels() { return {Step::kEncoding, Codec::block_bytes, multiply}; }
+CodecKernels codec_kernels() { return {Step::kEncoding, PipelinedStep::kEncoding, Codec::block_bytes, multiply}; }
 
 }  // namespace moe::gpu

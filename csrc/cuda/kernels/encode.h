@@ -10,33 +10,58 @@ namespace moe::gpu {
 
 inline constexpr int kStripVectors = kStepColumns / kLanes;
 
+// As the bits of an fp32.
+MOE_DEVICE uint32_t round_to_bf16(float value) {
+  const uint32_t bits = same_bits<uint32_t>(value);
+  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : 0x7fc00000;
+}
+
+// Both of these write one term, and return what it lost.
+MOE_DEVICE F32 encode_pairs(PairStep& encoded, F32 values, bool wanted) {
+  const int quad = threadIdx.x % kStripVectors;
+  const U32 rounded = each_lane([&](int lane) { return round_to_bf16(values[lane]); });
+  if (wanted) {
+    encoded.pairs[quad % 2 * 8 + quad / 2] = rounded[0] >> 16 | rounded[1];
+    encoded.pairs[quad % 2 * 8 + quad / 2 + 4] = rounded[2] >> 16 | rounded[3];
+  }
+  return values - as_float(rounded);
+}
+
+MOE_DEVICE F32 encode_bytes(ByteStep& encoded, bool in_halves, F32 values, bool wanted) {
+  const int quad = threadIdx.x % kStripVectors, sharing_a_scale = in_halves ? kStripVectors / 2 : kStripVectors;
+  // Compared as integers, a NaN is the largest, and so gets into the scale.
+  const I32 sizes = (I32)magnitude(values);
+  int32_t peak = max(max(sizes[0], sizes[1]), max(sizes[2], sizes[3]));
+  for (int other = 1; other < sharing_a_scale; other *= 2) peak = max(peak, __shfl_xor_sync(kWholeWarp, peak, other));
+  const float scale = same_bits<float>(same_bits<uint32_t>(same_bits<float>(peak) / 127) & ~3u);
+  const F32 rounded = values * (scale >= FLT_MIN ? 1 / scale : 0) + kRounder;
+  const U32 bytes = (U32)rounded & 255;
+  const uint32_t word = bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
+  int32_t sum = dot_bytes(0x01010101, word, 0);
+  for (int other = 1; other < sharing_a_scale; other *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, other);
+  if (wanted) {
+    encoded.quads[quad] = word;
+    if (!in_halves && quad == 0) encoded.whole = {scale, scale * -kRounder, scale * sum, sum};
+    if (in_halves && quad % 4 == 0) {
+      encoded.halves.scales[quad / 4] = scale;
+      encoded.halves.sums[quad / 4] = sum;
+    }
+  }
+  return multiply_add(rounded - kRounder, splat(-scale), values);
+}
+
 // Eight neighbouring threads encode one step, four columns each. The whole warp must call it, `wanted` or not.
 MOE_DEVICE void encode_step(const Inputs& inputs, int row, int step, F32 values, bool wanted) {
-  const int quad = threadIdx.x % kStripVectors;
   uint8_t* out = inputs.row(row) + step * inputs.step_bytes();
   if (inputs.encoding == Encoding::kFloats) {
-    if (wanted) reinterpret_cast<F32*>(out)[quad] = values;
+    if (wanted) reinterpret_cast<F32*>(out)[threadIdx.x % kStripVectors] = values;
     return;
   }
-  const int sharing_a_scale = inputs.encoding == Encoding::kBytesBy16 ? kStripVectors / 2 : kStripVectors;
+  const bool in_halves = inputs.encoding == Encoding::kBytesBy16;
   for (int term = 0; term < inputs.terms; ++term) {
-    // Compared as integers, a NaN is the largest, and so gets into the scale.
-    const I32 sizes = (I32)magnitude(values);
-    int32_t peak = max(max(sizes[0], sizes[1]), max(sizes[2], sizes[3]));
-    for (int other = 1; other < sharing_a_scale; other *= 2) peak = max(peak, __shfl_xor_sync(kWholeWarp, peak, other));
-    const float scale = same_bits<float>(peak) / 127;
-    const F32 rounded = values * (scale >= FLT_MIN ? 1 / scale : 0) + kRounder;
-    const U32 bytes = (U32)rounded & 255;
-    const uint32_t word = bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
-    int32_t sum = dot_bytes(0x01010101, word, 0);
-    for (int other = 1; other < kStripVectors / 2; other *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, other);
-    values = multiply_add(rounded - kRounder, splat(-scale), values);
-    if (!wanted) continue;
-    ByteStep& encoded = reinterpret_cast<ByteStep*>(out)[term];
-    encoded.quads[quad] = word;
-    if (quad % 4) continue;
-    encoded.scales[quad / 4] = scale;
-    encoded.sums[quad / 4] = sum;
+    values = inputs.encoding == Encoding::kPairs
+                 ? encode_pairs(reinterpret_cast<PairStep*>(out)[term], values, wanted)
+                 : encode_bytes(reinterpret_cast<ByteStep*>(out)[term], in_halves, values, wanted);
   }
 }
 

@@ -13,6 +13,7 @@ class FloatStep {
  public:
   using Cursor = gpu::Cursor<Codec>;
   static constexpr Encoding kEncoding = Encoding::kFloats;
+  struct Lane {};
 
   MOE_DEVICE FloatStep(Block block, int step) : block_(block), step_(step), scale_(splat(1)) {
     if constexpr (ScaledFloatCodec<Codec>) scale_ = Codec::block_scale(block);
@@ -27,7 +28,11 @@ class FloatStep {
     Fragment weights;
     MOE_UNROLL
     for (int column = 0; column < kFloatStep; ++column) {
-      if constexpr (ScaledFloatCodec<Codec>) {
+      if constexpr (E4m3Codec<Codec> && kArchitecture >= 89) {
+        const U32 words = Codec::e4m3(block_).skip(kFloatStep * (kFragments * step_ + index)).u32(column / 4 * 4);
+        weights.columns[column] =
+            each_lane([&](int row) { return e4m3_at(words[row], column % 2 * 2 + column / 2 % 2); });
+      } else if constexpr (ScaledFloatCodec<Codec>) {
         weights.columns[column] = Codec::unscaled(block_, kFragments * step_ + index, column);
       } else {
         weights.columns[column] = Codec::weight(block_, kFragments * step_ + index, column);
@@ -37,7 +42,7 @@ class FloatStep {
   }
 
   // This thread's rows times one input.
-  MOE_DEVICE void add_product(const uint8_t* input, int, F32& total) const {
+  MOE_DEVICE void add_product(const Lane&, const uint8_t* input, int, F32& total) const {
     F32 sum{};
     MOE_UNROLL
     for (int index = 0; index < kFragments; ++index) {

@@ -12,6 +12,7 @@
 #define MOE_DEVICE __device__ __forceinline__
 #ifndef MOE_UNROLL
 #define MOE_UNROLL _Pragma("unroll")
+#define MOE_ROLLED _Pragma("unroll 1")
 #endif
 
 namespace moe {

@@ -26,7 +26,8 @@ __global__ void encode_kernel(const Routes routes, const Matrix x, int width, co
 }
 
 // One block. The order that its atomics give varies, but no route's result depends on its place.
-__global__ void __launch_bounds__(kSortThreads) sort_kernel(const Routes routes, const Sorted sorted) {
+__global__ void __launch_bounds__(kSortThreads)
+    sort_kernel(const Routes routes, const Sorted sorted, int group_routes) {
   const int count = routes.tokens * routes.top_k, slots = routes.map.count;
   for (int slot = threadIdx.x; slot < slots; slot += kSortThreads) sorted.counters[slot] = 0;
   if (threadIdx.x < 2) sorted.totals[threadIdx.x] = 0;
@@ -38,10 +39,14 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const Routes routes,
   for (int slot = threadIdx.x; slot < slots; slot += kSortThreads) {
     const int size = sorted.counters[slot];
     if (size == 0) continue;
-    Group* group = sorted.groups + atomicAdd(sorted.totals, ceil_div(size, int{kGroupRoutes}));
+    const int siblings = ceil_div(size, group_routes), first_sibling = atomicAdd(sorted.totals, siblings);
     const int first = sorted.counters[slot] = atomicAdd(sorted.totals + 1, size);
-    for (int done = 0; done < size; done += kGroupRoutes)
-      *group++ = {slot, first + done, min(size - done, int{kGroupRoutes})};
+    // Siblings are about equal, so that they move through the weights together.
+    const int each = round_up(ceil_div(size, siblings), int{kGroupRoutes});
+    for (int index = 0; index < siblings; ++index) {
+      sorted.groups[first_sibling + index] = {slot, first + index * each, min(size - index * each, each), first_sibling,
+                                              siblings};
+    }
   }
   __syncthreads();
   for (int route = threadIdx.x; route < count; route += kSortThreads) {
@@ -93,8 +98,7 @@ __global__ void send_kernel(const Routes routes, const Matrix x, int width, cons
 }
 
 MOE_DEVICE void store_as(Dtype type, uint8_t* out, int64_t index, float value) {
-  const uint32_t bits = same_bits<uint32_t>(value);
-  const uint16_t bf16 = value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+  const uint16_t bf16 = round_to_bf16(value) >> 16;
   if (type == Dtype::kF32) {
     reinterpret_cast<float*>(out)[index] = value;
   } else {
@@ -137,7 +141,7 @@ MOE_DEVICE float bf16_share_at(const float* words, int64_t index) {
 __global__ void sum_kernel(const Sum sum, bool is_share_bf16) {
   const Routes& routes = sum.routes;
   // A block beyond the last column counts, so that no sum waits for that.
-  if (int(blockIdx.y) * kThreads >= sum.width) {
+  if (int(blockIdx.y) * kThreads >= sum.columns) {
     if (blockIdx.x == 0) count_routes(routes, sum.route_counts);
     return;
   }
@@ -147,9 +151,10 @@ __global__ void sum_kernel(const Sum sum, bool is_share_bf16) {
     is_active[slot] = slot_in(routes.map, routes.ids, row, slot) != kInactive;
   }
   const bool has_host_share = has_active_route(sum.host_map, routes, row);  // which is also a barrier
-  if (column >= sum.width) return;
+  if (column >= sum.columns) return;
 
-  const int64_t index = int64_t{row} * sum.width + column, padded_width = round_up(sum.width, int{kStepColumns});
+  const int64_t index = int64_t{row} * sum.width + sum.first_column + column;
+  const int64_t padded_width = round_up(sum.columns, int{kStepColumns});
   // First, so that it crosses the bus while the rest is added. Never from a cache, since the CPU has written there.
   const float share = !has_host_share ? 0
                       : is_share_bf16 ? bf16_share_at(sum.host.out, index)
@@ -180,7 +185,7 @@ cudaError_t remap_and_copy(const Remapping& remapping, const uint8_t* from, uint
 }
 
 cudaError_t launch_sum(const Sum& sum, bool is_share_bf16, cudaStream_t stream) {
-  const dim3 blocks(sum.routes.tokens, ceil_div(sum.width, kThreads) + (sum.route_counts.counts ? 1 : 0));
+  const dim3 blocks(sum.routes.tokens, ceil_div(sum.columns, kThreads) + (sum.route_counts.counts ? 1 : 0));
   return launch(sum_kernel, blocks, kThreads, sum.routes.top_k * sizeof(bool), stream, sum, is_share_bf16);
 }
 
@@ -202,8 +207,8 @@ cudaError_t encode_tokens(const Routes& routes, const Matrix& x, int width, cons
   return launch(encode_kernel, blocks, kThreads, 0, stream, routes, x, width, inputs);
 }
 
-cudaError_t sort_routes(const Routes& routes, const Sorted& sorted, cudaStream_t stream) {
-  return launch(sort_kernel, dim3(1), kSortThreads, 0, stream, routes, sorted);
+cudaError_t sort_routes(const Routes& routes, const Sorted& sorted, int group_routes, cudaStream_t stream) {
+  return launch(sort_kernel, dim3(1), kSortThreads, 0, stream, routes, sorted, group_routes);
 }
 
 // With a width of 0, it sends only the routes.

@@ -8,6 +8,11 @@
 
 namespace moe::gpu {
 
+// From sm_89 on. Calls for neighbouring bytes share a conversion.
+MOE_DEVICE float e4m3_at(uint32_t word, int byte) {
+  return __half2float(__ushort_as_half(widen_e4m3_pair(word >> byte / 2 * 16) >> byte % 2 * 16));
+}
+
 // Moves along one vector of a strip, `stride` steps at a time, without dividing.
 template <class Codec>
 class Cursor {
@@ -15,12 +20,12 @@ class Cursor {
   // Rows beyond the matrix read those of an earlier tile, so that loops need no test. Their sums are dropped.
   MOE_DEVICE Cursor(const Projection& projection, const uint8_t* expert, int strip, int vector, int step, int stride)
       : layout_(projection.layout),
-        row_(vector % kVectorsPerTile * kLanes),
+        row_(kept(vector % kVectorsPerTile * kLanes)),
         block_bytes_(projection.block_bytes),
         block_steps_(ceil_div(layout_.block_columns, kStepColumns)),
         step_(step % block_steps_),
-        stride_steps_(stride % block_steps_),
-        stride_bytes_(stride / block_steps_ * block_bytes_) {
+        stride_steps_((stride - 1) % block_steps_ + 1),
+        stride_bytes_((stride - 1) / block_steps_ * block_bytes_) {
     const bool second = vector >= kVectorsPerTile && strip * kStepColumns + kTileRows < layout_.rows;
     tile_ = expert + projection.strips[strip].tiles + (second ? projection.tile_bytes : 0);
     start_ = tile_ + kTileRows * kRowPrefix<Codec> + int64_t{step / block_steps_} * block_bytes_;
@@ -28,6 +33,7 @@ class Cursor {
 
   MOE_DEVICE Block block() const { return {start_, row_, &layout_}; }
   MOE_DEVICE int step() const { return step_; }  // within the block
+  MOE_DEVICE const uint8_t* tile() const { return tile_; }
   MOE_DEVICE F32 scaled(F32 sums) const { return scale_rows<Codec>({tile_, row_, &layout_}, sums); }
 
   MOE_DEVICE void advance() {
@@ -47,14 +53,24 @@ MOE_DEVICE const uint8_t* input_row(const Product& product, int route) {
   return product.inputs.row(product.phase == Phase::kDown ? route : route / product.routes.top_k);
 }
 
+struct WeightedRoute {
+  int route;
+  float weight;  // one, unless it applies in this phase
+};
+
+MOE_DEVICE WeightedRoute with_weight(const Product& product, int route) {
+  return {route, (product.phase == Phase::kDown) != product.weight_on_input ? weight_of(product.routes, route) : 1};
+}
+
 // Turns a route's sums into rows of `sums` or into a step of `hidden`. `gate` counts only if it shares the launch.
 // Eight neighbouring threads hold a strip. The whole warp must call it, `wanted` or not.
-MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, int route, int strip, F32 own, F32 gate,
-                             bool wanted) {
+MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, WeightedRoute weighted, int strip, F32 own,
+                             F32 gate, bool wanted) {
+  const int route = weighted.route;
+  const float weight = weighted.weight;
   const int vector = threadIdx.x % kStripVectors, row = strip * kStepColumns + vector * kLanes;
   const int rows = product.projections[0].layout.rows;
   const bool is_down = product.phase == Phase::kDown;
-  const float weight = is_down != product.weight_on_input ? weight_of(product.routes, route) : 1;
   const auto project = [&](const Projection& projection, F32 sums) {
     const StripOffsets& offsets = projection.strips[strip];
     const F32 bias =
@@ -62,8 +78,8 @@ MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, int 
     return multiply_add(sums, splat(load<float>(expert + offsets.multiplier) * (is_down ? 1 : weight)), bias);
   };
   own = project(product.projections[0], own);
-  F32& stored =
-      reinterpret_cast<F32*>(product.sums)[(int64_t{route} * product.strips() + strip) * kStripVectors + vector];
+  const int64_t place = int64_t{route} * product.strips + strip - product.first_strip;
+  F32& stored = reinterpret_cast<F32*>(product.sums)[place * kStripVectors + vector];
   if (is_down || product.phase == Phase::kGateAlone) {
     if (wanted) stored = is_down ? own * weight : own;
     return;

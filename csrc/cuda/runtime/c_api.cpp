@@ -57,7 +57,7 @@ MOE_COMMON_STRUCTS();
 MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, pass_routes, hand_off_tokens, load_bytes, piece_bytes,
            ring_bytes, patience_seconds, probe_seconds, way);
 MOE_STRUCT(CudaLayerSpec, workspace, computation, to_upload, uploaded_slots, device_experts, on_host, device_slots,
-           host_slots, kernels, codebook_bytes, awake_microseconds);
+           host_slots, kernels, codebook_bytes, awake_microseconds, is_pipelined);
 MOE_STRUCT(Keep, expert, evicted, slot, is_kept);
 MOE_STRUCT(SlotChange, layer, expert, slot);
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuda/kernels/hand_off_kernels.h"
+#include "cuda/runtime/products.h"
 
 namespace moe::gpu {
 namespace {
@@ -20,15 +21,14 @@ class Call {
         has_few_tokens_(has_few_tokens),
         is_last_part_(is_last_part),
         stream_(stream),
-        width_(workspace_.spec.width) {
-    poison(batch.out, batch.tokens * width_ * size_of(batch.x.type));
+        width_(workspace_.spec.width),
+        products_(layer, batch, has_few_tokens, stream) {
+    products_.poison(batch.out, batch.tokens * width_ * size_of(batch.x.type));
   }
 
   void run_on_gpu() const {
-    for (const Routes& routes : passes_of(all_routes(layer_.device_map()))) {
-      multiply(routes, layer_.bank());
-      add(counting(into_output(sum_of(routes))));
-    }
+    for (const Routes& routes : passes_of(all_routes(layer_.device_map())))
+      multiply(counting(into_output(sum_of(routes))), layer_.bank());
   }
 
   void run_on_both(const Streaming& streaming) const {
@@ -37,26 +37,23 @@ class Call {
         return run_streaming(plan, streaming.keeps);
     }
     const Routes resident = all_routes(layer_.device_map());
-    const bool is_one_pass = resident.map.count == 0 || batch_.tokens <= workspace_.pass_tokens(batch_.top_k);
+    const bool is_one_pass = resident.map.count == 0 || batch_.tokens <= products_.scratch().pass_tokens_in_one_range();
     AlsoWithSending also{};
     if (has_few_tokens_) {
       also = {.ready = workspace_.hand_off->doorbell.ready_for_kernels(), .tally = workspace_.sent_blocks.get()};
       if (is_one_pass && resident.map.count) {
         also.resident = resident.map;
-        also.inputs = inputs_of(has_gate_of_its_own() ? kGate : kUp, workspace_.inputs.get());
-        poison(also.inputs.start, workspace_.input_bytes(batch_.tokens));
+        also.inputs = products_.first_inputs(batch_.tokens);
       }
     }
     call_cpu(layer_.host_map(), also);
     Sum last = counting(sum_of(resident));
     if (is_one_pass) {
-      multiply(resident, layer_.bank(), also.resident.count > 0);
+      products_.multiply(resident, layer_.bank(), also.resident.count > 0,
+                         [&](auto... range) { last = in_range(last, range...); });
     } else {
-      poison(workspace_.totals.get(), totals_bytes());
-      for (const Routes& routes : passes_of(resident)) {
-        multiply(routes, layer_.bank());
-        add(sum_of(routes));
-      }
+      products_.poison(workspace_.totals.get(), totals_bytes());
+      for (const Routes& routes : passes_of(resident)) multiply(sum_of(routes), layer_.bank());
       last = counting(onto_totals(sum_of(all_routes({}))));
     }
     add(into_output(after_cpu(last, layer_.host_map())));
@@ -68,7 +65,7 @@ class Call {
   }
 
   std::vector<Routes> passes_of(const Routes& all) const {
-    const int size = ceil_div(all.tokens, ceil_div(all.tokens, workspace_.pass_tokens(all.top_k)));
+    const int size = ceil_div(all.tokens, ceil_div(all.tokens, products_.scratch().pass_tokens()));
     std::vector<Routes> passes;
     for (int first = 0; first < all.tokens; first += size) {
       Routes& pass = passes.emplace_back(all);
@@ -97,64 +94,24 @@ class Call {
     return sum;
   }
 
-  void poison(void* start, size_t bytes) const {
-    if (layer_.computation().poison) check(cudaMemsetAsync(start, 0xff, bytes, stream_), "poisoning");
+  static Sum in_range(Sum sum, int first_column, int columns, const float* route_rows) {
+    sum.first_column = first_column;
+    sum.columns = columns;
+    sum.route_rows = route_rows;
+    if (first_column + columns < sum.width) sum.route_counts = {};
+    return sum;
   }
 
-  Inputs inputs_of(Role role, uint8_t* start) const {
-    return {start, ceil_div(layer_.projection(role).layout.columns, kStepColumns), layer_.computation().precise ? 2 : 1,
-            layer_.kernels(role)->encoding};
-  }
-
-  bool has_gate_of_its_own() const { return layer_.kernels(kGate) && layer_.kernels(kGate) != layer_.kernels(kUp); }
-
-  // Leaves the weighted output of every active route in the workspace's sums. The tokens may have been encoded for the
-  // first projection already.
-  void multiply(const Routes& routes, const uint8_t* bank, bool is_encoded = false) const {
-    if (routes.map.count == 0) return;
-    poison(workspace_.hidden.get(), workspace_.hidden_bytes(routes.tokens * routes.top_k));
-    poison(workspace_.sums.get(), workspace_.sums_bytes(routes.tokens * routes.top_k));
-    Product product{};
-    product.routes = routes;
-    product.bank = bank;
-    product.expert_bytes = layer_.expert_bytes();
-    product.hidden = inputs_of(kDown, workspace_.hidden.get());
-    product.sums = workspace_.sums.get();
-    product.activation = layer_.computation().activation;
-    product.weight_on_input = layer_.computation().weight_on_input;
-    product.projections[1] = layer_.projection(kGate);
-    if (!has_few_tokens_) {
-      product.sorted = {workspace_.sorted_routes.get(), workspace_.groups.get(), workspace_.sorted_totals.get(),
-                        workspace_.counters.get()};
-      check(sort_routes(routes, product.sorted, stream_), "sorting routes");
-    }
-    const auto project = [&](Role role, Phase phase) {
-      product.phase = phase;
-      product.projections[0] = layer_.projection(role);
-      product.inputs = role == kDown ? product.hidden : inputs_of(role, workspace_.inputs.get());
-      if (role != kDown && !std::exchange(is_encoded, false)) {
-        poison(product.inputs.start, workspace_.input_bytes(routes.tokens));
-        check(encode_tokens(routes, batch_.x, width_, product.inputs, stream_), "encoding tokens");
-      }
-      check(layer_.kernels(role)->multiply(product, stream_), "starting the experts' kernel");
-    };
-    if (!layer_.kernels(kGate)) {
-      project(kUp, Phase::kUngated);
-    } else if (!has_gate_of_its_own()) {
-      project(kUp, Phase::kGateAndUp);
-    } else {
-      project(kGate, Phase::kGateAlone);
-      project(kUp, Phase::kUpAfterGate);
-    }
-    project(kDown, Phase::kDown);
+  // Runs the sum's routes, and adds them.
+  void multiply(const Sum& sum, const uint8_t* bank) const {
+    products_.multiply(sum.routes, bank, false, [&](auto... range) { add(in_range(sum, range...)); });
   }
 
   // Of these routes alone, into the workspace's totals.
   Sum sum_of(const Routes& routes) const {
     Sum sum{};
     sum.routes = routes;
-    sum.width = width_;
-    sum.route_rows = workspace_.sums.get();
+    sum.width = sum.columns = width_;
     sum.out = reinterpret_cast<uint8_t*>(workspace_.totals.get());
     sum.out_type = Dtype::kF32;
     return sum;
@@ -234,9 +191,8 @@ class Call {
     size_t resident_done = 0;
     const auto run_resident_until = [&](size_t count) {
       for (; resident_done < count; ++resident_done) {
-        multiply(resident[resident_done], layer_.bank());
         const Sum sum = onto_totals(sum_of(resident[resident_done]));
-        add(counts_early ? counting(sum) : sum);
+        multiply(counts_early ? counting(sum) : sum, layer_.bank());
       }
     };
 
@@ -248,10 +204,7 @@ class Call {
       check(cudaStreamWaitEvent(stream_, buffer.filled.get(), 0), "ordering copies");
       routes.map = {tables, experts, int(load) * per_load, int(places[load].size())};
       routes.tokens = plan.loads[load].rows.size();
-      for (const Routes& pass : passes_of(routes)) {
-        multiply(pass, buffer.bank.get());
-        add(onto_totals(sum_of(pass)));
-      }
+      for (const Routes& pass : passes_of(routes)) multiply(onto_totals(sum_of(pass)), buffer.bank.get());
       routes.first_row += routes.tokens;
       for (Keep& keep : keeps) {
         if (plan.load_of[keep.expert] != int(load)) continue;
@@ -305,6 +258,7 @@ class Call {
   const bool has_few_tokens_, is_last_part_;
   const cudaStream_t stream_;
   const int width_;
+  const Products products_;
 };
 
 void enqueue(Layer& layer, const Batch& batch, const Streaming& streaming, cudaStream_t stream) {

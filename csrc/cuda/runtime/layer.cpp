@@ -20,6 +20,7 @@ Layer::Layer(const CudaLayerSpec& spec)
       host_slots_on_host_(spec.host_slots, spec.host_slots + workspace_.spec.experts),
       device_experts_(spec.device_experts),
       awake_microseconds_(spec.awake_microseconds),
+      is_pipelined_(spec.is_pipelined),
       expert_bytes_(spec.to_upload->expert_bytes()) {
   if (on_host_ && (!std::ranges::equal(spec.to_upload->slices(), on_host_->experts.slices(), same_slice) ||
                    experts_per_load() == 0)) {

@@ -20,6 +20,7 @@ struct CudaLayerSpec {
   const CodecKernels* kernels[3];            // by Role; null for the gate of ungated experts
   int32_t codebook_bytes[3];
   int32_t awake_microseconds;  // of the CPU's threads, after its share
+  bool is_pipelined;           // or many tokens take the plain kernel
 };
 
 // A layer's experts on the GPU, and the maps that divide routes between it and the CPU. An expert is the same bytes
@@ -32,6 +33,7 @@ class Layer {
   const Computation& computation() const { return computation_; }
   const HostLayer* on_host() const { return on_host_; }
   int awake_microseconds() const { return awake_microseconds_; }
+  bool is_pipelined() const { return is_pipelined_; }
 
   // All of the CPU's experts, or none if the system refuses. The caller holds the workspace's mutex.
   bool pin_experts();
@@ -84,6 +86,7 @@ class Layer {
   const HostLayer* on_host_;
   std::vector<int32_t> host_slots_on_host_;
   int device_experts_, awake_microseconds_;
+  bool is_pipelined_;
   size_t expert_bytes_ = 0;
   const CodecKernels* kernels_[3] = {};
   Projection projections_[3] = {};

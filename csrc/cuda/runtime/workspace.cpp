@@ -9,10 +9,16 @@ namespace {
 
 // With fewer routes a token, tokens limit a pass; with more, routes limit a hand-off.
 constexpr int kPassTopK = 8, kHandOffTopK = 32;
+constexpr int kMostGain = 8;  // in routes a pass, from smaller encodings and ranges of columns
 
 // Floats are the largest encoding.
 size_t row_bytes(int columns) { return round_up(columns, kStepColumns) * sizeof(float); }
-static_assert(2 * sizeof(ByteStep) <= kFloatStepBytes);
+static_assert(2 * sizeof(ByteStep) <= kFloatStepBytes && 2 * sizeof(PairStep) <= kFloatStepBytes);
+
+size_t scratch_bytes_of(const WorkspaceSpec& spec) {
+  return spec.pass_routes / kPassTopK * row_bytes(spec.width) +
+         spec.pass_routes * (row_bytes(spec.intermediate) + row_bytes(std::max(spec.width, spec.intermediate)));
+}
 
 int hand_off_routes(const WorkspaceSpec& spec) { return std::max(spec.hand_off_tokens * kHandOffTopK, kMaxTopK); }
 
@@ -27,13 +33,13 @@ WorkspaceSpec with_working_way(WorkspaceSpec spec) {
 Workspace::Workspace(const WorkspaceSpec& wanted)
     : spec(with_working_way(wanted)),
       copies(new_stream()),
-      inputs(device_array<uint8_t>(input_bytes(pass_tokens(1)))),
-      hidden(device_array<uint8_t>(hidden_bytes(spec.pass_routes))),
-      sums(device_array<float>(sums_bytes(spec.pass_routes) / sizeof(float))),
-      sorted_routes(device_array<int32_t>(spec.pass_routes)),
+      scratch_bytes(scratch_bytes_of(spec)),
+      most_routes(kMostGain * spec.pass_routes),
+      scratch(device_array<uint8_t>(scratch_bytes)),
+      sorted_routes(device_array<int32_t>(most_routes)),
       sorted_totals(device_array<int32_t>(2)),
       counters(device_array<int32_t>(spec.experts)),
-      groups(device_array<Group>(spec.pass_routes / kGroupRoutes + spec.experts)),
+      groups(device_array<Group>(most_routes / kGroupRoutes + spec.experts)),
       last_call(new_event()) {
   if (spec.hand_off_tokens == 0) return;
   totals = device_array<float>(size_t(spec.hand_off_tokens) * spec.width);
@@ -51,18 +57,8 @@ Workspace::Workspace(const WorkspaceSpec& wanted)
   uploads = new_stream();
 }
 
-int Workspace::pass_tokens(int top_k) const { return spec.pass_routes / std::max(top_k, kPassTopK); }
-
 int Workspace::hand_off_tokens(int top_k) const {
   return std::min(spec.hand_off_tokens, hand_off_routes(spec) / top_k);
-}
-
-size_t Workspace::input_bytes(size_t tokens) const { return tokens * row_bytes(spec.width); }
-
-size_t Workspace::hidden_bytes(size_t routes) const { return routes * row_bytes(spec.intermediate); }
-
-size_t Workspace::sums_bytes(size_t routes) const {
-  return routes * row_bytes(std::max(spec.width, spec.intermediate));
 }
 
 }  // namespace moe::gpu

@@ -14,7 +14,7 @@ namespace moe::gpu {
 struct WorkspaceSpec {
   int32_t device;
   int32_t experts, width, intermediate;
-  int32_t pass_routes;  // what the scratch holds
+  int32_t pass_routes;  // what the scratch holds as floats, in whole rows
   // The rest is zero if the CPU has no share.
   int32_t hand_off_tokens;
   int64_t load_bytes;   // of each of the two buffers for streamed experts
@@ -34,11 +34,7 @@ struct Workspace {
 
   explicit Workspace(const WorkspaceSpec& spec);
 
-  int pass_tokens(int top_k) const;
   int hand_off_tokens(int top_k) const;
-  size_t input_bytes(size_t tokens) const;
-  size_t hidden_bytes(size_t routes) const;
-  size_t sums_bytes(size_t routes) const;
 
   const WorkspaceSpec spec;
   const pid_t process = getpid();
@@ -46,9 +42,10 @@ struct Workspace {
   std::optional<HandOff> hand_off;
   std::optional<Ring> ring;  // made in any case, since by the time that it is needed nothing more may be pinned
   std::optional<Ring> upload_ring;
-  Stream copies, uploads;  // the second waits for the CPU to rest, which a prompt's copies must not
-  DeviceArray<uint8_t> inputs, hidden;
-  DeviceArray<float> sums;
+  Stream copies, uploads;      // the second waits for the CPU to rest, which a prompt's copies must not
+  const size_t scratch_bytes;  // which each call divides for itself; see scratch.h
+  const int most_routes;       // of a pass
+  DeviceArray<uint8_t> scratch;
   DeviceArray<int32_t> sorted_routes, sorted_totals, counters;
   DeviceArray<Group> groups;
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,14 +16,18 @@ from moe_plugin.backends.cuda import diagnosis, libraries, pinning, rates, sleep
 from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.workspace import Sizes, Workspace
-from moe_plugin.backends.kernel_check import CHECK_TOKENS, KernelChoice
+from moe_plugin.backends.kernel_check import CHECK_TOKENS, KernelChoice, WrongResultError
 from moe_plugin.core.formats import Codec
 from moe_plugin.jit import loading
 from moe_plugin.jit.cache import Library
+from moe_plugin.util.checks import check_choice
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.findings import Finding
+from moe_plugin.util.log import log
 
 _TIMED_ROUTES = 64  # to each expert
+_LARGE_CHECK_TOKENS = 5 * CHECK_TOKENS  # which take the large tile, and reach into each quarter of it
+_KERNEL_VARIABLE = "MOE_PLUGIN_PREFILL_KERNEL"
 _REMEDY = "point CUDACXX at another nvcc, and report it with the output of `moe-plugin selftest --device cuda`"
 
 
@@ -33,7 +38,7 @@ class CudaBackend(CudaDevice):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._workspaces: weakref.WeakValueDictionary[object, Workspace] = weakref.WeakValueDictionary()
-        self._checked: set[object] = set()
+        self._checked: dict[object, bool] = {}
         self._timings: dict[LayerConfig, tuple[float, float]] = {}
 
     @staticmethod
@@ -75,15 +80,16 @@ class CudaBackend(CudaDevice):
             raise PluginError("experts cannot be built while a CUDA graph is being captured. Build them first.")
         loading.load(self.libraries(filter(None, config.codecs)))
         self.runtime.moe_cuda_allow_sleep(config.options.may_sleep)
-        self._check_kernels(config, split)
+        is_pipelined = self._may_pipeline(config, split)
         key = Sizes.of(config, split), workspace.way_of(config.options)
         shared = self._workspaces[key] = self._workspaces.get(key) or Workspace(self, *key)
         if split is Split.NONE:
-            return CudaBuilder(self, config, split, shared)
+            return CudaBuilder(self, config, split, shared, is_pipelined)
         if config not in self._timings:
-            self._timings[config] = _time_copy_and_route(CudaBuilder(self, config, Split.FIXED, shared))
+            self._timings[config] = _time_copy_and_route(CudaBuilder(self, config, Split.FIXED, shared, is_pipelined))
         copy_seconds, route_seconds = self._timings[config]
-        return CudaBuilder(self, config, split, shared, rates.break_even(copy_seconds, route_seconds), route_seconds)
+        break_even = rates.break_even(copy_seconds, route_seconds)
+        return CudaBuilder(self, config, split, shared, is_pipelined, break_even, route_seconds)
 
     def pinnable_bytes(self, options: Options) -> int:
         return pinning.pinned.left(pinning.limit_of(options))
@@ -102,21 +108,35 @@ class CudaBackend(CudaDevice):
     def wake(self, layers: Sequence[Layer]) -> None:
         sleep.restore(self, cast(Sequence[CudaLayer], layers))
 
-    def _check_kernels(self, like: LayerConfig, split: Split) -> None:
+    def _may_pipeline(self, like: LayerConfig, split: Split) -> bool:
+        """Checks the kernels, once. The plain one is the last resort, so a failure of its check is an error."""
+        wanted = like.options.prefill_kernel or os.environ.get(_KERNEL_VARIABLE) or "auto"
+        check_choice(_KERNEL_VARIABLE, wanted, ("auto", "pipelined", "plain"))
+        key = KernelChoice.of(like, like.options.precision), like.tier, split is Split.NONE, wanted
+        if key not in self._checked:
+            try:
+                self._check_kernels(like, split, is_pipelined=wanted != "plain")
+                self._checked[key] = wanted != "plain"
+            except WrongResultError as error:
+                if wanted != "auto":
+                    raise
+                self._check_kernels(like, split, is_pipelined=False)
+                self._checked[key] = False
+                log.warning("prompts will take the plain kernel, which is slower, since when pipelined, %s", error)
+        return self._checked[key]
+
+    def _check_kernels(self, like: LayerConfig, split: Split, is_pipelined: bool) -> None:
         """Checks decode and prefill, and with a share for the CPU also the hand-off and streaming."""
 
         def prepare(config: LayerConfig, split: Split) -> CudaBuilder:
             sizes = Sizes(config.experts, config.layout.up.columns, config.layout.up.rows, workspace.MAX_TOP_K)
             if split is not Split.NONE:
-                sizes = dataclasses.replace(sizes, hand_off_tokens=CHECK_TOKENS, load_bytes=config.expert_bytes)
+                sizes = dataclasses.replace(sizes, hand_off_tokens=_LARGE_CHECK_TOKENS, load_bytes=config.expert_bytes)
             own = Workspace(self, sizes, workspace.way_of(config.options))
-            return CudaBuilder(self, config, split, own, break_even_routes=4)
+            return CudaBuilder(self, config, split, own, is_pipelined, break_even_routes=4)
 
-        if (
-            key := (KernelChoice.of(like, like.options.precision), like.tier, split is Split.NONE)
-        ) not in self._checked:
-            gpu.check_kernels(like, split, prepare, REPRODUCIBLE_TOKENS, _REMEDY)
-            self._checked.add(key)
+        parts = (REPRODUCIBLE_TOKENS, _LARGE_CHECK_TOKENS) if is_pipelined else (REPRODUCIBLE_TOKENS,)
+        gpu.check_kernels(like, split, prepare, parts, _REMEDY)
 
 
 def _time_copy_and_route(builder: CudaBuilder) -> tuple[float, float]:

@@ -29,6 +29,7 @@ LEAST_GAIN = 1 / 8  # for which streaming is worth its two waits for the GPU
 @dataclass(frozen=True)
 class CudaBuilder(LayerBuilder):
     workspace: Workspace
+    is_pipelined: bool
     break_even_routes: float = math.inf  # that the CPU runs in the time that copying an expert takes
     route_seconds: float | None = None  # on the CPU, if that was measured
 
@@ -44,7 +45,7 @@ class CudaLayer(GpuLayer):
     def __init__(self, builder: CudaBuilder, *experts: Any) -> None:
         self._workspace, self.break_even_routes = builder.workspace, builder.break_even_routes
         self._route_seconds, self.is_pinned = builder.route_seconds, False
-        self.gpu = self._workspace.gpu
+        self.gpu, self.is_pipelined = self._workspace.gpu, builder.is_pipelined
         super().__init__(builder, *experts)
 
     def _upload(self, **fields: Any) -> None:
@@ -55,6 +56,7 @@ class CudaLayer(GpuLayer):
             kernels=tuple(codec and loading.kernel_table(self.gpu.libraries([codec])[1]) for codec in codecs),
             codebook_bytes=tuple(len((codec and codebook(codec)) or b"") for codec in codecs),
             awake_microseconds=awake_microseconds(self.config.options),
+            is_pipelined=self.is_pipelined,
             **fields,
         )
         torch.cuda.empty_cache()  # loading leaves freed memory there, and only torch's own requests would reclaim it

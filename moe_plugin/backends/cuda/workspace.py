@@ -21,7 +21,7 @@ PIECE_BYTES = 2 << 20  # of an upload: 80 µs of PCIe 4.0, which is less than at
 PROBE_SECONDS = 5.0  # for an empty hand-off, before another way is tried
 PATIENCE_SECONDS = 60.0  # with the CPU's share of a layer, and as much again for each 1024 tokens
 _MAX_PASS_ROUTES, _MAX_HAND_OFF_TOKENS = 16384, 16384
-_PASS_TOP_K, _HAND_OFF_TOP_K = 8, 32  # that csrc/cuda/runtime/workspace.cpp sizes its buffers for
+_PASS_TOP_K, _HAND_OFF_TOP_K, _MOST_GAIN = 8, 32, 8  # that csrc/cuda/runtime/workspace.cpp sizes its buffers for
 _WAY_VARIABLE = "MOE_PLUGIN_HAND_OFF"
 
 
@@ -58,7 +58,7 @@ class Sizes:
 def planned_bytes(shape: tuple[int, int], expert_bytes: int, batch_tokens: int, split: Split) -> tuple[int, int]:
     """What a workspace will allocate, on the GPU and in pinned RAM."""
     sizes, (intermediate, width) = Sizes.for_shape(1, shape, expert_bytes, batch_tokens, split), shape
-    scratch = 4 * sizes.pass_routes * (width // _PASS_TOP_K + intermediate + max(width, intermediate) + 1)
+    scratch = 4 * sizes.pass_routes * (width // _PASS_TOP_K + intermediate + max(width, intermediate) + _MOST_GAIN)
     if split is Split.NONE:
         return scratch, 0
     hand_off = 4 * sizes.hand_off_tokens * (width + _HAND_OFF_TOP_K)

@@ -95,7 +95,7 @@ class VulkanBackend(Backend):
             key := (KernelChoice.of(like, like.options.precision), like.tier, split is Split.NONE)
         ) not in self._checked:
             cache.provide(self.libraries(filter(None, like.codecs)))
-            gpu.check_kernels(like, split, self._builder, 1, _REMEDY)
+            gpu.check_kernels(like, split, self._builder, [1], _REMEDY)
             self._checked.add(key)
 
 

@@ -178,6 +178,7 @@ def tiny_part(gpu, emulator, monkeypatch):
 
 
 AIMS = {"hand-off": [25], "layers": [1.1] * 3, "kernels": [80], "streaming": [90], "page-tables": [3]}
+AIMS["prefill"] = [60, 1]
 AIMS["placement"] = [95, 90, 6, 90, 1, 1.1] * 2
 
 
@@ -190,7 +191,7 @@ def test_each_part(name, tiny_part):
     assert [each.at_most or each.at_least for each in found if each.meets_aim is not None] == AIMS.get(name, [])
 
 
-@pytest.mark.parametrize("name", ["hand-off", "layers", "placement", "kernels", "streaming"])
+@pytest.mark.parametrize("name", ["hand-off", "layers", "placement", "kernels", "prefill", "streaming"])
 def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
     stock, alive = CudaLayer.run, []
 

@@ -10,35 +10,63 @@ from support.oracle import TOLERANCE, random_layer, same_bits
 from support.pairwise import every_second
 from support.splits import split
 
+_PIPELINED, _STEPS = "cuda/kernels/pipelined.h", "cuda/kernels/pipelined_steps.h"
 # The format, a header, and what to replace in it.
 FAULTS = {
     "swapped nibble planes": ("int4", "formats/codec.h", "word >> 4 * half", "word >> 4 * (1 - half)"),
     "wrong high-bit index": ("q5_0", "formats/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
-    "swapped fragments": ("bf16", "cuda/kernels/float_steps.h", "even[0], even[1], odd[0]", "even[0], odd[0], even[1]"),
+    "swapped fragments": ("bf16", _STEPS, "low[row], low[row + 1], high[row]", "low[row], high[row], low[row + 1]"),
     "a missing barrier": ("int4", "cuda/kernels/few_tokens.h", "  __syncthreads();\n", ""),
-    "an unwritten route": ("int4", "cuda/kernels/many_tokens.h", "items = group.count * strips", "items = strips"),
+    "an unwritten route": ("int4", "cuda/kernels/group_block.h", "first < count;", "first < 1;"),
+    "a missing barrier between chunks": ("bf16", _PIPELINED, "__syncthreads();  // every", "// every"),
 }
+# It waits for one batch too few.
+EARLY_READ = (_PIPELINED, "wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>")
+
+
+@pytest.fixture
+def put_in(gpu, emulator, monkeypatch, tmp_path):
+    def fault(header, old, new):
+        source, sound = (cache.SOURCE_ROOT / header).read_text(), gpu.libraries
+        assert source.count(old) == 1
+        (tmp_path / header).parent.mkdir(parents=True)
+        (tmp_path / header).write_text(source.replace(old, new))
+
+        def faulty(codecs):
+            runtime, *others = sound(codecs)
+            return [runtime, *(dataclasses.replace(each, flags=(f"-iquote{tmp_path}", *each.flags)) for each in others)]
+
+        monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
+        monkeypatch.setattr(gpu, "libraries", faulty)
+
+    monkeypatch.setattr(gpu, "_checked", {})
+    return fault
 
 
 @pytest.mark.parametrize("fault", every_second(FAULTS))
-def test_a_faulty_kernel_is_noticed(fault, gpu, emulator, monkeypatch, tmp_path):
-    case, header, old, new = FAULTS[fault]
-    layer, source, sound = random_layer(case), (cache.SOURCE_ROOT / header).read_text(), gpu.libraries
+def test_a_faulty_kernel_is_noticed(fault, gpu, put_in, monkeypatch):
+    case, *change = FAULTS[fault]
+    monkeypatch.setenv("MOE_PLUGIN_PREFILL_KERNEL", "pipelined")
+    layer = random_layer(case)
     layer.experts(device="cuda")  # loads all that is not to be broken
-    assert source.count(old) == 1
-    (tmp_path / header).parent.mkdir(parents=True)
-    (tmp_path / header).write_text(source.replace(old, new))
-
-    def faulty(codecs):
-        runtime, *others = sound(codecs)
-        return [runtime, *(dataclasses.replace(each, flags=(f"-iquote{tmp_path}", *each.flags)) for each in others)]
-
-    monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
-    monkeypatch.setattr(gpu, "libraries", faulty)
+    put_in(*change)
     experts = layer.experts(device="cuda")  # on the strength of the sound kernel's check
     assert max(layer.error(experts, *layer.batch(tokens)) for tokens in (1, 40)) > 5 * TOLERANCE["fast"]
     gpu._checked.clear()
     with pytest.raises(PluginError, match=f"{case}/sm_80/fast failed its start-up check"):
+        layer.experts(device="cuda")
+
+
+def test_a_missing_wait_is_noticed_and_the_plain_kernel_takes_over(gpu, put_in, monkeypatch, caplog):
+    layer = random_layer("int4")
+    assert layer.experts(device="cuda")._layer.is_pipelined
+    put_in(*EARLY_READ)
+    gpu._checked.clear()
+    experts = layer.experts(device="cuda")
+    assert not experts._layer.is_pipelined and "prompts will take the plain kernel" in caplog.text
+    assert layer.error(experts, *layer.batch(40)) < TOLERANCE["fast"]
+    monkeypatch.setenv("MOE_PLUGIN_PREFILL_KERNEL", "pipelined")
+    with pytest.raises(PluginError, match="failed its start-up check"):
         layer.experts(device="cuda")
 
 

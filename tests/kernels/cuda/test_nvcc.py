@@ -46,13 +46,14 @@ def test_every_kernel_compiles_without_spills(nvcc, exhaustive, tmp_path):
         jobs = list(zip(libraries.needed_for(80, shares.one_of_each_kind(0)), itertools.cycle(ARCHITECTURES)))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as executor:
         for (library, architecture), (report, ptx) in zip(jobs, executor.map(compile_one, jobs), strict=True):
-            kernels, name = 2 if library.definitions else 5, f"{library.name} for sm_{architecture}"
+            kernels, name = 4 if library.definitions else 5, f"{library.name} for sm_{architecture}"
             assert re.findall(r"entry function .* for 'sm_(\d+)'", report) == [str(architecture)] * kernels
             assert f".target sm_{architecture}\n" in ptx, name
             assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, name
             assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), name
             if library.definitions:
                 assert re.search(r"mma\.sync\.aligned\.m16n8k(8|16|32)", ptx), name
+                assert all(word in ptx for word in ("cp.async.cg", "cp.async.wait_group", "ldmatrix")), name
                 assert re.search(r"ld\.global(\.nc)?\.(v4\.|v2\.[bu]64)", ptx), name
 
 

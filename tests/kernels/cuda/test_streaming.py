@@ -139,7 +139,7 @@ def test_by_the_modelled_clock_the_link_is_busy_for_most_of_a_long_prompt(gpu, e
     one = workload.random_layer(FORMATS["int4"], dataclasses.replace(shape, experts=1), generator)
     config = dataclasses.replace(configure(one, Options(threads=1)), experts=384)
     builder = CudaBuilder(
-        gpu, config, Split.FIXED, workspace.Workspace(gpu, workspace.Sizes.of(config, Split.FIXED), "auto"), 32
+        gpu, config, Split.FIXED, workspace.Workspace(gpu, workspace.Sizes.of(config, Split.FIXED), "auto"), True, 32
     )
     monkeypatch.setattr(CudaLayer, "always_poisons", False)
     layers = [builder.build(config.allocate(range(8, 384)), config.allocate(range(8)), range(8)) for _ in range(3)]

@@ -13,6 +13,7 @@
 #define __launch_bounds__(...)
 #define __forceinline__ inline
 #define MOE_UNROLL
+#define MOE_ROLLED
 
 #define threadIdx (this_place().thread)
 #define blockIdx (this_place().block)
@@ -70,9 +71,15 @@ inline int __shfl_xor_sync(unsigned, int value, int difference) {
   return own.result;
 }
 
+template <class... Parameters>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribute, int bytes) {
+  return allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
+}
+
 // Arguments are copied at the launch, or at its capture.
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  return enqueue_kernel(*config, [kernel, ... copies = Parameters(arguments)] { kernel(copies...); });
+  return enqueue_kernel(*config, reinterpret_cast<const void*>(kernel),
+                        [kernel, ... copies = Parameters(arguments)] { kernel(copies...); });
 }

@@ -95,6 +95,7 @@ struct Device {
   std::recursive_mutex mutex;
   std::map<cudaStream_t, std::shared_ptr<EmulatedStream>> streams;
   Regions memory, pinned;
+  std::map<const void*, int> shared_bytes;  // that each kernel has asked for
   std::atomic<cudaError_t> fault{cudaSuccess};
   std::atomic<uint64_t> writes{0};   // by memory operations
   int64_t host_ns = 0, link_ns = 0;  // by the modelled clock: the latest wait of the host's, and the latest copy's end
@@ -401,13 +402,21 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
   return submit(stream, [=] { std::memset(to, value, bytes); });
 }
 
-cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, std::function<void()> kernel) {
+cudaError_t allow_shared_memory(const void* function, int bytes) {
+  if (bytes > 163 << 10) return failure(cudaErrorInvalidValue);
+  const auto lock = enter();
+  device.shared_bytes[function] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const void* function, std::function<void()> kernel) {
   const auto [x, y, z] = config.gridDim;
   const unsigned threads = config.blockDim.x;
-  if (x == 0 || y == 0 || y > 65535 || z != 1 || threads % 32 || threads > 1024 || config.dynamicSmemBytes > 48 << 10) {
+  if (x == 0 || y == 0 || y > 65535 || z != 1 || threads % 32 || threads > 1024)
     return failure(cudaErrorInvalidConfiguration);
-  }
   const auto lock = enter();
+  if (config.dynamicSmemBytes > std::max<size_t>(48 << 10, device.shared_bytes[function]))
+    return failure(cudaErrorInvalidValue);
   if (controls.kernel_us) model(config.stream, 1000 * controls.kernel_us);
   if (controls.is_hollow && controls.runs_next_kernels == 0) return submit(config.stream, [] { ++controls.kernels; });
   if (controls.runs_next_kernels) --controls.runs_next_kernels;

@@ -28,11 +28,19 @@ UNINSTRUMENTED void pass(Context from, Context to) {
 
 enum class State { kRunnable, kAtCollective, kAtBarrier, kFinished };
 
+struct Copy {
+  void* to;
+  const void* from;
+  int batch;
+};
+
 struct Fiber {
   Context context;
   State state;
   Collective collective;
   void* operands;
+  std::vector<Copy> copies;
+  int batches = 0;
   void* stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
   ~Fiber() { munmap(stack, kStackBytes); }
@@ -44,7 +52,8 @@ struct Scheduler {
   Fiber* running;
   const std::function<void()>* kernel;
   Place place;
-  bool votes, outcome;
+  size_t shared_bytes;
+  bool votes, outcome, has_faulted;
   unsigned blocks_run = 0;
 
   void stop(State state) {
@@ -56,7 +65,10 @@ struct Scheduler {
 thread_local Scheduler* scheduler __attribute__((tls_model("initial-exec")));
 
 void fiber_main() {
-  for (Scheduler& own = *scheduler;; (*own.kernel)()) own.stop(State::kFinished);
+  for (Scheduler& own = *scheduler;; (*own.kernel)()) {
+    own.has_faulted |= !own.running->copies.empty();  // they would land in the next block's memory
+    own.stop(State::kFinished);
+  }
 }
 
 UNINSTRUMENTED void start(Fiber& fiber, Context from, size_t stagger) {
@@ -115,6 +127,29 @@ void warp_collective(Collective collective, void* operands) {
   own.stop(State::kAtCollective);
 }
 
+void require_shared_vector(const void* at) {
+  const uintptr_t offset = uintptr_t(at) - uintptr_t(scheduler->place.shared_memory);
+  scheduler->has_faulted |= offset % 16 || offset >= scheduler->shared_bytes;
+}
+
+void begin_copy(void* to, const void* from) {
+  require_shared_vector(to);
+  if (scheduler->has_faulted |= uintptr_t(from) % 16 != 0) return;
+  std::memset(to, 0xff, 16);
+  scheduler->running->copies.push_back({to, from, scheduler->running->batches});
+}
+
+void commit_copies() { ++scheduler->running->batches; }
+
+void land_copies(int batches_left) {
+  Fiber& own = *scheduler->running;
+  std::erase_if(own.copies, [&](const Copy& copy) {
+    const bool is_due = copy.batch < own.batches - batches_left;
+    if (is_due) std::memcpy(copy.to, copy.from, 16);
+    return is_due;
+  });
+}
+
 bool run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   thread_local Scheduler own;
   scheduler = &own;
@@ -125,10 +160,12 @@ bool run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& ker
   const size_t bytes = config.dynamicSmemBytes;
   const std::unique_ptr<uint8_t[]> shared(new uint8_t[bytes]);
   own.kernel = &kernel;
+  own.shared_bytes = bytes;
+  own.has_faulted = false;
   for (unsigned block = 0; block < config.gridDim.x * config.gridDim.y; ++block) {
     own.place = {{0, 0, 0}, {block % config.gridDim.x, block / config.gridDim.x, 0}, config.blockDim, shared.get()};
     std::memset(shared.get(), 0xff, bytes);
-    if (!run_block(own, config.blockDim.x / kWarp)) {
+    if (!run_block(own, config.blockDim.x / kWarp) || own.has_faulted) {
       own.fibers.clear();
       return false;
     }

@@ -19,6 +19,8 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+
 struct Place {
   dim3 thread, block, block_size;
   void* shared_memory;
@@ -31,9 +33,18 @@ const Place& this_place();
 bool block_barrier(bool vote);  // returns whether any thread voted
 void warp_collective(Collective, void* operands);
 
-// Returns false if a warp or a block disagreed on where to meet.
+// A thread's asynchronous copies of 16 bytes. Each spoils its destination at once, and lands only when it is waited
+// for.
+void begin_copy(void* to, const void* from);
+void commit_copies();
+void land_copies(int batches_left);
+// Fails the launch unless this is 16 aligned bytes of the block's shared memory.
+void require_shared_vector(const void* at);
+
+// Returns false if a warp or a block disagreed on where to meet, or an address was wrong.
 bool run_grid(const cudaLaunchConfig_t&, const std::function<void()>& kernel);
-cudaError_t enqueue_kernel(const cudaLaunchConfig_t&, std::function<void()> kernel);
+cudaError_t allow_shared_memory(const void* function, int bytes);
+cudaError_t enqueue_kernel(const cudaLaunchConfig_t&, const void* function, std::function<void()> kernel);
 
 }  // namespace emulated_cuda
 #pragma GCC visibility pop

@@ -54,6 +54,7 @@ def test_a_worker_gets_the_front_ends_settings_whatever_its_own_environment(monk
         ),
         ("--moe-placement cpu --moe-ram 8G", "--moe-ram needs a place for the experts beyond it; add --moe-store"),
         ("--moe-placement cpu --moe-store=", "--moe-store '': expected a folder"),
+        ("--moe-placement gpu --moe-prefill-kernel old", "--moe-prefill-kernel 'old': expected 'auto', 'pipelined' or"),
         ("--moe-placement cpu --moe-hand-off flags", "--moe-hand-off 'flags': expected 'auto', 'memory' or 'host-"),
         ("--moe-placement cpu --moe-quantize int3", "--moe-quantize 'int3': expected 'int8' or 'int4'"),
         ("--moe-placement cpu --moe-threads 0", "--moe-threads '0': expected greater than or equal to 1"),

@@ -1,6 +1,7 @@
-// A model of csrc/cuda/kernels/instructions.h, from the PTX manual's tables of matrix fragments.
+// A model of csrc/cuda/kernels/instructions.h, from the PTX manual.
 #pragma once
 
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <bit>
@@ -13,6 +14,65 @@ inline void* shared_memory() { return this_place().shared_memory; }
 inline int32_t dot_bytes(uint32_t codes, uint32_t inputs, int32_t sum) {
   const auto product = [&](int byte) { return uint8_t(codes >> 8 * byte) * int8_t(inputs >> 8 * byte); };
   return sum + product(0) + product(1) + product(2) + product(3);
+}
+
+struct Bf16Bits {
+  uint16_t bits;
+  [[gnu::always_inline]] operator float() const { return __builtin_bit_cast(float, uint32_t{bits} << 16); }
+};
+
+inline uint32_t permute_or_spread_sign(uint32_t low, uint32_t high, uint32_t selectors) {
+  const uint32_t picked = __byte_perm(low, high, selectors);
+  uint32_t bytes = 0;
+  for (int index = 0; index < 4; ++index) {
+    const uint32_t byte = picked >> 8 * index & 255;
+    bytes |= (selectors >> 4 * index & 8 ? (byte >> 7) * 255 : byte) << 8 * index;
+  }
+  return bytes;
+}
+
+inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  const auto half = [&](int shift) {
+    const uint32_t bits = std::bit_cast<uint32_t>(Bf16Bits{uint16_t(a >> shift)} * Bf16Bits{uint16_t(b >> shift)});
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16 << shift;
+  };
+  return half(0) | half(16);
+}
+
+inline uint32_t widen_e4m3_pair(uint16_t codes) {
+  const auto half = [](int code) -> uint32_t {
+    const int exponent = code >> 3 & 15, mantissa = code & 7;
+    const float size = exponent ? std::ldexp(8.0f + mantissa, exponent - 10) : std::ldexp(float(mantissa), -9);
+    return (code & 127) == 127 ? 0x7fff : __half_as_ushort(__float2half_rn(code & 128 ? -size : size));
+  };
+  return half(codes & 255) | half(codes >> 8) << 16;
+}
+
+// Reading lets a sanitizer see the address.
+inline void prefetch_to_l2(const void* line) { *static_cast<const volatile char*>(line); }
+
+inline void start_copy(void* to_shared, const void* from) { begin_copy(to_shared, from); }
+inline void end_batch_of_copies() { commit_copies(); }
+template <int kLatest>
+void wait_for_copies() {
+  land_copies(kLatest);
+}
+
+inline void load_matrices(const void* row, uint32_t (&words)[4]) {
+  struct Operands {
+    const uint32_t* row;
+    uint32_t* words;
+  } own{static_cast<const uint32_t*>(row), words};
+  require_shared_vector(row);
+  const Collective collective = [](void* const* lanes) __attribute__((no_sanitize("address", "thread", "undefined"))) {
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int matrix = 0; matrix < 4; ++matrix) {
+        static_cast<Operands*>(lanes[lane])->words[matrix] =
+            static_cast<Operands*>(lanes[8 * matrix + lane / 4])->row[lane % 4];
+      }
+    }
+  };
+  warp_collective(collective, &own);
 }
 
 inline constexpr uint32_t kTf32Bits = 0xffffe000;
@@ -64,6 +124,21 @@ inline void multiply_bytes_k16(const uint32_t (&a)[2], uint32_t b, int32_t (&c)[
 
 inline void multiply_bytes_k32(const uint32_t (&a)[4], const uint32_t (&b)[2], int32_t (&c)[4]) {
   multiply_matrices<uint8_t, int8_t, int32_t, 2>(a, b, c);
+}
+
+inline void multiply_signed_k16(const uint32_t (&a)[2], uint32_t b, const int32_t (&start)[4], int32_t (&c)[4]) {
+  std::memcpy(c, start, sizeof c);
+  multiply_matrices<int8_t, int8_t, int32_t, 1>(a, &b, c);
+}
+
+inline void multiply_signed_k32(const uint32_t (&a)[4], const uint32_t (&b)[2], const int32_t (&start)[4],
+                                int32_t (&c)[4]) {
+  std::memcpy(c, start, sizeof c);
+  multiply_matrices<int8_t, int8_t, int32_t, 2>(a, b, c);
+}
+
+inline void multiply_bf16_k16(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&c)[4]) {
+  multiply_matrices<Bf16Bits, Bf16Bits, float, 2>(a, b, c);
 }
 
 inline void multiply_tf32_k8(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&c)[4]) {

@@ -1,0 +1,56 @@
+// Divides a workspace's scratch for one call. Each pass reads the weights again, so it takes as many tokens as it can.
+// To that end `down` may run in ranges of the output's columns, each of which reads only its own rows of the weights.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/runtime/workspace.h"
+
+namespace moe::gpu {
+
+class Scratch {
+  // Fewer columns would leave a GPU short of blocks. Ranges are whole blocks of every kernel.
+  static constexpr int kLeastColumns = 512, kColumnUnit = 256;
+
+ public:
+  struct Needs {
+    size_t input_row_bytes, hidden_row_bytes;
+    int waiting_columns;  // of a gate that runs alone
+    int top_k;
+  };
+
+  // In this order, with nothing between them.
+  struct Pass {
+    uint8_t *inputs, *hidden, *sums, *end;
+    int columns;  // of a range
+  };
+
+  Scratch(const Workspace& workspace, const Needs& needs)
+      : workspace_(workspace), needs_(needs), width_(round_up(workspace.spec.width, kStepColumns)) {}
+
+  int pass_tokens() const { return tokens_with(std::min(width_, kLeastColumns)); }
+  int pass_tokens_in_one_range() const { return tokens_with(width_); }
+
+  Pass divide(size_t tokens) const {
+    const size_t routes = tokens * needs_.top_k;
+    uint8_t *inputs = workspace_.scratch.get(), *hidden = inputs + tokens * needs_.input_row_bytes;
+    uint8_t* sums = hidden + routes * needs_.hidden_row_bytes;
+    const size_t room = (inputs + workspace_.scratch_bytes - sums) / (routes * sizeof(float));
+    const int columns = room >= size_t(width_) ? width_ : room / kColumnUnit * kColumnUnit;
+    return {inputs, hidden, sums, sums + routes * sums_row_bytes(columns), columns};
+  }
+
+ private:
+  size_t sums_row_bytes(int columns) const { return std::max(columns, needs_.waiting_columns) * sizeof(float); }
+
+  int tokens_with(int columns) const {
+    const size_t each = needs_.input_row_bytes + needs_.top_k * (needs_.hidden_row_bytes + sums_row_bytes(columns));
+    return std::min<size_t>(workspace_.scratch_bytes / each, workspace_.most_routes / needs_.top_k);
+  }
+
+  const Workspace& workspace_;
+  const Needs needs_;
+  const int width_;
+};
+
+}  // namespace moe::gpu
