@@ -59,8 +59,24 @@ void encode(float* values, int steps, uint8_t* out, bool keep_remainder) {
   for (int step = 0; step < steps; ++step) Steps::encode(values + step * Steps::kColumns, inputs[step], keep_remainder);
 }
 
+template <class Kind>
+void refine(float* values, int steps, const uint8_t* encoded, uint8_t* flags, uint8_t* terms) {
+  using Input = typename Kind::Input;
+  for (int step = 0; step < steps; ++step) {
+    flags[step] = Kind::refine(values + step * Kind::kColumns, reinterpret_cast<const Input*>(encoded)[step],
+                               reinterpret_cast<Input*>(terms)[step]);
+  }
+}
+
+template <class Any>
+constexpr decltype(CodecKernels::refine) refine_of() {
+  if constexpr (IntegerCodec<Any>) return refine<typename StepsOf<Any>::Type>;
+  return nullptr;
+}
+
 void multiply(const Product& product) {
   Kernel::run(product);
+  if (IntegerCodec<Codec> && product.refinements.flags) Matmul<Codec>::add_refinements(product);
   if constexpr (kRowPrefix<Codec> == 0) return;
   const size_t stride = tile_bytes<Codec>(*product.layout);
   for (int input = 0; input < product.input_count; ++input) {
@@ -83,6 +99,7 @@ MOE_EXPORT const CodecKernels moe_kernels{
     .tile_bytes = tile_bytes<Codec>,
     .pack_tile = pack_tile,
     .encode = encode,
+    .refine = refine_of<Codec>(),
     .multiply = multiply,
 };
 

@@ -22,6 +22,12 @@ struct Source {
   Plane zero_points;
 };
 
+// From the start of an encoded row, where it has a byte for each step that says whether the step has a second term, and
+// where those terms are. Both are zero if no step can have one.
+struct Refinements {
+  size_t flags, terms;
+};
+
 // Consecutive tiles times encoded inputs: out[input * out_stride + row].
 struct Product {
   const Layout* layout;
@@ -30,6 +36,7 @@ struct Product {
   const uint8_t* next_tiles;  // what this thread will probably read next, for prefetching
   const uint8_t* const* inputs;
   int input_count;
+  Refinements refinements;
   float* out;
   int out_stride;
   uint8_t* scratch;
@@ -47,6 +54,8 @@ struct CodecKernels {
   void (*pack_tile)(const Layout&, const Source&, int tile, uint8_t* out);
   // With `keep_remainder`, leaves in `values` what the encoding lost.
   void (*encode)(float* values, int steps, uint8_t* out, bool keep_remainder);
+  // Follows `encode`, and consumes the values. It is null unless the codec's inputs share scales.
+  void (*refine)(float* values, int steps, const uint8_t* encoded, uint8_t* flags, uint8_t* terms);
   void (*multiply)(const Product&);
 };
 

@@ -75,6 +75,8 @@ class KernelCheck:
             self.ids = torch.tensor([*routes, -1, experts]).view(-1, 2)
             self.x = torch.randn(len(self.ids), _SIZE, generator=generator, dtype=torch.float32)
             self.weights = 0.5 + torch.rand(self.ids.shape, generator=generator, dtype=torch.float32)
+            self.x[1::8] /= 8
+            self.x[1::8, 37] = 16  # so large that its neighbours get a second term
             self.x[-1] = self.weights[-1] = math.nan
             self._expected = reference.forward(self.definition, self.x, self.ids, self.weights)
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 
+#include "common/refinement.h"
 #include "formats/codec.h"
 
 namespace moe {
@@ -65,6 +66,25 @@ struct IntegerSteps {
   static MOE_INLINE void encode(float* values, Input& out, bool keep_remainder) {
     for (int group = 0; group < kGroups; ++group)
       encode_group(values + group * kCodes.group, out, group, keep_remainder);
+  }
+
+  // For values that `encode` has left as they were. Returns whether it wrote a second term, and then consumes them.
+  static MOE_INLINE bool refine(float* values, const Input& first, Input& second) {
+    bool is_needed = false;
+    for (int group = 0; group < kGroups; ++group) {
+      const int counted = counted_levels(first.values + group * kCodes.group);
+      is_needed |= needs_refining(counted, kCodes.group) && first.scales[group] != 0;
+    }
+    if (__builtin_expect(!is_needed, 1)) return false;
+    for (int i = 0; i < kColumns; ++i) values[i] -= first.scales[i / kCodes.group] * float(first.values[i]);
+    encode(values, second, false);
+    return true;
+  }
+
+  static MOE_INLINE int counted_levels(const int8_t* codes) {
+    int counted = 0;
+    for (int i = 0; i < kCodes.group; ++i) counted += std::min<uint8_t>(std::abs(codes[i]), kMostCounted);
+    return counted;
   }
 
   static MOE_INLINE void encode_group(float* __restrict values, Input& __restrict out, int group, bool keep_remainder) {

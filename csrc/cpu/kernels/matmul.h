@@ -54,6 +54,16 @@ class Matmul {
     with_count<Steps::kInputs>(product.input_count, [&]<int kCount>() { matmul.direct<kCount>(); });
   }
 
+  // After the first terms, whichever kernel took those. The weights are still in a cache.
+  static void add_refinements(const Product& product) {
+    const Matmul matmul(product);
+    for (int index = 0; index < product.input_count; ++index) {
+      const uint8_t *flags = product.inputs[index] + product.refinements.flags, *end = flags + matmul.steps_;
+      for (const uint8_t* at = flags; (at = static_cast<const uint8_t*>(std::memchr(at, 1, end - at))); ++at)
+        matmul.add_second_term(index, at - flags);
+    }
+  }
+
  private:
   using Unpacked = typename Steps::Unpacked;
   static constexpr int kPanelStepBytes = kTileRows * Unpacked::kRowBytes;
@@ -109,6 +119,19 @@ class Matmul {
     }
     MOE_UNROLL
     for (int s = 0; s < kStreams; ++s) write(0, first + s, totals[s]);
+  }
+
+  void add_second_term(int index, int step) const {
+    const Input* const term[] = {reinterpret_cast<const Input*>(product_.inputs[index] + product_.refinements.terms) +
+                                 step};
+    const Cursor cursor = start_of(0);
+    const uint8_t* block = cursor.block + step / cursor.block_steps * cursor.block_bytes;
+    for (int tile = 0; tile < product_.tile_count; ++tile, block += tile_bytes_) {
+      F32 totals[kVectorsPerTile][1];
+      for (int v = 0; v < kVectorsPerTile; ++v) totals[v][0] = load<F32>(output(index, tile, v));
+      Steps::template accumulate<Codec>({block, 0, product_.layout}, step % cursor.block_steps, term, totals);
+      write(index, tile, totals);
+    }
   }
 
   void through_panels() const {

@@ -11,13 +11,20 @@ class EncodedRows {
  public:
   EncodedRows() = default;
   EncodedRows(const CodecKernels* kernels, int columns, int terms) : kernels_(kernels), terms_(terms) {
-    // The extra line keeps rows of a power-of-two size out of each other's cache sets.
-    stride_ = round_up<size_t>(offset_of(round_up(columns, kStepColumns)), 64) + 64;
+    size_t bytes = offset_of(round_up(columns, kStepColumns));
+    if (terms == 1 && kernels->refine) {
+      refinements_ = {bytes, round_up<size_t>(bytes + ceil_div(columns, kStepColumns), 64)};
+      bytes += refinements_.terms;
+    }
+    // An odd number of lines keeps rows out of each other's cache sets.
+    stride_ = (ceil_div<size_t>(bytes, 64) | 1) * 64;
   }
 
   size_t bytes(int rows) const { return rows * terms_ * stride_; }
   void place(uint8_t* start) { start_ = start; }
   const uint8_t* row(int index, int term) const { return at(index, term); }
+
+  Refinements refinements() const { return refinements_; }
 
   // Consumes `values`, which has room for whole steps.
   void encode(int index, int first_column, int count, float* values) const {
@@ -27,6 +34,10 @@ class EncodedRows {
       kernels_->encode(values, padded / kernels_->step_columns, at(index, term) + offset_of(first_column),
                        term + 1 < terms_);
     }
+    if (!refinements_.flags) return;
+    uint8_t *row = at(index, 0), *encoded = row + offset_of(first_column);
+    kernels_->refine(values, padded / kStepColumns, encoded, row + refinements_.flags + first_column / kStepColumns,
+                     encoded + refinements_.terms);
   }
 
  private:
@@ -36,6 +47,7 @@ class EncodedRows {
   const CodecKernels* kernels_ = nullptr;
   int terms_ = 0;
   size_t stride_ = 0;
+  Refinements refinements_{};
   uint8_t* start_ = nullptr;
 };
 

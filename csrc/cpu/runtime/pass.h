@@ -203,6 +203,7 @@ class Pass {
                                     .next_tiles = next,
                                     .inputs = inputs,
                                     .input_count = count,
+                                    .refinements = inputs_[role].refinements(),
                                     .out = out,
                                     .out_stride = own.stride(),
                                     .scratch = kernel_scratch(thread),

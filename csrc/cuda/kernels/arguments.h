@@ -57,15 +57,18 @@ inline constexpr int kFloatStepBytes = kStepColumns * sizeof(float);
 // A codec's inputs. As bytes, they have a scale wherever its weights have one.
 enum class Encoding : int32_t { kFloats, kBytesBy32, kBytesBy16, kPairs };
 
-// Rows of steps. A step is 32 floats, or a ByteStep or PairStep for each term. A second has what the first lost.
+// Rows of steps. A step is 32 floats, a PairStep for each term, or two ByteSteps. A second term has what the first
+// lost. As bytes, it has zeros for scales and sums unless the layer is precise or the step needs refining.
 struct Inputs {
   uint8_t* start;
-  int steps, terms;
+  int steps;
+  bool is_precise;
   Encoding encoding;
 
+  constexpr int terms() const { return is_precise ? 2 : 1; }  // of floats
   constexpr int step_bytes() const {
     if (encoding == Encoding::kFloats) return kFloatStepBytes;
-    return terms * int(encoding == Encoding::kPairs ? sizeof(PairStep) : sizeof(ByteStep));
+    return encoding == Encoding::kPairs ? terms() * sizeof(PairStep) : 2 * sizeof(ByteStep);
   }
   constexpr int row_bytes() const { return steps * step_bytes(); }
   constexpr uint8_t* row(int64_t index) const { return start + index * row_bytes(); }

@@ -2,6 +2,7 @@
 
 #include <cfloat>
 
+#include "common/refinement.h"
 #include "cuda/kernels/arguments.h"
 #include "cuda/kernels/instructions.h"
 #include "cuda/kernels/launch.h"
@@ -16,18 +17,19 @@ MOE_DEVICE uint32_t round_to_bf16(float value) {
   return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : 0x7fc00000;
 }
 
-// Both of these write one term, and return what it lost.
-MOE_DEVICE F32 encode_pairs(PairStep& encoded, F32 values, bool wanted) {
+// Both of these write one term, and leave in `values` what it lost.
+MOE_DEVICE void encode_pairs(PairStep& encoded, F32& values, bool wanted) {
   const int quad = threadIdx.x % kStripVectors;
   const U32 rounded = each_lane([&](int lane) { return round_to_bf16(values[lane]); });
   if (wanted) {
     encoded.pairs[quad % 2 * 8 + quad / 2] = rounded[0] >> 16 | rounded[1];
     encoded.pairs[quad % 2 * 8 + quad / 2 + 4] = rounded[2] >> 16 | rounded[3];
   }
-  return values - as_float(rounded);
+  values = values - as_float(rounded);
 }
 
-MOE_DEVICE F32 encode_bytes(ByteStep& encoded, bool in_halves, F32 values, bool wanted) {
+// Returns whether this thread's group needs refining.
+MOE_DEVICE bool encode_bytes(ByteStep& encoded, bool in_halves, F32& values, bool wanted) {
   const int quad = threadIdx.x % kStripVectors, sharing_a_scale = in_halves ? kStripVectors / 2 : kStripVectors;
   // Compared as integers, a NaN is the largest, and so gets into the scale.
   const I32 sizes = (I32)magnitude(values);
@@ -37,8 +39,10 @@ MOE_DEVICE F32 encode_bytes(ByteStep& encoded, bool in_halves, F32 values, bool 
   const F32 rounded = values * (scale >= FLT_MIN ? 1 / scale : 0) + kRounder;
   const U32 bytes = (U32)rounded & 255;
   const uint32_t word = bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
-  int32_t sum = dot_bytes(0x01010101, word, 0);
-  for (int other = 1; other < sharing_a_scale; other *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, other);
+  const I32 levels = each_lane([&](int lane) { return min(abs(int8_t(bytes[lane])), kMostCounted); });
+  int32_t both = dot_bytes(0x01010101, word, 0) * 0x10000 + levels[0] + levels[1] + levels[2] + levels[3];
+  for (int other = 1; other < sharing_a_scale; other *= 2) both += __shfl_xor_sync(kWholeWarp, both, other);
+  const int32_t sum = both >> 16;
   if (wanted) {
     encoded.quads[quad] = word;
     if (!in_halves && quad == 0) encoded.whole = {scale, scale * -kRounder, scale * sum, sum};
@@ -47,7 +51,8 @@ MOE_DEVICE F32 encode_bytes(ByteStep& encoded, bool in_halves, F32 values, bool 
       encoded.halves.sums[quad / 4] = sum;
     }
   }
-  return multiply_add(rounded - kRounder, splat(-scale), values);
+  values = multiply_add(rounded - kRounder, splat(-scale), values);
+  return scale >= FLT_MIN && needs_refining(both & 0xffff, sharing_a_scale * kLanes);
 }
 
 // Eight neighbouring threads encode one step, four columns each. The whole warp must call it, `wanted` or not.
@@ -57,12 +62,23 @@ MOE_DEVICE void encode_step(const Inputs& inputs, int row, int step, F32 values,
     if (wanted) reinterpret_cast<F32*>(out)[threadIdx.x % kStripVectors] = values;
     return;
   }
-  const bool in_halves = inputs.encoding == Encoding::kBytesBy16;
-  for (int term = 0; term < inputs.terms; ++term) {
-    values = inputs.encoding == Encoding::kPairs
-                 ? encode_pairs(reinterpret_cast<PairStep*>(out)[term], values, wanted)
-                 : encode_bytes(reinterpret_cast<ByteStep*>(out)[term], in_halves, values, wanted);
+  if (inputs.encoding == Encoding::kPairs) {
+    for (int term = 0; term < inputs.terms(); ++term)
+      encode_pairs(reinterpret_cast<PairStep*>(out)[term], values, wanted);
+    return;
   }
+  ByteStep* terms = reinterpret_cast<ByteStep*>(out);
+  const bool in_halves = inputs.encoding == Encoding::kBytesBy16;
+  const unsigned votes =
+      __ballot_sync(kWholeWarp, encode_bytes(terms[0], in_halves, values, wanted) || inputs.is_precise);
+  const bool has_second = votes >> threadIdx.x % kWarp / kStripVectors * kStripVectors & 0xff;
+  if (votes) encode_bytes(terms[1], in_halves, values, wanted && has_second);
+  if (wanted && !has_second && threadIdx.x % kStripVectors == 0) terms[1].whole = {};
+}
+
+MOE_DEVICE bool has_second_term(const uint8_t* step) {
+  const uint2 scales = load<uint2>(step + sizeof(ByteStep) + offsetof(ByteStep, whole));
+  return scales.x | scales.y;
 }
 
 }  // namespace moe::gpu

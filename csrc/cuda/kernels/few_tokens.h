@@ -21,8 +21,7 @@ __global__ void __launch_bounds__(kFewThreads, 2) multiply_few(const __grid_cons
   const typename Step::Lane lane;
   F32 total{};
   for (int step = first; step < product.inputs.steps; step += stride, cursor.advance()) {
-    Step(cursor.block(), cursor.step())
-        .add_product(lane, input + step * product.inputs.step_bytes(), product.inputs.terms, total);
+    Step(cursor.block(), cursor.step()).add_product(lane, input + step * product.inputs.step_bytes(), total);
   }
 
   F32* totals = static_cast<F32*>(shared_memory());

@@ -42,7 +42,7 @@ class FloatStep {
   }
 
   // This thread's rows times one input.
-  MOE_DEVICE void add_product(const Lane&, const uint8_t* input, int, F32& total) const {
+  MOE_DEVICE void add_product(const Lane&, const uint8_t* input, F32& total) const {
     F32 sum{};
     MOE_UNROLL
     for (int index = 0; index < kFragments; ++index) {

@@ -81,7 +81,7 @@ class IntegerStep {
   MOE_DEVICE IntegerStep(Block block, int step) : block_(block), step_(step), scales_(block, step) {}
 
   // This thread's rows times one input.
-  MOE_DEVICE void add_product(const Lane& lane, const uint8_t* input, int terms, F32& total) const {
+  MOE_DEVICE void add_product(const Lane& lane, const uint8_t* input, F32& total) const {
     U32 codes[8];
     MOE_UNROLL
     for (int quad = 0; quad < 8; ++quad) codes[quad] = codes_in_any_order(lane, quad);
@@ -100,7 +100,7 @@ class IntegerStep {
       }
     };
     add_term(input);
-    if (terms == 2) add_term(input + sizeof(ByteStep));
+    if (has_second_term(input)) add_term(input + sizeof(ByteStep));
   }
 
   // What a lane needs of the step for the tensor cores. Its four rows are its two of each of two products.
@@ -113,8 +113,7 @@ class IntegerStep {
   }
 
   // The warp's strip times eight inputs, `stride` bytes apart.
-  MOE_DEVICE void add_products(const Fragment& codes, const uint8_t* inputs, int stride, int terms,
-                               F32 (&totals)[2]) const {
+  MOE_DEVICE void add_products(const Fragment& codes, const uint8_t* inputs, int stride, int, F32 (&totals)[2]) const {
     const int lane = threadIdx.x % kWarp;
     const auto add_term = [&](const uint8_t* term) {
       const uint8_t *own = term + lane / 4 * stride + lane % 4 * 4, *pair = term + lane % 4 * 2 * stride;
@@ -139,7 +138,7 @@ class IntegerStep {
       }
     };
     add_term(inputs);
-    if (terms == 2) add_term(inputs + sizeof(ByteStep));
+    if (__ballot_sync(kWholeWarp, has_second_term(inputs + lane / 4 * stride))) add_term(inputs + sizeof(ByteStep));
   }
 
  private:

@@ -43,7 +43,7 @@ MOE_DEVICE void multiply_group(const Product& product, const ManyBlock& block, t
       for (int index = 0; index < kProducts; ++index) {
         if (index * kProductInputs >= count) continue;
         const auto* inputs = reinterpret_cast<const uint8_t*>(shared.inputs[index * kProductInputs]);
-        step.add_products(fragment, inputs + offset, kRowBytes, product.inputs.terms, totals[index]);
+        step.add_products(fragment, inputs + offset, kRowBytes, product.inputs.terms(), totals[index]);
       }
     }
     __syncthreads();

@@ -20,7 +20,7 @@ struct Tile {
   static constexpr int kRoutes = kRoutesOfTile, kThreads = kWarpsOfTile * kWarp, kBlocks = kBlocksOfTile;
   static constexpr int kRun = kRunOfTile, kChunkBytes = kChunkBytesOfTile;
   static constexpr int kRowBytes = kChunkBytes + sizeof(U32);  // which keeps rows on different banks
-  static_assert(kChunkBytes % sizeof(ByteStep) == 0 && kChunkBytes % sizeof(PairStep) == 0);
+  static_assert(kChunkBytes % (2 * sizeof(ByteStep)) == 0 && kChunkBytes % sizeof(PairStep) == 0);
 
   using Block = GroupBlock<kWarpsOfTile>;
   using Totals = LaneTotals[kRoutes / kGroupRoutes];
@@ -77,7 +77,28 @@ class Fetcher {
   int weights_wanted_ = 0, next_line_ = threadIdx.x % kLinesAtOnce * kLineBytes;
 };
 
-// The terms of a step follow each other in a row, so each is a round of the loop, and the cursor waits for the last.
+// For the routes whose step has a second term of bytes, 16 at a time.
+template <class Step, class Tile>
+MOE_DEVICE void add_second_terms(const Step& step, const typename Step::Lane& lane, const uint8_t* inputs, int count,
+                                 typename Tile::Totals& totals) {
+  const int own = threadIdx.x % kWarp;
+  MOE_UNROLL
+  for (int first = 0; first < Tile::kRoutes; first += kWarp) {
+    const uint8_t* rows = inputs + first * Tile::kRowBytes;
+    const unsigned votes =
+        __ballot_sync(kWholeWarp, has_second_term(rows + own * Tile::kRowBytes) & (first + own < count));
+    if (!votes) continue;
+    MOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (votes >> 16 * half & 0xffff) {
+        step.template add_two_products<Tile::kRowBytes>(lane, rows + 16 * half * Tile::kRowBytes + sizeof(ByteStep),
+                                                        &totals[first / kGroupRoutes][2 * half]);
+      }
+    }
+  }
+}
+
+// Each term of bf16 is a round of the loop, and the cursor waits for the last.
 template <class Step, class Tile>
 MOE_DEVICE void multiply_chunks(const Product& product, const typename Tile::Block& block, typename Step::Cursor cursor,
                                 typename Tile::Shared& shared, typename Tile::Totals& totals) {
@@ -87,7 +108,8 @@ MOE_DEVICE void multiply_chunks(const Product& product, const typename Tile::Blo
   if (threadIdx.x < Tile::kRoutes) shared.routes[threadIdx.x] = with_weight(product, block.route(threadIdx.x));
 
   const typename Step::Lane lane(Tile::kRowBytes);
-  const int count = block.count(), last_term = product.inputs.terms - 1;
+  constexpr bool kInBytes = Step::kEncoding != Encoding::kPairs;
+  const int count = block.count(), last_term = kInBytes ? 0 : product.inputs.terms() - 1;
   int term = 0, stage = 0;
   MOE_ROLLED
   for (int left = product.inputs.row_bytes(); left > 0; left -= Tile::kChunkBytes) {
@@ -97,7 +119,7 @@ MOE_DEVICE void multiply_chunks(const Product& product, const typename Tile::Blo
     const uint8_t* inputs = shared.inputs[stage][0];
     stage = stage == kStages - 1 ? 0 : stage + 1;
     MOE_ROLLED
-    for (int offset = 0; offset < min(left, Tile::kChunkBytes); offset += Step::kTermBytes) {
+    for (int offset = 0; offset < min(left, Tile::kChunkBytes); offset += Step::kRoundBytes) {
       const Step step(lane, cursor.block(), cursor.step());
       MOE_UNROLL
       for (int first = 0; first < Tile::kRoutes; first += 2 * kProductInputs) {
@@ -106,6 +128,7 @@ MOE_DEVICE void multiply_chunks(const Product& product, const typename Tile::Blo
             lane, inputs + first * Tile::kRowBytes + offset,
             &totals[first / kGroupRoutes][first / kProductInputs % kProducts]);
       }
+      if constexpr (kInBytes) add_second_terms<Step, Tile>(step, lane, inputs + offset, count, totals);
       if ((term ^= last_term) == 0) cursor.advance();
     }
   }

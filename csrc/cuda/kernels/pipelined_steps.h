@@ -18,7 +18,7 @@ class SignedStep {
  public:
   using Cursor = gpu::Cursor<Codec>;
   static constexpr Encoding kEncoding = Scales::kEncoding;
-  static constexpr int kTermBytes = sizeof(ByteStep);
+  static constexpr int kRoundBytes = 2 * sizeof(ByteStep);
 
   // What is the same in every step.
   struct Lane {
@@ -84,7 +84,7 @@ class Bf16Step {
  public:
   using Cursor = gpu::Cursor<Codec>;
   static constexpr Encoding kEncoding = Encoding::kPairs;
-  static constexpr int kTermBytes = sizeof(PairStep);
+  static constexpr int kRoundBytes = sizeof(PairStep);
 
   struct Lane {
     int eighth, matrix_row;

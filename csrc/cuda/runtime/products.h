@@ -75,7 +75,7 @@ class Products {
   Inputs inputs_of(Role role, uint8_t* start) const {
     const CodecKernels& kernels = *layer_.kernels(role);
     const bool is_pipelined = kernel_ == Kernel::kPipelined || kernel_ == Kernel::kPipelinedLarge;
-    return {start, ceil_div(layer_.projection(role).layout.columns, kStepColumns), layer_.computation().precise ? 2 : 1,
+    return {start, ceil_div(layer_.projection(role).layout.columns, kStepColumns), layer_.computation().precise != 0,
             is_pipelined ? kernels.pipelined_encoding : kernels.encoding};
   }
 

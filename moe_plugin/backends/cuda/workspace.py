@@ -14,7 +14,7 @@ from moe_plugin.util.log import log
 
 MAX_TOP_K = 1024
 WAYS = ("auto", "memory", "host-functions")  # of the hand-off
-SCRATCH_BYTES = 128 << 20
+SCRATCH_BYTES = 176 << 20  # with which 4,096 tokens of Qwen3-30B are one pass
 LOAD_BYTES = 64 << 20  # of each buffer for streamed experts, or one expert if that is more
 RING_BYTES = 16 << 20  # of pinned memory, for experts that are not pinned themselves
 PIECE_BYTES = 2 << 20  # of an upload: 80 µs of PCIe 4.0, which is less than attention takes

@@ -15,6 +15,7 @@ from support import formats, shares
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.splits import split
 
+USUAL_SCRATCH_BYTES = workspace.SCRATCH_BYTES
 KERNEL = "MOE_PLUGIN_PREFILL_KERNEL"
 COUNTS = (1, 33, 97, 128, 129, 0)  # of routes to each expert: every number of runs in a tile, and siblings
 USUAL = ("int4", "fp8", "bf16", "fp16", "nvfp4", "q4_k")
@@ -59,7 +60,7 @@ def test_ranges_of_columns_change_no_bit_and_count_each_route_once(held, gpu, mo
 
 @pytest.mark.parametrize(("model", "passes", "ranges"), [("qwen3-30b-a3b", 1, 4), ("kimi-k2", 2, 10)])
 def test_a_long_prompt_reads_the_weights_once_or_twice(model, passes, ranges, gpu, emulator, monkeypatch):
-    monkeypatch.setattr(workspace, "SCRATCH_BYTES", 128 << 20)
+    monkeypatch.setattr(workspace, "SCRATCH_BYTES", USUAL_SCRATCH_BYTES)
     monkeypatch.setattr(CudaLayer, "always_poisons", False)
     shape = dataclasses.replace(workload.SHAPES[model], experts=1)
     config = configure(workload.random_layer(FORMATS["int4"], shape, torch.manual_seed(0)), Options(threads=1))

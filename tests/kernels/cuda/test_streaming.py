@@ -133,7 +133,7 @@ def test_the_cpus_share_of_a_narrow_batch(layer, dtype, precision, gpu):
 @pytest.mark.skipif(bool(SANITIZING), reason="its experts are only address space")
 def test_by_the_modelled_clock_the_link_is_busy_for_most_of_a_long_prompt(gpu, emulator, monkeypatch):
     """Kimi-K2 in int4, with 8,192 tokens and 8 experts a layer on the GPU. docs/performance.md explains the times."""
-    for name, value in {"SCRATCH_BYTES": 128 << 20, "LOAD_BYTES": 64 << 20, "_MAX_HAND_OFF_TOKENS": 8192}.items():
+    for name, value in {"SCRATCH_BYTES": 176 << 20, "LOAD_BYTES": 64 << 20, "_MAX_HAND_OFF_TOKENS": 8192}.items():
         monkeypatch.setattr(workspace, name, value)
     shape, generator = workload.SHAPES["kimi-k2"], torch.manual_seed(0)
     one = workload.random_layer(FORMATS["int4"], dataclasses.replace(shape, experts=1), generator)

@@ -71,6 +71,18 @@ inline int __shfl_xor_sync(unsigned, int value, int difference) {
   return own.result;
 }
 
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  unsigned own = vote;
+  warp_collective(
+      [](void* const* operands) {
+        unsigned votes = 0;
+        for (int lane = 0; lane < 32; ++lane) votes |= *static_cast<unsigned*>(operands[lane]) << lane;
+        for (int lane = 0; lane < 32; ++lane) *static_cast<unsigned*>(operands[lane]) = votes;
+      },
+      &own);
+  return own;
+}
+
 template <class... Parameters>
 cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribute, int bytes) {
   return allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
