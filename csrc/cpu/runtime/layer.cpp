@@ -26,9 +26,18 @@ std::vector<std::vector<Strip>> strips_by_share(const PackedExperts& experts, Ro
 
 Layer::Layer(const CpuLayerSpec& spec, const Topology& topology) : spec_(spec), crew_(topology.crew(spec.threads)) {
   for (const Role role : {kUp, kDown}) {
-    for (const bool halved : {false, true})
-      strips_[role == kDown][halved] = strips_by_share(spec.experts, role, crew_, kStripRows >> halved);
+    for (const Cut cut : {kWhole, kHalves, kTiles}) {
+      const int rows = std::max(kStripRows >> cut, role == kUp ? kStepColumns : kTileRows);
+      strips_[role == kDown][cut] = strips_by_share(spec.experts, role, crew_, rows);
+    }
   }
+}
+
+// With too few tasks, threads stand idle at the end of a phase. A prompt gains more than decoding does from long strips.
+Cut Layer::cut(Role role, int64_t tasks_per_strip, int64_t tokens) const {
+  const bool is_decoding = tokens <= kReproducibleTokens;
+  const int64_t rows_a_task = layout(role).rows * tasks_per_strip / ((is_decoding ? 12 : 4) * spec_.threads);
+  return rows_a_task >= kStripRows ? kWhole : rows_a_task >= kStripRows / 2 || !is_decoding ? kHalves : kTiles;
 }
 
 }  // namespace moe

@@ -32,6 +32,10 @@ struct Strip {
   int stride() const { return round_up(rows, kTileRows); }
 };
 
+// How finely a projection's rows are cut. A strip of activations is at least a step, so with kTiles the gate's and up's
+// strips stay halves, and each of their tiles is a task.
+enum Cut { kWhole, kHalves, kTiles };
+
 // Divides a projection's rows among the shares of a crew as its threads are divided, in strips of up to `strip_rows`.
 // Slices are divided as the cores are, so a share's rows lie on its own node, or nearly all do.
 std::vector<std::vector<Strip>> strips_by_share(const PackedExperts& experts, Role role, const Crew& crew,
@@ -51,16 +55,16 @@ class Layer {
   int width() const { return layout(kUp).columns; }
   // Encodings of each input, every one of what those before it lost.
   int terms(Role role) const { return spec_.computation.precise && kernels(role)->encoding_is_lossy ? 2 : 1; }
-  // For kUp, whose rows are the gate's too, and for kDown. Halved strips give a small batch more tasks.
-  const std::vector<Strip>& strips(Role role, bool halved, int share) const {
-    return strips_[role == kDown][halved][share];
-  }
+  // These three are for kUp, whose rows are the gate's too, and for kDown.
+  Cut cut(Role role, int64_t tasks_per_strip, int64_t tokens) const;
+  const std::vector<Strip>& strips(Role role, Cut cut, int share) const { return strips_[role == kDown][cut][share]; }
+  int parts_of_strip(Role role, Cut cut) const { return role == kUp && cut == kTiles ? 2 * (1 + gated()) : 1; }
   Work& work() const { return work_; }
 
  private:
   CpuLayerSpec spec_;
   Crew crew_;
-  std::vector<std::vector<Strip>> strips_[2][2];
+  std::vector<std::vector<Strip>> strips_[2][3];
   mutable Work work_;
 };
 

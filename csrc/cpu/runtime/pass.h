@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "cpu/runtime/encoded_rows.h"
@@ -10,8 +11,8 @@
 namespace moe {
 
 inline constexpr int kMaxTerms = 2;
-inline constexpr int kTasksPerThread = 4;  // with fewer, threads stand idle at the end of a phase
 inline constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
+inline constexpr int kTileSumsOfRoute = 2 * kMaxTerms * kStepColumns;  // for a step of the gate and of up
 static_assert(Routing::kMaxGroup * kMaxTerms <= kMaxInputs);
 
 class Pass {
@@ -27,9 +28,9 @@ class Pass {
         groups_(routing_.groups),
         runs_in_waves_(runs_in_waves) {
     shared_input_ = !layer.gated() || layer.kernels(kGate) == layer.kernels(kUp);
-    shared_sums_ = runs_in_waves || !has_enough_tasks(kDown, 1);
+    shared_sums_ = runs_in_waves || (group_count() > 1 && layer.cut(kDown, 1, batch.tokens) != kWhole);
     // The sums are laid out by these strips, so they are the same in every wave.
-    halves_strips_[kDown] = !has_enough_tasks(kDown, runs_in_waves ? 1 : group_count());
+    cuts_[kDown] = layer.cut(kDown, shared_sums_ && !runs_in_waves ? group_count() : 1, batch.tokens);
     lay_out(memory);
   }
 
@@ -80,18 +81,18 @@ class Pass {
  private:
   int group_count() const { return groups_.size(); }
 
-  bool has_enough_tasks(Role role, int64_t tasks_per_strip) const {
-    return layer_.layout(role).rows * tasks_per_strip >= kTasksPerThread * spec_.threads * kStripRows;
-  }
-
   template <class Function>
   void for_strips(Role role, int tasks_per_strip, const Function& function) const {
     pool_.run_on_nodes(layer_.crew(), [&](int share) { return strips(share, role) * tasks_per_strip; }, function);
   }
 
   void run_gate_and_up() {
-    halves_strips_[kUp] = !has_enough_tasks(kUp, group_count());
-    for_strips(kUp, group_count(), [&](int share, int task, int thread) { compute_hidden(share, task, thread); });
+    cuts_[kUp] = layer_.cut(kUp, group_count(), batch_.tokens);
+    if (cuts_[kUp] != kTiles)
+      return for_strips(kUp, group_count(), [&](int share, int task, int thread) { compute_hidden(share, task, thread); });
+    std::fill_n(tiles_done_, routing_.sorted.size() * hidden_steps(), 0);
+    for_strips(kUp, group_count() * layer_.parts_of_strip(kUp, kTiles),
+               [&](int share, int task, int thread) { compute_hidden_tile(share, task, thread); });
   }
 
   void run_down() const {
@@ -115,6 +116,7 @@ class Pass {
     }
   }
 
+  int hidden_steps() const { return ceil_div(layer_.layout(kUp).rows, kStepColumns); }
   size_t down_inputs() const { return routing_.sorted.size() * layer_.terms(kDown); }
 
   void lay_out(PassMemory& memory) {
@@ -130,12 +132,18 @@ class Pass {
     const size_t sums_offset =
         reserve(shared_sums_ ? down_inputs() * round_up(layer_.width(), kTileRows) * sizeof(float) : 0);
     const size_t scalings_offset = reserve(runs_in_waves_ * sizeof(float) * spec_.experts.slots * scaling_floats());
+    const bool may_take_tiles = layer_.cut(kUp, runs_in_waves_ ? 1 : group_count(), batch_.tokens) == kTiles;
+    const size_t tile_places = may_take_tiles * routing_.sorted.size() * hidden_steps();
+    const size_t tile_sums_offset = reserve(tile_places * kTileSumsOfRoute * sizeof(float));
+    const size_t tiles_done_offset = reserve(tile_places * sizeof(int));
     uint8_t* shared = memory.shared.at_least(end);
     for (const Role role : {kGate, kUp, kDown}) inputs_[role].place(shared + offsets[role]);
     if (shared_input_) inputs_[kGate] = inputs_[kUp];
     weights_ = reinterpret_cast<float*>(shared + weights_offset);
     sums_ = reinterpret_cast<float*>(shared + sums_offset);
     scalings_ = reinterpret_cast<float*>(shared + scalings_offset);
+    tile_sums_ = reinterpret_cast<float*>(shared + tile_sums_offset);
+    tiles_done_ = reinterpret_cast<int*>(shared + tiles_done_offset);
 
     const size_t floats =
         std::max({size_t(round_up(std::max(layer_.width(), batch_.top_k), kStepColumns)),
@@ -155,11 +163,11 @@ class Pass {
   float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
   float* sums_of(const Strip& own) const { return sums_ + own.first_row * down_inputs(); }
 
-  int strips(int share, Role role) const { return layer_.strips(role, halves_strips_[role], share).size(); }
+  int strips(int share, Role role) const { return layer_.strips(role, cuts_[role], share).size(); }
 
   // The index wraps around.
   Strip strip(int share, Role role, int index) const {
-    return layer_.strips(role, halves_strips_[role], share)[index % strips(share, role)];
+    return layer_.strips(role, cuts_[role], share)[index % strips(share, role)];
   }
 
   const Routing::Group& group(int index) const { return groups_[index % group_count()]; }
@@ -189,7 +197,7 @@ class Pass {
 
   // A strip of one projection, for every route of a group.
   void multiply(Role role, const Strip& own, const Routing::Group& routes, const uint8_t* next, float* out,
-                int thread) const {
+                int thread, int out_stride) const {
     __builtin_prefetch(&own.slice.multiplier(routes.expert, role));
     const uint8_t* inputs[kMaxInputs];
     int count = 0;
@@ -205,7 +213,7 @@ class Pass {
                                     .input_count = count,
                                     .refinements = inputs_[role].refinements(),
                                     .out = out,
-                                    .out_stride = own.stride(),
+                                    .out_stride = out_stride,
                                     .scratch = kernel_scratch(thread),
                                     .may_round_differently = batch_.tokens > kReproducibleTokens});
   }
@@ -230,8 +238,31 @@ class Pass {
     float* up_sums = floats(thread);
     float* gate_sums = layer_.gated() ? up_sums + kMaxInputs * kStripRows : up_sums;
     const uint8_t* next = tiles(strip(share, kUp, task + 1), group((task + 1) / per_group), first_role);
-    if (layer_.gated()) multiply(kGate, own, routes, tiles(own, routes, kUp), gate_sums, thread);
-    multiply(kUp, own, routes, next, up_sums, thread);
+    if (layer_.gated()) multiply(kGate, own, routes, tiles(own, routes, kUp), gate_sums, thread, own.stride());
+    multiply(kUp, own, routes, next, up_sums, thread, own.stride());
+    activate(own, routes, gate_sums, up_sums);
+  }
+
+  // One tile of the gate or of up. The thread that ends the last of a strip's goes on to the activations.
+  void compute_hidden_tile(int share, int task, int thread) const {
+    const int parts = layer_.parts_of_strip(kUp, kTiles), per_group = strips(share, kUp);
+    const auto role_of = [&](int index) { return index % parts < parts - 2 ? kGate : kUp; };
+    const Strip own = strip(share, kUp, task / parts), following = strip(share, kUp, (task + 1) / parts);
+    const Routing::Group& routes = group(task / parts / per_group);
+    const size_t place = size_t(routes.first) * hidden_steps() + own.first_row / kStepColumns * routes.count;
+    float* up_sums = tile_sums_ + place * kTileSumsOfRoute;
+    float* gate_sums = up_sums + layer_.gated() * routes.count * kTileSumsOfRoute / 2;
+    if (const int row = task % 2 * kTileRows; row < own.rows) {
+      const Strip next{following.slice, following.first_row + kTileRows - row, 0};
+      multiply(role_of(task), {own.slice, own.first_row + row, std::min(kTileRows, own.rows - row)}, routes,
+               tiles(next, group((task + 1) / parts / per_group), role_of(task + 1)),
+               (role_of(task) == kGate ? gate_sums : up_sums) + row, thread, own.stride());
+    }
+    if (std::atomic_ref(tiles_done_[place]).fetch_add(1) == parts - 1) activate(own, routes, gate_sums, up_sums);
+  }
+
+  void activate(const Strip& own, const Routing::Group& routes, const float* gate_sums, const float* up_sums) const {
+    const Role first_role = layer_.gated() ? kGate : kUp;
     for (int index = 0; index < routes.count; ++index) {
       const int place = routes.first + index;
       const float weight = spec_.computation.weight_on_input ? weights_[routing_.sorted[place]] : 1;
@@ -245,7 +276,7 @@ class Pass {
   // `sums` has room for the strip of every route.
   void multiply_down(const Strip& own, const Routing::Group& routes, const uint8_t* next, float* sums,
                      int thread) const {
-    multiply(kDown, own, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * own.stride(), thread);
+    multiply(kDown, own, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * own.stride(), thread, own.stride());
   }
 
   // One strip of the down projection of one group.
@@ -300,11 +331,13 @@ class Pass {
   std::vector<Routing::Group> wave_;
   const bool runs_in_waves_;
   bool shared_input_, shared_sums_;
-  bool halves_strips_[3] = {};  // for kUp and kDown
+  Cut cuts_[3] = {};  // for kUp and kDown
   EncodedRows inputs_[3];       // by Role; a row for each token, or for each sorted route in the case of kDown
   float* weights_;              // by token * top_k + slot
   float* sums_;                 // by strip, sorted route and term, if they are shared
   float* scalings_;             // by expert, if it runs in waves
+  float* tile_sums_;  // by group, step, projection, route and term, if tiles are tasks
+  int* tiles_done_;  // by group and step
   uint8_t* thread_scratch_;     // for each thread the kernel's, then its floats
   size_t thread_bytes_, kernel_bytes_ = 0;
 };
