@@ -42,6 +42,8 @@ def main(
     """
     with reporting_errors(as_json=False):
         candidate_tiers(isa)
+        if ik_ggml:
+            IkGgml.require(ik_ggml)
         for option, chosen, known in (("--format", formats, FORMATS), ("--shape", shapes, SHAPES)):
             for name in chosen or ():
                 check_choice(option, name, known)
@@ -56,7 +58,7 @@ def main(
             yield "llama.cpp", partial(Ggml, workload, count, ggml or installed("build/bin/libggml-cpu.so"), repack)
             if ik_ggml:
                 yield "ik_llama.cpp", partial(IkGgml, workload, count, ik_ggml, repack)
-        for name in kt.CLASSES[workload.format]:
+        for name in kt.CLASSES.get(workload.format, ()):
             yield "kt-kernel", partial(kt.KtKernel, workload, count, name, max(sizes))
         yield "FreeToken", partial(FreeToken, workload, count, max(sizes))
 

@@ -27,7 +27,7 @@ class Layer(Protocol):
 
 class Contender:
     def __init__(self, name: str, build: Callable[[], Layer], workload: Workload) -> None:
-        self.name, self.first_seconds = name, 0.0
+        self.name = name
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, build, workload))
         self._process.start()
@@ -36,8 +36,7 @@ class Contender:
 
     def start(self, tokens: int) -> torch.Tensor:
         """Runs a new batch once, and returns the first rows of its output."""
-        self.first_seconds, rows = self._ask("start", tokens)
-        return torch.from_numpy(rows)
+        return torch.from_numpy(self._ask("start", tokens))
 
     def take_turn(self) -> float:
         """The median seconds of a call."""
@@ -76,7 +75,8 @@ class _Runner:
         self._waking = self._layer.bind(x[:1], weights[:1])
         self._waking.ids.copy_(routes[0][:1])
         self._call, self._routes = self._layer.bind(x, weights), itertools.cycle(routes)
-        return self._time_call(), self._call.output()[:CHECKED_ROWS].double().numpy()
+        self._time_call()
+        return self._call.output()[:CHECKED_ROWS].double().numpy()
 
     def take_turn(self) -> float:
         self._waking.run()  # untimed, as the first call after a stop can be very slow

@@ -104,6 +104,13 @@ class Ggml:
 class IkGgml(Ggml):
     """It fuses more operations, and repacks a tensor in place, which changes the tensor's type."""
 
+    @staticmethod
+    def require(library: Path) -> None:
+        try:
+            ctypes.CDLL(str(library))["iqk_repack_tensor"]
+        except (OSError, AttributeError) as error:
+            raise ValueError(f"--ik-ggml: expected ik_llama.cpp's libggml.so ({error})") from None
+
     def __init__(self, workload: Workload, threads: int, library: Path, repack: bool) -> None:
         if workload.format == "nvfp4" or (repack and workload.format == "bf16"):
             raise UnsupportedError

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from peers.race import OURS, WRONG, Result
+from peers.race import OURS, Result
 
 HEADING = (
     f"{'shape':14}{'format':8}{'tokens':>6}  {'':52}{'ms':>9}{'GB/s':>6}{'Gop/s':>6}{'ratio':>7}{'error':>7} rounds"
@@ -18,15 +18,13 @@ _COLOURS = {
 
 def line(result: Result) -> str:
     label = f"{result.shape:14}{result.format:8}{result.tokens:6}  {f'{result.name} ({result.kernel})':52}"
-    if not result.error <= WRONG:
-        return f"{label} not timed, since its error is {result.error:.0%}"
     speed = f"{result.ms:9.2f}{result.gb_per_s:6.1f}{result.gop_per_s:6.0f}{result.ratio:7.2f}"
     return f"{label}{speed}{result.error:7.2%}{result.rounds:7}"
 
 
 def _fastest_peer(results: list[Result]) -> Result | None:
-    peers = [result for result in results if result.rounds and not result.name.startswith(OURS)]
-    return min(peers, key=lambda result: (-result.rounds, result.ratio), default=None)
+    peers = [result for result in results if not result.name.startswith(OURS)]
+    return min(peers, key=lambda result: result.ratio, default=None)
 
 
 def _select(results: list[Result], **wanted: object) -> list[Result]:

@@ -16,7 +16,21 @@ from moe_plugin.core.formats.description import random_bytes, unpack_nibbles
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.tools.bench.workload import Shape
 
-FORMATS = ("int4", "fp8", "nvfp4", "mxfp4", "iq4_nl", "q4_0", "q5_0", "q4_k", "q8_0", "iq2_xxs", "bf16")
+FORMATS = (
+    "int4",
+    "fp8",
+    "nvfp4",
+    "mxfp4",
+    "iq4_nl",
+    "iq4_xs",
+    "q4_0",
+    "q5_0",
+    "q4_k",
+    "q6_k",
+    "q8_0",
+    "iq2_xxs",
+    "bf16",
+)
 # Kimi-K2 has 384 experts. With 24, the copies of all contenders fit 20 GiB, and are still far beyond any cache.
 SHAPES = {"qwen3-30b-a3b": Shape(128, 8, 2048, 768), "kimi-k2": Shape(24, 8, 7168, 2048)}
 DISTINCT = 2  # experts with values of their own; the others are copies
