@@ -1,4 +1,6 @@
 // The pool and the slicing of experts, on made-up machines. Prints what is wrong, if anything.
+#include <array>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -109,36 +111,48 @@ const CodecKernels noting_codec{
         },
 };
 
+constexpr int kExperts = 8;
+
+// A slice for each share, with the rows that fall to its threads.
+struct SlicedExperts {
+  PackedExperts experts;
+  std::vector<PackedSlice> slices;
+  std::vector<Pages> banks;
+
+  SlicedExperts(const Crew& crew, int width, int intermediate) {
+    const Layout up{intermediate, width, 32, Dtype::kF32, nullptr}, down{width, intermediate, 32, Dtype::kF32, nullptr};
+    experts = {nullptr, 0, kExperts, {up, up, down}};
+
+    const int threads = crew.threads;
+    for (const Share& share : crew.shares) {
+      PackedSlice& slice = slices.emplace_back();
+      for (const Role role : {kGate, kUp, kDown}) {
+        const auto rows_before = [&](int thread) {
+          return (experts.layouts[role].rows / kStepColumns * thread + threads / 2) / threads * kStepColumns;
+        };
+        const int first = rows_before(share.first_thread),
+                  rows = rows_before(share.first_thread + share.threads) - first;
+        const size_t end = slice.expert_bytes + rows / kTileRows * kTileBytes;
+        slice.parts[role] = {first, rows, false, kTileBytes, slice.expert_bytes, end, end};
+        slice.expert_bytes = end + 64;
+      }
+      slice.bank = banks.emplace_back(kExperts * slice.expert_bytes).data();
+    }
+    experts.first_slice = slices.data();
+    experts.slice_count = slices.size();
+  }
+};
+
 void workers_read_only_their_own_slice(Pool& pool, int threads, int width, int intermediate) {
-  constexpr int kExperts = 8;
   TierKernels tier{};
   tier.to_floats = [](const uint8_t*, Dtype, int64_t, int, float*) {};
   tier.from_floats = [](const float*, int, Dtype, uint8_t*) {};
   tier.activate = [](const Activation&, const Projected&, const Projected&, int, float*) {};
   tier.accumulate = [](const Projected&, float, int, float*) {};
-  const Layout up{intermediate, width, 32, Dtype::kF32, nullptr}, down{width, intermediate, 32, Dtype::kF32, nullptr};
-  PackedExperts experts{nullptr, 0, kExperts, {up, up, down}};
-
-  // A slice for each share, with the rows that fall to its threads.
   const Crew crew = pool.topology().crew(threads);
   const std::vector<Share>& shares = crew.shares;
-  std::vector<PackedSlice> slices;
-  std::vector<Pages> banks;
-  for (const Share& share : shares) {
-    PackedSlice& slice = slices.emplace_back();
-    for (const Role role : {kGate, kUp, kDown}) {
-      const auto rows_before = [&](int thread) {
-        return (experts.layouts[role].rows / kStepColumns * thread + threads / 2) / threads * kStepColumns;
-      };
-      const int first = rows_before(share.first_thread), rows = rows_before(share.first_thread + share.threads) - first;
-      const size_t end = slice.expert_bytes + rows / kTileRows * kTileBytes;
-      slice.parts[role] = {first, rows, false, kTileBytes, slice.expert_bytes, end, end};
-      slice.expert_bytes = end + 64;
-    }
-    slice.bank = banks.emplace_back(kExperts * slice.expert_bytes).data();
-  }
-  experts.first_slice = slices.data();
-  experts.slice_count = slices.size();
+  const SlicedExperts sliced(crew, width, intermediate);
+  const auto& [experts, slices, banks] = sliced;
   const Layer layer({&tier, {&noting_codec, &noting_codec, &noting_codec}, experts, {}, threads}, pool.topology());
 
   const int32_t ids[kExperts] = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -165,7 +179,45 @@ void workers_read_only_their_own_slice(Pool& pool, int threads, int width, int i
   CHECK(int(readings.size()) >= 3 * std::min(threads, kExperts * intermediate / kStepColumns));
 }
 
+// The tiles of the busiest thread in a phase of one token, if all are as fast and each takes a task when it is free.
+int most_tiles(const Layer& layer, Role role, int routes) {
+  const Cut cut = layer.cut(role, routes, 1);
+  const int parts = layer.parts_of_strip(role, cut);
+  int most = 0;
+  for (size_t share = 0; share < layer.crew().shares.size(); ++share) {
+    std::vector<int> tiles(layer.crew().shares[share].threads);
+    for (int route = 0; route < routes; ++route) {
+      for (const Strip& strip : layer.strips(role, cut, share)) {
+        for (int part = 0; part < parts; ++part)
+          *std::ranges::min_element(tiles) += strip.rows / kTileRows * (role == kUp ? 2 : 1) / parts;
+      }
+    }
+    most = std::max(most, std::ranges::max(tiles));
+  }
+  return most;
+}
+
+// On the shapes of Qwen3-30B, Kimi-K2 and gpt-oss. A node's slice is whole steps, which may cost one tile more.
+void no_thread_has_much_more_than_the_mean(int nodes, int threads) {
+  const Topology topology = machine(std::vector(nodes, threads / nodes));
+  for (const auto& [width, intermediate, top_k] : {std::array{2048, 768, 8}, {7168, 2048, 8}, {2880, 2880, 4}}) {
+    const SlicedExperts sliced(topology.crew(threads), width, intermediate);
+    const Layer layer({nullptr, {&noting_codec, &noting_codec, &noting_codec}, sliced.experts, {}, threads}, topology);
+    for (const int routes : {1, 2, top_k}) {
+      for (const Role role : {kUp, kDown}) {
+        const double mean = double(routes) * (role == kUp ? 2 * intermediate : width) / kTileRows / threads;
+        const bool has_uneven_slices = layer.layout(role).rows / kStepColumns % nodes;
+        CHECK(most_tiles(layer, role, routes) <= std::max(1.15 * mean, std::ceil(mean) + has_uneven_slices));
+      }
+    }
+  }
+}
+
 int main() {
+  for (const int nodes : {1, 2, 3, 4, 6, 8}) {
+    for (int threads = round_up(16, nodes); threads <= 192; threads += nodes)
+      no_thread_has_much_more_than_the_mean(nodes, threads);
+  }
   for (const std::vector<int>& cores_by_node : {std::vector{4}, {1, 1}, {3, 9, 1}, std::vector(8, 25)}) {
     Pool pool;
     pool.set_topology(machine(cores_by_node));

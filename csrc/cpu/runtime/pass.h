@@ -89,7 +89,8 @@ class Pass {
   void run_gate_and_up() {
     cuts_[kUp] = layer_.cut(kUp, group_count(), batch_.tokens);
     if (cuts_[kUp] != kTiles)
-      return for_strips(kUp, group_count(), [&](int share, int task, int thread) { compute_hidden(share, task, thread); });
+      return for_strips(kUp, group_count(),
+                        [&](int share, int task, int thread) { compute_hidden(share, task, thread); });
     std::fill_n(tiles_done_, routing_.sorted.size() * hidden_steps(), 0);
     for_strips(kUp, group_count() * layer_.parts_of_strip(kUp, kTiles),
                [&](int share, int task, int thread) { compute_hidden_tile(share, task, thread); });
@@ -196,8 +197,8 @@ class Pass {
   }
 
   // A strip of one projection, for every route of a group.
-  void multiply(Role role, const Strip& own, const Routing::Group& routes, const uint8_t* next, float* out,
-                int thread, int out_stride) const {
+  void multiply(Role role, const Strip& own, const Routing::Group& routes, const uint8_t* next, float* out, int thread,
+                int out_stride) const {
     __builtin_prefetch(&own.slice.multiplier(routes.expert, role));
     const uint8_t* inputs[kMaxInputs];
     int count = 0;
@@ -276,7 +277,8 @@ class Pass {
   // `sums` has room for the strip of every route.
   void multiply_down(const Strip& own, const Routing::Group& routes, const uint8_t* next, float* sums,
                      int thread) const {
-    multiply(kDown, own, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * own.stride(), thread, own.stride());
+    multiply(kDown, own, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * own.stride(), thread,
+             own.stride());
   }
 
   // One strip of the down projection of one group.
@@ -331,14 +333,14 @@ class Pass {
   std::vector<Routing::Group> wave_;
   const bool runs_in_waves_;
   bool shared_input_, shared_sums_;
-  Cut cuts_[3] = {};  // for kUp and kDown
-  EncodedRows inputs_[3];       // by Role; a row for each token, or for each sorted route in the case of kDown
-  float* weights_;              // by token * top_k + slot
-  float* sums_;                 // by strip, sorted route and term, if they are shared
-  float* scalings_;             // by expert, if it runs in waves
-  float* tile_sums_;  // by group, step, projection, route and term, if tiles are tasks
-  int* tiles_done_;  // by group and step
-  uint8_t* thread_scratch_;     // for each thread the kernel's, then its floats
+  Cut cuts_[3] = {};         // for kUp and kDown
+  EncodedRows inputs_[3];    // by Role; a row for each token, or for each sorted route in the case of kDown
+  float* weights_;           // by token * top_k + slot
+  float* sums_;              // by strip, sorted route and term, if they are shared
+  float* scalings_;          // by expert, if it runs in waves
+  float* tile_sums_;         // by group, step, projection, route and term, if tiles are tasks
+  int* tiles_done_;          // by group and step
+  uint8_t* thread_scratch_;  // for each thread the kernel's, then its floats
   size_t thread_bytes_, kernel_bytes_ = 0;
 };
 
