@@ -46,7 +46,8 @@ void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* ou
                       .index = 0,
                       .first_column = 0,
                       .columns = 0,
-                      .scale_type = shape.scale_type};
+                      .scale_type = shape.scale_type,
+                      .codebook = shape.codebook};
     for (; block.first_column < shape.columns; block.first_column += shape.block_columns, ++block.index) {
       block.columns = std::min(shape.block_columns, shape.columns - block.first_column);
       Codec::pack(block, {out + kTileRows * kRowPrefix<Codec> + block.index * stride, row});

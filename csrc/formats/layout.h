@@ -73,6 +73,7 @@ struct SourceBlock {
   int first_column;
   int columns;
   Dtype scale_type;
+  const uint8_t* codebook;
 };
 
 // Writes one row's fields into a block that starts out as zeros.

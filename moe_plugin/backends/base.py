@@ -137,6 +137,7 @@ class Backend(ABC):
 
     title: ClassVar[str]
     is_gpu: ClassVar[bool] = True
+    recodes: ClassVar[bool] = True  # it has kernels for the recoded grid formats
     has_graphs: ClassVar[bool] = False  # torch computes on the device too, and its graphs can hold our layers
     build_option: ClassVar[str | None] = None  # of `moe-plugin build`, which names what to compile for
 

@@ -153,7 +153,9 @@ def _expert_bytes(block: dict[str, GgufTensor]) -> ExpertBytes:
     format = next(filter(None, weights)).format
     assert format
     size = sum(tensor.nbytes for tensor in tensors.values())
-    return ExpertBytes(format.name, size, size)
+    grids = [(each.nbytes, each.format) for each in tensors.values() if each.format and each.format.recoded_codec]
+    recoding = sum(stored // kind.unit_bytes * kind.recoded_unit_bytes - stored for stored, kind in grids)
+    return ExpertBytes(format.name, size, size, recoding=recoding)
 
 
 def _config(file: GgufIndex, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:

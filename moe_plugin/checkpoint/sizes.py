@@ -29,6 +29,7 @@ class ExpertBytes:
     held: int  # once packed
     unit: int = 1  # ranks can divide the intermediate size only at multiples of this
     refusal: str | None = None  # why they cannot be served
+    recoding: int = 0  # what --moe-recode adds
 
 
 @dataclass(frozen=True)

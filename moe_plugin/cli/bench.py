@@ -7,10 +7,15 @@ from rich.table import Column, Table
 
 from moe_plugin.cli.output import DeviceOption, JsonOption, chosen_formats, print_json, reporting_errors
 
+_USUAL_SHAPE = "qwen3-30b-a3b"
+
 
 def bench(
+    model: Annotated[
+        str | None, typer.Argument(help="As for plan. Its own layers are timed on the CPU, from one thread to all.")
+    ] = None,
     formats: Annotated[list[str] | None, typer.Option("--format", help="Repeatable, or all. By default, int4.")] = None,
-    shape: Annotated[str, typer.Option(help="Whose layer: qwen3-30b-a3b, kimi-k2, granite-1b.")] = "qwen3-30b-a3b",
+    shape: Annotated[str, typer.Option(help="Whose layer: qwen3-30b-a3b, kimi-k2, granite-1b.")] = _USUAL_SHAPE,
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, max=1 << 17, help="Repeatable. By default, 1, 8, 64, 512.")
     ] = None,
@@ -22,6 +27,7 @@ def bench(
     as_json: JsonOption = False,
     group: Annotated[int | None, typer.Option(min=1, help="Columns to a scale, if not the format's usual.")] = None,
     zero_points: Annotated[bool, typer.Option("--zero-points", help="For int4 and int8.")] = False,
+    recode: Annotated[bool, typer.Option("--recode", help="For iq1 to iq3, as --moe-recode on.")] = False,
 ) -> None:
     """Time one layer of experts, beside the device's memory bandwidth, and the CPU's multiply-add peak or torch."""
     from moe_plugin.backends.registry import open_backend
@@ -31,12 +37,21 @@ def bench(
     from moe_plugin.tools.bench.workload import SHAPES, grouped
     from moe_plugin.util.checks import check_choice
 
+    if model is not None:
+        of_a_layer = {"--format": formats, "--tokens": tokens, "--group": group, "--zero-points": zero_points}
+        of_a_layer |= {"--recode": recode, "--shape": shape != _USUAL_SHAPE, "--device": device != "cpu"}
+        with reporting_errors(as_json):
+            if given := [option for option, value in of_a_layer.items() if value]:
+                raise ValueError(f"{given[0]} is for a made-up layer. Leave it out, or leave out the model.")
+            return _bench_model(model, precision, threads, isa, rounds, as_json)
     results = []
     with reporting_errors(as_json):
         check_choice("--shape", shape, SHAPES)
         backend = open_backend("--device", device)
+        if recode and not backend.recodes:
+            raise ValueError(f"--recode: {backend.title} has no kernels for that. Leave it out.")
         for format in chosen_formats(formats or ["int4"], backend.runs):
-            kind, encoding = GpuBench if backend.is_gpu else CpuBench, grouped(format, group, zero_points)
+            kind, encoding = GpuBench if backend.is_gpu else CpuBench, grouped(format, group, zero_points, recode)
             timed = kind(backend, encoding, SHAPES[shape], precision, threads, isa)
             results.append(timed.run(tokens or [1, 8, 64, 512], rounds))
             del timed  # before the next format's experts are packed
@@ -45,6 +60,15 @@ def bench(
     if as_json:
         machine = {"cpu": cpu_name(), **({"gpu": backend.name} if backend.is_gpu else {})}
         print_json({**machine, "shape": {"name": shape, **vars(SHAPES[shape])}, "results": results})
+
+
+def _bench_model(name: str, precision: str, threads: int | None, isa: str | None, rounds: int, as_json: bool) -> None:
+    from moe_plugin.cli.plan import read_any_model
+    from moe_plugin.host.tiers import cpu_name
+    from moe_plugin.tools.bench.model import bench_model
+
+    result = bench_model(read_any_model(name, None), precision, threads, isa, rounds)
+    print_json({"cpu": cpu_name(), **vars(result)}) if as_json else _print(*result.describe(cpu_name()))
 
 
 def _print(heading: str, rows: list[dict[str, str]], closing: str) -> None:

@@ -26,7 +26,9 @@ def build(
         backend, targets = registry.backend_class(device), {"--isa": isa, "--arch": arch}
         if any(names and option != backend.build_option for option, names in targets.items()):
             raise ValueError("--isa goes with --device cpu, and --arch with --device cuda; run the command for each")
-        codecs = [codec for format in chosen_formats(formats or ["all"], backend.runs) for codec in format.codecs]
+        chosen = chosen_formats(formats or ["all"], backend.runs)
+        codecs = [codec for format in chosen for codec in format.codecs]
+        codecs += [format.recoded_codec for format in chosen if format.recoded_codec and backend.recodes]
         wanted = backend.libraries_for(isa or arch or [], codecs)
         toolchain.check_torch()
         paths = cache.provide(list(dict.fromkeys(wanted)))

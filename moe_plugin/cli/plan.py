@@ -26,6 +26,7 @@ from moe_plugin.planning.remedies import remedies
 from moe_plugin.planning.request import Request, Store
 from moe_plugin.storage import drive, entry, upkeep
 from moe_plugin.tools.bench.cpu import decode_gb_per_s
+from moe_plugin.tools.bench.workload import grouped
 from moe_plugin.util.amounts import Amount
 from moe_plugin.util.budget import Budget
 from moe_plugin.util.checks import check_choice
@@ -48,6 +49,7 @@ def read_and_plan(
     kv_cache: str | None,
     store: str | None,
     draft: bool,
+    recode: bool,
 ) -> Plan:
     engine = engine.lower() if engine else _installed_engine()
     check_choice("--engine", engine, ENGINES)
@@ -57,11 +59,22 @@ def read_and_plan(
         if value:
             check_choice(flag, value, ("fp8",))
     sizes = available_bytes() if ram is None else _size("--ram", ram), _gpus(vram, tp * pp)
-    tokens, found = None if context is None else _tokens(context), _read(model, gguf)
+    tokens, found = None if context is None else _tokens(context), read_any_model(model, gguf)
     usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
     on_disk = _store(store, found, names_ram=ram is not None) if store else None
     request = Request(
-        found, ENGINES[engine], *sizes, tokens or usual, tp, quantize, dense, kv_cache, on_disk, draft, stages=pp
+        found,
+        ENGINES[engine],
+        *sizes,
+        tokens or usual,
+        tp,
+        quantize,
+        dense,
+        kv_cache,
+        on_disk,
+        draft,
+        stages=pp,
+        recodes=recode,
     )
     return plan_for_any_parallelism(request) if len(request.gpus) > request.workers else make_plan(request)
 
@@ -118,7 +131,7 @@ def _free_vram(index: int) -> int:
         return 0
 
 
-def _read(model: str, gguf: str | None) -> Model:
+def read_any_model(model: str, gguf: str | None) -> Model:
     try:
         if gguf:
             return with_gguf_experts(read_model(model), gguf)
@@ -159,7 +172,8 @@ def _report(plan: Plan) -> dict[str, Any]:
             ((commonest, _),) = Counter(layer.format for layer in plan.routed).most_common(1)
             disk = drive.gb_per_s(request.store.folder) if request.store and plan.bytes_only_on_disk else None
             prefill = speed.estimate_prefill(plan, disk)
-            estimate = speed.estimate(plan, decode_gb_per_s(FORMATS[commonest]), disk)
+            encoding = grouped(FORMATS[commonest], is_recoded=request.recodes)
+            estimate = speed.estimate(plan, decode_gb_per_s(encoding), disk)
     except OSError as error:
         notes.append(f"There is no estimate of speed, since --store cannot be written ({error.strerror}).")
     except PluginError as error:

@@ -21,11 +21,14 @@ def plan(
     kv_cache: Annotated[str | None, typer.Option(help="fp8, for a KV cache of half the size.")] = None,
     store: Annotated[str | None, typer.Option(help="A folder for experts on disk, as --moe-store.")] = None,
     draft: Annotated[bool, typer.Option("--draft", help="Also load the layers that predict further tokens.")] = False,
+    recode: Annotated[bool, typer.Option("--recode", help="As --moe-recode on.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show what goes where, whether it fits, and the command that serves it. No weights are read."""
     from moe_plugin.cli.plan import read_and_plan, show
 
     with reporting_errors(as_json):
-        made = read_and_plan(model, vram, ram, context, tp, pp, engine, quantize, gguf, dense, kv_cache, store, draft)
+        made = read_and_plan(
+            model, vram, ram, context, tp, pp, engine, quantize, gguf, dense, kv_cache, store, draft, recode
+        )
     show(made, as_json)

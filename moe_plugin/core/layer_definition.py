@@ -1,7 +1,7 @@
 """What a layer of experts computes, whichever back end runs it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.formats import Format
@@ -37,6 +37,10 @@ class LayerDefinition:
             raise ValueError(f"gate: expected a Weight for activation {name}, got None; ungated experts use relu2")
         if not ACTIVATIONS[name].gated and self.gate is not None:
             raise ValueError(f"gate: expected None for activation {name}, which is ungated, got a Weight")
+
+    def recoded(self) -> "LayerDefinition":
+        """Its grid formats will be packed with their points looked up."""
+        return replace(self, gate=self.gate and self.gate._recoded(), up=self.up._recoded(), down=self.down._recoded())
 
     @property
     def projections(self) -> tuple[Weight | None, Weight, Weight]:

@@ -38,7 +38,7 @@ def random_weight(
 
     row_length = reference.dequantize(build(), 0).norm(dim=1).mean()
     parts["global_scale"] = (0.75 + uniform() / 2) / row_length
-    return build()
+    return build()._recoded() if encoding.is_recoded else build()
 
 
 def random_routes(

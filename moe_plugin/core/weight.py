@@ -1,7 +1,8 @@
 """One projection of every expert, as a checkpoint stores it."""
 
+import copy
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +32,7 @@ class Encoding:
     scale_dtype: torch.dtype | None = None
     has_zero_point: bool = False
     has_bias: bool = False
+    is_recoded: bool = False
 
     @property
     def is_narrow(self) -> bool:
@@ -42,7 +44,14 @@ class Encoding:
         return self.format.packed_columns or (self.block[1] * (1 + self.is_narrow) if self.block else columns)
 
     @property
+    def recoded(self) -> "Encoding":
+        """The same, if the format has no recoding."""
+        return replace(self, is_recoded=bool(self.format.recoded_codec))
+
+    @property
     def codec(self) -> Codec:
+        if self.is_recoded and self.format.recoded_codec:
+            return self.format.recoded_codec
         if self.format.tile_scale_codec and self.block and self.block[0] > 1:
             return self.format.tile_scale_codec
         if self.is_narrow:
@@ -108,6 +117,11 @@ class Weight:
 
     def __repr__(self) -> str:
         return f"<Weight {self._format.name} {list(self._shape)}>"
+
+    def _recoded(self) -> "Weight":
+        other = copy.copy(self)
+        other._encoding = self._encoding.recoded
+        return other
 
     def _expert(self, index: int) -> ExpertMatrix:
         scale = zero_point = bias = None

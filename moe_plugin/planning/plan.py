@@ -86,6 +86,7 @@ class Plan:
             "--moe-adapt": "off" if self.placement == "hybrid" and not self.adapts else None,
             "--moe-quantize": request.quantize,
             "--moe-gguf": model.gguf,
+            "--moe-recode": "on" if request.recodes else None,
             "--moe-store": store and store.folder,
             "--moe-ram": f"{-(-self.ram.needs[EXPERTS] >> 20)}MiB" if store and store.names_ram else None,
             "--tensor-parallel-size": request.ranks if request.ranks > 1 else None,
@@ -165,7 +166,7 @@ def _as_served(layer: ExpertBytes, request: Request) -> ExpertBytes:
     if request.quantize and layer.format in SOURCE_FORMATS:
         bits = int(request.quantize.removeprefix("int")) + 16 / GROUP
         return dataclasses.replace(layer, format=request.quantize, held=int(layer.held * bits / 16))
-    return layer
+    return dataclasses.replace(layer, held=layer.held + request.recodes * layer.recoding)
 
 
 def _chunks(request: Request) -> list[int]:

@@ -40,6 +40,10 @@ def _check_experts(request: Request) -> None:
     model = request.model
     if refusal := next(filter(None, (layer.refusal for layer in request.routed)), None):
         raise ValueError(f"cannot serve the experts of {model.name}: {refusal}")
+    if request.recodes and not any(layer.recoding for layer in request.routed):
+        raise ValueError(f"--recode is for GGUF's iq1 to iq3 formats, which {model.name} lacks. Leave it out.")
+    if request.recodes and request.store:
+        raise ValueError("--recode takes more RAM, and --store is for having too little. Drop one of them.")
     if (activation := model.architecture.config.activation).lower() not in _ACTIVATIONS:
         raise ValueError(
             f"cannot serve the experts of {model.name}: their activation, {activation}, has no kernel (there are "

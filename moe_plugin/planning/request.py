@@ -32,6 +32,7 @@ class Request:
     chunk: int | None = None  # by default, the plan chooses this and the next
     requests: int | None = None
     stages: int = 1  # of pipeline parallelism
+    recodes: bool = False
 
     @property
     def workers(self) -> int:

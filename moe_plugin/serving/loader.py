@@ -29,6 +29,7 @@ from moe_plugin.core.formats import Format
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import ExpertMatrix, Weight
 from moe_plugin.host.memory import require_memory
+from moe_plugin.serving import recoding
 from moe_plugin.serving.collector import Collector, Spare
 from moe_plugin.serving.paging import Paging
 from moe_plugin.serving.placement import EngineDevice, Placer
@@ -50,14 +51,15 @@ class Loader:
         location: Location | None = None,
     ) -> None:
         self._settings, self._options = settings, options or settings.options()
-        self._placer = Placer(settings, engine or EngineDevice())
+        self._engine = engine or EngineDevice()
+        self._placer = Placer(settings, self._engine)
         self._gguf = open_file(settings.gguf) if settings.gguf else None
         self._store: StoredLayers | None = None
         if settings.store:
             assert location
             parts = self._gguf.parts if self._gguf else ()
             self._store = StoredLayers(settings.store, settings.quantize, location, parts)
-        self._paging = Paging(settings.ram, self._options, engine or EngineDevice())
+        self._paging = Paging(settings.ram, self._options, self._engine)
         self.layers: list[ServedLayer] = []
         self._unbuilt: dict[ServedLayer, Callable[[], LayerDefinition]] = {}  # with what `complete` would build from
         self._spare: Spare = {}
@@ -129,6 +131,7 @@ class Loader:
                 f"is {width} x {intermediate} on this rank. Drop the flag, or change the tensor parallel size."
             )
         config = configure(self._quantized(source, is_quantizable, quantizing.preview), self._options)
+        config = recoding.recoded(config) if self._settings.recode == "on" else config
         self.layers.append(layer := ServedLayer(shard, config, source.stored_bytes, is_quantizable))
         if self._store and not shard.is_draft:  # engines do not say which of a checkpoint's layers a draft has
             layer.is_stored = True
@@ -169,6 +172,9 @@ class Loader:
         if self._store and pending[0].is_stored:
             self._prepare_store(self._store, pending, dense_bytes)
         else:
+            if self._settings.recode == "auto" and not self._placer.backend.is_gpu:
+                unplaced = [layer for layer in pending if not layer.builder]
+                recoding.recode_if_it_pays(unplaced, lambda: dense_bytes + sum(self._engine.ram_needs().values()))
             self._placer.place(self.layers)
             self._require_room_for_all(pending, can_shrink=is_quantizable and self._settings.quantize != "int4")
         if unread := [layer for layer in pending if not layer.file]:
@@ -189,6 +195,7 @@ class Loader:
 
     def _require_room_for_all(self, pending: list[ServedLayer], can_shrink: bool) -> None:
         remedies = ["add --moe-quantize int4" if can_shrink else "use a checkpoint with fewer bits a weight"]
+        remedies += ["drop --moe-recode on"] * (self._settings.recode == "on")
         remedies += ["add --moe-store DIR, which keeps what does not fit on disk"] * (not self._store)
         if any(layer.builder and layer.builder.split is Split.ADAPTING and layer.gpu_experts for layer in pending):
             remedies.append("add --moe-adapt off, with which the GPU's experts take no RAM")
@@ -206,6 +213,8 @@ class Loader:
         assert layer.builder
         definition = self._quantized(source, layer.is_quantizable, functools.partial(quantize, config=layer.config))
         definition = dataclasses.replace(definition, inspect=functools.partial(_require_finite, layer.shard))
+        if any(each and each.is_recoded for each in layer.config.encodings):
+            definition = definition.recoded()
         if definition.encodings != layer.config.encodings:  # scales keep the checkpoint's type, not the declared one
             layer.config = configure(definition, self._options)
             layer.builder = layer.builder.backend.prepare(layer.config, layer.builder.split)

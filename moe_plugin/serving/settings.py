@@ -46,6 +46,11 @@ class Settings(BaseSettings):
         description="Take the experts from this GGUF file, or from the parts that it is one of: a path, or a name on "
         "Hugging Face such as OWNER/REPO:Q4_K_M. The model's own experts are then not downloaded.",
     )
+    recode: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="Hold GGUF's iq1 to iq3 experts in up to 55% more memory, without loss, to decode them sooner. By "
+        "default, only where no GPU takes part, RAM has room, and a short measurement shows a gain.",
+    )
     store: Path | None = Field(
         None,
         description="Keep packed experts in this folder. Later starts then pack nothing, and experts need not all "
@@ -188,6 +193,10 @@ class Settings(BaseSettings):
             raise ValueError("moe-plugin: --moe-device does nothing with --moe-placement cpu; use hybrid or gpu")
         if settings.ram != "auto" and not settings.store:
             raise ValueError("moe-plugin: --moe-ram needs a place for the experts beyond it; add --moe-store DIR")
+        if settings.recode == "on" and settings.store:
+            raise ValueError("moe-plugin: --moe-recode on takes more RAM, and --moe-store is for too little; drop one")
+        if settings.recode == "on" and not settings.uses_engines_gpu:
+            raise ValueError(f"moe-plugin: --moe-recode on has no kernels for --moe-device {settings.device}; drop one")
         return settings
 
     @classmethod

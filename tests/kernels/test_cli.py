@@ -9,7 +9,8 @@ from moe_plugin.cli import app
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.tiers import candidate_tiers
 from moe_plugin.tools.bench import cpu as bench
-from moe_plugin.tools.bench import workload
+from moe_plugin.tools.bench import model, workload
+from support.published_configs import write_config
 from support.tools import ROOT, python
 
 
@@ -74,9 +75,32 @@ def test_bench_covers_every_format(monkeypatch):
     assert narrow["error"] < 2e-2 and narrow["bytes_held"] / usual["bytes_held"] == pytest.approx(11 / 9, rel=0.01)
 
 
+@pytest.fixture
+def small_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "_SECONDS_PER_ROUND", 0.001)
+    monkeypatch.setattr(model, "_TIMED_BYTES", 0)
+    return write_config(tmp_path, "qwen3", hidden_size=256, moe_intermediate_size=64, num_hidden_layers=3)
+
+
+def test_bench_times_a_models_own_layers(small_model):
+    result = json.loads(invoke(f"bench {small_model} --threads 2 --rounds 1 --json").stdout)
+    assert result["formats"] == {"bf16": 3} and result["bytes_a_token"] == 3 * 8 * 3 * 256 * 64 * 2
+    assert [rate["threads"] for rate in result["rates"]] == [1, 2]
+    assert result["tokens_per_s"] in [rate["tokens_per_s"] for rate in result["rates"]]
+
+
+def test_bench_leaves_out_the_threads_that_add_nothing(small_model, monkeypatch):
+    monkeypatch.setattr(model, "default_threads", lambda: 32)
+    monkeypatch.setattr(bench.CpuBench, "decode_seconds", lambda _, counts, __: [0.08 / min(n, 8) for n in counts])
+    printed = invoke(f"bench {small_model}").stdout
+    assert "allow 33.3 tok/s" in printed and "Flags: --moe-threads 8." in printed
+    assert [model.thread_counts(most) for most in (1, 6, 12)] == [[1], [1, 2, 4, 6], [1, 2, 4, 6, 8, 9, 11, 12]]
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
+        ("bench some/model --format int4", "--format is for a made-up layer"),
         ("build --format int3", "--format: expected bf16, "),
         ("build --isa sse", "--isa: expected "),
         ("build --device cuda --arch ampere", "--arch: expected a compute capability"),

@@ -10,10 +10,7 @@ from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.cores import default_threads
 from moe_plugin.tools.bench.cpu import CpuBench
-
-
-def thread_counts(most: int) -> list[int]:
-    return sorted({most, *(1 << power for power in range(most.bit_length()))})
+from moe_plugin.tools.bench.model import thread_counts
 
 
 def run(_: CudaBackend, sizes: Sizes) -> Iterator[Finding]:

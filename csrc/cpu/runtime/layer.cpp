@@ -33,7 +33,8 @@ Layer::Layer(const CpuLayerSpec& spec, const Topology& topology) : spec_(spec), 
   }
 }
 
-// With too few tasks, threads stand idle at the end of a phase. A prompt gains more than decoding does from long strips.
+// With too few tasks, threads stand idle at the end of a phase. A prompt gains more than decoding does from long
+// strips.
 Cut Layer::cut(Role role, int64_t tasks_per_strip, int64_t tokens) const {
   const bool is_decoding = tokens <= kReproducibleTokens;
   const int64_t rows_a_task = layout(role).rows * tasks_per_strip / ((is_decoding ? 12 : 4) * spec_.threads);

@@ -26,6 +26,7 @@ _REMEDY = "update the driver, and report it with the output of `moe-plugin selft
 
 class VulkanBackend(Backend):
     title, label, runs = "Vulkan", "vulkan", staticmethod(libraries.has_shader)
+    recodes = False
 
     def __init__(self, physical: devices.PhysicalDevice) -> None:
         self.name, self.argument = str(physical), f"vulkan:{physical.index}"

@@ -24,10 +24,13 @@ def iq4() -> bytes:
     return of_values(quants.IQ4_NL.kvalues)
 
 
-def of_grid(kind: Any) -> bytes:
-    """Makes the codebook of one of the gguf package's grid types, which csrc/formats/grid_points.h describes."""
+def of_grid(kind: Any, code_bits: int = 4) -> bytes:
+    """Makes the codebook of one of the gguf package's grid types, which csrc/formats/grid_points.h describes.
+
+    The sign is a code's top bit, so with three bits the values repeat.
+    """
     kind.init_grid()
-    levels = np.resize(kind.grid_map, 8)
+    levels = np.resize(kind.grid_map, 1 << (code_bits - 1))
     if hasattr(kind, "delta"):
         values = [*(levels / kind.delta + 1), *(levels / kind.delta - 1)]
     else:
@@ -36,4 +39,4 @@ def of_grid(kind: Any) -> bytes:
     entries = indices if indices.shape[1] == 4 else indices[:, :4] | indices[:, 4:] << 4
     halves = indices.reshape(len(indices), 2, -1)
     planes = (halves << np.arange(0, 8, 8 // halves.shape[2])).sum(axis=2).astype(np.uint8).T
-    return of_values(values) + entries.tobytes() + planes.tobytes()
+    return of_values(values * (16 // len(values))) + entries.tobytes() + planes.tobytes()

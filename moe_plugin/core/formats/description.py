@@ -43,6 +43,8 @@ class Format:
     zero_point_codec: Codec | None = None
     tile_scale_codec: Codec | None = None  # for blocks of several rows
     narrow_codecs: tuple[Codec, ...] = ()  # for blocks that are no whole steps: without zero points, and with them
+    recoded_codec: Codec | None = None  # which holds the same values in more bytes, and decodes them sooner
+    recoded_unit_bytes: int = 0
     row_prefix_bytes: int = 0  # a scale for the whole row, which any run of its units needs too
     # Where a block's own scales are: the offset and width in bytes of a field, and the bits that mark NaN or infinity.
     exponents: tuple[tuple[int, int, int], ...] = ()

@@ -1,5 +1,6 @@
 """GGUF's block types. Sizes, codebooks and reference decoders come from the gguf package, which lacks only Q2_0."""
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -34,8 +35,11 @@ def _decode_q2_0(blocks: np.ndarray) -> np.ndarray:
     return leading_scale(blocks) * (fields(blocks[:, 2:], 2) - 1)
 
 
-def _grid(type_name: str, struct: str) -> Format:
-    return _format(type_name, "gguf_grids.h", struct, lambda: codebooks.of_grid(getattr(quants, type_name)))
+def _grid(type_name: str, struct: str, recoded_bytes: int) -> Format:
+    kind, code_bits = getattr(quants, type_name), 3 if type_name.startswith("IQ2") else 4
+    recoded = Codec("recoded_grids.h", f"Recoded{struct}", lambda: codebooks.of_grid(kind, code_bits))
+    format = _format(type_name, "gguf_grids.h", struct, lambda: codebooks.of_grid(kind))
+    return dataclasses.replace(format, recoded_codec=recoded, recoded_unit_bytes=recoded_bytes)
 
 
 GGUF_FORMATS = (
@@ -44,13 +48,13 @@ GGUF_FORMATS = (
     *(_format(name, "gguf_k.h", name) for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")),
     _format("IQ4_NL", "gguf_iq4.h", "Iq4Nl", codebooks.iq4),
     _format("IQ4_XS", "gguf_iq4.h", "Iq4Xs", codebooks.iq4),
-    _grid("IQ3_XXS", "Iq3Xxs"),
-    _grid("IQ3_S", "Iq3S"),
-    _grid("IQ2_XXS", "Iq2Xxs"),
-    _grid("IQ2_XS", "Iq2Xs"),
-    _grid("IQ2_S", "Iq2S"),
-    _grid("IQ1_S", "Iq1S"),
-    _grid("IQ1_M", "Iq1M"),
+    _grid("IQ3_XXS", "Iq3Xxs", 134),
+    _grid("IQ3_S", "Iq3S", 134),
+    _grid("IQ2_XXS", "Iq2Xxs", 102),
+    _grid("IQ2_XS", "Iq2Xs", 106),
+    _grid("IQ2_S", "Iq2S", 106),
+    _grid("IQ1_S", "Iq1S", 71),
+    _grid("IQ1_M", "Iq1M", 78),
     _format("MXFP4", "fp4.h", "GgufMxfp4", codebooks.e2m1),
     _format("NVFP4", "fp4.h", "GgufNvfp4", codebooks.e2m1),
 )

@@ -1,5 +1,6 @@
 """Times a layer on the CPU, beside its memory bandwidth and its multiply-add peak."""
 
+import dataclasses
 import statistics
 import time
 import timeit
@@ -13,7 +14,8 @@ from moe_plugin.backends.cpu import limits
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.layer import CpuLayer
 from moe_plugin.core import samples
-from moe_plugin.core.formats import FORMATS, Format
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.core.weight import Encoding
 from moe_plugin.experts import Experts
 from moe_plugin.tools.bench.workload import LayerBench, Rates, Result, Shape, random_layer
 
@@ -55,11 +57,11 @@ class CpuResult(Result):
         )
 
 
-def decode_gb_per_s(format: Format) -> float:
-    """The rate at which this machine reads experts of that format, one token at a time."""
+def decode_gb_per_s(encoding: Encoding) -> float:
+    """The rate at which this machine reads experts of that encoding, one token at a time."""
     top_k, width, intermediate = 8, 2048, 768
-    experts = max(_TIMED_BYTES // (3 * intermediate * format.row_bytes(width)), top_k)
-    bench = CpuBench(CpuBackend.open(), format, Shape(experts, top_k, width, intermediate), "fast", None, None)
+    experts = max(_TIMED_BYTES // (3 * intermediate * encoding.format.row_bytes(width)), top_k)
+    bench = CpuBench(CpuBackend.open(), encoding, Shape(experts, top_k, width, intermediate), "fast", None, None)
     return statistics.median(bench._time_calls(1)[1] for _ in range(5)) / 1e9
 
 
@@ -101,14 +103,23 @@ class CpuBench(LayerBench):
             timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
         )
 
-    def _time_calls(self, tokens: int) -> tuple[float, float, float]:
+    def decode_seconds(self, thread_counts: Sequence[int], rounds: int) -> list[float]:
+        """Of a call with one token, for each count of threads. They take turns with the same weights."""
+        layer = cast(CpuLayer, self._experts._layer)
+        options = (dataclasses.replace(layer.config.options, threads=count) for count in thread_counts)
+        builders = (CpuBackend.open().prepare(dataclasses.replace(layer.config, options=each)) for each in options)
+        variants = [CpuLayer(builder, layer.on_host) for builder in builders]
+        table = [[self._time_calls(1, variant)[0] for variant in variants] for _ in range(rounds)]
+        return list(map(statistics.median, zip(*table, strict=True)))
+
+    def _time_calls(self, tokens: int, layer: CpuLayer | None = None) -> tuple[float, float, float]:
         """Seconds a call, and bytes and operations a second."""
-        shape, x = self._shape, self._inputs(tokens)
+        shape, x, call = self._shape, self._inputs(tokens), layer or self._experts
         routes, weights = samples.cycling_routes(tokens, shape.experts, shape.top_k, self._generator)
-        self._experts(x, routes[-1], weights)
+        call(x, routes[-1], weights)
         calls, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < _SECONDS_PER_ROUND or not calls:
-            self._experts(x, routes[calls % len(routes)], weights)
+            call(x, routes[calls % len(routes)], weights)
             calls += 1
         seconds = elapsed / calls
         read = self._experts.nbytes * len(routes[0].unique()) / shape.experts

@@ -53,13 +53,15 @@ class Result(ABC):
         """A heading, the rows of a table, and a closing line."""
 
 
-def grouped(format: Format, group: int | None, has_zero_points: bool) -> Encoding:
+def grouped(
+    format: Format, group: int | None = None, has_zero_points: bool = False, is_recoded: bool = False
+) -> Encoding:
     """The format's usual encoding, with the changes that were asked for."""
     if has_zero_points and not format.zero_point_codec:
         raise ValueError(f"--zero-points: format {format.name} has none. Leave it out, or choose int4 or int8.")
     if group and not format.scales:
         raise ValueError(f"--group: format {format.name} has no groups to choose. Leave it out.")
-    usual = samples.usual_encoding(format)
+    usual = samples.usual_encoding(format).recoded if is_recoded else samples.usual_encoding(format)
     return dataclasses.replace(usual, block=(1, group) if group else usual.block, has_zero_point=has_zero_points)
 
 

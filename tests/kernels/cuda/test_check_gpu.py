@@ -216,7 +216,3 @@ def test_page_tables_that_outgrow_the_allowance_miss_the_aim(tiny_part, emulator
     emulator.page_table_bytes_per_gib = 5 << 20
     taken = tiny_part("page-tables")[-1]
     assert taken.value == pytest.approx(5, rel=0.01) and taken.meets_aim is False
-
-
-def test_threads_double_up_to_all():
-    assert [cpu.thread_counts(most) for most in (1, 12, 16)] == [[1], [1, 2, 4, 8, 12], [1, 2, 4, 8, 16]]

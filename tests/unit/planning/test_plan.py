@@ -318,9 +318,27 @@ def test_a_gguf_file_alone_and_with_its_model(folder, tmp_path):
     assert "Use a file made from that model" in invoke(folder("granite"), f"--gguf '{file}'").stderr
 
 
+def test_recoding_is_counted_for_the_tensors_that_have_it(tmp_path):
+    kinds = {"gate": (66, "IQ2_XXS"), "up": (50, "IQ1_S"), "down": (144, "Q4_K")}
+    tensors = {
+        f"blk.0.ffn_{name}_exps.weight": (np.zeros((EXPERTS, 256, size), np.uint8), kind)
+        for name, (size, kind) in kinds.items()
+    }
+    tensors |= {name: np.zeros((10, 256), np.float32) for name in ("token_embd.weight", "blk.0.attn_output.weight")}
+    sizes = {"attention.head_count": 32, "attention.key_length": 128, "expert_used_count": 2}
+    file = write_gguf(tmp_path / "model.gguf", tensors, layers=1, sizes=sizes)
+    usual, recoded = plan(file), plan(file, "--recode")
+    assert [
+        sum(each["ram"]["parts"][part] for part in each["ram"]["parts"] if "experts" in part)
+        for each in (usual, recoded)
+    ] == [EXPERTS * 256 * size for size in (260, 317)]
+    assert "--moe-recode on" in recoded["command"] and "--moe-recode" not in usual["command"]
+
+
 @pytest.mark.parametrize(
     ("changes", "flags", "message"),
     [
+        ({}, "--recode", "--recode is for GGUF's iq1 to iq3 formats"),
         ({}, "--vram 24", "--vram '24': expected a size with its unit"),
         ({}, "--ram lots", "--ram 'lots': expected a size"),
         ({}, "--context 0", "--context '0': expected a number of tokens"),
