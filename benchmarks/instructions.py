@@ -35,7 +35,8 @@ class Instruction:
 
 def kernels_in(listing: str) -> Iterator[tuple[str, list[Instruction]]]:
     for section in re.split(r"\.section\s+\.text\.", listing)[1:]:
-        lines, places = [], {}
+        lines: list[re.Match[str]] = []
+        places = {}
         for line in filter(None, map(_LINE.match, section.splitlines())):
             if line["label"]:
                 places[line["label"]] = len(lines)
