@@ -17,7 +17,7 @@ from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.workspace import Sizes, Workspace
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, KernelChoice, WrongResultError
-from moe_plugin.core.formats import Codec
+from moe_plugin.core.formats import FORMATS, Codec
 from moe_plugin.jit import loading
 from moe_plugin.jit.cache import Library
 from moe_plugin.util.checks import check_choice
@@ -112,6 +112,8 @@ class CudaBackend(CudaDevice):
         """Checks the kernels, once. The plain one is the last resort, so a failure of its check is an error."""
         wanted = like.options.prefill_kernel or os.environ.get(_KERNEL_VARIABLE) or "auto"
         check_choice(_KERNEL_VARIABLE, wanted, ("auto", "pipelined", "plain"))
+        if wanted == "auto" and like.options.precision == "precise" and FORMATS["fp16"].codec in like.codecs:
+            wanted = "plain"  # whose TF32 holds an fp16 weight at once, and keeps 22 bits of an input to bf16's 16
         key = KernelChoice.of(like, like.options.precision), like.tier, split is Split.NONE, wanted
         if key not in self._checked:
             try:

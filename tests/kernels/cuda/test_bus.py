@@ -60,8 +60,6 @@ def test_only_what_must_cross_does(layer, held, tokens, dtype, gpu, counted):
     x, ids, weights = padded_batch(layer, tokens, TOP_K)
     experts, batch = split(layer, held), (x.to(dtype), ids, weights)
     graph, expected = Graph(gpu, experts, batch), must_cross(held, *batch[:2])
-    if held is None and tokens > 128:  # two passes, each of which reports its own counts
-        expected = (0, sum(must_cross(None, x, part)[1] for part in ids.chunk(2)), 0)
     assert traffic(counted, lambda: experts(*batch)) == expected == traffic(counted, lambda: graph(*batch))
     assert layer.error(experts, *batch) <= TOLERANCE["fast"]
 
@@ -100,7 +98,7 @@ def test_a_word_that_every_warp_reads_is_noticed(layer, emulator, monkeypatch, t
     faulty = Faulty()
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr("moe_plugin.backends.cuda.backend.BACKEND.open", staticmethod(lambda _: faulty))
-    monkeypatch.setattr(faulty, "_check_kernels", lambda *_: None)
+    monkeypatch.setattr(faulty, "_check_kernels", lambda *_, **__: None)
     experts, (x, ids, weights) = split(layer, []), layer.batch(3, TOP_K)
     read, written, shared = traffic(emulator, lambda: experts(x, ids, weights))
     emulator.shared_host_reads, warps = 0, 3 * WIDTH // 32

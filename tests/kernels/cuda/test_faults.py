@@ -20,8 +20,9 @@ FAULTS = {
     "an unwritten route": ("int4", "cuda/kernels/group_block.h", "first < count;", "first < 1;"),
     "a missing barrier between chunks": ("bf16", _PIPELINED, "__syncthreads();  // every", "// every"),
 }
-# It waits for one batch too few.
-EARLY_READ = (_PIPELINED, "wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>")
+# It waits for one batch too few, but for the last chunk: a copy that outlasts its kernel is an error of its own.
+_TOO_FEW = "left > Tile::kChunkBytes ? wait_for_copies<kStages - 1>() : wait_for_copies<0>()"
+EARLY_READ = (_PIPELINED, "wait_for_copies<kStages - 2>()", _TOO_FEW)
 
 
 @pytest.fixture

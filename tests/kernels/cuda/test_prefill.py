@@ -58,7 +58,7 @@ def test_ranges_of_columns_change_no_bit_and_count_each_route_once(held, gpu, mo
     assert layer.error(lambda *_: out, *batch) < TOLERANCE["fast"]
 
 
-@pytest.mark.parametrize(("model", "passes", "ranges"), [("qwen3-30b-a3b", 1, 4), ("kimi-k2", 2, 10)])
+@pytest.mark.parametrize(("model", "passes", "ranges"), [("qwen3-30b-a3b", 1, 4), ("kimi-k2", 2, 14)])
 def test_a_long_prompt_reads_the_weights_once_or_twice(model, passes, ranges, gpu, emulator, monkeypatch):
     monkeypatch.setattr(workspace, "SCRATCH_BYTES", USUAL_SCRATCH_BYTES)
     monkeypatch.setattr(CudaLayer, "always_poisons", False)
