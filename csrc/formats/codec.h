@@ -7,6 +7,7 @@
 //   kCodes                             the range of its codes
 //   codes(block, step, quad)           columns 4 * quad to 4 * quad + 3 of the step, one unsigned byte each
 //   scale(block, step, group)          and offset(...), if kCodes says so
+//   kBlockSteps                        if every block has that many, and more than one
 // A float codec decodes steps of kFloatStep columns:
 //   weight(block, step, column)
 //   unscaled(block, step, column)      and block_scale(block), its two factors, if it has a scale
@@ -92,6 +93,15 @@ inline constexpr int kRowPrefix = 0;
 template <class Codec>
   requires(Codec::kRowScaleBytes > 0)
 inline constexpr int kRowPrefix<Codec> = Codec::kRowScaleBytes;
+
+// A base for codecs whose tables set their speed. They gain nothing from longer loops, or from several streams.
+struct BoundByLookUps {};
+
+template <class Codec>
+inline constexpr int kKnownSteps = 1;
+template <class Codec>
+  requires(Codec::kBlockSteps > 1)
+inline constexpr int kKnownSteps<Codec> = Codec::kBlockSteps;
 
 // `tile` is at the start of one.
 template <class Codec>

@@ -64,7 +64,7 @@ struct Nvfp4 {
 // Four scales, then 8 bytes of nibbles for each. Scales are unsigned: 0x7f means zero, and the top bit nothing.
 struct GgufNvfp4 : GgufBlock<36> {
   static constexpr Codes kCodes = Nvfp4::kCodes;
-  static constexpr int kQuadsApart = 2;
+  static constexpr int kBlockSteps = 2, kQuadsApart = 2;
   static MOE_INLINE Block e2m1(Block block, int step) { return block.skip(4 + 16 * step); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     for (int group = 0; group < 4; ++group) {

@@ -20,6 +20,7 @@ using U32s = Run<uint32_t, kBytes>;
 
 template <int kBytes>
 struct GgufBlock {
+  static constexpr int kBlockSteps = kBytes > 36 ? 8 : 1;  // only blocks of 256 columns are so large
   static int block_bytes(int, Dtype) { return kBytes; }
   static MOE_INLINE const uint8_t* stored(const SourceBlock& source) { return source.data + source.index * kBytes; }
 };

@@ -46,7 +46,7 @@ MOE_INLINE U32 signs_of_octet(U32 signs, int octet) { return signs << (3 - octet
 MOE_INLINE F32 odd_scale(F32 block_scale, U32 half, float unit) { return block_scale * unit * to_float(2 * half + 1); }
 
 // Scale; for each step 4 indices and a word of signs and group scale.
-struct Iq2Xxs : GgufBlock<66> {
+struct Iq2Xxs : GgufBlock<66>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 86, .zero = 43};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
@@ -65,7 +65,7 @@ struct Iq2Xxs : GgufBlock<66> {
 };
 
 // Scale; for each step 4 indices and a word of signs and the indices' ninth bits; 16 group scales.
-struct Iq2Xs : GgufBlock<74> {
+struct Iq2Xs : GgufBlock<74>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 86, .zero = 43, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
@@ -92,7 +92,7 @@ struct Iq2Xs : GgufBlock<74> {
 };
 
 // Scale, 32 indices, 8 words of signs, the indices' top two bits, 16 group scales.
-struct Iq2S : GgufBlock<82> {
+struct Iq2S : GgufBlock<82>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 86, .zero = 43, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
@@ -110,7 +110,7 @@ struct Iq2S : GgufBlock<82> {
 };
 
 // Scale, 64 indices, 8 words of signs and group scale.
-struct Iq3Xxs : GgufBlock<98> {
+struct Iq3Xxs : GgufBlock<98>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 124, .zero = 62};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
@@ -127,7 +127,7 @@ struct Iq3Xxs : GgufBlock<98> {
 };
 
 // Scale, 64 indices, their ninth bits, 8 words of signs, 8 group scales.
-struct Iq3S : GgufBlock<110> {
+struct Iq3S : GgufBlock<110>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 30, .zero = 15};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
@@ -151,7 +151,7 @@ MOE_INLINE U32 shift_of_octet(U32 bits, int position) {
 }
 
 // Scale, 32 indices, and for each step their top three bits, a 3-bit group scale and the shift.
-struct Iq1S : UnchangedBlock<U16s<2>, U32s<32>, U16s<16>> {
+struct Iq1S : UnchangedBlock<U16s<2>, U32s<32>, U16s<16>>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 18, .zero = 9};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const U32 extra = block.u16(34 + 2 * step);
@@ -164,7 +164,7 @@ struct Iq1S : UnchangedBlock<U16s<2>, U32s<32>, U16s<16>> {
 
 // 32 indices; a nibble for each, with its top three bits and its shift; the scale, which GGUF scatters over the top
 // nibbles of four fields; the low two bits of 16 group scales; their third bits.
-struct Iq1M : GgufBlock<56> {
+struct Iq1M : GgufBlock<56>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 18, .zero = 9, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint32_t>(0, stored(source), 32);

@@ -8,6 +8,7 @@ namespace moe {
 // Scale, 64 codes of two bits. A word of 16 is transposed, so that each quad has the same two bits of its bytes.
 struct Q2_0 : GgufBlock<18> {
   static constexpr Codes kCodes{.max = 3, .zero = 1};
+  static constexpr int kBlockSteps = 2;
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
     for (int at = 2; at < 18; at += 4) {

@@ -87,7 +87,7 @@ class StoredGrid {
 template <class Source, int kBits, int kDivisor, int kShiftBytes = 0>
 struct RecodedGrid {
   static constexpr Codes kCodes = Source::kCodes;
-  static constexpr int kGroups = kIntegerStep / kCodes.group;
+  static constexpr int kBlockSteps = 8, kGroups = kIntegerStep / kCodes.group;
   static constexpr int kShifts = 2 + 4 * kGroups, kWords = kShifts + kShiftBytes;
 
   static int block_bytes(int, Dtype) { return kWords + 32 * kBits; }

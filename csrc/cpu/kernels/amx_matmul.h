@@ -161,7 +161,7 @@ class AmxMatmul {
     const unsigned products = steps * Kind::kGroups;
     for (unsigned index = 0; index < products + kUseLag; ++index) {
       if (index < products) {
-        prefetcher.template tick<1>(0);
+        prefetcher.tick();
         Kind::start(index % kAmxSlots, inputs(index), weights(index), index % Kind::kGroups);
       }
       if (const unsigned done = index - kStoreLag; done < products) amx_store(done % kAmxSlots, sums[done % kRing]);

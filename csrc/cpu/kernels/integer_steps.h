@@ -14,7 +14,7 @@ template <Codes kCodes>
 struct IntegerSteps {
   static constexpr int kColumns = kIntegerStep;
   static constexpr int kInputs = kIntegerInputs;
-  static constexpr int kStreams = 1;
+  static constexpr int kStreams = kLanes == kTileRows ? 2 : 1;  // narrower vectors lack the registers for two
   static constexpr bool kLossy = true;
   static constexpr int kGroups = kColumns / kCodes.group;
   static constexpr int kGroupQuads = kCodes.group / 4;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cpu/kernel_tables.h"
 #include "cpu/kernels/bf16_steps.h"
@@ -71,11 +72,17 @@ class Matmul {
   static constexpr int kPanelTiles = kVectorsPerTile == 1 ? 2 : 1;
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
   static constexpr int kPrefetchLead = 6144;  // bytes, for each of up to two streams
+  static constexpr bool kFollowsMemory = !std::is_base_of_v<BoundByLookUps, Codec>;
 
   explicit Matmul(const Product& product)
       : product_(product),
         steps_(ceil_div(product.layout->columns, Steps::kColumns)),
         tile_bytes_(tile_bytes<Codec>(*product.layout)) {}
+
+  static MOE_INLINE int most_step_bytes() {
+    constexpr int kColumns = kIntegerStep * kKnownSteps<Codec>;
+    return kTileRows * Codec::block_bytes(kColumns, Dtype::kF32) * Steps::kColumns / kColumns;
+  }
 
   Cursor start_of(int tile) const {
     return Cursor::at<Codec>(product_.tiles + tile * tile_bytes_, *product_.layout, Steps::kColumns);
@@ -89,7 +96,7 @@ class Matmul {
 
   template <int kCount>
   void direct() const {
-    constexpr int kStreams = std::max(Steps::kStreams / kCount, 1);
+    constexpr int kStreams = kFollowsMemory ? std::max(Steps::kStreams / kCount, 1) : 1;
     int tile = 0;
     for (; tile + kStreams <= product_.tile_count; tile += kStreams) direct_tiles<kStreams, kCount>(tile);
     for (; tile < product_.tile_count; ++tile) direct_tiles<1, kCount>(tile);
@@ -108,17 +115,33 @@ class Matmul {
     for (int i = 0; i < kCount; ++i) inputs[i] = input(i);
 
     F32 totals[kStreams][kVectorsPerTile][kCount] = {};
-    for (int left = steps_; left > 0; --left, cursor.advance()) {
-      prefetcher.template tick<kStreams, MOE_STREAMING_LOCALITY>(stride);
+    // Where the steps of a block are constants, so are their shifts.
+    constexpr int kRun = kCount == 1 && kFollowsMemory ? kKnownSteps<Codec> : 1;
+    for (int left = steps_; left > 0; left -= kRun) {
       MOE_UNROLL
-      for (int s = 0; s < kStreams; ++s) {
-        Steps::template accumulate<Codec>({cursor.block + s * stride, 0, &layout}, cursor.step, inputs, totals[s]);
+      for (int step = 0; step < kRun; ++step) {
+        prefetcher.template tick<kStreams>(most_step_bytes(), stride);
+        MOE_UNROLL
+        for (int s = 0; s < kStreams; ++s) {
+          Steps::template accumulate<Codec>({cursor.block + s * stride, 0, &layout}, kRun > 1 ? step : cursor.step,
+                                            inputs, totals[s]);
+          if constexpr (kRun > 1) end_step(totals[s]);
+        }
+        MOE_UNROLL
+        for (int i = 0; i < kCount; ++i) ++inputs[i];
       }
-      MOE_UNROLL
-      for (int i = 0; i < kCount; ++i) ++inputs[i];
+      if constexpr (kRun == 1) cursor.advance();
+      if constexpr (kRun > 1) cursor.block += cursor.block_bytes;
     }
     MOE_UNROLL
     for (int s = 0; s < kStreams; ++s) write(0, first + s, totals[s]);
+  }
+
+  // Or the compiler would keep loads for later steps and put sums off, until it runs out of registers.
+  static MOE_INLINE void end_step(F32 (&totals)[kVectorsPerTile][1]) {
+    MOE_UNROLL
+    for (auto& total : totals) forget(total[0]);
+    asm volatile("" ::: "memory");
   }
 
   void add_second_term(int index, int step) const {
@@ -210,7 +233,7 @@ class Matmul {
         MOE_UNROLL
         for (int i = 0; i < kCount; ++i) __builtin_prefetch(next_inputs[i] + step);
       }
-      stretch.prefetcher.template tick<1>(0);
+      stretch.prefetcher.tick();
       Steps::template accumulate<Unpacked>({panel + step * kStepBytes, 0, nullptr}, 0, inputs, totals);
       MOE_UNROLL
       for (int i = 0; i < kCount; ++i) ++inputs[i];

@@ -18,21 +18,32 @@ class Prefetcher {
         next_(uintptr_t(next_range)),
         rate_(bytes_per_tick) {}
 
-  // With several streams, each is `stride` bytes after the one before.
-  template <int kStreams, int kLocality = 3>
-  MOE_INLINE void tick(size_t stride) {
-    if (__builtin_expect(at_ >= end_, 0)) {
-      at_ = next_;
-      end_ = UINTPTR_MAX;
-    }
-    for (owed_ += rate_; owed_ > 0; owed_ -= kLine, at_ += kLine) {
+  MOE_INLINE void tick() {
+    wrap();
+    for (owed_ += rate_; owed_ > 0; owed_ -= kLine, at_ += kLine) __builtin_prefetch(reinterpret_cast<void*>(at_));
+  }
+
+  // For a constant `bytes` of at least the rate. Asking for a line twice costs less than the loop above would.
+  // Each stream is `stride` bytes after the one before.
+  template <int kStreams>
+  MOE_INLINE void tick(int bytes, size_t stride) {
+    wrap();
+    MOE_UNROLL
+    for (int offset = 0; offset < bytes; offset += kLine) {
       MOE_UNROLL
       for (int stream = 0; stream < kStreams; ++stream)
-        __builtin_prefetch(reinterpret_cast<void*>(at_ + stream * stride), 0, kLocality);
+        __builtin_prefetch(reinterpret_cast<void*>(at_ + stream * stride + offset), 0, MOE_STREAMING_LOCALITY);
     }
+    at_ += rate_;
   }
 
  private:
+  MOE_INLINE void wrap() {
+    if (__builtin_expect(at_ < end_, 1)) return;
+    at_ = next_;
+    end_ = UINTPTR_MAX;
+  }
+
   static constexpr int kLine = 64;
   uintptr_t at_, end_, next_;
   int rate_, owed_ = 0;
