@@ -5,6 +5,7 @@
 
 #define MOE_BF16_DOT
 #define MOE_STREAMING_LOCALITY 0
+#define MOE_ONE_STREAM  // of integer codes, which Zen reads faster than two
 
 namespace moe {
 

@@ -14,7 +14,11 @@ template <Codes kCodes>
 struct IntegerSteps {
   static constexpr int kColumns = kIntegerStep;
   static constexpr int kInputs = kIntegerInputs;
-  static constexpr int kStreams = kLanes == kTileRows ? 2 : 1;  // narrower vectors lack the registers for two
+#ifdef MOE_ONE_STREAM
+  static constexpr int kStreams = 1;
+#else
+  static constexpr int kStreams = kVectorsPerTile == 1 ? 2 : 1;  // narrower vectors lack the registers for two
+#endif
   static constexpr bool kLossy = true;
   static constexpr int kGroups = kColumns / kCodes.group;
   static constexpr int kGroupQuads = kCodes.group / 4;

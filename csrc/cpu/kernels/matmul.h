@@ -71,7 +71,7 @@ class Matmul {
   // A broadcast input must serve at least two vectors, or loads set the speed.
   static constexpr int kPanelTiles = kVectorsPerTile == 1 ? 2 : 1;
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
-  static constexpr int kPrefetchLead = 6144;  // bytes, for each of up to two streams
+  static constexpr int kPrefetchLead = 6144;  // bytes, for a stream of integers or each of two of floats
   static constexpr bool kFollowsMemory = !std::is_base_of_v<BoundByLookUps, Codec>;
 
   explicit Matmul(const Product& product)
@@ -109,7 +109,8 @@ class Matmul {
     Cursor cursor = start_of(first);
     const uint8_t* next =
         first + kStreams < product_.tile_count ? cursor.block + kStreams * stride : product_.next_tiles;
-    Prefetcher prefetcher(cursor.block, stride, next, kPrefetchLead / ceil_div(kStreams, 2), stride / steps_);
+    constexpr int kLead = kPrefetchLead / (IntegerCodec<Codec> ? kStreams : ceil_div(kStreams, 2));
+    Prefetcher prefetcher(cursor.block, stride, next, kLead, stride / steps_);
     const Input* inputs[kCount];
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) inputs[i] = input(i);
