@@ -13,11 +13,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from unittest.mock import patch
 
 import gguf
 
-from local_server import ALL_CORES, COMMANDS, GRANITE, SMALL, Server, serving
+from local_server import ALL_CORES, COMMANDS, GRANITE, Server, serving
 from moe_plugin.util.log import format_bytes
 
 TOKENS, SLACK_BYTES = 32, 32 << 20
@@ -80,10 +79,10 @@ def main() -> None:
 
         whole, part = start(100, COMMANDS[engine]), start(share, inside(ours, *COMMANDS[engine]))
         drop_from_page_cache(file)
-        with patch.dict(SMALL, {"llama.cpp": ("--ctx-size", 1024, "--no-repack", "--cache-ram", 0)}):
-            llama = stack.enter_context(
-                serving("llama.cpp", file, log=log, command=inside(theirs, "llama-server", "-m"))
-            )
+        mapped = (file, "--ctx-size", 1024, "--no-repack", "--cache-ram", 0)
+        llama = stack.enter_context(
+            serving("llama.cpp", *mapped, log=log, command=inside(theirs, "llama-server", "-m"))
+        )
         _warm_up, *unlimited = ([tokens_per_second(each, topic) for each in (whole, llama)] for topic in TOPICS)
         tokens_per_second(part, TOPICS[0])
         limit(ours, part.memory() + SLACK_BYTES)

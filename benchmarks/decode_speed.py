@@ -1,19 +1,19 @@
-"""Granite's decode speed through a real server, with int4 experts against stock: ENGINE [SERVER FLAG...]
+"""Granite's decode speed through a real server, with int4 experts against stock, or with a GGUF file against llama.cpp.
 
 Run it with scripts/with-vllm or scripts/with-sglang. Both servers are up at once and answer in turn, so that they see
-the same machine. OMP_NUM_THREADS sets the threads of the engine's own operations.
+the same machine. Flags that it does not know go to the engine, whose own threads OMP_NUM_THREADS sets.
 """
 
+import argparse
 import contextlib
 import statistics
-import sys
 import tempfile
 import time
+from functools import partial
 
 from local_server import COMMANDS, GRANITE, Server, serving
 
 ROUNDS, TOKENS = 11, 32
-EXPERTS = {"stock": (), "int4": ("--moe-placement", "cpu", "--moe-quantize", "int4")}
 
 
 def tokens_per_second(server: Server) -> float:
@@ -24,19 +24,29 @@ def tokens_per_second(server: Server) -> float:
     return TOKENS / (time.perf_counter() - start)
 
 
-def main(engine: str, flags: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("engine", choices=COMMANDS)
+    parser.add_argument("--gguf", metavar="FILE", help="a GGUF file of Granite; llama-server must be on PATH")
+    arguments, flags = parser.parse_known_args()
+    stock = partial(serving, arguments.engine, GRANITE, *flags)
+    if file := arguments.gguf:
+        starts = {
+            "llama.cpp": partial(serving, "llama.cpp", file, "--ctx-size", 1024, command=("llama-server", "-m")),
+            "moe-plugin": partial(stock, "--moe-placement", "cpu", "--moe-gguf", file),
+        }
+    else:
+        starts = {"stock": stock, "moe-plugin": partial(stock, "--moe-placement", "cpu", "--moe-quantize", "int4")}
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix=f"{engine}-", suffix=".log", delete=False))
+        log = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix="decode-", suffix=".log", delete=False))
         print(f"the servers log to {log.name}", flush=True)
-        servers = [stack.enter_context(serving(engine, GRANITE, *own, *flags, log=log)) for own in EXPERTS.values()]
+        servers = [stack.enter_context(start(log=log)) for start in starts.values()]
         _warm_up, *rounds = ([tokens_per_second(server) for server in servers] for _ in range(1 + ROUNDS))
-    for name, rates in zip(EXPERTS, zip(*rounds, strict=True), strict=True):
-        print(f"{name:5} {statistics.median(rates):5.1f} tok/s")
-    ratios = [int4 / stock for stock, int4 in rounds]
-    print(f"ratio {statistics.median(ratios):5.2f} (rounds from {min(ratios):.2f} to {max(ratios):.2f})")
+    for name, rates in zip(starts, zip(*rounds, strict=True), strict=True):
+        print(f"{name:10} {statistics.median(rates):5.1f} tok/s")
+    ratios = [ours / theirs for theirs, ours in rounds]
+    print(f"{'ratio':10} {statistics.median(ratios):5.2f} (rounds from {min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
-        sys.exit(f"usage: {sys.argv[0]} {'|'.join(COMMANDS)} [SERVER FLAG...]")
-    main(sys.argv[1], sys.argv[2:])
+    main()

@@ -83,7 +83,8 @@ def serving(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    words = (*(command or COMMANDS[engine]), model, "--host", "127.0.0.1", "--port", port, *SMALL[engine], *flags)
+    address = ("--host", "127.0.0.1", "--port", port)
+    words = (*(command or COMMANDS[engine]), model, *address, *SMALL.get(engine, ()), *flags)
     with tempfile.TemporaryDirectory() as folder:
         variables = {
             **os.environ,

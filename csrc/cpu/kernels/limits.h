@@ -29,7 +29,8 @@ int64_t read_streams(const uint8_t* from, int64_t bytes) {
   return length * kStreams;
 }
 
-// Which access pattern is fastest differs between machines. In step with READ_PATTERNS in moe_plugin/cpu/limits.py.
+// Which access pattern is fastest differs between machines. In step with READ_PATTERNS in
+// moe_plugin/backends/cpu/limits.py.
 inline int64_t read_memory(const uint8_t* from, int64_t bytes, int variant) {
   constexpr int64_t (*kPatterns[])(const uint8_t*, int64_t) = {read_streams<1, 2048>, read_streams<2, 2048>,
                                                                read_streams<4, 0>,    read_streams<4, 1024>,
@@ -63,7 +64,7 @@ int64_t run_dots(int64_t rounds) {
   return run_chains<Sum>(rounds, 4, [](Sum sum, U32 codes) { return Kind::add(sum, codes, 0x03050709); });
 }
 
-// In the order of PEAKS in moe_plugin/cpu/limits.py: fp32, bytes into 32-bit sums, bytes into 16-bit sums.
+// In the order of PEAKS in moe_plugin/backends/cpu/limits.py: fp32, bytes into 32-bit sums, bytes into 16-bit sums.
 inline int64_t multiply_in_registers(int64_t rounds, int variant) {
   if (variant == 1) return run_dots<Dot<255, 128, 32>>(rounds);
   if (variant == 2) return run_dots<Dot<15, 8, 32>>(rounds);
