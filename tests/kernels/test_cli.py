@@ -129,4 +129,4 @@ def test_the_example_runs():
 
 def test_the_plans_speed_is_measured_on_this_cpu(monkeypatch):
     monkeypatch.setattr(bench, "_TIMED_BYTES", 0)
-    assert 0.01 < bench.decode_gb_per_s(FORMATS["int4"]) < 10_000
+    assert 0.01 < bench.decode_gb_per_s(workload.grouped(FORMATS["int4"])) < 10_000

@@ -6,6 +6,7 @@ If this fails, raise that, and record again: PYTHONPATH=tests python tests/kerne
 import ctypes
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -41,7 +42,8 @@ def of_dialect(name, **settings):
             checkpoint.tensors[key] = torch.from_numpy(rng.integers(1, 16, [1, *tensor.shape]) / 8)[0].to(tensor.dtype)
         elif key[2] != "weight_shape":
             checkpoint.tensors[key] = torch.from_numpy(rng.integers(0, 1 << 31, tensor.shape)).to(tensor.dtype)
-    return checksum(checkpoint.serve(**settings))
+    with patch("moe_plugin.serving.loader._require_finite"):  # random bytes include the scale that means NaN
+        return checksum(checkpoint.serve(**settings))
 
 
 def current():

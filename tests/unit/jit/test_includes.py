@@ -39,7 +39,7 @@ def test_what_a_library_reads(library, read, unread):
 
 
 def test_every_source_file_is_in_some_key():
-    codecs = [codec for format in FORMATS.values() for codec in format.codecs]
+    codecs = [codec for format in FORMATS.values() for codec in (*format.codecs, format.recoded_codec) if codec]
     every = [*(each for tier in TIERS.values() for each in cpu.needed_for(tier, codecs)), *cuda.needed_for(80, codecs)]
     every += [*vulkan.needed_for([INT4]), native.LIBRARY]
     contents = includes.contents({name for each in every for name in each.inputs()}, [cache.SOURCE_ROOT])

@@ -191,7 +191,8 @@ def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(folder):
         size = int(remedy.split()[0])
         assert [plan(model, f"{small} {flag} {each}G")["fits"] for each in (size - 1, size)] == [False, True]
     assert others and all(plan(model, f"{small} {remedy.split(': ')[1]}")["fits"] for remedy in others)
-    assert "--context 4096" in plan(model, "--vram 7G")["remedies"][1]
+    context = int(plan(model, "--vram 7G")["remedies"][1].removeprefix("a shorter context: --context "))
+    assert [plan(model, f"--vram 7G --context {each}")["fits"] for each in (context, 2 * context)] == [True, False]
     assert "of RAM together with" in plan(folder("kimi-k3"), small)["remedies"][0]
 
 
