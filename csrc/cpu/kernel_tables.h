@@ -28,6 +28,9 @@ struct Refinements {
   size_t flags, terms;
 };
 
+// Where a kernel with few inputs has weights prefetched to, unless it leaves that to the hardware.
+enum class ReadAhead : uint8_t { kIntoL1, kIntoL2, kByHardware };
+
 // Consecutive tiles times encoded inputs: out[input * out_stride + row].
 struct Product {
   const Layout* layout;
@@ -41,6 +44,7 @@ struct Product {
   int out_stride;
   uint8_t* scratch;
   bool may_round_differently;  // than it would with fewer inputs
+  ReadAhead read_ahead;
 };
 
 // One codec on one tier.

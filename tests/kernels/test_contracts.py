@@ -116,6 +116,15 @@ def test_any_number_of_threads_gives_the_same_bits(case, isa, precision):
         assert all(same_bits(first, other) for other in others)
 
 
+@pytest.mark.parametrize("case", KINDS)
+def test_every_way_of_prefetching_gives_the_same_bits(case, isa):
+    """They take turns in a layer's first calls."""
+    layer = random_layer(case, 4, 512, 256)
+    experts, batch = layer.experts(isa=isa), layer.batch(1)
+    first, *others = (experts(*batch) for _ in range(3))
+    assert all(same_bits(first, other) for other in others)
+
+
 def test_the_callers_float_mode_neither_matters_nor_changes():
     layer = random_layer("fp8")  # whose subnormal codes would be flushed
     experts, batch = layer.experts(), layer.batch(3)

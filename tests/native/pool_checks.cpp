@@ -1,4 +1,4 @@
-// The pool and the slicing of experts, on made-up machines. Prints what is wrong, if anything.
+// The pool, the slicing of experts and the trial of prefetches, on made-up machines. Prints what is wrong, if anything.
 #include <array>
 #include <cmath>
 #include <cstdio>
@@ -214,7 +214,21 @@ void no_thread_has_much_more_than_the_mean(int nodes, int threads) {
   }
 }
 
+// The machine slows down meanwhile, calls differ in size, and some of the fastest way's are held up.
+void each_trial_finds_the_fastest_way_of_reading_ahead() {
+  ReadAheadTrial trial;
+  for (const ReadAhead fastest : {ReadAhead::kIntoL2, ReadAhead::kByHardware, ReadAhead::kIntoL1}) {
+    for (int call = 0; call < ReadAheadTrial::kPeriod; ++call) {
+      const bool is_fastest = trial.next() == fastest;
+      CHECK(is_fastest || call < ReadAheadTrial::kCalls);
+      const int64_t bytes = 1 + call % 3, cost = !is_fastest ? 1200 : call % 7 ? 1000 : 50000;
+      trial.note(bytes, bytes * (cost + 5 * call));
+    }
+  }
+}
+
 int main() {
+  each_trial_finds_the_fastest_way_of_reading_ahead();
   for (const int nodes : {1, 2, 3, 4, 6, 8}) {
     for (int threads = round_up(16, nodes); threads <= 192; threads += nodes)
       no_thread_has_much_more_than_the_mean(nodes, threads);

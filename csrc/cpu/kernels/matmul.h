@@ -107,10 +107,13 @@ class Matmul {
     const Layout layout = *product_.layout;
     const size_t stride = tile_bytes_;
     Cursor cursor = start_of(first);
-    const uint8_t* next =
-        first + kStreams < product_.tile_count ? cursor.block + kStreams * stride : product_.next_tiles;
-    constexpr int kLead = kPrefetchLead / (IntegerCodec<Codec> ? kStreams : ceil_div(kStreams, 2));
-    Prefetcher prefetcher(cursor.block, stride, next, kLead, stride / steps_);
+    // One stream runs on through the following tiles. Each of several ends with its own.
+    const size_t range = (kStreams == 1 ? product_.tile_count - first : 1) * stride;
+    const bool has_more = kStreams > 1 && first + kStreams < product_.tile_count;
+    constexpr size_t kLead = kPrefetchLead / (IntegerCodec<Codec> ? kStreams : ceil_div(kStreams, 2));
+    Prefetcher prefetcher(cursor.block, range, has_more ? cursor.block + kStreams * stride : product_.next_tiles,
+                          std::min(kLead, range), stride / steps_);
+    const ReadAhead way = product_.read_ahead;
     const Input* inputs[kCount];
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) inputs[i] = input(i);
@@ -121,7 +124,7 @@ class Matmul {
     for (int left = steps_; left > 0; left -= kRun) {
       MOE_UNROLL
       for (int step = 0; step < kRun; ++step) {
-        prefetcher.template tick<kStreams>(most_step_bytes(), stride);
+        prefetcher.template tick<kStreams>(way, most_step_bytes(), stride);
         MOE_UNROLL
         for (int s = 0; s < kStreams; ++s) {
           Steps::template accumulate<Codec>({cursor.block + s * stride, 0, &layout}, kRun > 1 ? step : cursor.step,

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "formats/layout.h"
+#include "cpu/kernel_tables.h"
 
 namespace moe {
 
-// __builtin_prefetch's locality for weights that are used at once. A tier may keep them out of the outer caches.
+// __builtin_prefetch's locality for ReadAhead::kIntoL1. A tier may keep such weights out of the outer caches.
 #ifndef MOE_STREAMING_LOCALITY
 #define MOE_STREAMING_LOCALITY 3
 #endif
@@ -26,21 +26,27 @@ class Prefetcher {
   // For a constant `bytes` of at least the rate. Asking for a line twice costs less than the loop above would.
   // Each stream is `stride` bytes after the one before.
   template <int kStreams>
-  MOE_INLINE void tick(int bytes, size_t stride) {
+  MOE_INLINE void tick(ReadAhead way, int bytes, size_t stride) {
+    if (way == ReadAhead::kIntoL1) ask<kStreams, MOE_STREAMING_LOCALITY>(bytes, stride);
+    if (way == ReadAhead::kIntoL2) ask<kStreams, 2>(bytes, stride);
+  }
+
+ private:
+  template <int kStreams, int kLocality>
+  MOE_INLINE void ask(int bytes, size_t stride) {
     wrap();
     MOE_UNROLL
     for (int offset = 0; offset < bytes; offset += kLine) {
       MOE_UNROLL
       for (int stream = 0; stream < kStreams; ++stream)
-        __builtin_prefetch(reinterpret_cast<void*>(at_ + stream * stride + offset), 0, MOE_STREAMING_LOCALITY);
+        __builtin_prefetch(reinterpret_cast<void*>(at_ + stream * stride + offset), 0, kLocality);
     }
     at_ += rate_;
   }
 
- private:
   MOE_INLINE void wrap() {
     if (__builtin_expect(at_ < end_, 1)) return;
-    at_ = next_;
+    at_ += next_ - end_;
     end_ = UINTPTR_MAX;
   }
 

@@ -80,6 +80,7 @@ int64_t run_from_cache(const Layer& layer, ExpertCache& cache, const Batch& batc
 
 void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& workspace) {
   const auto start = std::chrono::steady_clock::now();
+  const int64_t bytes_before = layer.work().bytes;
   int64_t waited = 0;
   if (ExpertCache* cache = layer.spec().experts.cache) {
     waited = run_from_cache(layer, *cache, batch, pool, workspace);
@@ -91,7 +92,10 @@ void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& work
   }
   // Even after a batch with no route here, since the next may have one.
   if (batch.awake_microseconds) pool.stay_awake(layer.crew(), Microseconds(batch.awake_microseconds));
-  layer.work().nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count() - waited;
+  const int64_t nanoseconds = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count() - waited;
+  layer.work().nanoseconds += nanoseconds;
+  if (const int64_t bytes = layer.work().bytes - bytes_before; bytes > 0 && batch.tokens <= kReproducibleTokens)
+    layer.read_ahead().note(bytes, nanoseconds);
 }
 
 }  // namespace moe

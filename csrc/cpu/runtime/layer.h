@@ -6,6 +6,7 @@
 #include "common/packed_experts.h"
 #include "cpu/kernel_tables.h"
 #include "cpu/runtime/pool.h"
+#include "cpu/runtime/read_ahead_trial.h"
 
 namespace moe {
 
@@ -60,12 +61,14 @@ class Layer {
   const std::vector<Strip>& strips(Role role, Cut cut, int share) const { return strips_[role == kDown][cut][share]; }
   int parts_of_strip(Role role, Cut cut) const { return role == kUp && cut == kTiles ? 2 * (1 + gated()) : 1; }
   Work& work() const { return work_; }
+  ReadAheadTrial& read_ahead() const { return read_ahead_; }  // for the one call that has the pool
 
  private:
   CpuLayerSpec spec_;
   Crew crew_;
   std::vector<std::vector<Strip>> strips_[2][3];
   mutable Work work_;
+  mutable ReadAheadTrial read_ahead_;
 };
 
 }  // namespace moe

@@ -216,7 +216,8 @@ class Pass {
                                     .out = out,
                                     .out_stride = out_stride,
                                     .scratch = kernel_scratch(thread),
-                                    .may_round_differently = batch_.tokens > kReproducibleTokens});
+                                    .may_round_differently = batch_.tokens > kReproducibleTokens,
+                                    .read_ahead = layer_.read_ahead().next()});
   }
 
   Projected projected(Role role, const Strip& own, int expert, const float* sums, int index, float weight) const {
