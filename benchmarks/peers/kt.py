@@ -18,7 +18,8 @@ CLASSES = {
     "nvfp4": ("AVX2MXFP4_MOE",),
     "bf16": ("AMXBF16_MOE", "AVX2BF16_MOE"),
     "iq4_nl": (),  # it aborts
-    **dict.fromkeys(("q4_0", "q5_0", "q4_k", "q8_0", "iq2_xxs"), _LLAMAFILE),
+    "iq2_xxs": (),  # its output is wrong
+    **dict.fromkeys(("q4_0", "q5_0", "q4_k", "q8_0"), _LLAMAFILE),
 }
 
 

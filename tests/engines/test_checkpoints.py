@@ -14,21 +14,10 @@ from support.processes import EngineError
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 # The engines load these in turns. Each other dialect differs from one of them in little but what it reads.
-COMMON = """
-    bf16 ct-int4 mxfp4 gptq fp8 ct-w8a8 awq gptq-zero fp8-tensor modelopt-fp8 ct-fp8-channel ct-mxfp4 nvfp4 ct-nvfp4
-    auto-round modelopt-mxfp8 quark-fp8
-""".split()  # noqa: SIM905
-MODELS = [
-    ("deepseek", "ct-int4"),
-    ("deepseek", "fp8"),
-    ("glm", "fp8"),
-    ("mixtral", "bf16"),
-    ("gpt-oss", "mxfp4"),
-    ("gpt-oss", "bf16"),
-    ("llama4", "bf16"),
-    ("nemotron", "bf16"),
-    ("nemotron", "nvfp4"),
-]
+COMMON = ["bf16", "ct-int4", "mxfp4", "gptq", "fp8", "awq", "quark-fp8", "modelopt-mxfp8"]
+MODELS = [("deepseek", "ct-int4"), ("gpt-oss", "mxfp4"), ("nemotron", "nvfp4")]
+MODELS += engine.in_turns(("llama4", "bf16"), ("deepseek", "fp8"), ("glm", "fp8"), ("mixtral", "bf16"))
+MODELS += [pytest.param(each, "bf16", marks=pytest.mark.exhaustive) for each in ("gpt-oss", "nemotron")]
 # Those that SGLang runs only as a block take the same turns in test_blocks.py.
 NEWER_MODELS = [("qwen3-next", "nvfp4"), ("qwen3.5", "fp8"), ("gemma4", "bf16"), ("minimax-m2", "fp8")]
 NEWER_MODELS += [("hunyuan", "bf16"), ("hunyuan3", "bf16")]
@@ -103,10 +92,9 @@ def test_one_changed_scale_changes_the_bytes_that_cuda_mode_packs(tiny, tmp_path
 
 @pytest.mark.parametrize(
     ("architecture", "dialect"),
-    engine.in_turns(
-        *runnable(
-            ("qwen3", "bf16"), ("deepseek", "ct-int4"), ("gpt-oss", "bf16"), ("mixtral", "bf16"), ("nemotron", "bf16")
-        )
+    runnable(
+        *engine.in_turns(("qwen3", "bf16"), ("deepseek", "ct-int4")),
+        *(pytest.param(each, "bf16", marks=pytest.mark.exhaustive) for each in ("gpt-oss", "mixtral", "nemotron")),
     ),
 )
 def test_zeroed_experts_disagree(architecture, dialect, tiny, tmp_path):
@@ -127,9 +115,11 @@ def test_a_scaling_factor_applied_never_or_twice_disagrees(factor, tiny, tmp_pat
     runnable(
         ("deepseek", "ct-int4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
         ("deepseek", "fp8", {"ep": 2}, "2 MoE layers of 4 experts.* 1.5 MiB"),
-        ("gpt-oss", "mxfp4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),  # which adds its bias once
-        ("qwen3", "gptq", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
-        ("qwen3", "bf16", {"pp": 2}, "1 MoE layers of 8 experts.* 3.0 MiB"),
+        *engine.in_turns(
+            ("gpt-oss", "mxfp4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),  # which adds its bias once
+            ("qwen3", "gptq", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
+            ("qwen3", "bf16", {"pp": 2}, "1 MoE layers of 8 experts.* 3.0 MiB"),
+        ),
     ),
     ids=lambda value: "" if "MiB" in value else str(value),
 )
@@ -144,10 +134,12 @@ def test_a_share_that_would_cut_a_block_is_refused_with_the_sizes_that_work(tiny
         engine.run(tiny("qwen3", "gptq", moe_intermediate_size=384).folder, PROMPT, tp=2)
 
 
+@engine.by_default_on("vllm")
 def test_fp8_with_a_ragged_last_block(tiny):
     assert_agrees(tiny("qwen3", "fp8", moe_intermediate_size=352), "fp8")
 
 
+@engine.by_default_on("sglang")
 def test_gptq_with_a_short_last_group(tiny):
     assert_agrees(tiny("qwen3", "gptq", moe_intermediate_size=192), "int4")
 
@@ -172,7 +164,8 @@ def test_the_flags_reach_the_kernels_and_the_engine_may_compute_in_fp32(tiny):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dialect"), runnable(("deepseek", "fp8"), ("qwen3", "nvfp4"), ("gpt-oss", "mxfp4"))
+    ("architecture", "dialect"),
+    runnable(*engine.in_turns(("deepseek", "fp8"), ("qwen3", "nvfp4"), ("gpt-oss", "mxfp4"))),
 )
 def test_dummy_weights_need_only_the_config(architecture, dialect, tiny, tmp_path):
     shutil.copy(tiny(architecture, dialect).folder / "config.json", tmp_path)
@@ -204,6 +197,7 @@ def test_a_gguf_file_needs_no_experts_in_the_checkpoint(with_gguf, gguf, tmp_pat
     assert_agrees(tiny_models.TinyModel(dense, with_gguf.logprobs), moe=gguf)
 
 
+@engine.by_default_on("sglang")
 def test_another_models_gguf_file_is_refused(with_gguf, gguf, tiny, tmp_path):
     with pytest.raises(EngineError, match=r"another model's file.* it has 2 layers, and the model 3"):
         engine.run(tiny("deepseek", "fp8").folder, PROMPT, gguf)
@@ -244,6 +238,7 @@ def test_the_engines_own_quantizing_is_refused(tiny):
         engine.run(tiny("qwen3").folder, PROMPT, quantization={"vllm": "experts_int8", "sglang": "fp8"}[ENGINE])
 
 
+@engine.by_default_on("sglang")
 def test_activation_ordered_gptq_is_refused_by_name(tiny, tmp_path):
     folder = tiny("qwen3", "gptq").folder
     config = json.loads((folder / "config.json").read_text())["quantization_config"] | {"desc_act": True}

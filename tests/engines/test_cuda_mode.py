@@ -68,12 +68,14 @@ def test_the_readmes_command_fills_the_card_as_the_plan_would(model, plan):
     assert_agree_on_vram(planned, report)
 
 
+@by_default_on("vllm")
 def test_the_users_own_sizes_stand(model):
     report = rehearse(model("granite", 1), f"{QUICK} {CHUNK} 1000")
     assert (report.prefill_chunk, report.requests) == (1000, 16)
     assert CHUNK not in re.search("taking the plan's .*", report.log)[0]
 
 
+@by_default_on("vllm")
 def test_dense_weights_are_quantized_while_loading_and_auto_leaves_them_room(model, plan):
     planned = plan(folder := model("kimi-k2.5", 2), "--vram 12G --context 4096 --dense fp8")
     report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}", vram_gib=12)
@@ -92,6 +94,7 @@ def test_kimi_starts_on_24_gib_by_the_plans_remedy(model, plan):
     assert_agree_on_vram(planned, report)
 
 
+@by_default_on("vllm")
 def test_a_set_up_that_cannot_start_says_so_before_any_weight_is_read(model):
     for vram_gib, message in ((4, "not routed experts do not fit the GPU"), (6.5, "would not start")):
         with pytest.raises(EngineError, match=f"{message}.*moe-plugin plan") as refusal:
@@ -99,6 +102,7 @@ def test_a_set_up_that_cannot_start_says_so_before_any_weight_is_read(model):
         assert "of experts, in" not in refusal.value.log
 
 
+@by_default_on("sglang")
 def test_a_draft_has_its_share_of_the_gpu(model):
     method = {"vllm": """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'"""}
     flags = method.get(ENGINE, "--speculative-algorithm EAGLE")
@@ -115,6 +119,7 @@ def test_the_plans_command_with_a_draft(model, plan):
     assert min(own, drafts) == pytest.approx(planned["gpu_experts"], rel=0.1)
 
 
+@by_default_on("sglang")
 def test_a_store_serves_from_a_part_of_the_ram(model, tmp_path):
     flags = f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25% --moe-store {tmp_path / 'store'} --moe-ram 50%"
     report = rehearse(model("granite", 2), flags)
@@ -140,6 +145,7 @@ def test_sleep_gives_the_plugins_vram_back_and_graphs_replay_after_it(model):
     assert re.search(r"asleep: gave back 1\.\d+ GiB.*moe-plugin: awake", report.log, re.DOTALL)
 
 
+@by_default_on("sglang")
 def test_every_request_has_its_mamba_states(model):
     report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
     assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512
@@ -149,12 +155,8 @@ def test_every_request_has_its_mamba_states(model):
 FAMILIES = {"granite": 1, "qwen3": 1, "kimi-k2": 2, "kimi-k2.5": 2, "kimi-k3": 4, "deepseek-v4": 4, "glm": 2}
 FAMILIES |= {"gpt-oss": 2, "nemotron": 4, "mixtral": 1, "llama4": 4, "nemotron-w4a16": 4, "qwen3-w4a16": 1}
 SPREAD = {
-    "vllm": {89: "granite", 80: "glm gpt-oss kimi-k2", 90: "deepseek-v4 kimi-k3 qwen3", 120: "llama4 mixtral nemotron"},
-    "sglang": {
-        89: "granite llama4 nemotron-w4a16",
-        86: "glm gpt-oss kimi-k2 mixtral nemotron",
-        100: "deepseek-v4 kimi-k3 qwen3-w4a16",
-    },
+    "vllm": {89: "granite gpt-oss", 90: "deepseek-v4 kimi-k3"},
+    "sglang": {89: "gpt-oss llama4 nemotron-w4a16", 100: "deepseek-v4 kimi-k3"},
 }[ENGINE]
 
 

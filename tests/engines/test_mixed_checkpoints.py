@@ -52,7 +52,10 @@ BY_PROJECTION = {
 
 @pytest.mark.parametrize(
     ("name", "ranks"),
-    engine.in_turns(("gptq", {"tp": 2}), ("compressed-tensors", {"ep": 2}), ("compressed-tensors", {}), ("gptq", {})),
+    [
+        *engine.in_turns(("gptq", {"tp": 2}), ("compressed-tensors", {"ep": 2})),
+        *(pytest.param(name, {}, marks=pytest.mark.exhaustive) for name in BY_PROJECTION),
+    ],
     ids=str,
 )
 def test_precision_and_groups_may_differ_by_layer_and_by_projection(name, ranks, tmp_path):

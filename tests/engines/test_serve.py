@@ -92,7 +92,7 @@ def test_granite_starts_as_planned_agrees_streams_and_shuts_down(serve, granite)
     assert 8192 <= int(cached.replace(",", "")) <= 1.05 * 8192
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive  # test_checkpoints.py has the same control on tiny models
 def test_granite_with_zeroed_experts_fails_the_same_check(granite, tmp_path):
     folder, tokens, expected = granite
     zeroed = tiny_models.rewritten(folder, tmp_path / "zeroed", tiny_models.zero_experts)
@@ -111,6 +111,7 @@ def test_the_demo_answers_with_int4_experts():
     assert all(re.match("moe-plugin: (?!warning)", line) for line in result.stderr.splitlines()[1:])
 
 
+@engine.by_default_on("vllm")
 def test_deepseek_with_int4_experts(serve, tiny):
     """On vLLM under torch.compile, and on SGLang through its other command, with two replicas."""
     model, flags, command = tiny("deepseek", "ct-int4"), ["--moe-placement", "cpu", "--skip-tokenizer-init"], None
@@ -157,7 +158,7 @@ def test_hybrid_placement_on_vulkan_agrees_with_the_cpu_while_experts_move(serve
     assert re.search(r"kernel int4/vulkan\+\w+/fast", serve.log()) and vulkan.complaints(serve.log()) == []
 
 
-@engine.by_default_on("vllm")
+@engine.by_default_on("sglang")
 def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):
     model = tiny("qwen3")
     with serve(model.folder, "--skip-tokenizer-init", MOE_PLUGIN_THREADS="many") as server:
