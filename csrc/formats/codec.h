@@ -64,6 +64,11 @@ struct Block {
   }
 
   MOE_INLINE U32 u8(int offset) const { return load_u8(field(offset, 1)); }
+#ifdef MOE_SIGNED_LOADS
+  MOE_INLINE I32 i8(int offset) const { return load_i8(field(offset, 1)); }
+#else
+  MOE_INLINE I32 i8(int offset) const { return (I32)(u8(offset) << 24) >> 24; }
+#endif
   MOE_INLINE U32 u16(int offset) const { return load_u16(field(offset, 2)); }
   MOE_INLINE U32 u32(int offset) const { return load<U32>(field(offset, 4)); }
   MOE_INLINE F32 f16(int offset) const { return load_f16(field(offset, 2)); }

@@ -42,9 +42,15 @@ struct UnchangedBlock : GgufBlock<(Runs::kBytes + ...)> {
 // GGUF keeps columns 0-15 of a step in the low nibbles of 16 bytes, and 16-31 in the high ones.
 MOE_INLINE U32 nibble_planes(Block codes, int quad) { return nibbles(codes.u32(4 * (quad % 4)), quad / 4); }
 
-// `count` bits from bit `first` of every byte.
-MOE_INLINE U32 bits_of_bytes(U32 word, int first, int count) {
-  return word >> first & 0x01010101u * ((1 << count) - 1);
+MOE_INLINE U32 move_bits(U32 word, int from, int to) { return from < to ? word << (to - from) : word >> (from - to); }
+
+// `count` bits from bit `first` of every byte, at bit `to`. One shift is enough where both are known while compiling.
+MOE_INLINE U32 bits_of_bytes(U32 word, int first, int count, int to = 0) {
+  const uint32_t mask = 0x01010101u * ((1 << count) - 1);
+#ifndef MOE_DEVICE_CODE
+  if (__builtin_constant_p(first)) return move_bits(word, first, to) & mask << to;
+#endif
+  return (word >> first & mask) << to;
 }
 
 }  // namespace moe

@@ -6,8 +6,8 @@
 namespace moe {
 
 // In 64 bytes, four steps share each run of 32, two bits to a step.
-MOE_INLINE U32 two_bits(Block bits, int step, int quad) {
-  return bits_of_bytes(bits.skip(32 * (step >> 2)).u32(4 * quad), 2 * (step & 3), 2);
+MOE_INLINE U32 two_bits(Block bits, int step, int quad, int to = 0) {
+  return bits_of_bytes(bits.skip(32 * (step >> 2)).u32(4 * quad), 2 * (step & 3), 2, to);
 }
 
 // 16 pairs of 4-bit scale and minimum, 2-bit codes, the scale of the scales and that of the minimums.
@@ -26,7 +26,7 @@ struct Q2_K : UnchangedBlock<U8s<16>, U32s<64>, U16s<4>> {
 struct Q3_K : UnchangedBlock<U32s<96>, U8s<12>, U16s<2>> {
   static constexpr Codes kCodes{.max = 7, .zero = 4, .group = 16};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    return two_bits(block.skip(32), step, quad) | bits_of_bytes(block.u32(4 * quad), step, 1) << 2;
+    return two_bits(block.skip(32), step, quad) | bits_of_bytes(block.u32(4 * quad), step, 1, 2);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
     const int index = 2 * step + group;
@@ -61,7 +61,7 @@ struct Q4_K : ScalesAndMinimums<0> {
 struct Q5_K : ScalesAndMinimums<32> {
   static constexpr Codes kCodes{.max = 31, .zero = 16, .offset = true};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    return low_bits(block, step, quad) | bits_of_bytes(block.u32(16 + 4 * quad), step, 1) << 4;
+    return low_bits(block, step, quad) | bits_of_bytes(block.u32(16 + 4 * quad), step, 1, 4);
   }
   static MOE_INLINE F32 offset(Block block, int step, int) {
     return multiply_add(six_bits(block, step, 0), splat(16), -six_bits(block, step, 1));
@@ -73,10 +73,10 @@ struct Q6_K : UnchangedBlock<U32s<192>, U8s<16>, U16s<2>> {
   static constexpr Codes kCodes{.max = 63, .zero = 32, .group = 16};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const U32 low = nibbles(block.skip(64 * (step >> 2) + 32 * (step & 1)).u32(4 * quad), step >> 1 & 1);
-    return low | two_bits(block.skip(128), step, quad) << 4;
+    return low | two_bits(block.skip(128), step, quad, 4);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
-    return block.f16(208) * to_float((I32)(block.u8(192 + 2 * step + group) << 24) >> 24);
+    return block.f16(208) * to_float(block.i8(192 + 2 * step + group));
   }
 };
 

@@ -18,8 +18,6 @@ MOE_INLINE uint32_t stored_two_bits(const uint8_t* from, int step, int quad) {
   return stored_bits(from + step / 4 * 32 + 4 * quad, step % 4 * 2, 2);
 }
 
-MOE_INLINE U32 move_bits(U32 word, int from, int to) { return from < to ? word << (to - from) : word >> (from - to); }
-
 // From 32 values. The indices' low bits are bytes of their own, and the fifth is bit `bit` of each byte of `fifth`.
 MOE_INLINE U32 look_up_32(const uint8_t* table, U32 low, U32 fifth, int bit) {
   return choose_bytes(move_bits(fifth, bit, 7), look_up_bytes(table + 16, low), look_up_bytes(table, low));

@@ -15,6 +15,8 @@ inline constexpr int kFloatInputs = 6;
 namespace moe {
 
 MOE_INLINE U32 load_u8(const void* from) { return (U32)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+#define MOE_SIGNED_LOADS
+MOE_INLINE I32 load_i8(const void* from) { return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 MOE_INLINE U32 load_u16(const void* from) { return (U32)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
 MOE_INLINE F32 load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 MOE_INLINE void store_f16(void* to, F32 value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }

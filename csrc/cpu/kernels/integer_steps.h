@@ -132,6 +132,12 @@ struct IntegerSteps {
         for (int v = 0; v < kVectors; ++v) codes[v] = Codec::codes(rows(v), step, quad);
         MOE_UNROLL
         for (int i = 0; i < kCount; ++i) {
+#ifdef MOE_QUADS_FROM_MEMORY
+          if constexpr (kVectors == 1) {
+            sums[0][i] = add_quads_at(sums[0][i], codes[0], inputs[i]->values + 4 * quad);
+            continue;
+          }
+#endif
           const uint32_t four = load<uint32_t>(inputs[i]->values + 4 * quad);
           MOE_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[v][i] = GroupDot::add(sums[v][i], codes[v], four);

@@ -110,9 +110,11 @@ class Matmul {
     // One stream runs on through the following tiles. Each of several ends with its own.
     const size_t range = (kStreams == 1 ? product_.tile_count - first : 1) * stride;
     const bool has_more = kStreams > 1 && first + kStreams < product_.tile_count;
-    constexpr size_t kLead = kPrefetchLead / (IntegerCodec<Codec> ? kStreams : ceil_div(kStreams, 2));
+    // The first step of a long block may read its last field.
+    const size_t lead = kPrefetchLead / (IntegerCodec<Codec> ? kStreams : ceil_div(kStreams, 2)) +
+                        (kKnownSteps<Codec> > 1) * cursor.block_bytes;
     Prefetcher prefetcher(cursor.block, range, has_more ? cursor.block + kStreams * stride : product_.next_tiles,
-                          std::min(kLead, range), stride / steps_);
+                          std::min(lead, (kStreams == 1 ? product_.tile_count : 1) * stride), stride / steps_);
     const ReadAhead way = product_.read_ahead;
     const Input* inputs[kCount];
     MOE_UNROLL

@@ -28,7 +28,11 @@ class Pass {
         groups_(routing_.groups),
         runs_in_waves_(runs_in_waves) {
     shared_input_ = !layer.gated() || layer.kernels(kGate) == layer.kernels(kUp);
-    shared_sums_ = runs_in_waves || (group_count() > 1 && layer.cut(kDown, 1, batch.tokens) != kWhole);
+    // The hardware prefetches only along unbroken runs, and a strip of down is a short one.
+    const bool reads_by_expert =
+        batch.tokens <= kReproducibleTokens && layer.read_ahead().next() == ReadAhead::kByHardware;
+    shared_sums_ =
+        runs_in_waves || (group_count() > 1 && (reads_by_expert || layer.cut(kDown, 1, batch.tokens) != kWhole));
     // The sums are laid out by these strips, so they are the same in every wave.
     cuts_[kDown] = layer.cut(kDown, shared_sums_ && !runs_in_waves ? group_count() : 1, batch.tokens);
     lay_out(memory);
@@ -40,7 +44,7 @@ class Pass {
     run_gate_and_up();
     if (!shared_sums_)
       return for_strips(kDown, 1, [&](int share, int task, int thread) { compute_output(share, task, thread); });
-    // Too few strips for the threads: each group is a task of its own, and the sums take one more phase.
+    // Each group has tasks of its own, which gives more tasks and longer runs. The sums take one more phase.
     run_down();
     finish();
   }
