@@ -1,10 +1,17 @@
-"""What staying awake saves: the CPU's share of a decoding layer, after a pause as long as a GPU's attention.
+"""The CPU's share of a decoding layer as it runs beside a GPU: after a pause as long as attention, and beside the
+engine's thread, which spins while it waits for the GPU.
 
-It needs no GPU, since it calls the CPU as the hand-off's thread does.
+It needs no GPU. It waits and calls as the hand-off's thread does, and a spinning process stands for the engine's.
+Times are means, since a thread that loses its core holds up few calls, but each for long.
 """
 
 import argparse
+import dataclasses
+import os
+import signal
 import statistics
+import subprocess
+import sys
 import time
 from typing import cast
 
@@ -29,33 +36,44 @@ def main() -> None:
     arguments = parser.parse_args()
     shape, generator, options = SHAPES[arguments.shape], torch.Generator().manual_seed(0), Options()
     definition = random_layer(FORMATS["int4"], shape, generator)
-    layer = cast(CpuLayer, build_layer(CpuBackend.open(), definition, options, []))
-    api, threads = runtime.on_cores(options.cores), options.thread_count
+    whole = cast(CpuLayer, build_layer(CpuBackend.open(), definition, options, []))
+    fewer = dataclasses.replace(options, threads=options.cores.threads_beside_a_busy_one)
+    sparing = CpuLayer(CpuBackend.open().prepare(dataclasses.replace(whole.config, options=fewer)), whole.on_host)
     x, out = torch.randn(1, shape.width, generator=generator), torch.empty(1, shape.width)
+    api, awake = runtime.on_cores(options.cores), runtime.AWAKE_MICROSECONDS
+    cases = {
+        f"{options.thread_count} threads, awake": (whole, awake, signal.SIGSTOP),
+        f"{options.thread_count} threads, asleep": (whole, 0, signal.SIGSTOP),
+        f"{options.thread_count} threads, beside a busy one": (whole, awake, signal.SIGCONT),
+        f"the default of {fewer.threads}, beside a busy one": (sparing, awake, signal.SIGCONT),
+    }
 
-    def median_seconds(routes: list[torch.Tensor], weights: torch.Tensor, awake: int) -> float:
-        time.sleep(2 * runtime.AWAKE_MICROSECONDS / 1e6)
-        seconds = []
+    def seconds(top_k: int, layer: CpuLayer, stays: int, to_engine: signal.Signals) -> float:
+        routes, weights = samples.cycling_routes(1, shape.experts, top_k, generator)
+        engine.send_signal(to_engine)
+        time.sleep(2 * awake / 1e6)
+        times = []
         for ids in routes * (256 // len(routes)):
-            batch = api.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), 1, ids.shape[1], True, awake)
+            batch = api.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), 1, top_k, True, stays)
             start = time.perf_counter() + arguments.pause_us / 1e6
             while time.perf_counter() < start:
-                pass
+                os.sched_yield()
             api.moe_forward(layer.native.handle, batch)
-            seconds.append(time.perf_counter() - start)
-        return statistics.median(seconds)
+            times.append(time.perf_counter() - start)
+        return statistics.mean(times)
 
-    for top_k in (1, 2, 4, 8):
-        routes, weights = samples.cycling_routes(1, shape.experts, top_k, generator)
-        pairs = [
-            [median_seconds(routes, weights, awake) for awake in (0, runtime.awake_microseconds(options))]
-            for _ in range(arguments.rounds)
-        ]
-        asleep, awake = (statistics.median(column) * 1e6 for column in zip(*pairs, strict=True))
-        ratio = statistics.median(before / after for before, after in pairs)
-        print(
-            f"{top_k} routes, {threads} threads: {asleep:.0f} µs asleep, {awake:.0f} awake, {ratio:.2f} times as fast"
-        )
+    engine = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        for top_k in (1, 2, 8):
+            table = [[seconds(top_k, *case) for case in cases.values()] for _ in range(arguments.rounds)]
+            for index, name in enumerate(cases):
+                own, first = ([row[column] for row in table] for column in (index, 0))
+                print(
+                    f"{top_k} routes, {name}: {1e6 * statistics.mean(own):.0f} µs, {sum(own) / sum(first):.2f} times "
+                    f"the first, and {1e6 * max(own):.0f} µs in the worst round"
+                )
+    finally:
+        engine.kill()
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class Experts:
         activation: a name or an `Activation`.
         precision: "fast" rounds the inputs of integer formats to 8 bits, and on one tier those of bf16 and fp8 to
             bf16. "precise" keeps about 15 bits.
-        threads: by default, one for each physical core that the process may use.
+        threads: by default, one for each physical core that the process may use, with a CPU left for CUDA.
         isa: by default, the best instruction set tier that the CPU has.
         device: "cpu", "cuda", "cuda:N", "vulkan" or "vulkan:N".
         device_experts: the ids of those that a GPU holds, by default all. The rest run on the CPU.

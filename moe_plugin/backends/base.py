@@ -185,6 +185,10 @@ class Backend(ABC):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
+    def threads_on_host(self, options: Options) -> int:
+        """How many run the CPU's share of its layers."""
+        return options.thread_count
+
     def pinnable_bytes(self, options: Options) -> int:
         """How much more RAM it may pin."""
         return 0

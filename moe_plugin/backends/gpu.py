@@ -51,7 +51,9 @@ class GpuLayer(Layer):
         self, builder: LayerBuilder, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]
     ) -> None:
         super().__init__(builder, on_host, device_experts)
-        self.host = CpuLayer(CpuBackend.open().prepare(self.config), on_host) if on_host.experts else None
+        options = dataclasses.replace(self.config.options, threads=self.backend.threads_on_host(self.config.options))
+        for_host = CpuBackend.open().prepare(dataclasses.replace(self.config, options=options))
+        self.host = CpuLayer(for_host, on_host) if on_host.experts else None
         every, source, slot_of = range(self.experts), to_native(to_upload), {e: s for s, e in enumerate(device_experts)}
         maps = {
             "uploaded_slots": to_upload.slots_of(device_experts),

@@ -26,6 +26,11 @@ class Cores:
         return max(1, int(min(len(self.cores), self.quota, MAX_THREADS)))
 
     @property
+    def threads_beside_a_busy_one(self) -> int:
+        """One fewer, unless a hyperthread or the quota has room for the busy thread."""
+        return max(1, int(min(self.threads, sum(map(len, self.cores)) - 1, self.quota - 1)))
+
+    @property
     def by_node(self) -> dict[int | None, int]:
         """How many cores use each NUMA node's memory, in their order."""
         return dict(Counter[int | None](self.nodes)) or {None: len(self.cores)}

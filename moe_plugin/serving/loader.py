@@ -251,7 +251,7 @@ class Loader:
             len(self.layers[0].shard.expert_ids),
             ", ".join(dict.fromkeys(name for kernel in kernels for name in kernel.split("/")[0].split("+"))),
             ", ".join(kernel if len(kernels) == 1 else f"{kernel} ({count})" for kernel, count in kernels.items()),
-            self._options.thread_count,
+            self._placer.backend.threads_on_host(self._options),
             format_bytes(sum(layer.experts.host_bytes for layer in self.layers)),
         )
         if (gpu := self._placer.backend).is_gpu and (builder := self.layers[0].builder):

@@ -66,7 +66,10 @@ class Settings(BaseSettings):
         "fast", description="Round the inputs of quantized experts to 8 bits (fast, the default) or about 15."
     )
     threads: int | None = Field(
-        None, ge=1, le=MAX_THREADS, description="Threads in each worker. By default, its share of the physical cores."
+        None,
+        ge=1,
+        le=MAX_THREADS,
+        description="Threads in each worker. By default, its share of the physical cores, with a CPU left for CUDA.",
     )
     isa: str | None = Field(None, description=f"Instruction set tier: {', '.join(TIERS)}. By default, the CPU's best.")
     pin: str = Field(

@@ -91,6 +91,10 @@ class CudaBackend(CudaDevice):
         break_even = rates.break_even(copy_seconds, route_seconds)
         return CudaBuilder(self, config, split, shared, is_pipelined, break_even, route_seconds)
 
+    def threads_on_host(self, options: Options) -> int:
+        # A thread that waits for CUDA spins. One of ours that shared its core would stall a layer for a time slice.
+        return options.threads or options.cores.threads_beside_a_busy_one
+
     def pinnable_bytes(self, options: Options) -> int:
         return pinning.pinned.left(pinning.limit_of(options))
 

@@ -55,7 +55,7 @@ class CudaLayer(GpuLayer):
             device_experts=len(self.device_experts),
             kernels=tuple(codec and loading.kernel_table(self.gpu.libraries([codec])[1]) for codec in codecs),
             codebook_bytes=tuple(len((codec and codebook(codec)) or b"") for codec in codecs),
-            awake_microseconds=awake_microseconds(self.config.options),
+            awake_microseconds=awake_microseconds((self.host or self).config.options),
             is_pipelined=self.is_pipelined,
             **fields,
         )

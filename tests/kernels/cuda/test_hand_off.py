@@ -146,6 +146,15 @@ def naps(task):
     return int((task / "status").read_text().split("\nvoluntary_ctxt_switches:")[1].split()[0])
 
 
+@pytest.mark.parametrize(("asked", "threads"), [(None, 2), (3, 3)])
+def test_the_thread_that_waits_for_the_gpu_is_left_a_core(asked, threads, layer, gpu, pretend_cores):
+    pretend_cores(cores.Cores(((2010,), (2011,), (2012,))))
+    experts = split(layer, [1], threads=asked)
+    assert experts._layer.host.config.options.thread_count == threads
+    batch = layer.batch(3)
+    assert torch.equal(experts(*batch), split(layer, [1], threads=1)(*batch))
+
+
 @pytest.mark.skipif(bool(SANITIZING), reason="a sanitizer's locks put threads to sleep")
 @pytest.mark.parametrize(
     ("case", "machine"),

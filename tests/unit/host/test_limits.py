@@ -1,5 +1,7 @@
 """Made-up machines, as /proc and /sys would show them."""
 
+import math
+
 import pytest
 
 from moe_plugin.host import cores, memory
@@ -77,3 +79,18 @@ def test_a_containers_limit_bounds_the_memory(machine, groups, files, available)
         memory.available_bytes(machine(groups, {f"fs/cgroup/{name}": text for name, text in files.items()}))
         == available * GIB
     )
+
+
+@pytest.mark.parametrize(
+    ("cpus", "quota", "threads"),
+    [
+        ([(0,), (1,), (2,), (3,)], math.inf, 3),
+        ([(0, 4), (1,), (2,), (3,)], math.inf, 4),
+        ([(0, 4), (1, 5), (2, 6), (3, 7)], 4, 3),
+        ([(0, 4), (1, 5), (2, 6), (3, 7)], 5, 4),
+        ([(0,), (1,), (2,), (3,)], 2.5, 1),
+        ([(0,)], math.inf, 1),
+    ],
+)
+def test_a_busy_thread_is_left_a_cpu_and_its_quota(cpus, quota, threads):
+    assert cores.Cores(tuple(cpus), quota).threads_beside_a_busy_one == threads
