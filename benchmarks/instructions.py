@@ -20,7 +20,7 @@ from moe_plugin.core.formats import FORMATS, STEP_COLUMNS
 from moe_plugin.jit.cache import SOURCE_ROOT
 
 # With the bytes that each stores for a step of one row.
-FORMAT_BYTES = {"int4": 18, "fp8": 32, "mxfp4": 17, "nvfp4": 18, "q4_k": 18}
+FORMAT_BYTES = {"int4": 18, "fp8": 32, "mxfp4": 17, "nvfp4": 18, "q4_k": 18, "q6_k": 26.25}
 STEP_PRODUCTS = STEP_COLUMNS**3
 THREAD_ROWS = 4
 _LINE = re.compile(r"(?P<label>\.L\w+):|\s+/\*[0-9a-f]+\*/\s+(?P<guard>@!?U?P\w+ )?\s*(?P<name>\S+)(?P<rest>.*);")

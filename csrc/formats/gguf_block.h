@@ -42,6 +42,16 @@ struct UnchangedBlock : GgufBlock<(Runs::kBytes + ...)> {
 // GGUF keeps columns 0-15 of a step in the low nibbles of 16 bytes, and 16-31 in the high ones.
 MOE_INLINE U32 nibble_planes(Block codes, int quad) { return nibbles(codes.u32(4 * (quad % 4)), quad / 4); }
 
+// `count` bits from bit `first` of four stored bytes.
+MOE_INLINE uint32_t stored_bits(const uint8_t* bytes, int first, int count) {
+  return load<uint32_t>(bytes) >> first & 0x01010101u * ((1 << count) - 1);
+}
+
+// In 64 bytes, four steps share each run of 32, two bits to a step.
+MOE_INLINE uint32_t stored_two_bits(const uint8_t* from, int step, int quad) {
+  return stored_bits(from + step / 4 * 32 + 4 * quad, step % 4 * 2, 2);
+}
+
 MOE_INLINE U32 move_bits(U32 word, int from, int to) { return from < to ? word << (to - from) : word >> (from - to); }
 
 // `count` bits from bit `first` of every byte, at bit `to`. One shift is enough where both are known while compiling.

@@ -6,8 +6,8 @@
 namespace moe {
 
 // In 64 bytes, four steps share each run of 32, two bits to a step.
-MOE_INLINE U32 two_bits(Block bits, int step, int quad, int to = 0) {
-  return bits_of_bytes(bits.skip(32 * (step >> 2)).u32(4 * quad), 2 * (step & 3), 2, to);
+MOE_INLINE U32 two_bits(Block bits, int step, int quad) {
+  return bits_of_bytes(bits.skip(32 * (step >> 2)).u32(4 * quad), 2 * (step & 3), 2);
 }
 
 // 16 pairs of 4-bit scale and minimum, 2-bit codes, the scale of the scales and that of the minimums.
@@ -68,15 +68,54 @@ struct Q5_K : ScalesAndMinimums<32> {
   }
 };
 
-// Nibbles, top two bits, 16 signed scales, their scale.
-struct Q6_K : UnchangedBlock<U32s<192>, U8s<16>, U16s<2>> {
+// Four quads of 6-bit numbers in three words. Three have the low bits of a word's bytes each. The spare bits are chosen
+// so that `last` gives the fourth, which takes only one mask.
+class SixBitQuads {
+ public:
+  static MOE_INLINE void pack(const uint32_t (&quads)[4], BlockWriter out, int offset) {
+    const uint32_t missing = quads[3] ^ last(quads[0], quads[1], quads[2]);
+    for (int index = 0; index < 3; ++index)
+      out.put(offset + 4 * index, quads[index] | (missing << (2 + 2 * index) & ~kMask));
+  }
+
+  static MOE_INLINE U32 quad(Block words, int index) {
+    return (index < 3 ? words.u32(4 * index) : last(words.u32(0), words.u32(4), words.u32(8))) & kMask;
+  }
+
+ private:
+  static constexpr uint32_t kMask = 0x3f3f3f3f;
+
+  template <class Word>
+  static MOE_INLINE Word last(Word first, Word second, Word third) {
+    return ((third >> 2 ^ second) >> 2 ^ first) >> 2;
+  }
+};
+
+// The scale of the scales, 16 signed scales, and the codes of each group as SixBitQuads.
+struct Q6_K : GgufBlock<210> {
   static constexpr Codes kCodes{.max = 63, .zero = 32, .group = 16};
+
+  // Stored are nibbles, top two bits, the scales and their scale.
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    const uint8_t* from = stored(source);
+    out.copy<uint16_t>(0, from + 208, 2);
+    out.copy<uint8_t>(2, from + 192, 16);
+    for (int group = 0; group < 16; ++group) {
+      uint32_t quads[4];
+      for (int index = 0, step = group / 2; index < 4; ++index) {
+        const int quad = group % 2 * 4 + index;
+        quads[index] = stored_bits(from + step / 4 * 64 + step % 2 * 32 + 4 * quad, step / 2 % 2 * 4, 4) |
+                       stored_two_bits(from + 128, step, quad) << 4;
+      }
+      SixBitQuads::pack(quads, out, 18 + 12 * group);
+    }
+  }
+
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const U32 low = nibbles(block.skip(64 * (step >> 2) + 32 * (step & 1)).u32(4 * quad), step >> 1 & 1);
-    return low | two_bits(block.skip(128), step, quad, 4);
+    return SixBitQuads::quad(block.skip(18 + 24 * step + quad / 4 * 12), quad % 4);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
-    return block.f16(208) * to_float(block.i8(192 + 2 * step + group));
+    return block.f16(0) * to_float(block.i8(2 + 2 * step + group));
   }
 };
 

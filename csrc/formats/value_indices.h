@@ -8,16 +8,6 @@
 
 namespace moe {
 
-// `count` bits from bit `first` of four stored bytes.
-MOE_INLINE uint32_t stored_bits(const uint8_t* bytes, int first, int count) {
-  return load<uint32_t>(bytes) >> first & 0x01010101u * ((1 << count) - 1);
-}
-
-// In 64 bytes, four steps share each run of 32, two bits to a step.
-MOE_INLINE uint32_t stored_two_bits(const uint8_t* from, int step, int quad) {
-  return stored_bits(from + step / 4 * 32 + 4 * quad, step % 4 * 2, 2);
-}
-
 // From 32 values. The indices' low bits are bytes of their own, and the fifth is bit `bit` of each byte of `fifth`.
 MOE_INLINE U32 look_up_32(const uint8_t* table, U32 low, U32 fifth, int bit) {
   return choose_bytes(move_bits(fifth, bit, 7), look_up_bytes(table + 16, low), look_up_bytes(table, low));

@@ -24,8 +24,9 @@ from moe_plugin.storage.origin import Origin
 
 MAGIC = b"moe-plugin packed experts\n"
 # Raise it whenever the same checkpoint would give other bytes: for a change to this file's layout, to a codec's packing
-# or to a dialect. Every store is then rebuilt.
-LAYOUT_VERSION = 1
+# or to a dialect. Then raise the oldest version that still holds, for every layer or for those of some formats.
+LAYOUT_VERSION = 2
+OLDEST_VERSION, OLDEST_VERSION_OF_FORMAT = 1, {"q6_k": 2}
 PARTIAL = ".partial"
 _HASH_BYTES, _LENGTH_BYTES, _MOST_DESCRIPTION_BYTES = 32, 8, 64 << 20
 
@@ -48,6 +49,11 @@ class Description(BaseModel, frozen=True):
     projections: tuple[StoredProjection | None, ...]
     record_bytes: int
     checksums: tuple[int, ...] = ()  # by expert
+
+    @property
+    def has_a_current_layout(self) -> bool:
+        of_formats = (OLDEST_VERSION_OF_FORMAT.get(each.format, 0) for each in self.projections if each)
+        return max([OLDEST_VERSION, *of_formats]) <= self.layout_version <= LAYOUT_VERSION
 
 
 class UnusableError(Exception):
@@ -98,7 +104,7 @@ def _read_description(descriptor: int) -> Description:
         description = Description.model_validate_json(text)
     except ValidationError:
         description = None
-    if description is None or description.layout_version != LAYOUT_VERSION:
+    if description is None or not description.has_a_current_layout:
         raise UnusableError("was written by a release with another layout")
     if start != PAGE_BYTES + len(description.checksums) * description.record_bytes:
         raise damaged

@@ -142,11 +142,21 @@ def test_weights_that_are_downloaded_after_the_model_is_declared(model):
     assert agree(model, model.load(loader)) and agree(model, model.serve()) and model.found == 3
 
 
-def test_another_layout_is_packed_again(model, monkeypatch, log):
-    model.serve()
-    for module in (layer_file, stored_layers):
-        monkeypatch.setattr(module, "LAYOUT_VERSION", 1000)
-    assert agree(model, model.serve()) and model.found == 0 and "a release with another layout" in log.text
+@pytest.mark.parametrize(
+    ("written", "oldest", "of_format", "is_kept"),
+    [(1, 1, {"q6_k": 2}, True), (1, 1, {"int4": 2}, False), (1, 2, {}, False), (1000, 1, {}, False)],
+)
+def test_a_layer_is_packed_again_only_if_its_own_layout_has_changed(
+    written, oldest, of_format, is_kept, model, monkeypatch, log
+):
+    with monkeypatch.context() as other_release:
+        for module in (layer_file, stored_layers):
+            other_release.setattr(module, "LAYOUT_VERSION", written)
+        model.serve()
+    monkeypatch.setattr(layer_file, "OLDEST_VERSION", oldest)
+    monkeypatch.setattr(layer_file, "OLDEST_VERSION_OF_FORMAT", of_format)
+    assert agree(model, model.serve()) and model.found == 3 * is_kept
+    assert ("a release with another layout" in log.text) != is_kept
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,9 @@ vec4 scale(uint step, uint half_step) { return vec4(1); }
 #ifdef Q6_K
 uint block_bytes() { return 210; }
 mat4 weights(uint step, uint quad) {
-  const uvec4 low = nibbles(u32(step / 4 * 64 + step % 2 * 32 + 4 * quad), step / 2 % 2);
-  return centred(low | two_bits(128, step, quad) << 4, 32);
+  const uint at = 18 + 24 * step + quad / 4 * 12;
+  const uvec4 word = quad % 4 < 3 ? u32(at + quad % 4 * 4) : ((u32(at + 8) >> 2 ^ u32(at + 4)) >> 2 ^ u32(at)) >> 2;
+  return centred(word & 0x3f3f3f3fu, 32);
 }
-vec4 scale(uint step, uint half_step) { return f16(208) * (vec4(u8(192 + 2 * step + half_step) ^ 128) - 128); }
+vec4 scale(uint step, uint half_step) { return f16(0) * (vec4(u8(2 + 2 * step + half_step) ^ 128) - 128); }
 #endif
