@@ -9,6 +9,7 @@ from moe_plugin.host.tiers import TIERS, missing_features
 from peers import extensions
 from peers.workload import Call, UnsupportedError, Workload, installed
 
+_MOST_MISSED_ENDS = 3
 # Every class that runs a format. Those named AMX use AVX-512 where there is no AMX.
 _LLAMAFILE = ("MOE",)
 CLASSES = {
@@ -65,8 +66,8 @@ class KtKernel:
 
         def run() -> None:
             tokens, *addresses = (buffer.data_ptr() for buffer in buffers)
-            if self._parking:
-                self._parking.park_during_next_job()
+            if self._parking and self._parking.park_during_next_job() >= _MOST_MISSED_ENDS:
+                raise RuntimeError("its jobs' ends go unnoticed, so it cannot be timed. Give --threads a core less.")
             self._layer.forward(tokens, ids.shape[1], *addresses, False)
 
         return Call(ids, run, lambda: out)

@@ -18,6 +18,7 @@ namespace {
 constexpr std::clock_t kMillisecond = CLOCKS_PER_SEC / 1000;
 
 thread_local bool parks_next = false;
+thread_local int ends_missed = 0;
 // The thread that leads a job reads the clock only between jobs. Its second reading is sure to be after this one.
 std::atomic<int> readings_awaited{0};
 
@@ -29,7 +30,11 @@ bool thread_name_has(std::string_view part) {
 
 }  // namespace
 
-extern "C" void park_during_next_job() { parks_next = true; }
+// Returns how many of the last jobs in a row were timed too long, since their end was missed.
+extern "C" int park_during_next_job() {
+  parks_next = true;
+  return ends_missed;
+}
 
 // This is how the caller starts a job.
 void std::condition_variable::notify_one() noexcept {
@@ -43,10 +48,16 @@ void std::condition_variable::notify_one() noexcept {
     const timespec patience{0, 20'000'000};
     if (const int left = readings_awaited) syscall(SYS_futex, &readings_awaited, FUTEX_WAIT, left, &patience);
   }
+  if (parks) ends_missed = readings_awaited > 0 ? ends_missed + 1 : 0;
 }
 
 std::chrono::system_clock::time_point std::chrono::system_clock::now() noexcept {
-  thread_local const bool leads = thread_name_has("_m_"), works = leads || thread_name_has("_t_");
+  // A thread may read the clock before it has been given its name.
+  thread_local bool leads = false, works = false;
+  if (!works) {
+    leads = thread_name_has("_m_");
+    works = leads || thread_name_has("_t_");
+  }
   if (leads && readings_awaited > 0 && --readings_awaited == 0) syscall(SYS_futex, &readings_awaited, FUTEX_WAKE, 1);
   if (works) sched_yield();
   timespec time;
