@@ -57,7 +57,7 @@ struct Iq2Xxs : GgufBlock<66>, BoundByLookUps {
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const Block own = block.skip(2 + 8 * step);
-    return Grid<8, 8>::codes(block, {own.u32(0)}, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
+    return Grid<8, 8>::codes(block, {own}, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u32(6 + 8 * step) >> 28, 0.125f);
@@ -83,7 +83,7 @@ struct Iq2Xs : GgufBlock<74>, BoundByLookUps {
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const Block own = block.skip(2 + 8 * step);
-    const GridIndices indices{own.u32(0), own.u32(4), 28, 1};
+    const GridIndices indices{own, own.u32(4), 28, 1};
     return Grid<9, 8>::codes(block, indices, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
@@ -101,7 +101,7 @@ struct Iq2S : GgufBlock<82>, BoundByLookUps {
     out.copy<uint8_t>(66, stored(source) + 66, 16);
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const GridIndices indices{block.u32(2 + 4 * step), block.u8(66 + step), 0, 2};
+    const GridIndices indices{block.skip(2 + 4 * step), block.u8(66 + step), 0, 2};
     return Grid<10, 8>::codes(block, indices, signs_of_octet(block.u32(34 + 4 * step), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
@@ -119,7 +119,7 @@ struct Iq3Xxs : GgufBlock<98>, BoundByLookUps {
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const U32 signs = signs_of_octet(with_eighth_signs(block.u32(66 + 4 * step)), quad / 2);
-    return Grid<8, 4>::codes(block, {block.u32(2 + 8 * step + quad / 4 * 4)}, signs, quad);
+    return Grid<8, 4>::codes(block, {block.skip(2 + 8 * step + quad / 4 * 4)}, signs, quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u32(66 + 4 * step) >> 28, 0.25f);
@@ -137,7 +137,7 @@ struct Iq3S : GgufBlock<110>, BoundByLookUps {
     out.copy<uint32_t>(106, stored(source) + 106, 4);
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const GridIndices indices{block.u32(2 + 8 * step + quad / 4 * 4), block.u8(66 + step), quad / 4 * 4, 1};
+    const GridIndices indices{block.skip(2 + 8 * step + quad / 4 * 4), block.u8(66 + step), quad / 4 * 4, 1};
     return Grid<9, 4>::codes(block, indices, signs_of_octet(block.u32(74 + 4 * step), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
@@ -155,7 +155,7 @@ struct Iq1S : UnchangedBlock<U16s<2>, U32s<32>, U16s<16>>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 18, .zero = 9};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const U32 extra = block.u16(34 + 2 * step);
-    return Grid<11, 8>::codes(block, {block.u32(2 + 4 * step), extra, 0, 3}, shift_of_octet(extra, 15), quad);
+    return Grid<11, 8>::codes(block, {block.skip(2 + 4 * step), extra, 0, 3}, shift_of_octet(extra, 15), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u16(34 + 2 * step) >> 12 & 7, 0.125f);
@@ -184,7 +184,8 @@ struct Iq1M : GgufBlock<56>, BoundByLookUps {
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
     const U32 extra = block.u16(32 + 2 * step);
-    return Grid<11, 8>::codes(block, {block.u32(4 * step), extra, 0, 4}, shift_of_octet(extra, 3 + quad / 2 * 4), quad);
+    return Grid<11, 8>::codes(block, {block.skip(4 * step), extra, 0, 4}, shift_of_octet(extra, 3 + quad / 2 * 4),
+                              quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
     const int index = 2 * step + group;

@@ -9,9 +9,10 @@
 
 namespace moe {
 
-// Four indices. Each has a byte of `low`, and its further bits from bit `first + i * stride` of `high`.
+// Four indices. Each has a byte of the word at `low`, and its further bits from bit `first + i * stride` of `high`.
 struct GridIndices {
-  U32 low, high{};
+  Block low;
+  U32 high{};
   int first = 0, stride = 0;
 };
 
@@ -30,18 +31,32 @@ struct Grid {
                                         (spread_bits(plane(1), 8 * which + 56, 4) & 0x07070000));
     return look_up_64(block.layout->codebook, levels | signs >> 4 * (quad % 2));
 #else
-    const U32 high = indices.high >> (indices.first + which * indices.stride) & ((1 << (kBits - 8)) - 1);
-    const U32 point = word_at(words, (indices.low >> 8 * which & 255) | high << 8);
+    const U32 point = word_at(words, indices, which);
     return block.look_up(kColumns == 8 ? nibbles(point | signs, quad % 2) : point | nibbles(signs, quad % 2));
 #endif
   }
 
  private:
-  static MOE_INLINE U32 word_at(const uint8_t* words, U32 indices) {
+  static MOE_INLINE U32 high_bits(GridIndices indices, int which) {
+    return indices.high >> (indices.first + which * indices.stride) & ((1 << (kBits - 8)) - 1);
+  }
+
+  static MOE_INLINE U32 word_at(const uint8_t* words, GridIndices indices, int which) {
+#ifdef MOE_SLOW_GATHERS
+    const uint8_t* bytes = indices.low.field(0, 4) + which;
+    const int first = which % 2;  // indices 0 and 2 are made in one vector, and so are 1 and 3
+    const U32 two = (indices.low.u32(0) >> 8 * first & 0x00ff00ff) | high_bits(indices, first) << 8 |
+                    high_bits(indices, first + 2) << 24;
+    return pick_words(words, [&](int lane) __attribute__((always_inline)) {
+      return kBits == 8 ? bytes[4 * lane] : half_of_lane(two, lane, which / 2);
+    });
+#else
+    const U32 index = (indices.low.u32(0) >> 8 * which & 255) | high_bits(indices, which) << 8;
 #ifdef MOE_WORD_PERMUTES
-    if constexpr (kBits == 8) return permute_words<kBits>(words, indices);
+    if constexpr (kBits == 8) return permute_words<kBits>(words, index);
 #endif
-    return gather_words(words, indices);
+    return gather_words(words, index);
+#endif
   }
 
 #ifdef MOE_BYTE_PERMUTES
@@ -49,12 +64,12 @@ struct Grid {
   template <int kUsed>
   static MOE_INLINE U32 permute(const uint8_t* plane, GridIndices indices) {
     if constexpr (kUsed == 7) {
-      return look_up_128(plane, indices.low);
+      return look_up_128(plane, indices.low.u32(0));
     } else {
       const U8 lower = (U8)permute<kUsed - 1>(plane, indices);
       const U8 upper = (U8)permute<kUsed - 1>(plane + (1 << (kUsed - 1)), indices);
       if constexpr (kUsed == 8) {
-        return (U32)((U8)indices.low > 127 ? upper : lower);
+        return (U32)((U8)indices.low.u32(0) > 127 ? upper : lower);
       } else {
         const U8 high = (U8)spread_bits(indices.high, indices.first, indices.stride);
         return (U32)((high & uint8_t{1 << (kUsed - 9)}) != 0 ? upper : lower);
