@@ -28,8 +28,9 @@ struct Refinements {
   size_t flags, terms;
 };
 
-// Where a kernel with few inputs has weights prefetched to, unless it leaves that to the hardware.
-enum class ReadAhead : uint8_t { kIntoL1, kIntoL2, kByHardware };
+// Where a kernel with few inputs has weights prefetched to, unless it leaves that to the hardware: along one tile after
+// another, or along several side by side. Where the last does not apply, it is kIntoL2.
+enum class ReadAhead : uint8_t { kIntoL1, kIntoL2, kByHardware, kSideBySide };
 
 // Consecutive tiles times encoded inputs: out[input * out_stride + row].
 struct Product {

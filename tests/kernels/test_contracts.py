@@ -116,13 +116,23 @@ def test_any_number_of_threads_gives_the_same_bits(case, isa, precision):
         assert all(same_bits(first, other) for other in others)
 
 
-@pytest.mark.parametrize("case", KINDS)
-def test_every_way_of_prefetching_gives_the_same_bits(case, isa):
-    """They take turns in a layer's first calls."""
-    layer = random_layer(case, 4, 512, 256)
-    experts, batch = layer.experts(isa=isa), layer.batch(1)
-    first, *others = (experts(*batch) for _ in range(3))
+def assert_that_every_way_of_prefetching_gives_the_same_bits(layer, **options):
+    """The four take turns in a layer's first calls. One thread has the longest strips."""
+    experts, batch = layer.experts(threads=1, **options), layer.batch(1)
+    first, *others = (experts(*batch) for _ in range(4))
     assert all(same_bits(first, other) for other in others)
+
+
+@pytest.mark.parametrize("case", formats.TABLE)
+def test_every_way_of_prefetching_gives_the_same_bits(case, isa):
+    layer = random_layer(case, 2, 768, 256)
+    for precision in ("fast", "precise"):
+        assert_that_every_way_of_prefetching_gives_the_same_bits(layer, isa=isa, precision=precision)
+
+
+@pytest.mark.parametrize("last_rows", [8, 24, 40])
+def test_every_way_of_prefetching_takes_a_short_last_strip(last_rows, isa):
+    assert_that_every_way_of_prefetching_gives_the_same_bits(random_layer("bf16", 2, 768 + last_rows, 40), isa=isa)
 
 
 def test_the_callers_float_mode_neither_matters_nor_changes():

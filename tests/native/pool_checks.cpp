@@ -217,7 +217,8 @@ void no_thread_has_much_more_than_the_mean(int nodes, int threads) {
 // The machine slows down meanwhile, calls differ in size, and some of the fastest way's are held up.
 void each_trial_finds_the_fastest_way_of_reading_ahead() {
   ReadAheadTrial trial;
-  for (const ReadAhead fastest : {ReadAhead::kIntoL2, ReadAhead::kByHardware, ReadAhead::kIntoL1}) {
+  for (const ReadAhead fastest :
+       {ReadAhead::kIntoL2, ReadAhead::kByHardware, ReadAhead::kSideBySide, ReadAhead::kIntoL1}) {
     for (int call = 0; call < ReadAheadTrial::kPeriod; ++call) {
       const bool is_fastest = trial.next() == fastest;
       CHECK(is_fastest || call < ReadAheadTrial::kCalls);

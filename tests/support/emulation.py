@@ -9,7 +9,7 @@ _AVX2 = tiers.TIERS["avx2"]
 # Without unrolling, they compile several times as fast.
 _FLAGS = (
     *(_AVX2.flags if _AVX2 in tiers.runnable_tiers() else ()),
-    *("-O1", "-DMOE_UNROLL=", "-w", f"-I{ROOT / 'tests/native/emulation'}"),
+    *("-O1", "-DMOE_UNROLL=", "-DMOE_ROLLED=", "-w", f"-I{ROOT / 'tests/native/emulation'}"),
 )
 
 

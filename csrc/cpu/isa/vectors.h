@@ -5,6 +5,7 @@
 
 #ifndef MOE_UNROLL
 #define MOE_UNROLL _Pragma("GCC unroll 32")
+#define MOE_ROLLED _Pragma("GCC unroll 1")
 #endif
 
 namespace moe {

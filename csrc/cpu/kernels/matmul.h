@@ -72,6 +72,7 @@ class Matmul {
   static constexpr int kPanelTiles = kVectorsPerTile == 1 ? 2 : 1;
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
   static constexpr int kPrefetchLead = 6144;  // bytes, for a stream of integers or each of two of floats
+  static constexpr int kMostSideBySide = 4;
   static constexpr bool kFollowsMemory = !std::is_base_of_v<BoundByLookUps, Codec>;
 
   explicit Matmul(const Product& product)
@@ -96,6 +97,10 @@ class Matmul {
 
   template <int kCount>
   void direct() const {
+    if constexpr (kFollowsMemory && kCount <= 2) {
+      const bool applies = product_.tile_count > 1 && product_.tile_count <= kMostSideBySide;
+      if (product_.read_ahead == ReadAhead::kSideBySide && applies) return side_by_side<kCount>();
+    }
     constexpr int kStreams = kFollowsMemory ? std::max(Steps::kStreams / kCount, 1) : 1;
     int tile = 0;
     for (; tile + kStreams <= product_.tile_count; tile += kStreams) direct_tiles<kStreams, kCount>(tile);
@@ -141,6 +146,45 @@ class Matmul {
     }
     MOE_UNROLL
     for (int s = 0; s < kStreams; ++s) write(0, first + s, totals[s]);
+  }
+
+  // Some CPUs keep more lines in flight for several runs that they prefetch themselves than software can ask for.
+  // The tiles take turns in a loop, with their totals in memory, which is faster than unrolling them.
+  template <int kCount>
+  __attribute__((noinline)) void side_by_side() const {
+    constexpr int kRun = kCount == 1 ? kKnownSteps<Codec> : 1, kFirstLines = 8;
+    const Layout layout = *product_.layout;
+    const size_t stride = tile_bytes_;
+    const int tiles = product_.tile_count;
+    Cursor cursor = start_of(0);
+    const Input* inputs[kCount];
+    MOE_UNROLL
+    for (int i = 0; i < kCount; ++i) inputs[i] = input(i);
+
+    F32 totals[kMostSideBySide][kVectorsPerTile][kCount] = {};
+    for (int left = steps_; left > 0; left -= kRun) {
+      MOE_UNROLL
+      for (int step = 0; step < kRun; ++step) {
+        // The hardware cannot foresee the next tiles, so the last steps ask for their first lines.
+        if (const int line = kFirstLines - left + step; line >= 0) {
+          MOE_ROLLED
+          for (int tile = 0; tile < tiles; ++tile)
+            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(product_.next_tiles) + tile * stride + 64 * line), 0,
+                               2);
+        }
+        MOE_ROLLED
+        for (int tile = 0; tile < tiles; ++tile) {
+          Steps::template accumulate<Codec>({cursor.block + tile * stride, 0, &layout}, kRun > 1 ? step : cursor.step,
+                                            inputs, totals[tile]);
+        }
+        MOE_UNROLL
+        for (int i = 0; i < kCount; ++i) ++inputs[i];
+      }
+      if constexpr (kRun == 1) cursor.advance();
+      if constexpr (kRun > 1) cursor.block += cursor.block_bytes;
+    }
+    MOE_ROLLED
+    for (int tile = 0; tile < tiles; ++tile) write(0, tile, totals[tile]);
   }
 
   // Or the compiler would keep loads for later steps and put sums off, until it runs out of registers.

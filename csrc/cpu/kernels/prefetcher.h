@@ -28,7 +28,7 @@ class Prefetcher {
   template <int kStreams>
   MOE_INLINE void tick(ReadAhead way, int bytes, size_t stride) {
     if (way == ReadAhead::kIntoL1) ask<kStreams, MOE_STREAMING_LOCALITY>(bytes, stride);
-    if (way == ReadAhead::kIntoL2) ask<kStreams, 2>(bytes, stride);
+    if (way == ReadAhead::kIntoL2 || way == ReadAhead::kSideBySide) ask<kStreams, 2>(bytes, stride);
   }
 
  private:

@@ -11,7 +11,7 @@ namespace moe {
 // repeated, since an engine's warm-up has the same routes in every call, and so finds its weights in a cache.
 class ReadAheadTrial {
  public:
-  static constexpr int kWays = 3, kRounds = 15, kCalls = kWays * kRounds, kPeriod = 1024;
+  static constexpr int kWays = 4, kRounds = 15, kCalls = kWays * kRounds, kPeriod = 1024;
 
   ReadAhead next() const { return call_ < kCalls ? ReadAhead(call_ % kWays) : best_; }
 
