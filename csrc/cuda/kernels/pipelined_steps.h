@@ -106,10 +106,13 @@ class Bf16Step {
       } else if constexpr (PairCodec<Codec>) {
         pairs_[0][index] = Codec::pair(block, step, 4 * lane.eighth + index);
       } else {
-        const auto upper = [](F32 value) { return (U32)value & 0xffff0000; };
+        const auto upper = [](F32 value) { return as_float((U32)value & 0xffff0000); };
+        const auto pair = [](F32 low, F32 high) {
+          return each_lane([&](int row) { return __byte_perm(((U32)low)[row], ((U32)high)[row], 0x7632); });
+        };
         const F32 even = Codec::weight(block, eighth, 2 * index), odd = Codec::weight(block, eighth, 2 * index + 1);
-        pairs_[0][index] = (U32)even >> 16 | upper(odd);
-        pairs_[1][index] = (U32)(even - as_float(upper(even))) >> 16 | upper(odd - as_float(upper(odd)));
+        pairs_[0][index] = pair(even, odd);
+        pairs_[1][index] = pair(even - upper(even), odd - upper(odd));
       }
     }
   }
