@@ -44,37 +44,43 @@ class Fetcher {
   static constexpr int kCopiers = Tile::kThreads / Tile::kRoutes, kLinesAtOnce = kWarp / 2;
 
  public:
-  MOE_DEVICE Fetcher(const Product& product, const typename Tile::Block& block, const uint8_t* tile,
-                     typename Tile::Shared& shared) {
+  MOE_DEVICE Fetcher(const Product& product, const typename Tile::Block& block, const uint8_t* tile) {
     const int member = threadIdx.x / kCopiers, first = threadIdx.x % kCopiers * sizeof(U32);
     from_ = input_row(product, block.route(member)) + first;
-    to_ = shared.inputs[0][member] + first;
+    to_ = member * Tile::kRowBytes + first;
     bytes_left_ = member < block.count() ? product.inputs.row_bytes() - first : 0;
-    tile_ = tile;
-    tile_bytes_ = product.projections[0].tile_bytes;
-    if (product.phase == Phase::kGateAndUp && threadIdx.x / kWarp % 2) tile_bytes_ = product.projections[1].tile_bytes;
-    weights_a_chunk_ = tile_bytes_ / max(product.inputs.row_bytes() / Tile::kChunkBytes, 1);
+    // Half a warp reads each tile, a line each at a time.
+    const int own = threadIdx.x % kLinesAtOnce * kLineBytes;
+    const bool is_gate = product.phase == Phase::kGateAndUp && threadIdx.x / kWarp % 2;
+    line_ = tile + own;
+    weights_left_ = (is_gate ? product.projections[1].tile_bytes : product.projections[0].tile_bytes) - own;
+    weights_a_chunk_ = product.projections[0].tile_bytes / max(product.inputs.row_bytes() / Tile::kChunkBytes, 1);
   }
 
   MOE_DEVICE void start_next(int stage) {
+    auto* inputs = reinterpret_cast<uint8_t*>(static_cast<typename Tile::Shared*>(shared_memory())->inputs);
     MOE_UNROLL
     for (int offset = 0; offset < Tile::kChunkBytes; offset += kCopiers * sizeof(U32)) {
-      if (offset < bytes_left_) start_copy(to_ + stage * Tile::kRoutes * Tile::kRowBytes + offset, from_ + offset);
+      if (offset < bytes_left_)
+        start_copy(inputs + to_ + stage * Tile::kRoutes * Tile::kRowBytes + offset, from_ + offset);
     }
     end_batch_of_copies();
     from_ += Tile::kChunkBytes;
     bytes_left_ -= Tile::kChunkBytes;
-    // Half a warp reads each tile.
-    weights_wanted_ = min(weights_wanted_ + weights_a_chunk_, tile_bytes_);
     MOE_ROLLED
-    for (; next_line_ < weights_wanted_; next_line_ += kLinesAtOnce * kLineBytes) prefetch_to_l2(tile_ + next_line_);
+    for (weights_owed_ += weights_a_chunk_; weights_owed_ > 0; weights_owed_ -= kBytesAtOnce) {
+      if (weights_left_ > 0) prefetch_to_l2(line_);
+      line_ += kBytesAtOnce;
+      weights_left_ -= kBytesAtOnce;
+    }
   }
 
  private:
-  const uint8_t *from_, *tile_;
-  uint8_t* to_;
-  int bytes_left_, tile_bytes_, weights_a_chunk_;
-  int weights_wanted_ = 0, next_line_ = threadIdx.x % kLinesAtOnce * kLineBytes;
+  static constexpr int kBytesAtOnce = kLinesAtOnce * kLineBytes;
+  const uint8_t *from_, *line_;
+  int to_;  // within a stage
+  int bytes_left_, weights_left_;
+  int weights_a_chunk_, weights_owed_ = 0;  // the same in every thread, since the large tile has no register to spare
 };
 
 // For the routes whose step has a second term of bytes, 16 at a time.
@@ -102,7 +108,7 @@ MOE_DEVICE void add_second_terms(const Step& step, const typename Step::Lane& la
 template <class Step, class Tile>
 MOE_DEVICE void multiply_chunks(const Product& product, const typename Tile::Block& block, typename Step::Cursor cursor,
                                 typename Tile::Shared& shared, typename Tile::Totals& totals) {
-  Fetcher<Tile> fetcher(product, block, cursor.tile(), shared);
+  Fetcher<Tile> fetcher(product, block, cursor.tile());
   MOE_ROLLED
   for (int stage = 0; stage < kStages - 1; ++stage) fetcher.start_next(stage);
   if (threadIdx.x < Tile::kRoutes) shared.routes[threadIdx.x] = with_weight(product, block.route(threadIdx.x));
@@ -138,12 +144,14 @@ template <class Step, class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     multiply_pipelined(const __grid_constant__ Product product) {
   if (Tile::Block::is_spare(product)) return;
-  const typename Tile::Block block(product);
+  const typename Tile::Block before(product);
   auto& shared = *static_cast<typename Tile::Shared*>(shared_memory());
   typename Tile::Totals totals = {};
-  const auto cursor = block.template cursor<typename Step::Cursor>();
-  multiply_chunks<Step, Tile>(product, block, cursor, shared, totals);
+  multiply_chunks<Step, Tile>(product, before, before.template cursor<typename Step::Cursor>(), shared, totals);
 
+  // These are found again, since keeping them through the loop would make some codecs spill.
+  const typename Tile::Block block(product);
+  const auto cursor = block.template cursor<typename Step::Cursor>();
   MOE_ROLLED
   for (int first = 0; first < block.count(); first += kGroupRoutes) {
     __syncthreads();
