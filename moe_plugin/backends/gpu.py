@@ -52,8 +52,8 @@ class GpuLayer(Layer):
     ) -> None:
         super().__init__(builder, on_host, device_experts)
         options = dataclasses.replace(self.config.options, threads=self.backend.threads_on_host(self.config.options))
-        for_host = CpuBackend.open().prepare(dataclasses.replace(self.config, options=options))
-        self.host = CpuLayer(for_host, on_host) if on_host.experts else None
+        for_host = dataclasses.replace(self.config, options=options)
+        self.host = CpuLayer(CpuBackend.open().prepare(for_host), on_host) if on_host.experts else None
         every, source, slot_of = range(self.experts), to_native(to_upload), {e: s for s, e in enumerate(device_experts)}
         maps = {
             "uploaded_slots": to_upload.slots_of(device_experts),
