@@ -166,12 +166,8 @@ class Matmul {
       MOE_UNROLL
       for (int step = 0; step < kRun; ++step) {
         // The hardware cannot foresee the next tiles, so the last steps ask for their first lines.
-        if (const int line = kFirstLines - left + step; line >= 0) {
-          MOE_ROLLED
-          for (int tile = 0; tile < tiles; ++tile)
-            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(product_.next_tiles) + tile * stride + 64 * line), 0,
-                               2);
-        }
+        if (const int line = kFirstLines - left + step; line >= 0)
+          Prefetcher::ask_for_line(line, product_.next_tiles, tiles, stride);
         MOE_ROLLED
         for (int tile = 0; tile < tiles; ++tile) {
           Steps::template accumulate<Codec>({cursor.block + tile * stride, 0, &layout}, kRun > 1 ? step : cursor.step,

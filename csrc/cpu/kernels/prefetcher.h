@@ -31,6 +31,13 @@ class Prefetcher {
     if (way == ReadAhead::kIntoL2 || way == ReadAhead::kSideBySide) ask<kStreams, 2>(bytes, stride);
   }
 
+  // The same line of several streams, into L2.
+  static MOE_INLINE void ask_for_line(int line, const uint8_t* first, int streams, size_t stride) {
+    MOE_ROLLED
+    for (int stream = 0; stream < streams; ++stream)
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(first) + stream * stride + kLine * line), 0, 2);
+  }
+
  private:
   template <int kStreams, int kLocality>
   MOE_INLINE void ask(int bytes, size_t stride) {
