@@ -14,6 +14,7 @@ import torch
 from moe_plugin.backends.usage import Usage
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.formats import Codec, Format
+from moe_plugin.core.routes import NO_FILTER, RouteFilter
 from moe_plugin.core.weight import Encoding
 from moe_plugin.host.cores import Cores, process_cores
 from moe_plugin.host.tiers import Tier
@@ -30,6 +31,7 @@ class Options:
     precision: str = "fast"
     isa: str | None = None
     threads: int | None = None
+    idle_while_decoding: int = 0  # of those threads
     cores: Cores = field(default_factory=process_cores)
     ranks_on_host: int = 1
     batch_tokens: int = 8192  # a larger batch still runs, in several parts
@@ -96,10 +98,14 @@ class Layer(ABC):
         units = filter(None, (self.backend.label, self.config.tier.name if on_host.experts else ""))
         self.kernel = f"{'+'.join(formats)}/{'+'.join(units)}/{self.config.options.precision}"
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter = NO_FILTER
+    ) -> torch.Tensor:
+        """Return the weighted sum of each token's experts. The filter's tensors are on the device of `ids`."""
         if x.device == ids.device == weights.device == (device := self._device):
-            return self._forward(x, ids, weights)
-        return self._forward(x.to(device), ids.to(device), weights.to(device)).to(x.device)
+            return self._forward(x, ids, weights, route_filter)
+        ids = route_filter.apply(ids)
+        return self._forward(x.to(device), ids.to(device), weights.to(device), NO_FILTER).to(x.device)
 
     def _computation(self) -> tuple[object, ...]:
         """The fields of Computation, in csrc/common/packed_experts.h."""
@@ -108,7 +114,9 @@ class Layer(ABC):
         return activation, options.precision == "precise", config.weight_on_input, options.poison or self.always_poisons
 
     @abstractmethod
-    def _forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+    def _forward(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor: ...
 
     @abstractmethod
     def usage(self) -> Usage:
@@ -185,9 +193,9 @@ class Backend(ABC):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
-    def threads_on_host(self, options: Options) -> int:
-        """How many run the CPU's share of its layers."""
-        return options.thread_count
+    def options_on_host(self, options: Options) -> Options:
+        """Return the options for the CPU's share of its layers."""
+        return options
 
     def pinnable_bytes(self, options: Options) -> int:
         """How much more RAM it may pin."""

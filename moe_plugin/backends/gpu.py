@@ -19,6 +19,7 @@ from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.backends.kernel_check import USUAL_KERNELS, KernelCheck, KernelChoice
 from moe_plugin.backends.uploads import NO_SLOT, VACANT, Uploads
 from moe_plugin.backends.usage import Usage
+from moe_plugin.core.routes import RouteFilter
 from moe_plugin.storage.packed import PackedExperts
 
 
@@ -51,8 +52,7 @@ class GpuLayer(Layer):
         self, builder: LayerBuilder, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]
     ) -> None:
         super().__init__(builder, on_host, device_experts)
-        options = dataclasses.replace(self.config.options, threads=self.backend.threads_on_host(self.config.options))
-        for_host = dataclasses.replace(self.config, options=options)
+        for_host = dataclasses.replace(self.config, options=self.backend.options_on_host(self.config.options))
         self.host = CpuLayer(CpuBackend.open().prepare(for_host), on_host) if on_host.experts else None
         every, source, slot_of = range(self.experts), to_native(to_upload), {e: s for s, e in enumerate(device_experts)}
         maps = {
@@ -70,16 +70,18 @@ class GpuLayer(Layer):
             on_host.note_on_gpu(expert, True)
         self._handle_tensor = gpu_op.register(self)
 
-    def _forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return gpu_op.experts(x, ids, weights, self._handle_tensor)
+    def _forward(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor:
+        return gpu_op.experts(x, ids, weights, self._handle_tensor, *route_filter)
 
-    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter) -> torch.Tensor:
         """The body of the torch op."""
         gpu_op.check(x, ids, weights, self.backend.device, self.config.layout.up.columns)
         if not ids.numel():
             return x.new_zeros(x.shape)
         self.top_k = ids.shape[1]
-        return self._run(x, ids, weights)
+        return self._run(x, ids, weights, route_filter)
 
     def usage(self) -> Usage:
         counts, on_cpu = self.route_counts(), self.host.usage() if self.host else Usage()
@@ -106,7 +108,9 @@ class GpuLayer(Layer):
         """Creates the native layer, from the fields that every GPU's spec has."""
 
     @abstractmethod
-    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+    def _run(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor: ...
 
     @abstractmethod
     def route_counts(self) -> RouteCounts:

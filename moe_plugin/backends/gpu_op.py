@@ -6,9 +6,13 @@ from typing import Protocol
 
 import torch
 
+from moe_plugin.core.routes import RouteFilter
+
 
 class Runnable(Protocol):
-    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+    def run(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor: ...
 
 
 _layers: weakref.WeakValueDictionary[int, Runnable] = weakref.WeakValueDictionary()
@@ -33,17 +37,26 @@ def check(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, device: tor
         raise ValueError("moe_plugin_device::experts got unsuitable tensors; call it through moe_plugin.Experts")
 
 
-def _run(x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, handle: torch.Tensor) -> torch.Tensor:
+def _run(
+    x: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    handle: torch.Tensor,
+    *route_filter: torch.Tensor | None,
+) -> torch.Tensor:
     if (layer := _layers.get(int(handle))) is None:
         raise RuntimeError(
             "these experts have been freed, or belong to another process; keep their Experts object alive, and export "
             "or trace a program in the process that runs it"
         )
-    return layer.run(x, topk_ids, topk_weights)
+    return layer.run(x, topk_ids, topk_weights, RouteFilter(*route_filter))
 
 
 _library = torch.library.Library("moe_plugin_device", "DEF")
-_library.define("experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor handle) -> Tensor")
+_library.define(
+    "experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor handle, "
+    "Tensor? is_padding, Tensor? real_rows, Tensor? expert_map) -> Tensor"
+)
 _library.impl("experts", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("moe_plugin_device::experts", lambda x, *_: x.new_empty(x.shape), lib=_library)
 experts = torch.ops.moe_plugin_device.experts.default

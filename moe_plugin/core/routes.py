@@ -1,8 +1,32 @@
-"""Routing payloads."""
+"""Routing payloads, and the filter that takes an engine's routes to a layer's."""
+
+from typing import NamedTuple
 
 import torch
 
 from moe_plugin.util.checks import check_tensor, shape_error
+
+
+class RouteFilter(NamedTuple):
+    """Which of a batch's routes count, and under which ids. All are tensors, since a graph would freeze a number."""
+
+    is_padding: torch.Tensor | None = None  # bool, for each row
+    real_rows: torch.Tensor | None = None  # one integer: the rows from there on are padding
+    expert_map: torch.Tensor | None = None  # from the model's ids to this rank's, or to -1
+
+    def apply(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return the layer's own ids, with -1 for the routes that do not count."""
+        if self.expert_map is not None:
+            ids = localize(ids, self.expert_map)
+        if self.is_padding is not None:
+            ids = ids.masked_fill(self.is_padding[:, None], -1)
+        if self.real_rows is not None:
+            rows = torch.arange(len(ids), device=ids.device)
+            ids = ids.masked_fill(rows[:, None] >= self.real_rows, -1)
+        return ids
+
+
+NO_FILTER = RouteFilter()
 
 
 def unpack_routes(payload: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -31,6 +31,11 @@ class Cores:
         return max(1, int(min(self.threads, sum(map(len, self.cores)) - 1, self.quota - 1)))
 
     @property
+    def threads_beside_a_busy_core(self) -> int:
+        """As many as leave the busy thread a whole core. Two are kept all the same, since one is half as fast."""
+        return min(self.threads_beside_a_busy_one, max(len(self.cores) - 1, 2))
+
+    @property
     def by_node(self) -> dict[int | None, int]:
         """How many cores use each NUMA node's memory, in their order."""
         return dict(Counter[int | None](self.nodes)) or {None: len(self.cores)}

@@ -185,10 +185,10 @@ int most_tiles(const Layer& layer, Role role, int routes) {
   const Cut cut = layer.cut(role, routes, 1);
   const int parts = layer.parts_of_strip(role, cut);
   int most = 0;
-  for (size_t share = 0; share < layer.crew().shares.size(); ++share) {
-    std::vector<int> tiles(layer.crew().shares[share].threads);
+  for (size_t share = 0; share < layer.division(1).crew().shares.size(); ++share) {
+    std::vector<int> tiles(layer.division(1).crew().shares[share].threads);
     for (int route = 0; route < routes; ++route) {
-      for (const Strip& strip : layer.strips(role, cut, share)) {
+      for (const Strip& strip : layer.division(1).strips(role, cut, share)) {
         for (int part = 0; part < parts; ++part)
           *std::ranges::min_element(tiles) += strip.rows / kTileRows * (role == kUp ? 2 : 1) / parts;
       }

@@ -40,6 +40,7 @@ KNOBS = [
     "page_table_bytes_per_gib",
     "pin_limit",
     "waits_go_wrong",
+    "evaluates_waits_early",
     "launches_block",
 ]
 _COUNTERS = [

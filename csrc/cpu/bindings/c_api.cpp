@@ -37,7 +37,7 @@ MOE_STRUCT(PackedRows, first_row, rows, has_bias, tile_bytes, tiles_offset, bias
 MOE_STRUCT(PackedSlice, bank, expert_bytes, parts, bank_bytes, starts);
 MOE_STRUCT(PackedExperts, first_slice, slice_count, slots, layouts, cache);
 MOE_STRUCT(HostLayer, handle, forward, experts);
-MOE_STRUCT(CpuLayerSpec, tier, kernels, experts, computation, threads);
+MOE_STRUCT(CpuLayerSpec, tier, kernels, experts, computation, threads, idle_while_decoding);
 MOE_STRUCT(Plane, start, row_bytes);
 MOE_STRUCT(Source, data, scales, zero_points);
 
@@ -106,10 +106,11 @@ MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t va
     const Layer& layer = process.layer(handle);
     const PackedExperts& experts = layer.spec().experts;
     constexpr int64_t kPage = 4096;
-    const int64_t pages = experts.slots * experts.expert_bytes() / layer.crew().threads / kPage;
-    *bytes_per_second = rate_of(process.pool(), layer.crew(), [&](int share, int index) {
+    const Crew& crew = layer.division(1).crew();
+    const int64_t pages = experts.slots * experts.expert_bytes() / crew.threads / kPage;
+    *bytes_per_second = rate_of(process.pool(), crew, [&](int share, int index) {
       // The thread's run of pages, as if the slices' banks lay one after another.
-      int64_t first = (layer.crew().shares[share].first_thread + index) * pages, read = 0;
+      int64_t first = (crew.shares[share].first_thread + index) * pages, read = 0;
       for (const PackedSlice& slice : experts.slices()) {
         const int64_t size = experts.slots * slice.expert_bytes / kPage;
         const int64_t from = std::max<int64_t>(first, 0), to = std::min(first + pages, size);

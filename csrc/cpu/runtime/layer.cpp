@@ -1,6 +1,7 @@
 #include "cpu/runtime/layer.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace moe {
 
@@ -24,20 +25,26 @@ std::vector<std::vector<Strip>> strips_by_share(const PackedExperts& experts, Ro
   return strips;
 }
 
-Layer::Layer(const CpuLayerSpec& spec, const Topology& topology) : spec_(spec), crew_(topology.crew(spec.threads)) {
+Division::Division(const PackedExperts& experts, Crew crew) : crew_(std::move(crew)) {
   for (const Role role : {kUp, kDown}) {
     for (const Cut cut : {kWhole, kHalves, kTiles}) {
       const int rows = std::max(kStripRows >> cut, role == kUp ? kStepColumns : kTileRows);
-      strips_[role == kDown][cut] = strips_by_share(spec.experts, role, crew_, rows);
+      strips_[role == kDown][cut] = strips_by_share(experts, role, crew_, rows);
     }
   }
 }
+
+Layer::Layer(const CpuLayerSpec& spec, const Topology& topology)
+    : spec_(spec),
+      decoding_(spec.experts, topology.crew(spec.threads - spec.idle_while_decoding)),
+      prompts_(spec.experts, topology.crew(spec.threads)) {}
 
 // With too few tasks, threads stand idle at the end of a phase. A prompt gains more than decoding does from long
 // strips.
 Cut Layer::cut(Role role, int64_t tasks_per_strip, int64_t tokens) const {
   const bool is_decoding = tokens <= kReproducibleTokens;
-  const int64_t rows_a_task = layout(role).rows * tasks_per_strip / ((is_decoding ? 12 : 4) * spec_.threads);
+  const int threads = division(tokens).crew().threads;
+  const int64_t rows_a_task = layout(role).rows * tasks_per_strip / ((is_decoding ? 12 : 4) * threads);
   return rows_a_task >= kStripRows ? kWhole : rows_a_task >= kStripRows / 2 || !is_decoding ? kHalves : kTiles;
 }
 

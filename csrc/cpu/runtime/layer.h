@@ -18,6 +18,7 @@ struct CpuLayerSpec {
   PackedExperts experts;           // whose slices outlast the layer
   Computation computation;
   int32_t threads;
+  int32_t idle_while_decoding = 0;  // of those threads
 };
 
 // All that a layer has done. Any thread may read it at any time, so that watching never holds up a call.
@@ -42,6 +43,20 @@ enum Cut { kWhole, kHalves, kTiles };
 std::vector<std::vector<Strip>> strips_by_share(const PackedExperts& experts, Role role, const Crew& crew,
                                                 int strip_rows);
 
+// The threads of a call, and the strips that each of their shares takes.
+class Division {
+ public:
+  Division(const PackedExperts& experts, Crew crew);
+
+  const Crew& crew() const { return crew_; }
+  // For kUp, whose rows are the gate's too, or for kDown.
+  const std::vector<Strip>& strips(Role role, Cut cut, int share) const { return strips_[role == kDown][cut][share]; }
+
+ private:
+  Crew crew_;
+  std::vector<std::vector<Strip>> strips_[2][3];
+};
+
 // Packed experts, with the threads that run them. Every output is computed whole by one thread, so neither the slices
 // nor the threads change any result.
 class Layer {
@@ -49,24 +64,22 @@ class Layer {
   Layer(const CpuLayerSpec& spec, const Topology& topology);
 
   const CpuLayerSpec& spec() const { return spec_; }
-  const Crew& crew() const { return crew_; }
+  const Division& division(int64_t tokens) const { return tokens <= kReproducibleTokens ? decoding_ : prompts_; }
   const CodecKernels* kernels(Role role) const { return spec_.kernels[role]; }
   const Layout& layout(Role role) const { return spec_.experts.layouts[role]; }
   bool gated() const { return kernels(kGate); }
   int width() const { return layout(kUp).columns; }
   // Encodings of each input, every one of what those before it lost.
   int terms(Role role) const { return spec_.computation.precise && kernels(role)->encoding_is_lossy ? 2 : 1; }
-  // These three are for kUp, whose rows are the gate's too, and for kDown.
+  // These two are for kUp, whose rows are the gate's too, and for kDown.
   Cut cut(Role role, int64_t tasks_per_strip, int64_t tokens) const;
-  const std::vector<Strip>& strips(Role role, Cut cut, int share) const { return strips_[role == kDown][cut][share]; }
   int parts_of_strip(Role role, Cut cut) const { return role == kUp && cut == kTiles ? 2 * (1 + gated()) : 1; }
   Work& work() const { return work_; }
   ReadAheadTrial& read_ahead() const { return read_ahead_; }  // for the one call that has the pool
 
  private:
   CpuLayerSpec spec_;
-  Crew crew_;
-  std::vector<std::vector<Strip>> strips_[2][3];
+  Division decoding_, prompts_;
   mutable Work work_;
   mutable ReadAheadTrial read_ahead_;
 };

@@ -55,7 +55,7 @@ class Pass {
       return;
     }
     if (spec_.computation.poison) std::memset(batch_.out, 0xff, output_bytes());
-    pool_.run(layer_.crew(), ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask),
+    pool_.run(division().crew(), ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask),
               [&](int task, int thread) { encode_tokens(task, thread); });
   }
 
@@ -87,7 +87,7 @@ class Pass {
 
   template <class Function>
   void for_strips(Role role, int tasks_per_strip, const Function& function) const {
-    pool_.run_on_nodes(layer_.crew(), [&](int share) { return strips(share, role) * tasks_per_strip; }, function);
+    pool_.run_on_nodes(division().crew(), [&](int share) { return strips(share, role) * tasks_per_strip; }, function);
   }
 
   void run_gate_and_up() {
@@ -168,11 +168,12 @@ class Pass {
   float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
   float* sums_of(const Strip& own) const { return sums_ + own.first_row * down_inputs(); }
 
-  int strips(int share, Role role) const { return layer_.strips(role, cuts_[role], share).size(); }
+  const Division& division() const { return layer_.division(batch_.tokens); }
+  int strips(int share, Role role) const { return division().strips(role, cuts_[role], share).size(); }
 
   // The index wraps around.
   Strip strip(int share, Role role, int index) const {
-    return layer_.strips(role, cuts_[role], share)[index % strips(share, role)];
+    return division().strips(role, cuts_[role], share)[index % strips(share, role)];
   }
 
   const Routing::Group& group(int index) const { return groups_[index % group_count()]; }

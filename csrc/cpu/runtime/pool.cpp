@@ -23,6 +23,14 @@ class DefaultFloatMode {
   std::fenv_t saved_;
 };
 
+// A bit for each member of a node's team that has one of the first `seats`, but for the vacant one.
+uint32_t members_of_team(int team, int seats, int vacant_seat) {
+  const int first_seat = team * Team::kSize;
+  const uint32_t seated = (1 << std::clamp(seats - first_seat, 0, Team::kSize)) - 1;
+  const bool has_vacant_seat = vacant_seat >= first_seat && vacant_seat < first_seat + Team::kSize;
+  return has_vacant_seat ? seated & ~(1 << (vacant_seat - first_seat)) : seated;
+}
+
 }  // namespace
 
 // A team's seats on a node, and how far their tasks have come.
@@ -56,7 +64,16 @@ void Pool::set_topology(Topology topology) {
 }
 
 void Pool::stay_awake(const Crew& crew, Microseconds time) {
-  if (crew.threads <= topology_.cores()) awake_until_.store(Moment::clock::now() + time, std::memory_order_relaxed);
+  if (crew.threads > topology_.cores()) return;
+  awake_until_.store(Moment::clock::now() + time, std::memory_order_relaxed);
+  const Seat caller = seat_of_caller(crew);
+  for (const auto& [node, tables] : tables_) {
+    const auto share = std::ranges::find(crew.shares, node, &Share::node);
+    const int seats = share == crew.shares.end() ? 0 : share->threads;
+    const int vacant_seat = share - crew.shares.begin() == caller.share ? caller.index : -1;
+    for (size_t index = 0; index < tables.size(); ++index)
+      tables[index]->team.keep_awake(members_of_team(index, seats, vacant_seat));
+  }
 }
 
 // The caller is not ours to pin. So it takes the seat of the core that it is on, whose worker sits the job out.
@@ -91,9 +108,7 @@ void Pool::start_workers(const Crew& crew, int share, int vacant_seat) {
     if (index == int(part.tables->size())) part.tables->push_back(std::make_unique<Table>(*this, first_seat));
     Table& table = *(*part.tables)[index];
     table.share = share;
-    table.needed = (1 << std::min(Team::kSize, part.seats - first_seat)) - 1;
-    if (vacant_seat >= first_seat && vacant_seat < first_seat + Team::kSize)
-      table.needed ^= 1 << (vacant_seat - first_seat);
+    table.needed = members_of_team(index, part.seats, vacant_seat);
     uint32_t &placed = pin ? table.pinned : table.unpinned, &otherwise = pin ? table.unpinned : table.pinned;
     // Unpinning matters too, since a thread inherits its creator's mask.
     for (uint32_t left; (left = table.needed & ~placed);) {

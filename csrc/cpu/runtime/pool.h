@@ -27,7 +27,8 @@ class Pool {
   void set_topology(Topology topology);
   const Topology& topology() const { return topology_; }
 
-  // Workers that are up stay so for this long, giving way to any other thread, unless the crew outnumbers the cores.
+  // The crew's workers that are up stay so for this long, giving way to any other thread, unless they outnumber the
+  // cores.
   void stay_awake(const Crew& crew, Microseconds time);
 
   // Calls function(share, task, thread) for every task below tasks_of(share), on that share's threads. Only when they

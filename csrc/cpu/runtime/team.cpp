@@ -1,48 +1,17 @@
 #include "cpu/runtime/team.h"
 
-#include <dirent.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 
+#include "common/affinity.h"
+
 namespace moe {
-namespace {
-
-// With room for more CPUs than Linux supports.
-struct Mask {
-  cpu_set_t sets[16]{};
-
-  int count() const { return CPU_COUNT_S(sizeof sets, sets); }
-  Mask operator&(const Mask& other) const {
-    Mask both;
-    CPU_AND_S(sizeof sets, both.sets, sets, other.sets);
-    return both;
-  }
-  void add_those_of(pid_t thread) {
-    if (Mask own; sched_getaffinity(thread, sizeof sets, own.sets) == 0) CPU_OR_S(sizeof sets, sets, sets, own.sets);
-  }
-};
-
-// The process's mask may have been narrowed since its cores were counted, and Linux lets a thread widen it again.
-Mask within_the_process(const Mask& wanted) {
-  Mask allowed;
-  allowed.add_those_of(0);
-  const auto has_all = [&] { return (allowed & wanted).count() == wanted.count(); };
-  // An OpenMP binding narrows the caller to one CPU, so every thread's mask counts.
-  if (DIR* threads = has_all() ? nullptr : opendir("/proc/self/task")) {
-    for (const dirent* entry; !has_all() && (entry = readdir(threads));) allowed.add_those_of(std::atoi(entry->d_name));
-    closedir(threads);
-  }
-  return (allowed & wanted).count() ? allowed & wanted : allowed;
-}
-
-}  // namespace
 
 Team::~Team() {
   gate_ |= kDismissed;
@@ -65,9 +34,11 @@ void Team::spawn(int member) {
 
 void Team::confine(int member, const std::vector<int>& cpus) {
   if (cpus.empty()) return;
-  Mask mask;
-  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof mask.sets, mask.sets);
-  pthread_setaffinity_np(threads_[member].native_handle(), sizeof mask.sets, within_the_process(mask).sets);
+  // The process's mask may have been narrowed since its cores were counted, and Linux lets a thread widen it again.
+  const CpuSet wanted(cpus);
+  const CpuSet allowed = CpuSet::of_process(&wanted);
+  const CpuSet both = allowed & wanted;
+  (both.count() ? both : allowed).confine(threads_[member]);
 }
 
 void Team::invite(uint32_t members, bool wake_all) {
@@ -97,10 +68,13 @@ void Team::sleep(int member) {
 void Team::serve(int member) {
   const uint32_t invited = 1 << member << kInvited, working = 1 << member << kWorking;
   const auto called = [&] { return gate_ & (invited | kDismissed); };
+  const auto is_kept_awake = [&] {
+    return kept_awake_.load(std::memory_order_relaxed) >> member & 1 &&
+           Moment::clock::now() < awake_until_.load(std::memory_order_relaxed);
+  };
   for (Microseconds awake = kSpinTime; !(gate_ & kDismissed);) {
     bool is_called = wait_until(called, kSpinTime, awake);
-    while (!is_called && Moment::clock::now() < awake_until_.load(std::memory_order_relaxed))
-      is_called = wait_until(called, Microseconds{0}, kSpinTime);
+    while (!is_called && is_kept_awake()) is_called = wait_until(called, Microseconds{0}, kSpinTime);
     if (!is_called) sleep(member);
     uint32_t gate = gate_;
     while (gate & invited && !gate_.compare_exchange_weak(gate, gate ^ invited ^ working)) {

@@ -19,8 +19,8 @@ class Team {
  public:
   static constexpr int kSize = 8;
 
-  // `work` returns how long its member should stay awake for another job. Nor does any fall asleep before
-  // `awake_until`.
+  // `work` returns how long its member should stay awake for another job. Nor do those that
+  // `keep_awake` names fall asleep before `awake_until`.
   Team(std::function<Microseconds(int member)> work, const std::atomic<Moment>& awake_until)
       : work_(std::move(work)), awake_until_(awake_until) {}
   ~Team();
@@ -29,6 +29,10 @@ class Team {
   void spawn(int member);
   // Best effort: a refusal costs speed only.
   void confine(int member, const std::vector<int>& cpus);
+
+  void keep_awake(uint32_t members) {
+    if (kept_awake_.load(std::memory_order_relaxed) != members) kept_awake_.store(members, std::memory_order_relaxed);
+  }
 
   // Sleepers are woken by the caller, or all but one by each other, which spreads the system calls over the teams.
   void invite(uint32_t members, bool wake_all);
@@ -48,6 +52,7 @@ class Team {
   alignas(kApart) std::atomic<uint32_t> gate_{0};
   alignas(kApart) const std::function<Microseconds(int)> work_;
   const std::atomic<Moment>& awake_until_;
+  std::atomic<uint32_t> kept_awake_{0};
   std::thread threads_[kSize];
 };
 

@@ -19,10 +19,21 @@ struct SlotMap {
   int experts, first, count;
 };
 
+// Which of the caller's routes count, and under which ids. Any pointer may be null. Kernels apply it as they read an
+// id, which spares a graph several nodes a layer.
+struct RouteFilter {
+  const bool* is_padding;     // by row
+  const int32_t* real_rows;   // one number: the rows from there on are padding
+  const int32_t* expert_map;  // from the model's ids to the layer's, or to -1
+  int32_t mapped_experts;
+  int32_t rows_before;  // those of the batch that are in earlier parts
+};
+
 // The tokens of a pass: rows of the caller's tensors, listed or consecutive.
 struct Routes {
   Matrix ids, weights;
   int top_k;
+  RouteFilter filter;
   SlotMap map;
   const int32_t* listed_rows;
   int first_row, tokens;

@@ -73,8 +73,7 @@ MOE_DEVICE void ring_if_last(const AlsoWithSending& also, uint32_t* done, unsign
   const unsigned long long own = has_route ? 1ull << 32 | 1 : 1, tally = atomicAdd(also.tally, own) + own;
   if (uint32_t(tally) != blocks) return;
   *also.tally = 0;
-  signal_host(done, tally >> 32 == 0);
-  if (tally >> 32) signal_host(also.ready, 1);
+  signal_host(tally >> 32 ? also.ready : done, 1);
 }
 
 __global__ void send_kernel(const Routes routes, const Matrix x, int width, const Request request, const Exchange host,
@@ -82,12 +81,9 @@ __global__ void send_kernel(const Routes routes, const Matrix x, int width, cons
   if (int(blockIdx.y) >= parts) return encode_part(routes, also.resident, x, width, also.inputs, blockIdx.y - parts);
   const int64_t row = blockIdx.x;
   if (blockIdx.y == 0) {
-    if (row == 0 && threadIdx.x == 0) {
-      *host.request = request;
-      if (!also.ready) __stwt(host.done, 0u);  // here, it takes no node of a graph
-    }
+    if (row == 0 && threadIdx.x == 0) *host.request = request;
     for (int column = threadIdx.x; column < routes.top_k; column += blockDim.x) {
-      host.ids[row * routes.top_k + column] = slot_in(routes.map, routes.ids, row, column);
+      host.ids[row * routes.top_k + column] = slot_in(routes.map, routes, row, column);
       host.weights[row * routes.top_k + column] = float_at(routes.weights, row, column);
     }
   }
@@ -112,7 +108,7 @@ MOE_DEVICE void count_routes(const Routes& routes, const RouteCounts& route_coun
   RouteCounts::Count resident = 0, inactive = 0, reached = 0;
   int id = kInactive;
   for (int route = threadIdx.x; route < count; route += kThreads) {
-    id = id_at(routes.ids, row_of(routes, route / routes.top_k), route % routes.top_k, experts);
+    id = id_at(routes, row_of(routes, route / routes.top_k), route % routes.top_k, experts);
     if (id == kInactive) {
       ++inactive;
     } else {
@@ -148,7 +144,7 @@ __global__ void sum_kernel(const Sum sum, bool is_share_bf16) {
   const int token = blockIdx.x, row = row_of(routes, token), column = blockIdx.y * kThreads + threadIdx.x;
   bool* is_active = static_cast<bool*>(shared_memory());
   for (int slot = threadIdx.x; slot < routes.top_k; slot += kThreads) {
-    is_active[slot] = slot_in(routes.map, routes.ids, row, slot) != kInactive;
+    is_active[slot] = slot_in(routes.map, routes, row, slot) != kInactive;
   }
   const bool has_host_share = has_active_route(sum.host_map, routes, row);  // which is also a barrier
   if (column >= sum.columns) return;

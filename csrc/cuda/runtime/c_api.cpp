@@ -58,6 +58,7 @@ MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, pass_routes, han
            ring_bytes, patience_seconds, probe_seconds, way);
 MOE_STRUCT(CudaLayerSpec, workspace, computation, to_upload, uploaded_slots, device_experts, on_host, device_slots,
            host_slots, kernels, codebook_bytes, awake_microseconds, is_pipelined);
+MOE_STRUCT(RouteFilter, is_padding, real_rows, expert_map, mapped_experts, rows_before);
 MOE_STRUCT(Keep, expert, evicted, slot, is_kept);
 MOE_STRUCT(SlotChange, layer, expert, slot);
 
@@ -118,10 +119,10 @@ MOE_API(moe_cuda_destroy_layer, Layer* layer) {
   });
 }
 
-MOE_API(moe_cuda_forward, Layer* layer, const Batch* batch, double break_even_routes, Keep* keeps, size_t keep_count,
-        cudaStream_t stream) {
+MOE_API(moe_cuda_forward, Layer* layer, const Batch* batch, const RouteFilter* filter, double break_even_routes,
+        Keep* keeps, size_t keep_count, cudaStream_t stream) {
   return while_awake(layer->workspace(),
-                     [&] { forward(*layer, *batch, {break_even_routes, {keeps, keep_count}}, stream); });
+                     [&] { forward(*layer, *batch, *filter, {break_even_routes, {keeps, keep_count}}, stream); });
 }
 
 MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* counts) {

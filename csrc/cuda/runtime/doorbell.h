@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "cuda/runtime/host_worker.h"
 
 namespace moe::gpu {
@@ -14,24 +16,23 @@ class Doorbell {
 
   bool uses_host_functions() const { return way_ == Way::kHostFunctions; }
 
-  // `done` must have been cleared, earlier in the stream.
   void ring(cudaStream_t stream) const;
   // For a kernel that rings by itself. Null with host functions, which are for where the stream's own way fails.
   uint32_t* ready_for_kernels() const { return uses_host_functions() ? nullptr : reinterpret_cast<uint32_t*>(ready_); }
+  // Waits for `done`, and clears it for the next request.
   void await(cudaStream_t stream) const;
   // Sets `done` from the GPU's side, for a wait on another stream that does not see the CPU's writes.
   void answer(cudaStream_t stream) const;
-  // Holds another stream for as long as the CPU's share of a layer runs. Host functions do not, since CUDA may run
-  // those one at a time, and the hand-off's own would queue behind them.
+  // Holds another stream for as long as the CPU's share of a layer runs. It needs memory operations.
   void await_rest(cudaStream_t stream) const;
 
  private:
-  using MemoryOperation = CUresult (*)(CUstream, CUdeviceptr, cuuint32_t, unsigned);
+  CUresult enqueue(cudaStream_t stream, std::vector<CUstreamBatchMemOpParams> operations) const;
 
   HostWorker& worker_;
   const Way way_;
   const CUdeviceptr ready_, done_, is_resting_;
-  const MemoryOperation write_, wait_;
+  CUresult (*const batch_)(CUstream, unsigned count, CUstreamBatchMemOpParams*, unsigned flags);
 };
 
 }  // namespace moe::gpu

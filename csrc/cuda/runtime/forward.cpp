@@ -14,10 +14,12 @@ constexpr int kMaxTokensWithoutHandOff = 1 << 20;  // rows are numbered in 32 bi
 
 class Call {
  public:
-  Call(Layer& layer, const Batch& batch, bool has_few_tokens, bool is_last_part, cudaStream_t stream)
+  Call(Layer& layer, const Batch& batch, const RouteFilter& filter, bool has_few_tokens, bool is_last_part,
+       cudaStream_t stream)
       : layer_(layer),
         workspace_(layer.workspace()),
         batch_(batch),
+        filter_(filter),
         has_few_tokens_(has_few_tokens),
         is_last_part_(is_last_part),
         stream_(stream),
@@ -61,7 +63,7 @@ class Call {
 
  private:
   Routes all_routes(const SlotMap& map) const {
-    return {batch_.ids, batch_.weights, batch_.top_k, map, nullptr, 0, int(batch_.tokens)};
+    return {batch_.ids, batch_.weights, batch_.top_k, filter_, map, nullptr, 0, int(batch_.tokens)};
   }
 
   std::vector<Routes> passes_of(const Routes& all) const {
@@ -221,7 +223,7 @@ class Call {
     Sum last = into_output(after_cpu(onto_totals(sum_of(all_routes({}))), left_to_cpu));
     if (!counts_early) last = counting(last);
     check((is_narrow ? add_up_with_bf16_share : add_up)(last, stream_), "summing routes");
-    if (is_last_part_) fetch_ahead();
+    if (is_last_part_) fetch_ahead(plan.head_start);
   }
 
   // Once the buffer has been emptied, copies the experts that are not in their places yet.
@@ -236,16 +238,18 @@ class Call {
     check(cudaEventRecord(buffer.filled.get(), copies), "ordering copies");
   }
 
-  // The link would otherwise stand idle throughout the next layer's attention.
-  void fetch_ahead() const {
+  // The link would otherwise stand idle throughout the next layer's attention. More than `most` experts would
+  // outlast that, and hold up the copies that the layer turns out to need.
+  void fetch_ahead(int most) const {
     const Layer* next = workspace_.look_ahead.next(&layer_);
     if (!next) return;
     ExpertCache* cache = next->on_host()->experts.cache;
     for (int index = 0; index < 2; ++index) {
       LookAhead::Slots slots = workspace_.look_ahead.first_load(next, index);
-      std::erase_if(slots, [&](int slot) {
-        return std::ranges::count(next->host_slots(), slot) == 0 || (cache && !cache->hold(slot));
-      });
+      std::erase_if(slots, [&](int slot) { return std::ranges::count(next->host_slots(), slot) == 0; });
+      if (int(slots.size()) > most) slots.resize(most);
+      std::erase_if(slots, [&](int slot) { return cache && !cache->hold(slot); });
+      most -= slots.size();
       fill(workspace_.stream_buffers[index], *next, slots, {});
       next->release_after_copies(slots);
       workspace_.look_ahead.note_fetched(next, index, std::move(slots));
@@ -255,37 +259,40 @@ class Call {
   Layer& layer_;
   Workspace& workspace_;
   const Batch& batch_;
+  const RouteFilter filter_;
   const bool has_few_tokens_, is_last_part_;
   const cudaStream_t stream_;
   const int width_;
   const Products products_;
 };
 
-void enqueue(Layer& layer, const Batch& batch, const Streaming& streaming, cudaStream_t stream) {
+void enqueue(Layer& layer, const Batch& batch, RouteFilter filter, const Streaming& streaming, cudaStream_t stream) {
   const Workspace& workspace = layer.workspace();
   const int max_tokens = layer.on_host() ? workspace.hand_off_tokens(batch.top_k) : kMaxTokensWithoutHandOff;
-  int64_t left = batch.tokens;
   batch.in_parts(max_tokens, workspace.spec.width, [&](const Batch& part) {
-    const Call call(layer, part, batch.tokens <= kReproducibleTokens, (left -= part.tokens) == 0, stream);
+    const bool is_last_part = filter.rows_before + part.tokens == batch.tokens;
+    const Call call(layer, part, filter, batch.tokens <= kReproducibleTokens, is_last_part, stream);
     layer.on_host() ? call.run_on_both(streaming) : call.run_on_gpu();
+    filter.rows_before += part.tokens;
   });
 }
 
 }  // namespace
 
-void forward(Layer& layer, const Batch& batch, const Streaming& streaming, cudaStream_t stream) {
+void forward(Layer& layer, const Batch& batch, const RouteFilter& filter, const Streaming& streaming,
+             cudaStream_t stream) {
   if (batch.top_k < 1 || batch.top_k > kMaxTopK) throw std::invalid_argument("top-k is out of range");
   Workspace& workspace = layer.workspace();
   const std::lock_guard lock(workspace.mutex);
   HostWorker* worker = layer.on_host() ? &workspace.hand_off->worker : nullptr;
   if (worker) worker->throw_if_failed();
-  if (is_capturing(stream)) return enqueue(layer, batch, {}, stream);
+  if (is_capturing(stream)) return enqueue(layer, batch, filter, {}, stream);
 
   // Calls on different streams take turns with the workspace.
   check(cudaStreamWaitEvent(stream, workspace.last_call.get(), 0), "ordering calls");
   if (worker) worker->wake();
   try {
-    enqueue(layer, batch, streaming, stream);
+    enqueue(layer, batch, filter, streaming, stream);
   } catch (const std::exception& error) {
     if (worker) worker->fail(error.what());  // the bell may have rung, with no one to await it
     throw;

@@ -4,6 +4,8 @@
 
 #include <stdexcept>
 
+#include "common/affinity.h"
+
 namespace moe::gpu {
 namespace {
 
@@ -30,6 +32,10 @@ HostWorker::HostWorker(Bell& bell, const Exchange& exchange, Outbox& outbox, int
   }
   pthread_setname_np(worker_.native_handle(), "moe-doorbell");
   pthread_setname_np(watchdog_.native_handle(), "moe-watchdog");
+  // On the engine's one CPU, each answer would wait for a time slice, since the engine spins while it waits for CUDA.
+  const CpuSet allowed = CpuSet::of_process();
+  allowed.confine(worker_);
+  allowed.confine(watchdog_);
 }
 
 HostWorker::~HostWorker() { stop(); }

@@ -13,10 +13,11 @@
 namespace moe::gpu {
 
 // In memory that the GPU can reach. A graph freezes the values that it writes and waits for, so these are flags and
-// not counts: the stream clears `done`, sends the inputs, sets `ready` and waits for `done`; the host clears `ready`.
+// not counts: the stream sends the inputs and sets `ready`, the host clears `ready` and sets `done`, and the stream
+// waits for `done` and clears it. So `done` is set only between an answer and the wait that takes it.
 struct Bell {
   alignas(128) std::atomic<uint32_t> ready{0};
-  alignas(128) std::atomic<uint32_t> done{1};
+  alignas(128) std::atomic<uint32_t> done{0};
   // Zero while the CPU's share runs. Only the host writes it, so a stream that waits for it waits for no other stream.
   alignas(128) std::atomic<uint32_t> is_resting{1};
   alignas(128) Request request{};

@@ -159,15 +159,15 @@ Remapping::Change Layer::change_for(int expert, int slot) const {
 
 void Layer::upload_expert(int expert, int slot) const {
   const cudaStream_t uploads = workspace_.uploads.get();
-  const Doorbell& doorbell = workspace_.hand_off->doorbell;
+  const Pacer& pacer = *workspace_.pacer;
   uint8_t* to = bank_.get() + slot * expert_bytes_;
   for (const PackedSlice& slice : on_host_->experts.slices()) {
     const uint8_t* from = slice.at(expert, 0);
     if (registrations_.empty()) {
-      workspace_.upload_ring->copy(to, from, slice.expert_bytes, uploads, &doorbell);
+      workspace_.upload_ring->copy(to, from, slice.expert_bytes, uploads, &pacer);
     } else {
       for (size_t done = 0, piece = workspace_.spec.piece_bytes; done < slice.expert_bytes; done += piece) {
-        doorbell.await_rest(uploads);
+        pacer.hold(uploads);
         check(cudaMemcpyAsync(to + done, from + done, std::min(piece, slice.expert_bytes - done),
                               cudaMemcpyHostToDevice, uploads),
               "copying an expert");

@@ -51,7 +51,6 @@ class Probe {
   bool replay() {
     HostWorker& worker = hand_off_.worker;
     const uint64_t before = worker.answered();
-    worker.bell().done = 0;
     // The launch itself may block, as under CUDA_LAUNCH_BLOCKING, and then only another thread can end the wait.
     std::promise<void> launched;
     const auto alarm = std::async(std::launch::async, [&, future = launched.get_future()] {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/runtime/doorbell.h"
+#include "cuda/runtime/pacer.h"
 #include "cuda/runtime/pinned_memory.h"
 
 namespace moe::gpu {
@@ -12,8 +12,8 @@ class Ring {
   explicit Ring(size_t bytes);
 
   // Waits for nothing. `from` must last, unchanged, until `stream` has come this far.
-  // With a doorbell, each part is filled and emptied only while the CPU rests.
-  void copy(uint8_t* to, const uint8_t* from, size_t bytes, cudaStream_t stream, const Doorbell* pace = nullptr);
+  // With a pacer, each part is filled and emptied only while the CPU rests.
+  void copy(uint8_t* to, const uint8_t* from, size_t bytes, cudaStream_t stream, const Pacer* pacer = nullptr);
 
  private:
   static constexpr int kParts = 4;

@@ -36,20 +36,20 @@ struct StreamPlan {
   std::vector<int> slots;    // of all loads
   std::vector<int> load_of;  // by slot, or -1
   int routes = 0;
+  int head_start;  // the experts that can be copied during the attention before such a batch
 
   // Copying an expert takes as long as the CPU takes for `break_even_routes`, and both go on at once. So the busiest
   // experts are streamed, for as long as that shortens the longer of the two. The link has a head start, since it fills
   // the buffers during attention. With a cache, only experts that are in RAM are streamed, and the plan holds them.
   StreamPlan(std::span<const int32_t> ids, int top_k, int experts, const Streaming& streaming, int experts_per_load,
              ExpertCache* cache)
-      : load_of(experts, -1) {
+      : load_of(experts, -1), head_start(std::min<int>(2 * experts_per_load, ids.size() / top_k / kTokensPerCopy)) {
     std::vector<int> counts(experts), busiest(experts);
     for (const int32_t id : ids) {
       if (id >= 0) ++counts[id];
     }
     std::iota(busiest.begin(), busiest.end(), 0);
     std::stable_sort(busiest.begin(), busiest.end(), [&](int a, int b) { return counts[a] > counts[b]; });
-    const int head_start = std::min<int>(2 * experts_per_load, ids.size() / top_k / kTokensPerCopy);
     const int total = std::accumulate(counts.begin(), counts.end(), 0);
     for (const int slot : busiest) {
       if (!counts[slot] || (int(slots.size()) + 1 - head_start) * streaming.break_even_routes >= total - routes) break;

@@ -55,6 +55,7 @@ Workspace::Workspace(const WorkspaceSpec& wanted)
   if (spec.piece_bytes == 0) return;
   upload_ring.emplace(2 * spec.piece_bytes);  // so a part is half a piece, since one core is slower than the link
   uploads = new_stream();
+  pacer.emplace(hand_off->doorbell);
 }
 
 int Workspace::hand_off_tokens(int top_k) const {

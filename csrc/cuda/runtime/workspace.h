@@ -42,6 +42,7 @@ struct Workspace {
   std::optional<HandOff> hand_off;
   std::optional<Ring> ring;  // made in any case, since by the time that it is needed nothing more may be pinned
   std::optional<Ring> upload_ring;
+  std::optional<Pacer> pacer;  // of uploads
   Stream copies, uploads;      // the second waits for the CPU to rest, which a prompt's copies must not
   const size_t scratch_bytes;  // which each call divides for itself; see scratch.h
   const int most_routes;       // of a pass

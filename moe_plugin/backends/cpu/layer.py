@@ -11,6 +11,7 @@ from moe_plugin.backends.base import Layer, LayerBuilder
 from moe_plugin.backends.cpu import runtime
 from moe_plugin.backends.cpu.packing import to_native
 from moe_plugin.backends.usage import Usage
+from moe_plugin.core.routes import RouteFilter
 from moe_plugin.storage.packed import PackedExperts
 
 
@@ -28,7 +29,12 @@ class CpuLayer(Layer):
         self._api = api = runtime.on_cores(config.options.cores)
         codecs = tuple(runtime.codec_kernels(config.tier, codec) for codec in config.codecs)
         spec = api.CpuLayerSpec(
-            runtime.tier_kernels(config.tier), codecs, experts, self._computation(), config.options.thread_count
+            tier=runtime.tier_kernels(config.tier),
+            kernels=codecs,
+            experts=experts,
+            computation=self._computation(),
+            threads=config.options.thread_count,
+            idle_while_decoding=config.options.idle_while_decoding,
         )
         self.native, self._work = api.HostLayer(), c_void_p()  # a GPU's runtime calls the layer through the first
         api.moe_create_layer(spec, self.native, self._work)
@@ -36,8 +42,10 @@ class CpuLayer(Layer):
         self._handle_tensor = torch.tensor([self.native.handle], device="cpu")
         self._op = torch.ops.moe_plugin.experts.default
 
-    def _forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return self._op(x, ids, weights, self._handle_tensor)
+    def _forward(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor:
+        return self._op(x, route_filter.apply(ids), weights, self._handle_tensor)
 
     def usage(self) -> Usage:
         self._api.moe_read_work(self._work, counts := (c_int64 * 4)())

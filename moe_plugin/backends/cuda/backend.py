@@ -91,9 +91,17 @@ class CudaBackend(CudaDevice):
         break_even = rates.break_even(copy_seconds, route_seconds)
         return CudaBuilder(self, config, split, shared, is_pipelined, break_even, route_seconds)
 
-    def threads_on_host(self, options: Options) -> int:
-        # A thread that waits for CUDA spins. One of ours that shared its core would stall a layer for a time slice.
-        return options.threads or options.cores.threads_beside_a_busy_one
+    def options_on_host(self, options: Options) -> Options:
+        """Leave room for the engine's thread, which spins while it waits for CUDA.
+
+        One of ours that shared its CPU would stall a layer for a time slice. Sharing its core slows both by less,
+        which matters only in the short calls of decoding.
+        """
+        if options.threads:
+            return options
+        threads = options.cores.threads_beside_a_busy_one
+        idle = threads - options.cores.threads_beside_a_busy_core
+        return dataclasses.replace(options, threads=threads, idle_while_decoding=idle)
 
     def pinnable_bytes(self, options: Options) -> int:
         return pinning.pinned.left(pinning.limit_of(options))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from ctypes import c_bool, c_void_p
+from ctypes import POINTER, c_bool, c_int32, c_void_p, cast
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from moe_plugin.backends.cuda.uploads import CudaUploads
 from moe_plugin.backends.cuda.workspace import MAX_TOP_K, Workspace
 from moe_plugin.backends.gpu import GpuLayer, RouteCounts
 from moe_plugin.backends.uploads import NO_SLOT, native_array
+from moe_plugin.core.routes import NO_FILTER, RouteFilter
 from moe_plugin.jit import loading
 from moe_plugin.jit.c_api import matrix
 from moe_plugin.storage.packed import PackedExperts
@@ -114,15 +115,21 @@ class CudaLayer(GpuLayer):
         count = min(experts, self.on_host.slots)
         return rates.least_seconds(lambda: self.gpu.runtime.moe_cuda_time_copies(self._native, count)) / count
 
-    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def _run(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor:
         tokens, top_k = ids.shape
         if top_k > MAX_TOP_K:
             raise ValueError(f"topk_ids: expected at most {MAX_TOP_K} routes a token on a GPU, got {top_k}")
+        if not _kernels_can_read(route_filter, ids):
+            ids = route_filter.apply(ids)
+            route_filter = NO_FILTER
         out = x.new_empty(x.shape)
         batch = self.gpu.runtime.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), tokens, top_k)
         break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
-        keeps = self._keeps(ids) if break_even else (None, 0)
-        self.gpu.runtime.moe_cuda_forward(self._native, batch, break_even, *keeps, self.gpu.stream())
+        keeps = self._keeps(ids, route_filter) if break_even else (None, 0)
+        native_filter = self._native_filter(route_filter)
+        self.gpu.runtime.moe_cuda_forward(self._native, batch, native_filter, break_even, *keeps, self.gpu.stream())
         for keep in keeps[0] or ():
             if self.keeper and keep.is_kept:
                 self.note_move(keep.evicted, NO_SLOT)
@@ -130,11 +137,38 @@ class CudaLayer(GpuLayer):
                 self.keeper.note_kept(keep.expert, keep.slot)
         return out
 
-    def _keeps(self, ids: torch.Tensor) -> tuple[Any, int]:
+    def _native_filter(self, route_filter: RouteFilter) -> Any:
+        native = self.gpu.runtime.RouteFilter()
+        if route_filter.is_padding is not None:
+            native.is_padding = cast(route_filter.is_padding.data_ptr(), POINTER(c_bool))
+        if route_filter.real_rows is not None:
+            native.real_rows = cast(route_filter.real_rows.data_ptr(), POINTER(c_int32))
+        if route_filter.expert_map is not None:
+            native.expert_map = cast(route_filter.expert_map.data_ptr(), POINTER(c_int32))
+            native.mapped_experts = len(route_filter.expert_map)
+        return native
+
+    def _keeps(self, ids: torch.Tensor, route_filter: RouteFilter) -> tuple[Any, int]:
         """This waits for the routes, as streaming is about to anyway."""
         if not self.keeper or self.gpu.is_capturing():
             return None, 0
-        every = ids.cpu().numpy()
+        every = route_filter.apply(ids).cpu().numpy()
         routes = np.bincount(every[(every >= 0) & (every < self.experts)], minlength=self.experts)
         keeps = [(expert, self.device_experts[slot], slot) for expert, slot in self.keeper.worth_keeping(routes)]
         return native_array(self.gpu.runtime.Keep, keeps)
+
+
+def _kernels_can_read(route_filter: RouteFilter, ids: torch.Tensor) -> bool:
+    """Whether its tensors suit RouteFilter in csrc/cuda/kernels/arguments.h, as those of both engines do."""
+
+    def is_plain(tensor: torch.Tensor | None, dtype: torch.dtype, size: int | None = None) -> bool:
+        if tensor is None:
+            return True
+        has_size = size in (None, tensor.numel())
+        return has_size and tensor.dtype == dtype and tensor.device == ids.device and tensor.is_contiguous()
+
+    return (
+        is_plain(route_filter.is_padding, torch.bool, len(ids))
+        and is_plain(route_filter.real_rows, torch.int32, 1)
+        and is_plain(route_filter.expert_map, torch.int32)
+    )

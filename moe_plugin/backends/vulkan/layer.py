@@ -8,10 +8,12 @@ import numpy as np
 import torch
 
 from moe_plugin.backends.base import LayerBuilder
+from moe_plugin.backends.cpu.runtime import awake_microseconds
 from moe_plugin.backends.gpu import GpuLayer, RouteCounts
 from moe_plugin.backends.vulkan import libraries
 from moe_plugin.backends.vulkan.native import Handle, runtime, shader
 from moe_plugin.backends.vulkan.uploads import VulkanUploads
+from moe_plugin.core.routes import RouteFilter
 from moe_plugin.jit.c_api import matrix
 from moe_plugin.storage.packed import PackedExperts
 
@@ -30,6 +32,9 @@ class VulkanLayer(GpuLayer):
     def __init__(self, builder: VulkanBuilder, *experts: Any) -> None:
         self._workspace = builder.workspace
         super().__init__(builder, *experts)
+        # An engine on the CPU computes attention between two layers, on the cores that waiting workers would hold.
+        engine_is_on_gpu = torch.cuda.is_initialized()
+        self._awake_microseconds = awake_microseconds(self.config.options) if engine_is_on_gpu else 0
 
     def _upload(self, **fields: Any) -> None:
         spec = runtime().VulkanLayerSpec(
@@ -42,10 +47,14 @@ class VulkanLayer(GpuLayer):
         )
         self._native = Handle("layer", spec, needs=(self._workspace, self.host))
 
-    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def _run(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor:
+        ids = route_filter.apply(ids)
         inputs, weights = x.float().contiguous(), weights.float()
         out = inputs.new_empty(x.shape)
         batch = runtime().Batch(matrix(inputs), matrix(ids), matrix(weights), out.data_ptr(), *ids.shape)
+        batch.awake_microseconds = self._awake_microseconds
         runtime().moe_vulkan_forward(self._native, batch)
         return out.to(x.dtype)
 

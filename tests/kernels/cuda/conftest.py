@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+from torch.nn.functional import pad
 
 from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.backends.cuda import pinning, workspace
@@ -39,3 +40,15 @@ def emulator(gpu):
 def doorbell(request, emulator):
     emulator.lacks_memory_operations = request.param == "host functions"
     return request.param
+
+
+@pytest.fixture
+def lengthened(gpu, monkeypatch):
+    """Adds rows of padding to a batch, until its attention would hide the copies of that many experts."""
+    monkeypatch.setattr(workspace, "_MAX_HAND_OFF_TOKENS", 1024)
+
+    def lengthen(x, ids, weights, head_start=4):
+        rows = (0, 0, 0, 256 * head_start - len(x))
+        return pad(x, rows), pad(ids, rows, value=-1), pad(weights, rows)
+
+    return lengthen

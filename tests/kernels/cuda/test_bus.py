@@ -12,7 +12,7 @@ from support.oracle import TOLERANCE, random_layer
 from support.splits import Graph, padded_batch, split
 
 EXPERTS, WIDTH, TOP_K, HELD = 40, 288, 2, range(20)
-REQUEST_BYTES = 32 + 4  # with the flag that it clears
+REQUEST_BYTES = 32
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def must_cross(held, x, ids):
     if held is None:
         return 0, counts, 0
     rows = int(((ids >= 0) & ~torch.isin(ids, torch.tensor(list(held), dtype=ids.dtype))).any(dim=1).sum())
-    request = REQUEST_BYTES + 4 * (rows > 0 and len(x) <= 16)  # a few tokens ring the bell themselves
+    request = REQUEST_BYTES + 4 * (len(x) <= 16)  # a few tokens ring the bell, or answer it, themselves
     return rows * WIDTH * 4, rows * WIDTH * x.element_size() + 8 * ids.numel() + request + counts, 0
 
 

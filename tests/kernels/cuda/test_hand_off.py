@@ -2,8 +2,10 @@
 
 import ctypes
 import mmap
+import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ from moe_plugin.backends.cpu import runtime as pool
 from moe_plugin.backends.cuda import workspace
 from moe_plugin.host import cores
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
-from support.oracle import TOLERANCE, random_layer, same_bits
+from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.processes import workers
 from support.sanitizers import SANITIZING
 from support.splits import Graph, intercept, padded_batch, split
@@ -90,6 +92,25 @@ def test_replays_need_neither_python_nor_anything_of_the_call_that_was_captured(
         assert ctypes.PyDLL(gpu._cuda._name).emulated_synchronize() == 0  # which holds the GIL throughout
 
 
+def error_of_two_layers_in_a_graph(layer, gpu, tokens):
+    """The CPU is slow, so a wait that ends too soon finds the other layer's share."""
+    pair = [split(layer, [1, 4]), split(layer, [])]
+    batches = [layer.batch(tokens, top_k=4, seed=seed) for seed in (1, 2)]
+    outputs = []
+    for experts in pair:
+        intercept(experts._layer, lambda: time.sleep(0.02))
+    replay = gpu.capture(lambda: outputs.extend(experts(*batch) for experts, batch in zip(pair, batches, strict=True)))
+    replay()
+    replay()
+    return max(relative_error(out, layer.expected(*batch)) for out, batch in zip(outputs, batches, strict=True))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 17])
+def test_the_hand_off_is_right_where_waits_are_evaluated_early(layer, tokens, gpu, emulator):
+    emulator.evaluates_waits_early = True
+    assert error_of_two_layers_in_a_graph(layer, gpu, tokens) <= TOLERANCE["fast"]
+
+
 def test_a_driver_that_cannot_capture_memory_operations_gets_host_functions(layer, gpu, emulator, log):
     workspace._warn_of_host_functions.cache_clear()
     emulator.cannot_capture_memory_operations = True
@@ -138,6 +159,10 @@ def test_a_stuck_cpu_that_wakes_later_cannot_undo_the_nan(memory, layer, gpu, em
     assert_failed(experts, graph, batch, "no answer in")
 
 
+def host_threads():
+    return {task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "moe-doorbell\n"}
+
+
 def is_asleep(task):
     return (task / "stat").read_text().split()[2] == "S"
 
@@ -153,6 +178,41 @@ def test_the_thread_that_waits_for_the_gpu_is_left_a_core(asked, threads, layer,
     assert experts._layer.host.config.options.thread_count == threads
     batch = layer.batch(3)
     assert torch.equal(experts(*batch), split(layer, [1], threads=1)(*batch))
+
+
+def test_with_hyperthreads_it_has_a_whole_core_while_decoding(layer, gpu, pretend_cores):
+    pretend_cores(cores.Cores(tuple((cpu, cpu + 4) for cpu in range(2020, 2024))))
+    experts = split(layer, [1])
+    options = experts._layer.host.config.options
+    assert (options.thread_count, options.idle_while_decoding) == (4, 1)
+    for batch in (layer.batch(3), layer.batch(40), layer.batch(3)):
+        assert torch.equal(experts(*batch), split(layer, [1], threads=1)(*batch))
+
+
+@pytest.mark.skipif(bool(SANITIZING), reason="a sanitizer's locks put threads to sleep")
+def test_the_worker_that_only_prompts_use_sleeps_while_decoding(layer, emulator, monkeypatch, pretend_cores):
+    pretend_cores(cores.Cores(tuple((cpu, cpu + 3) for cpu in range(2030, 2033))))
+    monkeypatch.setattr(pool, "AWAKE_MICROSECONDS", 2_000_000_000)  # which outlasts the test's timeout
+    experts = split(layer, [])
+    while sum(not is_asleep(task) for task in workers()) < 2:
+        experts(*layer.batch(40))
+    experts(*layer.batch(3))
+    while sum(not is_asleep(task) for task in workers()) > 1:  # the test's timeout ends this
+        time.sleep(0.01)
+    assert len(workers()) == 2
+
+
+def test_the_host_thread_does_not_inherit_a_binding_to_one_cpu(gpu, emulator):
+    def bound_thread():
+        os.sched_setaffinity(0, [min(allowed)])
+        return workspace.Workspace(gpu, workspace.Sizes(2, 32, 32, 1024, hand_off_tokens=1), "auto")
+
+    allowed = os.sched_getaffinity(0)
+    others = host_threads()
+    with ThreadPoolExecutor(1) as executor:
+        created = executor.submit(bound_thread).result()
+    (thread,) = host_threads() - others
+    assert created.handle and os.sched_getaffinity(int(thread.name)) == allowed
 
 
 @pytest.mark.skipif(bool(SANITIZING), reason="a sanitizer's locks put threads to sleep")
@@ -190,12 +250,9 @@ def test_workers_stay_awake_between_layers_only_beside_a_gpu(
 
 
 def test_an_idle_host_thread_sleeps_and_a_replay_still_finds_it(layer, gpu, emulator):
-    def threads():
-        return {task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "moe-doorbell\n"}
-
-    others, batch = threads(), layer.batch(3)
+    others, batch = host_threads(), layer.batch(3)
     graph = Graph(gpu, experts := split(layer, [1]), batch)
-    (own,) = threads() - others
+    (own,) = host_threads() - others
     while not is_asleep(own):  # the test's timeout ends this
         time.sleep(0.01)
     assert same_bits(graph(*batch), experts(*batch))

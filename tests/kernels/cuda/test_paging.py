@@ -43,7 +43,7 @@ def test_a_long_prompt_streams_what_is_in_ram_and_then_lets_go_of_it(layer, pin,
         assert run.usage().streamed_routes - before == ((batch[1] >= first) & (batch[1] < first + 3)).sum()
 
 
-def test_what_is_fetched_ahead_is_held_only_while_it_is_copied(layer, gpu, tmp_path):
+def test_what_is_fetched_ahead_is_held_only_while_it_is_copied(layer, gpu, tmp_path, lengthened):
     paged, (x, ids, weights) = Paged([layer] * 2, tmp_path, slots=3, backend=gpu, held=[0]), layer.batch(1, 3)
     for first in (1, 1, 2, 9):
         gpu.before_step()
@@ -51,7 +51,7 @@ def test_what_is_fetched_ahead_is_held_only_while_it_is_copied(layer, gpu, tmp_p
             run(x, ids.argsort() + first, weights)  # which evicts what the last prompt streamed
             assert paged.in_ram(index) == [first, first + 1, first + 2]
         for run in paged.layers:
-            run.break_even_routes, batch = 1, layer.batch(40, 3, seed=first)
+            run.break_even_routes, batch = 1, lengthened(*layer.batch(40, 3, seed=first))
             assert relative_error(run(*batch), layer.expected(*batch)) <= TOLERANCE["fast"]
         gpu.synchronize()
 

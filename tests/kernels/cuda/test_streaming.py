@@ -86,26 +86,39 @@ def other():
 
 
 @pytest.mark.parametrize("slow", [None, "copy_delay_us", "kernel_delay_us"])
-def test_what_is_fetched_ahead_changes_no_bit_whether_the_guess_is_right_or_wrong(layer, other, slow, gpu, emulator):
+def test_what_is_fetched_ahead_changes_no_bit_whether_the_guess_is_right_or_wrong(
+    layer, other, slow, gpu, emulator, lengthened
+):
     pair, (x, ids, weights) = [split(each, HELD, 1) for each in (layer, other)], layer.batch(30, top_k=1)
     guessed, shifted, few = (
         torch.tensor(own * 6)[:, None] for own in ([1, 2, 3, 4, 5], [2, 3, 4, 6, 8], [0, 0, 0, 0, 2])
     )
-    alone = {ids: split(other, HELD, 1)(x, ids, weights) for ids in (guessed, shifted, few)}
+    alone = {ids: split(other, HELD, 1)(*lengthened(x, ids, weights)) for ids in (guessed, shifted, few)}
     if slow:
         setattr(emulator, slow, 2000)
     copies = []
     for ids in (guessed, guessed, shifted, few, guessed):
         gpu.before_step()
-        pair[0](x, guessed, weights)
-        before, out = emulator.copied_bytes, pair[1](x, ids, weights)
+        pair[0](*lengthened(x, guessed, weights))
+        before, out = emulator.copied_bytes, pair[1](*lengthened(x, ids, weights))
         copies.append((emulator.copied_bytes - before) // (pair[1].nbytes // 12))
         assert same_bits(out, alone[ids])
     assert copies == [5, 1, 3, 0, 4]
 
 
-def test_a_layer_that_has_gone_is_not_fetched_for(layer, other, gpu, emulator):
-    first, second, batch = split(layer, HELD, 1), split(other, HELD, 1), layer.batch(30)
+def test_no_more_is_fetched_ahead_than_the_prompts_attention_hides(layer, other, gpu, emulator, lengthened):
+    first, second, (x, _, weights) = split(layer, HELD, 1), split(other, HELD, 1), layer.batch(30, top_k=1)
+    short = x, torch.tensor([1, 2, 3, 4, 5] * 6)[:, None], weights
+    copies = []
+    for batch in (lengthened(*short), lengthened(*short), lengthened(*short, head_start=1), short):
+        gpu.before_step()
+        copies.append(streamed_experts(first, emulator, *batch))
+        second(*batch)
+    assert copies == [5, 5 + 4, 5 + 1, 5]
+
+
+def test_a_layer_that_has_gone_is_not_fetched_for(layer, other, gpu, emulator, lengthened):
+    first, second, batch = split(layer, HELD, 1), split(other, HELD, 1), lengthened(*layer.batch(30))
     own = streamed_experts(first, emulator, *batch)
     second(*batch)
     assert streamed_experts(first, emulator, *batch) == own + 4

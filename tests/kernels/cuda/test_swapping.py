@@ -118,6 +118,31 @@ def test_no_piece_is_copied_while_the_cpu_runs_its_share(pin, cpu_is_stuck, laye
     assert built.device_experts == [5, 1] and layers[0].error(graph, *batch) <= TOLERANCE["precise"]
 
 
+def test_no_piece_passes_the_gate_early_while_the_one_before_it_is_copied(layers, gpu, emulator, monkeypatch):
+    monkeypatch.setattr(workspace, "PIECE_BYTES", 256)
+    built, batch = adapting(layers[0], gpu, [0, 1]), layers[0].batch(1, top_k=6)
+    uploads, entered, release = built.uploads_for([built]), threading.Event(), threading.Event()
+    intercept(built, lambda: (entered.set(), release.wait()))
+    uploads.remap([SlotChange(0, 0, NO_SLOT)])
+    graph = Graph(gpu, built, batch)
+    emulator.evaluates_waits_early = True
+    with gpu.asynchronous():
+        try:
+            emulator.is_paused = emulator.holds_copies = True
+            uploads.start([SlotChange(0, 5, 0)], 0)
+            emulator.is_paused = False
+            time.sleep(0.1)  # the CPU rests, so any wait that is evaluated now passes
+            graph.replay()
+            entered.wait()
+            emulator.holds_copies = False
+            time.sleep(0.1)
+            assert uploads.last_arrived() == -1
+        finally:
+            emulator.holds_copies = False
+            release.set()
+    assert uploads.last_arrived() == 0
+
+
 def test_a_step_goes_on_while_an_upload_does(layers, gpu, emulator, monkeypatch, doorbell):
     built, batch = adapting(layers[0], gpu, [0, 1]), layers[0].batch(2, top_k=6)
     mover, graph = restless_mover([built], monkeypatch), Graph(gpu, built, batch)

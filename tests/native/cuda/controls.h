@@ -21,6 +21,7 @@ struct Controls {
   Number page_table_bytes_per_gib;      // of device memory, for host memory that is pinned
   Number pin_limit{INT64_MAX};          // for all of it together
   Number waits_go_wrong;                // a Trouble
+  Number evaluates_waits_early;         // before the kernels and copies ahead of them in their stream have run
   Number launches_block;                // that of a graph returns only when the graph has run
 
   Number device_bytes, pinned_bytes;  // at present

@@ -14,7 +14,16 @@ enum { CU_STREAM_WRITE_VALUE_DEFAULT = 0, CU_STREAM_WAIT_VALUE_EQ = 1 };
 using CUcontext = struct EmulatedContext*;
 using CUstream = cudaStream_t;
 using CUdeviceptr = uintptr_t;
-using cuuint32_t = uint32_t;
+
+enum CUstreamBatchMemOpType { CU_STREAM_MEM_OP_WAIT_VALUE_32 = 1, CU_STREAM_MEM_OP_WRITE_VALUE_32 = 2 };
+union CUstreamBatchMemOpParams {
+  struct {
+    CUstreamBatchMemOpType operation;
+    CUdeviceptr address;
+    uint32_t value;
+    unsigned flags;
+  } waitValue, writeValue;
+};
 
 enum { CU_MEM_ALLOCATION_TYPE_PINNED = 1, CU_MEM_LOCATION_TYPE_DEVICE = 1 };
 enum { CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3, CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0 };

@@ -46,7 +46,6 @@ inline unsigned long long atomicAdd(unsigned long long* at, unsigned long long v
 
 inline float __ldcv(const float* at) { return *at; }
 inline unsigned long long __ldcv(const unsigned long long* at) { return *at; }
-inline void __stwt(uint32_t* at, uint32_t value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 inline void __stwt(unsigned long long* at, unsigned long long value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {

@@ -27,6 +27,13 @@ using Work = std::function<void()>;
 using Microseconds = std::chrono::microseconds;
 
 Controls controls;
+
+// The kernels and copies that this thread's stream has issued and not yet run, where waits are evaluated early.
+thread_local std::vector<Work> issued_work;
+
+void finish_issued_work() {
+  for (const Work& work : std::exchange(issued_work, {})) work();
+}
 }  // namespace
 
 inline namespace emulated_cuda {
@@ -76,6 +83,11 @@ struct EmulatedStream {
       while (controls.is_paused) std::this_thread::sleep_for(Microseconds(200));
       work();
       lock.lock();
+      if (queue.size() == 1 && !issued_work.empty()) {
+        lock.unlock();
+        finish_issued_work();
+        lock.lock();
+      }
       queue.pop_front();
       if (queue.empty()) changed.notify_all();
     }
@@ -157,7 +169,7 @@ cudaError_t outside_capture(cudaStream_t only = nullptr) {
   return failure(status);
 }
 
-cudaError_t submit(cudaStream_t stream, Work work) {
+cudaError_t enqueue(cudaStream_t stream, Work work) {
   const auto lock = enter();
   if (!device.streams.contains(stream)) return failure(cudaErrorInvalidValue);
   if (!stream->capture) {
@@ -166,6 +178,22 @@ cudaError_t submit(cudaStream_t stream, Work work) {
   }
   stream->capture->nodes.push_back(std::move(work));
   return failure(stream->capture->is_invalid ? cudaErrorStreamCaptureInvalidated : cudaSuccess);
+}
+
+// Enqueues work that starts once all before it has ended.
+cudaError_t submit(cudaStream_t stream, Work work) {
+  return enqueue(stream, [=] {
+    finish_issued_work();
+    work();
+  });
+}
+
+// Enqueues a kernel or a copy, which a later wait may overtake.
+cudaError_t issue(cudaStream_t stream, Work work) {
+  return enqueue(stream, [=] {
+    issued_work.push_back(work);
+    if (!controls.evaluates_waits_early) finish_issued_work();
+  });
 }
 
 cudaError_t add_pinned(void* start, size_t bytes, bool is_mapped) {
@@ -185,35 +213,50 @@ cudaError_t add_pinned(void* start, size_t bytes, bool is_mapped) {
   return cudaSuccess;
 }
 
-CUresult memory_operation(CUstream stream, CUdeviceptr address, std::function<void(std::atomic<uint32_t>&)> action) {
+using Flag = std::atomic<uint32_t>;
+
+void write_flag(Flag& flag, uint32_t value) {
+  finish_issued_work();  // its fence
+  if (controls.waits_go_wrong == kWritesAreLost) return;
+  ++device.writes;
+  flag = value;
+}
+
+void wait_for_flag(CUstream stream, const Flag& flag, uint32_t value) {
+  ++controls.waits_for_memory;
+  const auto wait_while = [](auto condition) {
+    while (condition()) {
+      finish_issued_work();
+      std::this_thread::sleep_for(Microseconds(20));
+    }
+  };
+  const uint64_t writes = device.writes;
+  if (controls.waits_go_wrong == kWaitsFail) return stream->error.store(cudaErrorNotPermitted);
+  wait_while([&] { return controls.waits_go_wrong == kWaitsMissTheCpu && device.writes == writes; });
+  wait_while([&] { return controls.waits_go_wrong == kWaitsNeverEnd || flag != value; });
+}
+
+CUresult memory_operations(CUstream stream, unsigned count, CUstreamBatchMemOpParams* given, unsigned) {
   const auto lock = enter();
-  auto* word = reinterpret_cast<std::atomic<uint32_t>*>(address);
-  if (const auto region = region_of(device.pinned, word, 4); !region || !region->is_mapped)
-    return CUDA_ERROR_INVALID_VALUE;
+  std::vector<Work> operations;
+  for (unsigned index = 0; index < count; ++index) {
+    const auto operation = given[index].waitValue;  // a write has the same fields
+    Flag* flag = reinterpret_cast<Flag*>(operation.address);
+    const auto region = region_of(device.pinned, flag, sizeof *flag);
+    if (!region || !region->is_mapped) return CUDA_ERROR_INVALID_VALUE;
+    if (operation.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32) {
+      operations.push_back([=] { write_flag(*flag, operation.value); });
+    } else if (operation.flags == CU_STREAM_WAIT_VALUE_EQ) {
+      operations.push_back([=] { wait_for_flag(stream, *flag, operation.value); });
+    } else {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
   if (controls.cannot_capture_memory_operations && outside_capture(stream)) return CUDA_ERROR_NOT_SUPPORTED;
-  return submit(stream, [=] { action(*word); }) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
-}
-
-CUresult write_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
-  return memory_operation(stream, address, [=](std::atomic<uint32_t>& word) {
-    if (controls.waits_go_wrong == kWritesAreLost) return;
-    ++device.writes;
-    word = value;
+  const cudaError_t status = enqueue(stream, [=] {
+    for (const Work& operation : operations) operation();
   });
-}
-
-CUresult wait_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
-  if (flags != CU_STREAM_WAIT_VALUE_EQ) return CUDA_ERROR_INVALID_VALUE;
-  return memory_operation(stream, address, [=](std::atomic<uint32_t>& word) {
-    ++controls.waits_for_memory;
-    const auto wait_while = [](auto condition) {
-      while (condition()) std::this_thread::sleep_for(Microseconds(20));
-    };
-    const uint64_t writes = device.writes;
-    if (controls.waits_go_wrong == kWaitsFail) return stream->error.store(cudaErrorNotPermitted);
-    wait_while([&] { return controls.waits_go_wrong == kWaitsMissTheCpu && device.writes == writes; });
-    wait_while([&] { return controls.waits_go_wrong == kWaitsNeverEnd || word != value; });
-  });
+  return status ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -299,10 +342,8 @@ cudaError_t cudaDeviceSynchronize() {
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long, void*) {
   bind_context();  // which CUDA's documentation does not rule out
-  const auto unless_lacking = [](auto operation) { return controls.lacks_memory_operations ? nullptr : operation; };
   const std::map<std::string_view, void*> known{
-      {"cuStreamWriteValue32", reinterpret_cast<void*>(unless_lacking(write_value))},
-      {"cuStreamWaitValue32", reinterpret_cast<void*>(unless_lacking(wait_value))},
+      {"cuStreamBatchMemOp", controls.lacks_memory_operations ? nullptr : reinterpret_cast<void*>(memory_operations)},
       {"cuMemGetAllocationGranularity", reinterpret_cast<void*>(cuMemGetAllocationGranularity)},
       {"cuMemAddressReserve", reinterpret_cast<void*>(cuMemAddressReserve)},
       {"cuMemAddressFree", reinterpret_cast<void*>(cuMemAddressFree)},
@@ -389,7 +430,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   }
   if (controls.is_hollow) return submit(stream, [] {});
   const bool is_garbled = controls.garbles_copies;
-  const cudaError_t status = submit(stream, [=] {
+  const cudaError_t status = issue(stream, [=] {
     std::this_thread::sleep_for(Microseconds(controls.copy_delay_us));
     while (controls.holds_copies) std::this_thread::sleep_for(Microseconds(200));
     std::memcpy(to, from, is_garbled ? bytes / 2 : bytes);
@@ -399,7 +440,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
   if (controls.is_hollow) return submit(stream, [] {});
-  return submit(stream, [=] { std::memset(to, value, bytes); });
+  return issue(stream, [=] { std::memset(to, value, bytes); });
 }
 
 cudaError_t allow_shared_memory(const void* function, int bytes) {
@@ -423,7 +464,7 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const void* functio
   std::vector<HostRange> ranges;  // a kernel can reach any pinned memory, mapped by request or not
   for (const auto& [start, region] : device.pinned)
     ranges.push_back({uintptr_t(start), uintptr_t(start) + region.bytes});
-  return submit(config.stream, [=] {
+  return issue(config.stream, [=] {
     std::this_thread::sleep_for(Microseconds(controls.kernel_delay_us));
     BusTraffic traffic(ranges);
     if (!run_grid(config, kernel)) device.fault = cudaErrorLaunchFailure;
@@ -530,7 +571,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  const cudaError_t status = submit(stream, [nodes = executable->nodes] {
+  const cudaError_t status = enqueue(stream, [nodes = executable->nodes] {
     for (const Work& node : nodes) node();
   });
   if (controls.launches_block) stream->drain();

@@ -94,3 +94,17 @@ def test_a_containers_limit_bounds_the_memory(machine, groups, files, available)
 )
 def test_a_busy_thread_is_left_a_cpu_and_its_quota(cpus, quota, threads):
     assert cores.Cores(tuple(cpus), quota).threads_beside_a_busy_one == threads
+
+
+@pytest.mark.parametrize(
+    ("cpus", "quota", "threads"),
+    [
+        ([(0, 4), (1, 5), (2, 6), (3, 7)], math.inf, 3),
+        ([(0,), (1,), (2,), (3,)], math.inf, 3),
+        ([(0, 4), (1, 5), (2, 6), (3, 7)], 3, 2),
+        ([(0, 2), (1, 3)], math.inf, 2),
+        ([(0,), (1,)], math.inf, 1),
+    ],
+)
+def test_while_decoding_a_busy_thread_is_left_a_whole_core(cpus, quota, threads):
+    assert cores.Cores(tuple(cpus), quota).threads_beside_a_busy_core == threads
