@@ -38,8 +38,13 @@ def complaints(output):
 
 
 def with_fault(name, monkeypatch, folder):
-    """Layers that are built from now on get faulty shaders, which stay out of the real cache."""
+    """Layers that are built from now on get shaders with one of the FAULTS."""
     _, file, old, new = FAULTS[name]
+    with_edit(file, old, new, monkeypatch, folder)
+
+
+def with_edit(file, old, new, monkeypatch, folder):
+    """Codecs' shaders are compiled from an edited copy from now on, and stay out of the real cache."""
     path = shutil.copytree(libraries.SHADERS, folder / "shaders") / file
     assert path.read_text().count(old) == 1
     path.write_text(path.read_text().replace(old, new))

@@ -24,7 +24,11 @@ const uint kCodebookWords[] = {LONG_CODEBOOK}, kCodebookSize = 4 * kCodebookWord
 uint codebook_word(uint index) { return kCodebookWords[index]; }
 #else
 const uint kCodebookSize = 16;
-uint codebook_word(uint index) { return projection.codebook[index]; }
+// Push constants must not be indexed by thread: AMD's RADV reads them once for a whole wave. So this indexes a copy.
+uint codebook_word(uint index) {
+  const uvec4 words = projection.codebook;
+  return words[index];
+}
 #endif
 shared float codebook[kCodebookSize];  // filled if the decoder defines CODEBOOK_ZERO
 
