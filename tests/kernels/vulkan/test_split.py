@@ -1,5 +1,6 @@
 """Layers that the device shares with the CPU, and how their work is submitted."""
 
+import ctypes
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from moe_plugin.backends.cpu.runtime import AWAKE_MICROSECONDS
 from moe_plugin.backends.vulkan import backend as gpu_module
+from moe_plugin.backends.vulkan.native import runtime
 from moe_plugin.host import cores
 from moe_plugin.util.errors import PluginError
 from support.oracle import TOLERANCE, random_layer, same_bits
-from support.splits import padded_batch
+from support.splits import Forward, padded_batch
 from support.vulkan import DEVICE_LOST, OUT_OF_DEVICE_MEMORY, TIMEOUT
 
 
@@ -73,6 +76,30 @@ def test_slices_for_numa_nodes_change_no_bit(pretend_cores):
     pretend_cores(cores.Cores(tuple((2000 + cpu,) for cpu in range(4)), nodes=(0, 0, 1, 2)))
     sliced = layer.experts(device="vulkan", threads=4)
     assert sliced.nbytes > whole.nbytes and same_bits(sliced(*batch), whole(*batch))
+
+
+@pytest.mark.parametrize(
+    ("engine_is_on_gpu", "machine", "microseconds"),
+    [
+        (True, cores.Cores(((2000,), (2001,))), AWAKE_MICROSECONDS),
+        (True, cores.Cores(((2003,), (2004,), (2005,)), quota=2), 0),
+        (False, cores.Cores(((2000,), (2001,))), 0),
+    ],
+    ids=["engine on a GPU", "no quota to spare", "engine on the CPU"],
+)
+def test_workers_are_told_to_stay_awake_beside_an_engine_on_a_gpu(
+    engine_is_on_gpu, machine, microseconds, unchecked, pretend_cores, monkeypatch
+):
+    pretend_cores(machine)
+    layer = random_layer("int4")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: engine_is_on_gpu)
+        experts = layer.experts(device="vulkan", device_experts=[1], threads=2)
+    told = []
+    on_cpu = Forward(lambda _, batch: told.append(runtime().Batch.from_address(batch).awake_microseconds))
+    experts._layer.host.native.forward = ctypes.cast(on_cpu, ctypes.c_void_p).value
+    experts(*layer.batch(1, top_k=4))
+    assert told == [microseconds]
 
 
 def test_routes_are_counted():
