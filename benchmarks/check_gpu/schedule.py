@@ -17,7 +17,9 @@ class Part:
 # The tests come last, since they can use any time that is left, and lose the least by being cut short.
 PARTS = (
     Part("build", "The machine, and every kernel compiled for it", 120),
-    Part("selftest", "Every format and activation against float64", 65),
+    Part("start", "The checks that a server makes at start", 15),
+    Part("waits", "Whether waits are evaluated early, and the hand-off behind long kernels", 15),
+    Part("selftest", "Every format and activation against float64", 90),
     Part("hand-off", "The hand-off alone", 25),
     Part("layers", "A graph of hybrid layers, with gaps for attention", 35),
     Part("placement", "Experts that follow a change of topic, and stay after a prompt", 25),

@@ -33,6 +33,7 @@ class Options:
     threads: int | None = None
     idle_while_decoding: int = 0  # of those threads
     cores: Cores = field(default_factory=process_cores)
+    dtype: torch.dtype | None = None  # of the inputs, if that is known; otherwise the check at start tries each
     ranks_on_host: int = 1
     batch_tokens: int = 8192  # a larger batch still runs, in several parts
     hand_off: str | None = None
@@ -66,6 +67,10 @@ class LayerConfig:
         return [encoding.codec if encoding else None for encoding in self.encodings]
 
     @property
+    def width(self) -> int:
+        return self.layout.up.columns
+
+    @property
     def expert_bytes(self) -> int:
         return self.allocate([]).expert_bytes
 
@@ -79,6 +84,7 @@ class Split(enum.Enum):
     NONE = enum.auto()
     FIXED = enum.auto()  # those that no GPU does
     ADAPTING = enum.auto()  # all, so that any can leave the GPU at no cost
+    HAND_OFF_ONLY = enum.auto()  # all, and the GPU multiplies nothing, so it needs no kernel of their format
 
 
 class Layer(ABC):
@@ -86,6 +92,7 @@ class Layer(ABC):
 
     always_poisons: ClassVar[bool] = False
     stored_bytes = 0  # of its experts in a store
+    failed_check: str | None = None  # why it runs in a slower mode than it was asked to, if it does
     break_even_routes = math.inf  # to an expert of the CPU's, above which a prefill streams it to the GPU
 
     def __init__(self, builder: "LayerBuilder", on_host: PackedExperts, device_experts: Sequence[int]) -> None:

@@ -11,12 +11,11 @@ import torch
 
 from moe_plugin.backends import gpu_op
 from moe_plugin.backends.base import Backend, Layer, LayerBuilder, LayerConfig, Options, Split
-from moe_plugin.backends.building import pack_and_build
+from moe_plugin.backends.building import build_layer, pack_and_build
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.layer import CpuLayer
 from moe_plugin.backends.cpu.packing import describe, to_native
-from moe_plugin.backends.cpu.selection import configure
-from moe_plugin.backends.kernel_check import USUAL_KERNELS, KernelCheck, KernelChoice
+from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for, usual_kernels
 from moe_plugin.backends.uploads import NO_SLOT, VACANT, Uploads
 from moe_plugin.backends.usage import Usage
 from moe_plugin.core.routes import RouteFilter
@@ -77,7 +76,7 @@ class GpuLayer(Layer):
 
     def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter) -> torch.Tensor:
         """The body of the torch op."""
-        gpu_op.check(x, ids, weights, self.backend.device, self.config.layout.up.columns)
+        gpu_op.check(x, ids, weights, self.backend.device, self.config.width)
         if not ids.numel():
             return x.new_zeros(x.shape)
         self.top_k = ids.shape[1]
@@ -128,15 +127,25 @@ def check_kernels(
     parts: Sequence[int],
     remedy: str,
 ) -> None:
-    """Checks the kernels of such a layer on a small one: with the whole batch, and in `parts` of other sizes."""
-    check = KernelCheck(KernelChoice.of(like, like.options.precision))
+    """Check the kernels of such a layer against float64: with the whole batch, and in `parts` of other sizes."""
+    check = check_for(KernelChoice.of(like, like.options))
     config = describe(check.definition, like.tier, dataclasses.replace(like.options, poison=True))
-    builder = prepare(config, Split.NONE if split is Split.NONE else Split.FIXED)
-    layer = pack_and_build(builder, check.definition, range(0, config.experts, 1 if split is Split.NONE else 2))
-    check.verify(layer, (len(check.x), *parts), remedy)
+    builder = prepare(config, Split.FIXED if split is Split.ADAPTING else split)
+    layer = pack_and_build(builder, check.definition, experts_for_check(config.experts, split))
+    check.verify(layer, (CHECK_TOKENS, *parts), remedy)
+
+
+def experts_for_check(experts: int, split: Split, first: int = 0) -> range:
+    """Return those that the GPU holds in a check: all, none, or every second one from `first` on."""
+    if split is Split.NONE:
+        return range(experts)
+    return range(0) if split is Split.HAND_OFF_ONLY else range(first, experts, 2)
 
 
 def try_usual_kernels(backend: Backend) -> str:
     """Checks the int4 kernels for `moe-plugin doctor`, and raises PluginError if they fail."""
-    backend.prepare(configure(KernelCheck(USUAL_KERNELS).definition, Options(threads=2)), Split.FIXED)
+    definition = check_for(usual_kernels()).definition
+    layer = build_layer(backend, definition, Options(threads=2, batch_tokens=CHECK_TOKENS), [0])
+    if layer.failed_check:
+        raise FailedCheckError(layer.failed_check)
     return "its int4 kernel and the hand-off to the CPU agree with the reference"

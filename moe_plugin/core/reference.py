@@ -1,5 +1,7 @@
 """A layer in float64 with plain torch: what kernels are checked against before they are trusted."""
 
+from collections.abc import Callable
+
 import torch
 
 from moe_plugin.core.activation import ACTIVATIONS
@@ -17,12 +19,19 @@ def dequantize(weight: Weight, expert: int) -> torch.Tensor:
     return values * matrix.global_scale
 
 
-def _project(weight: Weight, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-    bias = weight._expert(expert).bias
-    return inputs @ dequantize(weight, expert).T + (0 if bias is None else bias)
+def forward(
+    layer: LayerDefinition,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    matrix_of: Callable[[Weight, int], torch.Tensor] = dequantize,
+) -> torch.Tensor:
+    """Return the layer's output. `matrix_of` is for a caller that has decoded the experts already."""
 
+    def project(weight: Weight, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        bias = weight._expert(expert).bias
+        return inputs @ matrix_of(weight, expert).T + (0 if bias is None else bias)
 
-def forward(layer: LayerDefinition, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     activate = ACTIVATIONS[layer.activation.name].reference
     x, weights = x.double(), weights.double()
     out = torch.zeros_like(x)
@@ -30,9 +39,9 @@ def forward(layer: LayerDefinition, x: torch.Tensor, ids: torch.Tensor, weights:
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
         weight = weights[tokens, slots, None]
         inputs = x[tokens] * weight if layer.weight_on_input else x[tokens]
-        gate = _project(layer.gate, expert, inputs) if layer.gate else None
-        hidden = activate(gate, _project(layer.up, expert, inputs), **layer.activation.parameters)
-        out.index_add_(0, tokens, _project(layer.down, expert, hidden) * (1 if layer.weight_on_input else weight))
+        gate = project(layer.gate, expert, inputs) if layer.gate else None
+        hidden = activate(gate, project(layer.up, expert, inputs), **layer.activation.parameters)
+        out.index_add_(0, tokens, project(layer.down, expert, hidden) * (1 if layer.weight_on_input else weight))
     return out
 
 

@@ -1,9 +1,12 @@
 """Random weights in any format, for the start-up check and the benchmark."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from moe_plugin.core import reference
-from moe_plugin.core.formats import Format
+from moe_plugin.core.formats import TILE_ROWS, Format
 from moe_plugin.core.weight import Encoding, Weight
 
 
@@ -36,9 +39,33 @@ def random_weight(
         repeated = {name: [part[index % count] for index in range(experts)] for name, part in parts.items()}
         return Weight(format.name, block=encoding.block, **repeated)
 
-    row_length = reference.dequantize(build(), 0).norm(dim=1).mean()
+    first_tile = runs_of_rows(build(), [0], min(rows, TILE_ROWS))
+    row_length = reference.dequantize(first_tile, 0).norm(dim=1).mean()
     parts["global_scale"] = (0.75 + uniform() / 2) / row_length
     return build()._recoded() if encoding.is_recoded else build()
+
+
+def runs_of_rows(weight: Weight, starts: Sequence[int], rows: int) -> Weight:
+    """Return a weight with an expert for each start, which is that run of the first expert's rows. Nothing is copied.
+
+    Each run must start where a block of scales does.
+    """
+    encoding = weight._encoding
+    block_rows = encoding.block[0] if encoding.block else 1
+
+    def runs(part: list[torch.Tensor] | None, unit: int = 1) -> list[torch.Tensor] | None:
+        return part and [part[0][start // unit : math.ceil((start + rows) / unit)] for start in starts]
+
+    cut = Weight(
+        encoding.format.name,
+        [weight._data[0][start : start + rows] for start in starts],
+        runs(weight._scale, block_rows),
+        block=encoding.block,
+        zero_point=runs(weight._zero_point, block_rows),
+        global_scale=weight._global_scale and weight._global_scale[:1] * len(starts),
+        bias=runs(weight._bias),
+    )
+    return cut._recoded() if encoding.is_recoded else cut
 
 
 def random_routes(

@@ -52,7 +52,8 @@ def _raise_if_failed(message: bytes | None, *_: object) -> None:
         return
     if message == b"std::bad_alloc":
         raise OutOfMemoryError("the system refused memory; free some, or raise this process's limit (ulimit -v)")
-    raise (OutOfMemoryError if b" MiB of memory; " in message else PluginError)(message.decode())
+    is_out_of_memory = b" MiB of memory; " in message or b" MiB: out of memory" in message  # of RAM, or of a GPU
+    raise (OutOfMemoryError if is_out_of_memory else PluginError)(message.decode())
 
 
 def matrix(tensor: torch.Tensor) -> tuple[int, ...]:

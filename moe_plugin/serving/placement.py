@@ -5,20 +5,24 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+import torch
+
 from moe_plugin.backends import registry
-from moe_plugin.backends.base import Backend
+from moe_plugin.backends.base import Backend, Split
+from moe_plugin.backends.kernel_check import FailedCheckError
 from moe_plugin.engines.workload import BUFFERS, MARGIN, MARGIN_BYTES, PAGE_TABLES, certain_needs
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.settings import Settings
 from moe_plugin.util.amounts import Amount
 from moe_plugin.util.budget import Budget, Needs, spread
-from moe_plugin.util.errors import OutOfMemoryError, PluginError
+from moe_plugin.util.errors import BuildError, LostDeviceError, OutOfMemoryError, PluginError
 from moe_plugin.util.log import format_bytes, log
 
 WITHOUT_CUDA_KERNELS = (
-    "CUDA graphs are off, every MoE layer waits for its copies to and from the CPU, and long prompts get no help from "
-    "the GPU, because %s"
+    "CUDA graphs are off, the CPU runs every expert, and every MoE layer waits for its copies to and from the CPU, "
+    "because %s"
 )
+_WITHOUT_GPU_KERNELS = "the GPU holds no experts and gives long prompts no help, so the server is slower, because %s"
 
 
 @dataclass
@@ -43,10 +47,16 @@ class EngineDevice:
     ram_needs: Callable[[], Needs] = dict  # what it will yet take of RAM, beside its weights
     takes_free_ram: bool = False  # for its KV cache, so the experts' RAM must be in use by then
     room_for_draft: Room = field(default_factory=Room)
+    dtype: torch.dtype | None = None  # of its activations
+    turn_off_graphs: Callable[[], None] = lambda: None  # while the model loads; every rank then captures none
 
 
 class Placer:
-    """With `cpu` placement, an engine on CUDA still needs the back end, for its graphs and its long prompts."""
+    """Gives each layer its back end and its count of experts on the GPU.
+
+    With `cpu` placement, an engine on CUDA still needs the back end, for its graphs and its long prompts. Where the
+    back end has no mode that passes its check, this steps down to no experts on the GPU, and then to no graphs.
+    """
 
     def __init__(self, settings: Settings, engine: EngineDevice) -> None:
         self._settings, self._engine = settings, engine
@@ -62,7 +72,7 @@ class Placer:
         if self.backend.is_gpu:
             self._require_room_for_the_engine(self.backend, layers)  # or our buffers would fail first, and say less
             with self._falling_back():
-                self._place_on(self.backend, layers)
+                self._place_or_only_hand_off(self.backend, layers)
         if self.backend.is_gpu:
             return self._require_room_for_the_engine(self.backend, layers)
         for layer in layers:
@@ -100,15 +110,30 @@ class Placer:
 
     @contextlib.contextmanager
     def _falling_back(self) -> Iterator[None]:
+        """Leave the GPU to the engine if the block fails, unless the user has asked for what failed."""
         try:
             yield
         except PluginError as error:
-            if self._settings.placement != "cpu":
+            # With `cpu`, the GPU is only a help, so even a lack of room on it is no reason to stop.
+            has_way_round = isinstance(error, FailedCheckError | BuildError) or self._settings.placement == "cpu"
+            if not has_way_round or isinstance(error, LostDeviceError):
                 raise type(error)(f"moe-plugin: {error}") from error
-            if flag := self._engine.flag_for_no_graphs:
-                raise type(error)(f"moe-plugin: {error} Or serve without CUDA graphs: add {flag}.") from error
-            log.warning(WITHOUT_CUDA_KERNELS, error)
+            self._settings.require_none_forcing_the_gpu(error)
+            log.warning(WITHOUT_CUDA_KERNELS if self._is_shared else _WITHOUT_GPU_KERNELS, error)
+            self._engine.turn_off_graphs()
             self.backend = registry.open_backend("", registry.HOST)
+
+    def _place_or_only_hand_off(self, device: Backend, layers: Sequence[ServedLayer]) -> None:
+        """If the formats' kernels fail, the GPU can still call the CPU, which keeps the engine's graphs."""
+        try:
+            self._place_on(device, layers)
+        except (FailedCheckError, BuildError) as error:
+            if self._settings.option_forcing_gpu_kernels or not device.has_graphs:
+                raise
+            log.warning(_WITHOUT_GPU_KERNELS, error)
+            for layer in layers:
+                layer.builder = device.prepare(layer.config, Split.HAND_OFF_ONLY)
+                layer.gpu_experts = 0
 
     def _place_on(self, device: Backend, layers: Sequence[ServedLayer]) -> None:
         sizes = [layer.config.expert_bytes for layer in layers]

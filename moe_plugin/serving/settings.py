@@ -17,6 +17,7 @@ from moe_plugin.host.cores import MAX_THREADS
 from moe_plugin.host.tiers import TIERS
 from moe_plugin.util.amounts import Amount, parse_ram_budget
 from moe_plugin.util.checks import listed
+from moe_plugin.util.errors import PluginError
 
 
 class Settings(BaseSettings):
@@ -149,6 +150,22 @@ class Settings(BaseSettings):
     @property
     def uses_engines_gpu(self) -> bool:
         return self.device == registry.ENGINES_GPU
+
+    @property
+    def option_forcing_gpu_kernels(self) -> str | None:
+        """The option, if any, with which the user has asked for the GPU to multiply experts."""
+        if self.placement == "gpu":
+            return "--moe-placement gpu"
+        if self.gpu_experts != "auto" and Amount.parse(self.gpu_experts).value:
+            return f"--moe-gpu-experts {self.gpu_experts}"
+        return None if self.prefill_kernel == "auto" else f"--moe-prefill-kernel {self.prefill_kernel}"
+
+    def require_none_forcing_the_gpu(self, error: PluginError) -> None:
+        """Raise the GPU's failure if an option rules out serving without it."""
+        hand_off = None if self.hand_off == "auto" else f"--moe-hand-off {self.hand_off}"
+        if option := self.option_forcing_gpu_kernels or hand_off:
+            remedy = "use --moe-placement hybrid" if self.placement == "gpu" else f"drop {option}"
+            raise type(error)(f"moe-plugin: {error} Or, to serve in a slower way, {remedy}.") from error
 
     def options(self, **others: Any) -> Options:
         of_the_gpu = self.model_dump(include={"hand_off", "pin", "prefill_kernel"})

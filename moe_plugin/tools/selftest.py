@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,7 +20,8 @@ from moe_plugin.experts import Experts
 from moe_plugin.jit import cache
 from moe_plugin.util.errors import BuildError, PluginError
 
-_EXPERTS, _TOP_K, _WIDTH, _INTERMEDIATE = 6, 3, 512, 256
+_EXPERTS, _TOP_K, _INTERMEDIATE = 6, 3, 256
+_WIDTH = 2304  # at which a GPU thread takes several steps of a row, and some one more than others
 _FEW, _MANY, _CALLS = 5, 80, 8
 
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -40,7 +42,7 @@ def run(backend: Backend, formats: Sequence[Format]) -> Iterator[Outcome]:
     for format in formats:
         for name, encoding in _encodings(format).items():
             layer = _Subject(name, backend, encoding, Activation("silu"))
-            checks = [layer.decode, layer.prefill, layer.precise, layer.padding]
+            checks = [layer.decode, layer.prefill, layer.precise, layer.padding, layer.dtypes]
             checks += [layer.split] if backend.is_gpu else []
             checks += [layer.graph, layer.streaming] if backend.has_graphs else []
             yield from map(layer.attempt, checks)
@@ -74,6 +76,7 @@ class _Subject:
             for rows, columns in ((_INTERMEDIATE, _WIDTH), (_INTERMEDIATE, _WIDTH), (_WIDTH, _INTERMEDIATE))
         )
         self._definition = LayerDefinition(gate if ACTIVATIONS[activation.name].gated else None, up, down, activation)
+        self._matrix_of = functools.cache(reference.dequantize)
 
     def attempt(self, check: Callable[[], float]) -> Outcome:
         allowed = TOLERANCE["precise" if check == self.precise else "fast"]
@@ -98,6 +101,12 @@ class _Subject:
 
     def padding(self) -> float:
         return max(self._error(self._whole, tokens, padded=True) for tokens in (_FEW, _MANY))
+
+    def dtypes(self) -> float:
+        """The other checks give fp32, and a server gives one of these."""
+        layers = [self._whole, self._split(break_even_routes=16)] if self._backend.is_gpu else [self._whole]
+        cases = itertools.product(layers, (_FEW, _MANY), (torch.bfloat16, torch.float16))
+        return max(self._error(experts, tokens, dtype=dtype) for experts, tokens, dtype in cases)
 
     def split(self) -> float:
         experts = self._split(break_even_routes=math.inf)
@@ -124,7 +133,7 @@ class _Subject:
 
     def _experts(self, precision: str, device_experts: list[int] | None = None) -> Experts:
         layer = self._definition
-        return Experts(
+        experts = Experts(
             gate=layer.gate,
             up=layer.up,
             down=layer.down,
@@ -133,6 +142,9 @@ class _Subject:
             device=self._backend.argument,
             device_experts=device_experts,
         )
+        if failure := experts._layer.failed_check:  # or the checks would pass on the mode that took over
+            raise PluginError(failure)
+        return experts
 
     def _batch(self, tokens: int, padded: bool) -> Batch:
         x = torch.randn(tokens, _WIDTH, generator=self._generator)
@@ -144,14 +156,21 @@ class _Subject:
             x[rows] = weights[rows] = weights[::2, 1] = math.nan
         return x, ids, weights
 
-    def _error(self, experts: Callable[..., torch.Tensor], tokens: int, padded: bool = False) -> float:
+    def _error(
+        self,
+        experts: Callable[..., torch.Tensor],
+        tokens: int,
+        padded: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> float:
         """Over several calls if they are small, since the rounding error of a few tokens scatters widely."""
-        batch = self._batch(max(tokens, _FEW * _CALLS), padded)
+        x, ids, weights = self._batch(max(tokens, _FEW * _CALLS), padded)
+        batch = x.to(dtype), ids, weights
         parts = zip(*(tensor.split(tokens) for tensor in batch), strict=True)
         actual = torch.cat([experts(*part).cpu() for part in parts])
         if actual[batch[1][:, 0] < 0].count_nonzero():
             raise PluginError("a row of padding did not give zeros")
-        error = reference.relative_error(actual, reference.forward(self._definition, *batch))
+        error = reference.relative_error(actual, reference.forward(self._definition, *batch, self._matrix_of))
         return math.inf if math.isnan(error) else error
 
     def _replay_error(self, experts: Experts, tokens: int) -> float:

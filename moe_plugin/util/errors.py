@@ -15,3 +15,7 @@ class MachineError(BuildError):
 
 class OutOfMemoryError(PluginError, MemoryError):
     """The experts would not fit."""
+
+
+class LostDeviceError(PluginError):
+    """A GPU takes no more work from this process, so there is nothing to fall back to."""

@@ -162,6 +162,12 @@ __global__ void sum_kernel(const Sum sum, bool is_share_bf16) {
   store_as(sum.out_type, sum.out, index, has_host_share ? total + share : total);
 }
 
+__global__ void clear_kernel(const uint32_t* awaited, uint32_t* flag) {
+  if (threadIdx.x != 0) return;
+  await_host(awaited);
+  signal_host(flag, 0);
+}
+
 // One launch, so that any bytes and the maps change together or not at all.
 __global__ void remap_kernel(const Remapping remapping, const uint4* from, uint4* to, size_t count) {
   const size_t index = size_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -219,6 +225,10 @@ cudaError_t send_to_host(const Routes& routes, const Matrix& x, int width, const
   const int parts = ceil_div(words_in_row(x, width), kThreads);
   const dim3 blocks(routes.tokens, parts + (also.resident.count ? ceil_div(width, kThreads * kLanes) : 0));
   return launch(send_kernel, blocks, kThreads, 0, stream, routes, x, width, request, host, also, parts);
+}
+
+cudaError_t clear_once_set(const uint32_t* awaited, uint32_t* flag, cudaStream_t stream) {
+  return launch(clear_kernel, dim3(1), kWarp, 0, stream, awaited, flag);
 }
 
 cudaError_t add_up(const Sum& sum, cudaStream_t stream) { return launch_sum(sum, false, stream); }

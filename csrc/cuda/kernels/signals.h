@@ -13,4 +13,9 @@ __device__ __forceinline__ void signal_host(uint32_t* flag, uint32_t value) {
   *static_cast<volatile uint32_t*>(flag) = value;
 }
 
+__device__ __forceinline__ void await_host(const uint32_t* flag) {
+  while (!*static_cast<const volatile uint32_t*>(flag)) {
+  }
+}
+
 }  // namespace moe::gpu

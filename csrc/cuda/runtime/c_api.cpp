@@ -2,7 +2,9 @@
 #include <stdexcept>
 
 #include "common/c_api.h"
+#include "cuda/runtime/early_waits.h"
 #include "cuda/runtime/forward.h"
+#include "cuda/runtime/graph.h"
 #include "cuda/runtime/sleep.h"
 #include "cuda/runtime/uploads.h"
 
@@ -53,12 +55,18 @@ std::vector<const void*> banks_of(std::span<Layer* const> layers) {
 
 }  // namespace
 
+struct LayerCall {
+  Layer* layer;
+  Batch batch;
+};
+
 MOE_COMMON_STRUCTS();
 MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, pass_routes, hand_off_tokens, load_bytes, piece_bytes,
            ring_bytes, patience_seconds, probe_seconds, way);
 MOE_STRUCT(CudaLayerSpec, workspace, computation, to_upload, uploaded_slots, device_experts, on_host, device_slots,
            host_slots, kernels, codebook_bytes, awake_microseconds, is_pipelined);
 MOE_STRUCT(RouteFilter, is_padding, real_rows, expert_map, mapped_experts, rows_before);
+MOE_STRUCT(LayerCall, layer, batch);
 MOE_STRUCT(Keep, expert, evicted, slot, is_kept);
 MOE_STRUCT(SlotChange, layer, expert, slot);
 
@@ -123,6 +131,27 @@ MOE_API(moe_cuda_forward, Layer* layer, const Batch* batch, const RouteFilter* f
         Keep* keeps, size_t keep_count, cudaStream_t stream) {
   return while_awake(layer->workspace(),
                      [&] { forward(*layer, *batch, *filter, {break_even_routes, {keeps, keep_count}}, stream); });
+}
+
+// Captures calls of layers that share a workspace, and replays them. The second replay meets what the first has left.
+MOE_API(moe_cuda_replay_twice, const LayerCall* calls, size_t count) {
+  const Workspace& workspace = calls[0].layer->workspace();
+  return while_awake(workspace, [&] {
+    const Stream stream = new_stream();
+    const Graph graph(stream.get(), [&] {
+      for (const LayerCall& call : std::span(calls, count)) forward(*call.layer, call.batch, {}, {}, stream.get());
+    });
+    for (int replay = 0; replay < 2; ++replay) check(graph.launch(stream.get()), "replaying a graph");
+    check(cudaStreamSynchronize(stream.get()), "replaying a graph");
+    if (workspace.hand_off) workspace.hand_off->worker.throw_if_failed();
+  });
+}
+
+MOE_API(moe_cuda_probe_early_wait, int32_t device, bool in_graph, bool* passes_early) {
+  return error_of([&] {
+    const OnDevice guard(device);
+    *passes_early = wait_passes_early(in_graph);
+  });
 }
 
 MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* counts) {

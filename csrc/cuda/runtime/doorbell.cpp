@@ -1,7 +1,5 @@
 #include "cuda/runtime/doorbell.h"
 
-#include <stdexcept>
-
 namespace moe::gpu {
 namespace {
 
@@ -9,13 +7,6 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr auto kSpinTime = 2ms;
-
-void check_driver(CUresult status) {
-  if (status == CUDA_SUCCESS) return;
-  throw std::runtime_error(
-      "a stream memory operation failed with CUDA error " + std::to_string(status) +
-      ". Try --moe-hand-off host-functions, and check this GPU with `moe-plugin selftest --device cuda`.");
-}
 
 void ring_from_host(void* data) {
   HostWorker& worker = *static_cast<HostWorker*>(data);
@@ -31,25 +22,6 @@ void await_on_host(void* data) {
   worker.bell().done = 0;
 }
 
-CUstreamBatchMemOpParams wait_until_set(CUdeviceptr flag) {
-  CUstreamBatchMemOpParams operation{};
-  operation.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
-  operation.waitValue.address = flag;
-  operation.waitValue.value = 1;
-  operation.waitValue.flags = CU_STREAM_WAIT_VALUE_EQ;
-  return operation;
-}
-
-// The default write comes after a system-wide fence, so the host sees the stream's earlier writes first.
-CUstreamBatchMemOpParams write(CUdeviceptr flag, uint32_t value) {
-  CUstreamBatchMemOpParams operation{};
-  operation.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
-  operation.writeValue.address = flag;
-  operation.writeValue.value = value;
-  operation.writeValue.flags = CU_STREAM_WRITE_VALUE_DEFAULT;
-  return operation;
-}
-
 }  // namespace
 
 Doorbell::Doorbell(HostWorker& worker, const MappedMemory& bell_memory, Way way)
@@ -57,29 +29,24 @@ Doorbell::Doorbell(HostWorker& worker, const MappedMemory& bell_memory, Way way)
       way_(way),
       ready_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().ready))),
       done_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().done))),
-      is_resting_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().is_resting))),
-      batch_(reinterpret_cast<decltype(batch_)>(driver_function("cuStreamBatchMemOp"))) {}
+      is_resting_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().is_resting))) {}
 
 void Doorbell::ring(cudaStream_t stream) const {
   if (uses_host_functions()) return check(cudaLaunchHostFunc(stream, ring_from_host, &worker_), "calling the CPU");
-  check_driver(enqueue(stream, {write(ready_, 1)}));
+  operations_.enqueue(stream, {write_flag(ready_, 1)});
 }
 
 // A stream may evaluate a wait before its earlier kernels have run, so no kernel could clear the flag in time. Memory
 // operations keep their order among themselves.
 void Doorbell::await(cudaStream_t stream) const {
   if (uses_host_functions()) return check(cudaLaunchHostFunc(stream, await_on_host, &worker_), "waiting for the CPU");
-  check_driver(enqueue(stream, {wait_until_set(done_), write(done_, 0)}));
+  operations_.enqueue(stream, {wait_until_set(done_), write_flag(done_, 0)});
 }
 
-void Doorbell::await_rest(cudaStream_t stream) const { check_driver(enqueue(stream, {wait_until_set(is_resting_)})); }
+void Doorbell::await_rest(cudaStream_t stream) const { operations_.enqueue(stream, {wait_until_set(is_resting_)}); }
 
 void Doorbell::answer(cudaStream_t stream) const {
-  if (!uses_host_functions()) enqueue(stream, {write(done_, 1)});
-}
-
-CUresult Doorbell::enqueue(cudaStream_t stream, std::vector<CUstreamBatchMemOpParams> operations) const {
-  return batch_ ? batch_(stream, operations.size(), operations.data(), 0) : CUDA_ERROR_NOT_SUPPORTED;
+  if (!uses_host_functions()) operations_.try_enqueue(stream, {write_flag(done_, 1)});
 }
 
 }  // namespace moe::gpu

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <vector>
-
 #include "cuda/runtime/host_worker.h"
+#include "cuda/runtime/memory_operations.h"
 
 namespace moe::gpu {
 
@@ -27,12 +26,10 @@ class Doorbell {
   void await_rest(cudaStream_t stream) const;
 
  private:
-  CUresult enqueue(cudaStream_t stream, std::vector<CUstreamBatchMemOpParams> operations) const;
-
   HostWorker& worker_;
   const Way way_;
   const CUdeviceptr ready_, done_, is_resting_;
-  CUresult (*const batch_)(CUstream, unsigned count, CUstreamBatchMemOpParams*, unsigned flags);
+  const MemoryOperations operations_;
 };
 
 }  // namespace moe::gpu

@@ -17,7 +17,7 @@ struct CudaLayerSpec {
   int32_t device_experts;
   const HostLayer* on_host;                  // the CPU's experts, or null
   const int32_t *device_slots, *host_slots;  // by expert id, or -1
-  const CodecKernels* kernels[3];            // by Role; null for the gate of ungated experts
+  const CodecKernels* kernels[3];  // by Role; null for the gate of ungated experts, and for all if none runs here
   int32_t codebook_bytes[3];
   int32_t awake_microseconds;  // of the CPU's threads, after its share
   bool is_pipelined;           // or many tokens take the plain kernel

@@ -1,8 +1,10 @@
 #include "cuda/runtime/probe.h"
 
 #include <future>
+#include <optional>
 #include <stdexcept>
 
+#include "cuda/runtime/graph.h"
 #include "cuda/runtime/hand_off.h"
 
 namespace moe::gpu {
@@ -31,20 +33,14 @@ class Probe {
 
  private:
   bool capture() {
-    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "capturing a graph");
-    bool captured = true;
     try {
-      hand_off_.doorbell.ring(stream_.get());
-      hand_off_.doorbell.await(stream_.get());
+      graph_.emplace(stream_.get(), [&] {
+        hand_off_.doorbell.ring(stream_.get());
+        hand_off_.doorbell.await(stream_.get());
+      });
     } catch (const std::runtime_error&) {
-      captured = false;
+      return false;
     }
-    cudaGraph_t graph = nullptr;
-    captured &= succeeded(cudaStreamEndCapture(stream_.get(), &graph));
-    const Owned<cudaGraph_t, cudaGraphDestroy> own_graph(graph);
-    cudaGraphExec_t executable;
-    if (!captured || !succeeded(cudaGraphInstantiateWithFlags(&executable, graph, 0))) return false;
-    executable_.reset(executable);
     return true;
   }
 
@@ -56,7 +52,7 @@ class Probe {
     const auto alarm = std::async(std::launch::async, [&, future = launched.get_future()] {
       if (future.wait_for(patience_) == std::future_status::timeout) worker.fail("the probe got no answer");
     });
-    const bool is_launched = succeeded(cudaGraphLaunch(executable_.get(), stream_.get()));
+    const bool is_launched = succeeded(graph_->launch(stream_.get()));
     launched.set_value();
     return is_launched && status_within(patience_, stream_) == cudaSuccess && !worker.has_failed() &&
            worker.answered() == before + 1;
@@ -73,7 +69,7 @@ class Probe {
   const Seconds patience_;
   HandOff hand_off_;
   const Stream stream_ = new_stream(), rescuer_ = new_stream();
-  Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
+  std::optional<Graph> graph_;
 };
 
 bool works(Way way, Seconds patience) {

@@ -80,6 +80,7 @@ class Products {
   }
 
   Scratch::Needs needs(int top_k) const {
+    if (!layer_.kernels(kUp)) return {0, 0, 0, top_k};
     const auto row_bytes = [&](Role role) -> size_t { return inputs_of(role, nullptr).row_bytes(); };
     if (!has_gate_of_its_own()) return {row_bytes(kUp), row_bytes(kDown), 0, top_k};
     return {std::max(row_bytes(kGate), row_bytes(kUp)), row_bytes(kDown),

@@ -8,7 +8,7 @@ from moe_plugin.backends.base import LayerConfig, Options
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.layer import CpuLayer
 from moe_plugin.backends.cpu.packing import describe, lay_out, pack
-from moe_plugin.backends.kernel_check import KernelCheck, KernelChoice, WrongResultError
+from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Encoding
 from moe_plugin.host.cores import Cores
@@ -16,17 +16,20 @@ from moe_plugin.host.tiers import Tier, candidate_tiers
 from moe_plugin.util.errors import BuildError, MachineError
 from moe_plugin.util.log import log
 
+_FEW_TOKENS = 8
+_REMEDY = "set CXX to another compiler, and report it with the output of `moe-plugin doctor`"
+
 
 def configure(definition: LayerDefinition, options: Options) -> LayerConfig:
     """Compiles and checks the CPU's kernels for a layer. The definition needs no data."""
-    choice, tiers = KernelChoice.of(definition, options.precision), tuple(candidate_tiers(options.isa))
+    choice, tiers = KernelChoice.of(definition, options), tuple(candidate_tiers(options.isa))
     return describe(definition, first_sound_tier(choice, tiers, options.cores), options)
 
 
 def reconfigure(config: LayerConfig, encodings: Sequence[Encoding | None]) -> LayerConfig:
     """Does the same for a layer that is stored in other encodings than it was declared in."""
     options, up = config.options, config.layout.up
-    choice = KernelChoice.of(config, options.precision, encodings)
+    choice = KernelChoice.of(config, options, encodings)
     tier = first_sound_tier(choice, tuple(candidate_tiers(options.isa)), options.cores)
     return dataclasses.replace(config, layout=lay_out(encodings, up.rows, up.columns, tier), tier=tier)
 
@@ -36,7 +39,7 @@ def first_sound_tier(choice: KernelChoice, tiers: tuple[Tier, ...], cores: Cores
     tier, *others = tiers
     try:
         _check(choice, tier, cores)
-    except (BuildError, WrongResultError) as error:
+    except (BuildError, FailedCheckError) as error:
         if not others or isinstance(error, MachineError):
             raise
         # Only once it is known to help: a missing compiler, say, fails every tier alike.
@@ -47,9 +50,7 @@ def first_sound_tier(choice: KernelChoice, tiers: tuple[Tier, ...], cores: Cores
 
 
 def _check(choice: KernelChoice, tier: Tier, cores: Cores) -> None:
-    check = KernelCheck(choice)
+    check = check_for(choice)
     config = describe(check.definition, tier, Options(choice.precision, threads=2, cores=cores, poison=True))
     layer = CpuLayer(CpuBackend.open().prepare(config), pack(check.definition, config, range(config.experts)))
-    check.verify(
-        layer, [len(check.x)], "set CXX to another compiler, and report it with the output of `moe-plugin doctor`"
-    )
+    check.verify(layer, [CHECK_TOKENS, _FEW_TOKENS], _REMEDY)

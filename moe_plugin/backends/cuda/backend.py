@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -10,25 +9,19 @@ from typing import cast
 
 import torch
 
-from moe_plugin.backends import gpu
 from moe_plugin.backends.base import Layer, LayerConfig, Options, Split
-from moe_plugin.backends.cuda import diagnosis, libraries, pinning, rates, sleep, workspace
+from moe_plugin.backends.cuda import check, diagnosis, libraries, modes, pinning, rates, sleep, workspace
 from moe_plugin.backends.cuda.device import CudaDevice
-from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
+from moe_plugin.backends.cuda.layer import CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.workspace import Sizes, Workspace
-from moe_plugin.backends.kernel_check import CHECK_TOKENS, KernelChoice, WrongResultError
-from moe_plugin.core.formats import FORMATS, Codec
+from moe_plugin.backends.kernel_check import KernelChoice
+from moe_plugin.core.formats import Codec
 from moe_plugin.jit import loading
 from moe_plugin.jit.cache import Library
-from moe_plugin.util.checks import check_choice
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.findings import Finding
-from moe_plugin.util.log import log
 
 _TIMED_ROUTES = 64  # to each expert
-_LARGE_CHECK_TOKENS = 5 * CHECK_TOKENS  # which take the large tile, and reach into each quarter of it
-_KERNEL_VARIABLE = "MOE_PLUGIN_PREFILL_KERNEL"
-_REMEDY = "point CUDACXX at another nvcc, and report it with the output of `moe-plugin selftest --device cuda`"
 
 
 class CudaBackend(CudaDevice):
@@ -38,7 +31,7 @@ class CudaBackend(CudaDevice):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._workspaces: weakref.WeakValueDictionary[object, Workspace] = weakref.WeakValueDictionary()
-        self._checked: dict[object, bool] = {}
+        self._checked: dict[object, modes.Mode] = {}
         self._timings: dict[LayerConfig, tuple[float, float]] = {}
 
     @staticmethod
@@ -78,18 +71,19 @@ class CudaBackend(CudaDevice):
     def prepare(self, config: LayerConfig, split: Split) -> CudaBuilder:
         if self.is_capturing():
             raise PluginError("experts cannot be built while a CUDA graph is being captured. Build them first.")
-        loading.load(self.libraries(filter(None, config.codecs)))
+        loading.load(self.libraries([] if split is Split.HAND_OFF_ONLY else filter(None, config.codecs)))
         self.runtime.moe_cuda_allow_sleep(config.options.may_sleep)
-        is_pipelined = self._may_pipeline(config, split)
-        key = Sizes.of(config, split), workspace.way_of(config.options)
+        mode = self._checked_mode(config, split)
+        key = Sizes.of(config, split), mode.way
         shared = self._workspaces[key] = self._workspaces.get(key) or Workspace(self, *key)
-        if split is Split.NONE:
-            return CudaBuilder(self, config, split, shared, is_pipelined)
+        builder = CudaBuilder(self, config, split, shared, mode.is_pipelined, failed_check=mode.failed_check)
+        if split in (Split.NONE, Split.HAND_OFF_ONLY):
+            return builder
         if config not in self._timings:
-            self._timings[config] = _time_copy_and_route(CudaBuilder(self, config, Split.FIXED, shared, is_pipelined))
+            self._timings[config] = _time_copy_and_route(dataclasses.replace(builder, split=Split.FIXED))
         copy_seconds, route_seconds = self._timings[config]
         break_even = rates.break_even(copy_seconds, route_seconds)
-        return CudaBuilder(self, config, split, shared, is_pipelined, break_even, route_seconds)
+        return dataclasses.replace(builder, break_even_routes=break_even, route_seconds=route_seconds)
 
     def options_on_host(self, options: Options) -> Options:
         """Leave room for the engine's thread, which spins while it waits for CUDA.
@@ -120,37 +114,17 @@ class CudaBackend(CudaDevice):
     def wake(self, layers: Sequence[Layer]) -> None:
         sleep.restore(self, cast(Sequence[CudaLayer], layers))
 
-    def _may_pipeline(self, like: LayerConfig, split: Split) -> bool:
-        """Checks the kernels, once. The plain one is the last resort, so a failure of its check is an error."""
-        wanted = like.options.prefill_kernel or os.environ.get(_KERNEL_VARIABLE) or "auto"
-        check_choice(_KERNEL_VARIABLE, wanted, ("auto", "pipelined", "plain"))
-        if wanted == "auto" and like.options.precision == "precise" and FORMATS["fp16"].codec in like.codecs:
-            wanted = "plain"  # whose TF32 holds an fp16 weight at once, and keeps 22 bits of an input to bf16's 16
-        key = KernelChoice.of(like, like.options.precision), like.tier, split is Split.NONE, wanted
+    def _checked_mode(self, like: LayerConfig, split: Split) -> modes.Mode:
+        """Return the fastest mode that passes the check at start, which runs once for each kind of layer."""
+        split = Split.FIXED if split is Split.ADAPTING else split  # they run the same kernels
+        allowed = modes.allowed_modes(like, split)
+        key = KernelChoice.of(like, like.options), like.tier, split, allowed
         if key not in self._checked:
-            try:
-                self._check_kernels(like, split, is_pipelined=wanted != "plain")
-                self._checked[key] = wanted != "plain"
-            except WrongResultError as error:
-                if wanted != "auto":
-                    raise
-                self._check_kernels(like, split, is_pipelined=False)
-                self._checked[key] = False
-                log.warning("prompts will take the plain kernel, which is slower, since when pipelined, %s", error)
+            self._checked[key] = modes.first_sound_mode(allowed, functools.partial(self._check_kernels, like, split))
         return self._checked[key]
 
-    def _check_kernels(self, like: LayerConfig, split: Split, is_pipelined: bool) -> None:
-        """Checks decode and prefill, and with a share for the CPU also the hand-off and streaming."""
-
-        def prepare(config: LayerConfig, split: Split) -> CudaBuilder:
-            sizes = Sizes(config.experts, config.layout.up.columns, config.layout.up.rows, workspace.MAX_TOP_K)
-            if split is not Split.NONE:
-                sizes = dataclasses.replace(sizes, hand_off_tokens=_LARGE_CHECK_TOKENS, load_bytes=config.expert_bytes)
-            own = Workspace(self, sizes, workspace.way_of(config.options))
-            return CudaBuilder(self, config, split, own, is_pipelined, break_even_routes=4)
-
-        parts = (REPRODUCIBLE_TOKENS, _LARGE_CHECK_TOKENS) if is_pipelined else (REPRODUCIBLE_TOKENS,)
-        gpu.check_kernels(like, split, prepare, parts, _REMEDY)
+    def _check_kernels(self, like: LayerConfig, split: Split, mode: modes.Mode) -> None:
+        check.check_mode(self, like, split, mode)
 
 
 def _time_copy_and_route(builder: CudaBuilder) -> tuple[float, float]:

@@ -30,9 +30,7 @@ def _kernels(open_gpu: Callable[[], Backend]) -> Finding:
     try:
         verdict = try_usual_kernels(open_gpu())
     except PluginError as error:
-        return Finding(
-            "gpu", f"{names}; only --moe-placement cpu will work, without CUDA graphs", "warning", str(error)
-        )
+        return Finding("gpu", f"{names}; a server will step down to a slower way of using it", "warning", str(error))
     return Finding("gpu", f"{names}; {verdict}")
 
 

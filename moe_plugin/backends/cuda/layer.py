@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from moe_plugin.backends.base import LayerBuilder
+from moe_plugin.backends.base import LayerBuilder, Split
 from moe_plugin.backends.cpu.packing import codebook
 from moe_plugin.backends.cpu.runtime import awake_microseconds
 from moe_plugin.backends.cuda import lifetime, pinning, rates
@@ -33,6 +33,7 @@ class CudaBuilder(LayerBuilder):
     is_pipelined: bool
     break_even_routes: float = math.inf  # that the CPU runs in the time that copying an expert takes
     route_seconds: float | None = None  # on the CPU, if that was measured
+    failed_check: str | None = None
 
     def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> "CudaLayer":
         return CudaLayer(self, on_host, to_upload, device_experts)
@@ -47,10 +48,14 @@ class CudaLayer(GpuLayer):
         self._workspace, self.break_even_routes = builder.workspace, builder.break_even_routes
         self._route_seconds, self.is_pinned = builder.route_seconds, False
         self.gpu, self.is_pipelined = self._workspace.gpu, builder.is_pipelined
+        self.failed_check = builder.failed_check
+        self._multiplies = builder.split is not Split.HAND_OFF_ONLY
         super().__init__(builder, *experts)
 
     def _upload(self, **fields: Any) -> None:
-        runtime, codecs, self._native = self.gpu.runtime, self.config.codecs, c_void_p()
+        runtime = self.gpu.runtime
+        codecs = self.config.codecs if self._multiplies else []
+        self._native = c_void_p()
         spec = runtime.CudaLayerSpec(
             workspace=self._workspace.handle,
             device_experts=len(self.device_experts),
@@ -64,7 +69,7 @@ class CudaLayer(GpuLayer):
         runtime.moe_cuda_create_layer(spec, self._native)
         free = functools.partial(runtime.moe_cuda_destroy_layer, self._native)
         lifetime.free_with(self, self.gpu, free, needs=(self.host, self._workspace))
-        if self.host and not pinning.pinned.offer(self, pinning.limit_of(self.config.options)):
+        if self.host and self._multiplies and not pinning.pinned.offer(self, pinning.limit_of(self.config.options)):
             self._expect_slower_copies()
 
     def pin(self) -> bool:
@@ -125,7 +130,7 @@ class CudaLayer(GpuLayer):
             ids = route_filter.apply(ids)
             route_filter = NO_FILTER
         out = x.new_empty(x.shape)
-        batch = self.gpu.runtime.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), tokens, top_k)
+        batch = self._native_batch(x, ids, weights, out)
         break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
         keeps = self._keeps(ids, route_filter) if break_even else (None, 0)
         native_filter = self._native_filter(route_filter)
@@ -136,6 +141,13 @@ class CudaLayer(GpuLayer):
                 self.note_move(keep.expert, keep.slot)
                 self.keeper.note_kept(keep.expert, keep.slot)
         return out
+
+    def native_call(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Any:
+        """Return a call of this layer for the runtime to make. The caller keeps the tensors alive."""
+        return self.gpu.runtime.LayerCall(self._native, self._native_batch(x, ids, weights, out))
+
+    def _native_batch(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Any:
+        return self.gpu.runtime.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), *ids.shape)
 
     def _native_filter(self, route_filter: RouteFilter) -> Any:
         native = self.gpu.runtime.RouteFilter()

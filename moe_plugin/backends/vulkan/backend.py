@@ -92,9 +92,8 @@ class VulkanBackend(Backend):
 
     def _check_kernels(self, like: LayerConfig, split: Split) -> None:
         """The whole batch takes the shader for groups of routes, and its tokens one by one take the other."""
-        if (
-            key := (KernelChoice.of(like, like.options.precision), like.tier, split is Split.NONE)
-        ) not in self._checked:
+        key = KernelChoice.of(like, like.options), like.tier, split is Split.NONE
+        if key not in self._checked:
             cache.provide(self.libraries(filter(None, like.codecs)))
             gpu.check_kernels(like, split, self._builder, [1], _REMEDY)
             self._checked.add(key)

@@ -179,6 +179,7 @@ def tiny_part(gpu, emulator, monkeypatch):
 
 AIMS = {"hand-off": [25], "layers": [1.1] * 3, "kernels": [80], "streaming": [90], "page-tables": [3]}
 AIMS["prefill"] = [60, 1]
+AIMS["start"] = [3]
 AIMS["placement"] = [95, 90, 6, 90, 1, 1.1] * 2
 
 
@@ -191,7 +192,14 @@ def test_each_part(name, tiny_part):
     assert [each.at_most or each.at_least for each in found if each.meets_aim is not None] == AIMS.get(name, [])
 
 
-@pytest.mark.parametrize("name", ["hand-off", "layers", "placement", "kernels", "prefill", "streaming"])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_the_probe_tells_whether_waits_are_evaluated_early(is_early, tiny_part, emulator):
+    emulator.evaluates_waits_early = is_early
+    outside_a_graph, in_a_graph = tiny_part("waits")
+    assert in_a_graph.value == (10 if is_early else 0) and outside_a_graph.value <= in_a_graph.value
+
+
+@pytest.mark.parametrize("name", ["waits", "hand-off", "layers", "placement", "kernels", "prefill", "streaming"])
 def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
     stock, alive = CudaLayer.run, []
 
@@ -202,7 +210,7 @@ def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
     monkeypatch.setattr(
         CudaLayer,
         "run",
-        lambda layer, x, ids, weights: stock(layer, x, ids, kept(weights * 2 if x.shape[1] == 64 else weights)),
+        lambda layer, x, ids, weights, *rest: stock(layer, x, ids, kept(weights * 2 if x.shape[1] == 64 else weights), *rest),
     )
     assert any(isinstance(each, Problem) and re.search("an error of|differs", each.text) for each in tiny_part(name))
 

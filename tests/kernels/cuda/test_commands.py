@@ -26,7 +26,7 @@ def test_selftest(gpu, small_selftest):
     report = json.loads(result.stdout)
     assert result.exit_code == 0 and report["ok"] and report["device"] == gpu.name
     checks = [outcome["check"] for outcome in report["outcomes"] if outcome["subject"] == "int8"]
-    assert checks == ["decode", "prefill", "precise", "padding", "split", "graph", "streaming"]
+    assert checks == ["decode", "prefill", "precise", "padding", "dtypes", "split", "graph", "streaming"]
 
 
 def test_selftest_notices_a_graph_that_does_not_replay_and_a_wrong_result(gpu, small_selftest, monkeypatch):

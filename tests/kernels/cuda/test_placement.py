@@ -8,7 +8,7 @@ from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.settings import Settings
-from moe_plugin.util.errors import BuildError, OutOfMemoryError, PluginError
+from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.loading import Checkpoint
 from support.oracle import TOLERANCE
 from support.splits import Graph
@@ -89,23 +89,6 @@ def test_too_many_experts_are_refused_before_the_weights(checkpoint, emulator):
     with pytest.raises(OutOfMemoryError, match=r"At most 1 a layer fit.* smaller --moe-gpu-experts"):
         declared(checkpoint, placement="hybrid", gpu_experts=2)
     assert not hasattr(first.layers[0], "experts")
-
-
-def test_without_cuda_kernels_only_cpu_placement_serves_and_says_what_it_loses(checkpoint, gpu, monkeypatch, log):
-    def no_nvcc(codecs):
-        raise BuildError("there is no nvcc.")
-
-    monkeypatch.setattr(gpu, "libraries", no_nvcc)
-    with pytest.raises(BuildError, match=r"^moe-plugin: there is no nvcc.$"):
-        declared(checkpoint, placement="gpu")
-    with pytest.raises(BuildError, match=r"no nvcc. Or serve without CUDA graphs: add --enforce-eager"):
-        declared(checkpoint, placement="cpu")
-    (served,) = declared(checkpoint, 1, EngineDevice(is_cuda=True), placement="cpu").layers
-    checkpoint.load(served)
-    assert (
-        "sm_" not in served.experts.kernel and "long prompts get no help from the GPU, because there is no" in log.text
-    )
-    assert checkpoint.layer.error(served.experts, *checkpoint.layer.batch(5)) <= TOLERANCE["fast"]
 
 
 def test_an_engine_on_the_cpu_with_cpu_placement_needs_no_gpu(checkpoint, monkeypatch):

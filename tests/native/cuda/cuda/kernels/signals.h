@@ -9,4 +9,10 @@ namespace moe::gpu {
 inline void fence_for_host() {}
 inline void signal_host(uint32_t* flag, uint32_t value) { __atomic_store_n(flag, value, __ATOMIC_RELEASE); }
 
+// Its reads are not counted as traffic on the bus.
+__attribute__((noinline, no_sanitize("address", "kernel-address"))) inline void await_host(const uint32_t* flag) {
+  while (!__atomic_load_n(flag, __ATOMIC_ACQUIRE)) {
+  }
+}
+
 }  // namespace moe::gpu
