@@ -1,14 +1,17 @@
 """The libraries for one GPU architecture: a runtime, and one for each codec. None of their sources includes torch."""
 
 import dataclasses
+import functools
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from moe_plugin.backends.cuda import toolkit
 from moe_plugin.core.formats import Codec
+from moe_plugin.jit import toolchain
 from moe_plugin.jit.cache import COMMON_FLAGS, SOURCE_ROOT, Library
 from moe_plugin.util.errors import BuildError
+from moe_plugin.util.log import log
 
 RUNTIME_SOURCES = tuple(
     f"cuda/runtime/{name}.cpp"
@@ -40,25 +43,46 @@ class CudaLibrary(Library):
         return (f"-I{SOURCE_ROOT}", "-DMOE_DEVICE_CODE", *self.definitions)
 
     def compiler(self) -> str | None:
-        host, found = super().compiler(), toolkit.find_toolkit(self.architecture)
-        return f"{host}, {found}" if host and found else None
+        host = super().compiler()
+        nvccs = " or ".join(map(str, toolkit.toolkits_to_try(self.architecture)))
+        return f"{host}, {nvccs}" if host and nvccs else None
 
     def missing_compiler(self) -> tuple[str, str]:
         if toolkit.find_toolkit():
             return super().missing_compiler()
-        return f"there is no nvcc of CUDA {toolkit.OLDEST_RELEASE} or later", toolkit.REMEDY
+        return toolkit.describe_lack(), toolkit.REMEDY
 
     def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
-        found, kernels = toolkit.find_toolkit(self.architecture), folder / "kernels.o"
-        assert found
-        if self.architecture not in found.architectures:
-            raise BuildError(
-                f"{found} cannot compile for sm_{self.architecture}. Install a CUDA release that can, and point "
-                f"{toolkit.NVCC_VARIABLE} at its nvcc."
-            )
-        found.compile(SOURCE_ROOT / self.kernels, [self.architecture], self.kernel_flags, kernels)
-        compiling, linking = (*own_flags, *found.include_flags), (*link_flags, str(kernels), *found.link_flags)
+        found, kernels = self._compile_kernels(folder)
+        compiling = (*own_flags, *found.include_flags)
+        linking = (*link_flags, str(kernels), *found.link_flags)
         return super().compile(folder, list(map(shlex.quote, compiling)), list(map(shlex.quote, linking)))
+
+    def _compile_kernels(self, folder: Path) -> tuple[toolkit.Toolkit, Path]:
+        """Returns the first toolkit that can compile the kernels, and their object file."""
+        kernels = folder / "kernels.o"
+        failures: list[str] = []
+        for found in toolkit.toolkits_to_try(self.architecture):
+            if self.architecture not in found.architectures:
+                raise BuildError(
+                    f"{found} cannot compile for sm_{self.architecture}. Install a CUDA release that can, and point "
+                    f"{toolkit.NVCC_VARIABLE} at its nvcc."
+                )
+            try:
+                found.compile(SOURCE_ROOT / self.kernels, [self.architecture], self.kernel_flags, kernels)
+            except BuildError as error:
+                toolchain.raise_if_short_of_room(str(error))  # another nvcc would fare no better
+                failures.append(str(error))
+                continue
+            if failures:
+                _warn_once(f"using {found}, at {found.nvcc}, since {failures[0]}")
+            return found, kernels
+        raise BuildError("\n".join(failures))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def check_architecture(architecture: int) -> None:

@@ -14,18 +14,28 @@ from pathlib import Path
 
 import torch
 
+from moe_plugin.backends.cuda import nvcc_failures
 from moe_plugin.jit import toolchain
 from moe_plugin.util.errors import BuildError
 
 NVCC_VARIABLE = "CUDACXX"
-OLDEST_RELEASE = 12
+OLDEST_RELEASE = (12, 2)  # before it, fp16's conversions cannot be called from code that the CPU shares
 OLDEST_ARCHITECTURE = 80
+_OLDEST_NAME = f"CUDA {OLDEST_RELEASE[0]}.{OLDEST_RELEASE[1]}"
 REMEDY = (
-    f"Install CUDA {OLDEST_RELEASE} or later (pip install 'cuda-toolkit[nvcc,cudart,cccl]==13.0.*' will do), or point "
-    f"{NVCC_VARIABLE} at its nvcc. For an image without it, run `moe-plugin build --device cuda` while building it."
+    f"Install {_OLDEST_NAME} or later ({nvcc_failures.PIP_COMMAND} will do), or point {NVCC_VARIABLE} at its nvcc. "
+    "For an image without it, run `moe-plugin build --device cuda` while building it."
 )
-# Without contraction, an operation rounds the same way in every kernel that it is inlined into.
-_FLAGS = ("-std=c++20", "-O3", "-fmad=false", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
+_FLAGS = (
+    "-std=c++20",
+    "-O3",
+    "-fmad=false",  # so that an operation rounds the same way in every kernel that it is inlined into
+    "--expt-relaxed-constexpr",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    # With _GNU_SOURCE, glibc 2.42 and later declare rsqrt, and CUDA up to 13.1 declares it otherwise.
+    "-U_GNU_SOURCE",
+    "-D_DEFAULT_SOURCE",
+)
 
 
 @dataclass(frozen=True)
@@ -61,29 +71,52 @@ class Toolkit:
         )
         printed = result.stdout + result.stderr
         if result.returncode:
-            lines = [line for line in printed.splitlines() if re.search("error|fatal", line)] or printed.splitlines()
-            reason = "\n".join(f"  {line[:300]}" for line in lines[:5])
             raise BuildError(
-                f"{self.nvcc} could not compile {source.name}:\n{reason}\n"
-                f"Point CXX at a compiler that this nvcc supports, or {NVCC_VARIABLE} at another nvcc."
+                f"{self}, at {self.nvcc}, could not compile {source.name}:\n{nvcc_failures.explain(printed)}"
             )
         return printed
 
 
 def find_toolkit(architecture: int | None = None) -> Toolkit | None:
-    """The first that suits best. If none can compile for the architecture, it is one whose error will say so."""
-    torchs = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2]))
-    newest = driver_release() or (torchs[0], 99)  # whatever driver there will be, it runs torch's major release
+    """The toolkit that suits best. If none can compile for the architecture, it is one whose error will say so."""
+    return next(iter(toolkits_to_try(architecture)), None)
 
-    def drawbacks(toolkit: Toolkit) -> tuple[bool, ...]:
+
+def toolkits_to_try(architecture: int | None = None) -> list[Toolkit]:
+    """The toolkit that suits best, and then each other that knows the architecture and that the driver can run."""
+    torchs = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2]))
+    newest = driver_release() or (torchs[0] or 99, 99)  # whatever driver there will be, it runs torch's major release
+
+    def bars(toolkit: Toolkit) -> tuple[bool, ...]:
         return (
             architecture is not None and architecture not in toolkit.architectures,
             toolkit.version[0] > newest[0],  # the driver refuses it
+        )
+
+    def drawbacks(toolkit: Toolkit) -> tuple[bool, ...]:
+        return (
+            *bars(toolkit),
             toolkit.version[:2] > newest,  # it runs, but only by the compatibility of minor releases
             toolkit.version[0] != torchs[0],
         )
 
-    return min((toolkit for nvcc in _candidates() if (toolkit := _examine(nvcc))), key=drawbacks, default=None)
+    ranked = sorted((toolkit for toolkit in _installed() if toolkit.version >= OLDEST_RELEASE), key=drawbacks)
+    return ranked[:1] + [toolkit for toolkit in ranked[1:] if not any(bars(toolkit))]
+
+
+def describe_lack() -> str:
+    """Says that no nvcc will do, and names those that are too old."""
+    lack = f"there is no nvcc of {_OLDEST_NAME} or later"
+    too_old = ", ".join(f"{toolkit.nvcc} is {toolkit}" for toolkit in _installed())
+    return f"{lack} ({too_old})" if too_old else lack
+
+
+def _installed() -> list[Toolkit]:
+    """Every toolkit that is found, once, even if several paths lead to it."""
+    by_root: dict[Path, Toolkit] = {}
+    for toolkit in filter(None, map(_examine, _candidates())):
+        by_root.setdefault(toolkit.root.resolve(), toolkit)
+    return list(by_root.values())
 
 
 @functools.cache
@@ -114,7 +147,7 @@ def _examine(nvcc: str) -> Toolkit | None:
 
     try:
         version = re.search(r", V(\d+)\.(\d+)\.(\d+)", ask("--version"))
-        if not version or int(version[1]) < OLDEST_RELEASE:
+        if not version:
             return None
         folder = re.search(r"_HERE_=(.*)", ask("--dryrun", "-E", "-x", "cu", os.devnull))  # nvcc may be a wrapper
         architectures = sorted(map(int, re.findall(r"sm_(\d+)", ask("--list-gpu-code"))))

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moe_plugin.backends.cuda import libraries, toolkit
-from moe_plugin.jit import c_api, cache
+from moe_plugin.backends.cuda import libraries, nvcc_failures, toolkit
+from moe_plugin.jit import c_api, cache, includes
 from moe_plugin.util.errors import BuildError, PluginError
 from support import shares
 from support.tools import lacking, python
@@ -71,10 +71,9 @@ def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc):
             api.moe_cuda_create_workspace(api.WorkspaceSpec(), ctypes.c_void_p(), ctypes.c_bool())
 
 
-def test_no_nvcc(monkeypatch, tmp_path):
+def test_no_nvcc(empty_cache, monkeypatch):
     monkeypatch.setenv("CUDACXX", "/no/such/nvcc")
-    monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
-    with pytest.raises(BuildError, match=r"no nvcc of CUDA 12 or later.* lacks sm_80. Install CUDA .*CUDACXX"):
+    with pytest.raises(BuildError, match=r"no nvcc of CUDA 12.2 or later, and .* lacks sm_80. Install CUDA .*CUDACXX"):
         cache.provide([libraries.runtime_library(80)])
 
 
@@ -85,6 +84,119 @@ def test_no_nvcc(monkeypatch, tmp_path):
 def test_an_unsupported_architecture(architecture, message, nvcc):
     with pytest.raises(BuildError, match=message):
         cache.provide([libraries.runtime_library(architecture)])
+
+
+def fake_nvcc(root, version, codes="sm_80 sm_89", when_compiling="exit 1"):
+    """Writes a script that answers the plugin's questions as an nvcc would, and returns its path."""
+    script = root / "bin/nvcc"
+    script.parent.mkdir(parents=True)
+    script.write_text(
+        f"""#!/bin/sh
+        case $1 in
+        --version) echo 'release, V{version}' ;;
+        --list-gpu-code) echo {codes} ;;
+        --dryrun) ;;
+        *) {when_compiling} ;;
+        esac
+        """
+    )
+    script.chmod(0o755)
+    return script
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def tiny_library(tmp_path, empty_cache):
+    """A library that compiles quickly. Its kernel includes every system header that the real ones do."""
+    headers = set()
+    for library in libraries.needed_for(89, shares.CODECS):
+        for_nvcc = [name for name in library.inputs() if name not in library.sources]
+        for text in includes.contents(for_nvcc, [cache.SOURCE_ROOT]):
+            headers.update(re.findall(r"#include <.*>", text.decode()))
+    assert "#include <cuda_fp16.h>" in headers
+    (tmp_path / "tiny.cu").write_text("\n".join([*sorted(headers), "__global__ void nothing() {}"]))
+    (tmp_path / "tiny.cpp").touch()
+    return libraries.CudaLibrary(
+        "tiny", (str(tmp_path / "tiny.cpp"),), (), architecture=89, kernels=str(tmp_path / "tiny.cu")
+    )
+
+
+@pytest.fixture
+def new_glibc(monkeypatch, tmp_path):
+    """Adds to <math.h> the declarations of glibc 2.42 that CUDA 13.0 and 13.1 disagree with."""
+    header = tmp_path / "include/bits/math-vector.h"
+    header.parent.mkdir(parents=True)
+    header.write_text(
+        """#include_next <bits/math-vector.h>
+        #ifdef __USE_GNU
+        extern "C" double rsqrt(double) noexcept(true);
+        extern "C" float rsqrtf(float) noexcept(true);
+        #endif
+        """
+    )
+    monkeypatch.setenv("CPATH", str(tmp_path / "include"))
+
+
+def test_nvcc_compiles_against_a_new_glibc(nvcc, tiny_library, new_glibc, monkeypatch, tmp_path):
+    source = cache.SOURCE_ROOT / tiny_library.kernels
+    nvcc.compile(source, [89], [], tmp_path / "tiny.o")
+    if nvcc.version < (13, 2):  # the negative control
+        monkeypatch.setattr(toolkit, "_FLAGS", [flag for flag in toolkit._FLAGS if flag != "-U_GNU_SOURCE"])
+        with pytest.raises(BuildError, match=r"(?s)rsqrt.*cannot read the system's C or C\+\+ headers"):
+            nvcc.compile(source, [89], [], tmp_path / "tiny.o")
+
+
+@pytest.mark.parametrize("version", ["11.8.89", "12.0.140", "12.1.105"])
+def test_an_nvcc_that_is_too_old_is_named_and_not_run(version, empty_cache, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDACXX", str(fake_nvcc(tmp_path, version)))
+    with pytest.raises(BuildError, match=rf"no nvcc of CUDA 12.2 or later \({tmp_path}/bin/nvcc is nvcc {version}\)"):
+        cache.provide([libraries.runtime_library(80)])
+
+
+def test_the_next_nvcc_is_tried_when_one_cannot_compile(nvcc, tiny_library, log, monkeypatch, tmp_path):
+    version = ".".join(map(str, nvcc.version))
+    broken = fake_nvcc(tmp_path / "broken", version, when_compiling="echo 'error: unsupported GNU version!'; exit 1")
+    monkeypatch.setattr(toolkit, "_candidates", lambda: [str(broken), nvcc.nvcc])
+    (path,) = cache.provide([tiny_library])
+    assert re.search(rf"(?s)using {nvcc}, at {nvcc.nvcc}, since .*{broken}.*Point CXX", log.text)
+    assert cache.find(tiny_library, tiny_library.compiler()) == path
+
+
+def test_the_error_names_each_nvcc_that_was_tried(empty_cache, monkeypatch, tmp_path):
+    candidates = [
+        fake_nvcc(tmp_path / "first", "12.4.1"),
+        fake_nvcc(tmp_path / "too new for the driver", "13.0.2"),
+        fake_nvcc(tmp_path / "for other GPUs", "12.6.1", codes="sm_90"),
+        fake_nvcc(tmp_path / "second", "12.2.0"),
+        tmp_path / "second/../first/bin/nvcc",
+    ]
+    monkeypatch.setattr(toolkit, "_candidates", lambda: map(str, candidates))
+    monkeypatch.setattr(toolkit, "driver_release", lambda: (12, 8))
+    with pytest.raises(BuildError) as raised:
+        cache.provide([libraries.runtime_library(80)])
+    assert re.findall(r"nvcc (\S+), at .* could not compile", str(raised.value)) == ["12.4.1", "12.2.0"]
+
+
+@pytest.mark.parametrize(
+    ("printed", "cause"),
+    [
+        ("host_config.h:143:2: error: #error -- unsupported GNU version! gcc versions later than 12", "Point CXX"),
+        ("gcc: No such file or directory\nnvcc fatal   : Failed to preprocess host compiler properties.", "Install g"),
+        ("<command-line>: fatal error: cuda_runtime.h: No such file or directory", "is missing"),
+        ("sh: 1: /opt/cuda/bin/../nvvm/bin/cicc: not found", "is missing"),
+        ("ptxas k.ptx, line 9; fatal   : Unsupported .version 9.2; current version is '9.0'", "different releases"),
+        ("/usr/include/c++/15/type_traits(554): error: type name is not allowed", "the system's C or C++ headers"),
+        ("csrc/cuda/kernels/lanes.h(110): error: calling a __device__ function", "report this error"),
+    ],
+)
+def test_a_failure_is_explained(printed, cause):
+    *quoted, remedy = nvcc_failures.explain(printed).splitlines()
+    assert quoted == [f"  {printed.splitlines()[-1]}"]
+    assert cause in remedy
 
 
 @pytest.mark.parametrize(
@@ -107,9 +219,7 @@ def test_the_nvcc_that_suits_is_chosen(torchs, driver, architecture, root, tmp_p
         "site/nvidia/cu12": ("12.8.1", "sm_89 sm_120"),
         "site/nvidia/cu13": ("13.0.2", "sm_89 sm_110 sm_120"),
     }.items():
-        (script := tmp_path / folder / "bin/nvcc").parent.mkdir(parents=True)
-        script.write_text(f"#!/bin/sh\necho 'release, V{version}'; echo {codes}\n")
-        script.chmod(0o755)
+        fake_nvcc(tmp_path / folder, version, codes)
     monkeypatch.delenv("CUDACXX", raising=False)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
