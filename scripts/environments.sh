@@ -5,7 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${MOE_PLUGIN_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moe-plugin-dev}
 python=${PYTHON:-python3}
-declare -A current=([vllm]=0.35.0 [sglang]=1.0.1) previous=([vllm]=0.34.0 [sglang]=0.5.23)
+declare -A current=([vllm]=0.36.0 [sglang]=1.0.1) previous=([vllm]=0.35.0 [sglang]=0.5.23)
 # Not vLLM's release, so that the tests cover two.
 core_torch=torch==2.13.0
 peer_packages=(kt-kernel==0.7.2 freetoken==0.2.1)

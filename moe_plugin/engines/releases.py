@@ -4,7 +4,7 @@ import re
 
 from moe_plugin.engines.base import Engine
 
-_PREVIOUS = {"vllm": "0.34.0", "sglang": "0.5.23"}
+_PREVIOUS = {"vllm": "0.35.0", "sglang": "0.5.23"}
 
 
 def tested(engine: Engine) -> tuple[str, str]:

@@ -16,7 +16,7 @@ _LOGIT_ROWS = 1024  # of a prompt at a time, for its logprobs. vLLM keeps room f
 
 
 class Vllm(Engine):
-    title, distribution, tested_version, plugin_filter = "vLLM", "vllm", "0.35.0", "VLLM_PLUGINS"
+    title, distribution, tested_version, plugin_filter = "vLLM", "vllm", "0.36.0", "VLLM_PLUGINS"
     command, process_bytes, splits_latent_prompts_on_cpu = ("vllm", "serve"), (1440 << 20, 800 << 20), False
     finds_transformers_class_by_type = True
     partition_variable, last_stages_without_extra_layer = "VLLM_PP_LAYER_PARTITION", 1

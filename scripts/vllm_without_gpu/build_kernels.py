@@ -13,6 +13,7 @@ import torch
 from ninja import BIN_DIR, Writer
 
 # What the standalone CPU runner calls, under csrc/cpu. The slowest to compile come first.
+# An older release may lack some of them.
 UNITS = [
     "cpu_attn",
     "cpu_fused_moe",
@@ -30,6 +31,7 @@ UNITS = [
     "pos_encoding",
     "sampling_kernels",
     "spec_decode_utils",
+    "topk_topp_exact",
     "utils",
 ]
 HEAD_SIZES = [64, 128]  # each one costs about half a minute of compile time
@@ -80,9 +82,10 @@ def write_build_file(source: Path, library: Path) -> None:
         libraries = f"'-L{torch_root}/lib' -ltorch -ltorch_cpu -lc10"
         ninja.rule("link", f"$cxx -shared $in {libraries} -o $out", description="$out")
         ninja.build("torch.h.gch", "header", "torch.h")
-        for unit in UNITS:
+        units = [unit for unit in UNITS if (source / f"csrc/cpu/{unit}.cpp").exists()]
+        for unit in units:
             ninja.build(f"{unit}.o", "compile", f"csrc/cpu/{unit}.cpp", implicit="torch.h.gch")
-        ninja.build(str(library), "link", [f"{unit}.o" for unit in UNITS])
+        ninja.build(str(library), "link", [f"{unit}.o" for unit in units])
 
 
 def main(source: Path, library: Path) -> None:

@@ -100,7 +100,9 @@ def call_after_loading(function):
 
 
 def last_block(model):
-    return [module for module in model.modules() if hasattr(module, "experts")][-1]
+    block = [module for module in model.modules() if hasattr(module, "experts")][-1]
+    block.defer_shared_add = False  # Qwen3.8 would leave the sum with its shared expert to the next layer's kernel
+    return block
 
 
 def build_without_attention(family):

@@ -37,12 +37,12 @@ def checked():
 
 @pytest.mark.parametrize(
     ("version", "warns"),
-    [("0.35.0", False), ("0.34.0", False), ("0.35.0+rocm700", False), ("0.35.01", True), ("0.36.0", True)],
+    [("0.36.0", False), ("0.35.0", False), ("0.36.0+rocm700", False), ("0.36.01", True), ("0.37.0", True)],
 )
 def test_an_untested_release_that_checks_out_is_tried_with_a_warning(version, warns, engine, caplog):
     engine.version = version
     checked()
-    assert (f"vLLM {version} is tried" in caplog.text and "only 0.34.0 and 0.35.0 were" in caplog.text) == warns
+    assert (f"vLLM {version} is tried" in caplog.text and "only 0.35.0 and 0.36.0 were" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(

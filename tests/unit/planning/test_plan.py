@@ -357,7 +357,7 @@ def test_recoding_is_counted_for_the_tensors_that_have_it(tmp_path):
         ({"quantization_config": GPTQ | {"group_size": 8}}, "", "in groups of 8 have no format"),
         ({"num_experts": None}, "", "is a dense model"),
         ({"hidden_act": "xielu"}, "", "their activation, xielu, has no kernel"),
-        ({"architectures": ["NewMoe"], "model_type": "new"}, "", "neither vLLM 0.35.0 nor transformers has NewMoe"),
+        ({"architectures": ["NewMoe"], "model_type": "new"}, "", "neither vLLM 0.36.0 nor transformers has NewMoe"),
         ({"architectures": ["AfmoeForCausalLM"]}, "--engine sglang", "cannot take over. Try --engine vllm"),
         ({"architectures": ["NewMoe"], "swiglu_limit": 7}, "", "would then take its activation for plain silu"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "--engine sglang", "only for gpt-oss. Try --engine vllm"),
