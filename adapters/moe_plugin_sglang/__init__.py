@@ -1,4 +1,4 @@
-"""The SGLang adapter. `seam` has its hooks, and `names` the private names that it uses."""
+"""The SGLang adapter. SGLang reaches it in `seam`, through `hooks`. `names` has the private names that it uses."""
 
 import logging
 import os

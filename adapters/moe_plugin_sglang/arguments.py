@@ -8,6 +8,7 @@ from typing import Any
 from moe_plugin.engines import workload
 from moe_plugin.engines.sglang import SGLANG
 from moe_plugin.serving import dense_weights, refusals, sizing
+from moe_plugin_sglang import hooks
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 
 _SETTINGS = "_moe_plugin"  # an attribute of ServerArgs, which is pickled with it
@@ -31,6 +32,7 @@ class Arguments:
 
     def check_engine(self) -> None:
         private.check_release()
+        hooks.require_applied()
 
     def conflicts(self) -> list[str]:
         defaults = type(self._server)(model_path=self._server.model_path)
@@ -40,6 +42,11 @@ class Arguments:
             if (value := getattr(self._server, name)) is not False and value not in (getattr(defaults, name), *fine)
         ]
         return [*given, _AITER] if private("utils").is_hip() and private("envs").SGLANG_USE_AITER.get() else given
+
+    def batch_invariance_flag(self) -> str | None:
+        if self._server.rl_on_policy_target is not None:  # which implies the other
+            return "--rl-on-policy-target"
+        return "--enable-deterministic-inference" if self._server.enable_deterministic_inference else None
 
     def leave_experts_to_the_plugin(self) -> None:
         """Some checkpoints are refused with any runner but one, so that is set only after SGLang has chosen."""

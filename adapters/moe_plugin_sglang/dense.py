@@ -2,13 +2,12 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from moe_plugin_sglang.names import private
+from moe_plugin_sglang import hooks
 
 
 class DenseInRam:
@@ -26,32 +25,33 @@ class DenseInRam:
 
     @contextlib.contextmanager
     def keeping(self, device: str) -> Iterator[None]:
-        """Holds while the model is built and loaded."""
-        base, fp8 = private("LinearBase"), private("Fp8LinearMethod")
-        stock_init, stock_create, stock_quantize = base.__init__, fp8.create_weights, fp8.process_weights_after_loading
+        """Keep them in RAM while the model is built and loaded.
+
+        These hooks can go once SGLang quantizes each layer as it is read.
+        """
         prefixes: dict[Any, str] = {}
 
-        def init(layer: Any, *args: Any, **kwargs: Any) -> None:
-            stock_init(layer, *args, **kwargs)
-            prefixes[layer] = inspect.signature(stock_init).bind(layer, *args, **kwargs).arguments.get("prefix", "")
+        def init(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+            stock(layer, *args, **kwargs)
+            prefixes[layer] = inspect.signature(stock).bind(layer, *args, **kwargs).arguments.get("prefix", "")
 
-        def create_weights(method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+        def create_weights(stock: Callable[..., None], method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
             # Latent attention copies from kv_b_proj while loading, and the copy must be on the GPU.
             waits = not method.is_checkpoint_fp8_serialized and not prefixes.get(layer, "").endswith("kv_b_proj")
             with torch.device("cpu") if waits else contextlib.nullcontext():
-                stock_create(method, layer, *args, **kwargs)
+                stock(method, layer, *args, **kwargs)
             if waits:
                 self._layers.add(layer)
 
-        def quantize(method: Any, layer: Any) -> None:
+        def quantize(stock: Callable[[Any, Any], None], method: Any, layer: Any) -> None:
             if layer in self._layers:
                 self._layers.remove(layer)
                 layer.weight = torch.nn.Parameter(layer.weight.data.to(device), requires_grad=False)
-            stock_quantize(method, layer)
+            stock(method, layer)
 
         with (
-            patch.object(base, "__init__", init),
-            patch.object(fp8, "create_weights", create_weights),
-            patch.object(fp8, "process_weights_after_loading", quantize),
+            hooks.adding("LinearBase.__init__", init),
+            hooks.adding("Fp8LinearMethod.create_weights", create_weights),
+            hooks.adding("Fp8LinearMethod.process_weights_after_loading", quantize),
         ):
             yield

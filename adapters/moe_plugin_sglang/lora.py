@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 from moe_plugin.serving import lora
 from moe_plugin.util.budget import Needs
+from moe_plugin_sglang import hooks
 from moe_plugin_sglang.names import private
 
 
@@ -20,26 +20,28 @@ def needs(model: Any, item_bytes: int) -> Needs:
 
 
 def leave_out_the_experts(model: Any, method: type) -> None:
-    """Dense blocks have the experts' names for their projections. For those, SGLang would wrap the experts too."""
+    """Have SGLang's LoRA pass over the MoE layers, and refuse an adapter that changes them.
+
+    Dense blocks have the experts' names for their projections, and for those SGLang would wrap the experts too. All
+    this can go once a MoE method may decline LoRA, and SGLang then refuses the adapters that need it.
+    """
     paths = {path for path, layer in model.named_modules() if isinstance(getattr(layer, "quant_method", None), method)}
     stock_filter = getattr(model, "should_apply_lora", lambda path: True)
     model.should_apply_lora = lambda path: path not in paths and stock_filter(path)
-    private("LoRAMemoryPool")._get_num_local_experts = lambda *_: 0  # or each slot has room for all of them
-    manager = private("LoRAManager")
-    manager.load_lora_weights = _refusing_experts(manager.load_lora_weights)
-    manager.load_lora_weights_from_tensors = _refusing_experts(manager.load_lora_weights_from_tensors)
+    hooks.add("LoRAMemoryPool._get_num_local_experts", _no_experts)
+    hooks.add("LoRAManager.load_lora_weights", _refusing_experts)
+    hooks.add("LoRAManager.load_lora_weights_from_tensors", _refusing_experts)
 
 
-def _refusing_experts(stock_load: Callable[..., None]) -> Callable[..., None]:
-    adapter = private("LoRAAdapter")
-    stock_take = adapter._process_weight
+def _no_experts(*args: Any) -> int:
+    """Otherwise each adapter's slot has room for all of them."""
+    return 0
 
-    def load(manager: Any, lora_ref: Any, *args: Any, **kwargs: Any) -> None:
-        def take(own: Any, name: str, *args: Any, **kwargs: Any) -> None:
-            lora.require_no_experts(lora_ref.lora_name, name)
-            stock_take(own, name, *args, **kwargs)
 
-        with patch.object(adapter, "_process_weight", take):
-            stock_load(manager, lora_ref, *args, **kwargs)
+def _refusing_experts(load: Callable[..., None], manager: Any, lora_ref: Any, *args: Any, **kwargs: Any) -> None:
+    def take(stock: Callable[..., None], adapter: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        lora.require_no_experts(lora_ref.lora_name, name)
+        stock(adapter, name, *args, **kwargs)
 
-    return load
+    with hooks.adding("LoRAAdapter._process_weight", take):
+        load(manager, lora_ref, *args, **kwargs)

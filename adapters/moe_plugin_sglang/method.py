@@ -58,7 +58,7 @@ def method_class() -> Any:
             self.served, declared = parameters.declare(self._loader, shard, weight_loader)
             layer.use_padded_loading = False  # which would fill a short tensor with zeros
             layer._derived_weight_cache_error = refusals.RELOADING
-            self._names = [name.replace("_bias", "_weight_bias") for name in declared]
+            self._names = [name.replace("_bias", "_weight_bias") if with_bias else name for name in declared]
             for name, parameter in zip(self._names, declared.values(), strict=True):
                 layer.register_parameter(name, parameter)
 

@@ -63,8 +63,17 @@ _NAMES = {
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
         "enable_lora lora_paths max_lora_rank max_device_loras enable_memory_saver enable_weights_cpu_backup "
         "model_path json_model_override_args quantization trust_remote_code revision download_dir "
+        "enable_deterministic_inference rl_on_policy_target enable_hierarchical_cache "
+        "enable_unified_cache_external_linker "
         f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
     ),
+    "load_plugins": ("sglang.srt.plugins", "()"),
+    "HookRegistry": ("sglang.srt.plugins.hook_registry", "register(target,hook,hook_type) _patched"),
+    "HookType": ("sglang.srt.plugins.hook_registry", "AROUND"),
+    "get_context": ("sglang.srt.runtime_context", "()"),
+    "RuntimeContext": ("sglang.srt.runtime_context", "override(source)"),
+    "with_phase": (f"{_EXECUTOR}.cuda_graph_config", "(config,phase)"),
+    "hybrid_kda_config": ("sglang.srt.configs.hybrid_arch", "(model_config)"),
     "declare_resolution": ("sglang.srt.arg_groups.overrides", "(server_args,source)"),
     "get_config": ("sglang.srt.hf_transformers.config", "(model,trust_remote_code,revision,model_override_args)"),
     "get_device_memory_capacity": ("sglang.srt.utils", ""),
@@ -82,7 +91,7 @@ _NAMES = {
         "sglang.srt.configs.model_config",
         "model_path revision hf_config hf_text_config context_len dtype is_fp4_experts",
     ),
-    "scheduler": ("sglang.srt.managers", "freeze_gc"),
+    "Scheduler": ("sglang.srt.managers.scheduler", "handle_freeze_gc(recv_req)"),
     "TokenizerControlMixin": ("sglang.srt.managers.tokenizer_control_mixin", "release_memory_occupation(obj)"),
     "_TorchMemorySaverAdapterReal": ("sglang.srt.utils.torch_memory_saver_adapter", "pause(tag) resume(tag)"),
     "HEALTH_CHECK_RID_PREFIX": ("sglang.srt.constants", ""),

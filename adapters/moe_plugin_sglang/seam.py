@@ -1,15 +1,19 @@
-"""The hooks through which SGLang reaches the plugin."""
+"""Where SGLang reaches the plugin: at its options, and when a worker loads a model.
 
-import sys
+These hooks can go once an SGLang plugin may add flags, and supply a model runner of its own.
+"""
+
+import logging
+from collections.abc import Callable
 from typing import Any
 
-from moe_plugin.engines.sglang import SGLANG
 from moe_plugin.serving import frontend
 from moe_plugin.serving.placement import Room
 from moe_plugin.serving.settings import Settings
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
-from moe_plugin_sglang import sleep
+from moe_plugin.util.errors import PluginError
+from moe_plugin_sglang import hooks, sleep
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.names import PLAIN_BACK_ENDS, private
 from moe_plugin_sglang.worker import Worker
@@ -17,49 +21,64 @@ from moe_plugin_sglang.worker import Worker
 # The server warms up with an ordinary request, and then has the scheduler freeze its garbage. `Engine` does neither.
 _MOST_WARM_UP_STEPS = 32
 
+_room_for_draft = Room()
+
 
 def install() -> None:
-    """The flags come last, so that they are never accepted by a plugin that could not attach."""
     private.check("ServerArgs", "add_cli_args from_cli_args resolve_once")
-    private.check("ModelRunner")
-    sleep.refuse_to_discard_weights()
-    server_args, runner = private("ServerArgs"), private("ModelRunner")
-    stock_add, stock_parse = server_args.add_cli_args, server_args.from_cli_args.__func__
-    stock_resolve, stock_load = server_args.resolve_once, runner.load_model
-    room_for_draft = Room()
+    private.check("HookRegistry")
+    hooks.register()
+    hooks.add("ServerArgs.add_cli_args", _add_cli_args)
+    hooks.add("ServerArgs.from_cli_args", _from_cli_args)
+    hooks.add("ServerArgs.resolve_once", _resolve_once)
+    hooks.add("ModelRunner.load_model", _load_model)
+    hooks.add("TokenizerControlMixin.release_memory_occupation", sleep.refuse_to_discard_weights)
 
-    def add_cli_args(parser: Any) -> None:
-        stock_add(parser)
+
+def _add_cli_args(stock: Callable[[Any], None], parser: Any) -> None:
+    """Add the plugin's flags, unless a hook is missing. Without the others, they might be accepted and ignored."""
+    stock(parser)
+    try:
+        hooks.require_applied()
+    except PluginError as error:
+        logging.getLogger(__name__).warning("moe-plugin is unavailable, so its flags are unknown: %s", error)
+    else:
         Settings.add_flags(parser)
 
-    def from_cli_args(cls: type, args: Any) -> Any:
-        frontend.keep_flags(args, Arguments(parsed := stock_parse(cls, args)))
-        return parsed
 
-    def resolve_once(self: Any) -> None:
-        if getattr(self, "_resolution_finished", False):
-            return
-        frontend.configure(arguments := Arguments(self))
-        arguments.adapt_to_the_model()
-        stock_resolve(self)
-        if arguments.settings:  # some models' defaults win even over flags
-            private("declare_resolution")(self, "moe-plugin", **PLAIN_BACK_ENDS)
+def _from_cli_args(stock: Callable[[type, Any], Any], cls: type, args: Any) -> Any:
+    server = stock(cls, args)
+    frontend.keep_flags(args, Arguments(server))
+    return server
 
-    def load_model(self: Any) -> None:
-        if not (worker := Worker(self, room_for_draft)).settings:
-            return stock_load(self)
+
+def _resolve_once(stock: Callable[[Any], None], server: Any) -> None:
+    if getattr(server, "_resolution_finished", False):
+        return
+    arguments = Arguments(server)
+    frontend.configure(arguments)
+    arguments.adapt_to_the_model()
+    stock(server)
+    if arguments.settings:  # some models' defaults win even over flags
+        private("declare_resolution")(server, "moe-plugin", **PLAIN_BACK_ENDS)
+
+
+def _load_model(stock: Callable[[Any], None], runner: Any) -> None:
+    worker = Worker(runner, _room_for_draft)
+    if worker.settings or Settings.resolve({}):  # the variable counts too, in case the options' hooks are missing
         private.check()
-        _count_padded_rows()
-        with taking_over(worker, monitor := Monitor(_MOST_WARM_UP_STEPS)):
-            stock_load(self)
-        if worker.may_sleep():
-            sleep.sleeper().add(monitor)
-        self.forward = monitor.watching(self.forward, _is_health_check)
-        scheduler = private("scheduler")
-        scheduler.freeze_gc = monitor.ending_warm_up(scheduler.freeze_gc)
-
-    runner.load_model, server_args.resolve_once = load_model, resolve_once
-    server_args.add_cli_args, server_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
+        hooks.require_applied()
+    if not worker.settings:
+        return stock(runner)
+    hooks.add("forward_batch_info.enable_num_token_non_padded", _count_padded_rows)
+    monitor = Monitor(_MOST_WARM_UP_STEPS)
+    with taking_over(worker, monitor):
+        stock(runner)
+    if worker.may_sleep():
+        sleep.sleeper().add(monitor)
+    # A hook on the class would cost every step of every server, and a draft's runner has a monitor of its own.
+    runner.forward = monitor.watching(runner.forward, _is_health_check)
+    hooks.add("Scheduler.handle_freeze_gc", lambda freeze, *args: monitor.ending_warm_up(freeze)(*args))
 
 
 def _is_health_check(forward_batch: Any, *args: Any, **kwargs: Any) -> bool:
@@ -67,9 +86,9 @@ def _is_health_check(forward_batch: Any, *args: Any, **kwargs: Any) -> bool:
     return bool(forward_batch.rids) and all(str(rid).startswith(prefix) for rid in forward_batch.rids)
 
 
-def _count_padded_rows() -> None:
-    """Without expert parallelism SGLang does not say how many rows are real, and routes the others as if they were."""
-    stock = private("forward_batch_info").enable_num_token_non_padded
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == SGLANG.distribution and vars(module).get("enable_num_token_non_padded") is stock:
-            vars(module)["enable_num_token_non_padded"] = lambda: True
+def _count_padded_rows(stock: Callable[[], bool]) -> bool:
+    """Have SGLang say how many rows of a batch are real.
+
+    Without expert parallelism it does not, and routes the others as if they were. This can go once it always does.
+    """
+    return True

@@ -2,6 +2,7 @@
 
 Ours include some that a checkpoint may or may not have, and with a GGUF file or a store it has none of them. The
 loader proves for itself that the experts are whole, so the assertion is kept only for the other parameters.
+This patch can go once that model skips the parameters that a checkpoint need not have.
 """
 
 import functools

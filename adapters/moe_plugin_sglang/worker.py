@@ -5,7 +5,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -19,7 +18,7 @@ from moe_plugin.serving.downloads import sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice, Room
 from moe_plugin.util.budget import Needs
-from moe_plugin_sglang import lora, strict_models
+from moe_plugin_sglang import hooks, lora, strict_models
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.dense import DenseInRam
 from moe_plugin_sglang.layers import read_quantization
@@ -66,6 +65,35 @@ class Worker:
     def may_sleep(self) -> bool:
         return self._runner.server_args.enable_memory_saver
 
+    def is_batch_invariant(self) -> bool:
+        return Arguments(self._runner.server_args).batch_invariance_flag() is not None
+
+    def flag_against_memory_operations(self) -> str | None:
+        """With a layered cache under KDA attention, SGLang asks CUDA's runtime for the type of each node of a graph.
+
+        The runtime has no type for a stream's memory operations, and fails.
+        """
+        server = self._runner.server_args
+        graphs = private("get_exec")().graph.cuda_graph_config
+        if not graphs or graphs.prefill.backend != "breakable":
+            return None
+        if not private("hybrid_kda_config")(self._runner.model_config):
+            return None
+        if server.enable_hierarchical_cache:
+            return "--enable-hierarchical-cache"
+        return "--enable-unified-cache-external-linker" if server.enable_unified_cache_external_linker else None
+
+    def loading_group(self) -> Any:
+        """Only some stages of a pipeline have a draft."""
+        parallel = private("get_parallel")()
+        return (parallel.tp_group if self._runner.is_draft_worker else parallel.world_group).cpu_group
+
+    def turn_off_graphs(self) -> None:
+        graphs = private("get_exec")().graph.cuda_graph_config
+        for phase in ("decode", "prefill"):
+            graphs = private("with_phase")(graphs, phase, backend="disabled")
+        private("get_context")().override("moe-plugin", cuda_graph_config=graphs, disable_cuda_graph=True)
+
     def engine_device(self) -> EngineDevice:
         graphs = private("get_exec")().graph.cuda_graph_config
         uses_graphs = graphs and {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
@@ -73,6 +101,7 @@ class Worker:
         return EngineDevice(
             is_cuda=self._runner.device == "cuda" and private("utils").is_cuda(),
             is_rocm=self._runner.device == "cuda" and private("utils").is_hip(),
+            dtype=self._runner.model_config.dtype,
             flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
             max_batch_tokens=private("max_prefill_buffer_tokens")(),
             needs=lambda: {workload.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},
@@ -124,9 +153,12 @@ class Worker:
 
     @contextlib.contextmanager
     def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
-        fused_moe, model_loader, method = private("FusedMoE"), private("loader"), method_class()
-        stock_init, stock_build = fused_moe.__init__, model_loader._initialize_model
-        stock_stage = model_loader.device_loading_context
+        """Give every MoE layer the plugin's method, and see each model before its checkpoint is read.
+
+        These hooks can go once a plugin may choose a layer's method, and subclass the loader of any format.
+        """
+        fused_moe = private("FusedMoE")
+        method = method_class()
         configs: list[Any] = []  # of the model that is being built, and of its loading
         unpadded: dict[int, int] = {}
 
@@ -143,18 +175,18 @@ class Worker:
                 "is_dummy": load_config.load_format == "dummy",
             }
 
-        def init(layer: Any, *args: Any, quant_method: Any = None, **kwargs: Any) -> None:
+        def init(stock: Callable[..., None], layer: Any, *args: Any, quant_method: Any = None, **kwargs: Any) -> None:
             if quant_method is None and not layer.is_shared_fused_moe:
                 quant_method = method(loader, describe_model)
                 if kwargs.get("intermediate_size") in unpadded:
                     kwargs["intermediate_size"] = unpadded[kwargs["intermediate_size"]]
-            stock_init(layer, *args, quant_method=quant_method, **kwargs)
+            stock(layer, *args, quant_method=quant_method, **kwargs)
 
-        def build(model_config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        def build(stock: Callable[..., Any], model_config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
             configs[:] = model_config, load_config
             describe_model.cache_clear()
             unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
-            model = stock_build(model_config, load_config, *args, **kwargs)
+            model = stock(model_config, load_config, *args, **kwargs)
             for path, layer in model.named_modules():
                 if isinstance(layer, fused_moe) and not layer.is_shared_fused_moe:
                     if not isinstance(layer.quant_method, method):
@@ -169,18 +201,20 @@ class Worker:
             declared(model)
             return model
 
-        def stage(module: Any, device: torch.device) -> Any:
+        def stage(stock: Callable[..., Any], module: Any, target_device: torch.device) -> Any:
             """SGLang would move our stand-ins to the GPU, and quantized dense weights back to RAM."""
             is_ours = isinstance(module.quant_method, method) or module in self._dense
-            return contextlib.nullcontext() if is_ours else stock_stage(module, device)
+            return contextlib.nullcontext() if is_ours else stock(module, target_device)
 
-        download = sparing_experts(model_loader.download_weights_from_hf, loader, self._loads_without_experts)
+        def download(stock: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+            return sparing_experts(stock, loader, self._loads_without_experts)(*args, **kwargs)
+
         with (
-            patch.object(model_loader, "download_weights_from_hf", download),
-            patch.object(fused_moe, "__init__", init),
+            hooks.adding("loader.download_weights_from_hf", download),
+            hooks.adding("FusedMoE.__init__", init),
             self._dense.keeping(self._runner.device),
-            patch.object(model_loader, "_initialize_model", build),
-            patch.object(model_loader, "device_loading_context", stage),
+            hooks.adding("loader._initialize_model", build),
+            hooks.adding("loader.device_loading_context", stage),
         ):
             yield
 

@@ -1,4 +1,4 @@
-"""The vLLM adapter. `seam` has its hooks, and `names` the private names that it uses."""
+"""The vLLM adapter. `seam` and `worker_class` have its hooks, and `names` the private names that it uses."""
 
 import logging
 import os

@@ -54,6 +54,9 @@ class Arguments:
             *([_AITER] if uses_aiter and private("current_platform").is_rocm() else []),
         ]
 
+    def batch_invariance_flag(self) -> str | None:
+        return batch_invariance_flag()
+
     def leave_experts_to_the_plugin(self) -> None:
         """vLLM chooses kernels in each layer's method, so replacing that is enough."""
 
@@ -77,7 +80,12 @@ class Arguments:
 
     @contextlib.contextmanager
     def adapting_to_the_model(self) -> Iterator[None]:
-        """Holds while vLLM makes its config. The step that sets the batch sizes is the first to see the whole model."""
+        """Have vLLM's config follow the model, while vLLM makes it.
+
+        The step that sets the batch sizes is the first to see the whole model. Its patch, and that of the defaults
+        which it reads, can go once a plugin may supply those. The patch of `get_config` can go once `hf_overrides`
+        takes a function beside the user's own overrides, and applies it to a draft too.
+        """
         step, reader = "_set_default_max_num_seqs_and_batched_tokens_args", private("model")
         with (
             patch.object(self._engine, step, functools.partial(self._set_batch_sizes, getattr(self._engine, step))),
@@ -89,7 +97,7 @@ class Arguments:
         """Hides a quantization that vLLM lacks, in the model's config and in its draft's."""
         config = stock(*args, **kwargs)
         if self._engine.quantization is None:
-            # The previous release wants an instance, of which it uses only the methods.
+            # Older releases want an instance, of which it uses only the methods.
             object.__new__(private("ModelConfig"))._apply_dict_overrides(config, dense_weights.overrides(config))
         return config
 
@@ -127,6 +135,10 @@ class Arguments:
         if automatic := engine.numa_bind is None and not engine.numa_bind_nodes and not engine.numa_bind_cpus:
             engine.numa_bind = False
         return automatic
+
+
+def batch_invariance_flag() -> str | None:
+    return "VLLM_BATCH_INVARIANT" if private("envs").VLLM_BATCH_INVARIANT else None
 
 
 def settings_of(holder: Any) -> dict[str, Any]:

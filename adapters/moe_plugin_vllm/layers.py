@@ -1,91 +1,43 @@
-"""vLLM's MoE layers in the plugin's terms, and the checkpoint methods that it can take over."""
+"""vLLM's MoE layers and their quantization, in the plugin's terms."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 
 from moe_plugin.checkpoint.config import quantization_config_of
-from moe_plugin.checkpoint.dialects.gptq import Gptq
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.checkpoint.quantization import Quantization, UnsupportedError
+from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.tensor_names import experts_module
 from moe_plugin.core.activation import Activation
 from moe_plugin.serving import dense_weights, refusals
 from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.names import private
 
-# The methods that declare tensors just as the checkpoint stores them. Others reorder or requantize while loading.
-CHECKPOINT_METHODS = {
-    "AutoAWQMoEMethod",
-    "AutoGPTQMoEMethod",
-    "CompressedTensorsW4A4Mxfp4MoEMethod",
-    "CompressedTensorsW4A4Nvfp4MoEMethod",
-    "CompressedTensorsW8A8Fp8MoEMethod",
-    "CompressedTensorsW8A8Int8MoEMethod",
-    "CompressedTensorsWNA16MoEMethod",
-    "Fp8MoEMethod",
-    "GptOssMxfp4MoEMethod",
-    "MarlinMxfp4MoEMethod",
-    "ModelOptFp8MoEMethod",
-    "ModelOptNvFp4FusedMoE",
-    "Mxfp4MoEMethod",
-    "UnquantizedFusedMoEMethod",
-}
-# These load a checkpoint that a dialect knows, but in ways of their own. So the dialect declares the tensors alone.
-REPLACED_METHODS = {
-    "CompressedTensorsW4A8Mxfp4MoEMethod",
-    "CompressedTensorsW8A8Mxfp8MoEMethod",
-    "ModelOptMxFp8FusedMoE",
-}
-# The methods that these choose depend on the device, and some cannot even be built without the right one.
-_REPLACED_CONFIGS = ("INCConfig", "QuarkConfig")
 
-
-def is_left_to_the_dialects(layer: Any, quant_config: Any, model_config: Any, quantization: Quantization) -> bool:
-    """Whether vLLM is not even asked for its method. None takes unlike projections, or GPTQ's zero points."""
-    if type(quant_config).__name__ in _REPLACED_CONFIGS or dense_weights.is_hidden(model_config.hf_config):
-        return True
-    projections = ("gate", "up", "down")[not layer.moe_config.is_act_and_mul :]
-    with contextlib.suppress(UnsupportedError):
-        dialects = quantization.of_experts(layer.layer_name, layer.moe_config.num_experts, projections)
-        is_asymmetric_gptq = isinstance(up := dialects["up"], Gptq) and up.has_zero_points
-        return quant_config is not None and (is_asymmetric_gptq or len(set(dialects.values())) > 1)
-    return False
-
-
-@contextlib.contextmanager
-def as_if_marlin_ran_everything() -> Iterator[None]:
-    """With any other back end, the integer methods refuse some checkpoints or rearrange them while loading."""
-    compressed = private("compressed_tensors_moe_wna16")
-    with (
-        patch.object(private("auto_awq"), "check_moe_marlin_supports_layer", return_value=True),
-        patch.object(private("auto_gptq"), "check_moe_marlin_supports_layer", return_value=True),
-        patch.object(compressed, "check_moe_marlin_supports_config", return_value=True),
-        patch.object(compressed, "select_wna16_moe_backend", return_value=(compressed.WNA16MoEBackend.MARLIN, None)),
-    ):
-        yield
-
-
-def read_quantization(model_config: Any) -> Quantization:
-    text_config, values = model_config.hf_text_config, quantization_config_of(model_config.hf_config)
+def read_quantization(model_config: Any, quant_config: Any) -> Quantization:
+    """Return the checkpoint's rules for the layers that vLLM gives this config. Without one, they are in 16 bits."""
+    text_config = model_config.hf_text_config
+    is_quantized = quant_config is not None or dense_weights.is_hidden(model_config.hf_config)
+    values = quantization_config_of(model_config.hf_config) if is_quantized else {}
+    if values and not values.get("modules_to_not_convert"):
+        # For AWQ, vLLM then makes the list from the checkpoint's headers.
+        found = getattr(quant_config, "modules_to_not_convert", None) or ()
+        values["modules_to_not_convert"] = sorted({module for module in map(experts_module, found) if module})
     return Quantization(values, model_config.dtype, text_config.model_type, getattr(text_config, "expert_dtype", ""))
 
 
-def _own_reading(stock: Any, dtype: Any) -> Quantization | None:
-    """Some of vLLM's models choose a method by rules of their own. For these methods, that tells the whole dialect."""
-    block = getattr(stock, "moe_block_shape", None) or getattr(stock, "weight_block_size", None)
-    configs: dict[str, dict[str, Any]] = {
-        "UnquantizedFusedMoEMethod": {},
-        "Fp8MoEMethod": {"quant_method": "fp8", "weight_block_size": block},
-        "ModelOptFp8MoEMethod": {"quant_algo": "FP8"},
-        "ModelOptNvFp4FusedMoE": {"quant_algo": "NVFP4"},
-        **{f"{kind}Mxfp4MoEMethod": {"quant_method": "mxfp4"} for kind in ("", "GptOss", "Marlin")},
-    }
-    return Quantization(configs[name], dtype) if (name := type(stock).__name__) in configs else None
+def quantizes_while_loading(layer: Any, quant_config: Any, model_config: Any) -> bool:
+    """Return whether vLLM has been asked to convert this layer's experts to another format than the checkpoint's."""
+    if quant_config is None:
+        return False
+    is_online = isinstance(quant_config, private("OnlineQuantizationConfig"))
+    if not (is_online or quantization_config_of(model_config.hf_config)):
+        return True
+    online = quant_config if is_online else quant_config.online_quantization_config
+    return online is not None and online.resolve_quant_method_cls(type(layer), layer.layer_name) is not None
 
 
 def describe_layer(
-    layer: Any, stock: Any, model_config: Any, quantization: Quantization, is_draft: bool, is_dummy: bool
+    layer: Any, model_config: Any, quantization: Quantization, is_draft: bool, is_dummy: bool
 ) -> LayerShard:
     moe, name = layer.moe_config, layer.layer_name
     if moe.moe_parallel_config.use_all2all_kernels:
@@ -100,10 +52,6 @@ def describe_layer(
         )
     if type(layer).__name__ == "TransformersRoutedExperts" and moe.activation.value == "silu":
         _require_plain_silu(name, model_config.hf_text_config)
-    # vLLM splits fp8 blocks that its sizes cut. Ours take a ragged last block, so only a rank's share needs that.
-    if (splits_blocks := getattr(stock, "weight_scale_refine", None)) and moe.tp_size == 1:
-        stock.moe_block_shape, stock.weight_scale_refine = stock.weight_block_size, (1, 1)
-    own = _own_reading(stock, model_config.dtype)
     expert_map = layer.expert_map_manager.expert_map
     places = range(moe.num_experts) if expert_map is None else expert_map.tolist()
     return LayerShard(
@@ -122,8 +70,7 @@ def describe_layer(
         tp_size=moe.tp_size,
         is_draft=is_draft,
         is_dummy=is_dummy,
-        quantization=own if own and splits_blocks else quantization,
-        engines_dialect=own.of("experts") if own else None,
+        quantization=quantization,
         model_layers=getattr(model_config.hf_text_config, "num_hidden_layers", None),
     )
 

@@ -16,7 +16,11 @@ def needs(model: Any, config: Any) -> Needs:
 
 
 def leave_out_the_experts() -> None:
-    """vLLM would wrap every MoE layer, whatever the adapters change, and run it with a kernel of its own."""
+    """Have vLLM's LoRA pass over the MoE layers, and refuse an adapter that changes them.
+
+    vLLM would wrap every MoE layer, whatever the adapters change, and run it with a kernel of its own. These four
+    patches can go once a MoE method may decline LoRA, and vLLM then refuses the adapters that need it.
+    """
     layers, runner = private("model_manager"), private("MoERunner")
     reader, manager = private("lora_model"), private("WorkerLoRAManager")
     stock_is_supported, stock_wrap = layers.is_supported_lora_module, layers.from_layer
@@ -49,16 +53,13 @@ class _Refusal:
         raise PluginError(self.message)
 
 
-def answering_refusals(stock_add: Callable[[Any], bool]) -> Callable[[Any], object]:
-    """If several workers raise, vLLM reads one error, and takes the others for the answers to its next calls.
+def answering_refusals(add_lora: Callable[[Any], bool], lora_request: Any) -> object:
+    """Add an adapter, and return a refusal of it as a value.
 
-    So they answer with a value, which raises when vLLM, having read them all, asks whether all are true.
+    If several workers raise, vLLM reads one error, and takes the others for the answers to its next calls. The value
+    raises when vLLM, having read them all, asks whether all are true.
     """
-
-    def add_lora(lora_request: Any) -> object:
-        try:
-            return stock_add(lora_request)
-        except PluginError as error:
-            return _Refusal(str(error))
-
-    return add_lora
+    try:
+        return add_lora(lora_request)
+    except PluginError as error:
+        return _Refusal(str(error))

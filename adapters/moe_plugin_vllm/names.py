@@ -7,6 +7,7 @@ from moe_plugin.engines.private_names import PrivateNames
 from moe_plugin.engines.vllm import VLLM
 
 _MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
+_LOADERS = "vllm.model_executor.model_loader"
 _LATENT_ATTENTION = "vllm.model_executor.layers.attention.mla_attention"
 
 # Engine arguments that would bypass the plugin or move its weights, with the one value of each that does not.
@@ -35,48 +36,44 @@ _NAMES = {
         "_set_default_max_num_seqs_and_batched_tokens_args(usage_context,model_config,parallel_config) "
         f"quantization get_batch_defaults {' '.join(CONFLICTS)}",
     ),
-    "WorkerWrapperBase": ("vllm.v1.worker.worker_base", "init_device()"),
+    "get_world_group": ("vllm.distributed", "()"),
+    "GroupCoordinator": ("vllm.distributed", "cpu_group"),
     "WorkerBase": (
         "vllm.v1.worker.worker_base",
         "load_model compile_or_warm_up_model execute_model add_lora(lora_request) vllm_config local_rank",
     ),
     "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights sleep wake_up(tags)"),
     "EngineCore": ("vllm.v1.engine.core", "sleep(level) vllm_config"),
-    "envs": ("vllm", "VLLM_ROCM_USE_AITER VLLM_ROCM_USE_AITER_MOE"),
+    "envs": ("vllm", "VLLM_ROCM_USE_AITER VLLM_ROCM_USE_AITER_MOE VLLM_BATCH_INVARIANT VLLM_USE_MODELSCOPE"),
     "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
     "current_platform": ("vllm.platforms", "is_cpu is_cuda is_rocm get_device_capability get_device_total_memory"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
     "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(PROMPT_CAPTURE_SIZES)}"),
     "SchedulerConfig": ("vllm.config", "max_num_batched_tokens max_num_seqs disable_hybrid_kv_cache_manager"),
     "CacheConfig": ("vllm.config", "cache_dtype kv_cache_memory_bytes"),
-    "SpeculativeConfig": ("vllm.config", "method draft_model_config"),
+    "SpeculativeConfig": ("vllm.config", "method draft_model_config draft_load_config"),
     "LoadConfig": ("vllm.config", "load_format download_dir"),
     "ModelConfig": (
         "vllm.config",
         "model revision is_moe hf_config hf_text_config dtype max_model_len original_max_model_len "
-        "enable_sleep_mode _apply_dict_overrides(config,overrides)",
+        "enable_sleep_mode enforce_eager _apply_dict_overrides(config,overrides)",
     ),
     "model": ("vllm.config", "get_config"),
     "ParallelConfig": (
         "vllm.config",
         "local_world_size tensor_parallel_size pipeline_parallel_size data_parallel_size_local "
-        "data_parallel_rank_local decode_context_parallel_size nnodes",
+        "data_parallel_rank_local decode_context_parallel_size nnodes worker_cls",
     ),
     "MLACommonMetadataBuilder": (_LATENT_ATTENTION, "determine_chunked_prefill_workspace_size(vllm_config)"),
     "align_mla_chunked_context_workspace_size": (_LATENT_ATTENTION, "(vllm_config,workspace_size)"),
-    "BaseModelLoader": (
-        "vllm.model_executor.model_loader.base_loader",
-        "create_model(vllm_config,model_config,prefix)",
-    ),
-    "default_loader": (
-        "vllm.model_executor.model_loader",
-        "download_weights_from_hf(model_name_or_path,cache_dir,allow_patterns,revision)",
-    ),
+    "get_model_loader": (_LOADERS, "(load_config)"),
+    "register_model_loader": (_LOADERS, "(load_format)"),
+    "BaseModelLoader": (_LOADERS, "create_model(vllm_config,model_config,prefix) load_weights(model,model_config)"),
     "DefaultModelLoader": (
-        "vllm.model_executor.model_loader.default_loader",
+        _LOADERS,
         "_prepare_weights(model_name_or_path,subfolder,revision,fall_back_to_pt,allow_patterns_overrides)",
     ),
-    "layerwise": ("vllm.model_executor.model_loader.reload", "capture_layer_to_meta(layer)"),
+    "list_filtered_repo_files": ("vllm.transformers_utils.repo_utils", "(model_name_or_path,allow_patterns,revision)"),
     "RoutedExperts": (
         _MOE,
         "_get_quant_method(prefix,quant_config,moe_config) layer_name moe_config expert_map expert_map_manager "
@@ -88,32 +85,23 @@ _NAMES = {
         "__init__(moe) create_weights(layer,...) apply(layer,x,topk_weights,topk_ids,...) "
         "process_weights_after_loading(layer) get_fused_moe_quant_config(layer) "
         "maybe_roundup_sizes(hidden_size,intermediate_size_per_partition,...) "
-        "requires_device_loading is_monolithic uses_weight_scale_2_pattern",
+        "requires_device_loading is_monolithic",
     ),
     "FusedMoEConfig": (
         _MOE,
         "activation hidden_dim intermediate_size_per_partition num_experts has_bias tp_rank tp_size swiglu_limit "
         "swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta moe_parallel_config "
-        "intermediate_size_per_partition_unpadded experts_per_token is_act_and_mul is_lora_enabled",
+        "intermediate_size_per_partition_unpadded experts_per_token is_lora_enabled",
     ),
     "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
     "get_moe_padding_mask": (f"{_MOE}.router.base_router", "(num_tokens)"),
-    "skip_checkpoint_backend_selection": (f"{_QUANTIZATION}.online.requantization", "()"),
-    "auto_awq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
-    "auto_gptq": (_QUANTIZATION, "check_moe_marlin_supports_layer"),
-    "compressed_tensors_moe_wna16": (
-        f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe",
-        "check_moe_marlin_supports_config select_wna16_moe_backend WNA16MoEBackend",
-    ),
+    "QuantizationConfig": (_QUANTIZATION, "online_quantization_config"),
+    "OnlineQuantizationConfig": (f"{_QUANTIZATION}.online.base", "resolve_quant_method_cls(layer_cls,prefix)"),
     "LoRAConfig": ("vllm.config", "max_loras max_lora_rank lora_dtype"),
     "MoERunner": (_MOE, ""),
     "model_manager": ("vllm.lora", "is_supported_lora_module(module_name,module,...) from_layer(layer,...)"),
     "lora_model": ("vllm.lora", "parse_fine_tuned_lora_name(name,...)"),
     "WorkerLoRAManager": ("vllm.lora.worker_manager", "_load_adapter(lora_request)"),
-    "Fp8MoEMethod": (f"{_QUANTIZATION}.fp8", "moe_block_shape weight_block_size weight_scale_refine"),
-}
-_IN_PREVIOUS_RELEASE = {
-    "skip_checkpoint_backend_selection": f"{_QUANTIZATION}.online.requantization.requantization_source_scope",
 }
 
-private = PrivateNames(VLLM, _NAMES, _IN_PREVIOUS_RELEASE)
+private = PrivateNames(VLLM, _NAMES, {})

@@ -1,29 +1,29 @@
-"""The hooks through which vLLM reaches the plugin."""
+"""The hooks through which vLLM reaches the plugin before its workers start. `worker_class` takes it from there."""
 
+import functools
 from typing import Any
 
-from moe_plugin.engines import workload
-from moe_plugin.serving import frontend, refusals
+from moe_plugin.serving import frontend
 from moe_plugin.serving.settings import Settings
-from moe_plugin.serving.sleep import Sleeper
+from moe_plugin.serving.sleep import CANNOT_WAKE
 from moe_plugin.serving.telemetry import metrics
-from moe_plugin.serving.telemetry.monitor import Monitor
-from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
-from moe_plugin_vllm import lora, sleep
+from moe_plugin_vllm import worker_class
 from moe_plugin_vllm.arguments import Arguments, settings_of
 from moe_plugin_vllm.names import private
-from moe_plugin_vllm.worker import Worker
 
 
 def install() -> None:
     _hook_arguments()
-    _hook_model_loading()
-    sleep.refuse_deep_sleep()
+    _refuse_deep_sleep()
 
 
 def _hook_arguments() -> None:
-    """`LLM()` parses no flags, so only `create_engine_config` is sure to run."""
+    """Add the plugin's flags, and configure it along with the engine.
+
+    `LLM()` parses no flags, so only `create_engine_config` is sure to run. These three patches can go once vLLM lets a
+    general plugin add flags and edit the config, as it lets a platform.
+    """
     private.check("EngineArgs", "add_cli_args from_cli_args create_engine_config")
     engine_args = private("EngineArgs")
     stock_add, stock_parse = engine_args.add_cli_args, engine_args.from_cli_args.__func__
@@ -47,54 +47,27 @@ def _hook_arguments() -> None:
         if address := getattr(self, "_moe_plugin_metrics_address", None):
             metrics.serve(*address)
         with Arguments(self).adapting_to_the_model():
-            return stock_create(self, *args, **kwargs)
+            config = stock_create(self, *args, **kwargs)
+        config.parallel_config.worker_cls = worker_class.subclass_name(config.parallel_config.worker_cls)
+        return config
 
     engine_args.add_cli_args, engine_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
     engine_args.create_engine_config = create_engine_config
 
 
-def _hook_model_loading() -> None:
-    """Wraps loading, warm-up and the steps, of whichever class the worker has."""
-    private.check("WorkerWrapperBase")
-    wrapper = private("WorkerWrapperBase")
-    stock_init = wrapper.init_device
+def _refuse_deep_sleep() -> None:
+    """Refuse the level of sleep that discards the weights.
 
-    def init_device(self: Any) -> None:
-        stock_init(self)
-        if settings_of(self.worker.vllm_config):
-            private.check()
-            worker = Worker(self.worker.vllm_config, self.worker.local_rank, self.worker)
-            if private("current_platform").is_cuda():
-                _unpack_latent_caches_in_parts()
-            if self.worker.vllm_config.lora_config:
-                lora.leave_out_the_experts()
-                self.worker.add_lora = lora.answering_refusals(self.worker.add_lora)
-            stock_load = self.worker.load_model
-            monitor = Monitor()
-            if worker.may_sleep():
-                sleep.follow(self.worker, sleeper := Sleeper())
-                sleeper.add(monitor)
+    The engine core stops taking requests before it asks its workers, so they would refuse too late. This patch can go
+    once a worker's refusal leaves the server running.
+    """
+    private.check("EngineCore")
+    stock = private("EngineCore").sleep
 
-            def load_model(*args: Any, **kwargs: Any) -> None:
-                with taking_over(worker, monitor):
-                    stock_load(*args, **kwargs)
+    @functools.wraps(stock)
+    def sleep(core: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
+        if level > 1 and settings_of(core.vllm_config):
+            raise PluginError(CANNOT_WAKE.format(f"sleep at level {level}", "Use level 1, which keeps them in RAM."))
+        return stock(core, level, *args, **kwargs)
 
-            self.worker.load_model, self.worker.reload_weights = load_model, _refuse_reloading
-            self.worker.execute_model = monitor.watching(self.worker.execute_model)
-            self.worker.compile_or_warm_up_model = monitor.ending_warm_up(self.worker.compile_or_warm_up_model)
-
-    wrapper.init_device = init_device
-
-
-def _unpack_latent_caches_in_parts() -> None:
-    """vLLM unpacks up to 65,536 cached tokens at once, for which Kimi-K2 would give up a third of a 24 GiB card."""
-    builder, align = private("MLACommonMetadataBuilder"), private("align_mla_chunked_context_workspace_size")
-    stock = builder.determine_chunked_prefill_workspace_size
-    builder.determine_chunked_prefill_workspace_size = staticmethod(
-        lambda config: min(stock(config), align(config, workload.UNPACKED_TOKENS))
-    )
-
-
-def _refuse_reloading(*args: Any, **kwargs: Any) -> None:
-    """Packed experts have no parameters left to write to, so a reload could change only the rest of the model."""
-    raise PluginError(refusals.RELOADING)
+    private("EngineCore").sleep = sleep

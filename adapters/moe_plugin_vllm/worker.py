@@ -1,32 +1,20 @@
-"""A vLLM worker: what it will need of its GPU, and the replacing of its MoE methods while a model is built."""
+"""A vLLM worker in the plugin's terms: its place among the ranks, its device, and what it will need there."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.engines import vllm as rules
 from moe_plugin.engines import workload
-from moe_plugin.serving import dense_weights, refusals
-from moe_plugin.serving.downloads import instead_of_snapshot, sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.util.budget import Needs
 from moe_plugin_vllm import lora
-from moe_plugin_vllm.arguments import FP8_CACHES, settings_of
-from moe_plugin_vllm.layers import (
-    CHECKPOINT_METHODS,
-    REPLACED_METHODS,
-    as_if_marlin_ran_everything,
-    describe_layer,
-    is_left_to_the_dialects,
-    read_quantization,
-)
-from moe_plugin_vllm.method import method_class
+from moe_plugin_vllm.arguments import FP8_CACHES, batch_invariance_flag, settings_of
+from moe_plugin_vllm.loading import Loading
 from moe_plugin_vllm.names import private
 
 
@@ -64,12 +52,26 @@ class Worker:
     def may_sleep(self) -> bool:
         return bool(self._config.model_config and self._config.model_config.enable_sleep_mode)
 
+    def is_batch_invariant(self) -> bool:
+        return batch_invariance_flag() is not None
+
+    def flag_against_memory_operations(self) -> str | None:
+        return None
+
+    def loading_group(self) -> Any:
+        return private("get_world_group")().cpu_group
+
+    def turn_off_graphs(self) -> None:
+        self._config.compilation_config.cudagraph_mode = private("CUDAGraphMode").NONE
+        self._config.model_config.enforce_eager = True
+
     def engine_device(self) -> EngineDevice:
         uses_graphs = self._config.compilation_config.cudagraph_mode != private("CUDAGraphMode").NONE
         is_on_cpu = private("current_platform").is_cpu()
         return EngineDevice(
             is_cuda=private("current_platform").is_cuda(),
             is_rocm=private("current_platform").is_rocm(),
+            dtype=self._config.model_config.dtype,
             flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
             needs=lambda: {workload.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
@@ -124,80 +126,13 @@ class Worker:
         is_within = speculative.method == "mtp" or draft.model == self.model_name()
         return target.predicting_layers() if is_within else Architecture.parse(draft.hf_config.to_dict())
 
-    @contextlib.contextmanager
-    def _sparing_experts(self, loader: Loader) -> Iterator[None]:
-        module, reader = private("default_loader"), private("DefaultModelLoader")
-        download = sparing_experts(module.download_weights_from_hf, loader, lambda name: name == self.model_name())
-        stock_prepare = reader._prepare_weights
-
-        def prepare(
-            own: Any,
-            model_name_or_path: str,
-            subfolder: Any,
-            revision: Any,
-            fall_back_to_pt: Any,
-            allow_patterns_overrides: Any,
-        ) -> Any:
-            name, patterns = model_name_or_path, allow_patterns_overrides  # which callers may give by name
-            if name == self.model_name() and not (subfolder or patterns):
-                name = instead_of_snapshot(loader, name, own.load_config.download_dir, own.load_config.load_format)
-            return stock_prepare(own, name, subfolder, revision, fall_back_to_pt, patterns)
-
-        with (
-            patch.object(module, "download_weights_from_hf", download),
-            patch.object(reader, "_prepare_weights", prepare),
-        ):
-            yield
-
-    @contextlib.contextmanager
-    def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
-        routed_experts, model_loader = private("RoutedExperts"), private("BaseModelLoader")
-        stock_method, stock_create = routed_experts._get_quant_method, model_loader.create_model
-        stock_capture = private("layerwise").capture_layer_to_meta
-        building: list[tuple[Any, Quantization]] = []  # the model, and then its draft
-        is_dummy = self._config.load_config.load_format == "dummy"
-
-        def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
-            if not building:  # for loaders that build the model their own way
-                building.append((self._config.model_config, read_quantization(self._config.model_config)))
-            if self._config.lora_config:  # or the previous release insists on a kernel that takes adapters
-                moe.is_lora_enabled = False
-            stock = None
-            if not is_left_to_the_dialects(layer, quant_config, *building[-1]):
-                with private("skip_checkpoint_backend_selection")(), as_if_marlin_ran_everything():
-                    stock = stock_method(layer, prefix, quant_config, moe)
-            shard = describe_layer(layer, stock, *building[-1], is_draft=len(building) > 1, is_dummy=is_dummy)
-            if stock is None or type(stock).__name__ in REPLACED_METHODS:
-                return method_class()(moe, None, shard, loader)
-            if type(stock).__name__ not in CHECKPOINT_METHODS and not loader.reads_gguf(shard):
-                raise refusals.unsupported_format(prefix, type(stock).__name__)
-            # Loaders branch on the name of the method's class.
-            return type(type(stock).__name__, (method_class(),), {})(moe, stock, shard, loader)
-
-        def create_model(own_loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-            building.append((model_config, read_quantization(model_config)))
-            model = stock_create(own_loader, vllm_config, model_config, prefix)
-            for path, layer in model.named_modules():
-                if isinstance(layer, routed_experts):
-                    if not isinstance(layer.quant_method, method_class()):
-                        raise refusals.runs_its_own_way(layer.layer_name)
-                    layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
+    def replacing_moe_methods(
+        self, loader: Loader, declared: Callable[[Any], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        def measure_and_declare(model: Any) -> None:
             # Weights that vLLM quantizes while loading have no memory yet. None will take more than a byte.
             self._unloaded_bytes = sum(parameter.numel() for parameter in model.parameters() if parameter.is_meta)
-            self._lora_needs = lora.needs(model, vllm_config.lora_config)
-            if dense_weights.is_hidden(model_config.hf_config):
-                dense_weights.expand_while_loading(model, building[-1][1], model_config.dtype)
+            self._lora_needs = lora.needs(model, self._config.lora_config)
             declared(model)
-            return model
 
-        def capture(layer: Any) -> Any:
-            """vLLM would copy the stand-ins, to restore them for a reload."""
-            return ({}, {}) if isinstance(layer, routed_experts) else stock_capture(layer)
-
-        with (
-            self._sparing_experts(loader),
-            patch.object(private("layerwise"), "capture_layer_to_meta", capture),
-            patch.object(routed_experts, "_get_quant_method", get_quant_method),
-            patch.object(model_loader, "create_model", create_model),
-        ):
-            yield
+        return Loading(self._config, loader, measure_and_declare).in_progress()

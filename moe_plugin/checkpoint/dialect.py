@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import torch
 
 from moe_plugin.core.weight import Weight
-from moe_plugin.util.checks import FLOAT_DTYPES
 
 Tensors = Mapping[str, torch.Tensor]  # by suffix, such as weight_scale
 
@@ -17,7 +16,6 @@ ALL = 0  # rows or columns
 # Checkpoints hold these for the engines' own kernels, or to repeat what is known.
 UNREAD: tuple[str, ...] = ("input_scale", "input_scale_2", "input_global_scale", "input_zero_point")
 UNREAD += ("weight_shape", "weight_g_idx", "g_idx")
-_BYTES = (torch.uint8, torch.int8, torch.float8_e8m0fnu)
 
 
 @dataclass(frozen=True)
@@ -33,9 +31,6 @@ class Stored:
     def shape(self, rows: int, columns: int) -> list[int]:
         blocks = ((rows, self.rows), (columns, self.columns))
         return [1 if block == ALL else -(-size // block) for size, block in blocks]
-
-    def accepts(self, dtype: torch.dtype | None) -> bool:
-        return dtype == self.dtype or any({dtype, self.dtype} <= {*alike} for alike in (FLOAT_DTYPES, _BYTES))
 
 
 ONE_FLOAT = Stored(torch.float32, ALL, ALL)
@@ -69,6 +64,10 @@ class Dialect(ABC):
     def own_suffix(self, spelling: str) -> str:
         return next((own for own, each in self.tensors.items() if each.alias == spelling), spelling)
 
+    def for_share(self, rows: int, columns: int) -> Self:
+        """Return the dialect of one rank's part of a matrix, when tensor parallelism leaves it that size."""
+        return self
+
     def refusal(self, columns: int) -> str | None:
         """Why experts with that many columns cannot be served, and the remedy."""
         return None
@@ -93,9 +92,3 @@ class Dialect(ABC):
             shape = shape[::-1] if self.rows_last else shape
             declared[suffix] = torch.empty(experts, *shape, dtype=stored.dtype, device="meta")
         return declared
-
-    def recognise(self, dtypes: Mapping[str, torch.dtype]) -> dict[str, str] | None:
-        """An engine's suffix for each of ours. None if it lacks one, or has one that might change their meaning."""
-        names = {own: own if own in dtypes else stored.alias or own for own, stored in self.tensors.items()}
-        is_whole = all(self.tensors[own].accepts(dtypes.get(name)) for own, name in names.items())
-        return names if is_whole and dtypes.keys() <= {*names.values(), *UNREAD, "bias"} else None

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from moe_plugin.checkpoint.dialect import Dialect, Tensors
+from moe_plugin.checkpoint.dialect import Tensors
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.checkpoint.quantization import UnsupportedError
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.lazy_weight import LazyWeight
 from moe_plugin.core.weight import Weight
@@ -21,65 +20,49 @@ _FUSED, _APART = {"gate": "w13", "up": "w13", "down": "w2"}, {"gate": "w1", "up"
 
 
 class CheckpointExperts:
-    """`declared` has meta tensors for all that the checkpoint holds, and `needed` names those that are read.
+    """The tensors of one rank's experts, as their dialects describe them.
 
-    An engine that declares tensors itself passes them. Their names and types stand, and the dialect gives their shapes.
+    `declared` has meta tensors for all that the checkpoint holds, and `needed` has those that are read. `dialects`
+    and `whole_dialects` go by stem: the first are those of this rank's share, and the second the checkpoint's own.
     """
 
-    def __init__(self, shard: LayerShard, engines: Tensors | None = None) -> None:
-        self._shard, self.declared = shard, dict(engines or {})
-        self._names: dict[str, dict[str, str]] = {}  # by stem, the declared name of each suffix that is read
+    def __init__(self, shard: LayerShard) -> None:
+        self._shard = shard
         with self._naming_the_layer():
-            dialects = self._dialects_by_projection()
-        self.is_fused = dialects.get("gate", dialects["up"]) == dialects["up"]
+            by_projection = shard.quantization.of_experts(shard.name, shard.total_experts, shard.projections)
+        self.is_fused = by_projection.get("gate", by_projection["up"]) == by_projection["up"]
         self._stems = _FUSED if self.is_fused else _APART
-        self.dialects = {self._stems[projection]: dialect for projection, dialect in dialects.items()}
-        for stem, projection in {self._stems[projection]: projection for projection in dialects}.items():
-            copies = 1 + shard.gated if stem == "w13" else 0
-            suffixes = self._recognise(stem, engines) if engines else {own: own for own in self.dialects[stem].tensors}
-            dialect, experts, (rows, columns) = self.dialects[stem], len(shard.expert_ids), shard.shape(projection)
-            tensors = dialect.declare(experts, rows, columns, copies)
-            if shard.has_bias:
-                tensors["bias"] = torch.empty(experts, max(copies, 1) * rows, dtype=torch.float32, device="meta")
-            names = {own: f"{stem}_{suffixes.get(own, own)}" for own in tensors}
-            for own, tensor in tensors.items():
-                given = self.declared.get(names[own], tensor)
-                self.declared[names[own]] = tensor.to(given.dtype) if tensor.dim() == 3 else given
-            self._names[stem] = {
-                own: name for own, name in names.items() if own == "bias" or dialect.tensors[own].is_read
-            }
+        self.whole_dialects = {self._stems[projection]: dialect for projection, dialect in by_projection.items()}
+        self.dialects = {
+            stem: dialect.for_share(shard.intermediate, shard.width) if shard.tp_size > 1 else dialect
+            for stem, dialect in self.whole_dialects.items()
+        }
+        self.declared: dict[str, torch.Tensor] = {}
+        self._names: dict[str, dict[str, str]] = {}  # by stem, the declared name of each suffix that is read
+        for stem, projection in {self._stems[projection]: projection for projection in by_projection}.items():
+            self._declare(stem, projection)
         self.needed = {name: self.declared[name] for names in self._names.values() for name in names.values()}
 
-    def _dialects_by_projection(self) -> dict[str, Dialect]:
+    def _declare(self, stem: str, projection: str) -> None:
         shard = self._shard
-        try:
-            return shard.quantization.of_experts(shard.name, shard.total_experts, shard.projections)
-        except UnsupportedError:
-            if shard.engines_dialect is None:
-                raise
-            return dict.fromkeys(shard.projections, shard.engines_dialect)
-
-    def _recognise(self, stem: str, engines: Tensors) -> dict[str, str]:
-        """If the engine disagrees, it may know better: its own dialect will do, or another that the config has."""
-        dtypes = {
-            name.removeprefix(f"{stem}_"): each.dtype for name, each in engines.items() if name.startswith(f"{stem}_")
-        }
-        for candidates in ([self.dialects[stem]], [self._shard.engines_dialect], self._shard.quantization.dialects):
-            if len(found := [(each, names) for each in candidates if each and (names := each.recognise(dtypes))]) == 1:
-                self.dialects[stem], names = found[0]
-                return names
-        tensors = ", ".join(f"{suffix} ({listed([dtype])})" for suffix, dtype in dtypes.items())
-        raise PluginError(
-            f"moe-plugin: {self._shard.name} stores its experts as {tensors}, which is not a supported format. Use a "
-            "checkpoint in a format from docs/formats.md, or take the experts from a GGUF file with --moe-gguf."
-        )
+        dialect = self.dialects[stem]
+        experts = len(shard.expert_ids)
+        rows, columns = shard.shape(projection)
+        copies = len(shard.projections) - 1 if stem == "w13" else 0
+        tensors = dialect.declare(experts, rows, columns, copies)
+        read = [suffix for suffix, stored in dialect.tensors.items() if stored.is_read]
+        if shard.has_bias:
+            tensors["bias"] = torch.empty(experts, max(copies, 1) * rows, dtype=torch.float32, device="meta")
+            read.append("bias")
+        self.declared |= {f"{stem}_{suffix}": tensor for suffix, tensor in tensors.items()}
+        self._names[stem] = {suffix: f"{stem}_{suffix}" for suffix in read}
 
     def check(self) -> None:
         """Raises unless this rank can serve its share."""
         shard, unit = self._shard, max(dialect.unit for dialect in self.dialects.values())
         if shard.tp_size > 1 and shard.intermediate % unit:
             whole = shard.intermediate * shard.tp_size
-            sizes = [size for size in range(1, 17) if size == 1 or whole % (size * unit) == 0]
+            sizes = [size for size in range(1, 17) if size == 1 or self._divides_among(size)]
             raise PluginError(
                 f"moe-plugin: {shard.name} is quantized in blocks of {unit}, and dividing its intermediate size of "
                 f"{whole} among {shard.tp_size} ranks would cut one. Use a tensor parallel size of "
@@ -88,6 +71,11 @@ class CheckpointExperts:
         for projection in shard.projections:
             if problem := self.dialects[self._stems[projection]].refusal(shard.shape(projection)[1]):
                 raise PluginError(f"moe-plugin: cannot use the experts of {shard.name}: {problem}")
+
+    def _divides_among(self, ranks: int) -> bool:
+        share, left_over = divmod(self._shard.intermediate * self._shard.tp_size, ranks)
+        units = (dialect.for_share(share, self._shard.width).unit for dialect in self.whole_dialects.values())
+        return not left_over and all(share % unit == 0 for unit in units)
 
     def read(self, tensors: Tensors) -> LayerDefinition:
         """`tensors` are the `needed` ones, with or without data. An expert is converted only when it is packed."""

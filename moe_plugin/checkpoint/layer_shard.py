@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moe_plugin.checkpoint.dialect import Dialect
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.layer_definition import LayerDefinition
@@ -30,7 +29,6 @@ class LayerShard:
     model_layers: int | None = None  # dense ones included
     is_draft: bool = False  # of a model for speculative decoding
     is_dummy: bool = False  # no checkpoint will be read
-    engines_dialect: Dialect | None = None  # for where the engine reads the config better than we do
 
     @property
     def gated(self) -> bool:

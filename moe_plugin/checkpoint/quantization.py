@@ -82,10 +82,6 @@ class Quantization:
                 raise UnsupportedError(f"its rules store the {projection} projections of one layer's experts unalike")
         return found
 
-    @property
-    def dialects(self) -> set[Dialect]:
-        return {rule.dialect for rule in self._rules if isinstance(rule.dialect, Dialect)}
-
 
 def _dialect(scheme: Mapping[str, Any]) -> Dialect | str:
     if not (dialect := next(filter(None, (each.of(scheme) for each in DIALECTS)), None)):

@@ -30,6 +30,10 @@ class PrivateNames:
             self._found[name] = self._find(name)
         return self._found[name]
 
+    def path(self, name: str) -> str:
+        """Return its full name in the current release. Nothing is imported."""
+        return f"{self._table[name][0]}.{name}"
+
     def member(self, owner: Any, name: str) -> Any:
         """Reads one that has been renamed."""
         return getattr(owner, self._spelling(owner, name))
@@ -43,12 +47,12 @@ class PrivateNames:
             for each, member in wanted
             if member and not _has(owners[each], self._spelling(owners[each], member))
         ]:
-            raise self._missing(missing)
+            raise self.lacking(missing)
 
     def check_signatures(self) -> None:
         entries = [(name, entry) for name in self._table for entry in self._entries(name) if "(" in entry]
         if changed := [name + "." * (each[0] != "(") + each for name, each in entries if not _takes(self(name), each)]:
-            raise self._missing(changed)
+            raise self.lacking(changed)
 
     def check_release(self) -> None:
         """Any release that passes is tried. Those that are tested may keep other plugins' wrappers, however spelt."""
@@ -57,7 +61,7 @@ class PrivateNames:
             self.check_signatures()
             log.warning(
                 "%s %s is tried, since it has every name and signature that the plugin uses, but only %s and %s were "
-                "tested. If its answers look wrong, install %s.",
+                "tested. `moe-plugin doctor` gives it a trial. If that fails, install %s.",
                 *(engine.title, version, *releases.tested(engine), engine.requirement),
             )
 
@@ -68,16 +72,17 @@ class PrivateNames:
         return self._previous[member] if member in self._previous and not _has(owner, member) else member
 
     def _find(self, name: str) -> Any:
-        current = f"{self._table[name][0]}.{name}"
+        current = self.path(name)
         for path in filter(None, (current, self._previous.get(name))):
             module, _, last = path.rpartition(".")
             try:
                 return getattr(importlib.import_module(module), last, None) or importlib.import_module(path)
             except ImportError as error:
                 cause = error
-        raise self._missing([current]) from cause
+        raise self.lacking([current]) from cause
 
-    def _missing(self, names: list[str]) -> PluginError:
+    def lacking(self, names: list[str]) -> PluginError:
+        """Return the error for an engine that lacks these."""
         engine = self._engine
         return PluginError(
             f"moe-plugin cannot attach to {engine.title} {metadata.version(engine.distribution)}, which lacks "

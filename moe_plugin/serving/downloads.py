@@ -4,6 +4,7 @@ The engine keeps the model's name. So the served name, tokenizer, revision and r
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from moe_plugin.checkpoint.location import Location
@@ -15,7 +16,7 @@ _STEMS = {"*.safetensors": "model", "consolidated*.safetensors": "consolidated"}
 
 
 def sparing_experts(stock: Callable[..., str], loader: Loader, is_model: Callable[[str], bool]) -> Callable[..., str]:
-    """Wraps `download_weights_from_hf`, which both engines have. `is_model` tells the model from a separate draft."""
+    """Wraps SGLang's `download_weights_from_hf`. `is_model` tells the model from a separate draft."""
 
     def download(name: str, folder: str | None, patterns: list[str], revision: str | None = None, **others: Any) -> str:
         stem = _STEMS.get(patterns[0])
@@ -26,13 +27,25 @@ def sparing_experts(stock: Callable[..., str], loader: Loader, is_model: Callabl
     return download
 
 
-def instead_of_snapshot(loader: Loader, path: str, download_folder: str | None, load_format: str) -> str:
-    """Offline, vLLM is given the path of a model's snapshot, and downloads nothing. That may have no weights."""
-    location = Location.of(path, None, download_folder)
-    if location.name == path or not location.revision or load_format in ("pt", "npcache"):
-        return path
-    is_mistrals = load_format == "auto" and WithoutExperts(location, location.revision, "consolidated").has_begun()
-    return _view(loader, location, "consolidated" if is_mistrals or load_format == "mistral" else "model") or path
+def instead_of(loader: Loader, model: Location, load_format: str, has_mistral_files: Callable[[], bool]) -> str:
+    """Return what vLLM's loader is to read in place of a model: a folder without the experts, or the model itself.
+
+    `model` may name a snapshot's folder, which vLLM puts in place of the name when it is offline. That may hold no
+    weights. `has_mistral_files` asks the hub whether the model has Mistral's own format, which vLLM prefers.
+    """
+    is_folder = Path(model.name).is_dir()
+    location = Location.of(model.name, None, model.download_folder) if is_folder else model
+    if is_folder and (location.name == model.name or not location.revision):
+        return model.name
+    if load_format in ("pt", "npcache") or not loader.reads_no_experts():
+        return model.name
+    if load_format != "auto":
+        is_mistrals = load_format == "mistral"
+    elif is_folder:
+        is_mistrals = WithoutExperts(location, str(location.revision), "consolidated").has_begun()
+    else:
+        is_mistrals = has_mistral_files()
+    return _view(loader, location, "consolidated" if is_mistrals else "model") or model.name
 
 
 def _view(loader: Loader, location: Location, stem: str) -> str | None:

@@ -7,9 +7,10 @@ from moe_plugin.backends import registry
 from moe_plugin.checkpoint.gguf_source import open_file
 from moe_plugin.host.tiers import candidate_tiers
 from moe_plugin.jit import cache
+from moe_plugin.serving import batch_invariance
 from moe_plugin.serving.placement import WITHOUT_CUDA_KERNELS
 from moe_plugin.serving.settings import Settings
-from moe_plugin.util.errors import PluginError
+from moe_plugin.util.errors import BuildError, PluginError
 from moe_plugin.util.log import log
 
 # A graph cannot stream experts. Beyond this size the CPU's share takes so long that a graph saves nothing.
@@ -31,6 +32,9 @@ class Arguments(Protocol):
 
     def conflicts(self) -> list[str]:
         """The flags that were given and would bypass the plugin or move its weights."""
+
+    def batch_invariance_flag(self) -> str | None:
+        """Return the option with which the user has asked for numbers that do not depend on the batch, if any."""
 
     def leave_experts_to_the_plugin(self) -> None: ...
 
@@ -63,6 +67,8 @@ def configure(arguments: Arguments) -> None:
         raise PluginError(
             f"moe-plugin: --moe-placement cannot be combined with {', '.join(conflicts)}. Drop one of them."
         )
+    if flag := arguments.batch_invariance_flag():
+        batch_invariance.require_possible(settings, flag)
     if settings.gguf:
         open_file(settings.gguf, refresh=True)
     arguments.store(settings.model_dump(mode="json"))
@@ -94,8 +100,9 @@ def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
             )
         cache.provide(backend.libraries_for([str(architecture)], []))
     except PluginError as error:
-        if settings.placement != "cpu":
+        if settings.placement != "cpu" and not isinstance(error, BuildError):
             raise type(error)(f"moe-plugin: {error}") from error
+        settings.require_none_forcing_the_gpu(error)
         arguments.turn_off_cuda_graphs()
         log.warning(WITHOUT_CUDA_KERNELS, error)
         return

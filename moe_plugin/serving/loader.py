@@ -35,7 +35,7 @@ from moe_plugin.serving.paging import Paging
 from moe_plugin.serving.placement import EngineDevice, Placer
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.settings import Settings
-from moe_plugin.serving.stand_in import discarding, only_zeros
+from moe_plugin.serving.stand_in import discarding
 from moe_plugin.serving.stored_layers import StoredLayers
 from moe_plugin.serving.telemetry.progress import Progress
 from moe_plugin.util.errors import PluginError
@@ -80,13 +80,13 @@ class Loader:
         return self._has_every_expert and bool(self._settings.gguf or is_stored)
 
     def declare(self, shard: LayerShard, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
-        """`declared` has the engine's meta tensors. The layer's `parameters` are to take their place."""
+        """Take on a layer. It gets a stand-in, in `parameters`, for each of the meta tensors in `declared`."""
         if self._gguf and self.reads_gguf(shard):
             return self._declare_from_gguf(GgufExperts(shard, self._gguf), shard, declared)
-        (stored := CheckpointExperts(shard, declared)).check()
+        (stored := CheckpointExperts(shard)).check()
         layer = self._add(shard, stored.read(stored.needed), list(stored.dialects.values()))
         if layer.file:
-            layer.parameters = {name: discarding(each) for name, each in stored.declared.items() if not shard.is_dummy}
+            layer.parameters = {name: discarding(each) for name, each in declared.items() if not shard.is_dummy}
             return layer
         if shard.is_dummy:  # such loaders fill parameters in ways that a stand-in cannot follow, so they get none
             self._unbuilt[layer] = stored.made_up
@@ -96,9 +96,8 @@ class Loader:
             self._build(layer, stored.read(whole), collector.has_rounded)
 
         collector = Collector(shard.name, stored.needed, build, self._spare)
-        for name, tensor in stored.declared.items():
-            unneeded = only_zeros(tensor, shard.name) if name.endswith("_bias") else discarding(tensor)
-            layer.parameters[name] = collector.stand_in(name) if name in stored.needed else unneeded
+        for name, tensor in declared.items():
+            layer.parameters[name] = collector.stand_in(name) if name in stored.needed else discarding(tensor)
 
         def refuse() -> LayerDefinition:
             raise stored.missing(*collector.unwritten())
@@ -251,7 +250,7 @@ class Loader:
             len(self.layers[0].shard.expert_ids),
             ", ".join(dict.fromkeys(name for kernel in kernels for name in kernel.split("/")[0].split("+"))),
             ", ".join(kernel if len(kernels) == 1 else f"{kernel} ({count})" for kernel, count in kernels.items()),
-            self._placer.backend.threads_on_host(self._options),
+            self._placer.backend.options_on_host(self._options).thread_count,
             format_bytes(sum(layer.experts.host_bytes for layer in self.layers)),
         )
         if (gpu := self._placer.backend).is_gpu and (builder := self.layers[0].builder):

@@ -1,4 +1,4 @@
-"""A layer's parameters as its dialects declare them, for where an engine's own method would not load it unchanged.
+"""The parameters to which an engine's loader writes a layer's experts, as the checkpoint's dialects declare them.
 
 Both engines' loaders go by the same attributes of a parameter, and give its `weight_loader` the same arguments.
 """
@@ -9,37 +9,67 @@ from typing import Any
 import torch
 
 from moe_plugin.checkpoint.dialect import ALL, UNREAD, Dialect, Stored
+from moe_plugin.checkpoint.dialects.gptq import Gptq
 from moe_plugin.checkpoint.experts import CheckpointExperts
+from moe_plugin.checkpoint.grouped import GroupedIntegers
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.serving import refusals
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.served_layer import ServedLayer
+from moe_plugin.util.errors import PluginError
 
 Parameters = dict[str, torch.nn.Parameter]
+WeightLoader = Callable[..., Any]
+
+_ENGINES_STEMS = ("w13", "w2")
 
 
-def declare(loader: Loader, shard: LayerShard, weight_loader: Callable[..., Any]) -> tuple[ServedLayer, Parameters]:
-    """`weight_loader` is the engine's, which cuts a rank's share out of each tensor."""
-    served = loader.declare(shard, (stored := CheckpointExperts(shard)).declared)
-    is_read, parameters = not (loader.reads_gguf(shard) or served.file), {}
+def declare(loader: Loader, shard: LayerShard, weight_loader: WeightLoader) -> tuple[ServedLayer, Parameters]:
+    """Hand a layer to the loader, and return it with the parameters that the engine's layer is to have.
+
+    `weight_loader` is the engine's, which cuts a rank's share out of each tensor.
+    """
+    stored = CheckpointExperts(shard)
+    served = loader.declare(shard, stored.declared)
+    is_read = not (loader.reads_gguf(shard) or served.file)
+    parameters = {}
     for name, tensor in served.parameters.items():
         stem, suffix = name.split("_", 1)
-        block = (dialect := stored.dialects[stem]).tensors.get(suffix, Stored(tensor.dtype))
-        division = "tensor" if block.rows == ALL else "channel" if block.columns == ALL else "group"
+        dialect = stored.dialects[stem]
+        block = dialect.tensors.get(suffix, Stored(tensor.dtype))
+        whole_block = stored.whole_dialects[stem].tensors.get(suffix, block)
         for spelling in {suffix, block.alias or suffix}:  # some models rename a tensor
-            load = weight_loader if stem in ("w13", "w2") else _loading_apart(served, stored.dialects, spelling)
+            load = weight_loader if stem in _ENGINES_STEMS else _loading_apart(served, stored.dialects, spelling)
+            if block != whole_block:
+                load = _repeating_scales(load, shard, "down" if stem == "w2" else "up", whole_block, block)
             parameters[f"{'w2' if stem == 'w2' else 'w13'}_{spelling}"] = _parameter(
-                tensor, load if is_read else _discard, quant_method=division, is_transposed=dialect.rows_last
+                tensor,
+                load if is_read else _discard,
+                quant_method=_division(dialect, block),
+                is_transposed=dialect.rows_last,
             )
-    is_quantized = any(len(dialect.tensors) > 1 for dialect in stored.dialects.values())
-    return served, parameters | (for_unread_tensors() if is_quantized else {})
+    if any(len(dialect.tensors) > 1 for dialect in stored.dialects.values()):
+        parameters |= _without_values(UNREAD, _discard)
+    if not shard.has_bias and any(isinstance(dialect, Gptq) for dialect in stored.dialects.values()):
+        parameters |= _without_values(("bias",), _requiring_zeros(shard.name))
+    return served, parameters
 
 
-def for_unread_tensors() -> Parameters:
-    return {f"{stem}_{suffix}": _parameter(torch.empty(0), _discard) for stem in ("w13", "w2") for suffix in UNREAD}
+def _division(dialect: Dialect, block: Stored) -> str:
+    """Return the engines' word for what one scale covers. vLLM transposes those of blocks along with the weights."""
+    if block.rows == ALL:
+        return "tensor"
+    if block.columns == ALL:
+        return "channel"
+    return "group" if isinstance(dialect, GroupedIntegers) else "block"
 
 
-def _parameter(tensor: torch.Tensor, weight_loader: Callable[..., Any], **attributes: object) -> torch.nn.Parameter:
+def _without_values(suffixes: tuple[str, ...], weight_loader: WeightLoader) -> Parameters:
+    names = (f"{stem}_{suffix}" for stem in _ENGINES_STEMS for suffix in suffixes)
+    return {name: _parameter(torch.empty(0), weight_loader) for name in names}
+
+
+def _parameter(tensor: torch.Tensor, weight_loader: WeightLoader, **attributes: object) -> torch.nn.Parameter:
     parameter = torch.nn.Parameter(tensor, requires_grad=False)
     vars(parameter).update(attributes, weight_loader=weight_loader)
     return parameter
@@ -49,7 +79,42 @@ def _discard(*args: Any, **kwargs: Any) -> bool:
     return True
 
 
-def _loading_apart(served: ServedLayer, dialects: dict[str, Dialect], spelling: str) -> Callable[..., bool]:
+def _requiring_zeros(layer: str) -> WeightLoader:
+    """Return the loader of the biases that GPTQ's tools save even where the model has none."""
+
+    def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+        if loaded_weight.any():
+            raise PluginError(
+                f"moe-plugin: the checkpoint has biases for {layer}, though the model's experts have none. "
+                "Use another checkpoint."
+            )
+        return True
+
+    return load
+
+
+def _repeating_scales(
+    weight_loader: WeightLoader, shard: LayerShard, projection: str, large: Stored, small: Stored
+) -> WeightLoader:
+    """Return a loader that repeats the scale of each large block for the small ones in it, which ranks can divide."""
+    shape = shard.whole_shape(projection)
+    expected = large.shape(*shape)
+    rows, columns = small.shape(*shape)
+
+    def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if list(loaded_weight.shape[-2:]) != expected:
+            raise PluginError(
+                f"moe-plugin: {shard.name} expected scales of shape {expected}, got {list(loaded_weight.shape)}. "
+                "The checkpoint does not match its config.json: download it again."
+            )
+        scales = loaded_weight.repeat_interleave(large.rows // small.rows, dim=-2)
+        scales = scales.repeat_interleave(large.columns // small.columns, dim=-1)
+        return weight_loader(param, scales[..., :rows, :columns], *args, **kwargs)
+
+    return load
+
+
+def _loading_apart(served: ServedLayer, dialects: dict[str, Dialect], spelling: str) -> WeightLoader:
     """Engines hand gate and up to one parameter. This passes each on to its own, with only this rank's rows."""
     shard = served.shard
 

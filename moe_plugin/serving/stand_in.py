@@ -33,6 +33,10 @@ class StandIn(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StandIn({list(self.shape)}, {self.dtype})"
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Return the storage of a meta tensor. Engines note every parameter's, for reloading weights."""
+        return self._region.untyped_storage()
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -46,27 +50,14 @@ class StandIn(torch.Tensor):
             if isinstance(views, torch.Tensor):
                 return StandIn(views, target._writer)
             return [StandIn(view, target._writer) for view in views]
+        if operation is _aten._to_copy.default and kwargs.get("device") == target._region.device:
+            return operation(target._region, **kwargs)  # a meta tensor, which has no values either
         raise PluginError(
             f"moe-plugin: the engine used {operation} on expert weights, which it may only fill from a checkpoint. "
             "Use the default load format and no offloading option, or serve this model without --moe-placement."
         )
 
 
-def discarding(declared: torch.Tensor) -> torch.Tensor:
-    """Stands in for a tensor that is not needed. Loaders read activation scales back, so those at least are real."""
-    if declared.dim() < 3:
-        return torch.ones(declared.shape, dtype=declared.dtype, device="cpu")
+def discarding(declared: torch.Tensor) -> StandIn:
+    """Stands in for a tensor that is not needed."""
     return StandIn(declared, lambda *_: None)
-
-
-def only_zeros(declared: torch.Tensor, layer: str) -> StandIn:
-    """Stands in for the biases that GPTQ's tools save even where the model has none."""
-
-    def check(_: torch.Tensor, value: torch.Tensor) -> None:
-        if value.any():
-            raise PluginError(
-                f"moe-plugin: the checkpoint has biases for {layer}, though the model's experts have none. "
-                "Use another checkpoint."
-            )
-
-    return StandIn(declared, check)

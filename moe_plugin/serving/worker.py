@@ -1,6 +1,8 @@
 """In each worker: takes over the MoE layers while a model loads."""
 
 import contextlib
+import dataclasses
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -9,13 +11,13 @@ import torch
 from moe_plugin.backends import registry
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
-from moe_plugin.serving import hosts
+from moe_plugin.serving import batch_invariance, hosts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.settings import Settings
 from moe_plugin.serving.stand_in import StandIn
 from moe_plugin.serving.telemetry.monitor import Monitor
-from moe_plugin.util.errors import OutOfMemoryError
+from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from moe_plugin.util.log import log
 
 
@@ -38,6 +40,18 @@ class Worker(Protocol):
 
     def may_sleep(self) -> bool: ...
 
+    def is_batch_invariant(self) -> bool:
+        """Return whether the user has asked the engine for numbers that do not depend on the batch."""
+
+    def flag_against_memory_operations(self) -> str | None:
+        """Return the engine's option, if any, with which it cannot take a graph that has stream memory operations."""
+
+    def loading_group(self) -> torch.distributed.ProcessGroup:
+        """Return the ranks that load this model, as a group that works on the CPU."""
+
+    def turn_off_graphs(self) -> None:
+        """Have this worker's engine capture no CUDA graph. It is called before `load_model` returns."""
+
     def engine_device(self) -> EngineDevice: ...
 
     def replacing_moe_methods(
@@ -49,12 +63,18 @@ class Worker(Protocol):
 @contextlib.contextmanager
 def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     rank, ranks = worker.place_on_host()
-    settings, engine = Settings.parse(worker.settings), worker.engine_device()
+    settings = _settings_of(worker)
+    wants_no_graphs = threading.Event()
+    engine = dataclasses.replace(worker.engine_device(), turn_off_graphs=wants_no_graphs.set)
     if worker.spans_hosts():
         hosts.require_agreement(settings)
     batch = {"batch_tokens": engine.max_batch_tokens} if engine.max_batch_tokens else {}
     options = settings.options(
-        cores=cores.worker_cores(rank, ranks), ranks_on_host=ranks, may_sleep=worker.may_sleep(), **batch
+        cores=cores.worker_cores(rank, ranks),
+        dtype=engine.dtype,
+        ranks_on_host=ranks,
+        may_sleep=worker.may_sleep(),
+        **batch,
     )
     loader = Loader(settings, options, engine, worker.location())
     if not settings.uses_engines_gpu and ranks > 1:
@@ -80,5 +100,33 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
         ) from error
     require_layers()  # again, for loaders that build the model their own way
     loader.report()
+    if engine.flag_for_no_graphs and _on_any_rank(wants_no_graphs.is_set(), worker.loading_group()):
+        worker.turn_off_graphs()
+    if worker.is_batch_invariant():
+        batch_invariance.stop_streaming(layer.experts for layer in loader.layers)
     is_draft = all(layer.shard.is_draft for layer in loader.layers)
     monitor.attach([layer.experts for layer in loader.layers], f"{rank}{'-draft' * is_draft}")
+
+
+def _settings_of(worker: Worker) -> Settings:
+    """Return the user's settings, with the defaults that the engine's own options rule out replaced."""
+    settings = Settings.parse(worker.settings)
+    if worker.is_batch_invariant():
+        settings = batch_invariance.adjusted(settings)
+    flag = worker.flag_against_memory_operations()
+    if not flag or settings.placement == "gpu" or settings.hand_off == "host-functions":
+        return settings
+    if settings.hand_off == "memory":
+        raise PluginError(
+            f"moe-plugin: with {flag} and this model, the engine cannot capture the memory operations of "
+            "--moe-hand-off memory. Drop one of them."
+        )
+    log.info("the GPU calls the CPU through host functions, since with %s no graph may have memory operations", flag)
+    return settings.model_copy(update={"hand_off": "host-functions"})
+
+
+def _on_any_rank(is_true: bool, group: torch.distributed.ProcessGroup) -> bool:
+    """Return whether it holds on any rank. Ranks must agree on graphs, since they capture them together."""
+    votes = torch.tensor([int(is_true)], device="cpu")
+    torch.distributed.all_reduce(votes, group=group)
+    return bool(votes)

@@ -10,7 +10,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save
 
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.serving.downloads import instead_of_snapshot, sparing_experts
+from moe_plugin.serving.downloads import instead_of, sparing_experts
 from moe_plugin.storage import upkeep
 from support.mock_hub import mock_hub
 from support.oracle import same_bits
@@ -80,14 +80,14 @@ def test_offline_a_snapshots_path_is_the_same_model(model, monkeypatch):
     model.start()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     path = str(model.location.folder())
-    assert instead_of_snapshot(model.loader, path, None, "auto") == path  # since it is whole
+    assert instead_of(model.loader, Location(path), "auto", pytest.fail) == path  # since it is whole
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     model.empty_the_cache()
     model.start()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model.location = Location.of(path)
     (loader := model.declare()).meet(torch.nn.Module())
-    view = instead_of_snapshot(loader, path, None, "auto")
+    view = instead_of(loader, Location(path), "auto", pytest.fail)
     assert load_file(f"{view}/model-dense.safetensors").keys() == {DENSE} and all(each.file for each in loader.layers)
 
 

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.host import memory as host_memory
+from moe_plugin.serving import parameters
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.settings import Settings
 from moe_plugin.util.errors import PluginError
@@ -59,10 +61,9 @@ def test_layers_written_from_many_threads_at_once():
 )
 def test_codes_are_never_taken_for_floats_nor_floats_for_codes(dialect, suffix, dtype):
     checkpoint = Checkpoint(dialect)
-    declared = checkpoint.declare()
     checkpoint.tensors = {key: t.to(dtype) if key[2] == suffix else t for key, t in checkpoint.tensors.items()}
     with pytest.raises(PluginError, match=f"w13_{suffix} .* of {dtype} in place of .* does not match its config.json"):
-        checkpoint.serve(declared)
+        checkpoint.serve()
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -83,15 +84,11 @@ def test_both_nvfp4_dialects_give_the_same_bits():
     assert same_bits(modelopt.serve()(*batch), compressed.serve()(*batch))
 
 
-@pytest.mark.parametrize("dialect", ["fp16", "awq"])
-def test_the_engines_dtype_does_not_round_the_checkpoint(dialect):
-    checkpoint = Checkpoint(dialect)
-    declared = {
-        name: tensor.bfloat16() if tensor.is_floating_point() else tensor
-        for name, tensor in checkpoint.declare().items()
-    }
-    batch = checkpoint.layer.batch(5)
-    assert same_bits(checkpoint.serve(declared)(*batch), checkpoint.serve()(*batch))
+def test_the_engines_dtype_does_not_round_the_checkpoint():
+    checkpoint = Checkpoint("fp16")
+    checkpoint.shard = dataclasses.replace(checkpoint.shard, quantization=Quantization({}, torch.bfloat16))
+    experts = checkpoint.serve(precision="precise")
+    assert experts.kernel.startswith("fp16/") and checkpoint.layer.error(experts, *checkpoint.layer.batch(5)) <= 2e-4
 
 
 @pytest.mark.parametrize(("format", "bound"), [("int8", 0.015), ("int4", 0.2)])
@@ -122,10 +119,9 @@ def test_a_missing_tensor_is_named(projection, dialect, suffix):
 
 def test_a_tensor_that_is_too_small_is_named():
     checkpoint = Checkpoint("bf16")
-    declared = checkpoint.declare()
     checkpoint.tensors["up", 2, "weight"] = checkpoint.tensors["up", 2, "weight"][:-1]
     with pytest.raises(PluginError, match=r"only a part of the up projection's weight .* expert 2"):
-        checkpoint.serve(declared)
+        checkpoint.serve()
 
 
 def test_scales_of_two_types_in_one_layer_are_not_rounded_to_one():
@@ -170,11 +166,7 @@ def test_activation_order_is_refused_by_name(dialect, config):
         checkpoint.serve()
 
 
-def test_an_unknown_tensor_or_width_is_refused_by_name():
-    checkpoint = Checkpoint("ct-int4")
-    declared = checkpoint.declare()
-    with pytest.raises(PluginError, match=r"weight_rotation \(bfloat16\), which is not a supported format"):
-        checkpoint.serve(declared | {"w2_weight_rotation": declared["w2_weight_scale"]})
+def test_an_unknown_width_is_refused_by_name():
     format, write, config = DIALECTS["gptq"]
     with pytest.raises(PluginError, match=r"gptq with bits=2.* is none of those"):
         Checkpoint((format, write, config | {"bits": 2})).serve()
@@ -195,28 +187,21 @@ def test_a_rule_that_gives_the_experts_zero_points_is_honoured():
         assert (error <= 2e-4) == is_right
 
 
-def test_an_engine_may_know_that_a_layer_was_left_unquantized():
-    checkpoint = Checkpoint(("bf16", DIALECTS["bf16"][1], DIALECTS["fp8"][2]))
-    assert checkpoint.layer.error(checkpoint.serve(), *checkpoint.layer.batch(5)) <= TOLERANCE["fast"]
-
-
-@pytest.mark.parametrize("config", [DIALECTS["fp8"][2], {"quant_method": "a family's own"}], ids=["another", "unknown"])
-def test_an_engine_may_know_the_dialect_where_the_config_gives_another(config):
-    checkpoint = Checkpoint((*DIALECTS["nvfp4"][:2], config))
-    with pytest.raises(PluginError, match=r"not a supported format|is none of those"):
-        checkpoint.serve()
-    known = Checkpoint("nvfp4").shard.quantization.of("experts")
-    checkpoint.shard = dataclasses.replace(checkpoint.shard, engines_dialect=known)
-    assert checkpoint.layer.error(checkpoint.serve(), *checkpoint.layer.batch(5)) <= TOLERANCE["fast"]
-
-
 def test_biases_that_the_model_lacks_must_be_zeros():
-    checkpoint = Checkpoint("gptq")
-    declared = checkpoint.declare() | {"w2_bias": torch.empty(EXPERTS, 256, device="meta")}
-    bias = Loader(Settings(placement="cpu")).declare(checkpoint.shard, declared).parameters["w2_bias"][0]
-    bias.copy_(torch.zeros(256))
+    _, declared = parameters.declare(Loader(Settings(placement="cpu")), Checkpoint("gptq").shard, None)
+    bias = declared["w2_bias"]
+    bias.weight_loader(bias, torch.zeros(256))
     with pytest.raises(PluginError, match=r"has biases for model.layers.7"):
-        bias.copy_(torch.ones(256))
+        bias.weight_loader(bias, torch.ones(256))
+
+
+def test_an_engine_may_note_the_layout_of_a_stand_in_as_of_a_meta_tensor():
+    _, declared = parameters.declare(Loader(Settings(placement="cpu")), Checkpoint("bf16").shard, None)
+    parameter = declared["w2_weight"]
+    assert parameter.untyped_storage().data_ptr() == 0
+    assert parameter.data.to("meta").shape == (EXPERTS, 256, 512)
+    with pytest.raises(PluginError, match="may only fill"):
+        parameter.data.to(torch.float32)
 
 
 @pytest.mark.parametrize(("dialect", "intermediate"), [*((each, 512) for each in DIALECTS), ("gptq", 192)])

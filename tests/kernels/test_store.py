@@ -17,6 +17,7 @@ import torch
 from typer.testing import CliRunner
 
 from moe_plugin.backends.base import Options
+from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.cli import app
 from moe_plugin.host import memory
 from moe_plugin.host.cores import Cores
@@ -72,9 +73,8 @@ def test_a_restart_reads_and_packs_nothing_and_gives_the_same_bits(dialect, tmp_
 def test_the_key_leaves_out_threads_tier_nodes_engine_and_precision(tmp_path, pretend_cores):
     model = Model(tmp_path, "awq")
     model.serve(threads=1)
-    options = Options("precise", runnable_tiers()[-1].name, 3, Cores(((0,), (1,), (2,)), nodes=(0, 0, 1)))
-    declared = {name: t.bfloat16() if t.is_floating_point() else t for name, t in model.checkpoint.declare().items()}
-    layers = model.serve(options=options, declared=declared, names="language_model.layers.{}.moe", ram="70%")
+    options = Options("precise", runnable_tiers()[-1].name, 3, cores=Cores(((0,), (1,), (2,)), nodes=(0, 0, 1)))
+    layers = model.serve(options=options, names="language_model.layers.{}.moe", ram="70%")
     assert model.found == 3 and agree(model, layers, precision="precise", isa=options.isa)
 
 
@@ -103,12 +103,12 @@ def test_layers_with_one_number_are_told_apart_and_a_draft_is_not_stored(model):
 
 
 def test_fp32_weights_are_packed_again_for_an_engine_that_rounds_them_otherwise(tmp_path):
-    first, second = Model(tmp_path, "bf16"), Model(tmp_path, "fp16")
-    for model in (first, second):
-        declared = model.checkpoint.declare()
-        model.checkpoint.tensors = {key: each.float() for key, each in model.checkpoint.tensors.items()}
-        kernels = [model.serve(declared=declared)[0].kernel, model.found, model.serve(declared=declared)[0].kernel]
-        assert kernels == [(own := model.checkpoint.serve(declared).kernel), 0, own] and model.found == 3
+    model = Model(tmp_path, "bf16")
+    model.checkpoint.tensors = {key: each.float() for key, each in model.checkpoint.tensors.items()}
+    for dtype, format in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
+        for found in (0, 3):
+            layers = model.serve(shard={"quantization": Quantization({}, dtype)})
+            assert layers[0].kernel.startswith(f"{format}/") and model.found == found
 
 
 def test_a_checkpoint_that_is_changed_in_place_is_packed_again_though_it_keeps_size_and_date(model, log):

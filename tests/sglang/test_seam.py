@@ -20,6 +20,7 @@ from sglang.srt.model_executor import forward_batch_info, forward_context
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
 from sglang.srt.plugins import load_plugins
+from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 import moe_plugin_sglang
@@ -28,7 +29,7 @@ from moe_plugin.engines import releases
 from moe_plugin.serving import frontend
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
-from moe_plugin_sglang import layers, seam
+from moe_plugin_sglang import hooks, layers, seam
 from moe_plugin_sglang.method import _local_routes, method_class
 from support.published_configs import write_config
 
@@ -184,6 +185,28 @@ def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_fo
         configure("--moe-placement cpu")
 
 
+@pytest.mark.parametrize("target", ["ServerArgs.resolve_once", "ModelRunner.load_model", "FusedMoE.__init__"])
+def test_a_hook_that_sglang_could_not_apply_stops_only_a_server_that_asks_for_the_plugin(target, monkeypatch, caplog):
+    server = configure("")
+    monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {hooks._path(target)})
+    configure("")
+    with pytest.raises(SystemExit):
+        configure("--moe-placement cpu")
+    assert f"lacks a hook on {target}" in caplog.text
+    monkeypatch.setenv("MOE_PLUGIN_PLACEMENT", "cpu")
+    with pytest.raises(PluginError, match=f"lacks a hook on {target}"):
+        configure("")
+    with pytest.raises(PluginError, match=f"lacks a hook on {target}"):
+        ModelRunner.load_model(SimpleNamespace(server_args=server))
+
+
+@pytest.mark.parametrize("flags", ["--enable-deterministic-inference", "--rl-on-policy-target fsdp"])
+def test_deterministic_inference_is_refused_where_a_gpu_would_run_experts(flags):
+    configure(f"--moe-placement cpu {flags}")
+    with pytest.raises(PluginError, match=f"{flags.split()[0]} cannot be honoured .* Use --moe-placement cpu"):
+        configure(f"--moe-placement hybrid {flags}")
+
+
 def test_with_another_number_this_release_would_be_tried_with_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(releases, "is_tested", lambda *_: False)
     configure("--moe-placement cpu")
@@ -255,8 +278,10 @@ def test_every_form_of_routes_gives_local_ids_and_no_work_for_padding(form, real
 
 
 def test_graph_runners_count_the_real_rows():
-    seam._count_padded_rows()
-    assert forward_batch_info.enable_num_token_non_padded() and decode_cuda_graph_runner.enable_num_token_non_padded()
+    load_plugins()
+    with hooks.adding("forward_batch_info.enable_num_token_non_padded", seam._count_padded_rows):
+        assert forward_batch_info.enable_num_token_non_padded()
+        assert decode_cuda_graph_runner.enable_num_token_non_padded()
 
 
 def meet(**config):

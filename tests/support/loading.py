@@ -3,6 +3,8 @@
 import torch
 
 from moe_plugin import Activation
+from moe_plugin.checkpoint.dialect import UNREAD
+from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.serving.loader import Loader
@@ -24,7 +26,7 @@ class Checkpoint:
             tuple(range(EXPERTS)),
             EXPERTS,
             Activation(activation),
-            Quantization(config, torch.bfloat16),
+            Quantization(config, torch.float16 if dialect == "fp16" else torch.bfloat16),
         )
         sample = write(torch.eye(32, 256))[0]
         self.axis = int(any(sample[name].dtype == torch.int32 for name in sample.keys() & {"weight", "qweight"}))
@@ -38,25 +40,23 @@ class Checkpoint:
         self.layer = Layer(samples, activation)
 
     def declare(self):
-        declared = {}
-        for (projection, _, suffix), tensor in self.tensors.items():
-            shape = list(tensor.shape) or [1]
-            shape[self.axis] *= 2 if projection != "down" and self.shard.gated else 1
-            name = f"{'w2' if projection == 'down' else 'w13'}_{suffix}"
-            declared[name] = torch.empty(EXPERTS, *shape, dtype=tensor.dtype, device="meta")
-        return declared
+        return CheckpointExperts(self.shard).declared
 
     def load(self, served, keys=None):
+        dialect = self.shard.quantization.of(f"{self.shard.name}.0.up_proj")
         for projection, expert, suffix in keys or self.tensors:
+            if suffix in UNREAD:
+                continue
             tensor = self.tensors[projection, expert, suffix]
-            target = served.parameters[f"{'w2' if projection == 'down' else 'w13'}_{suffix}"].data[expert]
+            name = f"{'w2' if projection == 'down' else 'w13'}_{dialect.own_suffix(suffix)}"
+            target = served.parameters[name].data[expert]
             if projection != "down" and self.shard.gated:
                 target = target.chunk(2, self.axis)[projection == "up"]
-            target[tuple(map(slice, tensor.shape))].copy_(tensor)
+            target[tuple(map(slice, tensor.shape[: target.dim()]))].copy_(tensor)
 
-    def serve(self, declared=None, **settings):
+    def serve(self, **settings):
         loader = Loader(Settings(placement="cpu", **settings))
-        served = loader.declare(self.shard, declared or self.declare())
+        served = loader.declare(self.shard, self.declare())
         loader.prepare()
         self.load(served)
         loader.report()

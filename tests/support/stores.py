@@ -14,6 +14,7 @@ from moe_plugin.backends.building import build_from_store, pack_and_build
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.packing import records
 from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.serving import stored_layers
@@ -127,14 +128,12 @@ class Model:
     def files(self):
         return sorted(self.store.glob("*/*.experts"))
 
-    def declare(
-        self, shard=None, declared=None, options=None, engine=None, names="model.layers.{}.mlp.experts", **settings
-    ):
+    def declare(self, shard=None, options=None, engine=None, names="model.layers.{}.mlp.experts", **settings):
         settings = Settings(**{"placement": "cpu", "store": self.store, **settings})
         loader = Loader(settings, options, engine, self.location)
         for index in range(3):
             own = dataclasses.replace(self.checkpoint.shard, name=names.format(index), **shard or {})
-            loader.declare(own, declared or self.checkpoint.declare())
+            loader.declare(own, CheckpointExperts(own).declared)
         return loader
 
     def load(self, loader):

@@ -13,7 +13,6 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.core import CheckpointState, EngineCore
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import moe_plugin_vllm
 from moe_plugin import Activation
@@ -21,8 +20,9 @@ from moe_plugin.engines import releases
 from moe_plugin.serving import frontend
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
-from moe_plugin_vllm import layers, names, seam, sleep
+from moe_plugin_vllm import layers, names, seam, worker_class
 from moe_plugin_vllm.method import method_class
+from moe_plugin_vllm.worker import Worker
 from support.published_configs import write_config
 
 
@@ -76,7 +76,8 @@ def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(platform, monkey
     arguments = configure("--moe-placement hybrid --moe-gpu-experts 25%")
     assert [library.name for library in built] == ["sm_89"] and arguments.numa_bind is False
     compilation = arguments.compilation_config
-    assert (compilation.cudagraph_mode, compilation.max_prefill_cudagraph_capture_tokens) == (None, 128)
+    assert compilation.cudagraph_mode == configure("").compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    assert compilation.max_prefill_cudagraph_capture_tokens == 128
     for flags in (
         "cpu --max-cudagraph-capture-size 256",
         'cpu -cc {"prefill_cudagraph_capture_token_sizes":[8]}',
@@ -127,24 +128,42 @@ def test_sleep_that_discards_the_weights_is_refused_before_anything_stops():
     assert core.model_executor.sleep.mock_calls == [call(1), call(2)]
 
 
-def test_the_experts_wake_with_the_weights():
-    worker, sleeper = MagicMock(), MagicMock()
-    sleep.follow(worker, sleeper)
+class UsersWorker:
+    def __init__(self):
+        self.calls = MagicMock()
+
+    def execute_model(self, step):
+        self.calls.execute_model(step)
+
+    def sleep(self, level):
+        self.calls.engine_sleeps()
+
+    def wake_up(self, tags):
+        self.calls.engine_wakes(tags)
+
+
+def test_the_experts_sleep_first_and_wake_with_the_weights():
+    worker = worker_class.with_plugin(UsersWorker)()
+    worker._moe_sleeper = worker.calls
     worker.sleep(level=1)
     worker.wake_up(tags=["kv_cache"])
-    assert sleeper.mock_calls == [call.sleep()]
+    assert worker.calls.mock_calls == [call.sleep(), call.engine_sleeps(), call.engine_wakes(["kv_cache"])]
     worker.wake_up(tags=["weights"])
-    assert sleeper.mock_calls == [call.sleep(), call.wake()]
+    assert worker.calls.mock_calls[3:] == [call.wake(), call.engine_wakes(["weights"])]
 
 
 def test_the_workers_steps_are_watched(monkeypatch):
-    configure("")
-    monkeypatch.setattr(Monitor, "_count", lambda *_: calls.append("check"))
-    calls, config = [], VllmConfig(additional_config={"moe_plugin": {"placement": "cpu"}})
-    worker = MagicMock(vllm_config=config, execute_model=calls.append)
-    WorkerWrapperBase.init_device(MagicMock(worker=worker, vllm_config=VllmConfig()))
+    worker = worker_class.with_plugin(UsersWorker)()
+    monkeypatch.setattr(Monitor, "_count", lambda *_: worker.calls.check())
     worker.execute_model("step")
-    assert calls == ["check", "step"]
+    assert worker.calls.mock_calls == [call.check(), call.execute_model("step")]
+
+
+def test_batch_invariance_is_refused_where_a_gpu_would_run_experts(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    configure("--moe-placement cpu")
+    with pytest.raises(PluginError, match=r"VLLM_BATCH_INVARIANT cannot be honoured .* Use --moe-placement cpu"):
+        configure("--moe-placement hybrid")
 
 
 def test_auto_follows_vllms_own_options(tmp_path):
@@ -153,7 +172,7 @@ def test_auto_follows_vllms_own_options(tmp_path):
     config = arguments.create_engine_config()
     worker = SimpleNamespace(init_snapshot=SimpleNamespace(free_memory=24 << 30), requested_memory=18 << 30)
     config.cache_config.kv_cache_memory_bytes = None
-    needs = seam.Worker(config, 0, worker).engine_device().needs
+    needs = Worker(config, 0, worker).engine_device().needs
     assert needs()["KV cache"] == pytest.approx(3 << 30, rel=0.01) and needs()["kept free by the engine"] == 6 << 30
 
     config.cache_config.cache_dtype = "fp8"
@@ -168,7 +187,7 @@ def test_auto_follows_vllms_own_options(tmp_path):
 def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_for(monkeypatch):
     monkeypatch.delattr(RoutedExperts, "_get_quant_method")
     configure("")
-    with pytest.raises(PluginError, match=r"lacks RoutedExperts._get_quant_method.* Install vllm==0.35.0"):
+    with pytest.raises(PluginError, match=r"lacks RoutedExperts._get_quant_method.* Install vllm==0.36.0"):
         configure("--moe-placement cpu")
 
 

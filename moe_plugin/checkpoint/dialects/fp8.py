@@ -1,7 +1,8 @@
 """E4M3 floats, with a scale for each block, for each row or for the whole matrix."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -38,6 +39,14 @@ class Fp8(Dialect):
     @property
     def tensors(self) -> Mapping[str, Stored]:
         return {"weight": Stored(torch.float8_e4m3fn), self.scale_name: Stored(torch.float32, *self.block)}
+
+    def for_share(self, rows: int, columns: int) -> Self:
+        """A share that would cut a block has smaller blocks, which repeat its scale."""
+        height, width = self.block
+        if height <= 1 or rows % math.lcm(height, width) == 0:
+            return self
+        side = math.gcd(height, width, rows, columns)
+        return replace(self, block=(side, side)) if side % 32 == 0 else self
 
     def refusal(self, columns: int) -> str | None:
         height, width = self.block

@@ -1,5 +1,7 @@
 """Each dialect against the test's own writer of that kind of checkpoint."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.quantization import DIALECTS as CLASSES
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.core import reference
+from moe_plugin.util.errors import PluginError
 from support.checkpoints import DIALECTS
 from support.loading import Checkpoint
 
@@ -32,7 +35,6 @@ def test_it_declares_sizes_and_reads_what_was_written(name, columns):
     assert {key: each.squeeze().shape for key, each in declared.items()} == {
         key: each.squeeze().shape for key, each in tensors.items()
     }
-    assert dialect.recognise({suffix: each.dtype for suffix, each in tensors.items()})
     assert (dialect.format, dialect.refusal(columns)) == (format, None)
     assert dialect.stored_bytes(48, columns) == sum(each.nbytes for each in tensors.values())
     weight = dialect.read(
@@ -45,15 +47,18 @@ def test_the_writers_cover_every_dialect():
     assert {type(dialect_of(name)) for name in DIALECTS} == set(CLASSES)
 
 
-def test_no_dialect_takes_anothers_tensors_for_its_own():
-    dialects = {dialect_of(name) for name in ("bf16", "ct-int4", "ct-w8a8", "gptq", "fp8", "mxfp4", "nvfp4", "mxfp8")}
-    for writer in dialects:
-        dtypes = {suffix: stored.dtype for suffix, stored in writer.tensors.items()}
-        assert [reader for reader in dialects if reader.recognise(dtypes)] == [writer]
+def share_of_fp8(intermediate, ranks):
+    shard = Checkpoint("fp8", intermediate=128).shard
+    return CheckpointExperts(dataclasses.replace(shard, intermediate=intermediate // ranks, tp_size=ranks))
 
 
-def test_an_engines_floor_of_the_groups_gives_way_to_the_dialects_count():
-    checkpoint = Checkpoint("gptq", intermediate=192)
-    declared = checkpoint.declare()
-    rounded_down = declared | {name: declared[name][:, :1] for name in ("w2_scales", "w2_qzeros")}
-    assert CheckpointExperts(checkpoint.shard, rounded_down).declared["w2_scales"].shape == (3, 2, 256)
+@pytest.mark.parametrize(("intermediate", "ranks", "side"), [(768, 2, 128), (768, 4, 64), (768, 8, 32), (352, 1, 128)])
+def test_fp8_blocks_are_divided_only_where_a_ranks_share_would_cut_them(intermediate, ranks, side):
+    stored = share_of_fp8(intermediate, ranks)
+    stored.check()
+    assert {dialect.block for dialect in stored.dialects.values()} == {(side, side)}
+
+
+def test_a_share_that_would_cut_even_the_smallest_fp8_block_is_refused():
+    with pytest.raises(PluginError, match=r"768 among 16 ranks.* size of 1, 2, 3, 4, 6, 8 or 12,"):
+        share_of_fp8(768, 16).check()

@@ -1,0 +1,153 @@
+"""Takes over vLLM's MoE layers while a worker builds and loads its model, and then any draft."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.tensor_names import experts_module
+from moe_plugin.serving import dense_weights, downloads, refusals
+from moe_plugin.serving.loader import Loader
+from moe_plugin_vllm.layers import describe_layer, quantizes_while_loading, read_quantization
+from moe_plugin_vllm.method import method_class
+from moe_plugin_vllm.names import private
+
+
+@dataclass(frozen=True)
+class _Building:
+    """The model that vLLM is building."""
+
+    model_config: Any
+    is_draft: bool
+    is_dummy: bool
+
+
+class Loading:
+    """One worker's loading. `declared` is called with each model, before its checkpoint is read."""
+
+    def __init__(self, config: Any, loader: Loader, declared: Callable[[Any], None]) -> None:
+        self._config = config
+        self._loader = loader
+        self._declared = declared
+        self._has_built_a_model = False
+        self._begin(config.model_config, config.load_config)  # for loaders that never call `create_model`
+
+    @contextlib.contextmanager
+    def in_progress(self) -> Iterator[None]:
+        """Have vLLM use our subclass of each of its loaders, and give every MoE layer the plugin's method.
+
+        The method takes a patch, because `RoutedExperts.register_oot` does not reach the subclasses that gpt-oss and
+        others have. It can go once that does.
+        """
+        load_configs = [self._config.load_config, getattr(self._config.speculative_config, "draft_load_config", None)]
+        stock_classes = {
+            config.load_format: type(private("get_model_loader")(config)) for config in load_configs if config
+        }
+
+        def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+            return self._method_for(layer, quant_config)
+
+        with contextlib.ExitStack() as stack:
+            for load_format, stock in stock_classes.items():
+                _register(load_format, self._subclass_of(stock))
+                stack.callback(_register, load_format, stock)
+            stack.enter_context(patch.object(private("RoutedExperts"), "_get_quant_method", get_quant_method))
+            yield
+
+    def _subclass_of(self, stock: Any) -> type:
+        loading = self
+
+        class PluginLoader(stock):
+            def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+                loading._begin(model_config, self.load_config)
+                model = super().create_model(vllm_config, model_config, prefix)
+                loading._finish_declaring(model)
+                return model
+
+            def load_weights(self, model: Any, model_config: Any) -> None:
+                """The stand-ins go as soon as the checkpoint is read, so nothing that vLLM does next can meet one."""
+                super().load_weights(model, model_config)
+                for _, layer in _moe_layers(model):
+                    layer.quant_method.process_weights_after_loading(layer)
+
+        class PluginReader(PluginLoader):
+            def _prepare_weights(
+                self,
+                model_name_or_path: str,
+                subfolder: Any,
+                revision: Any,
+                fall_back_to_pt: Any,
+                allow_patterns_overrides: Any,
+            ) -> Any:
+                source = model_name_or_path
+                if not (subfolder or allow_patterns_overrides):
+                    source = loading._without_unread_experts(source, revision, self.load_config)
+                return super()._prepare_weights(source, subfolder, revision, fall_back_to_pt, allow_patterns_overrides)
+
+        return PluginReader if issubclass(stock, private("DefaultModelLoader")) else PluginLoader
+
+    def _begin(self, model_config: Any, load_config: Any) -> None:
+        self._building = _Building(model_config, self._has_built_a_model, load_config.load_format == "dummy")
+        self._quantizations: dict[int, Any] = {}  # by the id of vLLM's config, which all its layers share
+
+    def _method_for(self, layer: Any, quant_config: Any) -> Any:
+        building = self._building
+        if id(quant_config) not in self._quantizations:
+            self._quantizations[id(quant_config)] = read_quantization(building.model_config, quant_config)
+        quantization = self._quantizations[id(quant_config)]
+        shard = describe_layer(layer, building.model_config, quantization, building.is_draft, building.is_dummy)
+        if quantizes_while_loading(layer, quant_config, building.model_config) and not self._loader.reads_gguf(shard):
+            raise refusals.unsupported_format(layer.layer_name, type(quant_config).__name__)
+        layer.moe_config.is_lora_enabled = False  # or some releases insist on a kernel that takes adapters
+        return method_class()(layer.moe_config, shard, self._loader)
+
+    def _finish_declaring(self, model: Any) -> None:
+        self._has_built_a_model = True
+        layers = _moe_layers(model)
+        for path, layer in layers:
+            if not isinstance(layer.quant_method, method_class()):
+                raise refusals.runs_its_own_way(layer.layer_name)
+            layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
+        model_config = self._building.model_config
+        if dense_weights.is_hidden(model_config.hf_config):
+            dense_weights.expand_while_loading(model, read_quantization(model_config, None), model_config.dtype)
+        if any(layer.quant_method.has_unknown_format for _, layer in layers):
+            _withhold_experts(model)
+        self._declared(model)
+
+    def _without_unread_experts(self, name: str, revision: Any, load_config: Any) -> str:
+        if name != self._config.model_config.model or private("envs").VLLM_USE_MODELSCOPE:
+            return name
+
+        def has_mistral_files() -> bool:
+            return bool(private("list_filtered_repo_files")(name, ["consolidated*.safetensors"], revision))
+
+        model = Location(name, revision, load_config.download_dir)
+        return downloads.instead_of(self._loader, model, load_config.load_format, has_mistral_files)
+
+
+def _moe_layers(model: Any) -> list[tuple[str, Any]]:
+    return [(path, layer) for path, layer in model.named_modules() if isinstance(layer, private("RoutedExperts"))]
+
+
+def _register(load_format: str, loader_class: type) -> None:
+    """Register a loader under a format that vLLM already has, without vLLM's warning about that."""
+    register = private("register_model_loader")
+    with patch.object(logging.getLogger(register.__module__), "disabled", True):
+        register(load_format)(loader_class)
+
+
+def _withhold_experts(model: Any) -> None:
+    """Keep the checkpoint's routed experts from a model that has no parameters for them.
+
+    It is the model's own `load_weights` that is wrapped, since vLLM's loaders have no common source of tensors.
+    """
+    stock = model.load_weights
+
+    def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(((name, tensor) for name, tensor in weights if not experts_module(name)), *args, **kwargs)
+
+    model.load_weights = load_weights
