@@ -1,28 +1,23 @@
-"""The plugin on the made-up card. Its Python and its C++ run as they are, over the hollow runtime.
-
-Experts without a checkpoint get their address space, and are never packed.
-"""
+"""The plugin on the made-up card. Its Python and its C++ run as they are, over the hollow runtime."""
 
 import contextlib
 import os
 from pathlib import Path
 
-from moe_plugin.backends import building
+from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer
 from moe_plugin.backends.cuda import libraries, pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.backends.cuda.layer import CudaLayer
 from moe_plugin.backends.vulkan.backend import VulkanBackend
-from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.host import memory
 from moe_plugin.serving.telemetry.monitor import Monitor
 
 
 def install(card, runtime, ram_bytes, after_loading):
     """Returns a list that will hold the plugin's layers: the model's, and then a draft's."""
-    layers, dummies = [], []
-    stock_check, stock_pack, stock_run = CudaBackend._check_kernels, building.pack, CudaLayer.run
-    stock_attach = Monitor.attach
+    layers = []
+    stock_check, stock_run, stock_attach = CudaBackend._check_kernels, CudaLayer.run, Monitor.attach
 
     def check_kernels(_, *arguments, **keywords):
         """This compares numbers, so for once the kernels run."""
@@ -30,14 +25,6 @@ def install(card, runtime, ram_bytes, after_loading):
         runtime.gpu.controls.is_hollow = False
         stock_check(runtime.gpu, *arguments, **keywords)
         runtime.gpu.controls.is_hollow = True
-
-    def made_up(stored):
-        dummies[:] = [stored.read(stored.needed)]
-        return dummies[0]
-
-    def pack(definition, config, experts):
-        is_made_up = any(definition.up is each.up for each in dummies)
-        return config.allocate(experts) if is_made_up else stock_pack(definition, config, experts)
 
     def libraries_for(targets, codecs):
         """The front end compiles the runtime early, to learn whether it can."""
@@ -55,7 +42,8 @@ def install(card, runtime, ram_bytes, after_loading):
         _let_spinning_threads_wait()
         stock_attach(monitor, own, worker)
 
-    CudaBackend._check_kernels, building.pack, CheckpointExperts.made_up = check_kernels, pack, made_up
+    CudaBackend._check_kernels = check_kernels
+    kernel_check.MAX_WIDTH = 256  # emulated kernels would take minutes at a real one
     CudaLayer.run, Monitor.attach = run, attach
     CudaBackend.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
     CudaBackend.libraries_for = staticmethod(libraries_for)

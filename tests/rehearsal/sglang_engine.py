@@ -160,7 +160,6 @@ def adapt(card):
     from sglang.srt.managers.utils import GenerationBatchResult
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
-    from sglang.srt.model_loader import loader
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
@@ -184,13 +183,24 @@ def adapt(card):
         lambda result: result.lengths,
         lambda result, given: setattr(result, "lengths", None if given is None else torch.ones_like(given)),
     )
-    loader.initialize_dummy_weights = lambda *_, **__: None  # which would touch the dense weights that wait in RAM
     full_cuda_graph_backend._upload_cuda_graph = lambda *_: None
     card.charge(ModelRunner, "load_model", purposes.DENSE)
     card.charge(ModelRunner, "init_lora_manager", purposes.LORA)
     card.charge(ModelRunner, "alloc_memory_pool", purposes.KV_CACHE)
     stock_attention = ModelRunner.init_attention_backends
     ModelRunner.init_attention_backends = lambda runner: card.load_kernels() or stock_attention(runner)
+
+
+def fill_stand_ins_with(fill):
+    """Have the dummy loader give that function each of the plugin's stand-ins, and touch no other weight."""
+    from sglang.srt.model_loader import loader
+
+    def initialize(model, *_, **__):
+        for parameter in model.parameters():
+            if type(parameter).__name__ == "StandIn":
+                fill(parameter)
+
+    loader.initialize_dummy_weights = initialize
 
 
 class Server:

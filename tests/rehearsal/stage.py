@@ -1,5 +1,6 @@
 """A process that stands in for a machine with a card."""
 
+import functools
 import gc
 import importlib
 import json
@@ -45,7 +46,7 @@ class Stage:
 
         It raises whatever would stop a real one.
         """
-        from rehearsal import plugin, store
+        from rehearsal import hollow_checkpoint, plugin, store
 
         card, has_weights = self._card, any(Path(folder).glob("*.safetensors"))
         card.properties.total_memory = vram_bytes
@@ -54,6 +55,9 @@ class Stage:
         with tempfile.TemporaryDirectory() as scratch, tensors.OnPaper(card):
             self._engine.adapt(card)
             store.install(Path(scratch, "store"), has_weights)
+            if not has_weights:
+                hollow_checkpoint.install()
+                self._engine.fill_stand_ins_with(functools.partial(hollow_checkpoint.fill, card))
             model = folder if has_weights else _without_own_code(Path(folder), Path(scratch))
             server = self._engine.Server(str(model), flags, has_weights, Path(scratch))
             longest = min(server.context - 8, _LONGEST_PROMPT)

@@ -101,6 +101,18 @@ def adapt(card):
     AsyncOutput.get_output = get_output
 
 
+def fill_stand_ins_with(fill):
+    """Have the dummy loader give that function each of the plugin's stand-ins."""
+    from vllm.model_executor.model_loader import dummy_loader, weight_utils
+
+    stock = weight_utils.initialize_single_dummy_weight
+
+    def initialize(tensor, *args, **kwargs):
+        return fill(tensor) if type(tensor).__name__ == "StandIn" else stock(tensor, *args, **kwargs)
+
+    dummy_loader.initialize_single_dummy_weight = weight_utils.initialize_single_dummy_weight = initialize
+
+
 def _attention(queries, keys, values, out, *_, **__):
     out = queries.new_empty(*queries.shape[:-1], values.shape[-1]) if out is None else out
     return [out, queries.new_empty(queries.shape[1], queries.shape[0], dtype=torch.float32)]
