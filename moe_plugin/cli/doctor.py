@@ -38,4 +38,4 @@ def _print(report: "Report") -> None:
     print("\nReady, as far as the int4 kernels and the engine's hooks show:")
     for each in report.placements:
         print(f"  {each.engine} with {each.flags}: experts on {each.runs_on}")
-    print("No model was loaded. `moe-plugin plan MODEL` says what fits, and `moe-plugin selftest` checks every format.")
+    print("`moe-plugin plan MODEL` says what fits, and `moe-plugin selftest` checks every format.")

@@ -14,13 +14,13 @@ from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend
 from moe_plugin.backends.cpu.selection import first_sound_tier
 from moe_plugin.backends.gpu import try_usual_kernels
-from moe_plugin.backends.kernel_check import USUAL_KERNELS
+from moe_plugin.backends.kernel_check import usual_kernels
 from moe_plugin.engines import ENGINES, releases
 from moe_plugin.engines.base import Engine
 from moe_plugin.host import cgroups, cores, memory, tiers
 from moe_plugin.jit import cache, toolchain
 from moe_plugin.serving.settings import Settings
-from moe_plugin.tools import engine_probe
+from moe_plugin.tools import engine_probe, engine_trial
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.findings import Finding
@@ -135,7 +135,7 @@ def _cache() -> Finding:
 def _tier() -> Finding:
     candidates = tuple(tiers.candidate_tiers())
     try:
-        tier = first_sound_tier(USUAL_KERNELS, candidates, cores.process_cores())
+        tier = first_sound_tier(usual_kernels(), candidates, cores.process_cores())
     except PluginError as error:
         return Finding("tier", "no kernel is usable", "error", str(error))
     text = f"{tier.name}; its int4 kernel agrees with the reference"
@@ -162,7 +162,7 @@ def _engines() -> Iterator[tuple[Finding, str | None]]:
     installed = {engine: version for engine in ENGINES.values() if (version := _version(engine.distribution))}
     if not installed:
         remedy = f"Install {listed(engine.requirement for engine in ENGINES.values())}."
-        yield Finding("engine", "none is installed, so there is nothing to serve with", "warning", remedy), None
+        yield Finding("engine", "none is installed, so there is nothing to serve with", "error", remedy), None
     yield from itertools.starmap(_engine, installed.items())
 
 
@@ -175,7 +175,12 @@ def _engine(engine: Engine, version: str) -> tuple[Finding, str | None]:
         device = engine_probe.device_of(name)
     except PluginError as error:
         return Finding(name, f"{version}, which cannot serve with the plugin", "error", str(error)), None
-    found = f"{version} on {device}; it has every name that the plugin uses"
-    if not releases.is_tested(engine, version):
-        return Finding(name, f"{found}, but was not tested", "warning", f"pip install {engine.requirement}"), device
-    return Finding(name, found), device
+    if releases.is_tested(engine, version):
+        return Finding(name, f"{version} on {device}; it has every name that the plugin uses"), device
+    untested = f"{version} on {device}, a release that the plugin was not tested with"
+    remedy = f"pip install {engine.requirement}"
+    try:
+        engine_trial.run(name)
+    except PluginError as error:
+        return Finding(name, f"{untested}, and which failed a trial", "error", f"{error} Run: {remedy}"), None
+    return Finding(name, f"{untested}; in a trial, it served a tiny model correctly", "warning", remedy), device

@@ -38,7 +38,8 @@ print("imported:", *{"torch", "numpy", "transformers", "huggingface_hub"} & sys.
 
 def test_doctor():
     result = invoke("doctor --json")
-    assert result.exit_code == 0
+    assert result.exit_code == 1
+    assert [subject for subject, finding in findings(result).items() if finding["status"] == "error"] == ["engine"]
     assert {"cpu", "tier", "threads", "compiler", "engine", "gpu"} <= findings(result).keys()
     assert findings(result)["tier"]["found"].startswith(candidate_tiers()[0].name)
     assert all(finding["remedy"] for finding in findings(result).values() if finding["status"] != "ok")

@@ -1,8 +1,10 @@
 """What `moe-plugin doctor` calls ready. Its checks of kernels are run in tests/kernels."""
 
+import contextlib
 import json
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -10,7 +12,7 @@ from moe_plugin.backends import registry
 from moe_plugin.cli import app
 from moe_plugin.engines import ENGINES
 from moe_plugin.host import tiers
-from moe_plugin.tools import doctor, engine_probe
+from moe_plugin.tools import doctor, engine_probe, engine_trial
 from moe_plugin.util.errors import BuildError, PluginError
 from moe_plugin.util.findings import Finding
 
@@ -88,7 +90,52 @@ def test_nothing_is_ready_while_a_server_could_not_start(fault, machine, monkeyp
     }[fault]()
     result = run()
     assert placements() == [] and "ready" not in result.stdout.lower()
-    assert result.exit_code == (fault != "no engine")
+    assert result.exit_code == 1
+
+
+def test_only_an_untested_release_gets_a_trial_and_is_ready_only_if_it_passes(machine, monkeypatch):
+    machine("cpu", [])
+    monkeypatch.setattr(engine_trial, "run", raising(PluginError("It crashed.")))
+    assert placements() == CPU
+    monkeypatch.setattr(doctor, "_version", {"vllm": "9.0.0"}.get)
+    assert placements() == [] and run().exit_code == 1 and "It crashed. Run: pip install vllm==" in run("--json").stdout
+    monkeypatch.setattr(engine_trial, "run", lambda _: None)
+    assert placements() == CPU and run().exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("log", "problem"),
+    [
+        ("moe-plugin: took over\n{mark}0.01", None),
+        ("moe-plugin: took over\n{mark}0.2", "its logprobs are wrong by 0.20"),
+        ("moe-plugin: took over\n{mark}nan", "its logprobs are wrong by nan"),
+        ("{mark}0.01", "it ran the experts itself"),
+        (
+            "WARNING Traceback\nOSError: no\nTraceback\nKeyError: 'w13'\nRuntimeError: it died",
+            "it stopped with KeyError: 'w13'",
+        ),
+        ("", "it stopped"),
+    ],
+)
+def test_what_a_trials_log_shows(log, problem):
+    found = engine_trial._problem_in(log.format(mark=engine_trial._MARK))
+    assert found is None if problem is None else found.startswith(problem)
+
+
+def test_a_trial_that_hangs_is_ended_with_its_workers(tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nsleep 600 &\necho $! $MOE_PLUGIN_STORE\nwait\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(engine_trial.sys, "executable", str(python))
+    monkeypatch.setattr(engine_trial.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(engine_trial, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setenv("MOE_PLUGIN_STORE", "another model's")
+    with pytest.raises(PluginError, match=r"did not end in 0\.5 s"):
+        engine_trial.run("vllm")
+    (log,) = tmp_path.glob("vllm-trial-*.log")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(int(log.read_text()))
+        assert not psutil.wait_procs([worker], timeout=5)[1] or worker.status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize(
