@@ -33,6 +33,7 @@ _FLAGS = (
     "--expt-relaxed-constexpr",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     # With _GNU_SOURCE, glibc 2.42 and later declare rsqrt, and CUDA up to 13.1 declares it otherwise.
+    # Without it, <mutex> does not compile, so no kernel's source may include that.
     "-U_GNU_SOURCE",
     "-D_DEFAULT_SOURCE",
 )

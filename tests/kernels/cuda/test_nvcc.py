@@ -1,11 +1,8 @@
 """The real toolchain, which needs no GPU."""
 
 import ctypes
-import itertools
 import json
-import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,9 +11,8 @@ from moe_plugin.backends.cuda import libraries, nvcc_failures, toolkit
 from moe_plugin.jit import c_api, cache, includes
 from moe_plugin.util.errors import BuildError, PluginError
 from support import shares
+from support.nvcc_builds import ARCHITECTURES, CODECS, RUNTIME_ARCHITECTURE, USUAL_CODECS, NvccBuild, architectures_of
 from support.tools import lacking, python
-
-ARCHITECTURES = (80, 86, 89, 90, 100, 120)
 
 
 @pytest.fixture(scope="module")
@@ -24,37 +20,31 @@ def nvcc():
     return toolkit.find_toolkit() or lacking("nvcc")
 
 
-def test_every_kernel_compiles_without_spills(nvcc, exhaustive, tmp_path):
+def test_every_kernel_compiles_without_spills(nvcc, exhaustive):
     """The runtime and a codec of each kind, each for the next architecture in turn.
 
     --exhaustive takes every codec, and the runtime for every architecture. ALL_ARCHITECTURES takes every product.
     """
-
-    def compile_one(job):
-        library, architecture = job
-        (folder := tmp_path / f"{library.name}-{architecture}").mkdir()
-        flags = (*library.kernel_flags, "-Xptxas=-v", "-Werror=all-warnings", "--keep", f"--keep-dir={folder}")
-        report = nvcc.compile(cache.SOURCE_ROOT / library.kernels, [architecture], flags, folder / "kernels.o")
-        return report, next(folder.glob("*.ptx")).read_text()
-
-    runtime, *codecs = libraries.needed_for(80, shares.CODECS)
-    if "ALL_ARCHITECTURES" in os.environ:
-        jobs = list(itertools.product([runtime, *codecs], ARCHITECTURES))
-    elif exhaustive:
-        jobs = [*itertools.product([runtime], ARCHITECTURES), *zip(codecs, itertools.cycle(ARCHITECTURES))]
-    else:
-        jobs = list(zip(libraries.needed_for(80, shares.one_of_each_kind(0)), itertools.cycle(ARCHITECTURES)))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as executor:
-        for (library, architecture), (report, ptx) in zip(jobs, executor.map(compile_one, jobs), strict=True):
-            kernels, name = 4 if library.definitions else 5, f"{library.name} for sm_{architecture}"
-            assert re.findall(r"entry function .* for 'sm_(\d+)'", report) == [str(architecture)] * kernels
-            assert f".target sm_{architecture}\n" in ptx, name
-            assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, name
-            assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), name
-            if library.definitions:
-                assert re.search(r"mma\.sync\.aligned\.m16n8k(8|16|32)", ptx), name
-                assert all(word in ptx for word in ("cp.async.cg", "cp.async.wait_group", "ldmatrix")), name
-                assert re.search(r"ld\.global(\.nc)?\.(v4\.|v2\.[bu]64)", ptx), name
+    wanted = [libraries.runtime_library(number) for number in (ARCHITECTURES if exhaustive else [RUNTIME_ARCHITECTURE])]
+    for codec in CODECS if exhaustive else USUAL_CODECS:
+        wanted += [libraries.codec_library(number, codec) for number in architectures_of(codec)]
+    builds = list(map(NvccBuild.of, wanted))
+    cache.provide(builds)
+    for library, build in zip(wanted, builds, strict=True):
+        report = build.read("report.txt").decode()
+        ptx = build.read("kernels.ptx").decode()
+        name = library.name
+        assert "warning" not in report, name
+        targets = re.findall(r"entry function .* for 'sm_(\d+)'", report)
+        assert targets == [str(library.architecture)] * ptx.count(".entry "), name
+        assert f".target sm_{library.architecture}\n" in ptx, name
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, name
+        assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), name
+        if library.codec:
+            assert len(targets) == 4, name
+            assert re.search(r"mma\.sync\.aligned\.m16n8k(8|16|32)", ptx), name
+            assert all(word in ptx for word in ("cp.async.cg", "cp.async.wait_group", "ldmatrix")), name
+            assert re.search(r"ld\.global(\.nc)?\.(v4\.|v2\.[bu]64)", ptx), name
 
 
 def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc):

@@ -1,0 +1,17 @@
+// An interpreter of PTX behind a stand-in for CUDA's runtime library, written from the PTX manual.
+// docs/development.md says what it checks, and how to add an instruction. It is one unit, which compiles soonest.
+#include "cuda_api.cpp"
+#include "device.cpp"
+#include "executable.cpp"
+#include "global_memory.cpp"
+#include "instruction_set.cpp"
+#include "instructions/async_copies.cpp"
+#include "instructions/floats.cpp"
+#include "instructions/integers.cpp"
+#include "instructions/loads_and_stores.cpp"
+#include "instructions/matrices.cpp"
+#include "instructions/moves.cpp"
+#include "instructions/shuffles.cpp"
+#include "parser.cpp"
+#include "shared_memory.cpp"
+#include "test_api.cpp"
