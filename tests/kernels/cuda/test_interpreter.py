@@ -61,6 +61,7 @@ def collatz_steps(number):
         ("add_square_through_the_stack", [number + (number % 8) ** 2 for number in NUMBERS[:THREADS]]),
         ("vote_on_33_and_on_99", [10] * THREADS),
         ("take_turns", list(range(256, 256 + THREADS))),
+        ("read_every_space", NUMBERS[:THREADS] + [256, -30, -20, -50] * 16),
         ("read_fresh_shared_memory", [-1] * THREADS),
     ],
 )

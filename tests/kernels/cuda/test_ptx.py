@@ -51,6 +51,7 @@ SWAPS = {
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    out: torch.Tensor
     error: float
     is_steady: bool  # it gave the same bits in disorder
     lines: set  # of source that ran
@@ -72,7 +73,8 @@ def _reset():
 
 def batch_for(layer, routes):
     x, _, weights = layer.batch(sum(routes), top_k=1)
-    x[1::5, 7] *= 30  # so large that its neighbours get a second term
+    x[1::5] /= 8
+    x[1::5, 7] = 16  # so large that its neighbours get a second term
     ids = torch.arange(len(routes)).repeat_interleave(torch.tensor(routes))
     return x, ids[torch.randperm(len(ids), generator=torch.manual_seed(0)), None], weights
 
@@ -86,7 +88,7 @@ def run_kernel(gpu, kernel, layer, **options):
             is_steady = same_bits(experts(*batch), out)
     trace = interpreter().take_trace()
     assert any(kernel.symbol in name for name in trace)
-    return Outcome(relative_error(out, layer.expected(*batch)), is_steady, set().union(*trace.values()))
+    return Outcome(out, relative_error(out, layer.expected(*batch)), is_steady, set().union(*trace.values()))
 
 
 def run_kernels(architecture, layer, **options):
@@ -135,6 +137,17 @@ def test_recoded_grids_agree_with_float64(case):
     recoded = {name: sample.weight()._recoded() for name, sample in layer.samples.items()}
     for architecture in architectures_of(FORMATS[case].recoded_codec):
         assert_right(run_kernels(architecture, layer, **recoded), "fast")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("case", "extras"), [("fp8", {}), ("nvfp4", {"scale_bytes": formats.FINITE_E4M3})])
+def test_sm_89_converts_in_hardware_and_has_shorter_chunks_with_the_same_bits(case, extras):
+    layer = layer_of(case)
+    layer.samples["down"] = formats.sample(case, (3, 512, 256), **extras)
+    on_sm_80 = run_kernels(80, layer)
+    on_sm_89 = run_kernels(89, layer)
+    assert_right(on_sm_89, "fast")
+    assert [name for name in KERNELS if not same_bits(on_sm_80[name].out, on_sm_89[name].out)] == []
 
 
 def test_ragged_sizes_stay_aligned_and_in_bounds():

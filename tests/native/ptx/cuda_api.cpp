@@ -206,10 +206,6 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   });
 }
 
-cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-  return cudaMemcpyAsync(to, from, bytes, kind, nullptr);
-}
-
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
   if (bytes == 0) return device.status();
   return device.enqueue(stream, [=] { std::memset(on_host(to, bytes), byte, bytes); });
@@ -279,13 +275,8 @@ const char* cudaGetErrorString(cudaError_t error) {
   return text.c_str();
 }
 
-#if CUDART_VERSION >= 12050
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult*) {
-#else
-cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long,
-                                    cudaDriverEntryPointQueryResult*) {
-#endif
   *function = driver_function(name);
   return cudaSuccess;
 }

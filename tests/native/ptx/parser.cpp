@@ -1,5 +1,6 @@
 // Turns the text of a module into kernels, and gives each of their registers, constants and variables a place.
 #include <cstring>
+#include <set>
 
 #include "global_memory.h"
 #include "program.h"
@@ -46,13 +47,15 @@ Variable parse_variable(Tokens& tokens) {
 // What a module declares outside its kernels.
 struct ModuleVariables {
   std::map<std::string, uint64_t> global_addresses;
-  std::map<std::string, Variable> shared;
+  std::set<std::string> dynamic_shared_names;
 };
 
 class KernelParser {
  public:
   KernelParser(Tokens& tokens, const ModuleVariables& variables)
-      : tokens_(tokens), shared_variables_(variables.shared), addresses_(variables.global_addresses) {}
+      : tokens_(tokens),
+        dynamic_shared_names_(variables.dynamic_shared_names),
+        addresses_(variables.global_addresses) {}
 
   // Reads from just after `.entry` to the kernel's last brace.
   Kernel parse() {
@@ -103,7 +106,8 @@ class KernelParser {
     } else if (tokens_.accept(".reg")) {
       parse_registers();
     } else if (tokens_.accept(".shared")) {
-      place_shared(parse_variable(tokens_));
+      const Variable variable = parse_variable(tokens_);
+      addresses_[variable.name] = kSharedStart + variable.place(kernel_.shared_bytes);
     } else if (tokens_.accept(".local")) {
       const Variable variable = parse_variable(tokens_);
       addresses_[variable.name] = variable.place(kernel_.local_bytes);
@@ -120,10 +124,6 @@ class KernelParser {
       scopes_.back().is_wide[tokens_.take()] = is_wide;
       if (tokens_.accept("<")) tokens_.skip_past(">");
     } while (tokens_.accept(","));
-  }
-
-  void place_shared(const Variable& variable) {
-    addresses_[variable.name] = kSharedStart + variable.place(kernel_.shared_bytes);
   }
 
   void parse_statement_or_label() {
@@ -181,11 +181,7 @@ class KernelParser {
     const std::string name = tokens_.take();
     if (name == "_") return {};
     if (const std::optional<Register> declared = find_declared(name)) return *declared;
-    if (shared_variables_.contains(name) && !addresses_.contains(name)) {
-      const Variable& variable = shared_variables_.at(name);
-      if (variable.elements == 0) return place_once(kernel_.special_registers[kDynamicShared], true);
-      place_shared(variable);
-    }
+    if (dynamic_shared_names_.contains(name)) return place_once(kernel_.special_registers[kDynamicShared], true);
     if (addresses_.contains(name)) return constant(addresses_[name]);
     return place_once(kernel_.special_registers[name], true);
   }
@@ -212,14 +208,14 @@ class KernelParser {
   }
 
   Tokens& tokens_;
-  const std::map<std::string, Variable>& shared_variables_;
+  const std::set<std::string>& dynamic_shared_names_;
   std::map<std::string, uint64_t> addresses_;  // of variables, each within its own space
   Kernel kernel_;
   std::vector<Scope> scopes_;
   SourceLine source_;
 };
 
-// Reads a variable in global or constant memory, and allocates it with its initial values.
+// Reads a variable in global memory, and allocates it with its initial values.
 void parse_global(Tokens& tokens, ModuleVariables& variables) {
   const Variable variable = parse_variable(tokens);
   const uint64_t address = global_memory.allocate(variable.bytes());
@@ -260,8 +256,9 @@ Module parse(std::string_view text) {
       module.kernels[name] = KernelParser(tokens, variables).parse();
     } else if (word == ".shared") {
       const Variable variable = parse_variable(tokens);
-      variables.shared[variable.name] = variable;
-    } else if (word == ".global" || word == ".const") {
+      if (variable.elements != 0) throw Fault("unsupported: static shared memory outside a kernel");
+      variables.dynamic_shared_names.insert(variable.name);
+    } else if (word == ".global") {
       parse_global(tokens, variables);
     } else if (word == ".func") {
       throw Fault("unsupported: a device function that was not inlined");

@@ -39,7 +39,7 @@ class Tokens {
   uint64_t take_number() {
     if (accept("-")) return -take_number();
     const std::string word = take();
-    if (word.starts_with("0f") || word.starts_with("0d")) return std::stoull(word.substr(2), nullptr, 16);
+    if (word.starts_with("0f")) return std::stoull(word.substr(2), nullptr, 16);
     return std::stoull(word, nullptr, 0);
   }
 

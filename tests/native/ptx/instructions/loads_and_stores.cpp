@@ -35,7 +35,7 @@ class Place {
         bytes_(bytes),
         use_(use),
         window_(window_of(statement)),
-        is_global_(statement.has("global") || statement.has("const")) {}
+        is_global_(statement.has("global")) {}
 
   // Checks a lane's access, and returns where the host has its elements.
   template <class T>
@@ -93,9 +93,9 @@ Action load_or_store(const Statement& statement) {
 
 // A narrow signed number is extended to its register's width. Hints for the caches change no value.
 Action decode_load_or_store(const Statement& statement) {
-  allow_only(statement, {"global", "const", "shared",   "local", "param", "volatile", "nc",  "ca", "cg",  "cs",
-                         "cv",     "wt",    "L2::128B", "v2",    "v4",    "b8",       "u8",  "s8", "b16", "u16",
-                         "s16",    "b32",   "u32",      "s32",   "f32",   "b64",      "u64", "s64"});
+  allow_only(statement,
+             {"global", "shared", "local", "param", "volatile", "nc",  "cv",  "wt",  "L2::128B", "v2",  "v4",  "b8",
+              "u8",     "s8",     "b16",   "u16",   "s16",      "b32", "u32", "s32", "f32",      "b64", "u64", "s64"});
   const std::string& type = statement.modifiers.back();
   if (type == "s8") return load_or_store<int8_t>(statement);
   if (type == "s16") return load_or_store<int16_t>(statement);
@@ -153,7 +153,6 @@ void add_loads_and_stores(InstructionSet& set) {
   set.add("atom", decode_atomic);
   set.add("prefetch.global.L2", decode_prefetch);
   set.add("membar.sys", decode_fence);
-  set.add("fence.sc.sys", decode_fence);
   add_address_conversions<0>(set, ".global");
   add_address_conversions<kSharedWindow>(set, ".shared");
   add_address_conversions<kLocalWindow>(set, ".local");

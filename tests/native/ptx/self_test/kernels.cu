@@ -45,12 +45,27 @@ KERNEL(vote_on_33_and_on_99) {
   data[threadIdx.x] = 10 * has_33 + has_99;
 }
 
-KERNEL(take_turns) { data[threadIdx.x] = atomicAdd(data + 255, 1); }
+KERNEL(take_turns) { data[threadIdx.x] = atomicAdd(data + 255, gridDim.x); }
 
 KERNEL(read_fresh_shared_memory) {
   __shared__ volatile int shared[64];
   data[threadIdx.x] = shared[threadIdx.x];
 }
+
+struct Table {
+  int entries[2];
+};
+
+// Each lane reads another space through one generic pointer.
+__global__ void read_every_space_kernel(int* data, const __grid_constant__ Table table) {
+  __shared__ int shared[64];
+  int local[2] = {-10, -20};
+  shared[threadIdx.x] = -30;
+  const int* const pointers[4] = {data + 255, shared + threadIdx.x, local + data[0], table.entries + data[0]};
+  data[64 + threadIdx.x] = *pointers[threadIdx.x % 4];
+}
+
+EXPORTED void read_every_space(int* data) { read_every_space_kernel<<<1, 64>>>(data, {{-40, -50}}); }
 
 // Kernels with one fault each.
 
