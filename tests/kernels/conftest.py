@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer, Options
 from moe_plugin.backends.cpu import libraries, runtime
 from moe_plugin.backends.cuda import backend as gpu_module
@@ -59,8 +60,10 @@ def codecs_on(tier, config):
     if config.getoption("exhaustive"):
         return shares.CODECS
     if SANITIZING:
-        return shares.one_of_each_kind(0)
-    if tier is None and (config.getoption("emulate") or config.getoption("vulkan")):
+        return shares.UNDER_SANITIZERS
+    if tier is None and config.getoption("emulate"):
+        return shares.ON_EMULATED_GPU
+    if tier is None and config.getoption("vulkan"):
         return shares.ON_GPUS
     others = [name for name in TIERS if name != candidate_tiers()[0].name]
     return shares.share(others.index(tier.name)) if tier and tier.name in others else shares.CODECS
@@ -172,6 +175,8 @@ def isa(request, monkeypatch):
 @pytest.fixture
 def backend(request, monkeypatch):
     is_emulated = bool(request.config.getoption("emulate"))
+    if is_emulated or request.config.getoption("vulkan"):
+        monkeypatch.setattr(kernel_check, "MAX_WIDTH", 256)  # at a test's own width, the check would take longest
     if request.config.getoption("vulkan"):
         return Backend("vulkan", is_emulated=True, device="vulkan")
     if request.param is None:

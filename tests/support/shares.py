@@ -9,6 +9,11 @@ CODECS = [codec for format in FORMATS.values() for codec in format.codecs]
 # These are many, and differ little. The best tier runs them all, and elsewhere they need --exhaustive.
 COMMON = [codec for codec in CODECS if codec.header not in ("narrow_groups.h", "ik_blocks.h", "ik_rows.h")]
 ON_GPUS = [*COMMON, FORMATS["iq5_ks"].codec]  # which has a scale for each row, and a long codebook
+# The interpreter of PTX runs these three, and the emulation has others of their kinds.
+_LEFT_TO_THE_INTERPRETER = [FORMATS[name].codec for name in ("q4_0", "q2_k", "iq3_xxs")]
+ON_EMULATED_GPU = [codec for codec in ON_GPUS if codec not in _LEFT_TO_THE_INTERPRETER]
+# Sanitizers are for the runtime. The interpreter checks the bounds and the alignment of each kind of codec.
+UNDER_SANITIZERS = [FORMATS[name].codec for name in ("bf16", "int4", "mxfp4")]
 # Codecs are of one kind if they are in one header.
 KINDS = {codec.header: [other for other in COMMON if other.header == codec.header] for codec in COMMON}
 # Tests that run on every tier use these whatever their parameters, so they are compiled in any case.

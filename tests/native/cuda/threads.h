@@ -38,10 +38,8 @@ void warp_collective(Collective, void* operands);
 void begin_copy(void* to, const void* from);
 void commit_copies();
 void land_copies(int batches_left);
-// Fails the launch unless this is 16 aligned bytes of the block's shared memory.
-void require_shared_vector(const void* at);
 
-// Returns false if a warp or a block disagreed on where to meet, or an address was wrong.
+// Returns false if a warp or a block disagreed on where to meet.
 bool run_grid(const cudaLaunchConfig_t&, const std::function<void()>& kernel);
 cudaError_t allow_shared_memory(const void* function, int bytes);
 cudaError_t enqueue_kernel(const cudaLaunchConfig_t&, const void* function, std::function<void()> kernel);

@@ -1,4 +1,5 @@
-// A model of csrc/cuda/kernels/instructions.h, from the PTX manual.
+// A model of csrc/cuda/kernels/instructions.h, with which g++ can compile the kernels for the emulation.
+// It only computes. The interpreter in tests/native/ptx runs the real file, and checks its addresses.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -63,7 +64,6 @@ inline void load_matrices(const void* row, uint32_t (&words)[4]) {
     const uint32_t* row;
     uint32_t* words;
   } own{static_cast<const uint32_t*>(row), words};
-  require_shared_vector(row);
   const Collective collective = [](void* const* lanes) __attribute__((no_sanitize("address", "thread", "undefined"))) {
     for (int lane = 0; lane < 32; ++lane) {
       for (int matrix = 0; matrix < 4; ++matrix) {
