@@ -16,7 +16,7 @@ from support import tools
 from support.engine import ENGINE, by_default_on
 from support.processes import EngineError
 from support.rehearsals import CONTEXT, rehearse
-from support.servable_configs import write_servable
+from support.servable_configs import MODELS, write_servable
 
 GIB = 1 << 30
 IS_VLLM = ENGINE == "vllm"
@@ -65,7 +65,47 @@ def test_the_readmes_command_fills_the_card_as_the_plan_would(model, plan):
     taken = re.search("taking the plan's (.*); give", report.log)[1]
     assert taken in planned["command"] and ("--mem-fraction-static" in taken) != IS_VLLM
     assert report.events["layers captured"] > 48 and report.events["graphs replayed"] > 0
+    assert report.events["stand-ins filled"] == 48 * 4
+    assert report.streams and not report.uses_host_functions
     assert_agree_on_vram(planned, report)
+
+
+@by_default_on("vllm")
+def test_a_model_with_a_vision_encoder_starts_and_holds_it(model, plan):
+    planned = plan(folder := model("qwen3.5", 4), "--vram 12G --context 4096")
+    report = rehearse(folder, f"{QUICK} {REQUESTS} 2", vram_gib=12)
+    parts = planned["vram"]["parts"]
+    assert report.vram["dense weights"] - parts["dense weights"] >= 0.97 * parts["vision tower"] > 0.5 * GIB
+    assert report.events["graphs replayed"] > 0
+
+
+DRAFT = {
+    "vllm": """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'""",
+    "sglang": "--speculative-algorithm EAGLE",
+}[ENGINE]
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "flags"), [("granite", 1, ""), pytest.param("glm", 2, DRAFT, marks=pytest.mark.exhaustive)]
+)
+def test_a_worker_turns_graphs_off_when_no_hand_off_passes_its_check(name, layers, flags, model):
+    folder = model(name, layers, moe_intermediate_size=128)
+    flags = f"--moe-placement hybrid {CONTEXT} 128 {REQUESTS} 2 {flags}"
+    if not IS_VLLM:  # outside graphs, FlashInfer reads lengths that a kernel would have written
+        flags += " --attention-backend triton"
+    report = rehearse(folder, flags, fails_check=True)
+    assert "CUDA graphs are off" in report.log
+    assert report.events.keys() == {"stand-ins filled", "layers run outside graphs"}
+
+
+@by_default_on("sglang")
+def test_batch_invariance_keeps_graphs_and_streams_nothing(model):
+    flags = f"--moe-placement cpu {CONTEXT} 4096 {FEW_GRAPHS} {REQUESTS} 2"
+    if IS_VLLM:
+        report = rehearse(model("qwen3", 1), flags, variables={"VLLM_BATCH_INVARIANT": "1"})
+    else:
+        report = rehearse(model("qwen3", 1), f"{flags} --enable-deterministic-inference")
+    assert not report.streams and report.events["graphs replayed"] > 0
 
 
 @by_default_on("vllm")
@@ -104,9 +144,7 @@ def test_a_set_up_that_cannot_start_says_so_before_any_weight_is_read(model):
 
 @by_default_on("sglang")
 def test_a_draft_has_its_share_of_the_gpu(model):
-    method = {"vllm": """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'"""}
-    flags = method.get(ENGINE, "--speculative-algorithm EAGLE")
-    report = rehearse(model("glm", 2), f"{QUICK} {REQUESTS} 2 {flags}", vram_gib=13)
+    report = rehearse(model("glm", 2), f"{QUICK} {REQUESTS} 2 {DRAFT}", vram_gib=13)
     own, drafts = [count for counts in report.gpu_experts for count in counts]
     assert 0 < own < 128 and abs(drafts - own) <= 2
 
@@ -149,6 +187,16 @@ def test_sleep_gives_the_plugins_vram_back_and_graphs_replay_after_it(model):
 def test_every_request_has_its_mamba_states(model):
     report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
     assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512
+
+
+@pytest.mark.skipif(IS_VLLM, reason="only SGLang asks for the types of a graph's nodes")
+def test_a_layered_cache_under_kda_attention_gets_host_functions(model):
+    folder = model("kimi-k3", 4, text_config=MODELS["kimi-k3"][1]["text_config"] | {"moe_intermediate_size": 32})
+    flags = f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25% --enable-hierarchical-cache"
+    flags += " --cuda-graph-backend-prefill breakable"  # which is the default only for GLM's models with KDA
+    with pytest.raises(EngineError, match=r"with --enable-hierarchical-cache .* --moe-hand-off memory\. Drop"):
+        rehearse(folder, f"{flags} --moe-hand-off memory", vram_gib=80)
+    assert rehearse(folder, flags, vram_gib=80, only_loads=1).uses_host_functions
 
 
 # With as many layers as it takes to have every kind.

@@ -57,7 +57,8 @@ def test_installing_cannot_change_torch_or_the_engine():
     assert not any(re.search("[<~]|==|vllm|sglang", requirement) for requirement in project["project"]["dependencies"])
 
 
-def test_only_an_adapters_table_of_names_imports_its_engine():
+def test_only_an_adapters_table_of_names_and_its_probe_import_its_engine():
+    """The probe starts the engine as any user's program would."""
     importing = re.compile(r"(?m)^ *(import|from) (vllm|sglang)\b|\"(vllm|sglang)\.")
     files = [path for folder in ("moe_plugin", "adapters") for path in (ROOT / folder).rglob("*.py")]
-    assert {path.name for path in files if importing.search(path.read_text())} == {"names.py"}
+    assert {path.name for path in files if importing.search(path.read_text())} == {"names.py", "probe.py"}

@@ -8,8 +8,9 @@ from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer
 from moe_plugin.backends.cuda import libraries, pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaLayer
 from moe_plugin.backends.vulkan.backend import VulkanBackend
+from moe_plugin.core.routes import NO_FILTER
 from moe_plugin.host import memory
 from moe_plugin.serving.telemetry.monitor import Monitor
 
@@ -17,27 +18,48 @@ from moe_plugin.serving.telemetry.monitor import Monitor
 def install(card, runtime, ram_bytes, after_loading):
     """Returns a list that will hold the plugin's layers: the model's, and then a draft's."""
     layers = []
-    stock_check, stock_run, stock_attach = CudaBackend._check_kernels, CudaLayer.run, Monitor.attach
+    stock_check = CudaBackend._check_kernels
+    stock_run = CudaLayer.run
+    stock_call = Layer.__call__
+    stock_attach = Monitor.attach
 
     def check_kernels(_, *arguments, **keywords):
         """This compares numbers, so for once the kernels run."""
         runtime.synchronize()
         runtime.gpu.controls.is_hollow = False
-        stock_check(runtime.gpu, *arguments, **keywords)
-        runtime.gpu.controls.is_hollow = True
+        try:
+            stock_check(runtime.gpu, *arguments, **keywords)
+        finally:
+            runtime.gpu.controls.is_hollow = True
 
     def libraries_for(targets, codecs):
         """The front end compiles the runtime early, to learn whether it can."""
         libraries.check_architecture(int(targets[0]))
         return runtime.gpu.libraries(codecs)
 
-    def run(layer, *tensors):
+    def run(layer, x, ids, weights, route_filter):
+        if not runtime.gpu.controls.is_hollow:  # for the check
+            return stock_run(layer, x, ids, weights, route_filter)
+        note_run(layer)
+        if len(x) > REPRODUCIBLE_TOKENS:
+            return stock_run(layer, x, ids, weights, route_filter)
+        # For so few tokens it is a kernel that calls the CPU. None runs here, so the stream would wait for ever.
+        longer = (tensor.new_empty(REPRODUCIBLE_TOKENS + 1, tensor.shape[1]) for tensor in (x, ids, weights))
+        return stock_run(layer, *longer, NO_FILTER)[: len(x)]
+
+    def call(layer, *tensors):
+        """The CPU's and Vulkan's kernels really run."""
+        if not isinstance(layer, CudaLayer):
+            note_run(layer)
+        return stock_call(layer, *tensors)
+
+    def note_run(layer):
         layer.has_run = True
         card.events["layers captured" if card.is_capturing else "layers run outside graphs"] += 1
-        return stock_run(layer, *tensors)
 
     def attach(monitor, own, worker):
         layers.append(list(own))
+        Layer.__call__ = call
         after_loading(own)
         _let_spinning_threads_wait()
         stock_attach(monitor, own, worker)
@@ -55,18 +77,11 @@ def install(card, runtime, ram_bytes, after_loading):
 
 
 def _beside_rocm(card):
-    """The CPU's and Vulkan's kernels really run. Asking for CUDA's is a fault."""
-    stock_call = Layer.__call__
-
-    def call(layer, *tensors):
-        layer.has_run = True
-        card.events["layers run outside graphs"] += 1
-        return stock_call(layer, *tensors)
+    """Asking for CUDA's kernels is a fault."""
 
     def forbidden(*_):
         raise AssertionError("the plugin takes an AMD card for a CUDA one")
 
-    Layer.__call__ = call
     VulkanBackend.free_bytes = lambda _: card.free_bytes  # as if it were the engine's card
     toolkit.find_toolkit = CudaBackend.libraries = CudaBackend.libraries_for = CudaBackend.prepare = forbidden
 

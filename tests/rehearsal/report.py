@@ -1,10 +1,15 @@
 """Where the VRAM went."""
 
+import math
 from dataclasses import dataclass
 
 from moe_plugin.util.log import format_bytes
 
 EXPERTS, PLUGIN, ACTIVATIONS, IDLE = "experts", "plugin's buffers and page tables", "activations", "never used"
+
+
+def uses_host_functions(layers):
+    return any(getattr(layer, "uses_host_functions", False) for layer in layers)
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,8 @@ class Report:
     vram: dict  # bytes by purpose, which add up to the card's
     gpu_experts: list  # for each layer of the model, and then of a draft
     kernels: list
+    uses_host_functions: bool  # for the hand-off
+    streams: bool  # the CPU's experts through the GPU, for long prompts
     context: int
     prefill_chunk: int
     requests: int
@@ -31,6 +38,8 @@ class Report:
             vram={**held, IDLE: card.total_bytes - sum(held.values())},
             gpu_experts=[[len(layer.device_experts) for layer in model] for model in models],
             kernels=sorted({layer.kernel.partition("/")[2] for layer in layers}),
+            uses_host_functions=uses_host_functions(layers),
+            streams=any(math.isfinite(layer.break_even_routes) for layer in layers),
             context=server.context,
             prefill_chunk=server.prefill_chunk,
             requests=server.requests,

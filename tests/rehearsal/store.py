@@ -15,6 +15,7 @@ def install(folder, has_weights):
     stored_layers.StoredLayers.__init__ = lambda self, _, *others: stock_init(self, folder, *others)
     Pager.start_filling = lambda *_: None
     if not has_weights:
+        stored_layers.StoredLayers._settled_origin = lambda layers, _: layers._origin  # which has no files
         _write_experts_as_holes()
 
 

@@ -73,12 +73,15 @@ def import_as_on_gpu():
 
 
 def adapt(card):
+    from vllm.config import ModelConfig
     from vllm.model_executor.models import registry
     from vllm.utils import extensible_tensor, vmm_driver
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
     from vllm.v1.worker.gpu_worker import Worker
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
+    # A model's encoders are built and take their VRAM, but without its tokenizer and processor no image can be made up.
+    ModelConfig.supports_multimodal_inputs = False
     registry._run_in_subprocess = lambda inspect: inspect()
     if card.is_amd:  # whose KV cache is an ordinary tensor, and whose allocator for sleep needs ROCm's runtime
         card.charge(Worker, "initialize_from_config", purposes.KV_CACHE)
@@ -155,6 +158,7 @@ _RESULTS = {
     "_vllm_fa3_C::get_scheduler_metadata": lambda *_, **__: torch.zeros(1, dtype=torch.int32, device="cuda"),
     "deep_gemm::fp8_fp4_mqa_logits": _index_logits,
     "deep_gemm::fp8_fp4_paged_mqa_logits": _paged_index_logits,
+    "deep_gemm::get_num_sms": lambda: torch.cuda.get_device_properties(0).multi_processor_count,
     "deep_gemm::get_paged_mqa_logits_metadata": _index_schedule,
     "deep_gemm::transform_sf_into_required_layout": lambda scales, *_, **__: scales.clone(),
 }

@@ -13,13 +13,24 @@ import traceback
 from pathlib import Path
 
 from rehearsal.card import architecture_of
+from rehearsal.report import uses_host_functions
 from rehearsal.stage import Stage
 from support.packed import packed_digests
 
 _MOST_SECONDS = 800
 
 
-def _serve(stage, folder, flags, vram, log, result, only_loads):
+def _fail_every_check():
+    from moe_plugin.backends.cuda import check
+    from moe_plugin.backends.kernel_check import FailedCheckError
+
+    def fail(*_):
+        raise FailedCheckError("this rehearsal fails every check")
+
+    check.check_mode = fail
+
+
+def _serve(stage, folder, flags, vram, log, result, only_loads, fails_check, variables):
     def finish(value):
         Path(result).write_text(json.dumps(value))
         sys.stdout.flush()
@@ -31,8 +42,12 @@ def _serve(stage, folder, flags, vram, log, result, only_loads):
         if only_loads:  # that many times, since SGLang loads a draft by itself
             packed.append(packed_digests(layers))
             if len(packed) == only_loads:
-                finish({"packed": [digest for model in packed for digest in model]})
+                digests = [digest for model in packed for digest in model]
+                finish({"packed": digests, "uses_host_functions": uses_host_functions(layers)})
 
+    os.environ.update(variables)
+    if fails_check:
+        _fail_every_check()
     signal.alarm(_MOST_SECONDS)
     with Path(log).open("w") as file:
         for stream in (sys.stdout, sys.stderr):

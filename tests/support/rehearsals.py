@@ -32,15 +32,17 @@ class _Closing:
         self.process.communicate()
 
 
-def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=0):
-    """The report's fields, and the log. An error carries the log too."""
+def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=0, fails_check=False, variables=None):
+    """The report's fields, and the log. An error carries the log too.
+
+    With `fails_check`, no CUDA kernel and no hand-off passes the check at start.
+    """
     worker = _worker(architecture).process
     with tempfile.TemporaryDirectory() as scratch:
         log, result = Path(scratch, "log"), Path(scratch, "result")
         request = {"folder": str(folder), "flags": shlex.split(flags), "vram": int(vram_gib * 2**30)}
-        print(
-            json.dumps(request | {"log": str(log), "result": str(result), "only_loads": only_loads}), file=worker.stdin
-        )
+        request |= {"only_loads": only_loads, "fails_check": fails_check, "variables": variables or {}}
+        print(json.dumps(request | {"log": str(log), "result": str(result)}), file=worker.stdin)
         status = worker.stdout.readline()
         text = log.read_text() if log.exists() else ""
         print(text[-20000:])

@@ -63,6 +63,20 @@ _NEMOTRON = (
         "chunk_size": 128,
     }
 )
+_DELTA_RULE = {
+    "hidden_size": 2048,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 262144,
+}
 
 # By name: the engines' class, and the config.
 MODELS = {
@@ -158,24 +172,42 @@ MODELS = {
     ),
     "qwen3-next": (
         "Qwen3NextForCausalLM",
-        {
+        _DELTA_RULE
+        | {
             "model_type": "qwen3_next",
-            "hidden_size": 2048,
             "vocab_size": 151936,
             "num_hidden_layers": 48,
-            "full_attention_interval": 4,
-            "num_attention_heads": 16,
-            "num_key_value_heads": 2,
-            "head_dim": 256,
-            "linear_num_key_heads": 16,
-            "linear_num_value_heads": 32,
-            "linear_key_head_dim": 128,
-            "linear_value_head_dim": 128,
-            "moe_intermediate_size": 512,
-            "shared_expert_intermediate_size": 512,
             "num_experts": 512,
             "num_experts_per_tok": 10,
-            "max_position_embeddings": 262144,
+        },
+    ),
+    "qwen3.5": (
+        "Qwen3_5MoeForConditionalGeneration",
+        {
+            "model_type": "qwen3_5_moe",
+            "text_config": _USUAL
+            | _DELTA_RULE
+            | {
+                "model_type": "qwen3_5_moe_text",
+                "vocab_size": 248320,
+                "num_hidden_layers": 40,
+                "num_experts": 256,
+                "num_experts_per_tok": 8,
+                "rope_parameters": {
+                    "rope_type": "default",
+                    "rope_theta": 1e7,
+                    "partial_rotary_factor": 0.25,
+                    "mrope_interleaved": True,
+                    "mrope_section": [11, 11, 10],
+                },
+            },
+            "vision_config": {
+                "depth": 27,
+                "hidden_size": 1152,
+                "intermediate_size": 4304,
+                "num_heads": 16,
+                "out_hidden_size": 2048,
+            },
         },
     ),
 }
