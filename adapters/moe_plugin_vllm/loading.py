@@ -11,6 +11,7 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.tensor_names import experts_module
 from moe_plugin.serving import dense_weights, downloads, refusals
 from moe_plugin.serving.loader import Loader
+from moe_plugin_vllm import lora
 from moe_plugin_vllm.layers import describe_layer, quantizes_while_loading, read_quantization
 from moe_plugin_vllm.method import method_class
 from moe_plugin_vllm.names import private
@@ -101,7 +102,7 @@ class Loading:
         shard = describe_layer(layer, building.model_config, quantization, building.is_draft, building.is_dummy)
         if quantizes_while_loading(layer, quant_config, building.model_config) and not self._loader.reads_gguf(shard):
             raise refusals.unsupported_format(layer.layer_name, type(quant_config).__name__)
-        layer.moe_config.is_lora_enabled = False  # or some releases insist on a kernel that takes adapters
+        lora.decline(layer, self._config.lora_config)
         return method_class()(layer.moe_config, shard, self._loader)
 
     def _finish_declaring(self, model: Any) -> None:

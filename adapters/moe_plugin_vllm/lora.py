@@ -10,16 +10,26 @@ from moe_plugin.util.budget import Needs
 from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.names import private
 
+_EXPERTS_ARE_NAMED = "moe-plugin: --lora-target-modules names the routed experts. Take them off that list."
+
 
 def needs(model: Any, config: Any) -> Needs:
     return lora.needs(model, config.max_loras, config.max_lora_rank, config.lora_dtype.itemsize) if config else {}
 
 
+def decline(layer: Any, config: Any) -> None:
+    """Mark a MoE layer as taking no adapter. `config` is vLLM's for LoRA, if any."""
+    targets = (config and config.target_modules) or ()
+    if layer.layer_name in targets or layer.layer_name.rpartition(".")[2] in targets:
+        raise PluginError(_EXPERTS_ARE_NAMED)
+    layer.moe_config.is_lora_enabled = False
+
+
 def leave_out_the_experts() -> None:
     """Have vLLM's LoRA pass over the MoE layers, and refuse an adapter that changes them.
 
-    vLLM would wrap every MoE layer, whatever the adapters change, and run it with a kernel of its own. These four
-    patches can go once a MoE method may decline LoRA, and vLLM then refuses the adapters that need it.
+    Before 0.36, vLLM wraps even a layer that has declined, and runs it with a kernel of its own. The two patches of
+    `model_manager` can go with those releases. The other two can go once vLLM refuses an adapter of such a layer.
     """
     layers, runner = private("model_manager"), private("MoERunner")
     reader, manager = private("lora_model"), private("WorkerLoRAManager")
@@ -31,7 +41,7 @@ def leave_out_the_experts() -> None:
 
     def wrap(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, runner):
-            raise PluginError("moe-plugin: --lora-target-modules names the routed experts. Take them off that list.")
+            raise PluginError(_EXPERTS_ARE_NAMED)
         return stock_wrap(layer, *args, **kwargs)
 
     def load_adapter(own: Any, lora_request: Any) -> Any:

@@ -97,7 +97,7 @@ _NAMES = {
     "get_moe_padding_mask": (f"{_MOE}.router.base_router", "(num_tokens)"),
     "QuantizationConfig": (_QUANTIZATION, "online_quantization_config"),
     "OnlineQuantizationConfig": (f"{_QUANTIZATION}.online.base", "resolve_quant_method_cls(layer_cls,prefix)"),
-    "LoRAConfig": ("vllm.config", "max_loras max_lora_rank lora_dtype"),
+    "LoRAConfig": ("vllm.config", "max_loras max_lora_rank lora_dtype target_modules"),
     "MoERunner": (_MOE, ""),
     "model_manager": ("vllm.lora", "is_supported_lora_module(module_name,module,...) from_layer(layer,...)"),
     "lora_model": ("vllm.lora", "parse_fine_tuned_lora_name(name,...)"),

@@ -1,6 +1,9 @@
 """What is particular to loading on vLLM: its hooks beside the user's own, and what its loaders expect of parameters."""
 
+import json
+
 import pytest
+import torch
 
 from support import engine, tiny_models
 from support.processes import EngineError
@@ -20,6 +23,7 @@ def test_a_users_own_worker_class_and_load_format_work_with_the_plugin(tiny):
     assert "the user's loader has read" in result.log and "will be overwritten" not in result.log
 
 
+@pytest.mark.exhaustive
 def test_a_gguf_file_replaces_experts_of_a_format_that_no_dialect_knows(tmp_path):
     model = tiny_models.build_with_gguf(tmp_path / "built", "qwen3", dict.fromkeys(("gate", "up", "down"), "Q8_0"))
     weights = {"num_bits": 2, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
@@ -40,6 +44,43 @@ def test_awq_experts_that_only_the_headers_show_to_be_in_16_bits(tmp_path):
 def test_ranks_divide_fp8_blocks_that_their_shares_would_cut(tiny):
     model = tiny("qwen3", "fp8", moe_intermediate_size=704)
     assert_agrees(model.folder, model, tp=2)
+
+
+def as_qwen3_vl(tensors):
+    """Its checkpoints stack a layer's experts, with gate and up joined, and transpose both weights and scales."""
+    result = {
+        name.replace("model.", "model.language_model."): t for name, t in tensors.items() if ".experts." not in name
+    }
+    for layer in range(2):
+        for suffix, ending in (("weight", ""), ("weight_scale_inv", "_scale_inv")):
+            gate, up, down = (
+                torch.stack(
+                    [tensors[f"model.layers.{layer}.mlp.experts.{index}.{name}.{suffix}"] for index in range(8)]
+                )
+                for name in ("gate_proj", "up_proj", "down_proj")
+            )
+            experts = f"model.language_model.layers.{layer}.mlp.experts"
+            result[f"{experts}.gate_up_proj{ending}"] = torch.cat([gate, up], dim=1).mT
+            result[f"{experts}.down_proj{ending}"] = down.mT
+    return result
+
+
+@pytest.mark.exhaustive
+def test_fp8_experts_that_are_stacked_and_transposed(tiny, tmp_path):
+    model = tiny("qwen3", "fp8")
+    folder = tiny_models.rewritten(model.folder, tmp_path / "m", as_qwen3_vl)
+    text = json.loads((folder / "config.json").read_text())
+    quantization = text.pop("quantization_config")
+    excluded = quantization["modules_to_not_convert"]
+    quantization["modules_to_not_convert"] = [name.replace("model.", "model.language_model.") for name in excluded]
+    quantization["modules_to_not_convert"] += ["model.visual.merger.linear_fc1", "model.visual.merger.linear_fc2"]
+    text["model_type"] = "qwen3_vl_moe_text"
+    text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [12, 10, 10]}
+    config = {"architectures": ["Qwen3VLMoeForConditionalGeneration"], "model_type": "qwen3_vl_moe"}
+    config["vision_config"] = {"depth": 0, "deepstack_visual_indexes": []}
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": text, "quantization_config": quantization}))
+    assert_agrees(folder, model, language_model_only=True)
 
 
 @pytest.mark.exhaustive
