@@ -1,5 +1,6 @@
 // The library of one codec on one tier. The build includes the header of each before this file and names MOE_CODEC.
 #include "cpu/kernels/matmul.h"
+#include "cpu/kernels/second_terms.h"
 #ifdef MOE_AMX
 #include "cpu/kernels/amx_matmul.h"
 #endif
@@ -60,18 +61,9 @@ void encode(float* values, int steps, uint8_t* out, bool keep_remainder) {
   for (int step = 0; step < steps; ++step) Steps::encode(values + step * Steps::kColumns, inputs[step], keep_remainder);
 }
 
-template <class Kind>
-void refine(float* values, int steps, const uint8_t* encoded, uint8_t* flags, uint8_t* terms) {
-  using Input = typename Kind::Input;
-  for (int step = 0; step < steps; ++step) {
-    flags[step] = Kind::refine(values + step * Kind::kColumns, reinterpret_cast<const Input*>(encoded)[step],
-                               reinterpret_cast<Input*>(terms)[step]);
-  }
-}
-
 template <class Any>
 constexpr decltype(CodecKernels::refine) refine_of() {
-  if constexpr (IntegerCodec<Any>) return refine<typename StepsOf<Any>::Type>;
+  if constexpr (IntegerCodec<Any>) return SecondTerms<typename StepsOf<Any>::Type>::encode;
   return nullptr;
 }
 

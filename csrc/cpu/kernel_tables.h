@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
+#include "common/refinement.h"
 #include "formats/layout.h"
 
 namespace moe {
@@ -60,7 +61,8 @@ struct CodecKernels {
   // With `keep_remainder`, leaves in `values` what the encoding lost.
   void (*encode)(float* values, int steps, uint8_t* out, bool keep_remainder);
   // Follows `encode`, and consumes the values. It is null unless the codec's inputs share scales.
-  void (*refine)(float* values, int steps, const uint8_t* encoded, uint8_t* flags, uint8_t* terms);
+  void (*refine)(float* values, int steps, const RefinementRule&, const uint8_t* encoded, uint8_t* flags,
+                 uint8_t* terms);
   void (*multiply)(const Product&);
 };
 

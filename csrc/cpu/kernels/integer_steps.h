@@ -72,23 +72,19 @@ struct IntegerSteps {
       encode_group(values + group * kCodes.group, out, group, keep_remainder);
   }
 
-  // For values that `encode` has left as they were. Returns whether it wrote a second term, and then consumes them.
-  static MOE_INLINE bool refine(float* values, const Input& first, Input& second) {
-    bool is_needed = false;
-    for (int group = 0; group < kGroups; ++group) {
-      const int counted = counted_levels(first.values + group * kCodes.group);
-      is_needed |= needs_refining(counted, kCodes.group) && first.scales[group] != 0;
-    }
-    if (__builtin_expect(!is_needed, 1)) return false;
-    for (int i = 0; i < kColumns; ++i) values[i] -= first.scales[i / kCodes.group] * float(first.values[i]);
-    encode(values, second, false);
-    return true;
+  static MOE_INLINE RoundedGroup rounded(const Input& input, int group, int clip) {
+    const int8_t* codes = input.values + group * kCodes.group;
+    int16_t levels[kCodes.group];
+    for (int i = 0; i < kCodes.group; ++i) levels[i] = std::min<uint8_t>(std::abs(codes[i]), clip);
+    int squares = 0;
+    for (int i = 0; i < kCodes.group; ++i) squares += levels[i] * levels[i];
+    return rounded_group(input.scales[group], squares, clip);
   }
 
-  static MOE_INLINE int counted_levels(const int8_t* codes) {
-    int counted = 0;
-    for (int i = 0; i < kCodes.group; ++i) counted += std::min<uint8_t>(std::abs(codes[i]), kMostCounted);
-    return counted;
+  // For values that `encode` has left as they were. It consumes them.
+  static MOE_INLINE void encode_remainder(float* values, const Input& first, Input& second) {
+    for (int i = 0; i < kColumns; ++i) values[i] -= first.scales[i / kCodes.group] * float(first.values[i]);
+    encode(values, second, false);
   }
 
   static MOE_INLINE void encode_group(float* __restrict values, Input& __restrict out, int group, bool keep_remainder) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <type_traits>
 
 #include "cpu/kernel_tables.h"
@@ -58,11 +59,7 @@ class Matmul {
   // After the first terms, whichever kernel took those. The weights are still in a cache.
   static void add_refinements(const Product& product) {
     const Matmul matmul(product);
-    for (int index = 0; index < product.input_count; ++index) {
-      const uint8_t *flags = product.inputs[index] + product.refinements.flags, *end = flags + matmul.steps_;
-      for (const uint8_t* at = flags; (at = static_cast<const uint8_t*>(std::memchr(at, 1, end - at))); ++at)
-        matmul.add_second_term(index, at - flags);
-    }
+    for (int step = 0; step < matmul.steps_; step += kFlagsAtOnce) matmul.add_second_terms_from(step);
   }
 
  private:
@@ -73,6 +70,7 @@ class Matmul {
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
   static constexpr int kPrefetchLead = 6144;  // bytes, for a stream of integers or each of two of floats
   static constexpr int kMostSideBySide = 4;
+  static constexpr int kFlagsAtOnce = 32, kMostSecondTerms = 2;  // the latter, for one decoding of a step
   static constexpr bool kFollowsMemory = !std::is_base_of_v<BoundByLookUps, Codec>;
 
   explicit Matmul(const Product& product)
@@ -190,16 +188,60 @@ class Matmul {
     asm volatile("" ::: "memory");
   }
 
-  void add_second_term(int index, int step) const {
-    const Input* const term[] = {reinterpret_cast<const Input*>(product_.inputs[index] + product_.refinements.terms) +
-                                 step};
+  // A bit for each step from `first_step` on at which the input has a second term.
+  uint32_t second_terms_of(int index, int first_step) const {
+    constexpr uint64_t kLowBits = 0x0101010101010101, kGatherBits = 0x0102040810204080;
+    const uint8_t* flags = product_.inputs[index] + product_.refinements.flags + first_step;
+    const int count = std::min(kFlagsAtOnce, steps_ - first_step);
+    uint32_t bits = 0;
+    for (int first = 0; first < count; first += 8)
+      bits |= (load<uint64_t>(flags + first) & kLowBits) * kGatherBits >> 56 << first;
+    return bits & ~0u >> (kFlagsAtOnce - count);
+  }
+
+  // Tokens mostly have their outliers in the same channels, so this goes by step, and inputs share its decoding.
+  void add_second_terms_from(int first_step) const {
+    struct Refined {
+      int index;
+      uint32_t steps;
+    } refined[kMaxInputs];
+    int count = 0;
+    uint32_t any = 0;
+    for (int index = 0; index < product_.input_count; ++index) {
+      refined[count] = {index, second_terms_of(index, first_step)};
+      any |= refined[count].steps;
+      count += refined[count].steps != 0;
+    }
+    for (; any; any &= any - 1) {
+      const int bit = std::countr_zero(any);
+      int indices[kMaxInputs + 1], members = 0;
+      for (int place = 0; place < count; ++place) {
+        indices[members] = refined[place].index;
+        members += refined[place].steps >> bit & 1;
+      }
+      for (int done = 0; done < members; done += kMostSecondTerms) {
+        with_count<kMostSecondTerms>(members - done,
+                                     [&]<int kCount>() { add_second_terms<kCount>(indices + done, first_step + bit); });
+      }
+    }
+  }
+
+  template <int kCount>
+  void add_second_terms(const int* indices, int step) const {
+    const Input* terms[kCount];
+    for (int i = 0; i < kCount; ++i)
+      terms[i] = reinterpret_cast<const Input*>(product_.inputs[indices[i]] + product_.refinements.terms) + step;
     const Cursor cursor = start_of(0);
     const uint8_t* block = cursor.block + step / cursor.block_steps * cursor.block_bytes;
     for (int tile = 0; tile < product_.tile_count; ++tile, block += tile_bytes_) {
-      F32 totals[kVectorsPerTile][1];
-      for (int v = 0; v < kVectorsPerTile; ++v) totals[v][0] = load<F32>(output(index, tile, v));
-      Steps::template accumulate<Codec>({block, 0, product_.layout}, step % cursor.block_steps, term, totals);
-      write(index, tile, totals);
+      F32 totals[kVectorsPerTile][kCount];
+      for (int i = 0; i < kCount; ++i) {
+        for (int v = 0; v < kVectorsPerTile; ++v) totals[v][i] = load<F32>(output(indices[i], tile, v));
+      }
+      Steps::template accumulate<Codec>({block, 0, product_.layout}, step % cursor.block_steps, terms, totals);
+      for (int i = 0; i < kCount; ++i) {
+        for (int v = 0; v < kVectorsPerTile; ++v) store(output(indices[i], tile, v), totals[v][i]);
+      }
     }
   }
 

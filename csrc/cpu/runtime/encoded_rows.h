@@ -10,7 +10,8 @@ namespace moe {
 class EncodedRows {
  public:
   EncodedRows() = default;
-  EncodedRows(const CodecKernels* kernels, int columns, int terms) : kernels_(kernels), terms_(terms) {
+  EncodedRows(const CodecKernels* kernels, int columns, int terms, RefinementRule rule)
+      : kernels_(kernels), terms_(terms), rule_(rule) {
     size_t bytes = offset_of(round_up(columns, kStepColumns));
     if (terms == 1 && kernels->refine) {
       refinements_ = {bytes, round_up<size_t>(bytes + ceil_div(columns, kStepColumns), 64)};
@@ -36,8 +37,8 @@ class EncodedRows {
     }
     if (!refinements_.flags) return;
     uint8_t *row = at(index, 0), *encoded = row + offset_of(first_column);
-    kernels_->refine(values, padded / kStepColumns, encoded, row + refinements_.flags + first_column / kStepColumns,
-                     encoded + refinements_.terms);
+    kernels_->refine(values, padded / kStepColumns, rule_, encoded,
+                     row + refinements_.flags + first_column / kStepColumns, encoded + refinements_.terms);
   }
 
  private:
@@ -46,6 +47,7 @@ class EncodedRows {
 
   const CodecKernels* kernels_ = nullptr;
   int terms_ = 0;
+  RefinementRule rule_{};
   size_t stride_ = 0;
   Refinements refinements_{};
   uint8_t* start_ = nullptr;

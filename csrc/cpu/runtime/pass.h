@@ -129,7 +129,8 @@ class Pass {
     const auto reserve = [&](size_t bytes) { return std::exchange(end, end + round_up<size_t>(bytes, 64)); };
     for (const Role role : {kUp, kGate, kDown}) {
       if (role == kGate && shared_input_) continue;
-      inputs_[role] = EncodedRows(layer_.kernels(role), layer_.layout(role).columns, layer_.terms(role));
+      const RefinementRule rule = role == kDown ? kRuleForActivations : rule_for_inputs(spec_.computation.activation);
+      inputs_[role] = EncodedRows(layer_.kernels(role), layer_.layout(role).columns, layer_.terms(role), rule);
       offsets[role] = reserve(inputs_[role].bytes(role == kDown ? routing_.sorted.size() : batch_.tokens));
       kernel_bytes_ = std::max<size_t>(kernel_bytes_, layer_.kernels(role)->scratch_bytes);
     }

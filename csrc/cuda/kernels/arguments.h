@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 
 #include "common/packed_experts.h"
+#include "common/refinement.h"
 
 namespace moe::gpu {
 
@@ -75,6 +76,7 @@ struct Inputs {
   int steps;
   bool is_precise;
   Encoding encoding;
+  RefinementRule rule;  // if they are the layer's own inputs
 
   constexpr int terms() const { return is_precise ? 2 : 1; }  // of floats
   constexpr int step_bytes() const {

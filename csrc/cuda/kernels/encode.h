@@ -28,8 +28,8 @@ MOE_DEVICE void encode_pairs(PairStep& encoded, F32& values, bool wanted) {
   values = values - as_float(rounded);
 }
 
-// Returns whether this thread's group needs refining.
-MOE_DEVICE bool encode_bytes(ByteStep& encoded, bool in_halves, F32& values, bool wanted) {
+// Returns this thread's group, with its codes clipped to `clip`.
+MOE_DEVICE RoundedGroup encode_bytes(ByteStep& encoded, bool in_halves, int clip, F32& values, bool wanted) {
   const int quad = threadIdx.x % kStripVectors, sharing_a_scale = in_halves ? kStripVectors / 2 : kStripVectors;
   // Compared as integers, a NaN is the largest, and so gets into the scale.
   const I32 sizes = (I32)magnitude(values);
@@ -39,10 +39,13 @@ MOE_DEVICE bool encode_bytes(ByteStep& encoded, bool in_halves, F32& values, boo
   const F32 rounded = values * (scale >= FLT_MIN ? 1 / scale : 0) + kRounder;
   const U32 bytes = (U32)rounded & 255;
   const uint32_t word = bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
-  const I32 levels = each_lane([&](int lane) { return min(abs(int8_t(bytes[lane])), kMostCounted); });
-  int32_t both = dot_bytes(0x01010101, word, 0) * 0x10000 + levels[0] + levels[1] + levels[2] + levels[3];
+  const I32 levels = each_lane([&](int lane) { return min(abs(int8_t(bytes[lane])), clip); });
+  const I32 squares = levels * levels;
+  constexpr int kSquareBits = 18;  // one word carries two sums through the shuffles
+  int32_t both =
+      dot_bytes(0x01010101, word, 0) * (1 << kSquareBits) + squares[0] + squares[1] + squares[2] + squares[3];
   for (int other = 1; other < sharing_a_scale; other *= 2) both += __shfl_xor_sync(kWholeWarp, both, other);
-  const int32_t sum = both >> 16;
+  const int32_t sum = both >> kSquareBits;
   if (wanted) {
     encoded.quads[quad] = word;
     if (!in_halves && quad == 0) encoded.whole = {scale, scale * -kRounder, scale * sum, sum};
@@ -52,11 +55,50 @@ MOE_DEVICE bool encode_bytes(ByteStep& encoded, bool in_halves, F32& values, boo
     }
   }
   values = multiply_add(rounded - kRounder, splat(-scale), values);
-  return scale >= FLT_MIN && needs_refining(both & 0xffff, sharing_a_scale * kLanes);
+  return rounded_group(scale >= FLT_MIN ? scale : 0, both & ((1 << kSquareBits) - 1), clip);
 }
 
+// The two ways of deciding on a second term. Each takes a thread's group, and the threads that share it.
+struct ChoiceByGroup {
+  MOE_DEVICE int clip() const {
+    constexpr int kClip = kRuleForActivations.clip;
+    return kClip;
+  }
+  MOE_DEVICE bool needs_refining(RoundedGroup group, int threads) const {
+    constexpr float kTolerance = kRuleForActivations.tolerance;
+    return group.scale > 0 && needs_refining_by_itself(group, threads * kLanes, kTolerance);
+  }
+};
+
+// A block encodes one span, and all of its threads must decide.
+struct ChoiceBySpan {
+  static constexpr int kThreads = kSpanColumns / kLanes;
+  static constexpr size_t kSharedBytes = kSpanColumns / 16 * sizeof(RoundedGroup);
+
+  RefinementRule rule;
+
+  MOE_DEVICE int clip() const { return rule.clip; }
+  MOE_DEVICE bool needs_refining(RoundedGroup group, int threads) const {
+    RoundedGroup* groups = static_cast<RoundedGroup*>(shared_memory());
+    if (threadIdx.x % threads == 0) groups[threadIdx.x / threads] = group;
+    __syncthreads();
+    ErrorBalance balance;
+    for (int index = threadIdx.x % threads; index < kThreads / threads; index += threads)
+      balance.add(groups[index], group.scale, threads * kLanes);
+    const auto from_other = [](float value, int other) {
+      return same_bits<float>(__shfl_xor_sync(kWholeWarp, same_bits<int>(value), other));
+    };
+    for (int other = 1; other < threads; other *= 2) {
+      balance.error += from_other(balance.error, other);
+      balance.inputs += from_other(balance.inputs, other);
+    }
+    return group.scale > 0 && balance.exceeds(rule.tolerance);
+  }
+};
+
 // Eight neighbouring threads encode one step, four columns each. The whole warp must call it, `wanted` or not.
-MOE_DEVICE void encode_step(const Inputs& inputs, int row, int step, F32 values, bool wanted) {
+template <class Choice>
+MOE_DEVICE void encode_step(const Inputs& inputs, const Choice& choice, int row, int step, F32 values, bool wanted) {
   uint8_t* out = inputs.row(row) + step * inputs.step_bytes();
   if (inputs.encoding == Encoding::kFloats) {
     if (wanted) reinterpret_cast<F32*>(out)[threadIdx.x % kStripVectors] = values;
@@ -69,10 +111,11 @@ MOE_DEVICE void encode_step(const Inputs& inputs, int row, int step, F32 values,
   }
   ByteStep* terms = reinterpret_cast<ByteStep*>(out);
   const bool in_halves = inputs.encoding == Encoding::kBytesBy16;
-  const unsigned votes =
-      __ballot_sync(kWholeWarp, encode_bytes(terms[0], in_halves, values, wanted) || inputs.is_precise);
+  const RoundedGroup group = encode_bytes(terms[0], in_halves, choice.clip(), values, wanted);
+  const int threads = in_halves ? kStripVectors / 2 : kStripVectors;
+  const unsigned votes = __ballot_sync(kWholeWarp, inputs.is_precise || choice.needs_refining(group, threads));
   const bool has_second = votes >> threadIdx.x % kWarp / kStripVectors * kStripVectors & 0xff;
-  if (votes) encode_bytes(terms[1], in_halves, values, wanted && has_second);
+  if (votes) encode_bytes(terms[1], in_halves, 0, values, wanted && has_second);
   if (wanted && !has_second && threadIdx.x % kStripVectors == 0) terms[1].whole = {};
 }
 

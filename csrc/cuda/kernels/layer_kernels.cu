@@ -9,16 +9,16 @@ namespace moe::gpu {
 namespace {
 
 constexpr int kThreads = 256, kSortThreads = 1024;
+static_assert(kThreads == ChoiceBySpan::kThreads);
 
 // For a whole block to call, with its number among those of its token.
 MOE_DEVICE void encode_part(const Routes& routes, const SlotMap& map, const Matrix& x, int width, const Inputs& inputs,
                             int part) {
   const int token = blockIdx.x, row = row_of(routes, token), first = (part * kThreads + threadIdx.x) * kLanes;
   if (!has_active_route(map, routes, row)) return;
-  if (first / (kWarp * kLanes) * (kWarp * kLanes) >= width) return;
   const F32 values = each_lane([&](int lane) { return first + lane < width ? float_at(x, row, first + lane) : 0.0f; });
   const int step = first / kStepColumns;
-  encode_step(inputs, token, min(step, inputs.steps - 1), values, step < inputs.steps);
+  encode_step(inputs, ChoiceBySpan{inputs.rule}, token, min(step, inputs.steps - 1), values, step < inputs.steps);
 }
 
 __global__ void encode_kernel(const Routes routes, const Matrix x, int width, const Inputs inputs) {
@@ -206,7 +206,7 @@ cudaError_t admit(const Admission& swap, cudaStream_t stream) {
 
 cudaError_t encode_tokens(const Routes& routes, const Matrix& x, int width, const Inputs& inputs, cudaStream_t stream) {
   const dim3 blocks(routes.tokens, ceil_div(width, kThreads * kLanes));
-  return launch(encode_kernel, blocks, kThreads, 0, stream, routes, x, width, inputs);
+  return launch(encode_kernel, blocks, kThreads, ChoiceBySpan::kSharedBytes, stream, routes, x, width, inputs);
 }
 
 cudaError_t sort_routes(const Routes& routes, const Sorted& sorted, int group_routes, cudaStream_t stream) {
@@ -224,7 +224,8 @@ cudaError_t send_to_host(const Routes& routes, const Matrix& x, int width, const
                          const AlsoWithSending& also, cudaStream_t stream) {
   const int parts = ceil_div(words_in_row(x, width), kThreads);
   const dim3 blocks(routes.tokens, parts + (also.resident.count ? ceil_div(width, kThreads * kLanes) : 0));
-  return launch(send_kernel, blocks, kThreads, 0, stream, routes, x, width, request, host, also, parts);
+  return launch(send_kernel, blocks, kThreads, ChoiceBySpan::kSharedBytes, stream, routes, x, width, request, host,
+                also, parts);
 }
 
 cudaError_t clear_once_set(const uint32_t* awaited, uint32_t* flag, cudaStream_t stream) {

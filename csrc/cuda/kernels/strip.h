@@ -87,7 +87,8 @@ MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, Weig
   if (product.phase == Phase::kGateAndUp) gate = project(product.projections[1], gate);
   if (product.phase == Phase::kUpAfterGate) gate = stored;
   const F32 hidden = activate(product.activation, gate, own);
-  encode_step(product.hidden, route, strip, select(I32{0, 1, 2, 3} + row < rows, hidden, F32{}), wanted);
+  encode_step(product.hidden, ChoiceByGroup{}, route, strip, select(I32{0, 1, 2, 3} + row < rows, hidden, F32{}),
+              wanted);
 }
 
 }  // namespace moe::gpu

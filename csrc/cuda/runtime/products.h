@@ -76,7 +76,8 @@ class Products {
     const CodecKernels& kernels = *layer_.kernels(role);
     const bool is_pipelined = kernel_ == Kernel::kPipelined || kernel_ == Kernel::kPipelinedLarge;
     return {start, ceil_div(layer_.projection(role).layout.columns, kStepColumns), layer_.computation().precise != 0,
-            is_pipelined ? kernels.pipelined_encoding : kernels.encoding};
+            is_pipelined ? kernels.pipelined_encoding : kernels.encoding,
+            rule_for_inputs(layer_.computation().activation)};
   }
 
   Scratch::Needs needs(int top_k) const {
