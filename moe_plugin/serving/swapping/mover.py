@@ -123,11 +123,14 @@ class Mover:
         evictions, uploads = [], []
         for index, expert, slot in policy.propose(self._forecast.rates(), self._slots, self._is_open, self._costs):
             has_room = self._bytes_under_way + self._traffic[index] <= BYTES_UNDER_WAY and not self._recent_failures
-            if (self._under_way and not has_room) or self._ledger.balance <= 0:
+            if (self._under_way and not has_room) or self._ledger.allows_none:
                 break
+            evicted = int(self._slots[index, slot])
+            if not self._ledger.allows(index, expert, evicted):
+                continue
             if not self._layers[index].on_host.hold(expert):
                 continue  # it is on disk, and its next route will bring it to RAM
-            if (evicted := int(self._slots[index, slot])) != VACANT:
+            if evicted != VACANT:
                 evictions.append(SlotChange(index, evicted, NO_SLOT))
             uploads.append(SlotChange(index, expert, slot))
             self._begin_upload(uploads[-1])
@@ -136,7 +139,7 @@ class Mover:
     def _begin_upload(self, upload: SlotChange) -> None:
         self._under_way.append(upload)
         self._started += 1
-        self._ledger.balance -= self._costs[upload.layer]
+        self._ledger.spend(self._costs[upload.layer])
         self._bytes_under_way += self._traffic[upload.layer]
         self._slots[upload.layer, upload.slot], self._is_open[upload.layer, upload.slot] = upload.expert, False
 

@@ -74,9 +74,12 @@ def test_routes_that_cannot_be_foretold_move_nothing():
     assert rates_of(topic(300, skew=0), slice(30, None))[1] < 0.001
 
 
-def extra_reads(tokens_a_topic, upload_reads, step_tokens):
+def short_topics(tokens_a_topic):
+    return np.concatenate([topic(tokens_a_topic, seed) for seed in range(384 // tokens_a_topic)])
+
+
+def extra_reads(routes, upload_reads, step_tokens):
     """What moving costs beyond the credit and what it saves, over a fixed placement's reads, if RAM is never idle."""
-    routes = np.concatenate([topic(tokens_a_topic, seed) for seed in range(384 // tokens_a_topic)])
     server, fixed, moving = Server(Machine(upload_reads=upload_reads)), 0, 0
 
     def reads(ids, held):
@@ -94,12 +97,21 @@ def extra_reads(tokens_a_topic, upload_reads, step_tokens):
 @pytest.mark.parametrize("upload_reads", [1, 3])
 @pytest.mark.parametrize("tokens_a_topic", [2, 8, 64])
 def test_uploads_cost_no_more_than_they_save_even_if_topics_end_too_soon(tokens_a_topic, upload_reads, step_tokens):
-    assert extra_reads(tokens_a_topic, upload_reads, step_tokens) <= 0.05  # the allowance, and luck
+    assert extra_reads(short_topics(tokens_a_topic), upload_reads, step_tokens) <= 0.05  # the allowance, and luck
+
+
+@pytest.mark.parametrize(("burst", "period"), [(6, 24), (16, 64), (24, 48), (12, 160)])
+@pytest.mark.parametrize("upload_reads", [1, 3])
+def test_nor_do_they_if_bursts_interrupt_traffic_that_the_first_placement_serves(burst, period, upload_reads):
+    routes = topic(1600, skew=0, experts=HELD)
+    for number, start in enumerate(range(0, len(routes), period)):
+        routes[start : start + burst] = HELD + number % 12 * TOP_K + np.arange(TOP_K)
+    assert extra_reads(routes, upload_reads, 1) <= 0.05
 
 
 def test_without_the_ledger_they_would(monkeypatch):
     monkeypatch.setattr(ledger, "ALLOWANCE", 1000)
-    assert extra_reads(8, 3, 3) > 0.2
+    assert extra_reads(short_topics(8), 3, 3) > 0.2
 
 
 def test_a_prompt_is_followed_by_a_burst_and_is_soon_forgotten():
