@@ -15,6 +15,7 @@ from moe_plugin.checkpoint.gguf_header import Header, HeaderError, read_header
 from moe_plugin.checkpoint.hub_file import HubError, HubFile, asking_the_hub
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.util.log import log
+from moe_plugin.util.paths import absolute_path
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 _ON_HUB = re.compile(rf"({REPOSITORY}):([\w./-]+)")
@@ -29,7 +30,7 @@ def is_on_hub(text: str) -> bool:
 
 def portable(text: str) -> str:
     """Means the same in any process. Links stay, since in a model cache only they have the parts' names."""
-    return text if is_on_hub(text) else str(Path(text).expanduser().absolute())
+    return text if is_on_hub(text) else str(absolute_path(text))
 
 
 def read_index(text: str) -> GgufIndex:

@@ -9,6 +9,8 @@ from typing import Self
 from huggingface_hub import constants
 from huggingface_hub.utils import validate_repo_id
 
+from moe_plugin.util.paths import absolute_path
+
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _CONFIGS = ("config.json", "hf_quant_config.json", "quantize_config.json", "model.safetensors.index.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -34,7 +36,7 @@ class Location:
     @property
     def cache(self) -> Path:
         """The model's own folder in the hub's cache."""
-        root = Path(self.download_folder or constants.HF_HUB_CACHE).expanduser().resolve()
+        root = absolute_path(self.download_folder or constants.HF_HUB_CACHE).resolve()
         return root / "--".join(["models", *self.name.split("/")])
 
     def commit(self) -> str | None:

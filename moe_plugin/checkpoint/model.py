@@ -15,6 +15,7 @@ from huggingface_hub.utils import SafetensorsFileMetadata
 from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.core.quantizing import SOURCE_FORMATS
+from moe_plugin.util.paths import absolute_path
 
 _CONFIG, _MODELOPT_CONFIG, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
 _WHOLE = "model.safetensors"
@@ -96,7 +97,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _locate(name: str) -> tuple[Path, bool]:
     """The folder with the config, and whether the name was a path."""
-    path = Path(name).expanduser().absolute()
+    path = absolute_path(name)
     if name and path.is_dir():
         return path, True
     if path.is_file():

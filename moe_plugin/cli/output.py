@@ -25,11 +25,11 @@ def print_json(value: object) -> None:
 def reporting_errors(as_json: bool) -> Iterator[None]:
     try:
         yield
-    except (PluginError, ValueError) as error:
+    except (PluginError, ValueError, OSError) as error:  # the last is of a path that cannot be used
         if as_json:
             print_json({"error": str(error)})
         typer.echo(f"moe-plugin: error: {error}", err=True)
-        raise typer.Exit(1 if isinstance(error, PluginError) else 2) from None
+        raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
 
 
 def chosen_formats(names: Sequence[str], runs: Callable[["Format"], bool]) -> list["Format"]:

@@ -1,12 +1,10 @@
 """The work of `moe-plugin plan`: from what was typed to a plan, and from that to its report."""
 
-import contextlib
 import os
 import re
 import shlex
 from collections import Counter
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from moe_plugin.backends import registry
@@ -27,10 +25,11 @@ from moe_plugin.planning.request import Request, Store
 from moe_plugin.storage import drive, entry, upkeep
 from moe_plugin.tools.bench.cpu import decode_gb_per_s
 from moe_plugin.tools.bench.workload import grouped
-from moe_plugin.util.amounts import Amount
+from moe_plugin.util.amounts import parse_size
 from moe_plugin.util.budget import Budget
 from moe_plugin.util.checks import check_choice
 from moe_plugin.util.errors import PluginError
+from moe_plugin.util.paths import absolute_path
 
 _USUAL_CONTEXT = 32768
 
@@ -58,7 +57,7 @@ def read_and_plan(
     for flag, value in (("--dense", dense), ("--kv-cache", kv_cache)):
         if value:
             check_choice(flag, value, ("fp8",))
-    sizes = available_bytes() if ram is None else _size("--ram", ram), _gpus(vram, tp * pp)
+    sizes = available_bytes() if ram is None else parse_size("--ram", ram), _gpus(vram, tp * pp)
     tokens, found = None if context is None else _tokens(context), read_any_model(model, gguf)
     usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
     on_disk = _store(store, found, names_ram=ram is not None) if store else None
@@ -89,13 +88,6 @@ def _installed_engine() -> str:
     return next((name for name in names if any(metadata.distributions(name=name))), names[0])
 
 
-def _size(flag: str, text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if (amount := Amount.parse(text)).unit == "bytes" or amount.value == 0:
-            return int(amount.value)
-    raise ValueError(f"{flag} {text!r}: expected a size with its unit, such as 24GiB, 24G or 1.5TB")
-
-
 def _tokens(text: str) -> int:
     match = re.fullmatch(r"([1-9][0-9]{0,8})\s*([km]?)", re.sub(r"[,_](?=[0-9]{3})", "", text.strip().lower()))
     if not match:
@@ -110,7 +102,7 @@ def _gpus(text: str | None, workers: int) -> tuple[int, ...]:
             os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         first = _free_vram(0)
         return (first, *(_free_vram(index) or first for index in range(1, workers))) if first else ()
-    sizes = tuple(_size("--vram", each) for each in text.split(","))
+    sizes = tuple(parse_size("--vram", each) for each in text.split(","))
     if len(sizes) == 1:
         return sizes * workers if sizes[0] else ()
     if not all(sizes):
@@ -146,7 +138,7 @@ def read_any_model(model: str, gguf: str | None) -> Model:
 
 def _store(text: str, model: Model, names_ram: bool) -> Store:
     try:
-        if (folder := Path(text).expanduser().absolute()).is_file():
+        if (folder := absolute_path(text)).is_file():
             raise ValueError(f"--store {text} is a file. Give a folder.")
         origin = str(model.gguf or Location(model.name).folder())
         listings = map(upkeep.describe, upkeep.entries(folder) if folder.is_dir() else [])

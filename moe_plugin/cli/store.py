@@ -8,6 +8,7 @@ import typer
 from moe_plugin.cli.output import JsonOption, print_json, reporting_errors
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes
+from moe_plugin.util.paths import absolute_path
 
 app = typer.Typer(help="List, check or remove the packed experts that --moe-store keeps.", no_args_is_help=True)
 
@@ -21,7 +22,7 @@ def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[li
 
     with reporting_errors(as_json):
         try:
-            found = {folder.name: folder for folder in upkeep.entries(store.expanduser())}
+            found = {folder.name: folder for folder in upkeep.entries(absolute_path(store))}
             if unknown := [name for name in names or () if name not in found]:
                 raise ValueError(f"{store} has no entry {unknown[0]!r}. `moe-plugin store list` names them.")
             yield [found[name] for name in dict.fromkeys(names or found)]

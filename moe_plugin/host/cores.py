@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_plugin.host import cgroups, numa
+from moe_plugin.host import cgroups, numa, openmp
 
 MAX_THREADS = 1024
 
@@ -69,7 +69,8 @@ def _quota(group: Path) -> float:
 
 
 def allowed_cpus() -> set[int]:
-    """The masks of all threads together: an OpenMP binding narrows the calling thread's to a single CPU."""
+    """Return the masks of all threads together, since an engine may bind each of its own to a single CPU."""
+    openmp.release_thread()
     cpus = os.sched_getaffinity(0)
     for task in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # the thread has ended

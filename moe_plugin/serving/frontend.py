@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from moe_plugin.backends import registry
 from moe_plugin.checkpoint.gguf_source import open_file
+from moe_plugin.host import openmp
 from moe_plugin.host.tiers import candidate_tiers
 from moe_plugin.jit import cache
 from moe_plugin.serving import batch_invariance
@@ -61,6 +62,7 @@ def configure(arguments: Arguments) -> None:
     settings = Settings.resolve(arguments.settings)
     if settings is None:
         return
+    openmp.release_thread()  # or the workers would inherit its one CPU
     arguments.check_engine()
     candidate_tiers(settings.isa)
     if conflicts := arguments.conflicts():

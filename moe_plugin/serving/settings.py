@@ -18,6 +18,7 @@ from moe_plugin.host.tiers import TIERS
 from moe_plugin.util.amounts import Amount, parse_ram_budget
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
+from moe_plugin.util.paths import absolute_path
 
 
 class Settings(BaseSettings):
@@ -134,7 +135,7 @@ class Settings(BaseSettings):
     @field_validator("store")
     @classmethod
     def _holds_in_any_process(cls, value: Path | None) -> Path | None:
-        return value and value.expanduser().absolute()
+        return value and absolute_path(value)
 
     @field_validator("isa")
     @classmethod

@@ -146,7 +146,7 @@ def _tier() -> Finding:
 
 def _settings() -> Finding:
     prefix = Settings.model_config["env_prefix"]
-    known = [*map(Settings.variable, Settings.model_fields), cache.CACHE_VARIABLE]
+    known = [*map(Settings.variable, Settings.model_fields), cache.CACHE_VARIABLE, memory.EXTRA_VARIABLE]
     present = sorted(name for name in os.environ if name.startswith(prefix))
     try:
         Settings.parse({})

@@ -1,5 +1,6 @@
 """Amounts as people type them: a count of experts for each layer, a percentage, or a size."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -14,7 +15,9 @@ class Amount:
     @classmethod
     def parse(cls, text: str) -> Self:
         """G, GB and GiB all mean 2^30 bytes, as they do on a GPU's box."""
-        match = re.fullmatch(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*(?:(%)|([mgt])(?:i?b?))?", text.strip().lower())
+        match = re.fullmatch(
+            r"([0-9]{1,9}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(?:(%)|([mgt])(?:i?b?))?", text.strip().lower()
+        )
         if match:
             number, percent, prefix = Fraction(match[1]), match[2], match[3]
             if prefix:
@@ -37,3 +40,12 @@ def parse_ram_budget(setting: str, whole: str = "RAM", examples: str = "0, 64GiB
     except ValueError:
         pass
     raise ValueError(f"expected auto, a size or a share of {whole} up to 100%, such as {examples}")
+
+
+def parse_size(name: str, text: str) -> int:
+    """Return the bytes of a size that was given for the flag or variable of that name."""
+    with contextlib.suppress(ValueError):
+        amount = Amount.parse(text)
+        if amount.unit == "bytes" or amount.value == 0:
+            return int(amount.value)
+    raise ValueError(f"{name} {text!r}: expected a size with its unit, such as 24GiB, 24G or 1.5TB")

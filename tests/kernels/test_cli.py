@@ -18,6 +18,26 @@ def invoke(command):
     return CliRunner().invoke(app, command.split())
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["store", "list", "~no-such-user/experts"],
+        ["store", "prune", "x" * 5000],
+        ["plan", "~no-such-user/model"],
+        ["plan", "x/" * 5000],
+        ["plan", "~no-such-user/model.gguf"],
+        ["plan", ".", "--ram", "9" * 400 + "G"],
+        ["plan", ".", "--vram", "9" * 5000 + "G"],
+        ["bench", "~no-such-user/model"],
+    ],
+    ids=lambda arguments: " ".join(arguments)[:40],
+)
+def test_a_path_or_a_size_that_cannot_be_gives_one_line_and_a_status(arguments):
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code in (1, 2) and isinstance(result.exception, SystemExit)
+    assert result.stderr.startswith("moe-plugin: error: ") and result.stderr.count("\n") == 1
+
+
 def findings(result):
     return {finding["subject"]: finding for finding in json.loads(result.stdout)["findings"]}
 

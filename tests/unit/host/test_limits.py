@@ -1,6 +1,9 @@
 """Made-up machines, as /proc and /sys would show them."""
 
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -70,6 +73,7 @@ def test_ranks_divide_the_cores_and_the_quota():
             {"pod/memory.max": 8 * GIB, "pod/memory.current": 7 * GIB, "pod/memory.stat": f"inactive_file {2 * GIB}"},
             3,
         ),
+        (V2, {"pod/box/memory.max": 9 * GIB, "pod/box/memory.high": 8 * GIB, "pod/box/memory.current": GIB}, 7),
         (V1, {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": 3 * GIB}, 5),
         (V1, {"memory/memory.limit_in_bytes": 2**63 - 4096, "memory/memory.usage_in_bytes": GIB}, 100),
     ],
@@ -108,3 +112,34 @@ def test_a_busy_thread_is_left_a_cpu_and_its_quota(cpus, quota, threads):
 )
 def test_while_decoding_a_busy_thread_is_left_a_whole_core(cpus, quota, threads):
     assert cores.Cores(tuple(cpus), quota).threads_beside_a_busy_core == threads
+
+
+def test_what_zfs_would_give_back_is_available_but_not_beyond_a_containers_limit(machine):
+    root = machine(V2, {})
+    statistics = root / "proc/spl/kstat/zfs/arcstats"
+    statistics.parent.mkdir(parents=True)
+    statistics.write_text(f"9 1 0x01 147 39984 1 2\nname type data\nc_min 4 {2 * GIB}\nsize 4 {50 * GIB}\n")
+    assert memory.available_bytes(root) == 148 * GIB
+    machine(V2, {"fs/cgroup/memory.max": 120 * GIB, "fs/cgroup/memory.current": 0})
+    assert memory.available_bytes(root) == 120 * GIB
+
+
+def test_the_user_can_vouch_for_more_ram(machine, monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_EXTRA_RAM", "8GiB")
+    assert memory.available_bytes(machine(V2, {})) == 108 * GIB
+    monkeypatch.setenv("MOE_PLUGIN_EXTRA_RAM", "8")
+    with pytest.raises(ValueError, match="MOE_PLUGIN_EXTRA_RAM '8': expected a size with its unit"):
+        memory.available_bytes(machine(V2, {}))
+
+
+@pytest.mark.parametrize("variable", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}])
+def test_an_openmp_binding_hides_no_cpu_from_the_process_or_its_workers(variable):
+    program = """
+import os, subprocess, sys, torch
+from moe_plugin.host import cores
+print(len(os.sched_getaffinity(0)), len(cores.allowed_cpus()), end=" ", flush=True)
+subprocess.run([sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"])
+"""
+    environment = os.environ | variable | {"OMP_NUM_THREADS": "1"}
+    printed = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True).stdout
+    assert printed.split() == ["1", *[str(len(os.sched_getaffinity(0)))] * 2]

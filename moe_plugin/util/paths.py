@@ -1,0 +1,11 @@
+"""Paths as people type them."""
+
+from pathlib import Path
+
+
+def absolute_path(typed: str | Path) -> Path:
+    """Return the path with `~` expanded, in a form that holds in any process. Raises ValueError for an unknown user."""
+    try:
+        return Path(typed).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{str(typed)!r} starts with the home folder of no user here. Give the full path.") from None
