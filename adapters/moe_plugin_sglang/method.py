@@ -24,8 +24,8 @@ _LEAVES_SCALING_OFF_CUDA = {
 }
 
 
-def _local_routes(layer: Any, topk: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's ids, out of range for other ranks' experts and in padded rows, and the weights."""
+def _local_routes(layer: Any, topk: Any) -> tuple[torch.Tensor, torch.Tensor, routes.RouteFilter]:
+    """Return this rank's ids, which are out of range for other ranks' experts, the weights, and the padding."""
     checker = private("TopKOutputChecker")
     first = layer.moe_ep_rank * layer.num_local_experts
     if checker.format_is_standard(topk):
@@ -38,7 +38,7 @@ def _local_routes(layer: Any, topk: Any) -> tuple[torch.Tensor, torch.Tensor]:
         ids = global_ids - first
     context = private("forward_context")
     count = context.get_forward_context().moe_num_token_non_padded if context.has_forward_context() else None
-    return routes.mask_padding(ids, count and count()), weights
+    return ids, weights, routes.RouteFilter(real_rows=count and count())
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.quantization import UnsupportedError
-from moe_plugin.core import routes
+from moe_plugin.core.routes import RouteFilter
 from moe_plugin.serving import parameters
 from moe_plugin.serving.loader import Loader
 from moe_plugin_vllm.names import private
@@ -63,10 +63,8 @@ def method_class() -> Any:
         def apply(
             self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
         ) -> torch.Tensor:
-            if layer.expert_map is not None:
-                topk_ids = routes.localize(topk_ids, layer.expert_map)
-            if (is_padding := padding_mask(x.shape[0])) is not None:  # not every router masks
-                topk_ids = topk_ids.masked_fill(is_padding[:, None], -1)
-            return self._experts(x, topk_ids, topk_weights)
+            # Not every router masks its padding.
+            route_filter = RouteFilter(is_padding=padding_mask(x.shape[0]), expert_map=layer.expert_map)
+            return self._experts(x, topk_ids, topk_weights, route_filter)
 
     return PluginMethod

@@ -50,10 +50,3 @@ def localize(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
 def split_packed(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Takes ids and weights from int32s that hold `id << 16 | bf16 weight`."""
     return packed >> 16, (packed << 16).view(torch.float32)
-
-
-def mask_padding(ids: torch.Tensor, real_rows: torch.Tensor | None) -> torch.Tensor:
-    """The count stays a tensor, since a captured graph would freeze an integer."""
-    if real_rows is None:
-        return ids
-    return ids.masked_fill(torch.arange(len(ids), device=ids.device)[:, None] >= real_rows, -1)

@@ -272,7 +272,8 @@ def test_every_form_of_routes_gives_local_ids_and_no_work_for_padding(form, real
     }[form]
     context = forward_context.ForwardContext(None, lambda: None if real_rows is None else torch.tensor(real_rows))
     with forward_context.forward_context(context):
-        ids, weights = _local_routes(SimpleNamespace(moe_ep_rank=1, num_local_experts=4), routes)
+        ids, weights, route_filter = _local_routes(SimpleNamespace(moe_ep_rank=1, num_local_experts=4), routes)
+        ids = route_filter.apply(ids)
     expected = [row if real_rows is None or index < real_rows else [-1, -1] for index, row in enumerate(LOCAL.tolist())]
     assert ids.clamp(min=-1).tolist() == expected and torch.equal(weights, WEIGHTS)
 

@@ -259,7 +259,7 @@ def test_padded_rows_and_other_ranks_experts_are_inactive(monkeypatch):
         forward_context, "_forward_context", SimpleNamespace(is_padding=torch.tensor([False, True, True]))
     )
     method, layer = (
-        SimpleNamespace(_experts=lambda x, ids, weights: ids),
+        SimpleNamespace(_experts=lambda x, ids, weights, route_filter: route_filter.apply(ids)),
         SimpleNamespace(expert_map=torch.tensor([-1, 1, 0])),
     )
     ids = method_class().apply(method, layer, torch.ones(2, 8), torch.ones(2, 3), torch.tensor([[0, 2, -1], [1, 2, 0]]))
