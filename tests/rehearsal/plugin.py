@@ -8,9 +8,8 @@ from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer
 from moe_plugin.backends.cuda import libraries, pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaLayer
+from moe_plugin.backends.cuda.layer import CudaLayer
 from moe_plugin.backends.vulkan.backend import VulkanBackend
-from moe_plugin.core.routes import NO_FILTER
 from moe_plugin.host import memory
 from moe_plugin.serving.telemetry.monitor import Monitor
 
@@ -38,14 +37,9 @@ def install(card, runtime, ram_bytes, after_loading):
         return runtime.gpu.libraries(codecs)
 
     def run(layer, x, ids, weights, route_filter):
-        if not runtime.gpu.controls.is_hollow:  # for the check
-            return stock_run(layer, x, ids, weights, route_filter)
-        note_run(layer)
-        if len(x) > REPRODUCIBLE_TOKENS:
-            return stock_run(layer, x, ids, weights, route_filter)
-        # For so few tokens it is a kernel that calls the CPU. None runs here, so the stream would wait for ever.
-        longer = (tensor.new_empty(REPRODUCIBLE_TOKENS + 1, tensor.shape[1]) for tensor in (x, ids, weights))
-        return stock_run(layer, *longer, NO_FILTER)[: len(x)]
+        if runtime.gpu.controls.is_hollow:  # or it is for the check
+            note_run(layer)
+        return stock_run(layer, x, ids, weights, route_filter)
 
     def call(layer, *tensors):
         """The CPU's and Vulkan's kernels really run."""

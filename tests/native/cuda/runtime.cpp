@@ -31,6 +31,9 @@ Controls controls;
 // The kernels and copies that this thread's stream has issued and not yet run, where waits are evaluated early.
 thread_local std::vector<Work> issued_work;
 
+// Whether this thread's stream has left out a kernel since its last wait. That one might have ended the next wait.
+thread_local bool has_left_out_kernel = false;
+
 void finish_issued_work() {
   for (const Work& work : std::exchange(issued_work, {})) work();
 }
@@ -224,6 +227,7 @@ void write_flag(Flag& flag, uint32_t value) {
 
 void wait_for_flag(CUstream stream, const Flag& flag, uint32_t value) {
   ++controls.waits_for_memory;
+  if (std::exchange(has_left_out_kernel, false) && controls.is_hollow) return;
   const auto wait_while = [](auto condition) {
     while (condition()) {
       finish_issued_work();
@@ -459,7 +463,12 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const void* functio
   if (config.dynamicSmemBytes > std::max<size_t>(48 << 10, device.shared_bytes[function]))
     return failure(cudaErrorInvalidValue);
   if (controls.kernel_us) model(config.stream, 1000 * controls.kernel_us);
-  if (controls.is_hollow && controls.runs_next_kernels == 0) return submit(config.stream, [] { ++controls.kernels; });
+  if (controls.is_hollow && controls.runs_next_kernels == 0) {
+    return submit(config.stream, [] {
+      has_left_out_kernel = true;
+      ++controls.kernels;
+    });
+  }
   if (controls.runs_next_kernels) --controls.runs_next_kernels;
   std::vector<HostRange> ranges;  // a kernel can reach any pinned memory, mapped by request or not
   for (const auto& [start, region] : device.pinned)
