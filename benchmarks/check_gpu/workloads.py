@@ -32,6 +32,14 @@ def on_gpu(
     return cast(CudaLayer, build_layer(gpu, definition, Options(batch_tokens=tokens, **options), held))
 
 
+def batch_on(
+    gpu: CudaBackend, width: int, ids: torch.Tensor, weights: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return random inputs in bf16 with those routes, on the GPU."""
+    x = torch.randn(len(ids), width).bfloat16()
+    return x.to(gpu.device), ids.to(gpu.device), weights.to(gpu.device)
+
+
 def attention(gpu: CudaBackend, sizes: Sizes, microseconds: float) -> Callable[[], object]:
     """One kernel that is bound by memory, as attention is, and sized to last as long."""
     used = values = torch.zeros(sizes.most_attention_bytes // 4, device=gpu.device)

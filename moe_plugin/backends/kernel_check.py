@@ -163,8 +163,11 @@ def _random_batches(
     x[-1] = math.nan
     weights[-1] = math.nan
 
+    def matrix_of(weight: Weight, expert: int) -> torch.Tensor:
+        return decoded[weight][expert]
+
     def batch_in(dtype: torch.dtype) -> CheckedBatch:
-        expected = reference.forward(layer, x.to(dtype), ids, weights, lambda weight, expert: decoded[weight][expert])
+        expected = reference.forward(layer, x.to(dtype), ids, weights, matrix_of=matrix_of)
         return CheckedBatch(x.to(dtype), ids, weights, expected)
 
     return {dtype: batch_in(dtype) for dtype in dtypes}

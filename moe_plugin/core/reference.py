@@ -24,6 +24,7 @@ def forward(
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
+    *,
     matrix_of: Callable[[Weight, int], torch.Tensor] = dequantize,
 ) -> torch.Tensor:
     """Return the layer's output. `matrix_of` is for a caller that has decoded the experts already."""

@@ -170,7 +170,7 @@ class _Subject:
         actual = torch.cat([experts(*part).cpu() for part in parts])
         if actual[batch[1][:, 0] < 0].count_nonzero():
             raise PluginError("a row of padding did not give zeros")
-        error = reference.relative_error(actual, reference.forward(self._definition, *batch, self._matrix_of))
+        error = reference.relative_error(actual, reference.forward(self._definition, *batch, matrix_of=self._matrix_of))
         return math.inf if math.isnan(error) else error
 
     def _replay_error(self, experts: Experts, tokens: int) -> float:

@@ -32,7 +32,7 @@ def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
 def _measure(gpu: CudaBackend, sizes: Sizes, name: str, format: str, shape: Shape, has_vllm: bool) -> Iterator[Finding]:
     definition, tokens = random_layer(FORMATS[format], shape, torch.manual_seed(0)), sizes.prompt_tokens
     weights, ids = torch.rand(tokens, shape.experts).topk(shape.top_k)
-    batch = [each.to(gpu.device) for each in (torch.randn(tokens, shape.width).bfloat16(), ids.int(), weights)]
+    batch = workloads.batch_on(gpu, shape.width, ids.int(), weights)
     calls: dict[str, Callable[[], object]] = {}
     for kernel in ("pipelined", "plain"):
         layer = workloads.on_gpu(gpu, definition, range(shape.experts), tokens, prefill_kernel=kernel)

@@ -21,7 +21,7 @@ def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     shape, tokens, stopwatch = sizes.shape, sizes.prompt_tokens, Stopwatch(gpu, uses_graphs=False)
     layer = workloads.on_gpu(gpu, definition := workloads.int4_layer(shape), [], tokens)
     ids, weights = samples.random_routes(tokens, shape.experts, shape.top_k, torch.default_generator)
-    batch = [tensor.to(gpu.device) for tensor in (torch.randn(tokens, shape.width).bfloat16(), ids, weights)]
+    batch = workloads.batch_on(gpu, shape.width, ids, weights)
     size = len(ids.unique()) * layer.host_bytes // shape.experts
     source = torch.zeros(size, dtype=torch.uint8, pin_memory=gpu.device.type == "cuda")
     copy = functools.partial(torch.empty_like(source, device=gpu.device).copy_, source, non_blocking=True)

@@ -37,7 +37,7 @@ def _errors_behind_long_kernels(gpu: CudaBackend, sizes: Sizes, held: int) -> It
     batches = []
     for _ in range(4):
         routes = samples.random_routes(4, shape.experts, shape.top_k, torch.default_generator)
-        batches.append([tensor.to(gpu.device) for tensor in (torch.randn(4, shape.width).bfloat16(), *routes)])
+        batches.append(workloads.batch_on(gpu, shape.width, *routes))
     outputs = []
 
     def step() -> None:

@@ -56,15 +56,18 @@ def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -
     builder = _prepare(gpu, mode, config, split)
     layers = [pack_and_build(builder, check.definition, experts_for_check(config.experts, split, i)) for i in (0, 1)]
 
-    calls, tensors, outputs, expected = [], [], [], []
+    calls = []
+    inputs = []  # which must outlast the replays
+    outputs: list[torch.Tensor] = []
+    expected = []
     for tokens in _GRAPH_TOKENS:
         for layer in layers:
             assert isinstance(layer, CudaLayer)
-            batch = check.batch(check.choice.dtypes[0], tokens, first=sum(map(len, outputs)))
+            batch = check.batch(check.choice.dtypes[0], tokens, first=sum(len(out) for out in outputs))
             x, ids, weights = (tensor.to(gpu.device) for tensor in batch[:3])
             outputs.append(torch.full_like(x, math.nan))
             expected.append(batch.expected)
-            tensors += x, ids, weights  # which must outlast the replays
+            inputs.append((x, ids, weights))
             calls.append(layer.native_call(x, ids, weights, outputs[-1]))
     gpu.synchronize()
     gpu.runtime.moe_cuda_replay_twice((gpu.runtime.LayerCall * len(calls))(*calls), len(calls))

@@ -210,7 +210,9 @@ def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
     monkeypatch.setattr(
         CudaLayer,
         "run",
-        lambda layer, x, ids, weights, *rest: stock(layer, x, ids, kept(weights * 2 if x.shape[1] == 64 else weights), *rest),
+        lambda layer, x, ids, weights, *rest: stock(
+            layer, x, ids, kept(weights * 2 if x.shape[1] == 64 else weights), *rest
+        ),
     )
     assert any(isinstance(each, Problem) and re.search("an error of|differs", each.text) for each in tiny_part(name))
 

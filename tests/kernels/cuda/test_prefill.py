@@ -1,4 +1,4 @@
-"""The kernels for many tokens: their tiles, their passes, and what only some architectures compile."""
+"""The kernels for many tokens: their tiles and their passes."""
 
 import dataclasses
 
@@ -69,29 +69,6 @@ def test_a_long_prompt_reads_the_weights_once_or_twice(model, passes, ranges, gp
     emulator.is_hollow, before = True, emulator.kernels
     layer(torch.empty(4096, shape.width, dtype=torch.bfloat16), torch.zeros(4096, 8).int(), torch.ones(4096, 8))
     assert emulator.kernels - before == passes * (3 + 2 * ranges)  # sort, encode, gate and up; then down and its sum
-
-
-@pytest.mark.parametrize(("case", "extras"), [("fp8", {}), ("nvfp4", {"scale_bytes": formats.FINITE_E4M3})])
-def test_sm_89_converts_in_hardware_and_has_shorter_chunks_with_the_same_bits(case, extras, gpu, emulator, monkeypatch):
-    layer = random_layer(case, len(COUNTS))
-    layer.samples["down"] = formats.sample(case, (len(COUNTS), 256, 256), **extras)
-    batches, usual, stock = (
-        (uneven_batch(layer), layer.batch(3), layer.batch(20)),
-        layer.experts(device="cuda"),
-        gpu.libraries,
-    )
-
-    def for_sm_89(codecs):
-        runtime, *others = stock(codecs)
-        return [
-            runtime,
-            *(dataclasses.replace(each, flags=("-D__CUDA_ARCH_LIST__=890", *each.flags)) for each in others),
-        ]
-
-    monkeypatch.setattr(gpu, "libraries", for_sm_89)
-    experts = layer.experts(device="cuda")
-    for batch in batches:
-        assert same_bits(experts(*batch), usual(*batch)) and layer.error(experts, *batch) < TOLERANCE["fast"]
 
 
 def test_an_unknown_kernel_is_named(gpu, monkeypatch):

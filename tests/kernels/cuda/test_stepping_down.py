@@ -179,9 +179,12 @@ def test_kernels_that_cannot_be_compiled(broken, steps, gpu, monkeypatch, log):
 
 
 def test_a_fault_that_ends_the_context_is_not_stepped_round(plant, monkeypatch):
+    gpu = plant("every launch")
+
     def synchronize():
+        gpu.drain()  # or the stream could still write to an output that has been freed
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    monkeypatch.setattr(plant("every launch"), "synchronize", synchronize)
+    monkeypatch.setattr(gpu, "synchronize", synchronize)
     with pytest.raises(LostDeviceError, match=r"cannot go on in this process.*--moe-prefill-kernel plain"):
         Server(placement="cpu")

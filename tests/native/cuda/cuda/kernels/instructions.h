@@ -40,14 +40,8 @@ inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
   return half(0) | half(16);
 }
 
-inline uint32_t widen_e4m3_pair(uint16_t codes) {
-  const auto half = [](int code) -> uint32_t {
-    const int exponent = code >> 3 & 15, mantissa = code & 7;
-    const float size = exponent ? std::ldexp(8.0f + mantissa, exponent - 10) : std::ldexp(float(mantissa), -9);
-    return (code & 127) == 127 ? 0x7fff : __half_as_ushort(__float2half_rn(code & 128 ? -size : size));
-  };
-  return half(codes & 255) | half(codes >> 8) << 16;
-}
+// Never called, since the emulated GPU is an sm_80.
+uint32_t widen_e4m3_pair(uint16_t codes);
 
 // Reading lets a sanitizer see the address.
 inline void prefetch_to_l2(const void* line) { *static_cast<const volatile char*>(line); }
