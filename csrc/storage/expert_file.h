@@ -9,6 +9,9 @@
 
 namespace moe::storage {
 
+// How often bytes are read before they count as wrong or missing.
+inline constexpr int kReadAttempts = 3;
+
 // A run of a stored expert's bytes, and where it belongs in a slice.
 struct Move {
   size_t source, target, bytes;
@@ -35,6 +38,9 @@ struct ExpertFile {
 // Reads a piece into the slices of a slot, and returns its part of the checksum. With several slices it goes by way of
 // `buffer`. It throws if it cannot.
 uint64_t read_piece(const ExpertFile& file, const Piece& piece, std::span<uint8_t* const> slices, uint8_t* buffer);
+
+// Makes the next read come from the drive, where the file system has no direct I/O.
+void forget_cached_pages(const ExpertFile& file);
 
 // Removes a damaged file, so that the next start packs it again. Returns what to tell the user.
 std::string discard(const ExpertFile& file, const std::string& problem);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 #include "storage/pager.h"
 
@@ -172,6 +173,8 @@ void LayerCache::load(int expert, Slot& slot) {
   slot.layer = this;
   slot.expert = expert;
   slot.checksum = 0;
+  slot.failed_reads = 0;
+  slot.do_failures_agree = true;
   slot_of_[expert] = &slot;
   for (size_t slice = 0; slice < slot.slices.size(); ++slice)
     starts_[slice * file_.experts + expert] = slot.slices[slice];
@@ -183,11 +186,26 @@ void LayerCache::land(Slot& slot, size_t bytes, uint64_t checksum, const std::st
   if (error.empty()) usage_.read_bytes += bytes;
   if (slot.error.empty()) slot.error = error;
   if (--slot.pieces_left) return;
-  if (slot.error.empty() && slot.checksum != file_.checksums[slot.expert])
-    slot.error = discard(file_, "is damaged: expert " + std::to_string(slot.expert) + " fails its checksum");
+  if (slot.error.empty() && slot.checksum != file_.checksums[slot.expert]) read_again_or_fail(slot);
   if (slot.error.empty() || slot.holds) return;
   pager_.note(slot.error);  // no call is there to fail, and the next that needs the expert will read it again
   vacate(slot);
+}
+
+// A cable or RAM can garble the read of a sound file, which may be the only copy of these weights.
+void LayerCache::read_again_or_fail(Slot& slot) {
+  if (slot.failed_reads++ && slot.checksum != slot.failed_checksum) slot.do_failures_agree = false;
+  slot.failed_checksum = std::exchange(slot.checksum, 0);
+  const std::string expert = "expert " + std::to_string(slot.expert);
+  if (slot.failed_reads < kReadAttempts) {
+    forget_cached_pages(file_);
+    pager_.read(slot);
+  } else if (slot.do_failures_agree) {
+    slot.error = discard(file_, "is damaged: " + expert + " fails its checksum");
+  } else {
+    slot.error = std::string(file_.path) + " gives other bytes for " + expert +
+                 " at each read. It may be sound, and has been kept. Check the drive, its cable and the RAM.";
+  }
 }
 
 void LayerCache::vacate(Slot& slot) {

@@ -52,6 +52,7 @@ class LayerCache final : public ExpertCache {
 
   void count(std::span<const int> routes, int64_t tokens);
   void load(int expert, Slot& slot);
+  void read_again_or_fail(Slot& slot);
   void vacate(Slot& slot);
   void let_go(std::vector<int>& experts);
   void let_go(Slot& slot);

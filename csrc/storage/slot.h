@@ -25,6 +25,9 @@ struct Slot {
   int holds = 0;
   int pieces_left = 0;  // of its read
   uint64_t checksum = 0;
+  int failed_reads = 0;           // of this expert, by its checksum
+  uint64_t failed_checksum = 0;   // of the last of them
+  bool do_failures_agree = true;  // as they do if the fault is in the file
   std::string error = {};
 
   bool is_loading() const { return pieces_left > 0; }

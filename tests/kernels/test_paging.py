@@ -1,5 +1,6 @@
 """Layers with slots for only some of their experts."""
 
+import ctypes
 import errno
 import gc
 import math
@@ -172,6 +173,40 @@ def test_a_damaged_expert_is_an_error_and_its_file_is_removed(layer, place, node
             paged.layers[0](*batch)
     assert not path.exists()
     assert same_bits(paged.layers[0](*to(layer, 4, 6)), paged.whole[0](*to(layer, 4, 6)))
+
+
+def garbled(byte):
+    def fault(buffer, count):
+        ctypes.memset(buffer, byte, 64)
+        return count
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [[garbled(1)], [garbled(1), garbled(1)], [lambda *_: 0], [lambda *_: 100], [lambda *_: PAGE_BYTES + 100]],
+    ids=["garbled", "twice", "nothing", "a-part-of-a-page", "short"],
+)
+def test_a_read_that_goes_wrong_is_repeated_and_costs_nothing(layer, faults, tmp_path, monkeypatch):
+    drive, paged = Drive(monkeypatch), Paged([layer], tmp_path, slots=3)
+    drive.faults = list(faults)
+    assert same_bits(paged.layers[0](*to(layer, 5)), paged.whole[0](*to(layer, 5)))
+    assert not drive.faults and paged.files[0].path.exists()
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [([garbled(1), garbled(2), garbled(2)], "gives other bytes .* has been kept"), ([lambda *_: 0] * 3, "end early")],
+    ids=["garbled", "nothing"],
+)
+def test_a_drive_that_keeps_failing_costs_a_step_but_not_the_file(layer, faults, message, tmp_path, monkeypatch):
+    drive, paged = Drive(monkeypatch), Paged([layer], tmp_path, slots=3)
+    drive.faults = list(faults)
+    with pytest.raises(RuntimeError, match=message):
+        paged.layers[0](*to(layer, 5))
+    assert paged.files[0].path.exists()
+    assert same_bits(paged.layers[0](*to(layer, 5)), paged.whole[0](*to(layer, 5)))
 
 
 def test_two_pages_that_have_changed_places_fail_the_checksum(layer, tmp_path):

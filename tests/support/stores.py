@@ -2,11 +2,15 @@
 
 import ctypes
 import dataclasses
+import gc
 import itertools
+import json
 import os
 import signal
 import threading
 from pathlib import Path
+
+from typer.testing import CliRunner
 
 from moe_plugin import Activation
 from moe_plugin.backends.base import Options, Split
@@ -16,6 +20,7 @@ from moe_plugin.backends.cpu.packing import records
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.location import Location
+from moe_plugin.cli import app
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.serving import stored_layers
 from moe_plugin.serving.loader import Loader
@@ -83,6 +88,22 @@ def _written(path, definition, config):
     return layer_file.LayerFile(path)
 
 
+def command(*words):
+    """Runs `moe-plugin store`, and returns its status and its JSON."""
+    result = CliRunner().invoke(app, ["store", *map(str, words), "--json"])
+    return result.exit_code, json.loads(result.stdout)
+
+
+def closed_entries(store):
+    """Lists the entries once none is in use. Background threads let go of a freed model's files a moment later."""
+
+    def listed():
+        gc.collect()
+        return command("list", store)[1]["entries"]
+
+    return once(lambda entries: not any(entry["in_use"] for entry in entries), listed, pause=0.02)
+
+
 def flip_a_bit(path, offset):
     with path.open("r+b") as file:
         file.seek(offset, 0 if offset >= 0 else 2)
@@ -92,7 +113,10 @@ def flip_a_bit(path, offset):
 
 
 class Drive:
-    """Stands in for pread. Reads wait while it is not `running`, and fail with `errno` if that is set."""
+    """Stands in for pread. Reads wait while it is not `running`, and fail with `errno` if that is set.
+
+    Each of `faults` is applied to one read in turn. It takes the buffer's address and the count, and returns a count.
+    """
 
     _signature = ctypes.CFUNCTYPE(
         ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long, use_errno=True
@@ -101,6 +125,7 @@ class Drive:
 
     def __init__(self, monkeypatch):
         self.running, self.errno, self.reads = threading.Event(), 0, []
+        self.faults = []
         self.running.set()
         self._stock, self._callback = self._signature(pager.READ), self._signature(self._read)
         self._all.append(self)
@@ -110,7 +135,8 @@ class Drive:
         self.reads.append((descriptor, offset))
         self.running.wait()
         ctypes.set_errno(self.errno)
-        return -1 if self.errno else self._stock(descriptor, buffer, size, offset)
+        count = -1 if self.errno else self._stock(descriptor, buffer, size, offset)
+        return self.faults.pop(0)(buffer, count) if self.faults else count
 
 
 class Model:
@@ -151,7 +177,7 @@ class Model:
 
 
 def serve_until_killed(folder, point, count):
-    """The process kills itself at that call of os.fsync or of Path.replace, or at that expert."""
+    """The process kills itself at that call of os.fsync or of Path.replace on a layer's file, or at that expert."""
     model, calls = Model(folder), itertools.count(1)
     loader = model.declare()
 
@@ -164,5 +190,12 @@ def serve_until_killed(folder, point, count):
         stored_layers.records = lambda *arguments: map(pass_or_die, records(*arguments))
     else:
         stock = getattr(owner := os if point == "fsync" else Path, point)
-        setattr(owner, point, lambda *arguments: (pass_or_die(), stock(*arguments))[1])
+
+        def counted(file, *others):
+            name = os.readlink(f"/proc/self/fd/{file}") if point == "fsync" else str(file)  # noqa: PTH115
+            if ".experts" in name:
+                pass_or_die()
+            return stock(file, *others)
+
+        setattr(owner, point, counted)
     model.load(loader)
