@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import struct
 import threading
 import zlib
 from collections.abc import Callable, Sequence
@@ -12,32 +11,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_plugin.checkpoint.hub_file import HubError, HubFile
+from moe_plugin.checkpoint import safetensors_header
+from moe_plugin.checkpoint.hub_file import HubFile
 
 CONNECTIONS = 8
 _PIECE_BYTES = 64 << 20  # one request, and the most that an interruption loses of it
-_LONGEST_HEADER = 100_000_000  # safetensors' own limit
-_METADATA = "__metadata__"
+_CHECKSUM = "moe-plugin crc32"  # its key in the file's metadata
+_READ_BYTES = 8 << 20
 
 
-def read_tensors(read: Callable[[int, int], bytes], size: int) -> tuple[dict[str, Any], int]:
-    """Returns a header's entries in the order of their bytes, and where those start. They must fill the file."""
+def is_intact(path: Path) -> bool:
+    """Return whether an excerpt is there, whole, and with the bytes that arrived. One with no checksum has its size."""
     try:
-        (length,) = struct.unpack("<Q", read(0, min(8, size)))
-        if length > min(size - 8, _LONGEST_HEADER):
-            raise ValueError(f"a header of {length} bytes")
-        entries = [(name, each) for name, each in json.loads(read(8, 8 + length)).items() if name != _METADATA]
-        tensors, position = dict(sorted(entries, key=lambda entry: entry[1]["data_offsets"])), 0
-        for name, each in tensors.items():
-            start, stop = each["data_offsets"]
-            if not (type(start) is type(stop) is int and position == start <= stop):
-                raise ValueError(f"{name} is out of place")
-            position = stop
-        if 8 + length + position != size:
-            raise ValueError("its tensors do not fill it")
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, struct.error) as error:
-        raise HubError(f"has a damaged safetensors file ({error}). Use another revision or mirror.") from None
-    return tensors, 8 + length
+        header = safetensors_header.of_file(path)
+        recorded = header.metadata.get(_CHECKSUM)
+        return recorded is None or recorded == _checksum(path, header)
+    except (OSError, safetensors_header.DamagedHeaderError):
+        return False
+
+
+def _checksum(path: Path, header: safetensors_header.Header) -> str:
+    checksum = zlib.crc32(json.dumps(header.tensors, sort_keys=True).encode())
+    with path.open("rb") as file:
+        file.seek(header.data_start)
+        while chunk := file.read(_READ_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    return f"{checksum:08x}"
 
 
 @dataclass(frozen=True)
@@ -48,36 +47,38 @@ class _Piece:
 
 
 class Excerpt:
-    """It gets its name only once it is whole. Until then a journal has the checksum of each piece that has arrived.
+    """A file of some of a shard's tensors, which gets its name and its checksum only once it is whole.
 
-    The hub publishes no hash of a part of a file, so the checksums guard only against what happens on this machine.
+    Until then a journal has the checksum of each piece that has arrived. The hub publishes no hash of a part of a
+    file, so the checksums guard only against what happens on this machine.
     """
 
     def __init__(self, file: HubFile, tensors: dict[str, Any], base: int, path: Path) -> None:
         self._file, self.path = file, path
         self._partial, self._journal = (path.with_name(path.name + suffix) for suffix in (".partial", ".journal"))
-        entries: dict[str, Any] = {_METADATA: {"format": "pt"}}
+        self._entries: dict[str, Any] = {}
         runs: list[list[int]] = []
         position = 0
         for name, each in tensors.items():
             start, stop = each["data_offsets"]
-            entries[name] = each | {"data_offsets": [position, position := position + stop - start]}
+            self._entries[name] = each | {"data_offsets": [position, position := position + stop - start]}
             if runs and runs[-1][1] == start:
                 runs[-1][1] = stop
             else:
                 runs.append([start, stop])
-        text = json.dumps(entries, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._header = struct.pack("<Q", len(text)) + text
-        self.size, self._pieces = len(self._header), []
+        self.size = len(self._header())
+        self._pieces: list[_Piece] = []
         for start, stop in runs:
             for source in range(start, stop, _PIECE_BYTES):
                 self._pieces.append(_Piece(base + source, self.size, min(_PIECE_BYTES, stop - source)))
                 self.size += self._pieces[-1].size
 
+    def _header(self, checksum: str = "0" * 8) -> bytes:
+        return safetensors_header.encode(self._entries, {"format": "pt", _CHECKSUM: checksum})
+
     def begin(self) -> list[_Piece]:
         """Returns the pieces that are still to be fetched."""
-        if self.path.is_file() and self.path.stat().st_size == self.size:
+        if is_intact(self.path):
             return []
         self.path.unlink(missing_ok=True)
         self._partial.touch()
@@ -85,7 +86,7 @@ class Excerpt:
             journal.seek(0)
             lines = set(journal.read().splitlines())
             journal.write("\n")  # after a line that was cut off
-            file.write(self._header)
+            file.write(self._header())
             file.truncate(self.size)
             noted = {line.partition(" ")[0] for line in lines}
 
@@ -107,7 +108,10 @@ class Excerpt:
 
     def finish(self) -> None:
         if not self.path.is_file():
+            checksum = _checksum(self._partial, safetensors_header.of_file(self._partial))
             with self._partial.open("r+b") as file:
+                file.write(self._header(checksum))
+                file.flush()
                 os.fsync(file.fileno())
             self._partial.replace(self.path)
         self._journal.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Parts of a file on Hugging Face. The hub's client makes every request, so its token, mirror and retries apply."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ from moe_plugin.util.errors import PluginError
 
 # As in the client's own downloads, a connection is given up once it has been cut so often with no new byte.
 _FRUITLESS_RETRIES = 5
+_CONTENT_RANGE = re.compile(r"bytes (?P<first>[0-9]{1,20})-[0-9]+/(?P<size>[0-9]+|\*)")
 
 Answer = TypeVar("Answer")
 
 
 class HubError(PluginError):
-    """Its text follows the name of what was asked for."""
+    """A failure to get something from the hub. Its text follows the name of what was asked for."""
 
 
 class NoRangesError(HubError):
@@ -28,6 +30,7 @@ class NoRangesError(HubError):
 
 @contextlib.contextmanager
 def asking_the_hub() -> Iterator[None]:
+    """Turn whatever the hub's client raises into a HubError."""
     try:
         yield
     except PluginError:
@@ -59,6 +62,7 @@ def _status(error: BaseException) -> int | None:
 
 
 def _explanation(error: BaseException) -> str:
+    """Return the cause of a failed request and its remedy. Every message about the hub's errors comes from here."""
     status = _status(error)
     if hub.is_offline_mode():
         return "is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one start."
@@ -89,7 +93,9 @@ class HubFile:
     @classmethod
     def find(cls, repository: str, name: str, revision: str | None = None) -> Self | None:
         url = hub.hf_hub_url(repository, name, revision=revision)
-        if not (found := if_there(lambda: hub.get_hf_file_metadata(url, retry_on_errors=True))):
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        found = if_there(lambda: hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True))
+        if not found:
             return None
         if not (found.commit_hash and found.etag and found.size is not None):
             raise HubError(f"is served without the commit, hash or size of {name}. Check HF_ENDPOINT and any proxy.")
@@ -111,15 +117,17 @@ class HubFile:
                 ) as reply,
             ):
                 position = self._position_of(reply, start, stop, may_skip)
+                asked_from = start
                 try:
                     for chunk in reply.iter_bytes():
-                        wanted, position = chunk[max(start - position, 0) : stop - position], position + len(chunk)
+                        wanted = chunk[max(start - position, 0) : max(stop - position, 0)]
+                        position += len(chunk)
                         if wanted:
                             yield wanted
                             start, retries = start + len(wanted), _FRUITLESS_RETRIES
-                        if start == stop and reply.status_code == 200:  # a range is read out, to keep the connection
+                        if position > stop:  # an exact range is read out instead, to keep the connection
                             return
-                    if start < stop:
+                    if start == asked_from:  # a reply that is only shorter than was asked for is no fault
                         raise ConnectionError("the reply ends early")
                 except Exception:
                     if (retries := retries - 1) < 0:
@@ -129,14 +137,33 @@ class HubFile:
     def _position_of(self, reply: Any, start: int, stop: int, may_skip: bool) -> int:
         """Checks that the reply is of this very file, and returns where in it the reply starts."""
         hf_raise_for_status(reply)
-        for headers in (each.headers for each in (*reply.history, reply)):
-            commit = headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT, self.commit)
-            if commit != self.commit or self.etag not in headers.get("X-Linked-Etag", self.etag):
-                raise HubError("changed on the server while it was being read. Try again.")
+        self._require_same_file([hop.headers for hop in (*reply.history, reply)])
         if reply.status_code == 200:
             if not may_skip:
                 raise NoRangesError("is on a server that does not serve parts of files")
+            length = reply.headers.get("Content-Length", str(self.size))
+            if length != str(self.size) and "Content-Encoding" not in reply.headers:
+                raise HubError(f"arrived with {length} bytes in place of {self.size}. Check HF_ENDPOINT and any proxy.")
             return 0
-        if (given := reply.headers.get("Content-Range")) != (asked := f"bytes {start}-{stop - 1}/{self.size}"):
+        given = reply.headers.get("Content-Range", "")
+        found = _CONTENT_RANGE.fullmatch(given)
+        if not found or int(found["first"]) > start or found["size"] not in (str(self.size), "*"):
+            asked = f"bytes {start}-{stop - 1}/{self.size}"
             raise HubError(f"arrived as {given!r} in place of {asked!r}. Check HF_ENDPOINT and any proxy.")
-        return start
+        return int(found["first"])
+
+    def _require_same_file(self, hops: list[Any]) -> None:
+        """Raise unless the headers of a reply, and of the redirects that led to it, name this commit and this hash.
+
+        The hub names a large file by X-Linked-Etag, and its CDN then has an ETag of its own. A mirror has only ETag.
+        """
+
+        def values_of(header: str) -> set[str]:
+            return {hop[header].removeprefix("W/").strip('"') for hop in hops if header in hop}
+
+        commits = values_of(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+        hashes = values_of(constants.HUGGINGFACE_HEADER_X_LINKED_ETAG) or values_of("ETag")
+        if commits - {self.commit} or (hashes and self.etag not in hashes):
+            raise HubError(
+                "changed on the server while it was being read. Try again, and check HF_ENDPOINT and any proxy."
+            )

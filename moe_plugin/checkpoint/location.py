@@ -11,8 +11,6 @@ from huggingface_hub.utils import validate_repo_id
 
 from moe_plugin.util.paths import absolute_path
 
-_WEIGHTS = (".safetensors", ".bin", ".pt")
-_CONFIGS = ("config.json", "hf_quant_config.json", "quantize_config.json", "model.safetensors.index.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SNAPSHOT = re.compile(rf"(?P<root>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>{_COMMIT.pattern})/?")
 
@@ -62,31 +60,14 @@ class Location:
             return Path(self.name).resolve()
         return self.snapshots(commit)[0] if (commit := self.commit()) else None
 
-    def changeable_files(self) -> list[Path]:
-        """Those that decide the weights, less any that the commit vouches for, and that need not even be there."""
+    def folders(self) -> list[Path]:
+        """Return every folder in which an engine may find the weights, in the order in which it looks."""
         if commit := self.commit():
-            files = (path for folder in self.snapshots(commit) for path in (*weights_in(folder), *_configs(folder)))
-            return [path for path in files if path.exists() and not _is_as_downloaded(path)]
-        if (folder := self.folder()) and (weights := weights_in(folder)):
-            return [*weights, *_configs(folder)]
-        return []
+            return self.snapshots(commit)
+        folder = self.folder()
+        return [folder] if folder else []
 
     def snapshots(self, commit: str) -> list[Path]:
         """SGLang looks in the usual cache too, whatever its download folder."""
         caches = dict.fromkeys((self.cache, Location(self.name).cache))
         return [(cache / "snapshots" / commit).resolve() for cache in caches]
-
-
-def weights_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.suffix in _WEIGHTS)
-
-
-def _configs(folder: Path) -> list[Path]:
-    return [folder / name for name in _CONFIGS]
-
-
-def _is_as_downloaded(path: Path) -> bool:
-    """The hub's client links a file into a snapshot once it is whole, so one that is newer than its link was edited."""
-    if not path.is_symlink() or path.readlink().parent.name != "blobs":
-        return False
-    return path.stat().st_mtime_ns <= path.lstat().st_mtime_ns

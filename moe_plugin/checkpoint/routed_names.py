@@ -19,6 +19,12 @@ def is_routed(name: str) -> bool:
     return bool(_ROUTED.fullmatch(name))
 
 
+def routed_layer(name: str) -> int | None:
+    """Return the number of a routed expert's layer. None for other tensors, and for a draft that is named apart."""
+    match = _ROUTED.fullmatch(name)
+    return int(match["layer"]) if match and not match["draft"] else None
+
+
 def draft_layer(name: str, model_layers: int) -> str | None:
     """Names the layer of a routed expert's tensor, if it is one of those that predict further tokens."""
     if (match := _ROUTED.fullmatch(name)) and (match["draft"] or int(match["layer"]) >= model_layers):

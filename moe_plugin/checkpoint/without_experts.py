@@ -1,32 +1,23 @@
-"""A checkpoint from Hugging Face less its routed experts, for a server that has those from elsewhere.
+"""A checkpoint from Hugging Face less its routed experts, for a server that has those from elsewhere."""
 
-It is kept in the model's folder of the hub's cache, beside the snapshots and never in one, so no other tool finds it:
-
-    without-experts/parts/HASH       some tensors of one shard, named by that shard's hash and by theirs
-    without-experts/COMMIT/VIEW/     links to such parts, and last of all an index; this is what an engine reads
-
-Parts thus outlast a commit that changes no weight, and a draft's view shares the dense ones with the model's.
-"""
-
-import contextlib
 import hashlib
-import json
-import os
 import shutil
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from moe_plugin.checkpoint.hub_excerpt import CONNECTIONS, Excerpt, Transfer, read_tensors
-from moe_plugin.checkpoint.hub_file import HubError, HubFile, NoRangesError, if_there
-from moe_plugin.checkpoint.location import Location, weights_in
-from moe_plugin.checkpoint.routed_names import draft_layer, is_routed
+from moe_plugin.checkpoint import published, safetensors_header, views, weight_files
+from moe_plugin.checkpoint.hub_excerpt import CONNECTIONS, Excerpt, Transfer
+from moe_plugin.checkpoint.hub_file import HubError, HubFile, NoRangesError
+from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.routed_names import draft_layer, is_routed, routed_layer
+from moe_plugin.checkpoint.safetensors_header import DamagedHeaderError, Header
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
 
@@ -42,156 +33,186 @@ class _WholeIsNeeded(Exception):
 @dataclass(frozen=True)
 class _Shard:
     name: str
-    tensors: dict[str, Any]
-    base: int
+    header: Header
     source: HubFile | Path  # which is a path if the cache has the whole shard
 
 
-@dataclass(frozen=True)
 class WithoutExperts:
-    location: Location
-    commit: str
-    stem: str = "model"  # of the weights' files; Mistral's own format has "consolidated"
-    draft_layers: int = 0  # MoE layers of a draft that reads this checkpoint, and needs its own experts
+    """One commit's dense tensors, and the few experts that are needed all the same.
+
+    `stem` is that of the weights' files. `draft_layers` counts the MoE layers of a draft that reads this checkpoint.
+    `lacking_layers` numbers the layers that a store is to pack again. Their experts are kept only until `release`.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        commit: str,
+        stem: str = "model",
+        draft_layers: int = 0,
+        lacking_layers: frozenset[int] = frozenset(),
+    ) -> None:
+        self._location = location
+        self._commit = commit
+        self._stem = stem
+        self._draft_layers = draft_layers
+        self._lacking_layers = lacking_layers
+        self._root = location.cache / _FOLDER
+        name = f"{stem}-with-{draft_layers}-draft-layers" if draft_layers else stem
+        self._index_name = weight_files.index_name(stem)
+        self._lasting_view = self._root / commit / name
+        # Each rank may lack other layers, and ends its loading in its own time.
+        self._mending_view = self._root / commit / f"{name}-mending-{uuid.uuid4().hex}"
+        self._lease: FileLock | None = None
 
     def provide(self) -> Path | None:
-        """Returns a folder for the engine to read, or None if the engine is to get the checkpoint as it always does."""
+        """Return a folder for the engine to read, or None if the engine is to get the checkpoint as it always does."""
         if self._is_whole_in_cache():
+            self._tidy()
             return None
+        view = self._lasting_view
         try:
-            if not _is_complete(self._view / self._index_name):
-                with self._alone():
-                    if not _is_complete(self._view / self._index_name):  # another rank or server may have made it
-                        self._make_view()
+            if not views.is_sound(view / self._index_name):
+                with views.alone(self._root, self._location.name):
+                    if not views.is_sound(view / self._index_name):  # another rank or server may have made it
+                        views.assemble(view / self._index_name, self._gather(frozenset()))
+            if self._lacking_layers:
+                view = self._mending_view
+                with views.alone(self._root, self._location.name):
+                    members = self._gather(self._lacking_layers)
+                    self._lease = FileLock(view.with_suffix(views.LEASE), thread_local=False)
+                    self._lease.acquire()
+                    views.assemble(view / self._index_name, members)
         except (_WholeIsNeeded, NoRangesError) as reason:
-            log.warning("the engine downloads all of %s, since it %s", self.location.name, reason)
+            log.warning("the engine downloads all of %s, since it %s", self._location.name, reason)
             return None
         except HubError as error:
-            if hub.is_offline_mode() and any(map(weights_in, self.location.snapshots(self.commit))):
+            if hub.is_offline_mode() and weight_files.find(self._location.snapshots(self._commit)).paths:
                 return None  # the engine may know what to make of them
-            raise PluginError(f"moe-plugin: {self.location.name} {error}") from error
+            raise PluginError(f"moe-plugin: {self._location.name} {error}") from error
         except OSError as error:
             raise PluginError(
                 f"moe-plugin: cannot write to {self._root} ({error.strerror}). Free some space there, or give the "
                 "engine another --download-dir."
             ) from error
-        log.info("%s is read without its routed experts, from %s", self.location.name, self._view)
-        return self._view
+        self._tidy()
+        but = f", but for those of {len(self._lacking_layers)} layers" if self._lacking_layers else ""
+        log.info("%s is read without its routed experts%s, from %s", self._location.name, but, view)
+        return view
+
+    def release(self) -> None:
+        """Free the experts of the lacking layers, once the engine has read them."""
+        if self._lease:
+            self._lease.release()
+            self._tidy()
 
     def has_begun(self) -> bool:
         """Whether the cache has weights of this stem, of either kind."""
-        folders = (self._root / self.commit, *self.location.snapshots(self.commit))
-        return any(any(folder.glob(f"{self.stem}*")) for folder in folders)
+        folders = (self._root / self._commit, *self._location.snapshots(self._commit))
+        return any(any(folder.glob(f"{self._stem}*")) for folder in folders)
 
-    @property
-    def _root(self) -> Path:
-        return self.location.cache / _FOLDER
+    def _tidy(self) -> None:
+        def is_wanted(commit: str) -> bool:
+            return commit == self._commit or any(map(Path.is_dir, self._location.snapshots(commit)))
 
-    @property
-    def _view(self) -> Path:
-        return (
-            self._root / self.commit / (self.stem + f"-with-{self.draft_layers}-draft-layers" * bool(self.draft_layers))
-        )
-
-    @property
-    def _index_name(self) -> str:
-        return f"{self.stem}.safetensors.index.json"
+        views.tidy(self._root, is_wanted)
 
     def _is_whole_in_cache(self) -> bool:
-        snapshot = self.location.snapshots(self.commit)[0]
-        for name in (f"{self.stem}.safetensors", "pytorch_model.bin"):
+        snapshot = self._location.snapshots(self._commit)[0]
+        for name in (f"{self._stem}.safetensors", "pytorch_model.bin"):
             if (index := snapshot / f"{name}.index.json").is_file():
-                return _is_complete(index)
+                files = set(weight_files.weight_map(index).values())
+                return bool(files) and all((snapshot / file).is_file() for file in files)
             if (snapshot / name).is_file():
                 return True
         return False
 
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """The lock ends with its holder, whose every request has a time limit."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._root / "lock")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("waiting for another process, which is fetching %s", self.location.name)
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+    def _gather(self, layers: frozenset[int]) -> dict[str, views.Member]:
+        """Fetch the files of a view that has the experts of these layers too, and return them by name."""
+        index = published.fetch_into_cache(self._location, self._commit, self._index_name)
+        files = weight_files.weight_map(index) if index else {}
+        model_layers = self._model_layers() if self._draft_layers else 0
+        kinds = self._kinds_of_part(model_layers, layers)
 
-    def _make_view(self) -> None:
-        files = self._weight_map()
-        model_layers = self._model_layers() if self.draft_layers else 0
-
-        def is_drafts(name: str) -> bool:
-            return bool(self.draft_layers and draft_layer(name, model_layers))
-
-        names = {file for name, file in files.items() if not is_routed(name) or is_drafts(name)}
-        required = names or {f"{self.stem}.safetensors"}
+        names = {file for name, file in files.items() if any(is_wanted(name) for is_wanted in kinds.values())}
+        required = names or {f"{self._stem}.safetensors"}
+        optional = {_UNINDEXED_DRAFT} if self._draft_layers else set()
         with ThreadPoolExecutor(CONNECTIONS) as executor:
-            found = executor.map(self._shard, sorted(required | {_UNINDEXED_DRAFT} if self.draft_layers else required))
-            shards = list(filter(None, found))
+            shards = list(filter(None, executor.map(self._shard, sorted(required | optional))))
         if absent := required - {shard.name for shard in shards}:
             raise _WholeIsNeeded(f"has no {min(absent)}")
-        tensors = [*files, *(name for shard in shards for name in shard.tensors)]
-        if not any(map(is_routed, tensors)):
-            raise _WholeIsNeeded("has no tensor that is named as routed experts are")
-        if len({draft_layer(name, model_layers) for name in filter(is_drafts, tensors)}) < self.draft_layers:
-            raise _WholeIsNeeded("does not tell the draft's experts from the model's")
+        self._require_known_names([*files, *(name for shard in shards for name in shard.header.tensors)], model_layers)
 
-        links: dict[str, tuple[Path, list[str]]] = {}
+        members: dict[str, views.Member] = {}
         excerpts = []
         for shard in shards:
             stem = shard.name.removesuffix(".safetensors").replace("/", "--")
             if isinstance(shard.source, Path):
-                links[f"{stem}.safetensors"] = shard.source, list(shard.tensors)
+                members[f"{stem}.safetensors"] = views.Member(shard.source, list(shard.header.tensors))
                 continue
-            for kind, is_wanted in (("dense", lambda name: not is_routed(name)), ("draft", is_drafts)):
-                if own := {name: each for name, each in shard.tensors.items() if is_wanted(name)}:
-                    part = self._root / "parts" / hashlib.sha256(repr((shard.source.etag, *own)).encode()).hexdigest()
-                    excerpts.append(Excerpt(shard.source, own, shard.base, part))
-                    links[f"{stem}-{kind}.safetensors"] = part, list(own)
+            for kind, is_wanted in kinds.items():
+                # A shard may hold stale copies of tensors that the index assigns to another.
+                tensors = {
+                    name: entry
+                    for name, entry in shard.header.tensors.items()
+                    if is_wanted(name) and files.get(name, shard.name) == shard.name
+                }
+                file_name = f"{stem}-{kind}.safetensors"
+                if tensors and layers and (self._lasting_view / file_name).is_file():
+                    members[file_name] = views.Member(self._lasting_view / file_name, list(tensors))
+                elif tensors:
+                    digest = hashlib.sha256(repr((shard.source.etag, *tensors)).encode()).hexdigest()
+                    part = self._root / views.PARTS / digest
+                    excerpts.append(Excerpt(shard.source, tensors, shard.header.data_start, part))
+                    members[file_name] = views.Member(part, list(tensors))
         self._fetch(excerpts)
-        self._link(links)
+        return members
 
-    def _cached(self, name: str) -> dict[str, Any]:
-        """A JSON file of the repository, which is empty if there is none. It goes through the hub's own cache."""
-        repository, folder = self.location.name, self.location.download_folder
-        path = if_there(lambda: hub.hf_hub_download(repository, name, revision=self.commit, cache_dir=folder))
-        return _read_object(Path(path)) if path else {}
+    def _kinds_of_part(self, model_layers: int, layers: frozenset[int]) -> dict[str, Callable[[str], bool]]:
+        """Return a test of a tensor's name for each kind of part that a shard is cut into."""
+        kinds: dict[str, Callable[[str], bool]] = {"dense": lambda name: not is_routed(name)}
+        if self._draft_layers:
+            kinds["draft"] = lambda name: bool(draft_layer(name, model_layers))
+        if layers:
+            kinds["experts"] = lambda name: routed_layer(name) in layers
+        return kinds
 
-    def _weight_map(self) -> dict[str, str]:
-        return _files_by_tensor(self._cached(self._index_name))
+    def _require_known_names(self, tensors: list[str], model_layers: int) -> None:
+        if not any(map(is_routed, tensors)):
+            raise _WholeIsNeeded("has no tensor that is named as routed experts are")
+        if len({draft_layer(name, model_layers) for name in tensors} - {None}) < self._draft_layers:
+            raise _WholeIsNeeded("does not tell the draft's experts from the model's")
+        if unknown := self._lacking_layers.difference(map(routed_layer, tensors)):
+            raise _WholeIsNeeded(f"has no tensor that is named as the experts of layer {min(unknown)} are")
 
     def _model_layers(self) -> int:
-        config = self._cached("config.json")
-        if type(count := (config.get("text_config") or config).get("num_hidden_layers")) is not int:
+        config = published.fetch_into_cache(self._location, self._commit, "config.json")
+        count = weight_files.layer_count(weight_files.read_object(config)) if config else None
+        if count is None:
             raise _WholeIsNeeded("does not tell the draft's experts from the model's")
         return count
 
     def _shard(self, name: str) -> _Shard | None:
-        cached = (snapshot / name for snapshot in self.location.snapshots(self.commit))
-        if path := next(filter(Path.is_file, cached), None):
-            with path.open("rb") as own:
-                header = read_tensors(
-                    lambda start, stop: os.pread(own.fileno(), stop - start, start), path.stat().st_size
-                )
-            return _Shard(name, *header, path)
-        if not (file := HubFile.find(self.location.name, name, self.commit)):
+        if path := weight_files.first_in(self._location.snapshots(self._commit), name):
+            return _cached_shard(name, path)
+        if not (file := HubFile.find(self._location.name, name, self._commit)):
             return None
-        if file.commit != self.commit:
-            raise HubError(f"is served at commit {file.commit}, but its config is of {self.commit}. Start again.")
-        return _Shard(name, *read_tensors(file.read, file.size), file)
+        if file.commit != self._commit:
+            raise HubError(f"is served at commit {file.commit}, but its config is of {self._commit}. Start again.")
+        if path := published.link_if_cached(self._location, name, file):
+            return _cached_shard(name, path)
+        try:
+            return _Shard(name, safetensors_header.parse(file.read, file.size), file)
+        except DamagedHeaderError as error:
+            raise HubError(f"has a damaged safetensors file ({error}). Use another revision or mirror.") from None
 
     def _fetch(self, excerpts: list[Excerpt]) -> None:
-        (self._root / "parts").mkdir(exist_ok=True)
+        (self._root / views.PARTS).mkdir(exist_ok=True)
         transfer, started_at = Transfer(excerpts), time.monotonic()
-        total, name = transfer.total_bytes, self.location.name
+        total, name = transfer.total_bytes, self._location.name
         if total > (free := shutil.disk_usage(self._root).free):
             raise PluginError(
-                f"moe-plugin: the dense weights of {name} need {format_bytes(total)} more, but the drive of "
+                f"moe-plugin: the tensors to fetch of {name} need {format_bytes(total)} more, but the drive of "
                 f"{self._root} has {format_bytes(free)} free. Free some, or give the engine another --download-dir."
             )
 
@@ -205,30 +226,10 @@ class WithoutExperts:
             log.info("fetching %s of %s, which leaves out its routed experts%s", format_bytes(total), name, resumed)
         transfer.run(report, _SECONDS_BETWEEN_LINES)
 
-    def _link(self, links: dict[str, tuple[Path, list[str]]]) -> None:
-        self._view.mkdir(parents=True, exist_ok=True)
-        (index := self._view / self._index_name).unlink(missing_ok=True)
-        for stale in list(self._view.iterdir()):
-            stale.unlink()
-        for name, (target, _) in links.items():
-            (self._view / name).symlink_to(os.path.relpath(target, self._view))
-        weight_map = {tensor: name for name, (_, tensors) in links.items() for tensor in tensors}
-        (partial := index.with_suffix(".partial")).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-        partial.replace(index)
 
-
-def _read_object(path: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
-        if isinstance(values := json.loads(path.read_bytes()), dict):
-            return values
-    return {}
-
-
-def _files_by_tensor(index: dict[str, Any]) -> dict[str, str]:
-    files = index.get("weight_map")
-    return {name: str(file) for name, file in files.items()} if isinstance(files, dict) else {}
-
-
-def _is_complete(index: Path) -> bool:
-    names = set(_files_by_tensor(_read_object(index)).values())
-    return bool(names) and all((index.parent / name).is_file() for name in names)
+def _cached_shard(name: str, path: Path) -> _Shard:
+    try:
+        return _Shard(name, safetensors_header.of_file(path), path)
+    except DamagedHeaderError as error:
+        remedy = published.explain_bad_weights([path])
+        raise PluginError(f"moe-plugin: {path} is no sound safetensors file ({error}). {remedy}") from None

@@ -32,11 +32,12 @@ def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[li
 
 @app.command("list")
 def list_entries(store: Store, as_json: JsonOption = False) -> None:
-    """Show each entry: its model, its size, and whether a server could still use it."""
+    """Show each entry: its model, its size, and whether a server could use it as it is."""
+    from moe_plugin.checkpoint.weight_files import moe_layers
     from moe_plugin.storage import upkeep
 
     with _entries(store, None, as_json) as folders:
-        listings = list(map(upkeep.describe, folders))
+        listings = [upkeep.describe(folder, moe_layers) for folder in folders]
     total = sum(each.bytes for each in listings)
     if as_json:
         return print_json({"entries": listings, "bytes": total})
@@ -45,17 +46,23 @@ def list_entries(store: Store, as_json: JsonOption = False) -> None:
         print(f"{each.name}: {format_bytes(each.bytes)}, {each.state}, {use}")
         if each.model:
             print(f"  {each.layers} layers in {each.format} of {each.model} ({each.share})")
+        if each.missing_layers:
+            print(f"  It lacks {each.missing_layers}. Keep the checkpoint until a server has packed the rest.")
+        elif each.missing_layers is None:
+            print("  Whether it has every layer is known once a server has started from it.")
     print(f"{format_bytes(total)} in all" if listings else f"{store} has no entries")
 
 
 @app.command()
 def verify(store: Store, names: Names = None, as_json: JsonOption = False) -> None:
-    """Read every expert and check it. A layer that fails is removed, to be packed again. Exits with 1 if any does."""
+    """Check every expert, and remove a damaged layer. Exits with 1 if any layer is damaged or missing."""
+    from moe_plugin.checkpoint.weight_files import moe_layers
     from moe_plugin.storage import upkeep
 
     verdicts = []
     with _entries(store, names, as_json) as folders:
-        for verdict in map(upkeep.verify, folders):
+        for folder in folders:
+            verdict = upkeep.verify(folder, moe_layers)
             verdicts.append(verdict)
             if not as_json:
                 print(f"{verdict.name}: {format_bytes(verdict.checked_bytes)} is sound", *verdict.problems, sep="\n  ")
@@ -70,20 +77,26 @@ def prune(
     store: Store,
     names: Names = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
+    stale: Annotated[bool, typer.Option("--stale", help="Also remove the entries that `list` calls stale.")] = False,
     unused_days: Annotated[float | None, typer.Option(min=0, help="Also remove those not used for so long.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove the named entries, or else whatever is stale, damaged or unfinished. Entries in use stay."""
+    """Remove the named entries, or else only damaged and unfinished files. Entries in use stay."""
     from moe_plugin.storage import upkeep
 
     def is_unwanted(folder: Path) -> bool:
-        return bool(names or everything) or (
-            unused_days is not None and upkeep.describe(folder).unused_days >= unused_days
-        )
+        if names or everything:
+            return True
+        listing = upkeep.describe(folder)
+        is_unused = unused_days is not None and listing.unused_days >= unused_days
+        return is_unused or (stale and listing.state == "stale")
 
     with _entries(store, names, as_json) as folders:
         pruned = [upkeep.prune(folder, is_unwanted(folder)) for folder in folders]
+        is_any_stale = any(upkeep.describe(folder).state == "stale" for folder in folders if folder.is_dir())
     freed = sum(each.freed_bytes for each in pruned)
     if as_json:
         return print_json({"entries": pruned, "freed_bytes": freed})
     print("".join(f"{each.name}: {each.outcome}\n" for each in pruned) + f"freed {format_bytes(freed)}")
+    if is_any_stale and not (stale or names or everything):
+        print("Stale entries were kept, since each may be the only copy of its weights. --stale removes them.")

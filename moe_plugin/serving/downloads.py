@@ -37,7 +37,7 @@ def instead_of(loader: Loader, model: Location, load_format: str, has_mistral_fi
     location = Location.of(model.name, None, model.download_folder) if is_folder else model
     if is_folder and (location.name == model.name or not location.revision):
         return model.name
-    if load_format in ("pt", "npcache") or not loader.reads_no_experts():
+    if load_format in ("pt", "npcache") or loader.layers_to_read() is None:
         return model.name
     if load_format != "auto":
         is_mistrals = load_format == "mistral"
@@ -49,8 +49,12 @@ def instead_of(loader: Loader, model: Location, load_format: str, has_mistral_fi
 
 
 def _view(loader: Loader, location: Location, stem: str) -> str | None:
-    if not (loader.reads_no_experts() and (commit := location.commit())):
+    layers = loader.layers_to_read()
+    commit = location.commit()
+    if layers is None or not commit:
         return None
     draft_layers = sum(layer.shard.is_draft for layer in loader.layers)
-    view = WithoutExperts(location, commit, stem, draft_layers).provide()
+    checkpoint = WithoutExperts(location, commit, stem, draft_layers, layers)
+    loader.after_reading.callback(checkpoint.release)
+    view = checkpoint.provide()
     return str(view) if view else None

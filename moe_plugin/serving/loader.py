@@ -5,10 +5,11 @@
 not needed at all, and `complete` builds every layer from its file.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -16,6 +17,7 @@ from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.building import pack_and_build
 from moe_plugin.backends.cpu.quantize import quantize
 from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.checkpoint import published, tensor_names, weight_files
 from moe_plugin.checkpoint.dialect import Dialect
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.gguf_experts import GgufExperts
@@ -36,10 +38,14 @@ from moe_plugin.serving.placement import EngineDevice, Placer
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.settings import Settings
 from moe_plugin.serving.stand_in import discarding
-from moe_plugin.serving.stored_layers import StoredLayers
+from moe_plugin.serving.stored_layers import DoubtfulFetchError, StoredLayers
 from moe_plugin.serving.telemetry.progress import Progress
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
+
+
+class _NotFiniteError(Exception):
+    """Its text says which number."""
 
 
 class Loader:
@@ -54,6 +60,8 @@ class Loader:
         self._engine = engine or EngineDevice()
         self._placer = Placer(settings, self._engine)
         self._gguf = open_file(settings.gguf) if settings.gguf else None
+        self._location = location
+        self.after_reading = contextlib.ExitStack()  # what to free once the engine has read its checkpoint
         self._store: StoredLayers | None = None
         if settings.store:
             assert location
@@ -73,11 +81,20 @@ class Loader:
         """Called with each model once it is declared."""
         self._has_every_expert = not any(is_routed(name) for name, _ in model.named_parameters())
 
-    def reads_no_experts(self) -> bool:
-        """Whether the checkpoint's are of no use, a draft's apart."""
-        own = [layer for layer in self.layers if not layer.shard.is_draft]
-        is_stored = self._settings.store and all(layer.file for layer in own)
-        return self._has_every_expert and bool(self._settings.gguf or is_stored)
+    def layers_to_read(self) -> frozenset[int] | None:
+        """Return the numbers of the few layers whose experts must come from the checkpoint, a draft's apart.
+
+        None means that the whole checkpoint is needed.
+        """
+        if not self._has_every_expert:
+            return None
+        if self._settings.gguf:
+            return frozenset()
+        if not (self._store and self._store.can_be_mended()):
+            return None
+        lacking = [layer for layer in self.layers if layer.is_stored and not layer.file]
+        numbers = {tensor_names.layer(layer.shard.name) for layer in lacking}
+        return None if None in numbers else frozenset(number for number in numbers if number is not None)
 
     def declare(self, shard: LayerShard, declared: Mapping[str, torch.Tensor]) -> ServedLayer:
         """Take on a layer. It gets a stand-in, in `parameters`, for each of the meta tensors in `declared`."""
@@ -100,6 +117,7 @@ class Loader:
             layer.parameters[name] = collector.stand_in(name) if name in stored.needed else discarding(tensor)
 
         def refuse() -> LayerDefinition:
+            self._keep_nothing()
             raise stored.missing(*collector.unwritten())
 
         self._unbuilt[layer] = refuse
@@ -217,14 +235,38 @@ class Loader:
         if definition.encodings != layer.config.encodings:  # scales keep the checkpoint's type, not the declared one
             layer.config = configure(definition, self._options)
             layer.builder = layer.builder.backend.prepare(layer.config, layer.builder.split)
-        if self._store and layer.is_stored:
-            self._store.write(layer, definition, was_rounded)
-        else:
-            require_memory(definition.stored_bytes, f"moe-plugin: the experts of {layer.shard.name}")
-            layer.experts = pack_and_build(layer.builder, definition, range(layer.gpu_experts))
+        with self._explaining_bad_weights(layer):
+            if self._store and layer.is_stored:
+                self._store.write(layer, definition, was_rounded)
+            else:
+                require_memory(definition.stored_bytes, f"moe-plugin: the experts of {layer.shard.name}")
+                layer.experts = pack_and_build(layer.builder, definition, range(layer.gpu_experts))
         del self._unbuilt[layer]
         if self._progress:
             self._progress.add_layer(layer.source_bytes)
+
+    @contextlib.contextmanager
+    def _explaining_bad_weights(self, layer: ServedLayer) -> Iterator[None]:
+        """Turn a number that is not finite into an error that says whether the download is to blame."""
+        try:
+            yield
+        except DoubtfulFetchError:
+            self.after_reading.close()
+            raise
+        except _NotFiniteError as error:
+            self._keep_nothing()
+            if self._gguf and self.reads_gguf(layer.shard):
+                files = list(self._gguf.parts)
+            else:
+                checkpoint = weight_files.find(self._location.folders() if self._location else [])
+                files = weight_files.holding_layer(checkpoint, tensor_names.layer(layer.shard.name))
+            raise PluginError(f"moe-plugin: {error} {published.explain_bad_weights(files)}") from None
+
+    def _keep_nothing(self) -> None:
+        """Remove what this start has packed or fetched of a faulty checkpoint, whose other layers may be wrong too."""
+        if self._store:
+            self._store.withdraw()
+        self.after_reading.close()
 
     def complete(self) -> None:
         """Reads the GGUF file if there is one, and raises unless every expert tensor has been loaded."""
@@ -235,6 +277,7 @@ class Loader:
         self._unbuilt.clear()
         self._gguf = None  # unmaps it
         self._spare.clear()
+        self.after_reading.close()
         if self._store and (stored := self._store.complete()):
             self._placer.place(self.layers)
             self._paging.build(stored)
@@ -268,8 +311,7 @@ class Loader:
 def _require_finite(shard: LayerShard, projection: str, expert: int, format: Format, matrix: ExpertMatrix) -> None:
     """One such number makes every logit NaN, and engines then answer with the same token for ever."""
     if part := part_not_finite(format, matrix):
-        raise PluginError(
-            f"moe-plugin: the {projection} projection of expert {shard.expert_ids[expert]} of {shard.name} has a "
-            f"{part} that is NaN or infinite. The checkpoint is damaged or badly quantized: download it again, or use "
-            "another."
+        raise _NotFiniteError(
+            f"the {projection} projection of expert {shard.expert_ids[expert]} of {shard.name} has a {part} that is "
+            "NaN or infinite."
         )

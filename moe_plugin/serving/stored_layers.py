@@ -12,22 +12,28 @@ import torch
 
 from moe_plugin.backends.cpu.packing import records
 from moe_plugin.backends.cpu.selection import reconfigure
-from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.core.weight import Encoding
 from moe_plugin.serving.served_layer import ServedLayer
-from moe_plugin.storage import entry, layer_file, native, upkeep
+from moe_plugin.serving.stored_entry import StoredEntry
+from moe_plugin.serving.stored_share import Share
+from moe_plugin.serving.stored_source import Source
+from moe_plugin.storage import entry, layer_file, native
 from moe_plugin.storage.layer_file import LAYOUT_VERSION, Description, LayerFile, StoredProjection, UnusableError
-from moe_plugin.storage.origin import Origin
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
 
 
+class DoubtfulFetchError(PluginError):
+    """A layer that was fetched again differs from the one that it replaces."""
+
+
 @dataclass(frozen=True)
 class _Wanted:
+    entry: StoredEntry
     file_name: str
     recipe: str
     declared_format: str
@@ -35,15 +41,20 @@ class _Wanted:
 
 class StoredLayers:
     def __init__(self, store: Path, quantize: str | None, location: Location, gguf_parts: Sequence[Path]) -> None:
-        self._store, self._quantize, self._location, self._gguf_parts = store, quantize, location, gguf_parts
+        self._store = store
+        self._quantize = quantize
+        self._location = location
+        self._gguf_parts = gguf_parts
+        self._source: Source | None = None
+        self._entries: dict[Share, StoredEntry] = {}  # several, if the layers differ in their experts
         self._wanted: dict[ServedLayer, _Wanted] = {}
-        self._names, self._stale = Counter[str](), Counter[str]()
-        self._origin: Origin | None = None
-        self._is_origin_final = False
+        self._written: list[ServedLayer] = []  # by this start
+        self._names = Counter[str]()
+        self._unusable = Counter[str]()  # by reason
         native.api()  # which compiles it, before any weight is read
 
     def find(self, layer: ServedLayer, source: LayerDefinition, dialects: Sequence[object] = ()) -> None:
-        """Takes the layer on. If the store has it, the layer gets that file, and the config that goes with it."""
+        """Take the layer on. If the store has it, the layer gets that file, and the config that goes with it."""
         # Engines name a layer differently, but number it alike.
         self._names[number := "-".join(["layer", *re.findall(r"[0-9]+", layer.shard.name)])] += 1
         name = number + (f"_{self._names[number]}" if self._names[number] > 1 else "") + entry.EXPERTS
@@ -51,53 +62,37 @@ class StoredLayers:
         is_plain = all(weight._format.name in SOURCE_FORMATS for weight in source.weights)
         shapes = [(weight._shape, weight._encoding.has_bias) for weight in source.weights]
         recipe = entry.digest((shapes, () if is_plain else tuple(dialects)))
-        self._wanted[layer] = _Wanted(name, recipe, source.up._format.name)
-        self._origin = self._origin or self._locate(layer.shard)
+        self._wanted[layer] = _Wanted(self._entry_of(layer), name, recipe, source.up._format.name)
+        self._wanted[layer].entry.needed.append(name)
         try:
             layer.file = self._open(layer)
         except UnusableError as error:
-            self._stale[str(error)] += 1
+            self._unusable[str(error)] += 1
         if layer.file:
             layer.config = reconfigure(layer.config, list(map(_encoding, layer.file.description.projections)))
 
-    def _locate(self, shard: LayerShard) -> Origin:
-        if self._gguf_parts:
-            parts = [part.parent.resolve() / part.name for part in self._gguf_parts]
-            return Origin.of(parts[0], parts)
-        location = self._location
-        return Origin.of(location.folder() or location.name, () if shard.is_dummy else location.changeable_files())
-
-    def _is_made_up(self, shard: LayerShard) -> bool:
-        return shard.is_dummy and not self._gguf_parts
-
-    def _path(self, layer: ServedLayer) -> Path:
-        assert self._origin
-        shard, is_made_up = layer.shard, self._is_made_up(layer.shard)
-        key = (self._origin.path, is_made_up, self._quantize, shard.tp_rank, shard.tp_size, shard.expert_ids)
-        # The name must follow from the key, and a hub's snapshot is in a folder that has the model's name.
-        title = re.sub(r".*models--(.*)/snapshots/[^/]*", r"\1", self._origin.path).rpartition("/")[2]
-        return entry.entry_folder(self._store, title, key) / self._wanted[layer].file_name
+    def _entry_of(self, layer: ServedLayer) -> StoredEntry:
+        is_made_up = layer.shard.is_dummy and not self._gguf_parts
+        self._source = self._source or Source(self._store, self._location, self._gguf_parts, is_made_up)
+        share = Share.of(layer.shard, self._quantize, is_made_up)
+        if share not in self._entries:
+            self._entries[share] = StoredEntry(self._store, self._source, share)
+        return self._entries[share]
 
     def _open(self, layer: ServedLayer) -> LayerFile | None:
-        try:
-            file, wanted = LayerFile(self._path(layer)), self._wanted[layer]
-        except (FileNotFoundError, NotADirectoryError):
+        wanted = self._wanted[layer]
+        file = wanted.entry.open(wanted.file_name)
+        if not file:
             return None
-        except OSError as error:
-            raise UnusableError(f"cannot be read ({error.strerror})") from None
-        if not (self._origin and file.description.origin.holds_for(self._origin)):
-            raise UnusableError("was packed from a checkpoint that has changed since")
-        if file.description.recipe != wanted.recipe or file.description.rounded_to not in (
-            None,
-            wanted.declared_format,
-        ):
+        is_rounded_otherwise = file.description.rounded_to not in (None, wanted.declared_format)
+        if file.description.recipe != wanted.recipe or is_rounded_otherwise:
             raise UnusableError("was packed under another config or type")
         return file
 
     def prepare(self) -> None:
-        """Says what is to be packed, and finds what would stop that, before the checkpoint is read."""
+        """Say what is to be packed, and find what would stop that, before the checkpoint is read."""
         missing = [layer for layer in self._wanted if not layer.file]
-        for reason, count in self._stale.items():
+        for reason, count in self._unusable.items():
             log.warning("packing %d layers again, since what %s has of each %s", count, self._store, reason)
         if found := len(self._wanted) - len(missing):
             log.info(
@@ -105,70 +100,76 @@ class StoredLayers:
             )
         if not missing:
             return
-        self._offer_an_earlier_commit()
-        paths = list(map(self._path, missing))
-        with entry.writing(paths[0].parent):
-            # What is stale is removed before it is replaced, and another server may have written some layers by now.
-            taken = sum(path.stat().st_size for path in paths if path.is_file())
-            entry.require_room(self._store, (needed := sum(layer.stored_bytes for layer in missing)) - taken)
+        for stored in dict.fromkeys(self._wanted[layer].entry for layer in missing):
+            stored.reserve()
+        # A file that is of no use is removed before it is replaced, and another server may have written some by now.
+        paths = [self._wanted[layer].entry.folder / self._wanted[layer].file_name for layer in missing]
+        taken = sum(path.stat().st_size for path in paths if path.is_file())
+        needed = sum(layer.stored_bytes for layer in missing)
+        entry.require_room(self._store, needed - taken)
         log.info("packing %s of experts into %s", format_bytes(needed), self._store)
 
-    def _offer_an_earlier_commit(self) -> None:
-        """Even a new model card moves a branch, and the weights may have been deleted since."""
-        if self._gguf_parts or not (commit := self._location.commit()):
-            return
-        with contextlib.suppress(OSError, ValueError):  # there is no store yet, or writing to it will fail too
-            stored = (Path(upkeep.describe(folder).checkpoint or "") for folder in upkeep.entries(self._store))
-            earlier = {path.name for path in stored if path.parent == self._location.snapshots(commit)[0].parent}
-            if earlier and commit not in earlier:
-                log.warning(
-                    "%s is now at commit %s. To serve what the store has, with no download, add --revision %s",
-                    self._location.name,
-                    commit,
-                    " or ".join(sorted(earlier)),
-                )
+    def can_be_mended(self) -> bool:
+        """Return whether the store has some of the checkpoint, so that the rest can be fetched layer by layer."""
+        is_known = all(stored.was_found for stored in self._entries.values())
+        return is_known and (not self._wanted or any(layer.file for layer in self._wanted))
 
     def write(self, layer: ServedLayer, definition: LayerDefinition, was_rounded: bool) -> None:
-        origin, wanted, shard = self._settled_origin(layer.shard), self._wanted[layer], layer.shard
+        assert self._source
+        wanted = self._wanted[layer]
+        stored = wanted.entry
+        self._source.require_unchanged()
+        stored.settle()
         description = Description(
             layout_version=LAYOUT_VERSION,
-            model=self._location.name + " with made-up weights" * self._is_made_up(shard),
-            share=_share(shard),
-            origin=origin,
+            model=self._location.name + (" with made-up weights" if stored.share.is_made_up else ""),
+            share=stored.share.text,
+            origin=self._source.origin(),
             recipe=wanted.recipe,
             rounded_to=wanted.declared_format if was_rounded else None,
             projections=tuple(map(_stored_projection, layer.config.encodings)),
             record_bytes=layer.config.layout.record_bytes,
+            label=stored.label(wanted.file_name),
         )
-        with entry.writing((path := self._path(layer)).parent):
+        path = stored.folder / wanted.file_name
+        with stored.writing() as record:
             with contextlib.suppress(UnusableError):  # another server may have written it meanwhile
                 layer.file = self._open(layer)
-            if not layer.file or layer.file.description.projections != description.projections:
-                path.unlink(missing_ok=True)
-                layer_file.write(path, description, records(definition, layer.config))
-                layer.file = LayerFile(path)
-
-    def _settled_origin(self, shard: LayerShard) -> Origin:
-        """The engine downloads a checkpoint after it has declared the model, so the first tensor settles this."""
-        assert self._origin
-        if not self._origin.is_unchanged():
-            raise self._changed()
-        if not self._is_origin_final:
-            self._origin, self._is_origin_final = self._locate(shard), True
-        if not (self._origin.stamps or shard.is_dummy or self._location.commit()):
-            raise PluginError(
-                f"moe-plugin: --moe-store cannot find the weights of {self._location.name}, so it could not tell when "
-                "they change. Serve the model from a folder or by its name on Hugging Face."
+            if layer.file and layer.file.description.projections == description.projections:
+                return
+            path.unlink(missing_ok=True)
+            self._written.append(layer)
+            layer_file.write(path, description, records(definition, layer.config))
+            layer.file = LayerFile(path)
+            is_doubtful = self._source.is_read_by_ranges() and record.contradicts(path.name, layer.file.description)
+            record.note(path.name, layer.file.description)
+            if is_doubtful:
+                path.unlink()
+        if is_doubtful:
+            raise DoubtfulFetchError(
+                f"moe-plugin: the experts that were fetched for {layer.shard.name} are not those that the store had "
+                "before, so they have been dropped. Check HF_ENDPOINT and any proxy, and start again. "
+                "Bytes that arrive alike twice are accepted."
             )
-        return self._origin
+
+    def withdraw(self) -> None:
+        """Remove the layers that this start has written, since the checkpoint that it read has proved faulty."""
+        for stored in self._entries.values():
+            wanted = (self._wanted[layer] for layer in self._written)
+            stored.withdraw([layer.file_name for layer in wanted if layer.entry is stored])
+        self._written.clear()
 
     def complete(self) -> list[ServedLayer]:
-        """Returns the layers, once each is known to be of the checkpoint that the engine has now read."""
-        layers, self._wanted = list(self._wanted), {}
+        """Return the layers, once each is known to be of the checkpoint that the engine has now read."""
+        if not self._wanted:
+            return []
+        for stored in self._entries.values():
+            stored.confirm()
+        layers = list(self._wanted)
+        self._wanted.clear()
+        self._written.clear()
+        self._entries.clear()
         files = [layer.file for layer in layers if layer.file]
-        now = self._locate(layers[0].shard) if layers else None
-        if now and not all(file.description.origin.holds_for(now) for file in files):
-            raise self._changed()
         for file in files:
             with contextlib.suppress(OSError):  # which tells `prune` when the entry was last used
                 os.utime(file.descriptor)
@@ -179,16 +180,6 @@ class StoredLayers:
                 self._store,
             )
         return layers
-
-    def _changed(self) -> PluginError:
-        return PluginError(f"moe-plugin: {self._location.name} changed while it was loading. Start the server again.")
-
-
-def _share(shard: LayerShard) -> str:
-    ids = shard.expert_ids
-    parts = [f"rank {shard.tp_rank} of {shard.tp_size}"] * (shard.tp_size > 1)
-    parts += [f"{len(ids)} of {shard.total_experts} experts, from {ids[0]}"] * (len(ids) < shard.total_experts)
-    return ", ".join(parts) or "whole"
 
 
 def _stored_projection(encoding: Encoding | None) -> StoredProjection | None:

@@ -20,15 +20,15 @@ from pydantic import BaseModel, ValidationError
 
 from moe_plugin.storage import native
 from moe_plugin.storage.layout import PAGE_BYTES
-from moe_plugin.storage.origin import Origin
+from moe_plugin.storage.origin import Contents, Origin
 
 MAGIC = b"moe-plugin packed experts\n"
 # Raise it whenever the same checkpoint would give other bytes: for a change to this file's layout, to a codec's packing
-# or to a dialect. Then raise the oldest version that still holds, for every layer or for those of some formats.
+# or to a dialect. Layers of any other version are packed again, so those of a release then need a migration.
 LAYOUT_VERSION = 2
-OLDEST_VERSION, OLDEST_VERSION_OF_FORMAT = 1, {"q6_k": 2}
 PARTIAL = ".partial"
 _HASH_BYTES, _LENGTH_BYTES, _MOST_DESCRIPTION_BYTES = 32, 8, 64 << 20
+_READ_ATTEMPTS = 3  # before a trailer counts as damaged
 
 
 class StoredProjection(BaseModel, frozen=True):
@@ -37,6 +37,15 @@ class StoredProjection(BaseModel, frozen=True):
     scale_dtype: str | None
     has_zero_point: bool
     has_bias: bool
+
+
+class Label(BaseModel, frozen=True):
+    """What a file says of itself, so that it is not taken for another, and outlasts the loss of its entry's record."""
+
+    name: str  # of the file
+    share: str  # as in the record
+    contents: Contents
+    layers: tuple[str, ...]  # the names of all the files that its writer needed
 
 
 class Description(BaseModel, frozen=True):
@@ -49,15 +58,18 @@ class Description(BaseModel, frozen=True):
     projections: tuple[StoredProjection | None, ...]
     record_bytes: int
     checksums: tuple[int, ...] = ()  # by expert
-
-    @property
-    def has_a_current_layout(self) -> bool:
-        of_formats = (OLDEST_VERSION_OF_FORMAT.get(each.format, 0) for each in self.projections if each)
-        return max([OLDEST_VERSION, *of_formats]) <= self.layout_version <= LAYOUT_VERSION
+    label: Label | None = None  # the first release wrote none
 
 
 class UnusableError(Exception):
     """Says what is wrong with a file, in words that can follow "it"."""
+
+
+class DamagedError(UnusableError):
+    """The file is of no use to any release."""
+
+    def __init__(self) -> None:
+        super().__init__("is truncated or damaged")
 
 
 class LayerFile:
@@ -67,7 +79,7 @@ class LayerFile:
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        self.description = _read_description(self.descriptor)
+        self.description = _read_description_patiently(self.descriptor)
         self.experts, self.record_bytes = len(self.description.checksums), self.description.record_bytes
         self.nbytes = self.experts * self.record_bytes
         with contextlib.suppress(OSError):  # of a file system with no locks
@@ -90,24 +102,33 @@ def use_direct_reads(descriptor: int) -> bool:
     return True
 
 
+def _read_description_patiently(descriptor: int) -> Description:
+    """Read from the drive again before the file counts as damaged, since a garbled read must not cost a sound one."""
+    for _ in range(_READ_ATTEMPTS - 1):
+        with contextlib.suppress(DamagedError):
+            return _read_description(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    return _read_description(descriptor)
+
+
 def _read_description(descriptor: int) -> Description:
-    damaged, end = UnusableError("is truncated or damaged"), os.fstat(descriptor).st_size - _LENGTH_BYTES
+    end = os.fstat(descriptor).st_size - _LENGTH_BYTES
     if end < PAGE_BYTES or os.pread(descriptor, len(MAGIC), 0) != MAGIC:
-        raise damaged
+        raise DamagedError
     length = int.from_bytes(os.pread(descriptor, _LENGTH_BYTES, end), "little")
     if length > _MOST_DESCRIPTION_BYTES or (start := end - _HASH_BYTES - length) < PAGE_BYTES:
-        raise damaged
+        raise DamagedError
     text = os.pread(descriptor, length, start)
     if hashlib.sha256(text).digest() != os.pread(descriptor, _HASH_BYTES, start + length):
-        raise damaged
+        raise DamagedError
     try:
         description = Description.model_validate_json(text)
     except ValidationError:
         description = None
-    if description is None or not description.has_a_current_layout:
+    if description is None or description.layout_version != LAYOUT_VERSION:
         raise UnusableError("was written by a release with another layout")
     if start != PAGE_BYTES + len(description.checksums) * description.record_bytes:
-        raise damaged
+        raise DamagedError
     return description
 
 
@@ -125,14 +146,24 @@ def write(path: Path, description: Description, records: Iterable[int]) -> None:
         file.flush()
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the names in a folder outlast a power cut, where its file system can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that starts with MAGIC, and gets its name only once it is whole."""
+    """Yield a file that starts with MAGIC, is as private as its folder, and gets its name only once it is whole."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    mode = path.parent.stat().st_mode & 0o666
     try:
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(MAGIC)
             yield file
         partial.replace(path)

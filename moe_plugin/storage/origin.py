@@ -1,4 +1,4 @@
-"""Tells whether a checkpoint is still the one that experts were packed from, without reading it."""
+"""What experts were packed from: the contents of its files, and the place where those were seen."""
 
 import contextlib
 from collections.abc import Iterable
@@ -7,28 +7,48 @@ from typing import Self
 
 from pydantic import BaseModel
 
+# A file's size, time of modification and time of change. The system sets the last, so it shows even a change that
+# keeps the other two.
+Stamp = tuple[int, int, int]
+
+
+def stamp_of(path: Path | str) -> Stamp | None:
+    with contextlib.suppress(OSError):  # a file that is gone has none
+        status = Path(path).stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
 
 class Origin(BaseModel, frozen=True):
-    """A file's time of change is set by the system, so it shows even a change that keeps the size and the date.
+    """A place where a checkpoint was seen, with the stamps that tell whether it has been written to since.
 
-    A snapshot in the hub's cache has its commit in its path. Of its files, only those that were edited need stamps.
+    A snapshot in the hub's cache has its commit in its path. Its files need stamps only if they were edited.
     """
 
     path: str  # of the checkpoint's folder, or of a GGUF file's first part
-    stamps: dict[str, tuple[int, int, int]]  # each file's size, time of modification and time of change
+    stamps: dict[str, Stamp]
 
     @classmethod
     def of(cls, path: Path | str, files: Iterable[Path | str]) -> Self:
-        stamps = {}
-        for file in files:
-            with contextlib.suppress(OSError):  # a file that is gone has no stamp
-                status = Path(file).stat()
-                stamps[str(file)] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return cls(path=str(path), stamps=stamps)
+        return cls(path=str(path), stamps={str(file): stamp for file in files if (stamp := stamp_of(file))})
 
     def is_unchanged(self) -> bool:
         return self == self.of(self.path, self.stamps)
 
-    def holds_for(self, now: "Origin") -> bool:
-        """It may have more stamps than are needed, as have the snapshots in stores from release 0.1."""
-        return self.path == now.path and now.stamps.items() <= self.stamps.items() and self.is_unchanged()
+
+class FileHash(BaseModel, frozen=True):
+    size: int
+    sha256: str | None  # unknown for a file that was never here, on a mirror that makes up its ETags
+    etag: str | None = None  # only if it is such a made-up one
+
+    def is_same_file(self, other: "FileHash") -> bool:
+        if self.sha256 and other.sha256:
+            return self.sha256 == other.sha256
+        return self.etag is not None and (self.etag, self.size) == (other.etag, other.size)
+
+
+class Contents(BaseModel, frozen=True):
+    """What a checkpoint is known by, wherever it lies and whatever its commit."""
+
+    files: dict[str, FileHash]  # of those that hold routed experts, by name
+    indexes: dict[str, str] = {}  # by stem, a digest of the file that each expert is assigned to

@@ -159,7 +159,7 @@ def page(files: Sequence[LayerFile], layouts: Sequence[ExpertLayout], slots: Slo
 
 
 def check(file: LayerFile) -> None:
-    """Reads every expert. If one is damaged, it removes the file and raises PluginError."""
+    """Read every expert, and raise PluginError if one fails. The file is removed if reading again shows it damaged."""
     slots = Slots([0], ring=max(2 * READERS * PIECE_BYTES // file.record_bytes, 2))
     Pager([file], [_Shape([file.record_bytes])], slots, {None: 1}).fetch(0, range(file.experts))
 

@@ -65,7 +65,7 @@ def test_a_gguf_file_by_name_and_only_the_dense_tensors(hub, tmp_path, ranks):
 
 
 @pytest.mark.exhaustive
-def test_a_store_needs_no_more_than_the_dense_tensors(hub, tiny, tmp_path):
+def test_a_store_needs_no_more_than_the_dense_tensors_and_a_lost_layer(hub, tiny, tmp_path):
     model, moe = tiny("deepseek", "ct-int4"), {"store": tmp_path / "store"}
     hub.publish(NAME, model.folder)
     assert disagreement((first := run(hub, moe)).logprobs, model.logprobs) <= AGREEMENT
@@ -73,6 +73,10 @@ def test_a_store_needs_no_more_than_the_dense_tensors(hub, tiny, tmp_path):
     assert run(hub, moe).logprobs == first.logprobs
     assert 0 < sum(hub.sent) - bytes_in(model.folder, lambda name: ".experts." not in name) < 50_000
     assert run(hub, moe, is_offline=True).logprobs == first.logprobs and not hub.sent
+    hub.publish(NAME, {path.name: path.read_bytes() for path in model.folder.iterdir()} | {"README.md": b"new"})
+    next(moe["store"].glob("*/layer-2.experts")).unlink()
+    assert run(hub, moe).logprobs == first.logprobs
+    assert 0 < sum(hub.sent) - bytes_in(model.folder, lambda name: ".2.mlp.experts." in name) < 100_000
 
 
 @pytest.mark.exhaustive

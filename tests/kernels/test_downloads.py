@@ -72,8 +72,8 @@ def test_a_store_outlasts_the_files_that_it_was_packed_from(model, has_download_
     model.empty_the_cache()
     assert states(model) == ["current"]
     assert same_bits(model.start(), expected) and model.found == 3 and model.read == {DENSE}
-    model.files[1].unlink()
-    assert same_bits(model.start(), expected) and model.found == 2 and EXPERTS in model.read
+    model.files[2].unlink()
+    assert same_bits(model.start(), expected) and model.found == 2 and model.read == {DENSE, EXPERTS}
 
 
 def test_offline_a_snapshots_path_is_the_same_model(model, monkeypatch):
@@ -111,36 +111,3 @@ def test_what_is_not_known_to_be_spare_is_downloaded(model, case):
     options = {"another model": {"name": "made-up/draft"}, "another format": {"patterns": ["*.pt"]}}
     model.start(**options.get(case, {"module": module}))
     assert model.found == 3 and EXPERTS in model.read
-
-
-@pytest.mark.parametrize("is_replaced", [False, True])
-def test_weights_that_are_edited_in_the_cache_are_packed_again(model, is_replaced):
-    model.start()
-    path = model.location.folder() / "model.safetensors"
-    if is_replaced:
-        path.unlink()
-    path.write_bytes(FILES["model.safetensors"][:-1] + b"1")
-    model.start()
-    assert model.found == 0
-    model.empty_the_cache()
-    model.start()
-    assert model.found == 0 and EXPERTS in model.read
-
-
-def test_a_new_commit_is_packed_again_and_the_stored_one_is_offered(model, log):
-    model.start()
-    model.empty_the_cache()
-    first, _ = model.hub.branches[NAME], model.hub.publish(NAME, FILES | {"README.md": b"new"})
-    model.start()
-    assert model.found == 0 and f"with no download, add --revision {first}" in log.text
-    model.location = Location(NAME, first)
-    model.start()
-    assert model.found == 3 and model.read == {DENSE}
-
-
-def test_a_store_with_a_stamp_for_every_file_still_serves(model, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("moe_plugin.checkpoint.location._is_as_downloaded", lambda _: False)
-        model.start()
-    model.start()
-    assert model.found == 3 and states(model) == ["current"]

@@ -2,23 +2,20 @@
 
 import errno
 import fcntl
-import gc
-import json
 import os
 import resource
 import shutil
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from moe_plugin.backends.base import Options
 from moe_plugin.checkpoint.quantization import Quantization
-from moe_plugin.cli import app
 from moe_plugin.host import memory
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import runnable_tiers
@@ -32,7 +29,7 @@ from support.checkpoints import DIALECTS
 from support.oracle import same_bits
 from support.processes import in_fresh_process
 from support.scraping import once
-from support.stores import Model, flip_a_bit, serve_until_killed, settle
+from support.stores import Model, closed_entries, command, flip_a_bit, serve_until_killed, settle
 
 
 @pytest.fixture
@@ -45,18 +42,11 @@ def agree(model, layers, **settings):
     return all(same_bits(layer(*model.batch), expected) for layer in layers)
 
 
-def command(*words):
-    result = CliRunner().invoke(app, ["store", *map(str, words), "--json"])
-    return result.exit_code, json.loads(result.stdout)
-
-
 def once_closed(model):
-    """Background threads let go of a freed model's files a moment later."""
-    return once(lambda found: not any(each["in_use"] for each in found), lambda: listed(model), pause=0.02)
+    return closed_entries(model.store)
 
 
 def listed(model):
-    gc.collect()
     return command("list", model.store)[1]["entries"]
 
 
@@ -118,8 +108,8 @@ def test_a_checkpoint_that_is_changed_in_place_is_packed_again_though_it_keeps_s
     os.utime(model.weights, ns=(status.st_atime_ns, status.st_mtime_ns))
     model.checkpoint.tensors = {key: each.flip(0) for key, each in model.checkpoint.tensors.items()}
     assert listed(model)[0]["state"] == "stale"
-    assert agree(model, new := model.serve()) and model.found == 0 and len(model.files) == 3
-    assert "packing 3 layers again" in log.text and "a checkpoint that has changed since" in log.text
+    assert agree(model, new := model.serve()) and model.found == 0 and len(model.files) == 6
+    assert "a checkpoint that has changed since, and is kept" in log.text
     assert same_bits(old[2](*model.batch), expected) and not same_bits(new[0](*model.batch), expected)
 
 
@@ -142,21 +132,14 @@ def test_weights_that_are_downloaded_after_the_model_is_declared(model):
     assert agree(model, model.load(loader)) and agree(model, model.serve()) and model.found == 3
 
 
-@pytest.mark.parametrize(
-    ("written", "oldest", "of_format", "is_kept"),
-    [(1, 1, {"q6_k": 2}, True), (1, 1, {"int4": 2}, False), (1, 2, {}, False), (1000, 1, {}, False)],
-)
-def test_a_layer_is_packed_again_only_if_its_own_layout_has_changed(
-    written, oldest, of_format, is_kept, model, monkeypatch, log
-):
+def test_a_layer_of_another_layout_is_packed_again_but_not_pruned(model, monkeypatch, log):
     with monkeypatch.context() as other_release:
         for module in (layer_file, stored_layers):
-            other_release.setattr(module, "LAYOUT_VERSION", written)
+            other_release.setattr(module, "LAYOUT_VERSION", 1000)
         model.serve()
-    monkeypatch.setattr(layer_file, "OLDEST_VERSION", oldest)
-    monkeypatch.setattr(layer_file, "OLDEST_VERSION_OF_FORMAT", of_format)
-    assert agree(model, model.serve()) and model.found == 3 * is_kept
-    assert ("a release with another layout" in log.text) != is_kept
+    assert once_closed(model)[0]["state"] == "stale"
+    assert command("prune", model.store)[1]["freed_bytes"] == 0
+    assert agree(model, model.serve()) and model.found == 0 and "a release with another layout" in log.text
 
 
 @pytest.mark.parametrize(
@@ -188,7 +171,9 @@ def test_a_damaged_expert_stops_one_start_and_the_next_mends_it(model, log):
     assert agree(model, model.serve()) and model.found == 2
 
 
-@pytest.mark.parametrize("point", [("fsync", 1), ("replace", 2), ("records", 5)], ids=str)
+@pytest.mark.parametrize(
+    "point", [pytest.param(("fsync", 1), marks=pytest.mark.exhaustive), ("replace", 2), ("records", 5)], ids=str
+)
 def test_a_kill_during_the_first_start(model, point):
     with pytest.raises(BrokenProcessPool):
         in_fresh_process(serve_until_killed, model.folder.parent, *point)
@@ -350,9 +335,26 @@ def test_prune_spares_what_is_in_use_or_current_and_all_that_is_not_the_stores(m
         3,
     )
     model.weights.unlink()
-    assert outcomes() == ["removed"] and outcomes() == []
+    assert outcomes() == ["kept"] and len(list(folder.glob("layer-[012].experts"))) == 3
+    assert outcomes("--stale") == ["removed"] and outcomes() == []
     assert sorted(folder.iterdir()) == sorted(others[1:3]) and all(path.exists() for path in others)
     assert len(list((tmp_path / "elsewhere").glob("*.experts"))) == 3
+
+
+def test_a_trailer_is_read_again_before_its_file_is_pruned(model, monkeypatch):
+    model.serve()
+    once_closed(model)
+    reads = Counter()
+
+    def garbling(descriptor, size, offset, stock=os.pread):
+        """Garbles the first of each two reads of a file's start."""
+        reads[offset] += 1
+        return bytes(size) if offset == 0 and reads[offset] % 2 else stock(descriptor, size, offset)
+
+    monkeypatch.setattr(os, "pread", garbling)
+    assert command("prune", model.store)[1]["freed_bytes"] == 0 and reads[0] >= 6
+    os.truncate(model.files[0], 5000)
+    assert command("prune", model.store)[1]["freed_bytes"] == 5000
 
 
 def test_prune_by_name_or_by_age(model, monkeypatch):

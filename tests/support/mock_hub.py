@@ -29,6 +29,8 @@ class MockHub:
         self.cache, self.commits, self.branches, self._blobs = cache, {}, {}, {}
         self.token, self.has_ranges, self.on_download = None, True, lambda request: None
         self.explains = True  # that a file is missing, which some mirrors do not
+        self.redirects = True  # or else it serves large files itself, under a plain ETag, as a mirror does
+        self.etag_of = lambda digest: digest  # some mirrors make up their own
         self.requests, self.sent, self.tokens_at_cdn = [], [], []
         hub = self
 
@@ -79,7 +81,7 @@ class MockHub:
         path = unquote(urlsplit(request.path).path)
         if path.startswith("/cdn/"):
             self.tokens_at_cdn += request.headers.get_all("Authorization", [])
-            return self._send(request, self._blobs[path.removeprefix("/cdn/")])
+            return self._send(request, self._blobs[path.removeprefix("/cdn/")], {"ETag": '"the CDN\'s own"'})
         self.requests.append((request.command, path))
         if not (match := _API.fullmatch(path) or _RESOLVE.fullmatch(path)):
             return request.reply(404)
@@ -97,6 +99,8 @@ class MockHub:
             return request.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"} if self.explains else {})
         if not match["name"].endswith(_LARGE):
             return request.reply(200, self._blobs[digest], headers | {"ETag": f'"{digest}"'})
+        if not self.redirects:
+            return self._send(request, self._blobs[digest], headers | {"ETag": f'"{self.etag_of(digest)}"'})
         headers |= {"X-Linked-Etag": f'"{digest}"', "X-Linked-Size": len(self._blobs[digest])}
         return request.reply(302, headers=headers | {"Location": f"{self._cdn}/cdn/{digest}"})
 
@@ -106,13 +110,13 @@ class MockHub:
             return [{"type": "file", "path": name, "size": sizes[name], "oid": files[name]} for name in files]
         return {"id": repository, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
 
-    def _send(self, request, data):
+    def _send(self, request, data, headers):
         if request.command == "HEAD":
-            return request.reply(200, data)
-        status, headers, request.start = 200, {}, 0
+            return request.reply(200, data, headers)
+        status, request.start, request.whole = 200, 0, data
         if self.has_ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers["Range"] or "")):
             request.start, stop = int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))
-            status, headers = 206, {"Content-Range": f"bytes {request.start}-{stop - 1}/{len(data)}"}
+            status, headers = 206, headers | {"Content-Range": f"bytes {request.start}-{stop - 1}/{len(data)}"}
             data = data[request.start : stop]
         request.size = len(data)
         if (fault := self.on_download(request)) is not True:

@@ -1,11 +1,17 @@
 """A checkpoint's dense tensors by HTTP ranges, from a hub on loopback."""
 
+import dataclasses
+import errno
+import hashlib
 import itertools
 import json
 import os
+import shutil
+import socket
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -15,11 +21,12 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save
 
 from moe_plugin.checkpoint import hub_excerpt, without_experts
+from moe_plugin.checkpoint.hub_file import HubFile
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.routed_names import draft_layer, is_routed
 from moe_plugin.checkpoint.without_experts import WithoutExperts
 from moe_plugin.util.errors import PluginError
-from support.mock_hub import mock_hub
+from support.mock_hub import mock_hub, point_client_at
 
 NAME, PIECE = "made-up/model", 4096
 
@@ -115,7 +122,8 @@ def test_what_the_cache_has_whole_is_used_as_it_is(hub):
     shard = hf_hub_download(NAME, "model-00001-of-00003.safetensors")
     hub.sent.clear()
     assert holds(provide(), DENSE | experts(0)) and sum(hub.sent) < DENSE_BYTES
-    os.unlink(shard)  # noqa: PTH108
+    Path(shard).resolve().unlink()
+    Path(shard).unlink()
     assert holds(provide(), DENSE)
     snapshot_download(NAME)
     hub.sent.clear()
@@ -221,6 +229,120 @@ def test_a_mirror_that_changes_a_commit_is_caught(hub):
     hub.on_download = lambda request: files.update(other) if request.start == 8 else None
     with pytest.raises(PluginError, match="changed on the server while it was being read"):
         provide()
+
+
+@pytest.mark.parametrize("etag", ['"another"', 'W/"another"', '"{digest}-and-more"'])
+def test_a_mirror_that_sends_bytes_of_another_file_under_a_plain_etag(hub, etag):
+    hub.redirects = False
+
+    def other_file(request):
+        span = f"bytes {request.start}-{request.start + PIECE - 1}/{len(request.whole)}"
+        digest = hashlib.sha256(request.whole).hexdigest()
+        return request.reply(206, bytes(PIECE), {"Content-Range": span, "ETag": etag.format(digest=digest)})
+
+    hub.on_download = fail_from(1, other_file)
+    with pytest.raises(PluginError, match="changed on the server while it was being read"):
+        provide()
+    hub.on_download = lambda _: None
+    assert holds(provide(), DENSE)
+
+
+@pytest.mark.parametrize(("before", "length"), [(0, 3000), (8, 3000), (8, 100_000)], ids=["shorter", "earlier", "more"])
+def test_a_range_other_than_was_asked_for_is_used_as_far_as_it_goes(hub, before, length):
+    def other_range(request):
+        start = max(request.start - before, 0)
+        data = request.whole[start : start + length]
+        return request.reply(
+            206, data, {"Content-Range": f"bytes {start}-{start + len(data) - 1}/{len(request.whole)}"}
+        )
+
+    hub.on_download = other_range
+    assert holds(provide(), DENSE) and not hub.waits
+
+
+def test_a_hub_that_never_answers_is_given_up(hub, monkeypatch):
+    hf_hub_download(NAME, "model.safetensors.index.json")
+    file = HubFile.find(NAME, "model-00001-of-00003.safetensors")
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        monkeypatch.setattr(constants, name, 0.02)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        point_client_at(url, hub.cache, monkeypatch)
+        with pytest.raises(PluginError, match=r"cannot be had from Hugging Face .*timed out"):
+            WithoutExperts(Location(NAME), file.commit).provide()
+        with pytest.raises(PluginError, match="timed out"):
+            dataclasses.replace(file, url=url).read(0, 8)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda path: os.truncate(path, 1000),
+        lambda path: os.truncate(path, 0),
+        lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"F32", b"I32", 1)),
+        lambda path: path.unlink(),
+    ],
+    ids=["cut", "empty", "a-weight", "a-type", "gone"],
+)
+def test_a_harmed_part_is_fetched_again_and_no_other(hub, harm):
+    harm(min(provide().glob("*.safetensors")).resolve())
+    hub.sent.clear()
+    assert holds(provide(), DENSE) and sum(hub.sent) < DENSE_BYTES / 2
+
+
+def test_a_cut_shard_in_the_cache_is_to_be_downloaded_again(hub):
+    os.truncate(hf_hub_download(NAME, "model-00001-of-00003.safetensors"), 5000)
+    with pytest.raises(PluginError, match=f"is damaged: .* `hf download {NAME} model-00001.* --force-download"):
+        provide()
+
+
+def parts(hub):
+    return set(hub.cache.glob("*/without-experts/parts/*"))
+
+
+def test_parts_last_as_long_as_the_cache_has_their_commit(hub):
+    old_view = provide()
+    old_parts, snapshot = parts(hub), Location(NAME).folder()
+    changed = {name: -tensor for name, tensor in layer(0).items()}
+    hub.publish(NAME, checkpoint([changed | experts(0), *SHARDS[1:]]))
+    assert holds(provide(), DENSE | changed) and holds(old_view, DENSE) and len(parts(hub)) == 3
+    shutil.rmtree(snapshot)
+    assert holds(provide(), DENSE | changed) and not old_view.exists()
+    assert len(parts(hub)) == 2 and len(parts(hub) & old_parts) == 1
+
+
+def test_a_layers_experts_are_kept_until_every_rank_has_released_them(hub, monkeypatch):
+    ranks = [WithoutExperts(Location(NAME), hub.branches[NAME], lacking_layers=frozenset([1])) for _ in range(2)]
+    views = [rank.provide() for rank in ranks]
+    assert sum(hub.sent) < DENSE_BYTES + sum(tensor.nbytes for tensor in experts(1).values()) + 10_000
+    ranks[0].release()
+    assert holds(views[1], DENSE | experts(1)) and not views[0].exists()
+    ranks[1].release()
+    assert len(parts(hub)) == 2
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert holds(WithoutExperts(Location(NAME), hub.branches[NAME]).provide(), DENSE)
+
+
+def test_a_stale_copy_that_the_index_assigns_elsewhere_is_not_fetched(hub):
+    stale = {name: -tensor for name, tensor in layer(1).items()}
+    hub.publish(NAME, checkpoint([SHARDS[0] | stale, *SHARDS[1:]]))
+    view = provide()
+    assert holds(view, DENSE) and sum(len(load_file(path)) for path in view.glob("*.safetensors")) == len(DENSE)
+
+
+@pytest.mark.filterwarnings("ignore:`huggingface_hub` cache-system uses symlinks")
+@pytest.mark.parametrize("number", [errno.EPERM, errno.EOPNOTSUPP])
+def test_a_cache_on_a_drive_with_no_links(hub, number, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    hf_hub_download(NAME, "model-00001-of-00003.safetensors")
+    assert holds(provide(), DENSE | experts(0))
+    assert holds(provide(lacking_layers=frozenset([1])), DENSE | experts(0) | experts(1))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert holds(provide(), DENSE | experts(0)) and not parts(hub)
 
 
 def test_a_revision_that_is_gone(hub):

@@ -1,0 +1,153 @@
+"""Finds the files of a checkpoint on this machine that its routed experts may be read from.
+
+A file is left out only if it is known to hold none. So where the experts' names are unknown, every file counts.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_plugin.checkpoint import safetensors_header
+from moe_plugin.checkpoint.routed_names import is_routed, routed_layer
+from moe_plugin.checkpoint.tensor_names import experts_module
+
+STEMS = ("model", "consolidated")  # of the usual files, and of those in Mistral's own format
+_PICKLES = (".bin", ".pt")
+_PICKLED_WEIGHTS = ("pytorch_model", "model", "consolidated")
+
+
+@dataclass(frozen=True)
+class Index:
+    """What a checkpoint's index says of its routed experts."""
+
+    path: Path
+    files: frozenset[str]  # the names of those that hold them
+    digest: str  # of which tensor is in which
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    paths: dict[str, Path]  # by name in the checkpoint, of those that are there
+    indexes: dict[str, Index]  # by stem
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether there are any, and with them all the others that their index lists."""
+        stems = set(map(stem_of, self.paths))
+        listed = (index.files for stem, index in self.indexes.items() if stem in stems)
+        return bool(self.paths) and all(names <= self.paths.keys() for names in listed)
+
+
+def index_name(stem: str) -> str:
+    return f"{stem}.safetensors.index.json"
+
+
+def stem_of(name: str) -> str | None:
+    """Return the stem of the index that would list a file, or None for a file that is not in safetensors."""
+    if not name.endswith(".safetensors"):
+        return None
+    return "consolidated" if name.startswith("consolidated") else "model"
+
+
+def find(folders: Sequence[Path]) -> WeightFiles:
+    """Return the files in these folders. Of two with one name, the first counts."""
+    indexes = {}
+    for stem in STEMS:
+        path = first_in(folders, index_name(stem))
+        if path and (index := read_index(path)):
+            indexes[stem] = index
+    listed = {name for index in indexes.values() for name in index.files}
+    paths = {name: path for name in listed if (path := first_in(folders, name))}
+
+    unlisted = {name: path for name, path in _top_level(folders, ".safetensors").items() if name not in listed}
+    with_experts = {name: path for name, path in unlisted.items() if _names_experts(tensors_in(path))}
+    paths |= with_experts if paths or with_experts else _unless_indexed(unlisted, indexes)
+
+    # An engine reads pickles if there is nothing else, or if --load-format says so.
+    pickles = _top_level(folders, *_PICKLES)
+    if paths or indexes:
+        pickles = {name: path for name, path in pickles.items() if name.startswith(_PICKLED_WEIGHTS)}
+    return WeightFiles(dict(sorted((paths | pickles).items())), indexes)
+
+
+def _unless_indexed(files: dict[str, Path], indexes: dict[str, Index]) -> dict[str, Path]:
+    """Return the files that no index speaks for. One that does has said that the experts are elsewhere."""
+    return {name: path for name, path in files.items() if stem_of(name) not in indexes}
+
+
+def read_index(path: Path) -> Index | None:
+    files = weight_map(path)
+    if _names_experts(files):
+        files = {name: file for name, file in files.items() if experts_module(name) and not _is_drafts(name)}
+    if not files:
+        return None
+    digest = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
+    return Index(path, frozenset(files.values()), digest)
+
+
+def holding_layer(files: WeightFiles, layer: int | None) -> list[Path]:
+    """Return the files that hold a layer's experts, or all of them if that is not known, or none if some are gone."""
+    if not files.is_whole:
+        return []
+    paths = files.paths.values()
+    holders = [path for path in paths if layer is not None and layer in map(routed_layer, tensors_in(path))]
+    return holders or list(paths)
+
+
+def moe_layers(folder: Path) -> set[int]:
+    """Return the numbers of a checkpoint's layers that have routed experts, as far as its files tell."""
+    names = [name for stem in STEMS for name in weight_map(folder / index_name(stem))]
+    names = names or [name for path in _top_level([folder], ".safetensors").values() for name in tensors_in(path)]
+    layers = {layer for layer in map(routed_layer, names) if layer is not None}
+    count = layer_count(read_object(folder / "config.json"))
+    return layers if count is None else {layer for layer in layers if layer < count}
+
+
+def layer_count(config: dict[str, Any]) -> int | None:
+    """Return the number of a model's layers, without those that predict further tokens."""
+    text_config = config.get("text_config")
+    count = (text_config if isinstance(text_config, dict) else config).get("num_hidden_layers")
+    return count if type(count) is int else None
+
+
+def first_in(folders: Iterable[Path], name: str) -> Path | None:
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def tensors_in(path: Path) -> list[str]:
+    """Return the names of a safetensors file's tensors, or none if it cannot be read."""
+    try:
+        return list(safetensors_header.of_file(path).tensors)
+    except (OSError, safetensors_header.DamagedHeaderError):
+        return []
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """Return the file that an index gives each tensor, or nothing if it cannot be read."""
+    files = read_object(index).get("weight_map")
+    return {name: str(file) for name, file in files.items()} if isinstance(files, dict) else {}
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or an empty one if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if isinstance(values := json.loads(path.read_bytes()), dict):
+            return values
+    return {}
+
+
+def _top_level(folders: Sequence[Path], *suffixes: str) -> dict[str, Path]:
+    paths = (path for folder in reversed(folders) for suffix in suffixes for path in folder.glob(f"*{suffix}"))
+    return {path.name: path for path in paths if path.is_file() and not path.name.startswith(".")}
+
+
+def _names_experts(tensors: Iterable[str]) -> bool:
+    return any(routed_layer(name) is not None for name in tensors)
+
+
+def _is_drafts(name: str) -> bool:
+    return is_routed(name) and routed_layer(name) is None
