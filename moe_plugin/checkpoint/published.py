@@ -44,11 +44,18 @@ def etag_of(path: Path) -> str | None:
 
 
 def is_untouched(path: Path) -> bool:
-    """Return whether nothing has written to a file since the hub's client linked it into its snapshot.
+    """Return whether nothing has written to a file since the hub's client first linked it into a snapshot.
 
     Copying can keep a file's time of modification, but not its time of change.
     """
-    return bool(linked_etag(path)) and path.stat().st_ctime_ns <= path.lstat().st_mtime_ns
+    etag = linked_etag(path)
+    if not etag:
+        return False
+    links = [path]
+    if place := _place_on_the_hub(path):
+        location, name = place
+        links += [snapshot / name for snapshot in location.cache.glob("snapshots/*")]
+    return all(path.stat().st_ctime_ns <= link.lstat().st_mtime_ns for link in links if linked_etag(link) == etag)
 
 
 def fetch_into_cache(location: Location, commit: str, name: str) -> Path | None:
@@ -82,7 +89,7 @@ def explain_bad_weights(files: Sequence[Path]) -> str:
     comparable = {path: etag for path, etag in etags.items() if etag and is_sha256(etag)}
     if comparable:
         size = sum(path.stat().st_size for path in comparable)
-        log.info("a weight is wrong, so %s of the download is compared with the hub's hashes", format_bytes(size))
+        log.info("reading %s of the download, to tell by the hub's hashes whether it is damaged", format_bytes(size))
     for path, etag in comparable.items():
         if sha256_of(path) != etag:
             return f"{path} is damaged: it does not have the hash that Hugging Face gives. {download_again(path)}"

@@ -96,7 +96,7 @@ class WithoutExperts:
                 "engine another --download-dir."
             ) from error
         self._tidy()
-        but = f", but for those of {len(self._lacking_layers)} layers" if self._lacking_layers else ""
+        but = ", but for those that the store lacks" if self._lacking_layers else ""
         log.info("%s is read without its routed experts%s, from %s", self._location.name, but, view)
         return view
 

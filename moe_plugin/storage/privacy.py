@@ -1,6 +1,7 @@
 """Keeps an entry from whoever may not read the checkpoint that it was packed from."""
 
 import contextlib
+import functools
 import os
 import stat
 from collections.abc import Iterable
@@ -53,8 +54,13 @@ def restrict(folder: Path, sources: Iterable[Path]) -> None:
             if not path.is_symlink():
                 path.chmod(stat.S_IMODE(path.stat().st_mode) & ~forbidden)
     if folder.stat().st_mode & forbidden and widest_mode([folder], status.st_gid) & forbidden:
-        log.warning(
-            "users who may not read the checkpoint can read its experts in %s, whose mode cannot be changed. "
-            "Put --moe-store in a private folder.",
-            folder,
-        )
+        _warn_once(folder)
+
+
+@functools.cache
+def _warn_once(folder: Path) -> None:
+    log.warning(
+        "users who may not read the checkpoint can read its experts in %s, whose mode cannot be changed. "
+        "Put --moe-store in a private folder.",
+        folder,
+    )

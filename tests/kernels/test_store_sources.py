@@ -178,11 +178,8 @@ def test_weights_that_are_put_into_the_cache_are_served_until_it_is_emptied(hub,
     overwrite(path, TUNED[SHARD])
     if how == "copied over before a new commit":
         hub.publish(NAME, FILES | {"README.md": b"new"})
-        with pytest.raises(PluginError, match="does not have the hash that Hugging Face gives"):
-            Start(NAME, store)
-    else:
-        assert Start(NAME, store).outputs == outputs_of(**{SHARD: TUNED[SHARD]})
-        assert "Unless you have edited it, it is damaged" in log.text
+    assert Start(NAME, store).outputs == outputs_of(**{SHARD: TUNED[SHARD]})
+    assert "Unless you have edited it, it is damaged" in log.text
     delete_the_download(hub)
     assert is_whole_and_right(Start(NAME, store))
 

@@ -6,6 +6,7 @@ import os
 from types import SimpleNamespace
 
 from moe_plugin.serving import stored_layers
+from moe_plugin.serving.stored_source import Source
 from moe_plugin.storage import entry, layer_file
 from moe_plugin.storage.pager import Pager
 
@@ -15,7 +16,8 @@ def install(folder, has_weights):
     stored_layers.StoredLayers.__init__ = lambda self, _, *others: stock_init(self, folder, *others)
     Pager.start_filling = lambda *_: None
     if not has_weights:
-        stored_layers.StoredLayers._settled_origin = lambda layers, _: layers._origin  # which has no files
+        # There is no file to hash, or only a hollow GGUF file, which may be too large to read.
+        stored_layers.Source = lambda store, location, *_: Source(store, location, (), is_made_up=True)
         _write_experts_as_holes()
 
 
