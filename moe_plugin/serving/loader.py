@@ -60,8 +60,6 @@ class Loader:
         self._engine = engine or EngineDevice()
         self._placer = Placer(settings, self._engine)
         self._gguf = open_file(settings.gguf) if settings.gguf else None
-        self._location = location
-        self.after_reading = contextlib.ExitStack()  # what to free once the engine has read its checkpoint
         self._store: StoredLayers | None = None
         if settings.store:
             assert location
@@ -71,6 +69,8 @@ class Loader:
         self.layers: list[ServedLayer] = []
         self._unbuilt: dict[ServedLayer, Callable[[], LayerDefinition]] = {}  # with what `complete` would build from
         self._spare: Spare = {}
+        self._location = location
+        self.after_reading = contextlib.ExitStack()  # what to free once the engine has read its checkpoint
         self._progress: Progress | None = None
         self._has_every_expert = False  # of the model that the engine has declared last
 

@@ -65,7 +65,7 @@ def test_a_gguf_file_by_name_and_only_the_dense_tensors(hub, tmp_path, ranks):
 
 
 @pytest.mark.exhaustive
-def test_a_store_needs_no_more_than_the_dense_tensors_and_a_lost_layer(hub, tiny, tmp_path):
+def test_a_store_needs_no_more_than_the_dense_tensors(hub, tiny, tmp_path):
     model, moe = tiny("deepseek", "ct-int4"), {"store": tmp_path / "store"}
     hub.publish(NAME, model.folder)
     assert disagreement((first := run(hub, moe)).logprobs, model.logprobs) <= AGREEMENT
