@@ -135,11 +135,10 @@ class StoredEntry:
                     return
 
     def _is_free(self) -> bool:
-        with entry.explaining_failures(self._store):
-            if not os.path.lexists(self.folder):
-                return True
-            if self.folder not in self._folders() or not os.access(self.folder, os.W_OK):
-                return False
+        if not os.path.lexists(self.folder):
+            return True
+        if self.folder not in self._folders() or not os.access(self.folder, os.W_OK):
+            return not os.path.lexists(self.folder)  # unless it has just been removed
         record = Record.read(self.folder)
         if record is None or record.contents is None:
             return not entry.layer_paths(self.folder)

@@ -28,6 +28,7 @@ HASHES = "hashes"
 _LAYER_FILE = re.compile(rf"layer[\d_-]*{EXPERTS}")
 NAME = re.compile(r"[\w.-]*-[0-9a-f]{16}")
 _LOCK_SECONDS = 1800
+_LOCK_ATTEMPTS = 10
 
 Note = TypeVar("Note", bound=BaseModel)
 
@@ -47,7 +48,9 @@ def folders(store: Path) -> list[Path]:
 
 
 def layer_paths(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.glob(f"*{EXPERTS}")) if _LAYER_FILE.fullmatch(path.name)]
+    with contextlib.suppress(FileNotFoundError):  # the entry has just been removed
+        return [path for path in sorted(folder.iterdir()) if _LAYER_FILE.fullmatch(path.name)]
+    return []
 
 
 def descriptions(folder: Path) -> dict[str, layer_file.Description]:
@@ -107,11 +110,26 @@ def writing(folder: Path, mode: int = 0o777) -> Iterator[None]:
     Writers take turns, under a lock that ends with its holder. So any partial file is one that was abandoned.
     """
     with explaining_failures(folder.parent):
-        folder.mkdir(mode, parents=True, exist_ok=True)
-        with FileLock(folder / LOCK, timeout=_LOCK_SECONDS):
+        lock = _lock(folder, mode)
+        try:
             for abandoned in folder.glob(f"*{EXPERTS}.*{layer_file.PARTIAL}"):
                 abandoned.unlink(missing_ok=True)
             yield
+        finally:
+            lock.release()
+
+
+def _lock(folder: Path, mode: int) -> FileLock:
+    """Take an entry's lock. Its last holder may have removed an entry that was empty, which is then made again."""
+    lock = FileLock(folder / LOCK, timeout=_LOCK_SECONDS)
+    for _ in range(_LOCK_ATTEMPTS):
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            folder.mkdir(mode, parents=True, exist_ok=True)
+            lock.acquire()
+            if (folder / LOCK).exists():
+                return lock
+            lock.release()
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(folder))
 
 
 def read_note(path: Path, kind: type[Note]) -> Note | None:

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -188,6 +189,21 @@ def test_servers_that_start_at_once_write_each_layer_once(model, monkeypatch):
     with ThreadPoolExecutor(3) as executor:
         servers = list(executor.map(model.load, [model.declare() for _ in range(3)]))
     assert sorted(written) == model.files and all(agree(model, layers) for layers in servers)
+
+
+def test_an_entry_that_is_pruned_while_a_writer_waits_is_made_again(tmp_path):
+    def write():
+        with entry.writing(folder):
+            (folder / "layer-0.experts").touch()
+
+    folder = tmp_path / "entry"
+    with ThreadPoolExecutor(1) as executor:
+        with entry.writing(folder):
+            waiting = executor.submit(write)
+            time.sleep(0.1)
+            folder.rename(tmp_path / "removed")
+        waiting.result()
+    assert (folder / "layer-0.experts").exists()
 
 
 def test_a_writer_that_never_ends_is_an_error(model, monkeypatch):
