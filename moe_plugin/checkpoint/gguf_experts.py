@@ -1,19 +1,16 @@
 """A layer's experts from a GGUF file, cut down to this rank's share."""
 
-import math
 import re
 from dataclasses import replace
 
 import torch
 
-from moe_plugin.checkpoint.gguf_file import GgufError, GgufFile, GgufTensor
+from moe_plugin.checkpoint.gguf_file import GgufFile
+from moe_plugin.checkpoint.gguf_layer import GgufLayer, Needs, runs_of
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.core.formats import Format
 from moe_plugin.core.lazy_weight import LazyWeight
 from moe_plugin.core.weight import ExpertMatrix, Weight
-
-# Quantization and fine-tuning leave a router's rows pointing much the same way. Unrelated ones are orthogonal.
-_LEAST_ROUTER_SIMILARITY = 0.5
 
 
 class GgufExperts:
@@ -23,76 +20,44 @@ class GgufExperts:
         self._shard, self._file = shard, file
         if not (index := re.search(r"(?:^|\.)(\d+)\.", shard.name)):
             raise file.error(f"cannot be matched with {shard.name}, which has no layer number. Drop the flag.")
-        self._block = f"blk.{index[1]}"
-        if shard.model_layers and file.layer_counts and shard.model_layers not in file.layer_counts:
-            raise self._another_model(f"it has {min(file.layer_counts)} layers, and the model {shard.model_layers}")
-        file.check_experts(lambda block: block == int(index[1]))
+        self.layer = int(index[1])
+        shapes = {projection: shard.whole_shape(projection) for projection in shard.projections}
+        needs = Needs(shard.total_experts, shapes, shard.has_bias, shard.model_layers)
+        self._tensors = GgufLayer(file, self.layer, needs)
         self.definition = shard.define({projection: self._weight(projection) for projection in shard.projections})
-
-    def check_router(self, router: torch.Tensor | None) -> None:
-        """Shapes cannot tell two models of one architecture apart, but the routers can."""
-        stored = self._file.tensors.get(f"{self._block}.ffn_gate_inp.weight")
-        theirs = self._file.floats(stored) if stored else None
-        if router is not None and theirs is not None and theirs.shape == router.shape:
-            similarity = torch.cosine_similarity(router.to("cpu", torch.float32), theirs.float()).mean()
-            if similarity < _LEAST_ROUTER_SIMILARITY:
-                raise self._another_model(f"the router of {self._block} is unrelated to that of {self._shard.name}")
 
     def take_over_scale(self, routers_scale: torch.Tensor | None) -> None:
         """Sets the factor that the engine's router gives each expert to 1, where the file's scale includes it.
 
         With NVFP4 the file has only their product. This way the packed experts depend on nothing but the file.
         """
-        if not self._tensor("down", "scale"):
+        if not (self._file.holds_the_routers_scale and self._tensors.tensor("down", "scale")):
             return
-        if routers_scale is not None:
-            routers_scale.data.fill_(1)
-        elif self._file.holds_the_routers_scale:
-            raise self._another_model(f"its router scales each expert, and that of {self._shard.name} does not")
-
-    def _another_model(self, reason: str) -> GgufError:
-        return self._file.error(
-            f"is another model's file, {self._file.description}: {reason}. Use one made from the model that you serve."
-        )
-
-    def _tensor(self, projection: str, kind: str) -> GgufTensor | None:
-        """This projection's tensor, for all experts and ranks, with its shape checked. It may hold gate and up."""
-        shard, tensors = self._shard, self._file.tensors
-        rows, columns = shard.whole_shape(projection)
-        is_fused = projection != "down" and f"{self._block}.ffn_gate_up_exps.{kind}" in tensors
-        name = f"{self._block}.ffn_{'gate_up' if is_fused else projection}_exps.{kind}"
-        if (tensor := tensors.get(name)) is None:
-            if kind == "weight" or (kind == "bias" and shard.has_bias):
-                raise self._another_model(f"it lacks {name}")
-            return None
-        shape = (shard.total_experts, rows * (1 + is_fused), columns)[: {"scale": 1, "bias": 2, "weight": 3}[kind]]
-        if tensor.shape != shape:
-            raise self._another_model(f"{name} is {list(tensor.shape)}, and the model needs {list(shape)}")
-        return tensor
+        if routers_scale is None:
+            raise self._tensors.another_model(f"its router scales each expert, and that of {self._shard.name} does not")
+        routers_scale.data.fill_(1)
 
     def _values(self, projection: str, kind: str) -> torch.Tensor | None:
-        if not (tensor := self._tensor(projection, kind)):
+        if not (tensor := self._tensors.tensor(projection, kind)):
             return None
-        values = self._file.rows(tensor) if kind == "weight" else self._file.floats(tensor)
-        assert values is not None
+        values = self._file.rows(tensor) if kind == "weight" else self._file.values(tensor).float()
         is_fused = kind != "scale" and "gate_up" in tensor.entry.name
         return values.chunk(2, dim=1)[projection == "up"] if is_fused else values
 
     def _format(self, projection: str) -> Format:
-        tensor = self._tensor(projection, "weight")
+        tensor = self._tensors.tensor(projection, "weight")
         assert tensor and tensor.format
         return tensor.format
 
     def _share(self) -> slice:
         """This rank's part of the intermediate size. Ranks may get unequal parts, so that no block of down is cut."""
-        shard, down = self._shard, self._tensor("down", "weight")
+        shard, down = self._shard, self._tensors.tensor("down", "weight")
         assert down and down.format
-        whole = shard.whole_shape("down")[1]
-        unit = math.lcm(down.format.unit_columns, math.gcd(whole, 32))
-        blocks = whole // unit
+        blocks = runs_of(down)
+        unit = down.shape[-1] // blocks
         if blocks < shard.tp_size:
             raise self._file.error(
-                f"has rows of {blocks} {down.type_name} blocks in {self._block}'s down projection, "
+                f"has rows of {blocks} {down.type_name} blocks in blk.{self.layer}'s down projection, "
                 f"too few for {shard.tp_size} ranks. "
                 f"Use a tensor parallel size of at most {blocks}, or expert parallelism."
             )
@@ -100,8 +65,6 @@ class GgufExperts:
 
     def _weight(self, projection: str) -> Weight:
         shard, share = self._shard, self._share()
-        if not shard.gated and f"{self._block}.ffn_gate_exps.weight" in self._file.tensors:
-            raise self._another_model("its experts have a gate, and the model's do not")
         data, bias, scale = (self._values(projection, kind) for kind in ("weight", "bias", "scale"))
         assert data is not None
         format = self._format(projection)
@@ -126,4 +89,14 @@ class GgufExperts:
         parts = {"data": data.view(format.dtypes[0]), "bias": bias, "global_scale": scale}
         ids = self._shard.expert_ids
         local = {name: [part[expert] for expert in ids] for name, part in parts.items() if part is not None}
-        return Weight(format.name, local["data"], bias=local.get("bias"), global_scale=local.get("global_scale"))
+        # F8_E4M3 has no scale but the expert's, so its one block has a scale of 1.
+        ones = torch.ones(len(ids), 1, 1, dtype=torch.float32, device="cpu") if format.scales else None
+        block = (data.shape[1], data.shape[2]) if format.scales else None
+        return Weight(
+            format.name,
+            local["data"],
+            ones,
+            block=block,
+            bias=local.get("bias"),
+            global_scale=local.get("global_scale"),
+        )

@@ -10,21 +10,36 @@ from typing import Any
 
 Read = Callable[[int, int], bytes]  # from one offset to another
 
+MAGIC = b"GGUF"
+
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_FIRST_READ = 1 << 20
+_FIRST_READ = 64 << 10  # enough for any part of a split file but the first
+_SECOND_READ = 1 << 20
 # Several times what any model has. They bound the time and memory that a damaged header can cost.
 _MOST_BYTES, _MOST_STRINGS, _MOST_ENTRIES, _MOST_DIMENSIONS = 128 << 20, 4_000_000, 100_000, 4
 _LONGEST_KEPT_ARRAY = 10_000
+_DEEPEST_ARRAY = 4
 
 
 class HeaderError(ValueError):
     """Its text follows the file's name."""
 
 
-def damaged(reason: str) -> HeaderError:
-    return HeaderError(f"is truncated or damaged ({reason}). Download it again.")
+class TruncatedError(HeaderError):
+    """The file is shorter than its header says."""
+
+    def __init__(self, reason: str, remedy: str = "Download it again.") -> None:
+        super().__init__(f"is truncated or damaged ({reason}). {remedy}")
+        self.reason = reason
+
+
+def malformed(reason: str) -> HeaderError:
+    """Return the error for a header that cannot be read. The fault may be its writer's, and no download mends that."""
+    return HeaderError(
+        f"has a header that cannot be read ({reason}). If its checksum is the publisher's, choose another file."
+    )
 
 
 @dataclass(frozen=True)
@@ -39,31 +54,37 @@ class TensorEntry:
 
 @dataclass(frozen=True)
 class Header:
-    fields: dict[str, Any]  # in which an array of strings, or a long one of numbers, is None
+    fields: dict[str, Any]  # in which an array of strings or arrays, or a long one of numbers, is None
     tensors: list[TensorEntry]
     alignment: int
 
 
 def read_header(read: Read, size: int) -> Header:
-    if not b"GGUF".startswith((cursor := _Cursor(read, size)).take(min(size, 4))):
-        raise HeaderError("is not a GGUF file. If it came from git, it may be an LFS pointer: download the real one.")
+    cursor = _Cursor(read, size)
+    magic = cursor.take(min(size, 4))
+    if magic == b"vers":
+        raise HeaderError("is not a GGUF file, but seems to be Git LFS's pointer to one. Run `git lfs pull`.")
+    if not MAGIC.startswith(magic):
+        raise HeaderError("is not a GGUF file. Give one that llama.cpp reads.")
     version, tensor_count, field_count = cursor.numbers("IQQ")
     if version and not version & 0xFFFF:
         raise HeaderError("is big-endian. Convert it with gguf-convert-endian.")
     if version not in (2, 3):
         raise HeaderError(f"is in version {version} of GGUF, and only 2 and 3 are read. Use another file.")
     if max(tensor_count, field_count) > _MOST_ENTRIES:
-        raise damaged(f"it claims {tensor_count} tensors and {field_count} fields")
+        raise malformed(f"it claims {tensor_count} tensors and {field_count} fields")
     fields = {cursor.text(): cursor.value() for _ in range(field_count)}
     listed = sorted(cursor.tensor() for _ in range(tensor_count))
     alignment = fields.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-        raise damaged(f"its alignment is {alignment!r}")
+        raise malformed(f"its alignment is {alignment!r}")
     base = cursor.position + -cursor.position % alignment
     ends, tensors = [*(base + offset for offset, *_ in listed[1:]), size], []
     for index, (offset, name, shape, type_id) in enumerate(listed):
-        if base + offset > size or offset % alignment:
-            raise damaged(f"{name} is not where it should be")
+        if offset % alignment:
+            raise malformed(f"{name} is not aligned")
+        if base + offset > size:
+            raise TruncatedError(f"it ends before {name}")
         room, is_last = ends[index] - base - offset, index == len(listed) - 1
         tensors.append(TensorEntry(name, shape, type_id, base + offset, room, is_last))
     return Header(fields, tensors, alignment)
@@ -74,18 +95,21 @@ class _Cursor:
 
     def __init__(self, read: Read, size: int) -> None:
         self._read, self._size, self._buffer = read, size, bytearray()
-        self.position, self._strings = 0, 0
+        self.position = 0
+        self._strings = 0
+        self._nested_arrays = 0
 
     def _reach(self, stop: int) -> None:
         if stop <= (held := len(self._buffer)):
             return
         if stop > self._size:
-            raise damaged("its header runs past its end")
+            raise TruncatedError("its header runs past its end")
         if stop > _MOST_BYTES:
-            raise damaged(f"its header claims more than {_MOST_BYTES >> 20} MiB")
-        self._buffer += self._read(held, min(max(stop, 2 * held, _FIRST_READ), self._size, _MOST_BYTES))
+            raise malformed(f"its header claims more than {_MOST_BYTES >> 20} MiB")
+        ahead = max(2 * held, _SECOND_READ) if held else _FIRST_READ
+        self._buffer += self._read(held, min(max(stop, ahead), self._size, _MOST_BYTES))
         if len(self._buffer) < stop:
-            raise damaged("it shrank while it was read")
+            raise HeaderError("shrank while it was read. Try again once nothing writes to it.")
 
     def take(self, count: int) -> bytes:
         self._reach(stop := self.position + count)
@@ -104,9 +128,14 @@ class _Cursor:
             return self.text()
         if kind != _ARRAY:
             return self.numbers(_code(kind))[0]
+        return self._array(depth=1)
+
+    def _array(self, depth: int) -> list[Any] | None:
         kind, count = self.numbers("IQ")
         if kind == _STRING:
             self._skip_strings(count)
+        elif kind == _ARRAY:
+            self._skip_arrays(count, depth + 1)
         elif count <= _LONGEST_KEPT_ARRAY:
             return list(self.numbers(f"{count}{_code(kind)}"))
         else:
@@ -114,10 +143,17 @@ class _Cursor:
             self._reach(self.position)
         return None
 
+    def _skip_arrays(self, count: int, depth: int) -> None:
+        self._nested_arrays += count
+        if depth > _DEEPEST_ARRAY or self._nested_arrays > _MOST_ENTRIES:
+            raise malformed(f"it claims {self._nested_arrays} arrays within arrays, {depth} deep")
+        for _ in range(count):
+            self._array(depth)
+
     def _skip_strings(self, count: int) -> None:
         self._strings += count
         if self._strings > _MOST_STRINGS:
-            raise damaged(f"it claims {self._strings} strings")
+            raise malformed(f"it claims {self._strings} strings")
         buffer, position, length_at = self._buffer, self.position, _LENGTH.unpack_from
         for _ in range(count):
             if position + 8 > len(buffer):
@@ -129,12 +165,12 @@ class _Cursor:
     def tensor(self) -> tuple[int, str, tuple[int, ...], int]:
         name, (dimensions,) = self.text(), self.numbers("I")
         if dimensions > _MOST_DIMENSIONS:
-            raise damaged(f"a tensor claims {dimensions} dimensions")
+            raise malformed(f"a tensor claims {dimensions} dimensions")
         *shape, type_id, offset = self.numbers(f"{dimensions}QIQ")
         return offset, name, tuple(reversed(shape)), type_id
 
 
 def _code(kind: int) -> str:
     if kind not in _NUMBERS:
-        raise damaged(f"a field has the unknown type {kind}")
+        raise malformed(f"a field has the unknown type {kind}")
     return _NUMBERS[kind]

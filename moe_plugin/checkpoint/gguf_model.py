@@ -6,8 +6,11 @@ import re
 from typing import Any
 
 from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.gguf_file import BLOCK, GgufIndex, GgufTensor
-from moe_plugin.checkpoint.gguf_source import REPOSITORY, is_on_hub, portable, read_index
+from moe_plugin.checkpoint.gguf_file import BLOCK, GgufError, GgufIndex, GgufTensor
+from moe_plugin.checkpoint.gguf_hub import REPOSITORY
+from moe_plugin.checkpoint.gguf_layer import GgufLayer, Needs, runs_of
+from moe_plugin.checkpoint.gguf_pairing import check_for_plan
+from moe_plugin.checkpoint.gguf_source import portable, read_index
 from moe_plugin.checkpoint.model import Model, read_model
 from moe_plugin.checkpoint.sizes import ExpertBytes, WeightSizes
 
@@ -35,28 +38,23 @@ _KEYS = {
 Blocks = dict[int, dict[str, GgufTensor]]
 
 
-def names_gguf(text: str) -> bool:
-    """Whether it is the path of a GGUF file, or a repository and a quantization as in owner/name:Q4_K_M."""
-    return text.lower().endswith(".gguf") or is_on_hub(text)
-
-
 def with_gguf_experts(model: Model, text: str) -> Model:
     return _with_experts(model, read_index(portable(text)))
 
 
 def _with_experts(model: Model, file: GgufIndex) -> Model:
     blocks, architecture = _blocks(file, math.inf), model.architecture
-    shape = (architecture.config.experts, *architecture.expert_matrices["down_proj"])
-    for index in (layers := architecture.moe_layers):
-        if (down := blocks.get(index, {}).get("ffn_down_exps.weight")) is None or down.shape != shape:
-            raise ValueError(
-                f"{file.name} holds {file.description}, whose layer {index} lacks experts of the shape that "
-                f"{model.name} has, {list(shape)}. Use a file made from that model."
-            )
-    file.check_experts(set(layers).__contains__)
+    shapes = {name.removesuffix("_proj"): shape for name, shape in architecture.expert_matrices.items()}
+    needs = Needs(architecture.config.experts, shapes, architecture.experts_have_biases, len(architecture.layers))
+    layers = architecture.moe_layers
+    for index in layers:
+        GgufLayer(file, index, needs)
+    note = check_for_plan(file, model)
     routed = [_expert_bytes(blocks[index]) for index in layers]
     weights = dataclasses.replace(model.weights, routed=routed, moe_layers=tuple(layers))
-    return dataclasses.replace(model, weights=weights, basis=f"{model.basis} and GGUF headers", gguf=file.name)
+    notes = (*model.notes, note) if note else model.notes
+    basis = f"{model.basis} and GGUF headers"
+    return dataclasses.replace(model, weights=weights, basis=basis, gguf=file.name, notes=notes)
 
 
 def read_gguf_model(text: str) -> Model:
@@ -66,11 +64,15 @@ def read_gguf_model(text: str) -> Model:
     for name, note in origins.items():
         try:
             model = _with_experts(read_model(name), file)
-        except ValueError as error:
-            problem = f"The file names {name} as its base model, which cannot be planned with: {error}"
+        except (ValueError, GgufError) as error:
+            cause = str(error).removeprefix(GgufError.PREFIX)
+            problem = f"The file names {name} as its base model, which cannot be planned with: {cause}"
         else:
             return dataclasses.replace(model, notes=(note, *model.notes))
-    model = _from_headers(file)
+    try:
+        model = _from_headers(file)
+    except ValueError as error:
+        raise ValueError(f"{error} {problem}".rstrip()) from None
     return dataclasses.replace(model, notes=(*model.notes, problem)) if problem else model
 
 
@@ -151,11 +153,12 @@ def _expert_bytes(block: dict[str, GgufTensor]) -> ExpertBytes:
     # Of the gate or up projection where there is one: those are two thirds of the weights.
     weights = (tensors.get(f"ffn_{projection}_exps.weight") for projection in ("up", "gate_up", "down"))
     format = next(filter(None, weights)).format
+    most_ranks = runs_of(tensors["ffn_down_exps.weight"])
     assert format
     size = sum(tensor.nbytes for tensor in tensors.values())
     grids = [(each.nbytes, each.format) for each in tensors.values() if each.format and each.format.recoded_codec]
     recoding = sum(stored // kind.unit_bytes * kind.recoded_unit_bytes - stored for stored, kind in grids)
-    return ExpertBytes(format.name, size, size, recoding=recoding)
+    return ExpertBytes(format.name, size, size, recoding=recoding, most_ranks=most_ranks)
 
 
 def _config(file: GgufIndex, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:

@@ -18,9 +18,9 @@ _IK_TYPES = """
     353 MXFP4_R8   397 Q8_K_R16   398 Q8_KV_R8   399 Q8_K_R8
 """.split()  # noqa: SIM905
 
-TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType} | {42: "Q2_0"}
+TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
 TYPE_NAMES |= dict(zip(map(int, _IK_TYPES[::2]), _IK_TYPES[1::2], strict=True))
-_FORMAT_NAMES = {"F16": "fp16", "MXFP4": "gguf_mxfp4", "NVFP4": "gguf_nvfp4"}
+_FORMAT_NAMES = {"F16": "fp16", "F8_E4M3": "fp8", "MXFP4": "gguf_mxfp4", "NVFP4": "gguf_nvfp4"}
 
 
 def type_name(type_id: int) -> str:

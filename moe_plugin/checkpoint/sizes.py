@@ -30,6 +30,7 @@ class ExpertBytes:
     unit: int = 1  # ranks can divide the intermediate size only at multiples of this
     refusal: str | None = None  # why they cannot be served
     recoding: int = 0  # what --moe-recode adds
+    most_ranks: int | None = None  # of a GGUF file, whose blocks the ranks may share out unequally
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 from moe_plugin.backends import registry
 from moe_plugin.checkpoint.gguf_file import GgufError
-from moe_plugin.checkpoint.gguf_model import names_gguf, read_gguf_model, with_gguf_experts
+from moe_plugin.checkpoint.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.checkpoint.gguf_source import names_gguf
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import Model, read_model
 from moe_plugin.cli.output import print_json
@@ -131,7 +132,7 @@ def read_any_model(model: str, gguf: str | None) -> Model:
             return read_gguf_model(model)
         return read_model(model)
     except GgufError as error:
-        raise ValueError(str(error).removeprefix("moe-plugin: --moe-gguf ")) from None
+        raise ValueError(str(error).removeprefix(GgufError.PREFIX)) from None
     except (OSError, RuntimeError) as error:  # of a path that is too long or forbidden, or of an unknown home
         raise ValueError(f"cannot read the model ({error}). Check the path and its permissions.") from None
 

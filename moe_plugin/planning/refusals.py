@@ -21,6 +21,7 @@ def check(request: Request) -> None:
     _check_draft(request)
     _check_pipeline(request)
     _check_sizes(request)
+    _check_gguf_blocks(request)
     _check_engine(request)
 
 
@@ -121,6 +122,15 @@ def _check_sizes(request: Request) -> None:
         raise ValueError(
             f"--tp {ranks} does not divide the model's {heads} attention heads and its experts' {intermediate} rows"
             f"{f', in blocks of {unit}' if unit > 1 else ''}. Use {listed(sizes)}."
+        )
+
+
+def _check_gguf_blocks(request: Request) -> None:
+    most = min((layer.most_ranks for layer in request.model.weights.routed if layer.most_ranks), default=request.ranks)
+    if request.ranks > most:
+        raise ValueError(
+            f"--tp is {request.ranks}, but the rows of the GGUF file's down projections have {most} blocks, and each "
+            f"rank needs one. Use at most {most}."
         )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from moe_plugin.checkpoint.gguf_pairing import is_known_to_be_rescaled
 from moe_plugin.planning.plan import Plan, make_plan
 from moe_plugin.planning.request import Store
 from moe_plugin.util.log import format_bytes
@@ -57,10 +58,16 @@ def _single_changes(plan: Plan) -> Iterator[str]:
         yield f"{ranks} such GPUs: --tp {ranks}"
     if format := next((each for each in ("int8", "int4") if fits(quantize=each)), None):
         yield f"experts quantized while loading: --quantize {format}"
-    elif kind := next((name for name, bits in _GGUF_BITS.items() if fits(**_as_gguf(plan, bits))), None):
-        yield f"experts of {_GGUF_BITS[kind]:.1f} bits a weight, such as {kind}, from a GGUF file: --gguf FILE"
+    elif not is_known_to_be_rescaled(request.model):
+        yield from _smaller_gguf(plan, fits)
     if request.gpus and fits(gpus=()):
         yield "the CPU alone, with an engine built for it: --vram 0"
+
+
+def _smaller_gguf(plan: Plan, fits: Callable[..., bool]) -> Iterator[str]:
+    if kind := next((name for name, bits in _GGUF_BITS.items() if fits(**_as_gguf(plan, bits))), None):
+        size = f"experts of {_GGUF_BITS[kind]:.1f} bits a weight, such as {kind}"
+        yield f"{size}, from a GGUF file that was made from this very model: --gguf FILE"
 
 
 def _engine_quantizing(plan: Plan, fits: Callable[..., bool]) -> Iterator[str]:

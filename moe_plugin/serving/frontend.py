@@ -4,7 +4,7 @@ import argparse
 from typing import Any, Protocol
 
 from moe_plugin.backends import registry
-from moe_plugin.checkpoint.gguf_source import open_file
+from moe_plugin.checkpoint.gguf_source import settle
 from moe_plugin.host import openmp
 from moe_plugin.host.tiers import candidate_tiers
 from moe_plugin.jit import cache
@@ -72,7 +72,7 @@ def configure(arguments: Arguments) -> None:
     if flag := arguments.batch_invariance_flag():
         batch_invariance.require_possible(settings, flag)
     if settings.gguf:
-        open_file(settings.gguf, refresh=True)
+        settings = settings.model_copy(update={"gguf": settle(settings.gguf)})
     arguments.store(settings.model_dump(mode="json"))
     arguments.leave_experts_to_the_plugin()
     if arguments.is_on_cpu():

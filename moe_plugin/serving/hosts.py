@@ -38,5 +38,5 @@ def _shared(settings: Settings) -> dict[str, str | None]:
         "--moe-placement": settings.placement,
         "--moe-device": settings.device.partition(":")[0],
         "--moe-quantize": settings.quantize,
-        "--moe-gguf": settings.gguf and Path(settings.gguf).name,
+        "--moe-gguf": settings.gguf and Path(settings.gguf).name.rpartition(":")[2],
     }

@@ -21,6 +21,7 @@ from moe_plugin.checkpoint import published, tensor_names, weight_files
 from moe_plugin.checkpoint.dialect import Dialect
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.gguf_experts import GgufExperts
+from moe_plugin.checkpoint.gguf_pairing import Pairing
 from moe_plugin.checkpoint.gguf_source import open_file
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
@@ -60,6 +61,7 @@ class Loader:
         self._engine = engine or EngineDevice()
         self._placer = Placer(settings, self._engine)
         self._gguf = open_file(settings.gguf) if settings.gguf else None
+        self._pairing = Pairing(self._gguf, location) if self._gguf else None
         self._store: StoredLayers | None = None
         if settings.store:
             assert location
@@ -130,8 +132,8 @@ class Loader:
         layer.parameters = {name: discarding(tensor) for name, tensor in declared.items() if not shard.is_dummy}
 
         def read() -> LayerDefinition:
-            if not shard.is_dummy:
-                stored.check_router(layer.router)
+            if self._pairing and not shard.is_dummy:
+                self._pairing.check(stored.layer, layer.router, shard.quantization)
                 stored.take_over_scale(layer.routers_scale)
             return stored.definition
 
@@ -275,7 +277,7 @@ class Loader:
             if not layer.file:
                 self._build(layer, source)
         self._unbuilt.clear()
-        self._gguf = None  # unmaps it
+        self._gguf = self._pairing = None  # unmaps it
         self._spare.clear()
         self.after_reading.close()
         if self._store and (stored := self._store.complete()):

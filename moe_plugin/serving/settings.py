@@ -46,7 +46,8 @@ class Settings(BaseSettings):
     gguf: str | None = Field(
         None,
         description="Take the experts from this GGUF file, or from the parts that it is one of: a path, or a name on "
-        "Hugging Face such as OWNER/REPO:Q4_K_M. The model's own experts are then not downloaded.",
+        "Hugging Face such as OWNER/REPO[@REVISION]:Q4_K_M. The model must be the one that the file was made from. "
+        "Its own experts are then not downloaded.",
     )
     recode: Literal["auto", "on", "off"] = Field(
         "auto",

@@ -198,14 +198,17 @@ def test_a_gguf_file_needs_no_experts_in_the_checkpoint(with_gguf, gguf, tmp_pat
 
 
 @engine.by_default_on("sglang")
-def test_another_models_gguf_file_is_refused(with_gguf, gguf, tiny, tmp_path):
+def test_another_models_gguf_file_is_refused(with_gguf, gguf, tmp_path):
+    name = "model.layers.1.self_attn.o_proj.weight"
+    tuned = tiny_models.rewritten(with_gguf.folder, tmp_path / "tuned", lambda all: all | {name: 1.05 * all[name]})
+    with pytest.raises(EngineError, match=rf"another model's file.* differs from {name} .* another fine-tune"):
+        engine.run(tuned, PROMPT, gguf)
+
+
+@pytest.mark.exhaustive
+def test_a_gguf_file_of_another_shape_is_refused(gguf, tiny):
     with pytest.raises(EngineError, match=r"another model's file.* it has 2 layers, and the model 3"):
         engine.run(tiny("deepseek", "fp8").folder, PROMPT, gguf)
-    other = tiny_models.rewritten(
-        with_gguf.folder, tmp_path / "other", lambda all: {k: t.flip(0) for k, t in all.items()}
-    )
-    with pytest.raises(EngineError, match=r"another model's file.* router"):
-        engine.run(other, PROMPT, gguf)
 
 
 def test_a_missing_scale_is_named(tiny, tmp_path):

@@ -65,6 +65,18 @@ def test_a_gguf_file_by_name_and_only_the_dense_tensors(hub, tmp_path, ranks):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [{"tp": 2}, {"pp": 2}], ids=str)
+def test_a_gguf_file_is_refused_beside_a_changed_norm_even_with_its_layers_in_a_store(hub, tmp_path, ranks):
+    model = tiny_models.build_with_gguf(tmp_path / "model", "qwen3", Q8_0)
+    moe = publish_with_gguf(hub, model.folder)[0] | {"store": tmp_path / "store"}
+    assert disagreement(run(hub, moe, **ranks).logprobs, model.logprobs) <= AGREEMENT
+    name = "model.layers.1.post_attention_layernorm.weight"
+    hub.publish(NAME, tiny_models.rewritten(model.folder, tmp_path / "other", lambda all: all | {name: 3 * all[name]}))
+    with pytest.raises(EngineError, match=f"blk.1.ffn_norm.weight differs from {name}"):
+        run(hub, moe, **ranks)
+
+
+@pytest.mark.exhaustive
 def test_a_store_needs_no_more_than_the_dense_tensors(hub, tiny, tmp_path):
     model, moe = tiny("deepseek", "ct-int4"), {"store": tmp_path / "store"}
     hub.publish(NAME, model.folder)

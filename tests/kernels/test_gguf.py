@@ -18,7 +18,7 @@ from moe_plugin.serving.settings import Settings
 from moe_plugin.util.errors import PluginError
 from support import formats
 from support.gguf_files import TYPE_IDS, write_gguf
-from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.oracle import TOLERANCE, Layer, random_layer, relative_error, same_bits
 
 EXPERTS, WIDTH, INTERMEDIATE = 4, 256, 768
 SPEC = LayerShard(
@@ -173,6 +173,38 @@ def test_the_routers_scale_stays_if_the_file_has_none(path):
     assert scale.tolist() == [2] * EXPERTS
 
 
+def test_a_scale_applies_beside_any_type_and_leaves_the_engines_alone(path):
+    layer, tensors = gguf_layer("q8_0", scaled=["gate", "up", "down"])
+    scale = torch.nn.Parameter(torch.full((EXPERTS,), 2.0))
+    assert layer.error(serve(write_gguf(path, tensors), scale=scale), *layer.batch(7)) <= TOLERANCE["precise"]
+    assert scale.tolist() == [2] * EXPERTS
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_f8_e4m3_has_a_scale_for_each_expert(path, ranks):
+    samples, tensors, generator = {}, {}, torch.Generator().manual_seed(0)
+    for projection in SPEC.projections:
+        codes = (64 * torch.randn(EXPERTS, *SPEC.shape(projection), generator=generator)).to(torch.float8_e4m3fn)
+        scale = torch.linspace(0.5, 2, EXPERTS) / 1024
+        samples[projection] = formats.Sample("", {}, (codes.double() * scale[:, None, None]).numpy())
+        tensors[f"blk.1.ffn_{projection}_exps.weight"] = (codes.view(torch.uint8).numpy(), 43, codes.shape[-1])
+        tensors[f"blk.1.ffn_{projection}_exps.scale"] = scale.numpy()
+    write_gguf(path, tensors)
+    layer = Layer(samples, "silu")
+    spec = dataclasses.replace(SPEC, intermediate=INTERMEDIATE // ranks, tp_size=ranks)
+    batch = layer.batch(7)
+    total = sum(serve(path, dataclasses.replace(spec, tp_rank=rank))(*batch) for rank in range(ranks))
+    assert relative_error(total, layer.expected(*batch)) <= 2e-4
+
+
+def test_experts_with_no_gate_do_not_take_half_of_a_fused_tensor(path):
+    tensors = gguf_layer("q4_0")[1]
+    gate, up = (tensors.pop(f"blk.1.ffn_{name}_exps.weight")[0] for name in ("gate", "up"))
+    tensors["blk.1.ffn_gate_up_exps.weight"] = (np.concatenate([gate, up], axis=1), "Q4_0")
+    with pytest.raises(PluginError, match="its experts have a gate"):
+        serve(write_gguf(path, tensors), dataclasses.replace(SPEC, activation=Activation("relu2")))
+
+
 def test_fused_weights_may_have_scales_of_their_own(path):
     layer, tensors = gguf_layer("gguf_nvfp4")
     gate, up = (tensors.pop(f"blk.1.ffn_{name}_exps.weight")[0] for name in ("gate", "up"))
@@ -227,7 +259,7 @@ def test_what_is_not_a_file_of_experts(path):
     [
         ("weight", (np.zeros((EXPERTS, WIDTH, 3 * 66), np.uint8), "TQ2_0"), "TQ2_0"),
         ("weight", np.zeros((EXPERTS, WIDTH, 8), np.float32), "F32"),
-        ("scale", np.ones(EXPERTS, np.float32), "F32"),
+        ("offset", np.ones(EXPERTS, np.float32), "F32"),
     ],
 )
 def test_an_unsupported_type_is_named(name, tensor, kind, path):
@@ -252,9 +284,10 @@ def test_another_models_file_is_named_when_the_layer_is_declared(change, reason,
         loader.declare(dataclasses.replace(SPEC, **change), {})
 
 
-def test_another_model_of_the_same_shape_is_told_by_its_router(path):
+def test_another_model_of_the_same_shape_is_told_by_its_router_even_if_a_store_has_the_layer(path, tmp_path):
     own, other = (torch.nn.Linear(WIDTH, EXPERTS) for _ in range(2))
     write_gguf(path, gguf_layer("q4_0")[1] | {"blk.1.ffn_gate_inp.weight": own.weight.detach().numpy()})
-    assert serve(path, router=own).nbytes
-    with pytest.raises(PluginError, match=r"another model's file.* the router of blk.1 is unrelated"):
-        serve(path, router=other)
+    for settings in ({}, {"store": tmp_path / "store"}):
+        assert serve(path, router=own, **settings).nbytes
+        with pytest.raises(PluginError, match=r"another model's file.* the router of blk.1 is unrelated"):
+            serve(path, router=other, **settings)

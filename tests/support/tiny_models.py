@@ -20,6 +20,7 @@ PROMPT = np.random.default_rng(0).integers(3, 512, 96).tolist()
 
 _EXPERT = re.compile(r".*layers\.(?P<layer>\d+)\..*\.experts\.(?P<expert>\d+)\.(?P<projection>\w+)\.weight")
 _STACKED = re.compile(r".*\.experts\.(gate_up|down)_proj")  # gpt-oss and Llama 4: [E, K, N]
+_IN_GGUF = {"mlp.gate": "ffn_gate_inp", "post_attention_layernorm": "ffn_norm", "self_attn.o_proj": "attn_output"}
 
 
 @dataclass(frozen=True)
@@ -173,8 +174,8 @@ def build_with_gguf(folder, architecture, types):
         banks.setdefault((f"blk.{match['layer']}.ffn_{projection}_exps.weight", kind.name), []).append(data)
     stored = {name: (np.stack(experts), kind) for (name, kind), experts in banks.items()}
     for name, tensor in tensors.items():
-        if router := re.fullmatch(r".*layers\.(\d+)\.mlp\.gate\.weight", name):
-            stored[f"blk.{router[1]}.ffn_gate_inp.weight"] = tensor.float().numpy()
+        if (dense := re.fullmatch(r".*layers\.(\d+)\.(.+)\.weight", name)) and dense[2] in _IN_GGUF:
+            stored[f"blk.{dense[1]}.{_IN_GGUF[dense[2]]}.weight"] = tensor.float().numpy()
     write_gguf(folder / "experts.gguf", stored, layers=ARCHITECTURES[architecture][1]["num_hidden_layers"])
     save(folder, tensors)
     model = evaluate(folder, PROMPT)

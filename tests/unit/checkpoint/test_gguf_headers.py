@@ -1,6 +1,7 @@
 """GGUF headers, from a disk and from a hub on loopback."""
 
 import contextlib
+import os
 import struct
 import tracemalloc
 
@@ -13,8 +14,8 @@ from hypothesis import strategies as st
 
 from moe_plugin.checkpoint.gguf_file import GgufError, GgufFile, GgufIndex
 from moe_plugin.checkpoint.gguf_header import HeaderError, read_header
-from moe_plugin.checkpoint.gguf_model import names_gguf, read_gguf_model
-from moe_plugin.checkpoint.gguf_source import open_file, read_index
+from moe_plugin.checkpoint.gguf_model import read_gguf_model
+from moe_plugin.checkpoint.gguf_source import names_gguf, open_file, read_index
 from support.gguf_files import write_gguf
 from support.mock_hub import mock_hub
 from support.published_configs import write_config
@@ -84,7 +85,8 @@ def test_a_large_vocabulary_is_passed_over(path):
         ({"types": struct.pack("<IIQ", 9, 0, 200 << 20)}, {}, "claims more than 128 MiB"),
         ({"tokens": struct.pack("<IIQ", 9, 8, 10**7)}, {}, "claims 10000000 strings"),
         ({"tokens": struct.pack("<IIQQ", 9, 8, 2, 2**63)}, {}, "runs past its end"),
-        ({"nested": struct.pack("<IIQ", 9, 9, 1)}, {}, "unknown type 9"),
+        ({"odd": struct.pack("<IIQ", 9, 13, 1)}, {}, "unknown type 13"),
+        ({"nested": struct.pack("<IIQ", 9, 9, 10**9)}, {}, "arrays within arrays"),
         ({"general.alignment": struct.pack("<II", 4, 0)}, {}, "alignment is 0"),
         ({"a.block_count": struct.pack("<I", 8) + text("1")}, {}, "a.block_count is '1', not a count"),
         ({"a.block_count": struct.pack("<II", 4, 10**9)}, {}, "claims 1000000000 layers"),
@@ -96,8 +98,48 @@ def test_a_large_vocabulary_is_passed_over(path):
     ],
 )
 def test_an_absurd_header_is_named(path, fields, tensors, reason):
-    with pytest.raises(GgufError, match=f"model.gguf is truncated or damaged .*{reason}.* Download it again"):
+    with pytest.raises(GgufError, match=f"model.gguf .*{reason}") as raised:
         GgufFile(by_hand(path, fields, tensors, size=256 << 20))
+    assert ("Download it again" in str(raised.value)) == (reason in ("runs past its end", "ends within"))
+
+
+def test_arrays_within_arrays_are_passed_over(path):
+    assert GgufFile(write_gguf(path, TENSORS, texts={"nested": [[1, 2], [3]], "after": "a"})).field("after") == "a"
+
+
+def test_no_part_is_kept_open(path):
+    first = write_gguf(path, TENSORS, split_max_tensors=1)
+    before = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    file = GgufFile(first)
+    assert len(file.parts) == 6 and len(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
+    file.parts[file.tensors[DOWN].part].write_bytes(b"another")
+    with pytest.raises(GgufError, match="changed while it was read"):
+        file.rows(file.tensors[DOWN])
+
+
+@pytest.mark.parametrize("suffixes", [(".part1of2", ".part2of2"), ("-split-a", "-split-b"), (".part-aa", ".part-ab")])
+def test_pieces_of_a_file_are_to_be_joined(path, suffixes):
+    whole = write_gguf(path, TENSORS).read_bytes()
+    path.unlink()
+    pieces = [path.with_name(path.name + suffix) for suffix in suffixes]
+    pieces[0].write_bytes(whole[:5000])
+    pieces[1].write_bytes(whole[5000:])
+    for name in (*pieces, path):
+        with pytest.raises(GgufError, match=f"cat -- {pieces[0].name} {pieces[1].name} > model.gguf"):
+            GgufFile(name)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "names", "cause"),
+    [
+        ("llama", ("ffn_gate.3", "ffn_down.3"), "has a tensor for each expert"),
+        ("gptoss", ("ffn_gate_up_exps", "ffn_down_exps"), "gate and up in one tensor"),
+        ("gpt-oss", ("ffn_gate_up_exps", "ffn_down_exps"), "gate and up in one tensor"),
+    ],
+)
+def test_another_layout_is_refused_by_name(path, architecture, names, cause):
+    with pytest.raises(GgufError, match=cause):
+        GgufFile(write_gguf(path, {f"blk.0.{name}.weight": BANK for name in names}, architecture=architecture))
 
 
 def test_other_versions_and_byte_orders(path):

@@ -316,7 +316,14 @@ def test_a_gguf_file_alone_and_with_its_model(folder, tmp_path):
         assert f"serve {name} " in report["command"] and f"--moe-gguf '{file}'" in report["command"]
     assert alone["ram"]["parts"]["dense weights"] == 2 * 12 * 256 and "in place of HF_MODEL" in alone["notes"][0]
     assert alone["ram"]["parts"]["KV cache"] == both["ram"]["parts"]["KV cache"]
-    assert "Use a file made from that model" in invoke(folder("granite"), f"--gguf '{file}'").stderr
+    assert "it has 2 layers, and the model 24" in invoke(folder("granite"), f"--gguf '{file}'").stderr
+    assert "down projections have 1 blocks" in invoke(model, f"--gguf '{file}' --vram 24G --tp 2").stderr
+
+
+@pytest.mark.parametrize(("dialect", "is_offered"), [("gptq", True), ("auto-round-awq", True), ("awq", False)])
+def test_a_gguf_file_is_no_remedy_for_a_checkpoint_that_awq_has_rescaled(folder, dialect, is_offered):
+    report = plan(folder("qwen3", quantization_config=DIALECTS[dialect][2]), "--vram 0 --ram 14GiB --context 1k")
+    assert not report["fits"] and any("--gguf FILE" in remedy for remedy in report["remedies"]) == is_offered
 
 
 def test_recoding_is_counted_for_the_tensors_that_have_it(tmp_path):
