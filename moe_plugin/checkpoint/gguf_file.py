@@ -254,7 +254,8 @@ class GgufFile(GgufIndex):
         if missing := [part.name for part in self.parts if not part.is_file()]:
             raise GgufError(path, f"has a missing part: {', '.join(missing[:5])}. Download it into the same folder.")
         self._files = list(map(LocalPart, self.parts))
-        super().__init__(str(path), [file.header() for file in self._files], [file.read for file in self._files])
+        headers = [file.header(part) for part, file in enumerate(self._files)]
+        super().__init__(str(path), headers, [file.read for file in self._files])
 
     def rows(self, tensor: GgufTensor) -> torch.Tensor:
         """The tensor with rows of bytes. Nothing is read yet."""
@@ -269,9 +270,9 @@ class LocalPart:
         self._path = path
         self._status = path.stat()
 
-    def header(self) -> Header:
+    def header(self, part: int) -> Header:
         try:
-            return read_header(self.read, self._status.st_size)
+            return read_header(self.read, self._status.st_size, part)
         except HeaderError as error:
             raise GgufError(self._path, str(error)) from None
 

@@ -15,8 +15,8 @@ MAGIC = b"GGUF"
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_FIRST_READ = 64 << 10  # enough for any part of a split file but the first
-_SECOND_READ = 1 << 20
+_FIRST_READ = 1 << 20
+_FIRST_READ_OF_LATER_PART = 64 << 10  # only the first part of a split file has the vocabulary
 # Several times what any model has. They bound the time and memory that a damaged header can cost.
 _MOST_BYTES, _MOST_STRINGS, _MOST_ENTRIES, _MOST_DIMENSIONS = 128 << 20, 4_000_000, 100_000, 4
 _LONGEST_KEPT_ARRAY = 10_000
@@ -59,8 +59,8 @@ class Header:
     alignment: int
 
 
-def read_header(read: Read, size: int) -> Header:
-    cursor = _Cursor(read, size)
+def read_header(read: Read, size: int, part: int = 0) -> Header:
+    cursor = _Cursor(read, size, _FIRST_READ_OF_LATER_PART if part else _FIRST_READ)
     magic = cursor.take(min(size, 4))
     if magic == b"vers":
         raise HeaderError("is not a GGUF file, but seems to be Git LFS's pointer to one. Run `git lfs pull`.")
@@ -93,8 +93,9 @@ def read_header(read: Read, size: int) -> Header:
 class _Cursor:
     """Reads ahead by doubling, since nothing says how long a header is."""
 
-    def __init__(self, read: Read, size: int) -> None:
+    def __init__(self, read: Read, size: int, first_read: int) -> None:
         self._read, self._size, self._buffer = read, size, bytearray()
+        self._first_read = first_read
         self.position = 0
         self._strings = 0
         self._nested_arrays = 0
@@ -106,8 +107,7 @@ class _Cursor:
             raise TruncatedError("its header runs past its end")
         if stop > _MOST_BYTES:
             raise malformed(f"its header claims more than {_MOST_BYTES >> 20} MiB")
-        ahead = max(2 * held, _SECOND_READ) if held else _FIRST_READ
-        self._buffer += self._read(held, min(max(stop, ahead), self._size, _MOST_BYTES))
+        self._buffer += self._read(held, min(max(stop, 2 * held, self._first_read), self._size, _MOST_BYTES))
         if len(self._buffer) < stop:
             raise HeaderError("shrank while it was read. Try again once nothing writes to it.")
 

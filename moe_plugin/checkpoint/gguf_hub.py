@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -147,10 +148,10 @@ class HubName:
 
     def _index(self, choice: Choice) -> GgufIndex:
         with ThreadPoolExecutor(_CONNECTIONS) as executor:
-            parts = list(executor.map(functools.partial(self._part, choice.commit), choice.parts))
+            parts = list(executor.map(functools.partial(self._part, choice.commit), choice.parts, itertools.count()))
         return GgufIndex(str(self), [header for header, _ in parts], [read for _, read in parts])
 
-    def _part(self, commit: str, name: str) -> tuple[Header, Read]:
+    def _part(self, commit: str, name: str, number: int) -> tuple[Header, Read]:
         """Return a part's header and a way to read it. The cache may have its bytes under another commit."""
         path = self._path(commit, name)
         if not path.is_file():
@@ -159,13 +160,13 @@ class HubName:
                 raise GgufError(str(self), f"has a missing part: {name}. Choose another quantization.")
             path = self._cache / "blobs" / file.etag
             if not path.is_file():
-                return self._remote_header(file), file.read
+                return self._remote_header(file, number), file.read
         local = LocalPart(path)
-        return local.header(), local.read
+        return local.header(number), local.read
 
-    def _remote_header(self, file: HubFile) -> Header:
+    def _remote_header(self, file: HubFile, number: int) -> Header:
         try:
-            return read_header(functools.partial(file.read, may_skip=True), file.size)
+            return read_header(functools.partial(file.read, may_skip=True), file.size, number)
         except TruncatedError as error:
             problem = f"is truncated on Hugging Face ({error.reason}). Choose another quantization or revision."
             raise GgufError(str(self), problem) from None

@@ -128,7 +128,7 @@ def test_a_new_model_card_costs_no_bytes_and_a_replacement_is_checked_first(hub,
     hub.publish(REPOSITORY, {"m-Q8_0.gguf": file("bad", in_f32)})
     with pytest.raises(GgufError, match="unsupported type"):
         open_file(name, refresh=True)
-    assert sum(hub.sent) <= 64 << 10 and f"{REPOSITORY}@{commit}:m-Q8_0.gguf" in log.text
+    assert sum(hub.sent) <= 1 << 20 and f"{REPOSITORY}@{commit}:m-Q8_0.gguf" in log.text
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert name_of(open_file(name, refresh=True)) == "good"
 

@@ -282,7 +282,8 @@ def test_a_plan_compares_on_the_hub_by_ranges(pair, tmp_path):
         publish(hub, pair)
         model = read_gguf_model(f"{NAME}-GGUF:Q8_0")
         assert model.name == NAME and "compared" not in " ".join(model.notes)
-        assert sum(size for size in hub.sent if size < 50_000) < 150_000 and sum(hub.sent) < 700_000
+        header_read = 1 << 20
+        assert sum(size for size in hub.sent if size < 50_000) < 150_000 and sum(hub.sent) < header_read + 700_000
         pair.tensors[OUT] = nudged(pair.tensors[OUT], 0.05)
         publish(hub, pair)
         with pytest.raises(GgufError, match="another fine-tune"):
