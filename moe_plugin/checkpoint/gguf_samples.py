@@ -20,7 +20,7 @@ _FLOAT_ERROR = 2**-8 + 2**-11
 _FP16_STEP = 2**-24  # of its subnormal numbers
 _FP8_ERROR = 0.045  # of the weights' RMS. Rounding to E4M3 gives 0.027, and at most 0.036.
 # A block type of b bits a weight errs by about 2^-b of the largest of every 32 weights, in RMS. On Granite,
-# llama.cpp's types reach from 0.6 to 1.2 times that, with an importance matrix or without.
+# llama.cpp's types reach up to 0.9 times that, with an importance matrix or without.
 _BLOCK_ERROR = 1.5
 _FP4_BITS = 4.25
 # Rounding to the nearest integer errs by 0.29 steps. GPTQ and its kin move weights further, to make up for others.
