@@ -4,7 +4,9 @@ import contextlib
 from typing import Any
 
 from moe_plugin.checkpoint.config import quantization_config_of
+from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import read_config
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.core.activation import Activation
@@ -28,13 +30,14 @@ def reads_the_checkpoint(config: Any) -> bool:
     return attribute is not None and getattr(config, attribute, True)
 
 
-def read_quantization(model_config: Any, is_quantized: bool) -> Quantization:
+def read_quantization(model_config: Any, is_quantized: bool, location: Location) -> Quantization:
     """SGLang's own methods pad, transpose or lack formats to suit the GPU at hand, so the dialects declare tensors."""
     is_quantized |= dense_weights.is_hidden(model_config.hf_config)
     values = quantization_config_of(model_config.hf_config) if is_quantized else {}
     if is_quantized and not values:  # the quantizer has a file of its own
         values = read_config(model_config.model_path).get("quantization_config") or {}
-    return Quantization(values, model_config.dtype, expert_dtype="fp4" if model_config.is_fp4_experts else "fp8")
+    stated = Quantization(values, model_config.dtype, expert_dtype="fp4" if model_config.is_fp4_experts else "fp8")
+    return stated.given(Contents(location).names()) if values else stated
 
 
 def _name_in_the_checkpoint(layer: Any, model_class: str, context: dict[str, Any]) -> str:

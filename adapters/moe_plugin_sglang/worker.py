@@ -13,7 +13,7 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.model import read_config
 from moe_plugin.engines import sglang as rules
 from moe_plugin.engines import workload
-from moe_plugin.serving import dense_weights, refusals
+from moe_plugin.serving import dense_weights, refusals, tensor_stream
 from moe_plugin.serving.downloads import sparing_experts
 from moe_plugin.serving.loader import Loader
 from moe_plugin.serving.placement import EngineDevice, Room
@@ -168,7 +168,7 @@ class Worker:
             model_config, load_config = configs
             return {
                 "model_class": model_config.hf_config.architectures[0],
-                "quantization": read_quantization(model_config, is_quantized),
+                "quantization": read_quantization(model_config, is_quantized, _location_of(model_config, load_config)),
                 "model_layers": getattr(model_config.hf_text_config, "num_hidden_layers", None),
                 "hashed_layers": getattr(model_config.hf_text_config, "num_hash_layers", None) or 0,
                 "is_draft": self._runner.is_draft_worker,
@@ -187,17 +187,20 @@ class Worker:
             describe_model.cache_clear()
             unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
             model = stock(model_config, load_config, *args, **kwargs)
+            shards = []
             for path, layer in model.named_modules():
                 if isinstance(layer, fused_moe) and not layer.is_shared_fused_moe:
                     if not isinstance(layer.quant_method, method):
                         raise refusals.runs_its_own_way(path)
                     layer.quant_method.meet(layer, model.get_submodule(path.rpartition(".")[0]))
+                    shards.append(layer.quant_method.served.shard)
             if lora.is_enabled() and not self._runner.is_draft_worker:
                 lora.leave_out_the_experts(model, method)
                 self._lora_needs = lora.needs(model, model_config.dtype.itemsize)
             strict_models.excuse_the_experts(model)
             if dense_weights.is_hidden(model_config.hf_config):
                 dense_weights.expand_while_loading(model, describe_model(True)["quantization"], model_config.dtype)
+            tensor_stream.correct_while_loading(model, _location_of(model_config, load_config), shards)
             declared(model)
             return model
 
@@ -217,6 +220,11 @@ class Worker:
             hooks.adding("loader.device_loading_context", stage),
         ):
             yield
+
+
+def _location_of(model_config: Any, load_config: Any) -> Location:
+    """Return where the model that is being built has its weights. A draft may have others than the server's model."""
+    return Location.of(model_config.model_path, model_config.revision, load_config.download_dir)
 
 
 def _undo_cpu_padding(config: Any) -> dict[int, int]:

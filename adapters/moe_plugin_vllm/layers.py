@@ -4,25 +4,23 @@ import contextlib
 from typing import Any
 
 from moe_plugin.checkpoint.config import quantization_config_of
+from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.quantization import Quantization
-from moe_plugin.checkpoint.tensor_names import experts_module
 from moe_plugin.core.activation import Activation
 from moe_plugin.serving import dense_weights, refusals
 from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.names import private
 
 
-def read_quantization(model_config: Any, quant_config: Any) -> Quantization:
+def read_quantization(model_config: Any, quant_config: Any, location: Location) -> Quantization:
     """Return the checkpoint's rules for the layers that vLLM gives this config. Without one, they are in 16 bits."""
     text_config = model_config.hf_text_config
     is_quantized = quant_config is not None or dense_weights.is_hidden(model_config.hf_config)
     values = quantization_config_of(model_config.hf_config) if is_quantized else {}
-    if values and not values.get("modules_to_not_convert"):
-        # For AWQ, vLLM then makes the list from the checkpoint's headers.
-        found = getattr(quant_config, "modules_to_not_convert", None) or ()
-        values["modules_to_not_convert"] = sorted({module for module in map(experts_module, found) if module})
-    return Quantization(values, model_config.dtype, text_config.model_type, getattr(text_config, "expert_dtype", ""))
+    stated = Quantization(values, model_config.dtype, text_config.model_type, getattr(text_config, "expert_dtype", ""))
+    return stated.given(Contents(location).names()) if values else stated
 
 
 def quantizes_while_loading(layer: Any, quant_config: Any, model_config: Any) -> bool:

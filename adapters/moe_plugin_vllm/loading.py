@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.tensor_names import experts_module
-from moe_plugin.serving import dense_weights, downloads, refusals
+from moe_plugin.serving import dense_weights, downloads, refusals, tensor_stream
 from moe_plugin.serving.loader import Loader
 from moe_plugin_vllm import lora
 from moe_plugin_vllm.layers import describe_layer, quantizes_while_loading, read_quantization
@@ -24,6 +24,7 @@ class _Building:
     model_config: Any
     is_draft: bool
     is_dummy: bool
+    location: Location
 
 
 class Loading:
@@ -91,13 +92,16 @@ class Loading:
         return PluginReader if issubclass(stock, private("DefaultModelLoader")) else PluginLoader
 
     def _begin(self, model_config: Any, load_config: Any) -> None:
-        self._building = _Building(model_config, self._has_built_a_model, load_config.load_format == "dummy")
+        location = Location.of(model_config.model, model_config.revision, load_config.download_dir)
+        self._building = _Building(model_config, self._has_built_a_model, load_config.load_format == "dummy", location)
         self._quantizations: dict[int, Any] = {}  # by the id of vLLM's config, which all its layers share
 
     def _method_for(self, layer: Any, quant_config: Any) -> Any:
         building = self._building
         if id(quant_config) not in self._quantizations:
-            self._quantizations[id(quant_config)] = read_quantization(building.model_config, quant_config)
+            self._quantizations[id(quant_config)] = read_quantization(
+                building.model_config, quant_config, building.location
+            )
         quantization = self._quantizations[id(quant_config)]
         shard = describe_layer(layer, building.model_config, quantization, building.is_draft, building.is_dummy)
         if quantizes_while_loading(layer, quant_config, building.model_config) and not self._loader.reads_gguf(shard):
@@ -113,8 +117,11 @@ class Loading:
                 raise refusals.runs_its_own_way(layer.layer_name)
             layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
         model_config = self._building.model_config
+        location = self._building.location
         if dense_weights.is_hidden(model_config.hf_config):
-            dense_weights.expand_while_loading(model, read_quantization(model_config, None), model_config.dtype)
+            quantization = read_quantization(model_config, None, location)
+            dense_weights.expand_while_loading(model, quantization, model_config.dtype)
+        tensor_stream.correct_while_loading(model, location, [layer.quant_method.served.shard for _, layer in layers])
         if any(layer.quant_method.has_unknown_format for _, layer in layers):
             _withhold_experts(model)
         self._declared(model)

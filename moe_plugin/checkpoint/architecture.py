@@ -16,6 +16,31 @@ _DRAFTS_WITHOUT_EXPERTS = ("step3p", "longcat")
 
 
 @dataclass(frozen=True)
+class ExpertShape:
+    """The routed experts of one layer."""
+
+    count: int
+    top_k: int
+    intermediate: int
+    width: int
+    inputs: tuple[str, ...]  # the projections before the activation
+
+    @property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The rows and columns of each projection."""
+        return {**dict.fromkeys(self.inputs, (self.intermediate, self.width)), "down": (self.width, self.intermediate)}
+
+    @property
+    def weights(self) -> int:
+        """The number of weights in one expert."""
+        return (len(self.inputs) + 1) * self.intermediate * self.width
+
+    @property
+    def share_of_a_token(self) -> float:
+        return self.top_k / self.count
+
+
+@dataclass(frozen=True)
 class DecoderLayer:
     mixer: Mixer
     intermediate: int  # of the MLPs that every token goes through
@@ -46,7 +71,9 @@ class Architecture:
         for index, kind in enumerate(kinds[:count] or [""] * count):
             is_mlp = kind in ("moe", "mlp")
             is_moe = config.experts > 0 and (kind == "moe" if alternates else _is_moe(config, index))
-            intermediate = _intermediate(config, is_moe) if is_mlp or not alternates else 0
+            is_moe &= _of_layer(config.experts_by_layer, index, count, config.experts) > 0
+            shared = _of_layer(config.shared_intermediate_by_layer, index, count, config.shared_intermediate)
+            intermediate = _intermediate(config, is_moe, shared) if is_mlp or not alternates else 0
             layers.append(DecoderLayer(Mixer() if is_mlp else _mixer(config, index, kind), intermediate, is_moe))
         return cls(config, layers, values)
 
@@ -74,11 +101,24 @@ class Architecture:
 
     @property
     def expert_matrices(self) -> dict[str, tuple[int, int]]:
-        """The rows and columns of each projection."""
-        width, intermediate = self.expert_width, self.config.expert_intermediate
-        return {f"{name}_proj": (intermediate, width) for name in self.mlp_inputs} | {
-            "down_proj": (width, intermediate)
-        }
+        """The rows and columns of each projection, in the layer with the largest experts."""
+        return {f"{name}_proj": shape for name, shape in self.experts_of(len(self.layers)).matrices.items()}
+
+    def experts_of(self, index: int) -> ExpertShape:
+        """Return the shape of a layer's experts. One that follows the model's layers is taken to have the largest."""
+        config = self.config
+
+        def size(by_layer: list[int], largest: int) -> int:
+            is_listed = index < len(self.layers)
+            return (is_listed and _of_layer(by_layer, index, len(self.layers), largest)) or largest
+
+        return ExpertShape(
+            size(config.experts_by_layer, config.experts),
+            size(config.top_k_by_layer, config.top_k),
+            size(config.expert_intermediate_by_layer, config.expert_intermediate),
+            self.expert_width,
+            self.mlp_inputs,
+        )
 
     @property
     def experts_have_biases(self) -> bool:
@@ -97,6 +137,11 @@ class Architecture:
         if config.model_type.startswith(_DRAFTS_WITHOUT_EXPERTS):
             layer = DecoderLayer(attention, config.dense_intermediate, is_moe=False)
         return Architecture(config, [layer] * max(config.predicting_layers, 1))
+
+
+def _of_layer(sizes: list[int], index: int, layers: int, otherwise: int) -> int:
+    """Return a layer's entry of a list. A shorter list is of something else, such as text and images."""
+    return sizes[index] if len(sizes) >= layers else otherwise
 
 
 def _is_moe(config: Config, index: int) -> bool:
@@ -134,9 +179,9 @@ def _attends(config: Config, index: int) -> bool:
     return index + 1 in numbers if numbers else (index + 1) % config.full_attention_interval == 0
 
 
-def _intermediate(config: Config, is_moe: bool) -> int:
+def _intermediate(config: Config, is_moe: bool, shared_intermediate: int) -> int:
     beside_experts = 2 * config.model_type.startswith("longcat") + config.model_type.startswith("gemma4")
     if beside_experts or not is_moe:
         return max(beside_experts, 1) * config.dense_intermediate
     shared = config.shared_experts or config.model_type.startswith("llama4")
-    return config.shared_intermediate or shared * config.expert_intermediate
+    return shared_intermediate or shared * config.expert_intermediate

@@ -1,5 +1,6 @@
 """The keys of a config.json that decide on memory, under whichever name a family gives them."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
@@ -12,11 +13,35 @@ MOST_LAYERS = 1000
 HIDDEN_QUANTIZATION = "moe_plugin_quantization_config"  # where it is kept when an engine is not to see it
 _LANGUAGE_MODEL = ("thinker_config", "text_config", "llm_config", "language_config")
 _QUANTIZATION = (HIDDEN_QUANTIZATION, "quantization_config", "compression_config")
+_EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts", "ffn_config.moe_num_experts")
+_TOP_K = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_k",
+    "moe_topk",
+    "moe_top_k",
+    "ffn_config.moe_top_k",
+)
+_EXPERT_INTERMEDIATE = (
+    "moe_intermediate_size",
+    "expert_ffn_hidden_size",
+    "expert_intermediate_size",
+    "ffn_config.ffn_hidden_size",
+    "intermediate_size",
+)
+_SHARED_INTERMEDIATE = (
+    "moe_shared_expert_intermediate_size",
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "share_expert_dim",
+)
 
 # Some families give a size for each layer. The largest then stands for all.
 _Largest = BeforeValidator(lambda value: max(value) if _are_numbers(value) else value)
 _Size = Annotated[int, Field(ge=0, lt=1 << 31), _Largest]
 _Positive = Annotated[int, Field(gt=0, lt=1 << 31), _Largest]
+_ByLayer = Annotated[list[_Size], BeforeValidator(lambda value: value if _are_numbers(value) else [])]
 _Layers = Annotated[int, Field(ge=0, le=MOST_LAYERS)]
 _Indices = Annotated[list[int], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)]
 
@@ -88,33 +113,9 @@ class Config(BaseModel):
     mlp_only_layers: list[int] = []
 
     # Experts, and the other MLPs.
-    experts: Annotated[
-        _Size,
-        Field(le=10_000),
-        _named("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts", "ffn_config.moe_num_experts"),
-    ] = 0
-    top_k: Annotated[
-        _Size,
-        _named(
-            "num_experts_per_tok",
-            "num_experts_per_token",
-            "top_k_experts",
-            "moe_k",
-            "moe_topk",
-            "moe_top_k",
-            "ffn_config.moe_top_k",
-        ),
-    ] = 0
-    expert_intermediate: Annotated[
-        _Size,
-        _named(
-            "moe_intermediate_size",
-            "expert_ffn_hidden_size",
-            "expert_intermediate_size",
-            "ffn_config.ffn_hidden_size",
-            "intermediate_size",
-        ),
-    ] = 0
+    experts: Annotated[_Size, Field(le=10_000), _named(*_EXPERTS)] = 0
+    top_k: Annotated[_Size, _named(*_TOP_K)] = 0
+    expert_intermediate: Annotated[_Size, _named(*_EXPERT_INTERMEDIATE)] = 0
     dense_intermediate: Annotated[
         _Size, _named("intermediate_size_mlp", "dense_intermediate_size", "ffn_hidden_size", "intermediate_size")
     ] = 0
@@ -122,15 +123,12 @@ class Config(BaseModel):
     shared_experts: Annotated[
         _Size, _named("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
     ] = 0
-    shared_intermediate: Annotated[
-        _Size,
-        _named(
-            "moe_shared_expert_intermediate_size",
-            "shared_expert_intermediate_size",
-            "shared_intermediate_size",
-            "share_expert_dim",
-        ),
-    ] = 0
+    shared_intermediate: Annotated[_Size, _named(*_SHARED_INTERMEDIATE)] = 0
+    # The same four for each layer, where they differ. Those above are then the largest.
+    experts_by_layer: Annotated[_ByLayer, _named(*_EXPERTS)] = []
+    top_k_by_layer: Annotated[_ByLayer, _named(*_TOP_K)] = []
+    expert_intermediate_by_layer: Annotated[_ByLayer, _named(*_EXPERT_INTERMEDIATE)] = []
+    shared_intermediate_by_layer: Annotated[_ByLayer, _named(*_SHARED_INTERMEDIATE)] = []
     activation: Annotated[str, _named("mlp_hidden_act", "hidden_act", "hidden_activation")] = ""
     has_clamp: Annotated[bool, BeforeValidator(bool), _named("swiglu_limit", "swiglu_limits")] = False
     routed_scaling_factor: float = 1
@@ -194,6 +192,7 @@ class Config(BaseModel):
         """The keys of a nested language model win over its wrapper's, but for one: the wrapper has the output layer."""
         merged = {key: value for level in levels(values) for key, value in _given(level).items()}
         merged |= _given({"tie_word_embeddings": values.get("tie_word_embeddings")})
+        merged |= _listed_by_layer(merged)
         try:
             return cls.model_validate(merged)
         except ValidationError as error:
@@ -205,7 +204,7 @@ class Config(BaseModel):
             }
             raise ValueError(", ".join(f"{key} {problem}" for key, problem in problems.items())) from None
 
-    @property
+    @functools.cached_property
     def quantization(self) -> Quantization:
         dtype = torch.float16 if self.dtype == "float16" else torch.bfloat16
         return Quantization(self.quantization_config, dtype, self.model_type, self.expert_dtype)
@@ -222,6 +221,23 @@ def levels(values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     for key in _LANGUAGE_MODEL:
         if isinstance(values.get(key), Mapping):
             yield from levels(values[key])
+
+
+def _listed_by_layer(values: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Return as lists the sizes of experts that entries for single layers give, as pruned models' configs have them."""
+    blocks = values.get("block_configs")
+    entries = dict(enumerate(blocks)) if isinstance(blocks, list) else values.get("per_layer_config")
+    if not isinstance(entries, Mapping):
+        return {}
+    by_layer = {int(index): entry for index, entry in entries.items() if isinstance(entry, Mapping)}
+    lists = {}
+    for key in (*_EXPERTS, *_TOP_K, *_EXPERT_INTERMEDIATE, *_SHARED_INTERMEDIATE):
+        if any(entry.get(key) for entry in by_layer.values()):
+            lists[key] = [by_layer.get(index, {}).get(key) or values.get(key, 0) for index in range(MOST_LAYERS)]
+    kinds = [entry.get("block_type") for entry in by_layer.values()]
+    if kinds and all(kinds) and "hybrid_override_pattern" not in values:
+        lists["layers_block_type"] = values.get("layers_block_type", kinds)
+    return lists
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,9 @@ Tensors = Mapping[str, torch.Tensor]  # by suffix, such as weight_scale
 ALL = 0  # rows or columns
 # Checkpoints hold these for the engines' own kernels, or to repeat what is known.
 UNREAD: tuple[str, ...] = ("input_scale", "input_scale_2", "input_global_scale", "input_zero_point")
-UNREAD += ("weight_shape", "weight_g_idx", "g_idx")
+GROUP_INDICES = ("weight_g_idx", "g_idx")
+ZERO_POINTS = ("weight_zero_point", "qzeros")
+UNREAD += ("weight_shape", *GROUP_INDICES)
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Stored:
     dtype: torch.dtype  # of a float tensor, the usual one; loading keeps the checkpoint's own
     rows: int = 1
     columns: int = 1
-    alias: str | None = None  # the suffix under which an engine may declare it
+    alias: str | None = None  # another suffix, which some checkpoints or some engines' models give it
     is_read: bool = True
 
     def shape(self, rows: int, columns: int) -> list[int]:
@@ -36,12 +38,28 @@ class Stored:
 ONE_FLOAT = Stored(torch.float32, ALL, ALL)
 
 
+def contradiction(suffix: str, tensor: torch.Tensor) -> str | None:
+    """Return what a tensor that is not read says against the config, which says that it is not needed."""
+    if suffix in GROUP_INDICES and (tensor[..., 1:] < tensor[..., :-1]).any():
+        return f"its {suffix} shows activation ordering, which its config does not state and no kernel has"
+    if suffix in ZERO_POINTS and tensor.numel() and (tensor != tensor.flatten()[0]).any():
+        return f"its {suffix} holds zero points, though its config says that it is symmetric"
+    return None
+
+
+def without_block_axes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return ModelOpt's scales of blocks, which are `[down, 1, across, 1]`, as a matrix, and any other as it is."""
+    has_block_axes = tensor.dim() == 4 and tensor.shape[1] == tensor.shape[3] == 1
+    return tensor[:, 0, :, 0] if has_block_axes else tensor
+
+
 @dataclass(frozen=True)
 class Dialect(ABC):
     """A subclass in `dialects/` is found by itself. Its fields are the checkpoint's rules for one module."""
 
     title: ClassVar[str]
     rows_last: ClassVar[bool] = False  # its tensors are [K, N]
+    scales_divide: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

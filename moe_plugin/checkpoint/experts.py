@@ -118,7 +118,7 @@ class CheckpointExperts:
             f"moe-plugin: the checkpoint {'lacks' if part.all() else 'holds only a part of'} the {projection} "
             f"projection's {suffix} ({name}) for expert {shard.expert_ids[lacking[0]]} of {shard.name}"
             f"{f', and for {len(lacking) - 1} more' if len(lacking) > 1 else ''}. "
-            "It is incomplete or does not match its config.json: download it again."
+            "Check that it has all its files, and that its config.json describes them."
         )
 
     def made_up(self) -> LayerDefinition:
@@ -129,6 +129,8 @@ class CheckpointExperts:
             shape, dtype = declared.shape[1:], declared.dtype
             if "scale" in name:
                 value = 1 if declared.dim() < 3 else 115 if dtype == torch.uint8 else 2**-9  # 115 is 2^-12 in E8M0
+                if self.dialects[name.partition("_")[0]].scales_divide:
+                    value = 1 / value
                 return torch.full(shape, value, device="cpu").to(dtype)
             if dtype.is_floating_point:
                 values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") / 64

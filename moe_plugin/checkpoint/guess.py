@@ -15,15 +15,16 @@ def language_model(model: Architecture) -> Shapes:
         shapes["lm_head.weight"] = (config.vocab_size, hidden)
     for index, layer in enumerate(model.layers):
         mlp = "mlp.shared_experts" if layer.is_moe else "mlp"
+        experts = model.experts_of(index)
         rows = {
             "self_attn.q_proj": layer.mixer.guessed_weights // hidden,
             f"{mlp}.up_proj": (len(model.mlp_inputs) + 1) * layer.intermediate,
-            "mlp.gate": (config.experts + 2 * config.latent_width) * layer.is_moe,
+            "mlp.gate": (experts.count + 2 * config.latent_width) * layer.is_moe,
         }
         shapes |= {f"model.layers.{index}.{name}.weight": (size, hidden) for name, size in rows.items() if size}
         if layer.is_moe:
-            for name, shape in model.expert_matrices.items():
-                shapes[f"model.layers.{index}.mlp.experts.0.{name}.weight"] = shape
+            for name, shape in experts.matrices.items():
+                shapes[f"model.layers.{index}.mlp.experts.0.{name}_proj.weight"] = shape
     return shapes
 
 

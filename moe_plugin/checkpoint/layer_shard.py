@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.quantization import Quantization, UnsupportedError
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Weight
@@ -41,6 +41,14 @@ class LayerShard:
     @property
     def projections(self) -> tuple[str, ...]:
         return ("gate", "up", "down") if self.gated else ("up", "down")
+
+    @property
+    def expands_experts(self) -> bool:
+        """Whether its experts are stored unalike, in known dialects, and so are served in 16 bits."""
+        try:
+            return self.quantization.expands_experts(self.name, self.total_experts, self.projections)
+        except UnsupportedError:
+            return False
 
     def shape(self, projection: str) -> tuple[int, int]:
         return (self.width, self.intermediate) if projection == "down" else (self.intermediate, self.width)

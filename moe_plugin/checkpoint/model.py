@@ -58,7 +58,7 @@ def _sized(name: str, architecture: Architecture, folder: Path | None) -> Model:
     try:
         tensors = _local_tensors(folder) if folder else _remote_tensors(name)
     except Exception as error:  # the config is enough, whatever is wrong with a file or the connection
-        notes.append(f"The checkpoint's headers cannot be read ({_brief(error)}). If it is damaged, download it again.")
+        notes.append(f"The checkpoint's headers cannot be read ({_brief(error)}), so the sizes come from its config.")
     weights, basis = WeightSizes.of_headers(architecture, tensors), "headers"
     if not weights:
         weights, basis = WeightSizes.calculate(architecture), "config"

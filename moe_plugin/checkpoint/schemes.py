@@ -4,68 +4,84 @@ A scheme is a flat mapping: `quant_method`, the config's own keys, and over them
 writes the tensors of another, its scheme is put in that one's words.
 """
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from moe_plugin.checkpoint.module_names import ModuleNames
+from moe_plugin.checkpoint.module_names import EXPRESSION, WHOLE_NAME
 
 Scheme = Mapping[str, Any]
-Rules = Iterator[tuple[ModuleNames | None, Scheme]]  # None names every module
+Patterns = Sequence[str]  # as ModuleNames takes them
+Rules = Iterator[tuple[Patterns, Scheme]]
+
+EVERY_MODULE: Patterns = (EXPRESSION,)
 
 _EXCLUSIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _METHODS = {"deepseek_v4_fp8": "fp8", "gpt_oss_mxfp4": "mxfp4", "compressed_tensors": "compressed-tensors"}
 _METHODS |= {"inc": "auto-round", "minimax_m3_nvfp4": "mxfp8"}
 _FP4_KEYS = ("expert_dtype", "store_dtype", "routed_experts_quant_method")
+_ROUTED: Patterns = ("experts",)
+# The classes that a target of compressed-tensors may name, the narrowest first.
+_CLASSES = {"FusedMoE": _ROUTED, "RoutedExperts": _ROUTED, "Linear": EVERY_MODULE}
+_MATRIX = re.compile(r"[\w.]*layers\.[0-9]+\.[\w.]*(_proj|\.w[123])")
 _MARLIN_GROUPS = (-1, 32, 64, 128, None)
-_PLAIN: Scheme = {"quant_method": ""}
+PLAIN: Scheme = {"quant_method": ""}
 _COMPRESSED_NVFP4: Scheme = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 
 
 def rules(values: Mapping[str, Any], model_type: str) -> Rules:
-    """The first rule that names a module applies, and the last leaves every other module plain."""
-    method = str(
-        values.get("quant_method") or ("modelopt" if "quant_algo" in values else "unnamed" * bool(values))
-    ).lower()
-    method = "modelopt" if method.startswith("modelopt") else _METHODS.get(method, method)  # engines rename some
-    scheme, dynamic = {**values, "quant_method": method, "has_fp4_experts": False}, values.get("dynamic") or {}
-    skipped = (f"re:{key[2:]}" for key in dynamic if key.startswith("-:"))
+    """Yield a config's rules. The first that names a module applies, and the last leaves every other module plain."""
+    method = _method(values)
+    scheme = {**values, "quant_method": method, "has_fp4_experts": False}
     if algorithm := values.get("moe_quant_algo"):  # the experts were redone, and `ignore` lists the rest
-        is_compressed = values.get("moe_quant_format") == "nvfp4-pack-quantized"
-        own = {"quant_method": "modelopt", "quant_algo": algorithm}
-        yield ModuleNames(["experts"]), {"quant_method": "nvfp4", **_COMPRESSED_NVFP4} if is_compressed else own
+        if values.get("moe_quant_format") == "nvfp4-pack-quantized":
+            yield _ROUTED, {"quant_method": "nvfp4", **_COMPRESSED_NVFP4}
+        else:
+            yield _ROUTED, _modelopt_scheme({"quant_algo": algorithm})
     keys = (key for key in _EXCLUSIONS if not (algorithm and key == "ignore"))
-    yield ModuleNames([*skipped, *(name for key in keys for name in values.get(key) or ())]), _PLAIN
-    for key, changes in dynamic.items():
-        if not key.startswith("-:"):
-            yield ModuleNames([f"re:{key.removeprefix('+:')}"]), scheme | changes
-    if _rotates_inputs(values):
-        yield None, {"quant_method": "one that rotates each layer's inputs while it runs"}
-    elif ("config_groups" in values and method == "auto-round") or method == "compressed-tensors":
+    excluded = [name for key in keys for name in values.get(key) or ()]
+    yield list(map(_as_target, excluded)) if method == "compressed-tensors" else excluded, PLAIN
+    yield from _dynamic(scheme)
+    if ("config_groups" in values and method == "auto-round") or method == "compressed-tensors":
         yield from _compressed_tensors(values)
-    elif method == "modelopt" and values["quant_algo"] == "MIXED_PRECISION":
-        for modules, entry in _alike(_whole_layers(values["quantized_layers"])):
-            yield modules, scheme | entry
+    elif method == "modelopt":
+        yield from _modelopt(values)
     elif method == "auto-round":
         yield from _auto_round(values)
     elif method == "quark":
         yield from _quark(values)
     elif method == "mxfp4":
-        yield ModuleNames(["experts"]), scheme
+        yield _ROUTED, scheme
     else:
         # DeepSeek-V4's configs say fp8 whatever the experts are.
         kind = next(filter(None, map(values.get, _FP4_KEYS)), "fp4" if model_type.startswith("deepseek_v4") else "")
         if method == "fp8" and "fp4" in kind.lower():
-            yield ModuleNames(["experts"]), scheme | {"has_fp4_experts": True}
-        yield None, scheme
-    yield None, _PLAIN
+            yield _ROUTED, scheme | {"has_fp4_experts": True}
+        yield EVERY_MODULE, scheme
+    yield EVERY_MODULE, PLAIN
+
+
+def rotations(values: Mapping[str, Any]) -> Iterator[tuple[Patterns, Patterns]]:
+    """Yield the modules whose inputs or outputs are rotated while the model runs, each with those that are spared.
+
+    Rotations that are folded into the weights need nothing of a kernel, so they are left out.
+    """
+    steps = values.get("algo_config") or []
+    in_quark = (step.get(key) for step in steps if isinstance(step, dict) for key in ("online_r1_rotation", "r4"))
+    if values.get("rotation_config") or values.get("rotation") or any(in_quark):
+        yield EVERY_MODULE, ()
+    for group in ((values.get("transform_config") or {}).get("config_groups") or {}).values():
+        for step in group["apply"]:
+            if step["location"] in ("input", "output"):
+                yield _patterns_of(step["targets"]), _patterns_of(step.get("ignore") or ())
 
 
 def suits_engines(scheme: Scheme) -> bool:
     """Whether both engines have a kernel for dense layers in this scheme on an NVIDIA GPU."""
     method, has_group = scheme["quant_method"], scheme.get("group_size") in _MARLIN_GROUPS
+    if "weight_scale_semantics" in scheme:  # they would multiply by GPTQModel's fp8 scales, which divide
+        return False
     if "gptq" in method:
         return has_group and scheme.get("sym", True)
     if "awq" in method:
@@ -75,62 +91,102 @@ def suits_engines(scheme: Scheme) -> bool:
     return scheme.get("suits_engines", True)
 
 
-def _rotates_inputs(values: Mapping[str, Any]) -> bool:
-    """Rotations that are folded into the weights need nothing of a kernel. The others would be left out."""
-    steps = values.get("algo_config") or []
-    in_quark = (step.get(key) for step in steps if isinstance(step, dict) for key in ("online_r1_rotation", "r4"))
-    groups = ((values.get("transform_config") or {}).get("config_groups") or {}).values()
-    on_experts = (
-        "Linear" in each["targets"]
-        or any(f"layers.1.mlp.experts.0.{name}" in ModuleNames(each["targets"]) for name in ("up_proj", "down_proj"))
-        for group in groups
-        for each in group["apply"]
-        if each["location"] in ("input", "output")
-    )
-    return bool(values.get("rotation_config")) or any(in_quark) or any(on_experts)
+def _method(values: Mapping[str, Any]) -> str:
+    """Return the quantizer, under one of the names that configs and engines have for it."""
+    if not values:
+        return ""
+    method = str(values.get("quant_method") or ("modelopt" if "quant_algo" in values else "unnamed")).lower()
+    return "modelopt" if method.startswith("modelopt") else _METHODS.get(method, method)
 
 
-def _alike(entries: Iterable[tuple[str, Scheme]]) -> Iterator[tuple[ModuleNames, dict[str, Any]]]:
-    """Makes one rule of all the modules that have the same entry, of which there may be a hundred thousand."""
-    modules = defaultdict(list)
-    for name, entry in entries:
-        modules[json.dumps(entry, sort_keys=True)].append(name)
-    return ((ModuleNames(names), json.loads(entry)) for entry, names in modules.items())
+def _dynamic(scheme: Scheme) -> Rules:
+    """Yield GPTQModel's rules. It puts those that exclude modules first, and keeps the order of the others."""
+    dynamic = scheme.get("dynamic") or {}
+    yield [EXPRESSION + key.removeprefix("-:") for key in dynamic if key.startswith("-:")], PLAIN
+    for key, changes in dynamic.items():
+        if not key.startswith("-:"):
+            yield [EXPRESSION + key.removeprefix("+:")], {**scheme, **changes}
+
+
+def _as_target(target: str) -> str:
+    """Return the pattern for a target of compressed-tensors, to which a name never means the modules within it."""
+    return target if target.startswith(EXPRESSION) else WHOLE_NAME + target
+
+
+def _patterns_of(targets: str | Sequence[str]) -> Patterns:
+    listed = [targets] if isinstance(targets, str) else targets
+    return [pattern for target in listed for pattern in _CLASSES.get(target, [_as_target(target)])]
 
 
 def _compressed_tensors(values: Mapping[str, Any]) -> Rules:
-    """A group that names its modules comes before one that takes every Linear, wherever it is listed."""
-    for group in sorted(values["config_groups"].values(), key=lambda each: "Linear" in each.get("targets", ["Linear"])):
-        targets = group.get("targets", ["Linear"])
-        names = ModuleNames("experts" if each in ("FusedMoE", "RoutedExperts") else each for each in targets)
-        own = {"quant_method": "compressed-tensors", "format": group.get("format") or values["format"]}
-        yield (
-            None if "Linear" in targets else names,
-            {"symmetric": True, "strategy": "group", **group["weights"], **own},
-        )
+    """Yield a rule for each target, in that library's order: names, then expressions by their text, then classes.
+
+    The order of the groups matters only where two have the same target, which the later one gets.
+    """
+    schemes: dict[str, Scheme] = {}
+    for group in values["config_groups"].values():
+        schemes |= dict.fromkeys(group.get("targets", ["Linear"]), _compressed_scheme(group, values))
+    named = sorted(schemes.keys() - _CLASSES.keys(), key=lambda target: (EXPRESSION in target, target))
+    classes = [name for name in _CLASSES if name in schemes]
+    for target in named + classes:
+        yield _patterns_of(target), schemes[target]
 
 
-def _whole_layers(layers: Mapping[str, Scheme]) -> Iterator[tuple[str, Scheme]]:
-    """As in the engines, ModelOpt's entries that agree speak for all of their layer's experts."""
+def _compressed_scheme(group: Mapping[str, Any], values: Mapping[str, Any]) -> Scheme:
+    """Return a group's scheme, with the defaults of compressed-tensors. A group may quantize only activations."""
+    if not (weights := group.get("weights")):
+        return PLAIN
+    size = weights.get("group_size")
+    strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+    format = group.get("format") or values["format"]
+    defaults = {"num_bits": 8, "type": "int", "symmetric": True}
+    return {**defaults, **weights, "strategy": strategy, "quant_method": "compressed-tensors", "format": format}
+
+
+def _modelopt(values: Mapping[str, Any]) -> Rules:
+    """Yield ModelOpt's rules. As in the engines, entries that agree speak for all of their layer's experts."""
+    if values["quant_algo"] != "MIXED_PRECISION":
+        yield EVERY_MODULE, _modelopt_scheme(values)
+        return
     by_module: dict[str, dict[str, Scheme]] = defaultdict(dict)
-    for name, entry in layers.items():
+    for name, entry in values["quantized_layers"].items():
         by_module[re.sub(r"(?<=\.experts)\..*", "", name)][name] = entry
     for module, entries in by_module.items():
-        agree = len({entry["quant_algo"] for entry in entries.values()}) == 1
-        yield from [(module, next(iter(entries.values())))] if agree else entries.items()
+        first, *others = map(_modelopt_scheme, entries.values())
+        if all(other == first for other in others):
+            yield [module], first
+        else:
+            yield from (([name], _modelopt_scheme(entry)) for name, entry in entries.items())
+
+
+def _modelopt_scheme(entry: Mapping[str, Any]) -> Scheme:
+    """Return the scheme of one of ModelOpt's algorithms. Its older releases wrote some in lower case."""
+    algorithm = str(entry["quant_algo"]).upper()
+    scheme = {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": entry.get("group_size")}
+    scheme["suits_engines"] = algorithm in ("FP8", "MXFP8", "NVFP4", "W4A16_NVFP4")
+    match algorithm:
+        case "FP8_PER_CHANNEL_PER_TOKEN":
+            return scheme | {"type": "float", "num_bits": 8, "strategy": "channel"}
+        case "W8A16":
+            return scheme | {"type": "int", "num_bits": 8, "strategy": "channel", "symmetric": True, "format": None}
+        case "MXFP4" | "W4A16_MXFP4" | "W4A8_MXFP4_FP8":
+            return scheme | {"quant_method": "mxfp4"}
+    return scheme
 
 
 def _auto_round(values: Mapping[str, Any]) -> Rules:
-    """A key of `extra_config` is a module's name, or else a regular expression that is searched for in names."""
-    extra = values.get("extra_config") or {}
-    expressions = {key: entry for key, entry in extra.items() if re.search(r"[*+?^$()\[\]{}|\\]", key)}
-    for modules, entry in _alike(each for each in extra.items() if each[0] not in expressions):
-        yield modules, _auto_round_scheme({**values, **entry})
-    for key, entry in expressions.items():
-        yield ModuleNames([f"re:{key}", f"re:.*{key}"]), _auto_round_scheme({**values, **entry})
+    """Yield AutoRound's rules. A key of `extra_config` is a module's name, or else an expression to search for."""
+    extra = {key: entry for key, entry in (values.get("extra_config") or {}).items() if entry}
+    schemes = {key: _auto_round_scheme({**values, **entry}) for key, entry in extra.items()}
+    names = {key for key in extra if re.fullmatch(r"[\w.]+", key)}
+    yield from (([WHOLE_NAME + key], scheme) for key, scheme in schemes.items() if key in names)
+    for key, scheme in schemes.items():
+        if not _MATRIX.fullmatch(key):
+            anywhere = f".*(?:{key})" if "|" in key else f".*{key}"
+            yield [EXPRESSION + key, EXPRESSION + anywhere, *([key] if key in names else [])], scheme
     blocks = values.get("block_name_to_quantize") or values.get("to_quant_block_names")
-    names = [name.strip() for name in blocks.split(",")] if isinstance(blocks, str) else blocks
-    yield ModuleNames(names) if names else None, _auto_round_scheme(values)
+    blocks = [name.strip() for name in blocks.split(",")] if isinstance(blocks, str) else blocks
+    yield blocks or EVERY_MODULE, _auto_round_scheme(values)
 
 
 def _auto_round_scheme(values: Mapping[str, Any]) -> Scheme:
@@ -138,7 +194,7 @@ def _auto_round_scheme(values: Mapping[str, Any]) -> Scheme:
     packing = values.get("packing_format") or values.get("backend") or "auto_round:auto_gptq"
     own = {"quant_method": "auto-round", "bits": bits, "group_size": group, "type": kind}
     if bits >= 16:
-        return _PLAIN
+        return PLAIN
     if kind.startswith("int"):
         # Only in the format of AutoGPTQ is each zero point stored less one.
         version = "gptq" if "gptq" in packing and "gptqmodel" not in packing else "gptq_v2"
@@ -154,17 +210,20 @@ def _auto_round_scheme(values: Mapping[str, Any]) -> Scheme:
 
 
 def _quark(values: Mapping[str, Any]) -> Rules:
-    for pattern, entry in (values.get("layer_quant_config") or {}).items():
-        yield ModuleNames([pattern]), _quark_scheme(entry["weight"], values["export"])
+    """Yield Quark's rules. An entry with a module's very name comes before any glob."""
+    entries = values.get("layer_quant_config") or {}
+    schemes = {pattern: _quark_scheme(entry["weight"], values["export"]) for pattern, entry in entries.items()}
+    yield from (([WHOLE_NAME + name], scheme) for name, scheme in schemes.items() if re.fullmatch(r"[\w.]+", name))
+    yield from (([pattern], scheme) for pattern, scheme in schemes.items())
     general = (values.get("layer_type_quant_config") or {}).get("Linear") or values["global_quant_config"]
-    yield None, _quark_scheme(general["weight"], values["export"])
+    yield EVERY_MODULE, _quark_scheme(general["weight"], values["export"])
 
 
 def _quark_scheme(weight: Any, export: Mapping[str, Any]) -> Scheme:
     """`weight` has one stage of quantization, or a list of them."""
     stages, own = weight if isinstance(weight, list) else [weight], {"quant_method": "quark"}
     if weight is None:
-        return _PLAIN
+        return PLAIN
     if export.get("weight_format", "real_quantized") != "real_quantized":
         return own | {"checkpoint_format": export["weight_format"]}
     fp8 = own | {"type": "float", "num_bits": 8}

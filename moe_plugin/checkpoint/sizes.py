@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from moe_plugin.checkpoint import guess, skeleton, tensor_names
@@ -27,6 +27,7 @@ class ExpertBytes:
     format: str
     stored: int
     held: int  # once packed
+    is_expanded: bool = field(default=False, kw_only=True)  # to 16 bits, since they are stored unalike
     unit: int = 1  # ranks can divide the intermediate size only at multiples of this
     refusal: str | None = None  # why they cannot be served
     recoding: int = 0  # what --moe-recode adds
@@ -177,7 +178,7 @@ class _Parts:
 def _has_the_configs_experts(model: Architecture, shapes: Shapes) -> bool:
     """A class passes over the keys that it does not know, and so may build another model than the config means."""
     parts = _Parts.of(model, shapes)
-    expected = len(parts.modules) * sum(map(math.prod, model.expert_matrices.values()))
+    expected = sum(model.experts_of(index).weights for index in parts.modules)
     built = sum(math.prod(shapes[name]) for name in parts.routed if "bias" not in name)
     return bool(parts.modules) and built == expected
 
@@ -209,11 +210,14 @@ def _formats(dialects: Iterable[Dialect | None]) -> frozenset[str]:
 
 
 def _expert_bytes(model: Architecture, module: str, quantization: Quantization) -> ExpertBytes:
-    config, shapes = model.config, {name.removesuffix("_proj"): each for name, each in model.expert_matrices.items()}
+    config = model.config
+    is_draft = tensor_names.predicts(f"{module}.", len(model.layers))
+    experts = model.experts_of(len(model.layers) if is_draft else tensor_names.layer(module) or 0)
+    shapes = experts.matrices
     try:
-        dialects = quantization.of_experts(module, config.experts, list(shapes))
+        dialects = quantization.of_experts(module, experts.count, list(shapes))
     except UnsupportedError as error:  # which a GGUF file's experts would make good
-        size = 2 * config.experts * sum(map(math.prod, shapes.values()))
+        size = 2 * experts.count * experts.weights
         return ExpertBytes("unknown", size, size, refusal=f"{error}. Use another checkpoint of the model, or --gguf.")
     biases = sum(rows for rows, _ in shapes.values()) * model.experts_have_biases
     stored = sum(dialects[name].stored_bytes(*shape) for name, shape in shapes.items()) + 2 * biases
@@ -221,7 +225,10 @@ def _expert_bytes(model: Architecture, module: str, quantization: Quantization) 
     stored *= 1 + (config.dtype == "float32" and dialects["up"].format in SOURCE_FORMATS)
     refusal = next(filter(None, (dialects[name].refusal(columns) for name, (_, columns) in shapes.items())), None)
     unit = max(dialect.unit for dialect in dialects.values())
-    return ExpertBytes(dialects["up"].format, config.experts * stored, config.experts * held, unit, refusal)
+    is_expanded = quantization.expands_experts(module, experts.count, list(shapes))
+    return ExpertBytes(
+        dialects["up"].format, experts.count * stored, experts.count * held, unit, refusal, is_expanded=is_expanded
+    )
 
 
 def _draft_bytes(model: Architecture, modules: list[str], quantization: Quantization) -> tuple[ExpertBytes, ...]:
@@ -235,7 +242,8 @@ def _draft_bytes(model: Architecture, modules: list[str], quantization: Quantiza
 
 
 def _stored_experts(model: Architecture, names: list[str], tensors: Mapping[str, int]) -> dict[str, ExpertBytes]:
-    stored, quantization = Counter[str](), model.config.quantization
+    stored = Counter[str]()
+    quantization = model.config.quantization.given(names)
     for name in names:
         if (module := tensor_names.experts_module(name)) and tensors[name]:
             stored[module] += tensors[name]
@@ -243,4 +251,5 @@ def _stored_experts(model: Architecture, names: list[str], tensors: Mapping[str,
 
 
 def _resized(layer: ExpertBytes, stored: int) -> ExpertBytes:
-    return dataclasses.replace(layer, stored=stored, held=layer.held * stored // layer.stored)
+    held = layer.held if layer.is_expanded else layer.held * stored // layer.stored
+    return dataclasses.replace(layer, stored=stored, held=held)

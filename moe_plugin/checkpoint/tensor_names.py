@@ -1,10 +1,13 @@
 """What a checkpoint's tensor is, by its name."""
 
 import re
+from collections.abc import Iterable
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 # Granite and Step stack a layer's experts under names of their own.
 _ROUTED = re.compile(r"\.experts\.|(?<=\.block_sparse_moe)\.(input|output)_linear\.|(?<=\.moe)\.(gate|up|down)_proj\b")
+_ONE_EXPERTS_MATRIX = re.compile(r".*\.experts\.[0-9]+\.\w+")
+_PLAIN_MATRIX = re.compile(r"(_proj|_linear|\.w[123])(\.weight)?$")
 _TOWER = re.compile(r"vision|visual|audio|projector|patch_merge|aligner|^(model\.)?(vit_|mlp1\.)")
 _TABLE = re.compile(r"\.engram\.embed|\.ngram_embedding\.|ngram_embeddings\.embedders")
 _PREDICTING = re.compile(r"(^|\.)mtp[._]")
@@ -25,6 +28,16 @@ def layer(name: str) -> int | None:
 def experts_module(name: str) -> str | None:
     """The module that an engine makes of a routed expert's tensor, such as `model.layers.3.mlp.experts`."""
     return f"{name[: found.start()]}.experts" if (found := _ROUTED.search(name)) else None
+
+
+def unquantized_experts(names: Iterable[str]) -> list[str]:
+    """Return the matrices of single experts, and the modules of stacked ones, that have no scales or codes."""
+    is_plain: dict[str, bool] = {}
+    for name in names:
+        if (module := experts_module(name)) and not name.endswith("bias"):
+            holder = found[0] if (found := _ONE_EXPERTS_MATRIX.match(name)) else module
+            is_plain[holder] = is_plain.get(holder, True) and bool(_PLAIN_MATRIX.search(name))
+    return [holder for holder, has_only_weights in is_plain.items() if has_only_weights]
 
 
 def is_tower(name: str) -> bool:

@@ -144,7 +144,8 @@ def _store(text: str, model: Model, names_ram: bool) -> Store:
         origin = str(model.gguf or Location(model.name).folder())
         listings = map(upkeep.describe, upkeep.entries(folder) if folder.is_dir() else [])
         own = max((each.bytes for each in listings if each.checkpoint == origin), default=0)
-        return Store(folder, entry.free_bytes(folder) + own, names_ram)
+        ram_in_use = 0 if names_ram else own
+        return Store(folder, entry.free_bytes(folder) + own, names_ram, drive.is_in_ram(folder), ram_in_use)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot read --store {text} ({error}). Check the path and its permissions.") from None
 

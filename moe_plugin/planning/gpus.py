@@ -34,6 +34,8 @@ class Card:
     gpu_experts: list[int]  # for each of those that has experts
     vram: Budget
     absent_bytes: int  # of its share of their experts
+    held_bytes_for_a_token: float  # of experts, if routes are even
+    absent_bytes_for_a_token: float
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,14 @@ class Gpus:
         cache = work.cache_bytes(work.context, work.context) + work.requests * work.state_bytes
         return self.request.weights.dense_on_a_rank(work.ranks, layers) + cache + self._page_table_bytes(layers)
 
-    def _routed(self, layers: range) -> list[ExpertBytes]:
+    def _places(self, layers: range) -> list[int]:
+        """Return where in `routed` the experts of these layers are."""
         if self.request.stages == 1:  # with a draft's, which no pipeline has
-            return self.routed
-        indices = self.request.model.weights.moe_layers
-        return [layer for index, layer in zip(indices, self.routed, strict=True) if index in layers]
+            return list(range(len(self.routed)))
+        return [place for place, index in enumerate(self.request.model.weights.moe_layers) if index in layers]
+
+    def _routed(self, layers: range) -> list[ExpertBytes]:
+        return [self.routed[place] for place in self._places(layers)]
 
     def _page_table_bytes(self, layers: range) -> int:
         request, whole = self.request, sum(layer.held for layer in self.routed)
@@ -119,11 +124,20 @@ class Gpus:
         ]
 
     def _card(self, vram: int, layers: range, others: Needs) -> Card:
-        routed, experts = self._routed(layers), self.work.model.config.experts
-        sizes = list(map(self.request.expert_bytes_on_a_rank, routed))
-        counts = [0 if self.placement == "cpu" else experts] * len(routed)
+        routed = self._routed(layers)
+        shapes = [self.request.shapes[place] for place in self._places(layers)]
+        sizes = list(map(self.request.expert_bytes_on_a_rank, routed, shapes))
+        counts = [0 if self.placement == "cpu" else shape.count for shape in shapes]
         if self.placement == "hybrid" and routed:
             counts = spread(Budget(vram, others).left, sizes, counts)
-        absent = (layer.held * (experts - count) // experts for layer, count in zip(routed, counts, strict=True))
+        absent = 0
+        absent_for_a_token = 0.0
+        held_for_a_token = 0.0
+        for layer, shape, size, count in zip(routed, shapes, sizes, counts, strict=True):
+            lacking = layer.held * (shape.count - count) // shape.count
+            absent += lacking
+            absent_for_a_token += shape.share_of_a_token * lacking
+            held_for_a_token += shape.share_of_a_token * count * size
         budget = Budget(vram, {EXPERTS: sum(map(int.__mul__, counts, sizes)), **others})
-        return Card(layers, counts, budget, sum(absent) // self.request.ranks)
+        ranks = self.request.ranks
+        return Card(layers, counts, budget, absent // ranks, held_for_a_token, absent_for_a_token / ranks)

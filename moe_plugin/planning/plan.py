@@ -24,6 +24,7 @@ from moe_plugin.util.budget import Budget, Needs
 
 ENGINE, LOADING = "engine's processes", "room to load"
 SCRATCH, RESERVE = "scratch of long prompts", "reserve"
+STORE = "store on a tmpfs"
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 _FEWER_REQUESTS = (8, 4, 2, 1)
 
@@ -238,14 +239,16 @@ def _with_the_store(plan: Plan) -> Plan:
     stored = plan.routed[: len(request.model.weights.routed)]  # a draft's experts stay in RAM
     others[DRAFT] = others.get(DRAFT, 0) + (drafts := sum(layer.held for layer in plan.routed[len(stored) :]))
     others[RESERVE] = store_budget.reserve_bytes(request.ram)
+    disk = Budget(request.store.room, {EXPERTS: sum(layer.held for layer in stored)})
+    if request.store.is_in_ram:
+        others[STORE] = max(disk.needed - request.store.ram_in_use, 0)
     demands = [
-        store_budget.Demand(layer.held // config.experts, config.top_k, config.experts - count, config.experts)
-        for layer, count in zip(stored, plan.gpu_experts, strict=False)
+        store_budget.Demand(layer.held // shape.count, shape.top_k, shape.count - count, shape.count)
+        for layer, shape, count in zip(stored, request.shapes, plan.gpu_experts, strict=False)
     ]
     most = max(plan.ram.needs[EXPERTS] - drafts, 0)
     held = min(max(Budget(request.ram, others).left, store_budget.least_bytes(demands)), most)
     needs = {EXPERTS: held, **others, LOADING: max(plan.ram.needs[LOADING] - held - others[SCRATCH], 0)}
-    disk = Budget(request.store.room, {EXPERTS: sum(layer.held for layer in stored)})
     return dataclasses.replace(plan, ram=Budget(request.ram, needs), disk=disk)
 
 
@@ -254,7 +257,8 @@ def _with_a_gpu(
 ) -> Plan:
     work, gpu = _workload(request, chunk), registry.backend_class(registry.ENGINES_GPU)
     split = Split.NONE if placement == "gpu" else Split.ADAPTING if adapts else Split.FIXED
-    largest, (rows, columns) = max(map(request.expert_bytes_on_a_rank, routed)), work.model.expert_matrices["up_proj"]
+    largest = max(map(request.expert_bytes_on_a_rank, routed, request.shapes))
+    rows, columns = work.model.expert_matrices["up_proj"]
     on_device, pinned = gpu.planned_bytes((max(rows // request.ranks, 1), columns), largest, chunk, split)
     cards = Gpus(request, routed, work, placement, on_device).cards()
     absent = sum(card.absent_bytes for card in cards)

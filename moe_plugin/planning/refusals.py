@@ -1,5 +1,6 @@
 """What a server would refuse, so that a plan refuses it first."""
 
+import math
 from collections.abc import Iterator
 
 from moe_plugin.checkpoint import skeleton
@@ -33,6 +34,14 @@ def doubts(request: Request) -> Iterator[str]:
             f"{engine.title} {engine.tested_version} has no code of its own for {name}, and will try its Transformers "
             "back end. Whether that serves the model shows only at the start."
         )
+    expanded = sum(layer.is_expanded for layer in request.routed)
+    if expanded and not request.quantize:
+        yield (
+            f"The experts of {expanded} layers are not all stored alike, so those layers are served in 16 bits. "
+            "--quantize would shrink them."
+        )
+    if request.store and request.store.is_in_ram:
+        yield f"{request.store.folder} is on a tmpfs, so the store takes RAM too. Put --store on a drive."
     if request.stages > 1:
         yield f"{engine.title} does not run every model as a pipeline. If it refuses this one, plan with --tp instead."
 
@@ -109,7 +118,8 @@ def _check_sizes(request: Request) -> None:
     if request.quantize and not any(layer.format in SOURCE_FORMATS for layer in routed):
         raise ValueError(f"--quantize takes 16-bit experts, and these are {routed[0].format}. Drop it.")
     unit = max(GROUP if request.quantize else 1, *(layer.unit for layer in routed))
-    heads, intermediate = config.num_attention_heads, config.expert_intermediate
+    heads = config.num_attention_heads
+    intermediate = math.gcd(*(shape.intermediate for shape in request.shapes))  # what divides this divides each
     if request.quantize and (intermediate % GROUP or model.architecture.expert_width % GROUP):
         raise ValueError(f"--quantize needs experts whose sizes are multiples of {GROUP}. Drop it.")
 

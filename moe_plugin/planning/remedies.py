@@ -89,8 +89,8 @@ def _contexts(plan: Plan) -> list[int]:
 
 def _as_gguf(plan: Plan, bits: float) -> dict[str, Any]:
     model = plan.request.model
-    weights = model.architecture.config.experts * sum(map(math.prod, model.architecture.expert_matrices.values()))
-    size = int(weights * bits / 8)
-    routed = [dataclasses.replace(layer, stored=size, held=size) for layer in model.weights.routed]
+    sizes = (int(shape.count * shape.weights * bits / 8) for shape in plan.request.shapes)
+    layers = zip(model.weights.routed, sizes, strict=False)  # a draft's follow, and stay as they are
+    routed = [dataclasses.replace(layer, stored=size, held=size) for layer, size in layers]
     smaller = dataclasses.replace(model.weights, routed=routed)
     return {"model": dataclasses.replace(model, weights=smaller), "quantize": None}

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
+from moe_plugin.checkpoint.architecture import ExpertShape
 from moe_plugin.checkpoint.model import Model
 from moe_plugin.checkpoint.sizes import ExpertBytes, WeightSizes
 from moe_plugin.engines.base import Engine
@@ -14,6 +15,8 @@ class Store:
     folder: Path
     room: int  # what is free on its drive, and what it already has of this model
     names_ram: bool = False  # the command is to state the RAM for experts, since the plan is for less than is free
+    is_in_ram: bool = False  # as on a tmpfs
+    ram_in_use: int = 0  # by what it then has of this model, if the plan is for the RAM that is free
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,15 @@ class Request:
     def routed(self) -> list[ExpertBytes]:
         return [*self.model.weights.routed, *self.model.weights.draft * self.drafts]
 
-    def expert_bytes_on_a_rank(self, layer: ExpertBytes) -> int:
-        return -(-layer.held // (self.model.architecture.config.experts * self.ranks))
+    @functools.cached_property
+    def shapes(self) -> list[ExpertShape]:
+        """The shape of each of `routed`."""
+        model = self.model.architecture
+        drafts = [len(model.layers)] * (len(self.routed) - len(self.model.weights.routed))
+        return list(map(model.experts_of, [*self.model.weights.moe_layers, *drafts]))
+
+    def expert_bytes_on_a_rank(self, layer: ExpertBytes, shape: ExpertShape) -> int:
+        return -(-layer.held // (shape.count * self.ranks))
 
     @property
     def tables_in_ram(self) -> int:

@@ -1,9 +1,7 @@
 """Estimates how fast one request decodes, from the bytes that a token reads, and how fast its prompt is read."""
 
-import math
 from dataclasses import dataclass
 
-from moe_plugin.checkpoint.sizes import EXPERTS
 from moe_plugin.planning.gpus import Card
 from moe_plugin.planning.plan import Plan
 
@@ -23,16 +21,19 @@ class Estimate:
 def estimate(plan: Plan, cpu_gb_per_s: float, disk_gb_per_s: float | None = None) -> Estimate:
     """Routes are taken to be even. Attention and the engine's own work count as nothing."""
     model, ranks = plan.request.model, plan.request.ranks
-    config, dense = model.architecture.config, plan.request.weights.read_for_a_token(model.architecture, ranks)
-    share, gpu = config.top_k / config.experts, ASSUMED_GPU_GB_PER_S
+    dense = plan.request.weights.read_for_a_token(model.architecture, ranks)
+    gpu = ASSUMED_GPU_GB_PER_S
+    layers = zip(plan.routed, plan.request.shapes, strict=True)
+    experts = sum(layer.held * shape.share_of_a_token for layer, shape in layers)
+    share = experts / sum(layer.held for layer in plan.routed)
     disk_time = share * plan.bytes_only_on_disk / disk_gb_per_s if disk_gb_per_s else 0
     if not plan.cards:
-        read = share * sum(layer.held for layer in plan.routed) + ranks * dense
+        read = experts + ranks * dense
         return Estimate(1e9 / (read / cpu_gb_per_s + disk_time), cpu_gb_per_s, None, disk_gb_per_s)
 
     def experts_time(card: Card) -> float:
-        cpu_time = ranks * share * card.absent_bytes / cpu_gb_per_s + disk_time / plan.request.stages
-        return max(cpu_time, share * card.vram.needs[EXPERTS] / gpu)
+        cpu_time = ranks * card.absent_bytes_for_a_token / cpu_gb_per_s + disk_time / plan.request.stages
+        return max(cpu_time, card.held_bytes_for_a_token / gpu)
 
     # Ranks wait for the slowest, and stages take turns.
     seconds = dense / gpu + sum(max(map(experts_time, stage)) for stage in plan.stages)
@@ -52,7 +53,7 @@ def estimate_prefill(plan: Plan, disk_gb_per_s: float | None = None) -> PrefillE
         return None
     model, ranks, tokens = plan.request.model.architecture, plan.request.ranks, plan.work.batch_tokens
     gpu = ASSUMED_GPU_TOP_PER_S * 1e12
-    routed_weights = model.config.top_k * len(plan.routed) * sum(map(math.prod, model.expert_matrices.values()))
+    routed_weights = sum(shape.top_k * shape.weights for shape in plan.request.shapes)
     dense_weights = plan.request.weights.read_for_a_token(model, ranks) / 2  # as if each had 16 bits
     absent = sum(max(card.absent_bytes for card in stage) for stage in plan.stages)
     on_disk = plan.bytes_only_on_disk / disk_gb_per_s if disk_gb_per_s else 0

@@ -2,10 +2,11 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
+from moe_plugin.checkpoint.contents import have_same_bits
 from moe_plugin.serving.stand_in import StandIn
 from moe_plugin.util.checks import FLOAT_DTYPES
 from moe_plugin.util.errors import PluginError
@@ -30,6 +31,8 @@ class Collector:
         self._layer, self._declared, self._on_complete, self._spare = layer, declared, on_complete, spare
         self._tensors: dict[str, torch.Tensor] = {}
         self._written: dict[str, set[Region]] = {name: set() for name in declared}
+        self._begun: dict[str, set[Region]] = {name: set() for name in declared}  # with those still being copied
+        self._shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in declared}  # of those regions
         self._missing = {name: tensor.numel() for name, tensor in declared.items()}
         self._complete = False
         self.has_rounded = False  # fp32 weights, to the type that the engine declared
@@ -41,28 +44,49 @@ class Collector:
     def unwritten(self) -> tuple[str, torch.Tensor]:
         """The first incomplete tensor's name, and a mask of the elements that it lacks."""
         name = next(name for name, missing in self._missing.items() if missing)
+        return name, self._outside(name, self._written[name])
+
+    def _outside(self, name: str, regions: Iterable[Region]) -> torch.Tensor:
         mask = torch.ones(self._declared[name].shape, dtype=torch.bool, device="cpu")
-        for region in self._written[name]:
+        for region in regions:
             mask.as_strided(*region).fill_(False)
-        return name, mask
+        return mask
 
     def _write(self, name: str, view: torch.Tensor, value: torch.Tensor) -> None:
         region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
         with _bookkeeping:
             self._refuse_reloading(name)
-            tensor = self._destination(name, view, value)
-        tensor.as_strided(*region).copy_(value.view_as(view) if value.dim() == 1 else value)  # Quark's scales are flat
+            target = self._destination(name, view, value).as_strided(*region)
+            value = value.view_as(view) if value.dim() == 1 else value  # some quantizers' scales of rows are flat
+            if region in self._written[name] and have_same_bits(target, torch.empty_like(target).copy_(value)):
+                return
+            self._claim(name, region)
+        target.copy_(value)
         with _bookkeeping:
-            self._refuse_reloading(name)
-            if region not in self._written[name]:
-                self._written[name].add(region)
-                self._missing[name] -= view.numel()
+            self._written[name].add(region)
+            self._missing[name] -= view.numel()
             if not any(self._missing.values()):
-                tensors, self._tensors, self._complete = self._tensors, {}, True
+                tensors = self._tensors
+                self._tensors = {}
+                self._complete = True
                 self._written.clear()
+                self._begun.clear()
                 self._on_complete(tensors)
                 self._spare.clear()
                 self._spare.update(tensors)
+
+    def _claim(self, name: str, region: Region) -> None:
+        """Raise if any of a region has had a write. Engines cut pieces of one shape so that they do not overlap."""
+        begun = self._begun[name]
+        shapes = self._shapes[name]
+        shapes.add(region[0])
+        if region in begun or (len(shapes) > 1 and not self._outside(name, begun).as_strided(*region).all()):
+            expert = region[2] // self._declared[name].stride(0)
+            raise PluginError(
+                f"moe-plugin: {self._layer} got {name} twice for expert {expert} of this rank, and cannot tell which "
+                "counts. Remove the stale tensor from the checkpoint."
+            )
+        begun.add(region)
 
     def _refuse_reloading(self, name: str) -> None:
         if self._complete:
@@ -78,7 +102,7 @@ class Collector:
             raise PluginError(
                 f"moe-plugin: {self._layer} expected a piece of {name} of shape {list(view.shape)}, got "
                 f"{list(value.shape)}{'' if not fits else f' of {value.dtype} in place of {view.dtype}'}. "
-                "The checkpoint does not match its config.json: download it again."
+                "The checkpoint does not match its config.json: correct that, or use another checkpoint."
             )
         if name not in self._tensors:
             self._tensors[name] = self._allocate(name, self._dtype(name, value))
@@ -111,6 +135,8 @@ def _keeps_its_meaning(name: str, stored: torch.dtype, declared: torch.dtype) ->
     """Converting codes to floats, or floats to codes, would give numbers that merely look right."""
     if stored.is_floating_point != declared.is_floating_point:
         return False
+    if stored.is_floating_point and stored.itemsize == declared.itemsize == 1:
+        return stored == declared
     if not stored.is_floating_point or name.endswith("_weight"):
         return stored.itemsize == declared.itemsize or (stored in FLOAT_DTYPES and declared in FLOAT_DTYPES)
     return True

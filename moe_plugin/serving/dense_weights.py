@@ -4,22 +4,23 @@ The engine is not shown the quantization, so it builds a 16-bit model. Each dens
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from moe_plugin.checkpoint.config import HIDDEN_QUANTIZATION, quantization_config_of
-from moe_plugin.checkpoint.dialect import UNREAD, Dialect
+from moe_plugin.checkpoint.dialect import UNREAD, ZERO_POINTS, Dialect, contradiction, without_block_axes
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.checkpoint.tensor_names import experts_module
 from moe_plugin.core import reference
+from moe_plugin.serving import refusals
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log
 
 Named = tuple[str, torch.Tensor]
 
-_FOR_THE_ENGINES_KERNELS = (*UNREAD, "output_scale", "prob_output_scale")
+_FOR_THE_ENGINES_KERNELS = (*UNREAD, *ZERO_POINTS, "output_scale", "prob_output_scale")
 
 
 def overrides(config: Any) -> dict[str, Any]:
@@ -44,27 +45,42 @@ def expand_while_loading(model: Any, quantization: Quantization, dtype: torch.dt
     model.load_weights = lambda weights, *args, **kwargs: stock(expanded(weights, quantization, dtype), *args, **kwargs)
 
 
-def expanded(weights: Iterable[Named], quantization: Quantization, dtype: torch.dtype) -> Iterator[Named]:
-    """A matrix is handed on once all its tensors have come, which may be from different files."""
+def _is_dense(name: str) -> bool:
+    return not experts_module(name)
+
+
+def expanded(
+    weights: Iterable[Named],
+    quantization: Quantization,
+    dtype: torch.dtype,
+    is_chosen: Callable[[str], bool] = _is_dense,
+) -> Iterator[Named]:
+    """Yield the tensors, with each chosen matrix that is quantized as one `weight` of that type.
+
+    A matrix is handed on once all its tensors have come, which may be from different files.
+    """
     waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in weights:
         module, _, suffix = name.rpartition(".")
         is_plain = suffix == "weight" and tensor.is_floating_point() and tensor.element_size() > 1
-        if is_plain or experts_module(name):
+        if is_plain or not is_chosen(name):
             yield name, tensor
+            continue
+        dialect = quantization.by_the_rules(module)
+        suffix = dialect.own_suffix(suffix)
+        read = [key for key, stored in dialect.tensors.items() if stored.is_read]
+        if suffix in read:
+            waiting[module][suffix] = without_block_axes(tensor).to("cpu", copy=True)  # some loaders reuse buffers
+            if len(waiting[module]) == len(read):
+                yield f"{module}.weight", _expand(module, dialect, waiting.pop(module)).to(dtype)
+        elif problem := contradiction(suffix, tensor):
+            raise refusals.contradicts_its_config(module, problem)
         elif suffix not in _FOR_THE_ENGINES_KERNELS:
-            dialect = quantization.by_the_rules(module)
-            suffix = dialect.own_suffix(suffix)
-            if suffix not in dialect.tensors:
-                yield name, tensor
-            elif dialect.tensors[suffix].is_read:
-                waiting[module][suffix] = tensor.to("cpu", copy=True)  # some loaders reuse their buffers
-                if len(waiting[module]) == sum(each.is_read for each in dialect.tensors.values()):
-                    yield f"{module}.weight", _expand(module, dialect, waiting.pop(module)).to(dtype)
+            yield name, tensor
     for module, tensors in waiting.items():
         raise PluginError(
             f"moe-plugin: the checkpoint has only {', '.join(tensors)} for {module}. "
-            "It is incomplete or does not match its config.json: download it again."
+            "Check that it has all its files, and that its config.json describes them."
         )
 
 

@@ -3,12 +3,13 @@
 Both engines' loaders go by the same attributes of a parameter, and give its `weight_loader` the same arguments.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from moe_plugin.checkpoint.dialect import ALL, UNREAD, Dialect, Stored
+from moe_plugin.checkpoint.dialect import ALL, UNREAD, ZERO_POINTS, Dialect, Stored, contradiction, without_block_axes
 from moe_plugin.checkpoint.dialects.gptq import Gptq
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.grouped import GroupedIntegers
@@ -31,7 +32,7 @@ def declare(loader: Loader, shard: LayerShard, weight_loader: WeightLoader) -> t
     """
     stored = CheckpointExperts(shard)
     served = loader.declare(shard, stored.declared)
-    is_read = not (loader.reads_gguf(shard) or served.file)
+    is_source = not loader.reads_gguf(shard)  # even if the store has the layer, which may be from an earlier release
     parameters = {}
     for name, tensor in served.parameters.items():
         stem, suffix = name.split("_", 1)
@@ -42,16 +43,24 @@ def declare(loader: Loader, shard: LayerShard, weight_loader: WeightLoader) -> t
             load = weight_loader if stem in _ENGINES_STEMS else _loading_apart(served, stored.dialects, spelling)
             if block != whole_block:
                 load = _repeating_scales(load, shard, "down" if stem == "w2" else "up", whole_block, block)
+            load = _discard if served.file else load
+            if not block.is_read and stem in _ENGINES_STEMS:
+                load = _checking_unread(shard.name, suffix)
+            elif suffix in dialect.tensors:
+                load = _checking_shape(load, shard, stem, suffix, stored.whole_dialects[stem])
             parameters[f"{'w2' if stem == 'w2' else 'w13'}_{spelling}"] = _parameter(
                 tensor,
-                load if is_read else _discard,
+                load if is_source else _discard,
                 quant_method=_division(dialect, block),
                 is_transposed=dialect.rows_last,
             )
     if any(len(dialect.tensors) > 1 for dialect in stored.dialects.values()):
-        parameters |= _without_values(UNREAD, _discard)
-    if not shard.has_bias and any(isinstance(dialect, Gptq) for dialect in stored.dialects.values()):
-        parameters |= _without_values(("bias",), _requiring_zeros(shard.name))
+        for suffix in (*UNREAD, "weight_zero_point"):
+            unread = _without_values(suffix, _checking_unread(shard.name, suffix) if is_source else _discard)
+            parameters |= {name: parameter for name, parameter in unread.items() if name not in parameters}
+    may_be_gptq = shard.expands_experts or any(isinstance(dialect, Gptq) for dialect in stored.dialects.values())
+    if may_be_gptq and not shard.has_bias:
+        parameters |= _without_values("bias", _requiring_zeros(shard.name))
     return served, parameters
 
 
@@ -64,9 +73,8 @@ def _division(dialect: Dialect, block: Stored) -> str:
     return "group" if isinstance(dialect, GroupedIntegers) else "block"
 
 
-def _without_values(suffixes: tuple[str, ...], weight_loader: WeightLoader) -> Parameters:
-    names = (f"{stem}_{suffix}" for stem in _ENGINES_STEMS for suffix in suffixes)
-    return {name: _parameter(torch.empty(0), weight_loader) for name in names}
+def _without_values(suffix: str, weight_loader: WeightLoader) -> Parameters:
+    return {f"{stem}_{suffix}": _parameter(torch.empty(0), weight_loader) for stem in _ENGINES_STEMS}
 
 
 def _parameter(tensor: torch.Tensor, weight_loader: WeightLoader, **attributes: object) -> torch.nn.Parameter:
@@ -77,6 +85,39 @@ def _parameter(tensor: torch.Tensor, weight_loader: WeightLoader, **attributes: 
 
 def _discard(*args: Any, **kwargs: Any) -> bool:
     return True
+
+
+def _checking_unread(layer: str, suffix: str) -> WeightLoader:
+    """Return the loader of a tensor that the config makes needless, which stops the start if the config is wrong."""
+
+    def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+        if problem := contradiction(suffix, loaded_weight):
+            raise refusals.contradicts_its_config(layer, problem)
+        return True
+
+    return load
+
+
+def _checking_shape(
+    weight_loader: WeightLoader, shard: LayerShard, stem: str, suffix: str, dialect: Dialect
+) -> WeightLoader:
+    """Return a loader that refuses too large a tensor of a down projection, which an engine would cut to size.
+
+    Scales of smaller groups than the config states would then be taken for those of the first large ones.
+    """
+    expected = dialect.tensors[suffix].shape(*shard.whole_shape("down"))
+    expected = expected[::-1] if dialect.rows_last else expected
+
+    def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        matrix = without_block_axes(loaded_weight)
+        if stem == "w2" and matrix.dim() == 2 and any(map(operator.gt, matrix.shape, expected)):
+            problem = (
+                f"a down projection's {suffix} has the shape {list(matrix.shape)}, and its config gives {expected}"
+            )
+            raise refusals.contradicts_its_config(shard.name, problem)
+        return weight_loader(param, matrix, *args, **kwargs)
+
+    return load
 
 
 def _requiring_zeros(layer: str) -> WeightLoader:
@@ -105,7 +146,7 @@ def _repeating_scales(
         if list(loaded_weight.shape[-2:]) != expected:
             raise PluginError(
                 f"moe-plugin: {shard.name} expected scales of shape {expected}, got {list(loaded_weight.shape)}. "
-                "The checkpoint does not match its config.json: download it again."
+                "The checkpoint does not match its config.json: correct that, or use another checkpoint."
             )
         scales = loaded_weight.repeat_interleave(large.rows // small.rows, dim=-2)
         scales = scales.repeat_interleave(large.columns // small.columns, dim=-1)
@@ -125,6 +166,8 @@ def _loading_apart(served: ServedLayer, dialects: dict[str, Dialect], spelling: 
             return False
         dialect = dialects[shard_id]
         suffix = dialect.own_suffix(spelling)
+        if suffix in ZERO_POINTS and not (suffix in dialect.tensors and dialect.tensors[suffix].is_read):
+            return _checking_unread(shard.name, suffix)(param, loaded_weight)
         if (target := served.parameters.get(f"{shard_id}_{suffix}")) is None:
             raise refusals.unexpected_tensor(shard.name, spelling, dialect.title)
         axis = -1 if dialect.rows_last else 0

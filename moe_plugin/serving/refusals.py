@@ -26,6 +26,12 @@ def unexpected_tensor(layer: str, suffix: str, dialect: str) -> PluginError:
     )
 
 
+def contradicts_its_config(module: str, problem: str) -> PluginError:
+    return PluginError(
+        f"moe-plugin: cannot read {module}: {problem}. Correct the quantization_config, or use another checkpoint."
+    )
+
+
 def unsupported_activation(layer: str, kind: str, parameters: Mapping[str, float]) -> PluginError:
     return PluginError(
         f"moe-plugin: {layer} uses the activation {kind}{f' with {parameters}' if parameters else ''}, which has no "

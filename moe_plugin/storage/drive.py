@@ -1,4 +1,4 @@
-"""Measures how fast a drive reads, with nothing of the store's own in the way."""
+"""What a store's folder is on: whether that is a drive at all, and how fast it reads."""
 
 import mmap
 import os
@@ -13,6 +13,22 @@ from moe_plugin.storage.layer_file import use_direct_reads
 from moe_plugin.storage.pager import PIECE_BYTES, READERS
 
 _SAMPLE_BYTES = 256 << 20
+_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
+
+
+def is_in_ram(folder: Path) -> bool:
+    """Return whether files in a folder, which need not exist yet, take RAM that the system cannot reclaim."""
+    device = _nearest_existing(folder).stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        mount, _, file_system = line.partition(" - ")
+        if mount.split()[2] == number:
+            return file_system.split()[0] in _IN_RAM
+    return False
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def read_rate(pieces: Sequence[tuple[int, int]], piece_bytes: int = PIECE_BYTES, threads: int = READERS) -> float:
@@ -28,8 +44,7 @@ def read_rate(pieces: Sequence[tuple[int, int]], piece_bytes: int = PIECE_BYTES,
 
 def gb_per_s(folder: Path) -> float:
     """Writes a file with no name on the folder's drive, and reads it back in a random order."""
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
-    with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+    with tempfile.TemporaryFile(dir=_nearest_existing(folder), buffering=0) as file:
         offsets, noise = list(range(0, _SAMPLE_BYTES, PIECE_BYTES)), random.randbytes(PIECE_BYTES)
         file.writelines(noise for _ in offsets)
         os.fsync(file.fileno())

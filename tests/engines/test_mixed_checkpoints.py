@@ -1,8 +1,11 @@
 """Checkpoints whose matrices are not all stored alike, against transformers."""
 
+import json
+import re
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from support import checkpoints, engine, rehearsals, tiny_models
 from support.engine import ENGINE
@@ -76,7 +79,14 @@ def quantized_throughout(folder, dialect):
         *engine.in_turns(("gptq-zero", {"tp": 2}), ("quark-mxfp4", {})),
         *(
             pytest.param(each, {}, marks=pytest.mark.exhaustive)
-            for each in ("awq-int8", "gptq-g16", "quark-int8", "auto-round-zero")
+            for each in (
+                "awq-int8",
+                "gptq-g16",
+                "quark-int8",
+                "auto-round-zero",
+                "modelopt-fp8-blocks",
+                "gptqmodel-fp8",
+            )
         ),
     ],
     ids=str,
@@ -94,6 +104,41 @@ def test_a_dense_weight_that_lacks_a_tensor_is_named(tmp_path):
     folder = tiny_models.rewritten(whole, tmp_path / "m", lambda all: {k: all[k] for k in all.keys() - {name}})
     with pytest.raises(EngineError, match=r"has only qweight, scales for model.layers.1.self_attn.o_proj"):
         engine.run(folder, PROMPT)
+
+
+def with_a_stale_shard(folder):
+    """Splits a checkpoint. The shard that is read last also has zeros for some tensors of the first."""
+    tensors = load_file(folder / "model.safetensors")
+    last = {name: tensors.pop(name) for name in list(tensors) if ".experts.7." in name}
+    stale = {
+        name: torch.zeros_like(tensor) for name, tensor in tensors.items() if re.search(r"experts\.2\.|o_proj", name)
+    }
+    files = dict.fromkeys(tensors, "a.safetensors") | dict.fromkeys(last, "b.safetensors")
+    save_file(tensors, folder / "a.safetensors")
+    save_file(last | stale, folder / "b.safetensors")
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "ranks"),
+    [
+        ("gptq", {}),
+        *(
+            pytest.param(*row, marks=pytest.mark.exhaustive)
+            for row in [("fp8", {"tp": 2}), ("awq", {}), ("nvfp4", {"ep": 2})]
+        ),
+    ],
+    ids=str,
+)
+def test_an_expert_left_in_16_bits_is_served_and_stale_copies_are_passed_over(dialect, ranks, tmp_path):
+    """The config says nothing of expert 5 of layer 1."""
+    config = json.loads((tiny_models.build(tmp_path / "alike", "qwen3", dialect).folder / "config.json").read_text())
+    dialects = {r"layers\.1\.mlp\.experts\.5\.": "bf16", r"\.experts\.": dialect}
+    model = tiny_models.build_mixed(tmp_path / "m", "qwen3", dialects, config["quantization_config"])
+    with_a_stale_shard(model.folder)
+    dtype, plain = ("float16", "fp16") if (ENGINE, dialect) == ("sglang", "awq") else ("bfloat16", "bf16")
+    assert formats_if_it_agrees(model, dtype=dtype, **ranks) == f"{checkpoints.DIALECTS[dialect][0]}, {plain}"
 
 
 DRAFT_FLAGS = {

@@ -29,6 +29,12 @@ class Backend(dict):
         self.name, self.is_emulated, self.is_gpu = name, is_emulated, "device" in arguments
 
 
+@pytest.fixture(autouse=True)
+def _temporary_folders_are_on_a_drive(monkeypatch):
+    """Many systems have them on a tmpfs, where a store would count as RAM."""
+    monkeypatch.setattr("moe_plugin.storage.drive.is_in_ram", lambda _: False)
+
+
 def chosen_tiers(config):
     if (choice := config.getoption("emulate")) in (None, "cuda"):
         return runnable_tiers()

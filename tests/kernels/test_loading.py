@@ -56,6 +56,7 @@ def test_layers_written_from_many_threads_at_once():
     [
         ("bf16", "weight", torch.float8_e4m3fn),
         ("fp8", "weight", torch.bfloat16),
+        ("fp8", "weight", torch.float8_e5m2),
         ("fp8", "weight_scale_inv", torch.uint8),
     ],
 )
@@ -140,6 +141,37 @@ def test_a_tensor_given_twice_does_not_make_up_for_a_missing_one():
     checkpoint.load(served)
     with pytest.raises(PluginError, match="lacks the down projection's weight"):
         loader.complete()
+
+
+@pytest.mark.parametrize("region", [(1,), (slice(1, 3),), (1, slice(0, 8))], ids=str)
+def test_other_values_for_what_has_been_written_are_refused(region):
+    checkpoint = Checkpoint("bf16")
+    served = Loader(Settings(placement="cpu")).declare(checkpoint.shard, checkpoint.declare())
+    checkpoint.load(served, [("down", 1, "weight")])
+    target = served.parameters["w2_weight"][region]
+    with pytest.raises(PluginError, match=r"got w2_weight twice for expert 1 .* Remove the stale tensor"):
+        target.copy_(torch.ones(target.shape))
+
+
+@pytest.mark.parametrize(
+    ("stated", "written", "suffix", "message"),
+    [
+        ("gptq", "gptq-zero", "qzeros", "qzeros holds zero points, though its config says that it is symmetric"),
+        ("ct-int4", "ct-int4-zero", "weight_zero_point", "weight_zero_point holds zero points"),
+        ("quark-int4", "quark-int4-zero", "weight_zero_point", "weight_zero_point holds zero points"),
+        ("gptq", "gptq", "g_idx", "g_idx shows activation ordering"),
+        ("gptq", "gptq-g16", "scales", r"scales has the shape \[32, 256\], and its config gives \[4, 256\]"),
+    ],
+)
+def test_a_tensor_that_contradicts_the_config_is_refused(stated, written, suffix, message):
+    shard = Checkpoint(stated).shard
+    _, declared = parameters.declare(Loader(Settings(placement="cpu")), shard, lambda *_: True)
+    parameter = declared[f"w2_{suffix}"]
+    matrix = torch.randn(256, 512, generator=torch.Generator().manual_seed(0))
+    if (sound := DIALECTS[stated][1](matrix)[0].get(suffix)) is not None:
+        assert parameter.weight_loader(parameter, sound)
+    with pytest.raises(PluginError, match=message):
+        parameter.weight_loader(parameter, DIALECTS[written][1](matrix)[0][suffix].flip(0))
 
 
 def test_weights_can_be_neither_read_back_nor_loaded_again():

@@ -51,12 +51,14 @@ def channel_int8(matrix):
 
 def gptq(matrix, bits=4, group=128, symmetric=True, version=1):
     codes, scale, zero, values = _integers(matrix, bits, group, symmetric, torch.float16)
-    stored_zero = (zero - int(version == 1)) % 2**bits
+    ones = pack(
+        torch.full_like(zero.T, int(version == 1)), bits
+    )  # v1 subtracts them from whole words, as GPTQModel does
     order = torch.arange(matrix.shape[1], dtype=torch.int32) // (group or matrix.shape[1])
     return {
         "qweight": pack(codes, bits).T,
         "scales": scale.T,
-        "qzeros": pack(stored_zero.T, bits),
+        "qzeros": (pack(zero.T, bits).long() - ones).int(),
         "g_idx": order,
     }, values
 
@@ -98,6 +100,17 @@ def fp8(matrix, block=(128, 128), scale_name="weight_scale_inv"):
     spread = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: matrix.shape[0], : matrix.shape[1]]
     codes = (matrix / spread).to(torch.float8_e4m3fn)
     return {"weight": codes, scale_name: scale.squeeze() if block == (None, None) else scale}, codes.float() * spread
+
+
+def modelopt_fp8_blocks(matrix):
+    tensors, values = fp8(matrix, scale_name="weight_scale")
+    return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, values
+
+
+def gptqmodel_fp8(matrix):
+    """Its scales divide."""
+    tensors, values = fp8(matrix)
+    return tensors | {"weight_scale_inv": 1 / tensors["weight_scale_inv"]}, values
 
 
 def _fp4(groups, scale):
@@ -171,6 +184,7 @@ _MX_GROUPS = {"group_size": 32, "scale_format": "e8m0"}
 _BY_TOKEN = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "is_dynamic": True}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_GPTQMODEL_FP8 = {"format": "float8_e4m3fn", "weight_scale_semantics": "inverse", "weight_block_size": [128, 128]}
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
 
@@ -203,6 +217,8 @@ DIALECTS = {
         functools.partial(fp8, block=(None, None), scale_name="weight_scale"),
         {"quant_method": "modelopt", "quant_algo": "FP8"},
     ),
+    "modelopt-fp8-blocks": ("fp8", modelopt_fp8_blocks, {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}),
+    "gptqmodel-fp8": ("fp8", gptqmodel_fp8, _FP8 | _GPTQMODEL_FP8),
     "ct-fp8-channel": (
         "fp8",
         functools.partial(fp8, block=(1, None), scale_name="weight_scale"),

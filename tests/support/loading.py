@@ -3,7 +3,7 @@
 import torch
 
 from moe_plugin import Activation
-from moe_plugin.checkpoint.dialect import UNREAD
+from moe_plugin.checkpoint.dialect import UNREAD, without_block_axes
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.quantization import Quantization
@@ -47,7 +47,7 @@ class Checkpoint:
         for projection, expert, suffix in keys or self.tensors:
             if suffix in UNREAD:
                 continue
-            tensor = self.tensors[projection, expert, suffix]
+            tensor = without_block_axes(self.tensors[projection, expert, suffix])
             name = f"{'w2' if projection == 'down' else 'w13'}_{dialect.own_suffix(suffix)}"
             target = served.parameters[name].data[expert]
             if projection != "down" and self.shard.gated:

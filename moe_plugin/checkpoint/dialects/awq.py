@@ -18,7 +18,8 @@ class Awq(GroupedIntegers):
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
-        if "awq" not in scheme["quant_method"] or str(scheme.get("version") or "gemm").lower() != "gemm":
+        packing = scheme.get("version") or scheme.get("format") or "gemm"  # the second is GPTQModel's key
+        if "awq" not in scheme["quant_method"] or str(packing).lower() != "gemm":
             return None
         # The zero points are stored even where `zero_point` is false.
         return cls(scheme["bits"], scheme["group_size"], has_zero_points=True) if scheme["bits"] in (4, 8) else None

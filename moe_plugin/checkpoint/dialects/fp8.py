@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -16,15 +16,18 @@ class Fp8(Dialect):
     title, format = "fp8", "fp8"
     block: tuple[int, int] = (ALL, ALL)
     scale_name: str = "weight_scale"  # weight_scale_inv multiplies too, despite its name
+    scale_alias: str | None = field(default=None, repr=False)  # it changes no byte, so a store is not told of it
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
         match scheme:
+            case {"weight_scale_semantics": _}:
+                return None
             case {"quant_method": "fp8", "has_fp4_experts": False}:
                 block = scheme.get("weight_block_size")
                 return cls((block[0], block[1]), "weight_scale_inv") if block else cls()
             case {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO" | "FP8_BLOCK_SCALES"}:
-                return cls((scheme.get("group_size") or 128,) * 2, "weight_scale_inv")
+                return cls((scheme.get("group_size") or 128,) * 2, "weight_scale_inv", "weight_scale")
             case {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [rows, columns]}:
                 return cls((rows, columns))
             case {"type": "float", "num_bits": 8, "strategy": "channel"}:
@@ -38,7 +41,8 @@ class Fp8(Dialect):
 
     @property
     def tensors(self) -> Mapping[str, Stored]:
-        return {"weight": Stored(torch.float8_e4m3fn), self.scale_name: Stored(torch.float32, *self.block)}
+        scale = Stored(torch.float32, *self.block, alias=self.scale_alias)
+        return {"weight": Stored(torch.float8_e4m3fn), self.scale_name: scale}
 
     def for_share(self, rows: int, columns: int) -> Self:
         """A share that would cut a block has smaller blocks, which repeat its scale."""
@@ -63,3 +67,23 @@ class Fp8(Dialect):
         data, scale = tensors["weight"], tensors[self.scale_name]
         block = self.block[0] or data.shape[1], self.block[1] or columns
         return Weight("fp8", data, scale if scale.dim() == 3 else scale.reshape(-1, 1, 1), block=block, bias=bias)
+
+
+@dataclass(frozen=True)
+class DividedFp8(Fp8):
+    """GPTQModel's fp8, whose `weight_scale_inv` does divide."""
+
+    title = "GPTQModel fp8"
+    scales_divide = True
+
+    @classmethod
+    def of(cls, scheme: Mapping[str, Any]) -> Self | None:
+        match scheme:
+            case {"quant_method": "fp8", "weight_scale_semantics": "inverse", "format": "float8_e4m3fn"}:
+                blocks = {"tensor": (ALL, ALL), "row": (1, ALL)}
+                rows, columns = scheme.get("weight_block_size") or blocks[scheme["weight_scale_method"]]
+                return cls((rows, columns), "weight_scale_inv")
+        return None
+
+    def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
+        return super().read({**tensors, self.scale_name: 1 / tensors[self.scale_name].float()}, columns, bias)

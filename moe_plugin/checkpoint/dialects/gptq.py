@@ -15,12 +15,14 @@ from moe_plugin.core.weight import Weight
 @dataclass(frozen=True)
 class Gptq(GroupedIntegers):
     title, rows_last = "GPTQ", True
-    zero_point_offset: int = 1  # the original format stores each zero point less one, which may wrap around
+    zero_point_offset: int = 1  # v1 stores each zero point less one
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
         version = scheme.get("checkpoint_format") or scheme.get("format") or "gptq"
         if "gptq" not in scheme["quant_method"] or scheme["bits"] not in (4, 8) or version not in ("gptq", "gptq_v2"):
+            return None
+        if (scheme.get("pack_dtype") or "int32") not in ("int32", "torch.int32"):
             return None
         has_zero_points, is_ordered = not scheme.get("sym", True), bool(scheme.get("desc_act"))
         return cls(scheme["bits"], scheme["group_size"], has_zero_points, is_ordered, int(version == "gptq"))
@@ -32,6 +34,8 @@ class Gptq(GroupedIntegers):
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
         zero_point = None
         if self.has_zero_points:
-            stored = bit_packing.unpack_words(tensors["qzeros"], self.bits).mT
-            zero_point = (stored + self.zero_point_offset) & (2**self.bits - 1)
+            # The ones are subtracted from a whole word at once, so a zero point of 0 has borrowed from the next row's.
+            ones = 0x11111111 if self.bits == 4 else 0x01010101
+            words = (tensors["qzeros"].long() + self.zero_point_offset * ones).int()
+            zero_point = bit_packing.unpack_words(words, self.bits).mT
         return self.weight(tensors["qweight"].mT, tensors["scales"].mT, zero_point, bias)

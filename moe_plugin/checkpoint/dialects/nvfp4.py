@@ -19,7 +19,7 @@ class Nvfp4(Dialect):
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
         match scheme:
             case {"quant_method": "modelopt", "quant_algo": "NVFP4" | "W4A16_NVFP4"}:
-                return cls(is_modelopt=True)
+                return cls(is_modelopt=True) if scheme.get("group_size") in (None, 16) else None
             case {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}:
                 return cls(is_modelopt=False)
         return None

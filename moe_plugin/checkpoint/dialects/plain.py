@@ -29,6 +29,8 @@ class Plain(Dialect):
 
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
         weight = tensors["weight"]
+        if weight.element_size() == 1 or not weight.is_floating_point():
+            raise ValueError(f"its weight holds codes of {weight.dtype}, and it has no scales")
         if weight.dtype == torch.float32 and not weight.is_meta:
             raise ValueError("there is no fp32 format: pass --dtype bfloat16")
         return (

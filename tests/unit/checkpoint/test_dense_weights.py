@@ -7,10 +7,12 @@ from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.quantization import Quantization
 from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.serving.dense_weights import expanded
+from moe_plugin.util.errors import PluginError
 from support.checkpoints import DIALECTS
 
 MODULE, EXPERT = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts.0.up_proj"
-EXPANDED = ["gptq-zero", "awq-int8", "auto-round-zero", *(name for name in DIALECTS if name.startswith("quark"))]
+EXPANDED = ["gptq-zero", "awq-int8", "auto-round-zero", "modelopt-fp8-blocks", "gptqmodel-fp8"]
+EXPANDED += [name for name in DIALECTS if name.startswith("quark")]
 MATRIX = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
 
 
@@ -26,6 +28,21 @@ def test_they_become_the_values_that_were_written_and_all_else_passes(dialect):
     )
     torch.testing.assert_close(result.pop(f"{MODULE}.weight"), values, rtol=1e-6, atol=0)
     assert result.keys() == others.keys() and all(result[name] is others[name] for name in others)
+
+
+@pytest.mark.parametrize(
+    ("written", "stated", "changes", "message"),
+    [
+        ("gptq-zero", "gptq", {}, "qzeros holds zero points"),
+        ("gptq-zero", "gptq-zero", {"g_idx": torch.arange(256) % 2}, "g_idx shows activation ordering"),
+        ("fp8", "bf16", {}, "holds codes of torch.float8_e4m3fn"),
+    ],
+)
+def test_tensors_that_contradict_the_config_are_refused(written, stated, changes, message):
+    tensors = DIALECTS[written][1](MATRIX)[0] | changes
+    stored = [(f"{MODULE}.{suffix}", tensor) for suffix, tensor in tensors.items()]
+    with pytest.raises(PluginError, match=message):
+        list(expanded(stored, Quantization(DIALECTS[stated][2], torch.half), torch.half))
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,19 @@ def test_it_declares_sizes_and_reads_what_was_written(name, columns):
     torch.testing.assert_close(reference.dequantize(weight, 0), values.double(), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "word", "zero_points"),
+    [("gptq-zero", 0x776FF65F, [0, 7, 7, 0, 1, 8, 8, 8]), ("gptq-int8-zero", 0x7F7EFEFF, [0, 0, 128, 128])],
+)
+def test_a_zero_point_of_0_in_gptq_v1_has_borrowed_from_the_next_row(name, word, zero_points):
+    dialect = dialect_of(name)
+    tensors = {suffix: torch.zeros_like(meta, device="cpu") for suffix, meta in dialect.declare(1, 16, 128).items()}
+    tensors["scales"] += 1
+    tensors["qzeros"] += word
+    values = reference.dequantize(dialect.read(tensors, 128, None), 0)
+    assert (-values[: len(zero_points), 0]).tolist() == zero_points
+
+
 def test_the_writers_cover_every_dialect():
     assert {type(dialect_of(name)) for name in DIALECTS} == set(CLASSES)
 

@@ -9,6 +9,7 @@ from support.published_configs import write_config
 def machine(monkeypatch):
     monkeypatch.setattr(command, "decode_gb_per_s", lambda _: 100.0)
     monkeypatch.setattr(command.drive, "gb_per_s", lambda _: 5.0)
+    monkeypatch.setattr(command.drive, "is_in_ram", lambda _: False)
     monkeypatch.setattr(command.entry, "free_bytes", lambda _: 200 * GIB)
     monkeypatch.setattr(command, "_free_vram", lambda _: 0)
     monkeypatch.setattr(command, "available_bytes", lambda: 2048 * GIB)

@@ -211,6 +211,17 @@ def test_a_store_gives_experts_the_ram_that_is_left_and_the_drive_sets_the_speed
     assert not (tmp_path / "new").exists()
 
 
+def test_a_store_on_a_tmpfs_takes_ram(folder, tmp_path, monkeypatch):
+    model = folder("qwen3")
+    flags = f"--vram 24G --store {tmp_path} --ram"
+    assert plan(model, f"{flags} 32G")["fits"]
+    monkeypatch.setattr(command.drive, "is_in_ram", lambda _: True)
+    report = plan(model, f"{flags} 32G")
+    assert not report["fits"] and report["ram"]["parts"]["store on a tmpfs"] == report["expert_bytes"]
+    assert "is on a tmpfs" in report["notes"][0] and any("a drive" in remedy for remedy in report["remedies"])
+    assert plan(model, f"{flags} 80G")["ram"]["needed"] == 80 * GIB
+
+
 def test_a_store_needs_room_on_its_drive(folder, tmp_path):
     report = plan(folder("kimi-k2.5"), f"--vram 48G --ram 128G --store {tmp_path}")
     assert not report["fits"] and report["disk"]["short"] == report["expert_bytes"] - 200 * GIB

@@ -1,0 +1,119 @@
+"""Which tensors a checkpoint's safetensors files hold, and which copy counts where several files hold one."""
+
+import contextlib
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import huggingface_hub as hub
+import torch
+from safetensors import SafetensorError, safe_open
+
+from moe_plugin.checkpoint.location import Location
+from moe_plugin.util.log import log
+
+_WHOLE = "model.safetensors"
+_INDEXES = (f"{_WHOLE}.index.json", "consolidated.safetensors.index.json")
+_UNINDEXED_DRAFT = "mtp.safetensors"  # which SGLang reads beside the files of the index
+_TIMEOUT_SECONDS = 10
+
+
+class Contents:
+    """What the files hold when it is first asked. Any that cannot be read is left for the engine to report."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+
+    def names(self) -> Iterable[str]:
+        """Return the names of all tensors, even if the engine has yet to download them, or none if they are unknown."""
+        if self._holders and all(path.is_file() for path in set(self._index.values())) and self._is_listed():
+            return self._holders.keys()
+        return self._index.keys() or self._names_on_the_hub()
+
+    @functools.cached_property
+    def copies(self) -> dict[str, list[Path]]:
+        """The files of each tensor that is in more than one."""
+        return {name: paths for name, paths in self._holders.items() if len(paths) > 1}
+
+    def indexed_copy(self, name: str) -> torch.Tensor | None:
+        """Return the copy in the file that the index assigns, or None if it assigns none of them."""
+        path = self._index.get(name)
+        return _read(path, name) if path in self.copies[name] else None
+
+    def copies_differ(self, name: str) -> bool:
+        first, *others = (_read(path, name) for path in self.copies[name])
+        return not all(have_same_bits(first, other) for other in others)
+
+    def _is_listed(self) -> bool:
+        """Return whether the files are known to be all. On the hub, only an index or a single file shows that."""
+        is_whole = any((folder / _WHOLE).is_file() for folder in self._folders)
+        return bool(self._index) or is_whole or not self._location.commit()
+
+    @functools.cached_property
+    def _folders(self) -> list[Path]:
+        if commit := self._location.commit():
+            return self._location.snapshots(commit)
+        folder = self._location.folder()
+        return [folder] if folder else []
+
+    @functools.cached_property
+    def _index(self) -> dict[str, Path]:
+        """The file of each tensor. Weights may be in another of the folders than their index."""
+        index: dict[str, Path] = {}
+        for path in (folder / name for folder in self._folders for name in _INDEXES):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+                files = json.loads(path.read_bytes())["weight_map"]
+                paths = {file: self._find(file) for file in set(files.values())}
+                index = {name: paths[file] for name, file in files.items()} | index
+        return index
+
+    def _find(self, file: str) -> Path:
+        paths = [folder / file for folder in self._folders]
+        return next((path for path in paths if path.is_file()), paths[0])
+
+    @functools.cached_property
+    def _holders(self) -> dict[str, list[Path]]:
+        if self._index:
+            paths = {*self._index.values(), self._find(_UNINDEXED_DRAFT)}
+        else:
+            paths = {self._find(path.name) for folder in self._folders for path in folder.glob("*.safetensors")}
+        holders = defaultdict(list)
+        for path in sorted(paths):
+            with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+                for name in file.offset_keys():
+                    holders[name].append(path)
+        return dict(holders)
+
+    def _names_on_the_hub(self) -> Iterable[str]:
+        location = self._location
+        if not (commit := location.commit()) or hub.is_offline_mode():
+            return ()
+        try:
+            return _fetch_names(location.name, commit, location.download_folder)
+        except Exception as error:  # of whichever HTTP client the library has. The engine will meet it too.
+            log.debug("the names of the tensors of %s are unknown: %r", location.name, error)
+            return ()
+
+
+def _fetch_names(repository: str, commit: str, cache: str | None) -> Iterable[str]:
+    try:
+        index = hub.hf_hub_download(
+            repository, _INDEXES[0], revision=commit, cache_dir=cache, etag_timeout=_TIMEOUT_SECONDS
+        )
+    except hub.errors.RemoteEntryNotFoundError:
+        header = hub.parse_safetensors_file_metadata(repository, _WHOLE, revision=commit, timeout=_TIMEOUT_SECONDS)
+        return header.tensors.keys()
+    return list(json.loads(Path(index).read_bytes())["weight_map"])
+
+
+def _read(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, "pt", device="cpu") as file:
+        return file.get_tensor(name)
+
+
+def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(first.contiguous().view(-1).view(torch.uint8), second.contiguous().view(-1).view(torch.uint8))

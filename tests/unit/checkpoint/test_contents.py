@@ -1,0 +1,46 @@
+"""Checkpoints whose files hold a tensor more than once."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from moe_plugin.checkpoint.contents import Contents
+from moe_plugin.checkpoint.location import Location
+from moe_plugin.serving.tensor_stream import each_once
+from moe_plugin.util.errors import PluginError
+
+INDEX = "model.safetensors.index.json"
+
+
+def loaded(folder, shards, index=None):
+    """What a model gets of shards that an engine reads in turn. Each tensor is one number."""
+    for file, numbers in shards.items():
+        save_file({name: torch.tensor(number) for name, number in numbers.items()}, folder / f"{file}.safetensors")
+    if index:
+        files = {name: f"{file}.safetensors" for name, file in index.items()}
+        (folder / INDEX).write_text(json.dumps({"weight_map": files}))
+    read = [(name, torch.tensor(number)) for numbers in shards.values() for name, number in numbers.items()]
+    return sorted((name, int(tensor)) for name, tensor in each_once(read, Contents(Location(str(folder)))))
+
+
+@pytest.mark.parametrize(("file", "value"), [("a", 1), ("b", 2)])
+def test_the_copy_that_the_index_assigns_counts_whichever_comes_first(file, value, tmp_path):
+    shards = {"a": {"twice": 1, "x": 5}, "b": {"twice": 2, "y": 6, "unlisted": 7}}
+    expected = [("twice", value), ("unlisted", 7), ("x", 5), ("y", 6)]
+    assert loaded(tmp_path, shards, {"twice": file, "x": "a", "y": "b"}) == expected
+
+
+@pytest.mark.parametrize("index", [None, {"x": "a", "y": "b"}])
+def test_copies_that_no_index_chooses_among_must_be_the_same(index, tmp_path):
+    assert loaded(tmp_path, {"a": {"twice": 1}, "b": {"twice": 1}}, index) == [("twice", 1)]
+    with pytest.raises(PluginError, match=r"differing copies of twice, .* a.safetensors or b.safetensors"):
+        loaded(tmp_path, {"a": {"twice": 1}, "b": {"twice": 2}}, index)
+
+
+def test_names_come_from_the_files_if_all_are_there_and_else_from_the_index(tmp_path):
+    loaded(tmp_path, {"a": {"x": 1, "unlisted": 2}, "b": {"y": 3}}, {"x": "a", "y": "b"})
+    assert set(Contents(Location(str(tmp_path))).names()) == {"x", "y", "unlisted"}
+    (tmp_path / "b.safetensors").unlink()
+    assert set(Contents(Location(str(tmp_path))).names()) == {"x", "y"}
