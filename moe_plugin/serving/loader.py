@@ -67,7 +67,7 @@ class Loader:
             assert location
             parts = self._gguf.parts if self._gguf else ()
             self._store = StoredLayers(settings.store, settings.quantize, location, parts)
-        self._paging = Paging(settings.ram, self._options, self._engine)
+        self._paging = Paging(settings.ram, self._options, self._engine, settings.store)
         self.layers: list[ServedLayer] = []
         self._unbuilt: dict[ServedLayer, Callable[[], LayerDefinition]] = {}  # with what `complete` would build from
         self._spare: Spare = {}

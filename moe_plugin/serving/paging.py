@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from moe_plugin.engines.workload import DRAFT
 from moe_plugin.host import memory
 from moe_plugin.serving.placement import EngineDevice
 from moe_plugin.serving.served_layer import ServedLayer
-from moe_plugin.storage import budget, entry
+from moe_plugin.storage import budget, drive, entry
 from moe_plugin.storage.budget import Demand
 from moe_plugin.storage.pager import Pager, page
 from moe_plugin.util.amounts import parse_ram_budget
@@ -25,9 +26,12 @@ SAVE_SECONDS, _POLL_SECONDS = 10.0, 0.2
 
 
 class Paging:
-    def __init__(self, setting: str, options: Options, engine: EngineDevice) -> None:
+    def __init__(self, setting: str, options: Options, engine: EngineDevice, store: Path | None) -> None:
         self._setting, self._amount, self._options, self._engine = setting, parse_ram_budget(setting), options, engine
         self._sums: Budget | None = None
+        self._is_store_in_ram = bool(store and drive.is_in_ram(store))
+        if self._is_store_in_ram:
+            log.warning("%s is on a tmpfs, so the store takes RAM too. Put --moe-store on a drive.", store)
 
     def limit(self, layers: Sequence[ServedLayer], dense_bytes: int) -> int:
         """Measures, and returns this worker's RAM for experts. `dense_bytes` are the engine's, and not yet touched."""
@@ -46,11 +50,16 @@ class Paging:
             needs = {
                 "dense weights": dense_bytes,
                 **engine,
+                "store on a tmpfs": self._unwritten_in_ram(layers),
                 "scratch": budget.scratch_bytes(routes, shard.width, shard.intermediate, is_precise),
                 "reserve": budget.reserve_bytes(available) // ranks,
             }
             self._sums = Budget(available // ranks, needs)
         return self._bytes(layers)
+
+    def _unwritten_in_ram(self, layers: Sequence[ServedLayer]) -> int:
+        """Return the RAM that the layers' files will yet take."""
+        return sum(layer.stored_bytes for layer in layers if not layer.file) if self._is_store_in_ram else 0
 
     def _bytes(self, layers: Sequence[ServedLayer]) -> int:
         if self._amount is None:
@@ -73,8 +82,10 @@ class Paging:
                 f"{-(-least * ranks >> 20)} MiB. {remedy} use a checkpoint with fewer bits a weight."
             )
         if not self._sums:
-            taken = min(size, budget.most_bytes(demands)) * ranks
-            memory.require_memory(taken, f"moe-plugin: the experts of --moe-ram {self._setting}", "lower it")
+            files = self._unwritten_in_ram(layers)
+            taken = (min(size, budget.most_bytes(demands)) + files) * ranks
+            what = f"the experts of --moe-ram {self._setting}{' and the store on a tmpfs' if files else ''}"
+            memory.require_memory(taken, f"moe-plugin: {what}", "lower it")
 
     def build(self, layers: Sequence[ServedLayer]) -> None:
         """Waits only for the GPU's experts. The CPU's arrive in the background, or when they are needed."""
