@@ -17,6 +17,7 @@ from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.core.weight import Encoding
+from moe_plugin.serving.misread_layers import READ_RIGHTLY, MisreadLayers
 from moe_plugin.serving.served_layer import ServedLayer
 from moe_plugin.serving.stored_entry import StoredEntry
 from moe_plugin.serving.stored_share import Share
@@ -37,6 +38,7 @@ class _Wanted:
     file_name: str
     recipe: str
     declared_format: str
+    dialects: Sequence[object]
 
 
 class StoredLayers:
@@ -51,6 +53,7 @@ class StoredLayers:
         self._written: list[ServedLayer] = []  # by this start
         self._names = Counter[str]()
         self._unusable = Counter[str]()  # by reason
+        self._misread = MisreadLayers(location)
         native.api()  # which compiles it, before any weight is read
 
     def find(self, layer: ServedLayer, source: LayerDefinition, dialects: Sequence[object] = ()) -> None:
@@ -62,7 +65,7 @@ class StoredLayers:
         is_plain = all(weight._format.name in SOURCE_FORMATS for weight in source.weights)
         shapes = [(weight._shape, weight._encoding.has_bias) for weight in source.weights]
         recipe = entry.digest((shapes, () if is_plain else tuple(dialects)))
-        self._wanted[layer] = _Wanted(self._entry_of(layer), name, recipe, source.up._format.name)
+        self._wanted[layer] = _Wanted(self._entry_of(layer), name, recipe, source.up._format.name, dialects)
         self._wanted[layer].entry.needed.append(name)
         try:
             layer.file = self._open(layer)
@@ -85,8 +88,9 @@ class StoredLayers:
         if not file:
             return None
         is_rounded_otherwise = file.description.rounded_to not in (None, wanted.declared_format)
-        if file.description.recipe != wanted.recipe or is_rounded_otherwise:
+        if file.description.recipe.removesuffix(READ_RIGHTLY) != wanted.recipe or is_rounded_otherwise:
             raise UnusableError("was packed under another config or type")
+        self._misread.check(layer, file, wanted.dialects)
         return file
 
     def prepare(self) -> None:
@@ -125,7 +129,7 @@ class StoredLayers:
             model=self._location.name + (" with made-up weights" if stored.share.is_made_up else ""),
             share=stored.share.text,
             origin=self._source.origin(),
-            recipe=wanted.recipe,
+            recipe=wanted.recipe + READ_RIGHTLY,
             rounded_to=wanted.declared_format if was_rounded else None,
             projections=tuple(map(_stored_projection, layer.config.encodings)),
             record_bytes=layer.config.layout.record_bytes,
