@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from moe_plugin.engines.vllm import VLLM
+from moe_plugin.engines.vllm import ONLINE, VLLM
 from moe_plugin.serving import dense_weights, refusals, sizing
 from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
 
@@ -96,7 +96,7 @@ class Arguments:
     def _read_config(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Hides a quantization that vLLM lacks, in the model's config and in its draft's."""
         config = stock(*args, **kwargs)
-        if self._engine.quantization is None:
+        if self._engine.quantization in (None, ONLINE):
             # Older releases want an instance, of which it uses only the methods.
             object.__new__(private("ModelConfig"))._apply_dict_overrides(config, dense_weights.overrides(config))
         return config

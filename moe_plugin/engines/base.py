@@ -78,7 +78,7 @@ class Engine(ABC):
         """Whether it leaves a model's n-gram tables in pinned RAM, when it is started with its flags above."""
         return bool(config.engram_num_embeddings or config.ple_layer_ids)
 
-    def refusal_of_fp8_dense(self, quantization: Mapping[str, Any]) -> str | None:
+    def refusal_of_fp8_dense(self, config: Config) -> str | None:
         return None
 
     def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:

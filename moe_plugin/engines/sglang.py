@@ -24,6 +24,7 @@ _STATES = 5  # for each request, with its checkpoints
 _INDEX_BYTES = 64  # of SGLang's tables for each token that its cache holds, which it allocates beside the cache
 # These hand routed_scaling_factor to their experts, and off CUDA the adapter does not know if they apply it too.
 _UNKNOWN_SCALING = ("Bailing", "Beam", "Dots3", "HYV4Flash", "LLaDA2", "MiMoV2", "MiniCPM5", "Nemotron4")
+_NOTHING_COMPRESSED = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}, "ignore": []}
 
 
 class Sglang(Engine):
@@ -57,7 +58,9 @@ class Sglang(Engine):
     def flags(self, work: Workload, vram: Budget, has_fp8_dense: bool) -> Flags:
         config = work.model.config
         # It has no flag for fp8 dense weights, but takes this key of a compressed-tensors config, given whole.
-        with_fp8 = config.quantization_config | {"linear_fp8_config": {"activation_scheme": "dynamic"}}
+        with_fp8 = (config.quantization_config or _NOTHING_COMPRESSED) | {
+            "linear_fp8_config": {"activation_scheme": "dynamic"}
+        }
         overrides = json.dumps({"quantization_config": with_fp8}, separators=(",", ":")) if has_fp8_dense else None
         return {
             "--context-length": work.context,
@@ -74,6 +77,8 @@ class Sglang(Engine):
         name, config = model.class_name, model.config
         if config.quantization_config.get("quant_method") == "mxfp4" and config.model_type != "gpt_oss":
             return "SGLang takes quant_method mxfp4 only for gpt-oss"
+        if "MXFP4" in str(config.quantization_config.get("quant_algo")):
+            return "SGLang does not load ModelOpt's MXFP4"
         if not is_on_gpu and name.startswith(_UNKNOWN_SCALING) and config.routed_scaling_factor != 1:
             return f"on a CPU, it is not known whether SGLang's {name} applies routed_scaling_factor itself"
         return None
@@ -90,12 +95,13 @@ class Sglang(Engine):
     def keeps_tables_in_ram(self, config: Config) -> bool:
         return super().keeps_tables_in_ram(config) and not (config.ple_layer_ids and config.dtype == "float16")
 
-    def refusal_of_fp8_dense(self, quantization: Mapping[str, Any]) -> str | None:
-        if quantization.get("quant_method") == "compressed-tensors":
+    def refusal_of_fp8_dense(self, config: Config) -> str | None:
+        is_compressed = config.quantization_config.get("quant_method") == "compressed-tensors"
+        if not config.quantization_config or (is_compressed and not config.quantization.expands_dense_weights):
             return None
         return (
-            "SGLang can quantize the dense weights alone only in a compressed-tensors checkpoint. "
-            "Drop --dense, or use --engine vllm."
+            "SGLang can quantize the dense weights alone only in a 16-bit checkpoint, or in one of compressed-tensors "
+            "that it has kernels for. Drop --dense, or use --engine vllm."
         )
 
 

@@ -8,6 +8,7 @@ from moe_plugin.engines.base import Engine, Flags
 from moe_plugin.engines.workload import ACTIVATIONS, KV_CACHE, PAGE_TOKENS, WITHHELD, Workload
 from moe_plugin.util.budget import Budget, Needs
 
+ONLINE = "online"  # the method that quantizes while loading, and only what other flags name
 # vLLM leaves the larger of these unused, even with a utilization of 1.
 _FLOOR_BYTES, _SHARE_OF_ACTIVATIONS = 1 << 30, 0.75
 _STATES = 3
@@ -30,11 +31,15 @@ class Vllm(Engine):
         return {"--max-num-batched-tokens": work.batch_tokens, "--max-num-seqs": work.requests}
 
     def flags(self, work: Workload, vram: Budget, has_fp8_dense: bool) -> Flags:
+        config = work.model.config
+        sees_no_quantization = not config.quantization_config or config.quantization.expands_dense_weights
         return {
             "--max-model-len": work.context,
             **self.sizing_flags(work, vram),
             # On a CPU, either engine would otherwise give the cache most of the RAM.
             "--kv-cache-memory-bytes": None if work.is_on_gpu else cache_bytes(work),
+            # Without a method to add to, vLLM 0.35 passes over the next flag.
+            "--quantization": ONLINE if has_fp8_dense and sees_no_quantization else None,
             # Scales by channel would need sm_89.
             "--quantization-config.linear": "fp8_per_block" if has_fp8_dense else None,
             "--kv-cache-dtype": "fp8" if work.cache_item_bytes == 1 else None,

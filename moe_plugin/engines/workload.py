@@ -83,8 +83,15 @@ class Workload:
         rearranged = sum(layer.mixer.rearranged for layer in self.layers)
         return {
             "rearranged weights": rearranged * self.item_bytes // self.ranks,
-            DRAFT: WeightSizes.guess(self.draft).dense_on_a_rank(self.ranks) if self.draft else 0,
+            DRAFT: self._draft_bytes(),
         }
+
+    def _draft_bytes(self) -> int:
+        """Return a guess at a draft's dense weights. One of its matrices joins a hidden state and an embedding."""
+        if not self.draft:
+            return 0
+        joining = 2 * self.draft.config.hidden_size**2 * self.item_bytes
+        return WeightSizes.guess(self.draft).dense_on_a_rank(self.ranks) + joining
 
     def running_needs(self) -> Needs:
         return {ACTIVATIONS: self.activation_bytes, GRAPHS: _KERNEL_BYTES + _GRAPH_BYTES * self.uses_graphs}

@@ -151,6 +151,6 @@ def _check_engine(request: Request) -> None:
         if request.dense or request.kv_cache:
             raise ValueError("--dense and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
         return
-    problem = request.engine.refusal_of_fp8_dense(quantization) if request.dense else None
+    problem = request.engine.refusal_of_fp8_dense(config) if request.dense else None
     if problem := problem or request.engine.refusal_on_gpu(config.model_type, quantization, None):
         raise ValueError(problem)

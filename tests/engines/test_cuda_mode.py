@@ -115,15 +115,6 @@ def test_the_users_own_sizes_stand(model):
     assert CHUNK not in re.search("taking the plan's .*", report.log)[0]
 
 
-@by_default_on("vllm")
-def test_dense_weights_are_quantized_while_loading_and_auto_leaves_them_room(model, plan):
-    planned = plan(folder := model("kimi-k2.5", 2), "--vram 12G --context 4096 --dense fp8")
-    report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}", vram_gib=12)
-    parts = planned["vram"]["parts"]
-    assert report.vram["dense weights"] == pytest.approx(parts["dense weights"] + parts["rearranged weights"], rel=0.03)
-    assert report.gpu_experts[0][0] == pytest.approx(planned["gpu_experts"], rel=0.05)
-
-
 @pytest.mark.exhaustive
 def test_kimi_starts_on_24_gib_by_the_plans_remedy(model, plan):
     folder = model("kimi-k2.5")

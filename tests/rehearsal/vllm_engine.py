@@ -95,6 +95,9 @@ def adapt(card):
     stock_profile = Worker.determine_available_memory
     Worker.determine_available_memory = lambda worker: card.load_kernels() or stock_profile(worker)
     tensors.RESULTS.update(_RESULTS)
+    # Its sampler would ask a compiled kernel how many of its programs fit the card.
+    sampler = importlib.import_module("vllm.v1.sample.ops.topk_topp_triton")
+    sampler.capacity = lambda *_: card.properties.multi_processor_count
     stock_output = AsyncOutput.get_output
 
     def get_output(output):

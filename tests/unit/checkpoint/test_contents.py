@@ -1,15 +1,17 @@
-"""Checkpoints whose files hold a tensor more than once."""
+"""Which tensors a checkpoint has, and which copy counts where its files hold several."""
 
 import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from huggingface_hub import hf_hub_download
+from safetensors.torch import save, save_file
 
 from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.serving.tensor_stream import each_once
 from moe_plugin.util.errors import PluginError
+from support.mock_hub import mock_hub
 
 INDEX = "model.safetensors.index.json"
 
@@ -44,3 +46,15 @@ def test_names_come_from_the_files_if_all_are_there_and_else_from_the_index(tmp_
     assert set(Contents(Location(str(tmp_path))).names()) == {"x", "y", "unlisted"}
     (tmp_path / "b.safetensors").unlink()
     assert set(Contents(Location(str(tmp_path))).names()) == {"x", "y"}
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_names_are_known_before_the_engine_has_downloaded_any_weight(is_sharded, tmp_path):
+    weights = save({"x": torch.ones(1 << 18)})
+    index = json.dumps({"weight_map": {"x": "a.safetensors"}}).encode()
+    files = {INDEX: index, "a.safetensors": weights} if is_sharded else {"model.safetensors": weights}
+    with mock_hub(tmp_path) as hub:
+        hub.publish("made-up/model", files | {"config.json": b"{}"})
+        hf_hub_download("made-up/model", "config.json")
+        assert list(Contents(Location("made-up/model")).names()) == ["x"]
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -247,6 +247,14 @@ def test_dense_weights_and_a_cache_in_fp8(engine, dense, cache, folder):
     assert not usual["fits"] and plan(model, f"{machine} {remedy.split(': ')[1]}")["fits"]
 
 
+@pytest.mark.parametrize(
+    ("engine", "flag"),
+    [("vllm", "--quantization online --quantization-config.linear"), ("sglang", "linear_fp8_config")],
+)
+def test_dense_weights_of_a_16_bit_checkpoint_in_fp8(engine, flag, folder):
+    assert flag in plan(folder("qwen3"), f"--vram 24G --engine {engine} --dense fp8")["command"]
+
+
 def test_pinning_takes_vram_and_a_vision_tower_is_counted(folder):
     tower = {"vt_num_hidden_layers": 27, "vt_hidden_size": 1152, "vt_intermediate_size": 4304}
     blind, seeing = (plan(folder("kimi-k2.5", **more), "--vram 48G") for more in ({}, {"vision_config": tower}))
