@@ -377,7 +377,7 @@ def test_recoding_is_counted_for_the_tensors_that_have_it(tmp_path):
         ({}, "--dense int4", "--dense: expected fp8"),
         ({}, "--kv-cache fp8", "are for an engine on a GPU"),
         ({}, "--vram 24G --dense fp8", "these have fp8. Drop it"),
-        ({"quantization_config": None}, "--vram 24G --dense fp8 --engine sglang", "only in a compressed-tensors"),
+        ({"quantization_config": GPTQ}, "--vram 24G --dense fp8 --engine sglang", "only in a 16-bit checkpoint, or"),
         ({"quantization_config": GPTQ | {"desc_act": True}}, "", "activation-ordered GPTQ"),
         ({"quantization_config": GPTQ | {"dynamic": {"+:.*experts.*": {"desc_act": True}}}}, "", "activation-ordered"),
         ({"quantization_config": GPTQ | {"group_size": 8}}, "", "in groups of 8 have no format"),
