@@ -55,7 +55,7 @@ def _run(
 _library = torch.library.Library("moe_plugin_device", "DEF")
 _library.define(
     "experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor handle, "
-    "Tensor? is_padding, Tensor? real_rows, Tensor? expert_map) -> Tensor"
+    "Tensor? is_padding=None, Tensor? real_rows=None, Tensor? expert_map=None) -> Tensor"
 )
 _library.impl("experts", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("moe_plugin_device::experts", lambda x, *_: x.new_empty(x.shape), lib=_library)

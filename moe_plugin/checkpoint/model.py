@@ -3,16 +3,17 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import SafetensorsFileMetadata
+from huggingface_hub.utils import SafetensorsFileMetadata, validate_repo_id
 
 from moe_plugin.checkpoint.architecture import Architecture
+from moe_plugin.checkpoint.hub_file import HubError, if_there
 from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.util.paths import absolute_path
@@ -89,9 +90,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}. Give the folder that holds {_CONFIG}.") from None
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON ({error}). Correct it, or download it again.") from None
+        raise ValueError(f"{path} is not JSON ({error}). Correct it, or restore the original.") from None
     if not isinstance(values, dict):
-        raise ValueError(f"{path} holds no JSON object. Download it again.")
+        raise ValueError(f"{path} holds no JSON object. Correct it, or restore the original.")
     return values
 
 
@@ -104,35 +105,25 @@ def _locate(name: str) -> tuple[Path, bool]:
         if path.name != _CONFIG:
             raise ValueError(f"{name} is neither a {_CONFIG} nor a .gguf file. Give the model's folder.")
         return path.parent, True
-    with _explaining_the_hub(name):
-        folder = Path(hub.hf_hub_download(name, _CONFIG)).parent
+    folder = _fetch_config(name).parent
     with contextlib.suppress(OSError, errors.EntryNotFoundError):
         hub.hf_hub_download(name, _MODELOPT_CONFIG, revision=folder.name)
     return folder, False
 
 
-@contextlib.contextmanager
-def _explaining_the_hub(name: str) -> Iterator[None]:
-    instead = f"or give a folder that holds its {_CONFIG}"
+def _fetch_config(name: str) -> Path:
     try:
-        yield
+        validate_repo_id(name)
+        path = if_there(lambda: hub.hf_hub_download(name, _CONFIG))
     except errors.HFValidationError:
         raise ValueError(
             f"{name!r} does not exist. Give a folder, a .gguf file or a Hugging Face name such as Qwen/Qwen3-30B-A3B."
         ) from None
-    except errors.LocalEntryNotFoundError as error:
-        cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else _brief(error.__cause__ or error)
-        raise ValueError(
-            f"{name} is no folder, is not in the cache, and cannot be had from Hugging Face ({cause}). "
-            f"Check the name and the connection, {instead}."
-        ) from None
-    except errors.EntryNotFoundError:
-        raise ValueError(f"{name} has no {_CONFIG} on Hugging Face. For GGUF, add a tag such as :Q4_K_M.") from None
-    except Exception as error:  # of whichever HTTP client this release of the library has
-        raise ValueError(
-            f"{name} is no folder, and Hugging Face does not give it ({_brief(error)}). Check the name, run "
-            f"`hf auth login` if the model is gated or private, {instead}."
-        ) from None
+    except HubError as error:
+        raise ValueError(f"{name} is no folder, and {error} Or give a folder that holds its {_CONFIG}.") from None
+    if not path:
+        raise ValueError(f"{name} has no {_CONFIG} on Hugging Face. For GGUF, add a tag such as :Q4_K_M.")
+    return Path(path)
 
 
 def _brief(error: BaseException) -> str:

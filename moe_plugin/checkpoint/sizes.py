@@ -216,9 +216,10 @@ def _expert_bytes(model: Architecture, module: str, quantization: Quantization) 
     shapes = experts.matrices
     try:
         dialects = quantization.of_experts(module, experts.count, list(shapes))
-    except UnsupportedError as error:  # which a GGUF file's experts would make good
+    except UnsupportedError as error:
         size = 2 * experts.count * experts.weights
-        return ExpertBytes("unknown", size, size, refusal=f"{error}. Use another checkpoint of the model, or --gguf.")
+        remedy = "Use another checkpoint of the model, or --gguf beside the one that the file was made from."
+        return ExpertBytes("unknown", size, size, refusal=f"{error}. {remedy}")
     biases = sum(rows for rows, _ in shapes.values()) * model.experts_have_biases
     stored = sum(dialects[name].stored_bytes(*shape) for name, shape in shapes.items()) + 2 * biases
     held = sum(dialects[name].packed_bytes(*shape) for name, shape in shapes.items()) + 4 * biases

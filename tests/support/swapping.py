@@ -1,6 +1,5 @@
 """Layers that adapt, on any kind of GPU, and a mover that never rests."""
 
-import math
 import random
 
 import numpy as np
@@ -32,5 +31,6 @@ def restless_mover(layers, monkeypatch):
             yield policy.Swap(index, generator.choice(others), generator.randrange(slots.shape[1]))
 
     monkeypatch.setattr(policy, "propose", propose)
-    monkeypatch.setattr(Ledger, "earn", lambda ledger, *_: setattr(ledger, "balance", math.inf))
+    monkeypatch.setattr(Ledger, "allows_none", False)
+    monkeypatch.setattr(Ledger, "allows", lambda *_: True)
     return Mover(layers, clock=float)

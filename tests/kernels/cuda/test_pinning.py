@@ -162,6 +162,7 @@ def test_a_worker_applies_its_settings_and_shares_the_budget(emulator, monkeypat
         place_on_host=lambda: (0, 4),
         spans_hosts=lambda: False,
         may_sleep=lambda: False,
+        is_batch_invariant=lambda: False,
         engine_device=lambda: EngineDevice(is_cuda=True),
         replacing_moe_methods=replacing_moe_methods,
     )
