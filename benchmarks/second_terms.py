@@ -24,7 +24,9 @@ from moe_plugin.jit import cache
 from record_routes import texts
 
 TOKENS = 512
-_SOURCE, _WITH, _WITHOUT = "cpu/codec_library.cpp", ".refine = refine_of<Codec>()", ".refine = nullptr"
+_SOURCE = "cpu/codec_library.cpp"
+_WITH = ".encode_refined = refining_encoder<Codec>()"
+_WITHOUT = ".encode_refined = nullptr"
 
 
 def inputs_of_layers() -> tuple[list[torch.Tensor], int]:
@@ -59,7 +61,7 @@ def seconds(experts: Experts, batch: tuple[torch.Tensor, ...], tokens: int) -> f
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=6)
     rounds = parser.parse_args().rounds
     inputs, top_k = inputs_of_layers()
     checkpoint = Path(hf_hub_download(GRANITE, "model.safetensors"))
@@ -75,9 +77,11 @@ def main() -> None:
             batch = x.bfloat16(), ids, logits.softmax(-1)
             pair = Experts(**block.parts), without_second_terms(block, source)  # type: ignore[arg-type]
             for tokens, total in totals.items():
-                table = [[seconds(experts, batch, tokens) for experts in pair] for _ in range(rounds)]
-                for side, times in enumerate(zip(*table, strict=True)):
-                    total[side] += statistics.median(times)
+                times: list[list[float]] = [[], []]
+                for side in (0, 1, 1, 0) * rounds:  # so that each follows itself as often as the other
+                    times[side].append(seconds(pair[side], batch, tokens))
+                for side in (0, 1):
+                    total[side] += statistics.median(times[side])
     for tokens, (ours, without) in totals.items():
         print(f"{pair[0].kernel}, {tokens} tokens: second terms cost {ours / without - 1:.1%}")
 

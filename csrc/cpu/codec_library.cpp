@@ -62,14 +62,14 @@ void encode(float* values, int steps, uint8_t* out, bool keep_remainder) {
 }
 
 template <class Any>
-constexpr decltype(CodecKernels::refine) refine_of() {
+constexpr decltype(CodecKernels::encode_refined) refining_encoder() {
   if constexpr (IntegerCodec<Any>) return SecondTerms<typename StepsOf<Any>::Type>::encode;
   return nullptr;
 }
 
 void multiply(const Product& product) {
   Kernel::run(product);
-  if (IntegerCodec<Codec> && product.refinements.flags) Matmul<Codec>::add_refinements(product);
+  if (product.refinements.flags) Matmul<Codec>::add_refinements(product);
   if constexpr (kRowPrefix<Codec> == 0) return;
   const size_t stride = tile_bytes<Codec>(*product.layout);
   for (int input = 0; input < product.input_count; ++input) {
@@ -92,7 +92,7 @@ MOE_EXPORT const CodecKernels moe_kernels{
     .tile_bytes = tile_bytes<Codec>,
     .pack_tile = pack_tile,
     .encode = encode,
-    .refine = refine_of<Codec>(),
+    .encode_refined = refining_encoder<Codec>(),
     .multiply = multiply,
 };
 

@@ -60,9 +60,9 @@ struct CodecKernels {
   void (*pack_tile)(const Layout&, const Source&, int tile, uint8_t* out);
   // With `keep_remainder`, leaves in `values` what the encoding lost.
   void (*encode)(float* values, int steps, uint8_t* out, bool keep_remainder);
-  // Follows `encode`, and consumes the values. It is null unless the codec's inputs share scales.
-  void (*refine)(float* values, int steps, const RefinementRule&, const uint8_t* encoded, uint8_t* flags,
-                 uint8_t* terms);
+  // Like `encode`, but gives some steps a second term, and consumes the values. Null unless the inputs share scales.
+  void (*encode_refined)(float* values, int steps, const RefinementRule&, uint8_t* encoded, uint8_t* flags,
+                         uint8_t* terms);
   void (*multiply)(const Product&);
 };
 

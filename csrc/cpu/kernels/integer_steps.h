@@ -68,17 +68,26 @@ struct IntegerSteps {
   }
 
   static MOE_INLINE void encode(float* values, Input& out, bool keep_remainder) {
-    for (int group = 0; group < kGroups; ++group)
-      encode_group(values + group * kCodes.group, out, group, keep_remainder);
+    for (int group = 0; group < kGroups; ++group) {
+      int32_t rounded[kCodes.group];
+      float* const own = values + group * kCodes.group;
+      const float scale = encode_group(own, out, group, rounded);
+      if (!keep_remainder) continue;
+      for (int i = 0; i < kCodes.group; ++i) own[i] -= scale * float(rounded[i]);
+    }
   }
 
-  static MOE_INLINE RoundedGroup rounded(const Input& input, int group, int clip) {
-    const int8_t* codes = input.values + group * kCodes.group;
-    int16_t levels[kCodes.group];
-    for (int i = 0; i < kCodes.group; ++i) levels[i] = std::min<uint8_t>(std::abs(codes[i]), clip);
-    int squares = 0;
-    for (int i = 0; i < kCodes.group; ++i) squares += levels[i] * levels[i];
-    return rounded_group(input.scales[group], squares, clip);
+  // Encodes a step, and describes its groups. Reading `out` back for that would wait for the stores' cache misses.
+  static MOE_INLINE void encode_and_describe(const float* values, Input& out, int clip, RoundedGroup* groups) {
+    for (int group = 0; group < kGroups; ++group) {
+      int32_t rounded[kCodes.group];
+      const float scale = encode_group(values + group * kCodes.group, out, group, rounded);
+      int16_t levels[kCodes.group];
+      for (int i = 0; i < kCodes.group; ++i) levels[i] = std::min<uint8_t>(std::abs(int8_t(rounded[i])), clip);
+      int squares = 0;
+      for (int i = 0; i < kCodes.group; ++i) squares += levels[i] * levels[i];
+      groups[group] = rounded_group(scale, squares, clip);
+    }
   }
 
   // For values that `encode` has left as they were. It consumes them.
@@ -87,12 +96,13 @@ struct IntegerSteps {
     encode(values, second, false);
   }
 
-  static MOE_INLINE void encode_group(float* __restrict values, Input& __restrict out, int group, bool keep_remainder) {
+  // Returns the group's scale, and leaves its codes in `rounded` too.
+  static MOE_INLINE float encode_group(const float* __restrict values, Input& __restrict out, int group,
+                                       int32_t (&rounded)[kCodes.group]) {
     float scale = choose_scale(values);
     if (scale < 0x1p-120f) scale = 0;
     const float inverse = scale == 0 ? 0 : 1 / scale;
     out.scales[group] = scale;
-    int32_t rounded[kCodes.group];
     for (int i = 0; i < kCodes.group; ++i) {
       rounded[i] = std::bit_cast<uint32_t>(values[i] * inverse + kRounder) - std::bit_cast<uint32_t>(kRounder);
     }
@@ -103,9 +113,7 @@ struct IntegerSteps {
     const int first = int16_t(sum[0] + sum[1]), second = int16_t(sum[2] + sum[3]);
     out.seeds[group] = GroupDot::seed(first, second);
     if constexpr (kCodes.offset) out.sums[group] = scale * float(first + second);
-    if (keep_remainder) {
-      for (int i = 0; i < kCodes.group; ++i) values[i] -= scale * float(rounded[i]);
-    }
+    return scale;
   }
 
   // `tile` is at row 0. In a panel, further tiles may follow it.

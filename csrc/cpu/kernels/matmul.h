@@ -58,8 +58,10 @@ class Matmul {
 
   // After the first terms, whichever kernel took those. The weights are still in a cache.
   static void add_refinements(const Product& product) {
-    const Matmul matmul(product);
-    for (int step = 0; step < matmul.steps_; step += kFlagsAtOnce) matmul.add_second_terms_from(step);
+    if constexpr (IntegerCodec<Codec>) {
+      const Matmul matmul(product);
+      for (int step = 0; step < matmul.steps_; step += kFlagsAtOnce) matmul.add_second_terms_from(step);
+    }
   }
 
  private:
@@ -188,6 +190,10 @@ class Matmul {
     asm volatile("" ::: "memory");
   }
 
+  const Input* second_term(int index, int step) const {
+    return reinterpret_cast<const Input*>(product_.inputs[index] + product_.refinements.terms) + step;
+  }
+
   // A bit for each step from `first_step` on at which the input has a second term.
   uint32_t second_terms_of(int index, int first_step) const {
     constexpr uint64_t kLowBits = 0x0101010101010101, kGatherBits = 0x0102040810204080;
@@ -201,46 +207,56 @@ class Matmul {
 
   // Tokens mostly have their outliers in the same channels, so this goes by step, and inputs share its decoding.
   void add_second_terms_from(int first_step) const {
-    struct Refined {
-      int index;
-      uint32_t steps;
-    } refined[kMaxInputs];
-    int count = 0;
+    static_assert(kMaxInputs <= UINT8_MAX);
+    uint8_t members[kFlagsAtOnce][kMaxInputs];  // for each step, the inputs that have a second term there
+    uint8_t counts[kFlagsAtOnce] = {};
     uint32_t any = 0;
     for (int index = 0; index < product_.input_count; ++index) {
-      refined[count] = {index, second_terms_of(index, first_step)};
-      any |= refined[count].steps;
-      count += refined[count].steps != 0;
-    }
-    for (; any; any &= any - 1) {
-      const int bit = std::countr_zero(any);
-      int indices[kMaxInputs + 1], members = 0;
-      for (int place = 0; place < count; ++place) {
-        indices[members] = refined[place].index;
-        members += refined[place].steps >> bit & 1;
+      uint32_t steps = second_terms_of(index, first_step);
+      for (any |= steps; steps; steps &= steps - 1) {
+        const int bit = std::countr_zero(steps);
+        members[bit][counts[bit]++] = index;
+        __builtin_prefetch(second_term(index, first_step + bit)->values);
+        __builtin_prefetch(second_term(index, first_step + bit)->seeds);
       }
-      for (int done = 0; done < members; done += kMostSecondTerms) {
-        with_count<kMostSecondTerms>(members - done,
-                                     [&]<int kCount>() { add_second_terms<kCount>(indices + done, first_step + bit); });
+    }
+    const Cursor cursor = start_of(0);
+    for (; any; any &= any - 1) {
+      const int bit = std::countr_zero(any), step = first_step + bit;
+      const uint8_t* block = cursor.block + step / cursor.block_steps * cursor.block_bytes;
+      for (int done = 0; done < counts[bit]; done += kMostSecondTerms) {
+        with_count<kMostSecondTerms>(counts[bit] - done, [&]<int kCount>() {
+          add_second_terms<kCount>(members[bit] + done, step, block, step % cursor.block_steps);
+        });
       }
     }
   }
 
+  // `block` is the one of the first tile that holds the step.
   template <int kCount>
-  void add_second_terms(const int* indices, int step) const {
+  MOE_INLINE void add_second_terms(const uint8_t* indices, int step, const uint8_t* block, int step_in_block) const {
+    const Layout layout = *product_.layout;  // copies, which the stores below cannot alias
+    const size_t stride = tile_bytes_;
+    const int rows = product_.tile_count * kTileRows;
     const Input* terms[kCount];
-    for (int i = 0; i < kCount; ++i)
-      terms[i] = reinterpret_cast<const Input*>(product_.inputs[indices[i]] + product_.refinements.terms) + step;
-    const Cursor cursor = start_of(0);
-    const uint8_t* block = cursor.block + step / cursor.block_steps * cursor.block_bytes;
-    for (int tile = 0; tile < product_.tile_count; ++tile, block += tile_bytes_) {
+    float* sums[kCount];
+    MOE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      terms[i] = second_term(indices[i], step);
+      sums[i] = output(indices[i], 0, 0);
+    }
+    for (int row = 0; row < rows; row += kTileRows, block += stride) {
       F32 totals[kVectorsPerTile][kCount];
+      MOE_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        for (int v = 0; v < kVectorsPerTile; ++v) totals[v][i] = load<F32>(output(indices[i], tile, v));
+        MOE_UNROLL
+        for (int v = 0; v < kVectorsPerTile; ++v) totals[v][i] = load<F32>(sums[i] + row + v * kLanes);
       }
-      Steps::template accumulate<Codec>({block, 0, product_.layout}, step % cursor.block_steps, terms, totals);
+      Steps::template accumulate<Codec>({block, 0, &layout}, step_in_block, terms, totals);
+      MOE_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        for (int v = 0; v < kVectorsPerTile; ++v) store(output(indices[i], tile, v), totals[v][i]);
+        MOE_UNROLL
+        for (int v = 0; v < kVectorsPerTile; ++v) store(sums[i] + row + v * kLanes, totals[v][i]);
       }
     }
   }

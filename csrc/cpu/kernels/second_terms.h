@@ -1,4 +1,4 @@
-// Chooses the steps of an encoded row that get a second term, by the rules of common/refinement.h, and encodes those.
+// Encodes a row of inputs, with a second term for the steps that the rules of common/refinement.h choose.
 #pragma once
 
 #include <algorithm>
@@ -14,37 +14,38 @@ class SecondTerms {
   static constexpr int kSpanSteps = kSpanColumns / Steps::kColumns;
 
  public:
-  static void encode(float* values, int steps, const RefinementRule& rule, const uint8_t* encoded, uint8_t* flags,
+  static void encode(float* values, int steps, const RefinementRule& rule, uint8_t* encoded, uint8_t* flags,
                      uint8_t* terms) {
-    const Input* first = reinterpret_cast<const Input*>(encoded);
-    if (rule.shares_span) {
-      for (int step = 0; step < steps; step += kSpanSteps)
-        choose_in_span(first + step, std::min(kSpanSteps, steps - step), rule, flags + step);
-    } else {
-      for (int step = 0; step < steps; ++step) flags[step] = is_chosen_by_itself(first[step], rule);
-    }
-    for (int step = 0; step < steps; ++step) {
-      if (__builtin_expect(flags[step], 0))
-        Steps::encode_remainder(values + step * Steps::kColumns, first[step], reinterpret_cast<Input*>(terms)[step]);
+    for (int step = 0; step < steps; step += kSpanSteps) {
+      encode_span(values + step * Steps::kColumns, std::min(kSpanSteps, steps - step), rule,
+                  reinterpret_cast<Input*>(encoded) + step, flags + step, reinterpret_cast<Input*>(terms) + step);
     }
   }
 
  private:
-  static MOE_INLINE bool is_chosen_by_itself(const Input& input, const RefinementRule& rule) {
-    bool is_chosen = false;
-    for (int index = 0; index < Steps::kGroups; ++index) {
-      const RoundedGroup group = Steps::rounded(input, index, rule.clip);
-      is_chosen |= group.scale > 0 && needs_refining_by_itself(group, kGroupColumns, rule.tolerance);
+  static MOE_INLINE void encode_span(float* values, int steps, const RefinementRule rule, Input* first, uint8_t* flags,
+                                     Input* second) {
+    RoundedGroup groups[kSpanSteps * Steps::kGroups];
+    for (int step = 0; step < steps; ++step)
+      Steps::encode_and_describe(values + step * Steps::kColumns, first[step], rule.clip,
+                                 groups + step * Steps::kGroups);
+    const float chosen_from = rule.shares_span ? finest_chosen_scale(groups, steps * Steps::kGroups, rule) : 0;
+    for (int step = 0; step < steps; ++step) {
+      bool is_chosen = false;
+      for (int index = 0; index < Steps::kGroups; ++index) {
+        const RoundedGroup group = groups[step * Steps::kGroups + index];
+        is_chosen |= rule.shares_span
+                         ? group.scale >= chosen_from
+                         : group.scale > 0 && needs_refining_by_itself(group, kGroupColumns, rule.tolerance);
+      }
+      flags[step] = is_chosen;
+      if (__builtin_expect(is_chosen, 0))
+        Steps::encode_remainder(values + step * Steps::kColumns, first[step], second[step]);
     }
-    return is_chosen;
   }
 
   // Takes the coarsest groups, one scale after another, for as long as the error of those left is too large.
-  static void choose_in_span(const Input* inputs, int steps, const RefinementRule& rule, uint8_t* flags) {
-    RoundedGroup groups[kSpanSteps * Steps::kGroups];
-    const int count = steps * Steps::kGroups;
-    for (int index = 0; index < count; ++index)
-      groups[index] = Steps::rounded(inputs[index / Steps::kGroups], index % Steps::kGroups, rule.clip);
+  static float finest_chosen_scale(const RoundedGroup* groups, int count, const RefinementRule& rule) {
     float chosen_from = INFINITY;
     for (;;) {
       float coarsest = 0;
@@ -56,8 +57,7 @@ class SecondTerms {
       if (!balance.exceeds(rule.tolerance)) break;
       chosen_from = coarsest;
     }
-    std::fill_n(flags, steps, 0);
-    for (int index = 0; index < count; ++index) flags[index / Steps::kGroups] |= groups[index].scale >= chosen_from;
+    return chosen_from;
   }
 };
 

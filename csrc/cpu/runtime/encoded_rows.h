@@ -13,7 +13,7 @@ class EncodedRows {
   EncodedRows(const CodecKernels* kernels, int columns, int terms, RefinementRule rule)
       : kernels_(kernels), terms_(terms), rule_(rule) {
     size_t bytes = offset_of(round_up(columns, kStepColumns));
-    if (terms == 1 && kernels->refine) {
+    if (terms == 1 && kernels->encode_refined) {
       refinements_ = {bytes, round_up<size_t>(bytes + ceil_div(columns, kStepColumns), 64)};
       bytes += refinements_.terms;
     }
@@ -31,14 +31,14 @@ class EncodedRows {
   void encode(int index, int first_column, int count, float* values) const {
     const int padded = round_up(count, kStepColumns);
     std::fill(values + count, values + padded, 0.0f);
-    for (int term = 0; term < terms_; ++term) {
-      kernels_->encode(values, padded / kernels_->step_columns, at(index, term) + offset_of(first_column),
-                       term + 1 < terms_);
+    const int steps = padded / kernels_->step_columns;
+    if (refinements_.flags) {
+      uint8_t* const encoded = at(index, 0) + offset_of(first_column);
+      uint8_t* const flags = at(index, 0) + refinements_.flags + first_column / kStepColumns;
+      return kernels_->encode_refined(values, steps, rule_, encoded, flags, encoded + refinements_.terms);
     }
-    if (!refinements_.flags) return;
-    uint8_t *row = at(index, 0), *encoded = row + offset_of(first_column);
-    kernels_->refine(values, padded / kStepColumns, rule_, encoded,
-                     row + refinements_.flags + first_column / kStepColumns, encoded + refinements_.terms);
+    for (int term = 0; term < terms_; ++term)
+      kernels_->encode(values, steps, at(index, term) + offset_of(first_column), term + 1 < terms_);
   }
 
  private:

@@ -1,0 +1,41 @@
+"""How long the CPU's check at start takes for one kind of layer, once its kernels are compiled."""
+
+import argparse
+import dataclasses
+import time
+
+import torch
+
+from moe_plugin.backends import kernel_check
+from moe_plugin.backends.base import Options
+from moe_plugin.backends.cpu import selection
+from moe_plugin.core import samples
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.host.tiers import candidate_tiers
+
+
+def seconds_of_check(format_name: str, width: int) -> float:
+    encodings = (samples.usual_encoding(FORMATS[format_name]),) * 3
+    options = Options(dtype=torch.bfloat16)
+    any_layer = kernel_check.check_for(kernel_check.usual_kernels()).definition
+    choice = dataclasses.replace(kernel_check.KernelChoice.of(any_layer, options, encodings), width=width)
+    tiers = tuple(candidate_tiers())
+    kernel_check.check_for.cache_clear()
+    selection.first_sound_tier.cache_clear()
+    start = time.perf_counter()
+    selection.first_sound_tier(choice, tiers, options.cores)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=7168)
+    parser.add_argument("--formats", nargs="+", default=["bf16", "fp8", "int4", "mxfp4", "q4_k", "iq2_xxs"])
+    arguments = parser.parse_args()
+    for name in arguments.formats:
+        seconds_of_check(name, arguments.width)  # compiles
+        print(f"{name}: {seconds_of_check(name, arguments.width):.2f} s")
+
+
+if __name__ == "__main__":
+    main()
