@@ -104,7 +104,7 @@ const CodecKernels noting_codec{
     .tile_bytes = [](const Layout&) { return size_t{kTileBytes}; },
     .pack_tile = nullptr,
     .encode = [](float*, int, uint8_t*, bool) {},
-    .refine = nullptr,
+    .encode_refined = nullptr,
     .multiply =
         [](const Product& product) {
           const std::lock_guard lock(readings_mutex);
