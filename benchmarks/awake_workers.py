@@ -19,9 +19,9 @@ import torch
 
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.building import build_layer
-from moe_plugin.backends.cpu import runtime
 from moe_plugin.backends.cpu.backend import CpuBackend
-from moe_plugin.backends.cpu.layer import CpuLayer
+from moe_plugin.backends.cpu.experts import CpuLayer
+from moe_plugin.backends.native import runtime
 from moe_plugin.core import samples
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.jit.c_api import matrix

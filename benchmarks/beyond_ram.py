@@ -17,9 +17,9 @@ import psutil
 from transformers import AutoTokenizer, Qwen3MoeConfig
 
 from local_server import ALL_CORES, COMMANDS, GRANITE, Server, serving
-from moe_plugin.storage import drive
-from moe_plugin.storage.layer_file import LayerFile
-from moe_plugin.storage.pager import PIECE_BYTES
+from moe_plugin.storage.store import drive
+from moe_plugin.storage.store.layer_file import LayerFile
+from moe_plugin.storage.store.pager import PIECE_BYTES
 
 GIB, TOKENS = 1 << 30, 16
 # Qwen3-30B-A3B's experts, in bf16.

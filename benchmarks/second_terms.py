@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from divergence import Block
 from local_server import GRANITE
 from moe_plugin import Experts
-from moe_plugin.backends.cpu import libraries
+from moe_plugin.backends.native import libraries
 from moe_plugin.jit import cache
 from record_routes import texts
 

@@ -21,12 +21,12 @@ from moe_plugin.backends.base import Layer
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.quantization import Quantization
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.settings import Settings
-from moe_plugin.storage import drive
+from moe_plugin.checkpoint.rules.quantization import Quantization
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.storage.layout import PAGE_BYTES
-from moe_plugin.storage.pager import PagedExperts, Pager
+from moe_plugin.storage.store import drive
+from moe_plugin.storage.store.pager import PagedExperts, Pager
 from moe_plugin.tools.bench.workload import SHAPES, Shape
 
 _MXFP4 = Quantization({"quant_method": "mxfp4"}, torch.bfloat16)

@@ -79,7 +79,7 @@ class Experts:
         held = _check_device_experts(device_experts, definition.experts)
         backend = registry.open_backend("device", device)
 
-        require_memory(definition.stored_bytes, "these experts")
+        require_memory(definition.source_bytes, "these experts")
         self._layer = build_layer(backend, definition, Options(precision, isa, threads), held if backend.is_gpu else [])
         self._width = definition.width
 

@@ -3,14 +3,15 @@
 import contextlib
 from typing import Any
 
-from moe_plugin.checkpoint.config import quantization_config_of
 from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.model import read_config
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core.activation import Activation
-from moe_plugin.serving import dense_weights, refusals
+from moe_plugin.model.config import quantization_config_of
+from moe_plugin.model.model import read_config
+from moe_plugin.serving.frontend import refusals
+from moe_plugin.serving.loading import dense_weights
 
 # The configs that load experts as the checkpoint stores them, each with the attribute, if any, that must say so.
 CHECKPOINT_CONFIGS = {

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from moe_plugin.core import routes
-from moe_plugin.serving import parameters, refusals
-from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.frontend import refusals
+from moe_plugin.serving.loading import parameters
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang.layers import activation_of, describe_layer, reads_the_checkpoint
 from moe_plugin_sglang.names import private

@@ -7,9 +7,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from moe_plugin.serving import frontend
-from moe_plugin.serving.placement import Room
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.engine_device import DraftVram
+from moe_plugin.serving.frontend import arguments as frontend
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
@@ -21,7 +21,7 @@ from moe_plugin_sglang.worker import Worker
 # The server warms up with an ordinary request, and then has the scheduler freeze its garbage. `Engine` does neither.
 _MOST_WARM_UP_STEPS = 32
 
-_room_for_draft = Room()
+_draft_vram = DraftVram()
 
 
 def install() -> None:
@@ -64,7 +64,7 @@ def _resolve_once(stock: Callable[[Any], None], server: Any) -> None:
 
 
 def _load_model(stock: Callable[[Any], None], runner: Any) -> None:
-    worker = Worker(runner, _room_for_draft)
+    worker = Worker(runner, _draft_vram)
     if worker.settings or Settings.resolve({}):  # the variable counts too, in case the options' hooks are missing
         private.check()
         hooks.require_applied()

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.model import read_config
 from moe_plugin.engines import sglang as rules
 from moe_plugin.engines import workload
-from moe_plugin.serving import dense_weights, refusals, tensor_stream
-from moe_plugin.serving.downloads import sparing_experts
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.placement import EngineDevice, Room
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.model import read_config
+from moe_plugin.serving.engine_device import DraftVram, EngineDevice
+from moe_plugin.serving.frontend import refusals
+from moe_plugin.serving.loading import dense_weights, tensor_stream
+from moe_plugin.serving.loading.downloads import sparing_experts
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.budget import Needs
 from moe_plugin_sglang import hooks, lora, strict_models
 from moe_plugin_sglang.arguments import Arguments
@@ -34,7 +35,7 @@ class Worker:
     """SGLang's ModelRunner. A draft model has one of its own."""
 
     _runner: Any
-    _room_for_draft: Room = dataclasses.field(default_factory=Room)
+    _draft_vram: DraftVram = dataclasses.field(default_factory=DraftVram)
     _dense: DenseInRam = dataclasses.field(default_factory=DenseInRam)
     _lora_needs: Needs = dataclasses.field(default_factory=dict)
 
@@ -109,7 +110,7 @@ class Worker:
             draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
             ram_needs=lambda: workload.ram_needs(lambda: self._needs(False, is_on_gpu=False), not is_on_cpu),
             takes_free_ram=is_on_cpu and not self._runner.server_args.max_total_tokens,
-            room_for_draft=self._room_for_draft,
+            draft_vram=self._draft_vram,
         )
 
     def _model(self) -> Architecture:

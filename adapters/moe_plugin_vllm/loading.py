@@ -9,8 +9,9 @@ from unittest.mock import patch
 
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.tensor_names import experts_module
-from moe_plugin.serving import dense_weights, downloads, refusals, tensor_stream
-from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.frontend import refusals
+from moe_plugin.serving.loading import dense_weights, downloads, tensor_stream
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin_vllm import lora
 from moe_plugin_vllm.layers import describe_layer, quantizes_while_loading, read_quantization
 from moe_plugin_vllm.method import method_class

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.checkpoint.quantization import UnsupportedError
+from moe_plugin.checkpoint.rules.quantization import UnsupportedError
 from moe_plugin.core.routes import RouteFilter
-from moe_plugin.serving import parameters
-from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.loading import parameters
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin_vllm.names import private
 
 

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from moe_plugin.serving import frontend
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend import arguments as frontend
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.sleep import CANNOT_WAKE
 from moe_plugin.serving.telemetry import metrics
 from moe_plugin.util.errors import PluginError

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.engines import vllm as rules
 from moe_plugin.engines import workload
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.placement import EngineDevice
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.serving.engine_device import EngineDevice
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.budget import Needs
 from moe_plugin_vllm import lora
 from moe_plugin_vllm.arguments import FP8_CACHES, batch_invariance_flag, settings_of

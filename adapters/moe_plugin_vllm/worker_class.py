@@ -9,7 +9,7 @@ import pkgutil
 from typing import Any
 
 from moe_plugin.engines import workload
-from moe_plugin.serving import refusals
+from moe_plugin.serving.frontend import refusals
 from moe_plugin.serving.sleep import Sleeper
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over

@@ -11,7 +11,7 @@ from check_gpu.sizes import Sizes
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.building import build_layer
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core import reference
 from moe_plugin.core.formats import FORMATS

@@ -39,7 +39,7 @@ def race(
                 raise SystemExit(f"error: {each.name} ({each.kernel}) is {error:.0%} off in {workload.format}")
         times = _time_in_turns(contenders, rounds)
         _, (ids, *_), _ = workload.batch(tokens)
-        read = workload.definition().stored_bytes * len(ids.unique()) / workload.shape.experts
+        read = workload.definition().source_bytes * len(ids.unique()) / workload.shape.experts
         operations = 6 * ids.numel() * workload.shape.width * workload.shape.intermediate
         for each in contenders:
             own = times[each]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_plugin.backends.gpu import GpuLayer
-from moe_plugin.backends.uploads import VACANT, SlotChange, Uploads
+from moe_plugin.backends.gpu.layer import GpuLayer
+from moe_plugin.backends.gpu.uploads import VACANT, SlotChange, Uploads
 from moe_plugin.serving.swapping.mover import Mover
 
 

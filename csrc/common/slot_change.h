@@ -1,4 +1,4 @@
-// How experts come to a GPU's slots while it serves. moe_plugin/backends/uploads.py has the order of the steps.
+// How experts come to a GPU's slots while it serves. moe_plugin/backends/gpu/uploads.py has the order of the steps.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// What every kind of vector can do alike. cpu/isa/vectors.h and cuda/kernels/lanes.h include it, once they have defined
-// the vector types, `splat`, `select` and `to_float`.
+// What every kind of vector can do alike. cpu/isa/vectors.h and cuda/kernels/product/lanes.h include it, once they have
+// defined the vector types, `splat`, `select` and `to_float`.
 #pragma once
 
 namespace moe {

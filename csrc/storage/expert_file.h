@@ -1,4 +1,4 @@
-// One layer's file in a store. moe_plugin/storage/layer_file.py writes and opens it.
+// One layer's file in a store. moe_plugin/storage/store/layer_file.py writes and opens it.
 #pragma once
 
 #include <sys/types.h>

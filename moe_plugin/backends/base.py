@@ -91,7 +91,7 @@ class Layer(ABC):
     """Runs one layer's experts. `device_experts` are the ids in a GPU's slots, and `on_host` is what stays in RAM."""
 
     always_poisons: ClassVar[bool] = False
-    stored_bytes = 0  # of its experts in a store
+    bytes_in_store = 0  # of its experts in a store
     failed_check: str | None = None  # why it runs in a slower mode than it was asked to, if it does
     break_even_routes = math.inf  # to an expert of the CPU's, above which a prefill streams it to the GPU
 
@@ -142,7 +142,7 @@ class LayerBuilder(ABC):
     def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> Layer:
         """The layer keeps `on_host`. It copies its `device_experts` out of `to_upload`, which may be the same."""
 
-    def remark(self) -> str | None:
+    def describe_measurements(self) -> str | None:
         """What it has measured, for the log."""
         return None
 

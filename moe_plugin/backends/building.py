@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from moe_plugin.backends.base import Backend, Layer, LayerBuilder, Options, Split
-from moe_plugin.backends.cpu.packing import pack
 from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.backends.packing.experts import pack
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.storage.budget import Slots
-from moe_plugin.storage.layer_file import LayerFile
-from moe_plugin.storage.pager import PagedExperts, page
+from moe_plugin.storage.store.budget import Slots
+from moe_plugin.storage.store.layer_file import LayerFile
+from moe_plugin.storage.store.pager import PagedExperts, page
 from moe_plugin.util.errors import OutOfMemoryError
 from moe_plugin.util.log import format_bytes
 
@@ -31,7 +31,7 @@ def build_from_store(
         (to_upload,) = page([file], [config.layout], Slots([len(device_experts)]), config.options.cores.by_node)
         to_upload.pager.fetch(0, device_experts)
     layer = builder.build(on_host or config.allocate([]), to_upload, device_experts)
-    layer.stored_bytes = layer.experts * layer.expert_bytes
+    layer.bytes_in_store = layer.experts * layer.expert_bytes
     return layer
 
 

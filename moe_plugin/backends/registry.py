@@ -1,14 +1,13 @@
 """Finds back ends by name. Each is a folder here, whose `backend.BACKEND` is imported when it is first asked for."""
 
 import importlib
-import pkgutil
 import re
 from pathlib import Path
 
 from moe_plugin.backends.base import Backend
 from moe_plugin.util.checks import listed
 
-NAMES = tuple(sorted(each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]) if each.ispkg))
+NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parent.glob("*/backend.py")))
 HOST = "cpu"
 ENGINES_GPU = "cuda"  # the one that shares its device, its memory and its graphs with an engine
 GPUS = tuple(name for name in NAMES if name != HOST)

@@ -1,1 +1,1 @@
-"""Reads models: their configs, the dialects in which they store experts, and GGUF files. It runs nothing."""
+"""Reads weights as others store them: safetensors checkpoints, GGUF files, and both on Hugging Face."""

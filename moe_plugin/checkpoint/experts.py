@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from moe_plugin.checkpoint.dialect import Tensors
+from moe_plugin.checkpoint.dialects.base import Tensors
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.lazy_weight import LazyWeight

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moe_plugin.checkpoint.quantization import Quantization, UnsupportedError
+from moe_plugin.checkpoint.rules.quantization import Quantization, UnsupportedError
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Weight

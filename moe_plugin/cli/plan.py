@@ -8,22 +8,22 @@ from importlib import metadata
 from typing import Any
 
 from moe_plugin.backends import registry
-from moe_plugin.checkpoint.gguf_file import GgufError
-from moe_plugin.checkpoint.gguf_model import read_gguf_model, with_gguf_experts
-from moe_plugin.checkpoint.gguf_source import names_gguf
+from moe_plugin.checkpoint.gguf.file import GgufError
+from moe_plugin.checkpoint.gguf.source import names_gguf
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.model import Model, read_model
 from moe_plugin.cli.output import print_json
 from moe_plugin.cli.plan_text import print_plan
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.engines import ENGINES
 from moe_plugin.engines.workload import CONTEXT_BYTES
 from moe_plugin.host.memory import available_bytes
+from moe_plugin.model.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.model.model import Model, read_model
 from moe_plugin.planning import refusals, speed
 from moe_plugin.planning.plan import Plan, make_plan, plan_for_any_parallelism
 from moe_plugin.planning.remedies import remedies
 from moe_plugin.planning.request import Request, Store
-from moe_plugin.storage import drive, entry, upkeep
+from moe_plugin.storage.store import drive, entry, upkeep
 from moe_plugin.tools.bench.cpu import decode_gb_per_s
 from moe_plugin.tools.bench.workload import grouped
 from moe_plugin.util.amounts import parse_size

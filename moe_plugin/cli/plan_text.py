@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moe_plugin.checkpoint.sizes import EXPERTS
+from moe_plugin.model.sizes import EXPERTS
 from moe_plugin.planning.gpus import Card
 from moe_plugin.planning.plan import Plan
 from moe_plugin.util.budget import Budget

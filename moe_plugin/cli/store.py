@@ -18,7 +18,7 @@ Names = Annotated[list[str] | None, typer.Argument(help="Entries, as `list` name
 
 @contextlib.contextmanager
 def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[list[Path]]:
-    from moe_plugin.storage import upkeep
+    from moe_plugin.storage.store import upkeep
 
     with reporting_errors(as_json):
         try:
@@ -34,7 +34,7 @@ def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[li
 def list_entries(store: Store, as_json: JsonOption = False) -> None:
     """Show each entry: its model, its size, and whether a server could use it as it is."""
     from moe_plugin.checkpoint.weight_files import moe_layers
-    from moe_plugin.storage import upkeep
+    from moe_plugin.storage.store import upkeep
 
     with _entries(store, None, as_json) as folders:
         listings = [upkeep.describe(folder, moe_layers) for folder in folders]
@@ -57,7 +57,7 @@ def list_entries(store: Store, as_json: JsonOption = False) -> None:
 def verify(store: Store, names: Names = None, as_json: JsonOption = False) -> None:
     """Check every expert, and remove a damaged layer. Exits with 1 if any layer is damaged or missing."""
     from moe_plugin.checkpoint.weight_files import moe_layers
-    from moe_plugin.storage import upkeep
+    from moe_plugin.storage.store import upkeep
 
     verdicts = []
     with _entries(store, names, as_json) as folders:
@@ -82,7 +82,7 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Remove the named entries, or else only damaged and unfinished files. Entries in use stay."""
-    from moe_plugin.storage import upkeep
+    from moe_plugin.storage.store import upkeep
 
     def is_unwanted(folder: Path) -> bool:
         if names or everything:

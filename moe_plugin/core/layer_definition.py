@@ -63,5 +63,5 @@ class LayerDefinition:
         return self.up._shape[2]
 
     @property
-    def stored_bytes(self) -> int:
-        return sum(weight._stored_bytes for weight in self.weights)
+    def source_bytes(self) -> int:
+        return sum(weight._source_bytes for weight in self.weights)

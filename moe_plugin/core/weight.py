@@ -143,7 +143,7 @@ class Weight:
         return [part for part in (self._data, self._scale, self._zero_point, self._global_scale, self._bias) if part]
 
     @property
-    def _stored_bytes(self) -> int:
+    def _source_bytes(self) -> int:
         return sum(len(part) * part[0].nbytes for part in self._parts)
 
     @property

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.config import Config
 from moe_plugin.engines.workload import Workload
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.config import Config
 from moe_plugin.util.budget import Budget, Needs
 
 Flags = dict[str, object]  # one whose value is None is left out

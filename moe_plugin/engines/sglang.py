@@ -5,8 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.config import Config
 from moe_plugin.engines.base import Engine, Flags
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
@@ -18,6 +16,8 @@ from moe_plugin.engines.workload import (
     WITHHELD,
     Workload,
 )
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.config import Config
 from moe_plugin.util.budget import Budget, Needs
 
 _STATES = 5  # for each request, with its checkpoints

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.engines.base import Engine, Flags
 from moe_plugin.engines.workload import ACTIVATIONS, KV_CACHE, PAGE_TOKENS, WITHHELD, Workload
+from moe_plugin.model.architecture import Architecture
 from moe_plugin.util.budget import Budget, Needs
 
 ONLINE = "online"  # the method that quantizes while loading, and only what other flags name

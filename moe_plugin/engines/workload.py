@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from moe_plugin.checkpoint.architecture import Architecture, DecoderLayer
-from moe_plugin.checkpoint.sizes import WeightSizes
+from moe_plugin.model.architecture import Architecture, DecoderLayer
+from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.util.budget import Needs
 
 KV_CACHE, ACTIVATIONS, GRAPHS, MARGIN = "KV cache", "activations", "graphs and kernels", "margin"

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moe_plugin.backends import registry
-from moe_plugin.checkpoint.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
 from moe_plugin.engines.workload import (
     BUFFERS,
     CONTEXT,
@@ -16,6 +15,7 @@ from moe_plugin.engines.workload import (
     PAGE_TABLES,
     Workload,
 )
+from moe_plugin.model.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
 from moe_plugin.planning import pipeline
 from moe_plugin.planning.request import Request
 from moe_plugin.util.budget import Budget, Needs, spread

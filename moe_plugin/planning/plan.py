@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Split
-from moe_plugin.checkpoint.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
 from moe_plugin.core.quantizing import GROUP, SOURCE_FORMATS
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
@@ -16,10 +15,11 @@ from moe_plugin.engines.workload import (
     KV_CACHE,
     Workload,
 )
+from moe_plugin.model.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
 from moe_plugin.planning import refusals
 from moe_plugin.planning.gpus import Card, Gpus, Placement
 from moe_plugin.planning.request import Request
-from moe_plugin.storage import budget as store_budget
+from moe_plugin.storage.store import budget as store_budget
 from moe_plugin.util.budget import Budget, Needs
 
 ENGINE, LOADING = "engine's processes", "room to load"

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from moe_plugin.checkpoint import skeleton
-from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.core.activation import ACTIVATIONS
 from moe_plugin.core.quantizing import GROUP, SOURCE_FORMATS
 from moe_plugin.engines import ENGINES
 from moe_plugin.engines.base import Engine
+from moe_plugin.model import skeleton
+from moe_plugin.model.architecture import Architecture
 from moe_plugin.planning.request import Request
 from moe_plugin.util.checks import listed
 

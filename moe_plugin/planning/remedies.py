@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_plugin.checkpoint.gguf_pairing import is_known_to_be_rescaled
+from moe_plugin.model.gguf_pairing import is_known_to_be_rescaled
 from moe_plugin.planning.plan import Plan, make_plan
 from moe_plugin.planning.request import Store
 from moe_plugin.util.log import format_bytes

@@ -4,10 +4,10 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_plugin.checkpoint.architecture import ExpertShape
-from moe_plugin.checkpoint.model import Model
-from moe_plugin.checkpoint.sizes import ExpertBytes, WeightSizes
 from moe_plugin.engines.base import Engine
+from moe_plugin.model.architecture import ExpertShape
+from moe_plugin.model.model import Model
+from moe_plugin.model.sizes import ExpertBytes, WeightSizes
 
 
 @dataclass(frozen=True)

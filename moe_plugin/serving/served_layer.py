@@ -6,7 +6,7 @@ import torch
 
 from moe_plugin.backends.base import Backend, Layer, LayerBuilder, LayerConfig, Split
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.storage.layer_file import LayerFile
+from moe_plugin.storage.store.layer_file import LayerFile
 
 _ROUTERS = ("gate.weight", "gate.wg.weight", "router.weight", "router.proj.weight")
 
@@ -32,7 +32,7 @@ class ServedLayer:
         return self.config.experts * self.config.expert_bytes
 
     @property
-    def stored_bytes(self) -> int:
+    def bytes_in_store(self) -> int:
         return self.config.experts * self.config.layout.record_bytes
 
     @property

@@ -11,11 +11,11 @@ import torch
 from moe_plugin.backends import registry
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
-from moe_plugin.serving import batch_invariance, hosts
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.placement import EngineDevice
-from moe_plugin.serving.settings import Settings
-from moe_plugin.serving.stand_in import StandIn
+from moe_plugin.serving.engine_device import EngineDevice
+from moe_plugin.serving.frontend import batch_invariance, hosts
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
+from moe_plugin.serving.loading.stand_in import StandIn
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from moe_plugin.util.log import log

@@ -13,13 +13,13 @@ import torch
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend
 from moe_plugin.backends.cpu.selection import first_sound_tier
-from moe_plugin.backends.gpu import try_usual_kernels
+from moe_plugin.backends.gpu.layer import try_usual_kernels
 from moe_plugin.backends.kernel_check import usual_kernels
 from moe_plugin.engines import ENGINES, releases
 from moe_plugin.engines.base import Engine
 from moe_plugin.host import cgroups, cores, memory, tiers
 from moe_plugin.jit import cache, toolchain
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.tools import engine_probe, engine_trial
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError

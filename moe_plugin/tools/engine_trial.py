@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.util.errors import PluginError
 
 PATIENCE_SECONDS = 600  # a first start on a GPU compiles kernels

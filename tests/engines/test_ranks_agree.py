@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.loading.loader import Loader
 from support import engine
 from support.tiny_models import PROMPT
 

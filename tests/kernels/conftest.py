@@ -7,8 +7,8 @@ import torch
 
 from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer, Options
-from moe_plugin.backends.cpu import libraries, runtime
 from moe_plugin.backends.cuda import backend as gpu_module
+from moe_plugin.backends.native import libraries, runtime
 from moe_plugin.backends.vulkan import libraries as vulkan_libraries
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host import tiers as tiers_module
@@ -32,7 +32,7 @@ class Backend(dict):
 @pytest.fixture(autouse=True)
 def _temporary_folders_are_on_a_drive(monkeypatch):
     """Many systems have them on a tmpfs, where a store would count as RAM."""
-    monkeypatch.setattr("moe_plugin.storage.drive.is_in_ram", lambda _: False)
+    monkeypatch.setattr("moe_plugin.storage.store.drive.is_in_ram", lambda _: False)
 
 
 def chosen_tiers(config):

@@ -3,8 +3,8 @@
 import pytest
 
 from moe_plugin.host.tiers import TIERS
-from moe_plugin.serving import batch_invariance
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend import batch_invariance
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.util.errors import PluginError
 from support.oracle import random_layer, same_bits
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from moe_plugin.backends.cpu import libraries, selection
+from moe_plugin.backends.cpu import selection
+from moe_plugin.backends.native import libraries
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache, preludes, toolchain

@@ -89,7 +89,7 @@ def test_packed_stays_packed_at_real_shapes(case):
             for key, value in sample.arguments.items():
                 repeats = rows if key == "data" else -(-rows // height)
                 sample.arguments[key] = (height, value[1]) if key == "block" else value[:, :1].expand(-1, repeats, -1)
-            weights[name], stored = sample.weight(), stored + sample.stored_bytes
+            weights[name], stored = sample.weight(), stored + sample.source_bytes
         assert 0.99 * stored <= Experts(**weights, activation="relu2").nbytes <= 1.05 * stored
 
 

@@ -10,8 +10,8 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save
 
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.serving.downloads import instead_of, sparing_experts
-from moe_plugin.storage import upkeep
+from moe_plugin.serving.loading.downloads import instead_of, sparing_experts
+from moe_plugin.storage.store import upkeep
 from support.mock_hub import mock_hub
 from support.oracle import same_bits
 from support.stores import Model

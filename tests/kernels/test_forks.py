@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from moe_plugin import Experts, Weight
-from moe_plugin.backends import gpu_op
+from moe_plugin.backends.gpu import op as gpu_op
 from moe_plugin.host.cores import default_threads
 from moe_plugin.jit import cache, loading
 from support.oracle import random_layer

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from moe_plugin import Activation
-from moe_plugin.checkpoint.gguf_file import GgufFile
+from moe_plugin.checkpoint.gguf.file import GgufFile
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core.routes import localize
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import PluginError
 from support import formats
 from support.gguf_files import TYPE_IDS, write_gguf

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.host import memory as host_memory
-from moe_plugin.serving import parameters
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading import parameters
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import PluginError
 from support import memory
 from support.checkpoints import DIALECTS

@@ -13,7 +13,7 @@ from support.stores import Model
 
 def serve_as_released(model):
     """Its files lack the mark of a later release."""
-    with patch("moe_plugin.serving.stored_layers.READ_RIGHTLY", ""):
+    with patch("moe_plugin.serving.store.layers.READ_RIGHTLY", ""):
         model.serve()
 
 

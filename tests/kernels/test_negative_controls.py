@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from moe_plugin.backends.cpu import libraries, selection
+from moe_plugin.backends.cpu import selection
+from moe_plugin.backends.native import libraries
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache, loading
 from moe_plugin.util.errors import PluginError

@@ -6,8 +6,8 @@ import pytest
 
 from moe_plugin import Activation
 from moe_plugin.backends.base import Options, Split
-from moe_plugin.backends.cpu.packing import pack
 from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.backends.packing.experts import pack
 from moe_plugin.backends.registry import open_backend
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.host.cores import Cores, process_cores

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_plugin.host.cores import Cores
-from moe_plugin.storage import entry, pager
-from moe_plugin.storage.layer_file import MAGIC
 from moe_plugin.storage.layout import PAGE_BYTES
+from moe_plugin.storage.store import entry, pager
+from moe_plugin.storage.store.layer_file import MAGIC
 from support import formats
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.scraping import once

@@ -6,7 +6,7 @@ import torch
 
 from moe_plugin import Weight
 from moe_plugin.backends.base import Options
-from moe_plugin.backends.cpu.quantize import quantize
+from moe_plugin.backends.packing.quantize import quantize
 from moe_plugin.host.tiers import TIERS
 from support.checkpoints import unpack_nibbles
 

@@ -8,12 +8,12 @@ from moe_plugin.backends.base import Options
 from moe_plugin.backends.cpu import recoding
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.serving import recoding as choice
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading import recoding as choice
+from moe_plugin.serving.loading.loader import Loader
 from support.gguf_files import write_gguf
 from support.oracle import TOLERANCE, random_layer, same_bits
 

@@ -7,7 +7,7 @@ import pytest
 
 import moe_plugin
 from moe_plugin.cli import app, doctor
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.telemetry.metrics import Publisher
 from support.interface import SECTIONS
 

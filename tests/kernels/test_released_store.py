@@ -12,34 +12,16 @@ import pytest
 from huggingface_hub import constants
 
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.storage import hashes
+from moe_plugin.storage.store import hashes
 from support.mock_hub import mock_hub
-from support.starts import LAYER_BYTES, LAYERS, Start, checkpoint, write_folder
+from support.start_files import LAYER_BYTES, LAYERS, checkpoint, write_folder
+from support.starts import Start
 from support.stores import Model, closed_entries, command
 from support.tools import ROOT, lacking
 
 RELEASE = "3fcd916"
 NAME, SHARD = "made-up/model", "model-1.safetensors"
 FILES, TUNED = checkpoint(0), checkpoint(1)
-
-# It runs on the release's package, and on the release's own helpers.
-_WRITER = """
-import json, sys
-from pathlib import Path
-import moe_plugin
-from starts import Start
-from support.checkpoints import DIALECTS
-from support.stores import Model
-
-work = Path(sys.argv[1])
-assert Path(moe_plugin.__file__).is_relative_to(work)
-outputs = Start("made-up/model", work / "of-hub").outputs
-Start(work / "model", work / "of-folder")
-for dialect in DIALECTS if sys.argv[2] == "True" else ():
-    (work / "dialects" / dialect).mkdir(parents=True)
-    Model(work / "dialects" / dialect, dialect).serve()
-print(json.dumps(outputs))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +32,13 @@ def released(tmp_path_factory, pytestconfig):
         lacking(f"commit {RELEASE}, which `git fetch --unshallow` brings,")
     with tarfile.open(work / "code.tar") as tar:
         tar.extractall(work / "code")
-    shutil.copy(ROOT / "tests/support/starts.py", work / "code")
+    for name in ("released_writer.py", "start_files.py"):
+        shutil.copy(ROOT / "tests/support" / name, work / "code")
     write_folder(work / "model", FILES)
     with mock_hub(work) as hub:
         commit = hub.publish(NAME, FILES)
         variables = os.environ | {"PYTHONPATH": f"{work}/code:{work}/code/tests"}
-        writer = [sys.executable, "-c", _WRITER, work, str(pytestconfig.getoption("exhaustive"))]
+        writer = [sys.executable, work / "code/released_writer.py", work, str(pytestconfig.getoption("exhaustive"))]
         done = subprocess.run(writer, env=variables, cwd=work, stdout=subprocess.PIPE, check=True)
         yield SimpleNamespace(work=work, hub=hub, commit=commit, outputs=json.loads(done.stdout))
 

@@ -11,8 +11,8 @@ import torch
 
 from moe_plugin import Activation
 from moe_plugin.backends.base import Options
-from moe_plugin.backends.cpu import libraries
-from moe_plugin.backends.cpu.packing import describe, to_native
+from moe_plugin.backends.native import libraries
+from moe_plugin.backends.packing.experts import describe, to_native
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import TIERS, candidate_tiers

@@ -16,15 +16,16 @@ import pytest
 import torch
 
 from moe_plugin.backends.base import Options
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.host import memory
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import runnable_tiers
-from moe_plugin.serving import paging, stored_layers
-from moe_plugin.serving.placement import EngineDevice
+from moe_plugin.serving.engine_device import EngineDevice
+from moe_plugin.serving.store import layers as stored_layers
+from moe_plugin.serving.store import paging
 from moe_plugin.serving.telemetry.monitor import Monitor
-from moe_plugin.storage import entry, layer_file
 from moe_plugin.storage.layout import PAGE_BYTES
+from moe_plugin.storage.store import entry, layer_file
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.checkpoints import DIALECTS
 from support.oracle import same_bits

@@ -7,8 +7,8 @@ import pytest
 
 from moe_plugin.backends.base import Options
 from moe_plugin.host import memory
-from moe_plugin.storage import drive
-from moe_plugin.storage.drive import is_in_ram
+from moe_plugin.storage.store import drive
+from moe_plugin.storage.store.drive import is_in_ram
 from moe_plugin.util.errors import OutOfMemoryError
 from support.stores import Model
 

@@ -13,11 +13,12 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.storage import hashes, privacy
 from moe_plugin.storage.layout import PAGE_BYTES
+from moe_plugin.storage.store import hashes, privacy
 from moe_plugin.util.errors import PluginError
 from support.mock_hub import mock_hub
-from support.starts import INDEX, LAYER_BYTES, LAYERS, Start, checkpoint, write_folder
+from support.start_files import INDEX, LAYER_BYTES, LAYERS, checkpoint, write_folder
+from support.starts import Start
 from support.stores import closed_entries, command, flip_a_bit
 
 NAME, SHARD = "made-up/model", "model-1.safetensors"

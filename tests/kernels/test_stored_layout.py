@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from moe_plugin import Experts
-from moe_plugin.storage import native
-from moe_plugin.storage.layer_file import LAYOUT_VERSION
+from moe_plugin.storage.store import native
+from moe_plugin.storage.store.layer_file import LAYOUT_VERSION
 from support import formats
 from support.checkpoints import DIALECTS
 from support.loading import Checkpoint
@@ -43,7 +43,7 @@ def of_dialect(name, **settings):
             checkpoint.tensors[key] = torch.from_numpy(rng.integers(1, 16, [1, *tensor.shape]) / 8)[0].to(tensor.dtype)
         elif key[2] != "weight_shape":
             checkpoint.tensors[key] = torch.from_numpy(rng.integers(0, 1 << 31, tensor.shape)).to(tensor.dtype)
-    with patch("moe_plugin.serving.loader._require_finite"):  # random bytes include the scale that means NaN
+    with patch("moe_plugin.serving.loading.loader._require_finite"):  # random bytes include the scale that means NaN
         return checksum(checkpoint.serve(**settings))
 
 

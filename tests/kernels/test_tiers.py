@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from moe_plugin.backends.cpu import libraries
+from moe_plugin.backends.native import libraries
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache
 from support.emulation import emulated, require_simde

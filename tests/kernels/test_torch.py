@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_plugin import Experts, Weight
-from moe_plugin.backends.cpu import runtime as pool
 from moe_plugin.backends.cpu import selection
+from moe_plugin.backends.native import runtime as pool
 from moe_plugin.host import cores, tiers
 from moe_plugin.host.cores import process_cores
 from moe_plugin.util.errors import PluginError

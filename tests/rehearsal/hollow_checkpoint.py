@@ -10,8 +10,8 @@ import torch
 
 from moe_plugin.backends import building
 from moe_plugin.core.lazy_weight import LazyWeight
-from moe_plugin.serving.collector import Collector
-from moe_plugin.serving.loader import Loader
+from moe_plugin.serving.loading.collector import Collector
+from moe_plugin.serving.loading.loader import Loader
 
 _used_writers = set()
 

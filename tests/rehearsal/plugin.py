@@ -8,7 +8,7 @@ from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer
 from moe_plugin.backends.cuda import libraries, pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.backends.vulkan.backend import VulkanBackend
 from moe_plugin.host import memory
 from moe_plugin.serving.telemetry.monitor import Monitor

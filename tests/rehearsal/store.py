@@ -5,10 +5,10 @@ import ctypes
 import os
 from types import SimpleNamespace
 
-from moe_plugin.serving import stored_layers
-from moe_plugin.serving.stored_source import Source
-from moe_plugin.storage import entry, layer_file
-from moe_plugin.storage.pager import Pager
+from moe_plugin.serving.store import layers as stored_layers
+from moe_plugin.serving.store.source import Source
+from moe_plugin.storage.store import entry, layer_file
+from moe_plugin.storage.store.pager import Pager
 
 
 def install(folder, has_weights):

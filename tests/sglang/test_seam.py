@@ -26,7 +26,7 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 import moe_plugin_sglang
 from moe_plugin import Activation
 from moe_plugin.engines import releases
-from moe_plugin.serving import frontend
+from moe_plugin.serving.frontend import arguments as frontend
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang import hooks, layers, seam

@@ -29,7 +29,7 @@ class Sample:
         )
 
     @property
-    def stored_bytes(self):
+    def source_bytes(self):
         return sum(value.nbytes for value in self.arguments.values() if isinstance(value, torch.Tensor))
 
 

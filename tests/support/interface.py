@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import moe_plugin
 from moe_plugin.cli import app, plan
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.telemetry.metrics import Publisher
 from moe_plugin.tools.bench import cpu as bench
 from moe_plugin.tools.bench import workload

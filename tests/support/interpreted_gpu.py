@@ -14,7 +14,7 @@ import torch
 
 from moe_plugin.backends.cuda import libraries, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache
 from support.nvcc_builds import RUNTIME_ARCHITECTURE, NvccBuild

@@ -3,12 +3,12 @@
 import torch
 
 from moe_plugin import Activation
-from moe_plugin.checkpoint.dialect import UNREAD, without_block_axes
+from moe_plugin.checkpoint.dialects.base import UNREAD, without_block_axes
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.layer_shard import LayerShard
-from moe_plugin.checkpoint.quantization import Quantization
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.settings import Settings
+from moe_plugin.checkpoint.rules.quantization import Quantization
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
 from support.checkpoints import DIALECTS
 from support.formats import Sample
 from support.oracle import Layer

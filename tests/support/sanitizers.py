@@ -4,8 +4,8 @@ import ctypes
 import dataclasses
 import os
 
-from moe_plugin.backends.cpu import libraries
-from moe_plugin.storage import native
+from moe_plugin.backends.native import libraries
+from moe_plugin.storage.store import native
 
 _NAME = os.environ.pop("SANITIZER", None)
 SANITIZING = {

@@ -16,18 +16,18 @@ from moe_plugin import Activation
 from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.building import build_from_store, pack_and_build
 from moe_plugin.backends.cpu.backend import CpuBackend
-from moe_plugin.backends.cpu.packing import records
 from moe_plugin.backends.cpu.selection import configure
+from moe_plugin.backends.packing.experts import records
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.cli import app
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.serving import stored_layers
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.settings import Settings
-from moe_plugin.storage import layer_file, pager
-from moe_plugin.storage.budget import Slots
-from moe_plugin.storage.origin import Origin
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
+from moe_plugin.serving.store import layers as stored_layers
+from moe_plugin.storage.store import layer_file, pager
+from moe_plugin.storage.store.budget import Slots
+from moe_plugin.storage.store.origin import Origin
 from support.loading import Checkpoint
 from support.scraping import once
 

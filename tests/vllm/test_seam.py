@@ -17,7 +17,7 @@ from vllm.v1.engine.core import CheckpointState, EngineCore
 import moe_plugin_vllm
 from moe_plugin import Activation
 from moe_plugin.engines import releases
-from moe_plugin.serving import frontend
+from moe_plugin.serving.frontend import arguments as frontend
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm import layers, names, seam, worker_class

@@ -9,9 +9,9 @@ import torch
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.backends.cpu import libraries
 from moe_plugin.backends.cuda import pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.native import libraries
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host import cores, memory, tiers
 from moe_plugin.jit import cache, toolchain

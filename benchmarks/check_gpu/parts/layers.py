@@ -10,7 +10,7 @@ from check_gpu import workloads
 from check_gpu.findings import Figure, Finding
 from check_gpu.sizes import Sizes
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.tools.bench.gpu import Stopwatch, Timer
 
 AIM = 1.1  # times the slower side

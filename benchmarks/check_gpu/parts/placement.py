@@ -16,7 +16,7 @@ from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.building import pack_and_build
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.backends.usage import Usage
 from moe_plugin.serving.swapping.mover import Mover
 from replay import traffic

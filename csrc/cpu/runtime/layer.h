@@ -5,8 +5,8 @@
 
 #include "common/packed_experts.h"
 #include "cpu/kernel_tables.h"
-#include "cpu/runtime/pool.h"
 #include "cpu/runtime/read_ahead_trial.h"
+#include "cpu/threads/pool.h"
 
 namespace moe {
 

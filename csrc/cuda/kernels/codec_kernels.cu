@@ -1,11 +1,11 @@
 // The kernels of one codec. The build names it in MOE_CODEC, and its header in MOE_CODEC_HEADER.
-#include "cuda/kernels/lanes.h"
+#include "cuda/kernels/product/lanes.h"
 // Codecs are written in terms of the above.
 #include MOE_CODEC_HEADER
-#include "cuda/kernels/few_tokens.h"
-#include "cuda/kernels/many_tokens.h"
-#include "cuda/kernels/pipelined.h"
-#include "cuda/kernels/pipelined_steps.h"
+#include "cuda/kernels/product/few_tokens.h"
+#include "cuda/kernels/product/many_tokens.h"
+#include "cuda/kernels/product/pipelined.h"
+#include "cuda/kernels/product/pipelined_steps.h"
 
 namespace moe::gpu {
 namespace {

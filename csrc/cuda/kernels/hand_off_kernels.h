@@ -22,7 +22,7 @@ cudaError_t send_to_host(const Routes&, const Matrix& x, int width, const Reques
 // As `add_up`, where the CPU has left its share in bf16. The width is a multiple of 32.
 cudaError_t add_up_with_bf16_share(const Sum&, cudaStream_t);
 
-// A kernel that runs until the host has set `awaited`, and then clears `flag`. See cuda/runtime/early_waits.h.
+// A kernel that runs until the host has set `awaited`, and then clears `flag`. See cuda/runtime/hand_off/early_waits.h.
 cudaError_t clear_once_set(const uint32_t* awaited, uint32_t* flag, cudaStream_t);
 
 }  // namespace moe::gpu

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/lanes.h"
+#include "cuda/kernels/product/lanes.h"
 
 namespace moe::gpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/arguments.h"
-#include "cuda/kernels/lanes.h"
+#include "cuda/kernels/product/lanes.h"
 
 namespace moe::gpu {
 

@@ -2,11 +2,11 @@
 #include <stdexcept>
 
 #include "common/c_api.h"
-#include "cuda/runtime/early_waits.h"
 #include "cuda/runtime/forward.h"
 #include "cuda/runtime/graph.h"
-#include "cuda/runtime/sleep.h"
-#include "cuda/runtime/uploads.h"
+#include "cuda/runtime/hand_off/early_waits.h"
+#include "cuda/runtime/memory/sleep.h"
+#include "cuda/runtime/streaming/uploads.h"
 
 namespace moe::gpu {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <exception>
 
-#include "cuda/runtime/resources.h"
+#include "cuda/runtime/memory/resources.h"
 
 namespace moe::gpu {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cuda/runtime/layer.h"
-#include "cuda/runtime/scratch.h"
+#include "cuda/runtime/memory/scratch.h"
 
 namespace moe::gpu {
 

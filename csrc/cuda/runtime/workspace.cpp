@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/runtime/probe.h"
+#include "cuda/runtime/hand_off/probe.h"
 
 namespace moe::gpu {
 namespace {

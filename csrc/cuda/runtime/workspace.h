@@ -5,9 +5,9 @@
 #include <mutex>
 #include <optional>
 
-#include "cuda/runtime/hand_off.h"
-#include "cuda/runtime/look_ahead.h"
-#include "cuda/runtime/ring.h"
+#include "cuda/runtime/hand_off/hand_off.h"
+#include "cuda/runtime/streaming/look_ahead.h"
+#include "cuda/runtime/streaming/ring.h"
 
 namespace moe::gpu {
 

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from moe_plugin.backends.base import Backend, LayerConfig, Split
-from moe_plugin.backends.cpu import libraries
-from moe_plugin.backends.cpu.layer import CpuBuilder
+from moe_plugin.backends.cpu.experts import CpuBuilder
+from moe_plugin.backends.native import libraries
 from moe_plugin.core.formats import Codec
 from moe_plugin.host import memory, tiers
 from moe_plugin.jit.cache import Library
-from moe_plugin.storage import native
+from moe_plugin.storage.store import native
 from moe_plugin.util.checks import check_choice
 
 

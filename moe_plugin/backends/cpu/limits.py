@@ -3,8 +3,8 @@
 from ctypes import c_double
 
 from moe_plugin.backends.base import LayerConfig
-from moe_plugin.backends.cpu import runtime
-from moe_plugin.backends.cpu.layer import CpuLayer
+from moe_plugin.backends.cpu.experts import CpuLayer
+from moe_plugin.backends.native import runtime
 
 # Both in step with csrc/cpu/kernels/limits.h.
 READ_PATTERNS = 6

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from moe_plugin.backends.base import LayerConfig, Options
 from moe_plugin.backends.cpu.backend import CpuBackend
-from moe_plugin.backends.cpu.layer import CpuLayer
-from moe_plugin.backends.cpu.packing import describe, lay_out, pack
+from moe_plugin.backends.cpu.experts import CpuLayer
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
+from moe_plugin.backends.packing.experts import describe, lay_out, pack
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Encoding
 from moe_plugin.host.cores import Cores

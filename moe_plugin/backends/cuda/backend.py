@@ -12,7 +12,7 @@ import torch
 from moe_plugin.backends.base import Layer, LayerConfig, Options, Split
 from moe_plugin.backends.cuda import check, diagnosis, libraries, modes, pinning, rates, sleep, workspace
 from moe_plugin.backends.cuda.device import CudaDevice
-from moe_plugin.backends.cuda.layer import CudaBuilder, CudaLayer
+from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.workspace import Sizes, Workspace
 from moe_plugin.backends.kernel_check import KernelChoice
 from moe_plugin.core.formats import Codec

@@ -8,13 +8,13 @@ import torch
 
 from moe_plugin.backends.base import LayerConfig, Split
 from moe_plugin.backends.building import pack_and_build
-from moe_plugin.backends.cpu.packing import describe
 from moe_plugin.backends.cuda import workspace
 from moe_plugin.backends.cuda.device import CudaDevice
-from moe_plugin.backends.cuda.layer import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
+from moe_plugin.backends.cuda.experts import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.modes import Mode
-from moe_plugin.backends.gpu import check_kernels, experts_for_check
+from moe_plugin.backends.gpu.layer import check_kernels, experts_for_check
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
+from moe_plugin.backends.packing.experts import describe
 from moe_plugin.util.errors import BuildError, LostDeviceError, OutOfMemoryError
 
 _LARGE_TOKENS = 5 * CHECK_TOKENS  # which take the large tile, and reach into each quarter of it

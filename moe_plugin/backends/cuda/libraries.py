@@ -16,8 +16,9 @@ from moe_plugin.util.log import log
 RUNTIME_SOURCES = tuple(
     f"cuda/runtime/{name}.cpp"
     for name in (
-        *("c_api", "doorbell", "forward", "host_worker", "layer", "outbox"),
-        *("pinned_memory", "probe", "resources", "ring", "sleep", "workspace"),
+        *("c_api", "forward", "layer", "workspace"),
+        *("hand_off/doorbell", "hand_off/host_worker", "hand_off/outbox", "hand_off/probe"),
+        *("memory/pinned_memory", "memory/resources", "memory/sleep", "streaming/ring"),
     )
 )
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from ctypes import c_int32, c_int64, c_void_p
 
 from moe_plugin.backends.cuda.device import CudaDevice
-from moe_plugin.backends.cuda.layer import CudaLayer
-from moe_plugin.backends.uploads import native_array
+from moe_plugin.backends.cuda.experts import CudaLayer
+from moe_plugin.backends.gpu.uploads import native_array
 from moe_plugin.host.memory import require_memory
 
 

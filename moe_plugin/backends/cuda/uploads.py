@@ -8,8 +8,8 @@ import numpy as np
 
 from moe_plugin.backends.cuda import lifetime
 from moe_plugin.backends.cuda.device import CudaDevice
-from moe_plugin.backends.gpu import GpuLayer
-from moe_plugin.backends.uploads import SlotChange, Uploads, native_array
+from moe_plugin.backends.gpu.layer import GpuLayer
+from moe_plugin.backends.gpu.uploads import SlotChange, Uploads, native_array
 
 
 class CudaUploads(Uploads):

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_int64
 
-from moe_plugin.backends import gpu
 from moe_plugin.backends.base import Backend, LayerConfig, Split
+from moe_plugin.backends.gpu import layer as gpu
 from moe_plugin.backends.kernel_check import KernelChoice
 from moe_plugin.backends.vulkan import devices, libraries
-from moe_plugin.backends.vulkan.layer import VulkanBuilder
+from moe_plugin.backends.vulkan.experts import VulkanBuilder
 from moe_plugin.backends.vulkan.native import Handle, runtime, shader
 from moe_plugin.core.formats import Codec
 from moe_plugin.host.memory import available_bytes

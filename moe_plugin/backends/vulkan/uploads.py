@@ -5,8 +5,8 @@ from ctypes import c_int64, c_void_p
 
 import numpy as np
 
-from moe_plugin.backends.gpu import GpuLayer
-from moe_plugin.backends.uploads import SlotChange, Uploads, native_array
+from moe_plugin.backends.gpu.layer import GpuLayer
+from moe_plugin.backends.gpu.uploads import SlotChange, Uploads, native_array
 from moe_plugin.backends.vulkan.native import Handle, runtime
 
 

@@ -1,1 +1,1 @@
-"""One file for each way in which checkpoints store experts. `checkpoint/dialect.py` has the interface."""
+"""One file for each way in which checkpoints store experts. `checkpoint/dialects/base.py` has the interface."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from moe_plugin.checkpoint.dialect import ALL, Dialect, Stored, Tensors
+from moe_plugin.checkpoint.dialects.base import ALL, Dialect, Stored, Tensors
 from moe_plugin.core.weight import Weight
 
 

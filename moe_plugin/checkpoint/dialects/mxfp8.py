@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from moe_plugin.checkpoint.dialect import Dialect, Stored, Tensors
+from moe_plugin.checkpoint.dialects.base import Dialect, Stored, Tensors
 from moe_plugin.core.weight import Weight
 
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import torch
 
-from moe_plugin.checkpoint import bit_packing
-from moe_plugin.checkpoint.dialect import ALL, Stored, Tensors
-from moe_plugin.checkpoint.grouped import GroupedIntegers
+from moe_plugin.checkpoint.dialects import bit_packing
+from moe_plugin.checkpoint.dialects.base import ALL, Stored, Tensors
+from moe_plugin.checkpoint.dialects.grouped import GroupedIntegers
 from moe_plugin.core.weight import Weight
 
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import torch
 
-from moe_plugin.checkpoint import bit_packing
-from moe_plugin.checkpoint.dialect import ALL, Stored, Tensors
+from moe_plugin.checkpoint.dialects import bit_packing
+from moe_plugin.checkpoint.dialects.base import ALL, Stored, Tensors
 from moe_plugin.checkpoint.dialects.channel_int8 import ChannelInt8
-from moe_plugin.checkpoint.grouped import GroupedIntegers
+from moe_plugin.checkpoint.dialects.grouped import GroupedIntegers
 from moe_plugin.core.weight import Weight
 
 _SIGN_BITS = 0x88888888 - 2**32  # of a word's eight codes, as an int32

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moe_plugin.backends.uploads import VACANT
+from moe_plugin.backends.gpu.uploads import VACANT
 from moe_plugin.serving.swapping.policy import PAYBACK_STEPS, ROUTES_PER_READ
 
 ALLOWANCE = 0.01  # of the CPU's work, which may be spent in any case, or nothing would find out that swaps pay again

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from moe_plugin.backends.gpu import GpuLayer
-from moe_plugin.backends.uploads import NO_SLOT, VACANT, SlotChange
+from moe_plugin.backends.gpu.layer import GpuLayer
+from moe_plugin.backends.gpu.uploads import NO_SLOT, VACANT, SlotChange
 from moe_plugin.serving.swapping import policy
 from moe_plugin.serving.swapping.forecast import Forecast
 from moe_plugin.serving.swapping.ledger import Ledger
-from moe_plugin.storage.pager import PagedExperts
+from moe_plugin.storage.store.pager import PagedExperts
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log
 
@@ -46,7 +46,7 @@ class Mover:
         for index, layer in enumerate(layers):
             self._slots[index, : len(layer.device_experts)] = layer.device_experts
             self._is_open[index, : len(layer.device_experts)] = True
-            layer.keeper = _Keeper(self, index)
+            layer.chooser = _StreamedExpertChooser(self, index)
         self._ledger = Ledger(self._held(), credit=float(self._is_open.sum(1) @ self._costs))
 
         self._under_way: deque[SlotChange] = deque()
@@ -176,7 +176,7 @@ class Mover:
         self.kept += 1
 
 
-class _Keeper:
+class _StreamedExpertChooser:
     """A layer's way to its mover, which it does not keep alive."""
 
     def __init__(self, mover: Mover, index: int) -> None:

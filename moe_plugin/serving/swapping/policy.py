@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moe_plugin.backends.uploads import VACANT
+from moe_plugin.backends.gpu.uploads import VACANT
 from moe_plugin.serving.swapping.forecast import Rates
 
 PAYBACK_STEPS = 64  # within which a swap must save more than it costs

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar, cast
 
 from moe_plugin.backends.base import Backend, Layer
-from moe_plugin.backends.gpu import GpuLayer
+from moe_plugin.backends.gpu.layer import GpuLayer
 from moe_plugin.backends.usage import Usage
 from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.telemetry.metrics import Publisher
@@ -82,7 +82,7 @@ class Monitor:
         return {
             "cpu": sum(layer.on_host.filled_bytes() for layer in self.layers),
             "gpu": 0 if self.is_asleep else sum(layer.device_bytes for layer in self.layers),
-            "disk": sum(layer.stored_bytes for layer in self.layers),
+            "disk": sum(layer.bytes_in_store for layer in self.layers),
         }
 
     def usage(self) -> Usage:

@@ -12,7 +12,7 @@ import torch
 
 from moe_plugin.backends.cpu import limits
 from moe_plugin.backends.cpu.backend import CpuBackend
-from moe_plugin.backends.cpu.layer import CpuLayer
+from moe_plugin.backends.cpu.experts import CpuLayer
 from moe_plugin.core import samples
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.weight import Encoding
@@ -93,8 +93,8 @@ class CpuBench(LayerBench):
             kernel=self._experts.kernel,
             threads=layer.config.options.thread_count,
             bytes_held=self._experts.nbytes,
-            bytes_stored=self._definition.stored_bytes,
-            pack_gb_per_s=self._definition.stored_bytes / pack_seconds / 1e9,
+            bytes_stored=self._definition.source_bytes,
+            pack_gb_per_s=self._definition.source_bytes / pack_seconds / 1e9,
             overhead_us=self._overhead() * 1e6,
             error=self._error(),
             read_gb_per_s=median(reads) / 1e9,

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from moe_plugin.backends.cpu import recoding
 from moe_plugin.backends.cpu.backend import CpuBackend
-from moe_plugin.checkpoint.model import Model
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.cores import default_threads
+from moe_plugin.model.model import Model
 from moe_plugin.tools.bench.cpu import CpuBench
 from moe_plugin.tools.bench.workload import Shape, grouped
 from moe_plugin.util.log import format_bytes

@@ -8,11 +8,11 @@ import pytest
 
 from moe_plugin.backends.base import Split
 from moe_plugin.backends.cuda import pinning
-from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.engines.workload import MARGIN_BYTES
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.placement import EngineDevice
-from moe_plugin.serving.settings import Settings
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.serving.engine_device import EngineDevice
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.loading import Checkpoint
 from support.oracle import TOLERANCE

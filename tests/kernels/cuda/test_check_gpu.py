@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.tools import selftest
 from moe_plugin.tools.bench import cpu as bench
 from moe_plugin.tools.bench import gpu as gpu_bench

@@ -4,7 +4,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.cli import app
 from moe_plugin.tools import selftest
 from moe_plugin.tools.bench import gpu as gpu_bench

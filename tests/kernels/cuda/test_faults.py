@@ -10,14 +10,14 @@ from support.oracle import TOLERANCE, random_layer, same_bits
 from support.pairwise import every_second
 from support.splits import split
 
-_PIPELINED, _STEPS = "cuda/kernels/pipelined.h", "cuda/kernels/pipelined_steps.h"
+_PIPELINED, _STEPS = "cuda/kernels/product/pipelined.h", "cuda/kernels/product/pipelined_steps.h"
 # The format, a header, and what to replace in it.
 FAULTS = {
     "swapped nibble planes": ("int4", "formats/codec.h", "word >> 4 * half", "word >> 4 * (1 - half)"),
     "wrong high-bit index": ("q5_0", "formats/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
     "swapped fragments": ("bf16", _STEPS, "low[row], low[row + 1], high[row]", "low[row], high[row], low[row + 1]"),
-    "a missing barrier": ("int4", "cuda/kernels/few_tokens.h", "  __syncthreads();\n", ""),
-    "an unwritten route": ("int4", "cuda/kernels/group_block.h", "first < count;", "first < 1;"),
+    "a missing barrier": ("int4", "cuda/kernels/product/few_tokens.h", "  __syncthreads();\n", ""),
+    "an unwritten route": ("int4", "cuda/kernels/product/group_block.h", "first < count;", "first < 1;"),
     "a missing barrier between chunks": ("bf16", _PIPELINED, "__syncthreads();  // every", "// every"),
 }
 # It waits for one batch too few, but for the last chunk: a copy that outlasts its kernel is an error of its own.

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_plugin.backends.cpu import runtime as pool
 from moe_plugin.backends.cuda import workspace
+from moe_plugin.backends.native import runtime as pool
 from moe_plugin.host import cores
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits

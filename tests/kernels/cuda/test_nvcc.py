@@ -180,7 +180,7 @@ def test_the_error_names_each_nvcc_that_was_tried(empty_cache, monkeypatch, tmp_
         ("sh: 1: /opt/cuda/bin/../nvvm/bin/cicc: not found", "is missing"),
         ("ptxas k.ptx, line 9; fatal   : Unsupported .version 9.2; current version is '9.0'", "different releases"),
         ("/usr/include/c++/15/type_traits(554): error: type name is not allowed", "the system's C or C++ headers"),
-        ("csrc/cuda/kernels/lanes.h(110): error: calling a __device__ function", "report this error"),
+        ("csrc/cuda/kernels/product/lanes.h(110): error: calling a __device__ function", "report this error"),
     ],
 )
 def test_a_failure_is_explained(printed, cause):

@@ -12,10 +12,10 @@ import torch
 
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.cuda import pinning, rates
-from moe_plugin.backends.uploads import NO_SLOT, SlotChange
+from moe_plugin.backends.gpu.uploads import NO_SLOT, SlotChange
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
-from moe_plugin.serving.placement import EngineDevice
+from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError

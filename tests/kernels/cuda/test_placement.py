@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from moe_plugin.backends.cuda import backend as gpu_module
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.placement import EngineDevice
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.engine_device import EngineDevice
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.loading import Checkpoint
 from support.oracle import TOLERANCE

@@ -8,7 +8,7 @@ import torch
 from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.backends.cuda import workspace
-from moe_plugin.backends.cuda.layer import CudaBuilder, CudaLayer
+from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.tools.bench import workload
 from support import formats, shares

@@ -8,7 +8,7 @@ from moe_plugin import Activation
 from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.building import pack_and_build
 from moe_plugin.backends.cpu.selection import configure
-from moe_plugin.backends.uploads import VACANT, SlotChange
+from moe_plugin.backends.gpu.uploads import VACANT, SlotChange
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.host import memory
 from moe_plugin.serving.sleep import Sleeper
@@ -88,7 +88,7 @@ def test_uploads_and_prefetches_end_before_sleep_and_none_starts_during_it(layer
     monitor._mover, batch = restless_mover(layers, monkeypatch), layer.batch(40, 6)
     emulator.copy_delay_us, outputs = 2000, []
     for each in layers:
-        each.break_even_routes, each.keeper = 1, None
+        each.break_even_routes, each.chooser = 1, None
     step, empty_step = monitor.watching(lambda: [each(*batch) for each in layers]), monitor.watching(list)
     for _ in range(3):
         outputs += step() + step()

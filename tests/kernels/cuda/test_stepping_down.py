@@ -11,9 +11,9 @@ from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.backends.kernel_check import FailedCheckError
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.jit import cache
-from moe_plugin.serving.loader import Loader
-from moe_plugin.serving.placement import EngineDevice
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.engine_device import EngineDevice
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.tools import selftest
 from moe_plugin.util.errors import BuildError, LostDeviceError
 from support.emulated_gpu import EmulatedGpu
@@ -27,9 +27,9 @@ _LAYER_KERNELS = "cuda/kernels/layer_kernels.cu"
 FAULTS = {
     "bf16's sign": (_LAYER_KERNELS, "round_to_bf16(value) >> 16;", "round_to_bf16(ON ? -value : value) >> 16;"),
     "a kernel's ring": (_LAYER_KERNELS, "tally >> 32 ? also.ready", "tally >> 32 && !ON ? also.ready"),
-    "the decode loop": ("cuda/kernels/few_tokens.h", "cursor.advance()", "ON ? void() : cursor.advance()"),
+    "the decode loop": ("cuda/kernels/product/few_tokens.h", "cursor.advance()", "ON ? void() : cursor.advance()"),
     "the pipelined launch": (
-        "cuda/kernels/pipelined.h",
+        "cuda/kernels/product/pipelined.h",
         "sizeof(typename Tile::Shared), stream",
         "ON ? 1 << 20 : sizeof(typename Tile::Shared), stream",
     ),

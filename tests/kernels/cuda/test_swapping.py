@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from moe_plugin.backends.cuda import workspace
-from moe_plugin.backends.uploads import NO_SLOT, VACANT, SlotChange
+from moe_plugin.backends.gpu.uploads import NO_SLOT, VACANT, SlotChange
 from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.telemetry.monitor import Monitor
 from support.oracle import TOLERANCE, random_layer, relative_error

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from moe_plugin.backends.vulkan import devices as adapters
 from moe_plugin.backends.vulkan.backend import VulkanBackend
-from moe_plugin.backends.vulkan.layer import VulkanLayer
+from moe_plugin.backends.vulkan.experts import VulkanLayer
 from moe_plugin.cli import app
 from moe_plugin.tools import selftest
 from moe_plugin.tools.bench import gpu as gpu_bench

@@ -86,7 +86,7 @@ def test_a_format_with_no_shader_is_refused_by_name():
 
 def test_nothing_else_touches_vulkan():
     code = (
-        "import torch, moe_plugin.cli, moe_plugin.serving.frontend, moe_plugin.serving.worker\n"
+        "import torch, moe_plugin.cli, moe_plugin.serving.frontend.arguments, moe_plugin.serving.worker\n"
         "weight = moe_plugin.Weight('bf16', torch.ones(1, 32, 32).bfloat16())\n"
         "moe_plugin.Experts(gate=weight, up=weight, down=weight)\n"
         "print(open('/proc/self/maps').read())"

@@ -50,7 +50,7 @@ def test_real_bytes_agree_with_float64_unless_the_shader_is_wrong(
     layer = Layer({name: quantized(format, weights) for name, weights in originals.items()})
     assert all(relative_error(originals[name], sample.values) < 0.1 for name, sample in layer.samples.items())
     experts = layer.experts(device="vulkan")
-    assert experts.nbytes <= 1.05 * sum(sample.stored_bytes for sample in layer.samples.values())
+    assert experts.nbytes <= 1.05 * sum(sample.source_bytes for sample in layer.samples.values())
     for tokens in (1, 16):
         assert layer.error(experts, *layer.batch(tokens)) <= TOLERANCE["precise"]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_plugin import Experts
-from moe_plugin.backends.vulkan import layer as layer_module
+from moe_plugin.backends.vulkan import experts as layer_module
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support import formats, shares
 from support.memory import resident_bytes
@@ -29,13 +29,13 @@ def test_every_format_stays_packed_in_the_devices_own_memory(loader, exhaustive)
         allocations.clear()
         Experts(gate=weight, up=weight, down=weight, device="vulkan")
         sizes, types = zip(*allocations, strict=True)
-        assert 0.99 <= sum(sizes) / (12 * sample.stored_bytes) <= 1.05 and set(types) == {DEVICE_LOCAL}, case
+        assert 0.99 <= sum(sizes) / (12 * sample.source_bytes) <= 1.05 and set(types) == {DEVICE_LOCAL}, case
 
 
 def test_the_process_holds_no_second_copy_and_frees_the_first():
     """A software device's memory is the process's own."""
     up, down = formats.sample("iq4_nl", (1, 1024, 1024)), formats.sample("q5_0", (1, 1024, 1024))
-    stored = 128 * (up.stored_bytes + down.stored_bytes)
+    stored = 128 * (up.source_bytes + down.source_bytes)
 
     def build(count):
         return Experts(up=repeated(up, count), down=repeated(down, count), activation="relu2", device="vulkan")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moe_plugin.backends.cpu.runtime import AWAKE_MICROSECONDS
+from moe_plugin.backends.native.runtime import AWAKE_MICROSECONDS
 from moe_plugin.backends.vulkan import backend as gpu_module
 from moe_plugin.backends.vulkan.native import runtime
 from moe_plugin.host import cores

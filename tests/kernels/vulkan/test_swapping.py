@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from moe_plugin.backends.uploads import NO_SLOT, VACANT, SlotChange
+from moe_plugin.backends.gpu.uploads import NO_SLOT, VACANT, SlotChange
 from moe_plugin.backends.vulkan import backend as gpu_module
 from moe_plugin.backends.vulkan.uploads import VulkanUploads
 from moe_plugin.util.errors import PluginError

@@ -9,7 +9,7 @@ from safetensors.torch import save, save_file
 
 from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.serving.tensor_stream import each_once
+from moe_plugin.serving.loading.tensor_stream import each_once
 from moe_plugin.util.errors import PluginError
 from support.mock_hub import mock_hub
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.quantization import Quantization
-from moe_plugin.checkpoint.sizes import WeightSizes
-from moe_plugin.serving.dense_weights import expanded
+from moe_plugin.checkpoint.rules.quantization import Quantization
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.sizes import WeightSizes
+from moe_plugin.serving.loading.dense_weights import expanded
 from moe_plugin.util.errors import PluginError
 from support.checkpoints import DIALECTS
 

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from moe_plugin.checkpoint.dialect import UNREAD
+from moe_plugin.checkpoint.dialects.base import UNREAD
 from moe_plugin.checkpoint.experts import CheckpointExperts
-from moe_plugin.checkpoint.quantization import DIALECTS as CLASSES
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.rules.quantization import DIALECTS as CLASSES
+from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core import reference
 from moe_plugin.util.errors import PluginError
 from support.checkpoints import DIALECTS
@@ -36,7 +36,7 @@ def test_it_declares_sizes_and_reads_what_was_written(name, columns):
         key: each.squeeze().shape for key, each in tensors.items()
     }
     assert (dialect.format, dialect.refusal(columns)) == (format, None)
-    assert dialect.stored_bytes(48, columns) == sum(each.nbytes for each in tensors.values())
+    assert dialect.source_bytes(48, columns) == sum(each.nbytes for each in tensors.values())
     weight = dialect.read(
         {suffix: each.reshape(declared[suffix].shape) for suffix, each in tensors.items()}, columns, None
     )

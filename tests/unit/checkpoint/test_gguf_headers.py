@@ -12,10 +12,10 @@ from huggingface_hub import constants
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_plugin.checkpoint.gguf_file import GgufError, GgufFile, GgufIndex
-from moe_plugin.checkpoint.gguf_header import HeaderError, read_header
-from moe_plugin.checkpoint.gguf_model import read_gguf_model
-from moe_plugin.checkpoint.gguf_source import names_gguf, open_file, read_index
+from moe_plugin.checkpoint.gguf.file import GgufError, GgufFile, GgufIndex
+from moe_plugin.checkpoint.gguf.header import HeaderError, read_header
+from moe_plugin.checkpoint.gguf.source import names_gguf, open_file, read_index
+from moe_plugin.model.gguf_model import read_gguf_model
 from support.gguf_files import write_gguf
 from support.mock_hub import mock_hub
 from support.published_configs import write_config

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from moe_plugin.checkpoint.gguf_file import GgufError
-from moe_plugin.checkpoint.gguf_names import candidates
-from moe_plugin.checkpoint.gguf_source import names_gguf, open_file, read_index, settle
+from moe_plugin.checkpoint.gguf.file import GgufError
+from moe_plugin.checkpoint.gguf.names import candidates
+from moe_plugin.checkpoint.gguf.source import names_gguf, open_file, read_index, settle
 from support.gguf_files import write_gguf
 from support.mock_hub import mock_hub, point_client_at
 

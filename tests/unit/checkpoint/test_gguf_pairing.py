@@ -10,13 +10,13 @@ import torch
 from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import save_file
 
-from moe_plugin.checkpoint.gguf_file import GgufError, GgufFile
-from moe_plugin.checkpoint.gguf_model import read_gguf_model, with_gguf_experts
-from moe_plugin.checkpoint.gguf_pairing import Pairing
+from moe_plugin.checkpoint.gguf.file import GgufError, GgufFile
+from moe_plugin.checkpoint.gguf.pairing import Pairing
+from moe_plugin.checkpoint.hub.without_experts import WithoutExperts
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.model import read_model
-from moe_plugin.checkpoint.quantization import Quantization
-from moe_plugin.checkpoint.without_experts import WithoutExperts
+from moe_plugin.checkpoint.rules.quantization import Quantization
+from moe_plugin.model.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.model.model import read_model
 from support.checkpoints import DIALECTS
 from support.gguf_files import write_gguf
 from support.mock_hub import mock_hub

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moe_plugin.checkpoint import module_names
-from moe_plugin.checkpoint.module_names import ModuleNames
-from moe_plugin.checkpoint.quantization import Quantization
+from moe_plugin.checkpoint.rules import module_names
+from moe_plugin.checkpoint.rules.module_names import ModuleNames
+from moe_plugin.checkpoint.rules.quantization import Quantization
 from support.checkpoints import DIALECTS, _auto_round, _quark
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}

@@ -20,11 +20,12 @@ import torch
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save
 
-from moe_plugin.checkpoint import hub_excerpt, without_experts
-from moe_plugin.checkpoint.hub_file import HubFile
+from moe_plugin.checkpoint.hub import excerpt as hub_excerpt
+from moe_plugin.checkpoint.hub import without_experts
+from moe_plugin.checkpoint.hub.file import HubFile
+from moe_plugin.checkpoint.hub.without_experts import WithoutExperts
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.routed_names import draft_layer, is_routed
-from moe_plugin.checkpoint.without_experts import WithoutExperts
 from moe_plugin.util.errors import PluginError
 from support.mock_hub import mock_hub, point_client_at
 
@@ -64,7 +65,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(hub_excerpt, "_PIECE_BYTES", PIECE)
     with mock_hub(tmp_path) as hub:
         hub.waits = []
-        for module in ("huggingface_hub.utils._http", "moe_plugin.checkpoint.hub_file"):
+        for module in ("huggingface_hub.utils._http", "moe_plugin.checkpoint.hub.file"):
             monkeypatch.setattr(f"{module}.time", SimpleNamespace(**vars(time) | {"sleep": hub.waits.append}))
         hub.publish(NAME, checkpoint())
         yield hub

@@ -2,13 +2,13 @@
 
 import pytest
 
-from moe_plugin.backends.cpu import libraries as cpu
 from moe_plugin.backends.cuda import libraries as cuda
+from moe_plugin.backends.native import libraries as cpu
 from moe_plugin.backends.vulkan import libraries as vulkan
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.tiers import TIERS
 from moe_plugin.jit import cache, includes
-from moe_plugin.storage import native
+from moe_plugin.storage.store import native
 
 INT4 = FORMATS["int4"].codec
 
@@ -25,10 +25,10 @@ def read_by(library):
         (
             cpu.codec_library(TIERS["avx2"], INT4),
             "formats/int4.h cpu/isa/vectors.h",
-            "cpu/runtime/pool.cpp formats/fp8.h",
+            "cpu/threads/pool.cpp formats/fp8.h",
         ),
-        (cpu.RUNTIME, "cpu/runtime/pool.h common/c_api.h", "formats/int4.h cpu/kernels/matmul.h"),
-        (cuda.codec_library(80, INT4), "formats/int4.h cuda/kernels/many_tokens.h", "cuda/runtime/layer.cpp"),
+        (cpu.RUNTIME, "cpu/threads/pool.h common/c_api.h", "formats/int4.h cpu/kernels/matmul.h"),
+        (cuda.codec_library(80, INT4), "formats/int4.h cuda/kernels/product/many_tokens.h", "cuda/runtime/layer.cpp"),
         (vulkan.codec_shader(INT4), "vulkan/shaders/decoders/int4.glsl", "vulkan/shaders/sum.comp"),
     ],
     ids=lambda value: getattr(value, "name", ""),

@@ -7,11 +7,11 @@ import shlex
 
 import pytest
 
-from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.cli import plan as command
 from moe_plugin.engines import ENGINES
+from moe_plugin.model.architecture import Architecture
 from moe_plugin.planning.pipeline import partition
-from moe_plugin.serving import sizing
+from moe_plugin.serving.frontend import sizing
 from support.planning import GIB, invoke, plan
 from support.published_configs import CONFIGS
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.cli import plan as command
 from moe_plugin.engines.vllm import cache_bytes as vllm_cache_bytes
 from moe_plugin.engines.workload import Workload
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.util.errors import BuildError
 from support.checkpoints import DIALECTS
 from support.gguf_files import write_gguf

@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from moe_plugin.checkpoint.architecture import Architecture
 from moe_plugin.engines.workload import Workload
+from moe_plugin.model.architecture import Architecture
 from support.planning import invoke, plan
 from support.published_configs import CONFIGS, FP8
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
 
 
 def resolve(*flags):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_plugin.backends.uploads import VACANT
+from moe_plugin.backends.gpu.uploads import VACANT
 from moe_plugin.serving.swapping import ledger, policy
 from moe_plugin.serving.swapping import mover as mover_module
 from moe_plugin.serving.swapping.forecast import Forecast, Rates
@@ -191,9 +191,9 @@ def test_routes_between_a_pause_and_the_next_step_do_not_count():
     server.mover.pause()
     for layer in server.layers:
         layer.routes[100:] += 1000
-    assert server.layers[0].keeper.worth_keeping(server.layers[0].routes) == []
+    assert server.layers[0].chooser.worth_keeping(server.layers[0].routes) == []
     server.serve(np.tile(np.arange(TOP_K), (20, LAYERS, 1)))
-    assert server.link.started == 0 and server.layers[0].keeper.worth_keeping(server.layers[0].routes)
+    assert server.link.started == 0 and server.layers[0].chooser.worth_keeping(server.layers[0].routes)
 
 
 @pytest.mark.parametrize("method", ["start", "last_arrived"])

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_plugin.storage.budget import Demand, divide, least_bytes, most_bytes
+from moe_plugin.storage.store.budget import Demand, divide, least_bytes, most_bytes
 
 
 @st.composite

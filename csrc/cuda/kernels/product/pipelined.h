@@ -1,0 +1,174 @@
+// The kernel for many tokens. Inputs are copied to shared memory two chunks ahead of their use. Weights are fetched
+// ahead into L2, and go from there straight into the tensor cores' registers, since their layout already suits those.
+// A warp decodes each step once, for all the routes of its group.
+#pragma once
+
+#include "cuda/kernels/product/group_block.h"
+
+namespace moe::gpu {
+
+inline constexpr int kStages = 3;
+inline constexpr int kLineBytes = 128;
+
+// Cards for data centres have 163 KiB of shared memory or more for a block, and the others 99 KiB.
+inline constexpr bool kHasLargeSharedMemory =
+    kArchitecture == 80 || kArchitecture / 10 == 9 || kArchitecture / 10 == 10;
+
+// `kRun` routes are multiplied with no test between them. Longer chunks need fewer barriers, and keep more in flight.
+template <int kRoutesOfTile, int kWarpsOfTile, int kBlocksOfTile, int kRunOfTile, int kChunkBytesOfTile>
+struct Tile {
+  static constexpr int kRoutes = kRoutesOfTile, kThreads = kWarpsOfTile * kWarp, kBlocks = kBlocksOfTile;
+  static constexpr int kRun = kRunOfTile, kChunkBytes = kChunkBytesOfTile;
+  static constexpr int kRowBytes = kChunkBytes + sizeof(U32);  // which keeps rows on different banks
+  static_assert(kChunkBytes % (2 * sizeof(ByteStep)) == 0 && kChunkBytes % sizeof(PairStep) == 0);
+
+  using Block = GroupBlock<kWarpsOfTile>;
+  using Totals = LaneTotals[kRoutes / kGroupRoutes];
+  struct Shared {
+    union {
+      uint8_t inputs[kStages][kRoutes][kRowBytes];
+      typename Block::SharedTotals totals;
+    };
+    WeightedRoute routes[kRoutes];
+  };
+  static_assert(kBlocks * (sizeof(Shared) + 1024) <= (kHasLargeSharedMemory ? 164 : 100) << 10);
+};
+
+using SmallTile = Tile<kGroupRoutes, 4, 3, 16, kHasLargeSharedMemory ? 384 : 192>;
+using LargeTile = Tile<kLargeGroupRoutes, 8, 1, 32, kHasLargeSharedMemory ? 384 : 192>;
+
+// A thread's part in bringing chunks near. Routes beyond the group's last get nothing, which spoils only their own
+// sums.
+template <class Tile>
+class Fetcher {
+  static constexpr int kCopiers = Tile::kThreads / Tile::kRoutes, kLinesAtOnce = kWarp / 2;
+
+ public:
+  MOE_DEVICE Fetcher(const Product& product, const typename Tile::Block& block, const uint8_t* tile) {
+    const int member = threadIdx.x / kCopiers, first = threadIdx.x % kCopiers * sizeof(U32);
+    from_ = input_row(product, block.route(member)) + first;
+    to_ = member * Tile::kRowBytes + first;
+    bytes_left_ = member < block.count() ? product.inputs.row_bytes() - first : 0;
+    // Half a warp reads each tile, a line each at a time.
+    const int own = threadIdx.x % kLinesAtOnce * kLineBytes;
+    const bool is_gate = product.phase == Phase::kGateAndUp && threadIdx.x / kWarp % 2;
+    line_ = tile + own;
+    weights_left_ = (is_gate ? product.projections[1].tile_bytes : product.projections[0].tile_bytes) - own;
+    weights_a_chunk_ = product.projections[0].tile_bytes / max(product.inputs.row_bytes() / Tile::kChunkBytes, 1);
+  }
+
+  MOE_DEVICE void start_next(int stage) {
+    auto* inputs = reinterpret_cast<uint8_t*>(static_cast<typename Tile::Shared*>(shared_memory())->inputs);
+    MOE_UNROLL
+    for (int offset = 0; offset < Tile::kChunkBytes; offset += kCopiers * sizeof(U32)) {
+      if (offset < bytes_left_)
+        start_copy(inputs + to_ + stage * Tile::kRoutes * Tile::kRowBytes + offset, from_ + offset);
+    }
+    end_batch_of_copies();
+    from_ += Tile::kChunkBytes;
+    bytes_left_ -= Tile::kChunkBytes;
+    MOE_ROLLED
+    for (weights_owed_ += weights_a_chunk_; weights_owed_ > 0; weights_owed_ -= kBytesAtOnce) {
+      if (weights_left_ > 0) prefetch_to_l2(line_);
+      line_ += kBytesAtOnce;
+      weights_left_ -= kBytesAtOnce;
+    }
+  }
+
+ private:
+  static constexpr int kBytesAtOnce = kLinesAtOnce * kLineBytes;
+  const uint8_t *from_, *line_;
+  int to_;  // within a stage
+  int bytes_left_, weights_left_;
+  int weights_a_chunk_, weights_owed_ = 0;  // the same in every thread, since the large tile has no register to spare
+};
+
+// For the routes whose step has a second term of bytes, 16 at a time.
+template <class Step, class Tile>
+MOE_DEVICE void add_second_terms(const Step& step, const typename Step::Lane& lane, const uint8_t* inputs, int count,
+                                 typename Tile::Totals& totals) {
+  const int own = threadIdx.x % kWarp;
+  MOE_UNROLL
+  for (int first = 0; first < Tile::kRoutes; first += kWarp) {
+    const uint8_t* rows = inputs + first * Tile::kRowBytes;
+    const unsigned votes =
+        __ballot_sync(kWholeWarp, has_second_term(rows + own * Tile::kRowBytes) & (first + own < count));
+    if (!votes) continue;
+    MOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (votes >> 16 * half & 0xffff) {
+        step.template add_two_products<Tile::kRowBytes>(lane, rows + 16 * half * Tile::kRowBytes + sizeof(ByteStep),
+                                                        &totals[first / kGroupRoutes][2 * half]);
+      }
+    }
+  }
+}
+
+// Each term of bf16 is a round of the loop, and the cursor waits for the last.
+template <class Step, class Tile>
+MOE_DEVICE void multiply_chunks(const Product& product, const typename Tile::Block& block, typename Step::Cursor cursor,
+                                typename Tile::Shared& shared, typename Tile::Totals& totals) {
+  Fetcher<Tile> fetcher(product, block, cursor.tile());
+  MOE_ROLLED
+  for (int stage = 0; stage < kStages - 1; ++stage) fetcher.start_next(stage);
+  if (threadIdx.x < Tile::kRoutes) shared.routes[threadIdx.x] = with_weight(product, block.route(threadIdx.x));
+
+  const typename Step::Lane lane(Tile::kRowBytes);
+  constexpr bool kInBytes = Step::kEncoding != Encoding::kPairs;
+  const int count = block.count(), last_term = kInBytes ? 0 : product.inputs.terms() - 1;
+  int term = 0, stage = 0;
+  MOE_ROLLED
+  for (int left = product.inputs.row_bytes(); left > 0; left -= Tile::kChunkBytes) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();  // every thread's part of this chunk has landed, and none still reads the one before
+    fetcher.start_next(stage ? stage - 1 : kStages - 1);
+    const uint8_t* inputs = shared.inputs[stage][0];
+    stage = stage == kStages - 1 ? 0 : stage + 1;
+    MOE_ROLLED
+    for (int offset = 0; offset < min(left, Tile::kChunkBytes); offset += Step::kRoundBytes) {
+      const Step step(lane, cursor.block(), cursor.step());
+      MOE_UNROLL
+      for (int first = 0; first < Tile::kRoutes; first += 2 * kProductInputs) {
+        if (first && first % Tile::kRun == 0 && first >= count) break;
+        step.template add_two_products<Tile::kRowBytes>(
+            lane, inputs + first * Tile::kRowBytes + offset,
+            &totals[first / kGroupRoutes][first / kProductInputs % kProducts]);
+      }
+      if constexpr (kInBytes) add_second_terms<Step, Tile>(step, lane, inputs + offset, count, totals);
+      if ((term ^= last_term) == 0) cursor.advance();
+    }
+  }
+}
+
+template <class Step, class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
+    multiply_pipelined(const __grid_constant__ Product product) {
+  if (Tile::Block::is_spare(product)) return;
+  const typename Tile::Block before(product);
+  auto& shared = *static_cast<typename Tile::Shared*>(shared_memory());
+  typename Tile::Totals totals = {};
+  multiply_chunks<Step, Tile>(product, before, before.template cursor<typename Step::Cursor>(), shared, totals);
+
+  // These are found again, since keeping them through the loop would make some codecs spill.
+  const typename Tile::Block block(product);
+  const auto cursor = block.template cursor<typename Step::Cursor>();
+  MOE_ROLLED
+  for (int first = 0; first < block.count(); first += kGroupRoutes) {
+    __syncthreads();
+    // Registers cannot be indexed.
+    MOE_UNROLL
+    for (int each = 0; each < Tile::kRoutes; each += kGroupRoutes) {
+      if (each == first) block.share(totals[each / kGroupRoutes], cursor, shared.totals);
+    }
+    __syncthreads();
+    block.finish(shared.totals, shared.routes + first, min(block.count() - first, int{kGroupRoutes}));
+  }
+}
+
+template <class Step, class Tile>
+cudaError_t launch_pipelined(const Product& product, cudaStream_t stream) {
+  return launch(multiply_pipelined<Step, Tile>, Tile::Block::grid(product), Tile::kThreads,
+                sizeof(typename Tile::Shared), stream, product);
+}
+
+}  // namespace moe::gpu

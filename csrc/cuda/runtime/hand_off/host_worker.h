@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "cuda/kernels/arguments.h"
+#include "cuda/runtime/hand_off/outbox.h"
+
+namespace moe::gpu {
+
+// In memory that the GPU can reach. A graph freezes the values that it writes and waits for, so these are flags and
+// not counts: the stream sends the inputs and sets `ready`, the host clears `ready` and sets `done`, and the stream
+// waits for `done` and clears it. So `done` is set only between an answer and the wait that takes it.
+struct Bell {
+  alignas(128) std::atomic<uint32_t> ready{0};
+  alignas(128) std::atomic<uint32_t> done{0};
+  // Zero while the CPU's share runs. Only the host writes it, so a stream that waits for it waits for no other stream.
+  alignas(128) std::atomic<uint32_t> is_resting{1};
+  alignas(128) Request request{};
+};
+
+// The thread that runs the CPU's share when the bell rings, and its watchdog. Neither makes a CUDA call or takes the
+// GIL, since whoever holds those may be waiting for the stream.
+class HostWorker {
+ public:
+  using Seconds = std::chrono::duration<double>;
+
+  HostWorker(Bell& bell, const Exchange& exchange, Outbox& outbox, int width, Seconds patience);
+  ~HostWorker();
+
+  Bell& bell() const { return bell_; }
+  uint64_t answered() const { return answered_; }
+
+  // A write from the GPU wakes no thread, so without this the first request after a pause waits for the next poll.
+  void wake();
+
+  // The next answer is in the type of its inputs, and not in fp32. No request may be on its way.
+  void narrow_next_answer() { is_next_narrow_ = true; }
+
+  // From then on every wait ends unanswered, and the CPU's share is NaN.
+  void fail(const std::string& reason);
+  bool has_failed() const { return has_failed_; }
+  void throw_if_failed() const;
+
+ private:
+  void serve();
+  void answer();
+  void watch();
+  void stop();
+
+  Bell& bell_;
+  const Exchange exchange_;
+  Outbox& outbox_;
+  const int width_;
+  const Seconds patience_;
+  std::atomic<uint64_t> answered_{0};
+  std::atomic<int> tokens_in_hand_{0};
+  std::atomic<bool> stopping_{false}, woken_{false}, is_next_narrow_{false}, has_failed_{false};
+
+  mutable std::mutex mutex_;
+  std::condition_variable worker_sleep_, watchdog_sleep_;
+  std::string failure_;
+  std::thread worker_, watchdog_;
+};
+
+}  // namespace moe::gpu

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "cuda/runtime/memory/pinned_memory.h"
+
+namespace moe::gpu {
+
+// Where the CPU leaves its share for the GPU. After a failure it holds NaN for good, so no kernel reads a flag.
+//
+// A thread that was given up for stuck may wake and write on. So the CPU writes through a second mapping of the pinned
+// pages, which a failure replaces with pages that nobody reads. Without a second mapping, each share is copied.
+// No method makes a CUDA call, and the caller keeps `publish` and `spoil` apart.
+class Outbox {
+ public:
+  explicit Outbox(size_t bytes);
+
+  float* for_cpu() const { return static_cast<float*>(for_cpu_.get()); }
+  float* for_gpu() const { return pinned_.on_device(pinned_.on_host<float>()); }
+
+  void publish(size_t bytes) const;
+  void spoil();
+
+ private:
+  class File;
+  Outbox(size_t bytes, const File& file);
+
+  const size_t bytes_;
+  MappedMemory pinned_;
+  const bool is_shared_;
+  Mapping for_cpu_;
+  bool is_spoiled_ = false;
+};
+
+}  // namespace moe::gpu

@@ -1,0 +1,62 @@
+"""A layer that runs on the CPU, by itself or as the CPU's share of a GPU's layer."""
+
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from typing import Any
+
+import torch
+
+from moe_plugin.backends.base import Layer, LayerBuilder
+from moe_plugin.backends.native import runtime
+from moe_plugin.backends.packing.experts import to_native
+from moe_plugin.backends.usage import Usage
+from moe_plugin.core.routes import RouteFilter
+from moe_plugin.storage.packed import PackedExperts
+
+
+class CpuBuilder(LayerBuilder):
+    def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> "CpuLayer":
+        return CpuLayer(self, on_host)
+
+
+class CpuLayer(Layer):
+    """The ids that it is called with are slots. A whole layer has each expert in the slot of its own number."""
+
+    def __init__(self, builder: LayerBuilder, packed: PackedExperts) -> None:
+        super().__init__(builder, packed, [])
+        config, experts = self.config, to_native(packed)
+        self._api = api = runtime.on_cores(config.options.cores)
+        codecs = tuple(runtime.codec_kernels(config.tier, codec) for codec in config.codecs)
+        spec = api.CpuLayerSpec(
+            tier=runtime.tier_kernels(config.tier),
+            kernels=codecs,
+            experts=experts,
+            computation=self._computation(),
+            threads=config.options.thread_count,
+            idle_while_decoding=config.options.idle_while_decoding,
+        )
+        self.native, self._work = api.HostLayer(), c_void_p()  # a GPU's runtime calls the layer through the first
+        api.moe_create_layer(spec, self.native, self._work)
+        weakref.finalize(self, _destroy, api, self.native.handle, (packed, experts)).atexit = False
+        self._handle_tensor = torch.tensor([self.native.handle], device="cpu")
+        self._op = torch.ops.moe_plugin.experts.default
+
+    def _forward(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor:
+        return self._op(x, route_filter.apply(ids), weights, self._handle_tensor)
+
+    def usage(self) -> Usage:
+        self._api.moe_read_work(self._work, counts := (c_int64 * 4)())
+        return Usage(
+            cpu_routes=counts[0],
+            inactive_routes=counts[1],
+            cpu_bytes=counts[2],
+            cpu_nanoseconds=counts[3],
+            **self.on_host.disk_usage(),
+        )
+
+
+def _destroy(api: Any, handle: int, needed_until_then: object) -> None:
+    api.moe_destroy_layer(handle)

@@ -1,0 +1,1 @@
+"""What the GPU back ends share: split layers, their torch op, and uploads of experts."""

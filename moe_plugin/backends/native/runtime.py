@@ -1,0 +1,39 @@
+"""The native runtime, with the process's one pool of threads, and the tables of kernels that it is handed."""
+
+import functools
+from ctypes import c_int32
+from typing import Any
+
+from moe_plugin.backends.base import Options
+from moe_plugin.backends.native import libraries
+from moe_plugin.core.formats import Codec
+from moe_plugin.host.cores import Cores
+from moe_plugin.host.tiers import Tier
+from moe_plugin.jit import loading
+
+# Longer than a GPU's attention, and than most gaps between steps. After a longer pause, waking up adds little.
+AWAKE_MICROSECONDS = 5000
+
+
+@functools.lru_cache(maxsize=1)
+def on_cores(cores: Cores) -> Any:
+    """The runtime's API, once its pool has been told which cores it has."""
+    core_of = {cpu: index for index, cpus in enumerate(cores.cores) for cpu in cpus}
+    table = [core_of.get(cpu, -1) for cpu in range(max(core_of) + 1)]
+    nodes, api = cores.nodes or [-1] * len(cores.cores), loading.api(libraries.RUNTIME)
+    api.moe_set_cores((c_int32 * len(table))(*table), len(table), (c_int32 * len(nodes))(*nodes), len(nodes))
+    return api
+
+
+def tier_kernels(tier: Tier) -> int:
+    return loading.kernel_table(libraries.tier_library(tier))
+
+
+def codec_kernels(tier: Tier, codec: Codec | None) -> int | None:
+    return loading.kernel_table(libraries.codec_library(tier, codec)) if codec else None
+
+
+def awake_microseconds(options: Options) -> int:
+    """How long threads wait for a GPU's next layer before they sleep."""
+    # Waiting spends a cgroup's quota. With none left for the engine's own thread, the whole process would be frozen.
+    return 0 if options.cores.quota < min(options.thread_count + 1, len(options.cores.cores)) else AWAKE_MICROSECONDS

@@ -1,0 +1,30 @@
+"""Rounds 16-bit weights to int8 or int4, when the user asks for it."""
+
+import dataclasses
+
+import torch
+
+from moe_plugin.backends.base import LayerConfig
+from moe_plugin.backends.native import runtime
+from moe_plugin.backends.packing.experts import plane
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.core.lazy_weight import LazyWeight
+from moe_plugin.core.quantizing import GROUP, preview
+from moe_plugin.core.weight import ExpertMatrix, Weight
+from moe_plugin.jit.c_api import DTYPES
+
+
+def quantize(weight: Weight, format_name: str, config: LayerConfig) -> Weight:
+    format, (_, rows, columns) = FORMATS[format_name], weight._shape
+    api, pool = runtime.on_cores(config.options.cores), (runtime.tier_kernels(config.tier), config.options.thread_count)
+    source_type, bits = DTYPES.index(weight._format.dtypes[0]), format.row_bytes(8)
+
+    def convert(expert: int) -> ExpertMatrix:
+        source = weight._expert(expert)
+        data = torch.empty(rows, format.row_bytes(columns), dtype=torch.uint8, device="cpu")
+        scale = torch.empty(rows, columns // GROUP, dtype=torch.bfloat16, device="cpu")
+        original = api.Plane(*plane(source.data))
+        api.moe_quantize(*pool, original, source_type, rows, columns, bits, data.data_ptr(), scale.data_ptr())
+        return dataclasses.replace(source, data=data, scale=scale)
+
+    return LazyWeight(preview(weight, format_name), convert)

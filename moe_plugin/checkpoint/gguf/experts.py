@@ -1,0 +1,102 @@
+"""A layer's experts from a GGUF file, cut down to this rank's share."""
+
+import re
+from dataclasses import replace
+
+import torch
+
+from moe_plugin.checkpoint.gguf.file import GgufFile
+from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
+from moe_plugin.checkpoint.layer_shard import LayerShard
+from moe_plugin.core.formats import Format
+from moe_plugin.core.lazy_weight import LazyWeight
+from moe_plugin.core.weight import ExpertMatrix, Weight
+
+
+class GgufExperts:
+    """Whatever the engine's checkpoint holds for these experts is passed over unread."""
+
+    def __init__(self, shard: LayerShard, file: GgufFile) -> None:
+        self._shard, self._file = shard, file
+        if not (index := re.search(r"(?:^|\.)(\d+)\.", shard.name)):
+            raise file.error(f"cannot be matched with {shard.name}, which has no layer number. Drop the flag.")
+        self.layer = int(index[1])
+        shapes = {projection: shard.whole_shape(projection) for projection in shard.projections}
+        needs = Needs(shard.total_experts, shapes, shard.has_bias, shard.model_layers)
+        self._tensors = GgufLayer(file, self.layer, needs)
+        self.definition = shard.define({projection: self._weight(projection) for projection in shard.projections})
+
+    def take_over_scale(self, routers_scale: torch.Tensor | None) -> None:
+        """Sets the factor that the engine's router gives each expert to 1, where the file's scale includes it.
+
+        With NVFP4 the file has only their product. This way the packed experts depend on nothing but the file.
+        """
+        if not (self._file.holds_the_routers_scale and self._tensors.tensor("down", "scale")):
+            return
+        if routers_scale is None:
+            raise self._tensors.another_model(f"its router scales each expert, and that of {self._shard.name} does not")
+        routers_scale.data.fill_(1)
+
+    def _values(self, projection: str, kind: str) -> torch.Tensor | None:
+        if not (tensor := self._tensors.tensor(projection, kind)):
+            return None
+        values = self._file.rows(tensor) if kind == "weight" else self._file.values(tensor).float()
+        is_fused = kind != "scale" and "gate_up" in tensor.entry.name
+        return values.chunk(2, dim=1)[projection == "up"] if is_fused else values
+
+    def _format(self, projection: str) -> Format:
+        tensor = self._tensors.tensor(projection, "weight")
+        assert tensor and tensor.format
+        return tensor.format
+
+    def _share(self) -> slice:
+        """This rank's part of the intermediate size. Ranks may get unequal parts, so that no block of down is cut."""
+        shard, down = self._shard, self._tensors.tensor("down", "weight")
+        assert down and down.format
+        blocks = runs_of(down)
+        unit = down.shape[-1] // blocks
+        if blocks < shard.tp_size:
+            raise self._file.error(
+                f"has rows of {blocks} {down.type_name} blocks in blk.{self.layer}'s down projection, "
+                f"too few for {shard.tp_size} ranks. "
+                f"Use a tensor parallel size of at most {blocks}, or expert parallelism."
+            )
+        return slice(*(blocks * rank // shard.tp_size * unit for rank in (shard.tp_rank, shard.tp_rank + 1)))
+
+    def _weight(self, projection: str) -> Weight:
+        shard, share = self._shard, self._share()
+        data, bias, scale = (self._values(projection, kind) for kind in ("weight", "bias", "scale"))
+        assert data is not None
+        format = self._format(projection)
+        if projection != "down":
+            return self._own_experts(format, data[:, share], None if bias is None else bias[:, share], scale)
+        bias = bias if shard.tp_rank == 0 else None  # the ranks' outputs are summed
+        # Some formats start each row with a scale, which every rank's part of the row needs.
+        prefix, start, stop = (format.row_bytes(columns) for columns in (0, share.start, share.stop))
+        window = self._own_experts(format, data[:, :, start - prefix : stop], bias, scale)
+        if not (prefix and share.start):
+            return window
+
+        def with_prefix(index: int) -> ExpertMatrix:
+            rows = data[shard.expert_ids[index]]
+            return replace(window._expert(index), data=torch.cat([rows[:, :prefix], rows[:, start:stop]], dim=1))
+
+        return LazyWeight(window, with_prefix)
+
+    def _own_experts(
+        self, format: Format, data: torch.Tensor, bias: torch.Tensor | None, scale: torch.Tensor | None
+    ) -> Weight:
+        parts = {"data": data.view(format.dtypes[0]), "bias": bias, "global_scale": scale}
+        ids = self._shard.expert_ids
+        local = {name: [part[expert] for expert in ids] for name, part in parts.items() if part is not None}
+        # F8_E4M3 has no scale but the expert's, so its one block has a scale of 1.
+        ones = torch.ones(len(ids), 1, 1, dtype=torch.float32, device="cpu") if format.scales else None
+        block = (data.shape[1], data.shape[2]) if format.scales else None
+        return Weight(
+            format.name,
+            local["data"],
+            ones,
+            block=block,
+            bias=local.get("bias"),
+            global_scale=local.get("global_scale"),
+        )

@@ -1,0 +1,236 @@
+"""A checkpoint from Hugging Face less its routed experts, for a server that has those from elsewhere."""
+
+import hashlib
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from filelock import FileLock
+
+from moe_plugin.checkpoint import safetensors_header, weight_files
+from moe_plugin.checkpoint.hub import published, views
+from moe_plugin.checkpoint.hub.excerpt import CONNECTIONS, Excerpt, Transfer
+from moe_plugin.checkpoint.hub.file import HubError, HubFile, NoRangesError
+from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.routed_names import draft_layer, is_routed, routed_layer
+from moe_plugin.checkpoint.safetensors_header import DamagedHeaderError, Header
+from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import format_bytes, log
+
+_FOLDER = "without-experts"
+_SECONDS_BETWEEN_LINES = 10
+_UNINDEXED_DRAFT = "mtp.safetensors"  # some quantizers leave it out of the index, and SGLang looks for it
+
+
+class _WholeIsNeeded(Exception):
+    """Its text says why."""
+
+
+@dataclass(frozen=True)
+class _Shard:
+    name: str
+    header: Header
+    source: HubFile | Path  # which is a path if the cache has the whole shard
+
+
+class WithoutExperts:
+    """One commit's dense tensors, and the few experts that are needed all the same.
+
+    `stem` is that of the weights' files. `draft_layers` counts the MoE layers of a draft that reads this checkpoint.
+    `lacking_layers` numbers the layers that a store is to pack again. Their experts are kept only until `release`.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        commit: str,
+        stem: str = "model",
+        draft_layers: int = 0,
+        lacking_layers: frozenset[int] = frozenset(),
+    ) -> None:
+        self._location = location
+        self._commit = commit
+        self._stem = stem
+        self._draft_layers = draft_layers
+        self._lacking_layers = lacking_layers
+        self._root = location.cache / _FOLDER
+        name = f"{stem}-with-{draft_layers}-draft-layers" if draft_layers else stem
+        self._index_name = weight_files.index_name(stem)
+        self._lasting_view = self._root / commit / name
+        # Each rank may lack other layers, and ends its loading in its own time.
+        self._mending_view = self._root / commit / f"{name}-mending-{uuid.uuid4().hex}"
+        self._lease: FileLock | None = None
+
+    def provide(self) -> Path | None:
+        """Return a folder for the engine to read, or None if the engine is to get the checkpoint as it always does."""
+        if self._is_whole_in_cache():
+            self._tidy()
+            return None
+        view = self._lasting_view
+        try:
+            if not views.is_sound(view / self._index_name):
+                with views.alone(self._root, self._location.name):
+                    if not views.is_sound(view / self._index_name):  # another rank or server may have made it
+                        views.assemble(view / self._index_name, self._gather(frozenset()))
+            if self._lacking_layers:
+                view = self._mending_view
+                with views.alone(self._root, self._location.name):
+                    members = self._gather(self._lacking_layers)
+                    self._lease = FileLock(view.with_suffix(views.LEASE), thread_local=False)
+                    self._lease.acquire()
+                    views.assemble(view / self._index_name, members)
+        except (_WholeIsNeeded, NoRangesError) as reason:
+            log.warning("the engine downloads all of %s, since it %s", self._location.name, reason)
+            return None
+        except HubError as error:
+            if hub.is_offline_mode() and weight_files.find(self._location.snapshots(self._commit)).paths:
+                return None  # the engine may know what to make of them
+            raise PluginError(f"moe-plugin: {self._location.name} {error}") from error
+        except OSError as error:
+            raise PluginError(
+                f"moe-plugin: cannot write to {self._root} ({error.strerror}). Free some space there, or give the "
+                "engine another --download-dir."
+            ) from error
+        self._tidy()
+        but = ", but for those that the store lacks" if self._lacking_layers else ""
+        log.info("%s is read without its routed experts%s, from %s", self._location.name, but, view)
+        return view
+
+    def release(self) -> None:
+        """Free the experts of the lacking layers, once the engine has read them."""
+        if self._lease:
+            self._lease.release()
+            self._tidy()
+
+    def has_begun(self) -> bool:
+        """Whether the cache has weights of this stem, of either kind."""
+        folders = (self._root / self._commit, *self._location.snapshots(self._commit))
+        return any(any(folder.glob(f"{self._stem}*")) for folder in folders)
+
+    def _tidy(self) -> None:
+        def is_wanted(commit: str) -> bool:
+            return commit == self._commit or any(map(Path.is_dir, self._location.snapshots(commit)))
+
+        views.tidy(self._root, is_wanted)
+
+    def _is_whole_in_cache(self) -> bool:
+        snapshot = self._location.snapshots(self._commit)[0]
+        for name in (f"{self._stem}.safetensors", "pytorch_model.bin"):
+            if (index := snapshot / f"{name}.index.json").is_file():
+                files = set(weight_files.weight_map(index).values())
+                return bool(files) and all((snapshot / file).is_file() for file in files)
+            if (snapshot / name).is_file():
+                return True
+        return False
+
+    def _gather(self, layers: frozenset[int]) -> dict[str, views.Member]:
+        """Fetch the files of a view that has the experts of these layers too, and return them by name."""
+        index = published.fetch_into_cache(self._location, self._commit, self._index_name)
+        files = weight_files.weight_map(index) if index else {}
+        model_layers = self._model_layers() if self._draft_layers else 0
+        kinds = self._kinds_of_part(model_layers, layers)
+
+        names = {file for name, file in files.items() if any(is_wanted(name) for is_wanted in kinds.values())}
+        required = names or {f"{self._stem}.safetensors"}
+        optional = {_UNINDEXED_DRAFT} if self._draft_layers else set()
+        with ThreadPoolExecutor(CONNECTIONS) as executor:
+            shards = list(filter(None, executor.map(self._shard, sorted(required | optional))))
+        if absent := required - {shard.name for shard in shards}:
+            raise _WholeIsNeeded(f"has no {min(absent)}")
+        self._require_known_names([*files, *(name for shard in shards for name in shard.header.tensors)], model_layers)
+
+        members: dict[str, views.Member] = {}
+        excerpts = []
+        for shard in shards:
+            stem = shard.name.removesuffix(".safetensors").replace("/", "--")
+            if isinstance(shard.source, Path):
+                members[f"{stem}.safetensors"] = views.Member(shard.source, list(shard.header.tensors))
+                continue
+            for kind, is_wanted in kinds.items():
+                # A shard may hold stale copies of tensors that the index assigns to another.
+                tensors = {
+                    name: entry
+                    for name, entry in shard.header.tensors.items()
+                    if is_wanted(name) and files.get(name, shard.name) == shard.name
+                }
+                file_name = f"{stem}-{kind}.safetensors"
+                if tensors and layers and (self._lasting_view / file_name).is_file():
+                    members[file_name] = views.Member(self._lasting_view / file_name, list(tensors))
+                elif tensors:
+                    digest = hashlib.sha256(repr((shard.source.etag, *tensors)).encode()).hexdigest()
+                    part = self._root / views.PARTS / digest
+                    excerpts.append(Excerpt(shard.source, tensors, shard.header.data_start, part))
+                    members[file_name] = views.Member(part, list(tensors))
+        self._fetch(excerpts)
+        return members
+
+    def _kinds_of_part(self, model_layers: int, layers: frozenset[int]) -> dict[str, Callable[[str], bool]]:
+        """Return a test of a tensor's name for each kind of part that a shard is cut into."""
+        kinds: dict[str, Callable[[str], bool]] = {"dense": lambda name: not is_routed(name)}
+        if self._draft_layers:
+            kinds["draft"] = lambda name: bool(draft_layer(name, model_layers))
+        if layers:
+            kinds["experts"] = lambda name: routed_layer(name) in layers
+        return kinds
+
+    def _require_known_names(self, tensors: list[str], model_layers: int) -> None:
+        if not any(map(is_routed, tensors)):
+            raise _WholeIsNeeded("has no tensor that is named as routed experts are")
+        if len({draft_layer(name, model_layers) for name in tensors} - {None}) < self._draft_layers:
+            raise _WholeIsNeeded("does not tell the draft's experts from the model's")
+        if unknown := self._lacking_layers.difference(map(routed_layer, tensors)):
+            raise _WholeIsNeeded(f"has no tensor that is named as the experts of layer {min(unknown)} are")
+
+    def _model_layers(self) -> int:
+        config = published.fetch_into_cache(self._location, self._commit, "config.json")
+        count = weight_files.layer_count(weight_files.read_object(config)) if config else None
+        if count is None:
+            raise _WholeIsNeeded("does not tell the draft's experts from the model's")
+        return count
+
+    def _shard(self, name: str) -> _Shard | None:
+        if path := weight_files.first_in(self._location.snapshots(self._commit), name):
+            return _cached_shard(name, path)
+        if not (file := HubFile.find(self._location.name, name, self._commit)):
+            return None
+        if file.commit != self._commit:
+            raise HubError(f"is served at commit {file.commit}, but its config is of {self._commit}. Start again.")
+        if path := published.link_if_cached(self._location, name, file):
+            return _cached_shard(name, path)
+        try:
+            return _Shard(name, safetensors_header.parse(file.read, file.size), file)
+        except DamagedHeaderError as error:
+            raise HubError(f"has a damaged safetensors file ({error}). Use another revision or mirror.") from None
+
+    def _fetch(self, excerpts: list[Excerpt]) -> None:
+        (self._root / views.PARTS).mkdir(exist_ok=True)
+        transfer, started_at = Transfer(excerpts), time.monotonic()
+        total, name = transfer.total_bytes, self._location.name
+        if total > (free := shutil.disk_usage(self._root).free):
+            raise PluginError(
+                f"moe-plugin: the tensors to fetch of {name} need {format_bytes(total)} more, but the drive of "
+                f"{self._root} has {format_bytes(free)} free. Free some, or give the engine another --download-dir."
+            )
+
+        def report(done: int) -> None:
+            rate = done / (time.monotonic() - started_at)
+            log.info("fetched %s of %s, at %s a second", *map(format_bytes, (done, total, rate)))
+
+        if total:
+            kept = sum(each.size for each in excerpts) - total
+            resumed = f"; {format_bytes(kept)} more is already here" * (kept >= 1 << 20)
+            log.info("fetching %s of %s, which leaves out its routed experts%s", format_bytes(total), name, resumed)
+        transfer.run(report, _SECONDS_BETWEEN_LINES)
+
+
+def _cached_shard(name: str, path: Path) -> _Shard:
+    try:
+        return _Shard(name, safetensors_header.of_file(path), path)
+    except DamagedHeaderError as error:
+        remedy = published.explain_bad_weights([path])
+        raise PluginError(f"moe-plugin: {path} is no sound safetensors file ({error}). {remedy}") from None

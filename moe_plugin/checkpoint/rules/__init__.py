@@ -1,0 +1,1 @@
+"""Reads a quantization config, to find the dialect of each module."""

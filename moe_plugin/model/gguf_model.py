@@ -1,0 +1,188 @@
+"""A model whose experts come from a GGUF file."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+from moe_plugin.checkpoint.gguf.file import BLOCK, GgufError, GgufIndex, GgufTensor
+from moe_plugin.checkpoint.gguf.hub import REPOSITORY
+from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
+from moe_plugin.checkpoint.gguf.source import portable, read_index
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.gguf_pairing import check_for_plan
+from moe_plugin.model.model import Model, read_model
+from moe_plugin.model.sizes import ExpertBytes, WeightSizes
+
+PLACEHOLDER = "HF_MODEL"
+_ON_HUB = re.compile(rf"(?:https?://(?:huggingface|hf)\.co/)?({REPOSITORY})/?")
+_SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.source.url")
+_KEYS = {
+    "max_position_embeddings": "context_length",
+    "num_experts_per_tok": "expert_used_count",
+    "hidden_size": "embedding_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "q_lora_rank": "attention.q_lora_rank",
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "qk_nope_head_dim": "attention.value_length_mla",
+    "v_head_dim": "attention.value_length_mla",
+    "intermediate_size": "feed_forward_length",
+    "mamba_head_dim": "ssm.inner_size",
+    "ssm_state_size": "ssm.state_size",
+    "n_groups": "ssm.group_count",
+}
+
+Blocks = dict[int, dict[str, GgufTensor]]
+
+
+def with_gguf_experts(model: Model, text: str) -> Model:
+    return _with_experts(model, read_index(portable(text)))
+
+
+def _with_experts(model: Model, file: GgufIndex) -> Model:
+    blocks, architecture = _blocks(file, math.inf), model.architecture
+    shapes = {name.removesuffix("_proj"): shape for name, shape in architecture.expert_matrices.items()}
+    needs = Needs(architecture.config.experts, shapes, architecture.experts_have_biases, len(architecture.layers))
+    layers = architecture.moe_layers
+    for index in layers:
+        GgufLayer(file, index, needs)
+    note = check_for_plan(file, model)
+    routed = [_expert_bytes(blocks[index]) for index in layers]
+    weights = dataclasses.replace(model.weights, routed=routed, moe_layers=tuple(layers))
+    notes = (*model.notes, note) if note else model.notes
+    basis = f"{model.basis} and GGUF headers"
+    return dataclasses.replace(model, weights=weights, basis=basis, gguf=file.name, notes=notes)
+
+
+def read_gguf_model(text: str) -> Model:
+    """Plans with the model that the file names, or else from the file alone."""
+    file = read_index(portable(text))
+    origins, problem = _origins(file), ""
+    for name, note in origins.items():
+        try:
+            model = _with_experts(read_model(name), file)
+        except (ValueError, GgufError) as error:
+            cause = str(error).removeprefix(GgufError.PREFIX)
+            problem = f"The file names {name} as its base model, which cannot be planned with: {cause}"
+        else:
+            return dataclasses.replace(model, notes=(note, *model.notes))
+    try:
+        model = _from_headers(file)
+    except ValueError as error:
+        raise ValueError(f"{error} {problem}".rstrip()) from None
+    return dataclasses.replace(model, notes=(*model.notes, problem)) if problem else model
+
+
+def _origins(file: GgufIndex) -> dict[str, str]:
+    """The models that the file may have been made from, the likeliest first, each with a note for the plan.
+
+    llama.cpp copies `base_model` from the card of the model that it converts, where it means that model's parent.
+    Some quantizers overwrite it with the model itself. The file's own name tells the two apart.
+    """
+
+    def repository(key: str) -> str | None:
+        return match[1] if (match := _ON_HUB.fullmatch(str(file.field(key)))) else None
+
+    def letters(text: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", text.lower())
+
+    sure = "The file's metadata names {} as its base model, from which the engine takes all but the experts."
+    if source := next(filter(None, map(repository, _SOURCE_KEYS)), None):
+        return {source: sure.format(source)}
+    if not (base := repository("general.base_model.0.repo_url")):
+        return {}
+    (owner, _, title), own = base.partition("/"), str(file.field("general.name", ""))
+    if letters(own) in ("", letters(title), letters(base)):
+        return {base: sure.format(base)}
+    sibling = f"{owner}/{'-'.join(own.split())}"
+    differs = f"The file calls itself {own!r}, and names {base} as its base model"
+    guess = {sibling: f"{differs}. So it is taken to be made from {sibling}; if it is not, give MODEL --gguf FILE."}
+    doubt = f"{differs}. If it is a fine-tune of that, serve the fine-tune instead: give MODEL --gguf FILE."
+    return (guess if re.fullmatch(REPOSITORY, sibling) else {}) | {base: doubt}
+
+
+def _from_headers(file: GgufIndex) -> Model:
+    """The engine reads the dense weights from another checkpoint, which is taken to be in 16 bits."""
+    blocks = _blocks(file, min(file.layer_counts, default=math.inf))  # less those that predict further tokens
+    moe_layers = tuple(index for index, block in blocks.items() if "ffn_down_exps.weight" in block)
+    routed = [blocks[index] for index in moe_layers]
+    try:
+        if not routed:
+            raise ValueError("it has no down projections of experts")
+        architecture = Architecture.parse(_config(file, blocks, routed[0]["ffn_down_exps.weight"]))
+    except ValueError as error:
+        raise ValueError(
+            f"cannot plan from {file.name} alone: {error}. "
+            "Give the model that it was made from, and the file with --gguf."
+        ) from None
+    tensors = {name: tensor for name, tensor in file.tensors.items() if not BLOCK.fullmatch(name)}
+    tensors |= {f"layers.{index}.{name}": tensor for index, block in blocks.items() for name, tensor in block.items()}
+    dense = {name: 2 * math.prod(tensor.shape) for name, tensor in tensors.items() if not _is_routed(name)}
+    note = (
+        f"The engine takes all but the experts from the model that {file.description} was made from, here counted in "
+        f"16 bits. Put its name in place of {PLACEHOLDER}, or run: moe-plugin plan {PLACEHOLDER} --gguf FILE"
+    )
+    return Model(
+        PLACEHOLDER,
+        architecture,
+        WeightSizes(list(map(_expert_bytes, routed)), dense, moe_layers=moe_layers),
+        "GGUF headers",
+        file.name,
+        (note,),
+    )
+
+
+def _is_routed(name: str) -> bool:
+    return bool(re.search(r"ffn_(gate|up|down|gate_up)_exps\.", name))
+
+
+def _blocks(file: GgufIndex, count: float) -> Blocks:
+    """Groups the tensors of the first layers by layer."""
+    blocks: Blocks = {}
+    for name, tensor in file.tensors.items():
+        if (match := BLOCK.fullmatch(name)) and int(match[1]) < count:
+            blocks.setdefault(int(match[1]), {})[match[2]] = tensor
+    return dict(sorted(blocks.items()))
+
+
+def _expert_bytes(block: dict[str, GgufTensor]) -> ExpertBytes:
+    tensors = {name: tensor for name, tensor in block.items() if _is_routed(name) and "input_scale" not in name}
+    # Of the gate or up projection where there is one: those are two thirds of the weights.
+    weights = (tensors.get(f"ffn_{projection}_exps.weight") for projection in ("up", "gate_up", "down"))
+    format = next(filter(None, weights)).format
+    most_ranks = runs_of(tensors["ffn_down_exps.weight"])
+    assert format
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    grids = [(each.nbytes, each.format) for each in tensors.values() if each.format and each.format.recoded_codec]
+    recoding = sum(stored // kind.unit_bytes * kind.recoded_unit_bytes - stored for stored, kind in grids)
+    return ExpertBytes(format.name, size, size, recoding=recoding, most_ranks=most_ranks)
+
+
+def _config(file: GgufIndex, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:
+    """A file does not say which layers have a window, so every attention layer counts in full."""
+    family, (experts, width, intermediate) = file.architecture, down.shape
+    values = {key: file.field(f"{family}.{name}") for key, name in _KEYS.items()}
+    values = {key: max(value) if isinstance(value, list) else value for key, value in values.items() if value}
+    kinds = [_kind(blocks.get(index, {})) for index in range(max(blocks) + 1)]
+    embedding = file.tensors.get("token_embd.weight")
+    return {
+        "hidden_size": width,
+        "num_attention_heads": None if "attention" in kinds else 1,
+        **values,
+        "vocab_size": embedding.shape[0] if embedding and embedding.shape else 1,
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+        "num_experts": experts,
+        "moe_intermediate_size": intermediate,
+        "moe_latent_size": width * (width != values.get("hidden_size", width)),
+        "mamba_num_heads": 1,
+        "layer_types": kinds,
+    }
+
+
+def _kind(block: dict[str, GgufTensor]) -> str:
+    if any(name.startswith("ssm_") for name in block):
+        return "mamba"
+    return "attention" if "attn_output.weight" in block else "moe"

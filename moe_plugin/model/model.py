@@ -1,0 +1,155 @@
+"""Finds a model's config and headers, in a folder or on the Hugging Face hub. No weight is read."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import SafetensorsFileMetadata, validate_repo_id
+
+from moe_plugin.checkpoint.hub.file import HubError, if_there
+from moe_plugin.core.quantizing import SOURCE_FORMATS
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.sizes import WeightSizes
+from moe_plugin.util.paths import absolute_path
+
+_CONFIG, _MODELOPT_CONFIG, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
+_WHOLE = "model.safetensors"
+_QUANTIZERS_CONFIGS = (_MODELOPT_CONFIG, "quantize_config.json")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # as an engine takes it
+    architecture: Architecture
+    weights: WeightSizes
+    basis: str  # what the sizes come from
+    gguf: str | None = None  # as --moe-gguf takes it
+    notes: tuple[str, ...] = ()
+
+
+def read_model(name: str) -> Model:
+    folder, is_local = _locate(name)
+    name = str(folder) if is_local else name
+    values = _config_in(folder)
+    is_dense = ValueError(f"{name} is a dense model: its config has no routed experts. Serve it without moe-plugin.")
+    if "expert" not in json.dumps(values):  # whatever it calls its other sizes
+        raise is_dense
+    try:
+        architecture = Architecture.parse(values)
+        config = architecture.config
+        for key, value in (("num_experts_per_tok", config.top_k), ("intermediate_size", config.expert_intermediate)):
+            if config.experts and not value:
+                raise ValueError(f"{key} is missing")
+        model = _sized(name, architecture, folder if is_local else None) if config.experts else None
+    except ValueError as error:
+        raise ValueError(f"cannot plan from the config of {name}: {error}. Correct it, or use another model.") from None
+    if not (model and model.weights.routed):
+        raise is_dense
+    return model
+
+
+def _sized(name: str, architecture: Architecture, folder: Path | None) -> Model:
+    notes, tensors = [], {}
+    try:
+        tensors = _local_tensors(folder) if folder else _remote_tensors(name)
+    except Exception as error:  # the config is enough, whatever is wrong with a file or the connection
+        notes.append(f"The checkpoint's headers cannot be read ({_brief(error)}), so the sizes come from its config.")
+    weights, basis = WeightSizes.of_headers(architecture, tensors), "headers"
+    if not weights:
+        weights, basis = WeightSizes.calculate(architecture), "config"
+        if tensors:
+            notes.append("The safetensors files hold only a part of the model, so the sizes come from its config.")
+        if architecture.config.quantization_config and all(layer.format in SOURCE_FORMATS for layer in weights.routed):
+            notes.append("The quantization_config covers no routed expert, so they count as 16-bit. Check its targets.")
+    return Model(name, architecture.with_moe_layers(weights.moe_layers), weights, basis, notes=tuple(notes))
+
+
+def read_config(name: str) -> dict[str, Any]:
+    return _config_in(_locate(name)[0])
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    """Older quantizers write their part of the config to a file of its own."""
+    values = read_json(folder / _CONFIG)
+    for path in (folder / name for name in _QUANTIZERS_CONFIGS):
+        if not values.get("quantization_config") and path.is_file():
+            own = read_json(path)
+            values["quantization_config"] = own.get("quantization") or {"quant_method": "gptq", **own}
+    return values
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # which knows of UTF-16, and of byte order marks
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}. Give the folder that holds {_CONFIG}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON ({error}). Correct it, or restore the original.") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} holds no JSON object. Correct it, or restore the original.")
+    return values
+
+
+def _locate(name: str) -> tuple[Path, bool]:
+    """The folder with the config, and whether the name was a path."""
+    path = absolute_path(name)
+    if name and path.is_dir():
+        return path, True
+    if path.is_file():
+        if path.name != _CONFIG:
+            raise ValueError(f"{name} is neither a {_CONFIG} nor a .gguf file. Give the model's folder.")
+        return path.parent, True
+    folder = _fetch_config(name).parent
+    with contextlib.suppress(OSError, errors.EntryNotFoundError):
+        hub.hf_hub_download(name, _MODELOPT_CONFIG, revision=folder.name)
+    return folder, False
+
+
+def _fetch_config(name: str) -> Path:
+    try:
+        validate_repo_id(name)
+        path = if_there(lambda: hub.hf_hub_download(name, _CONFIG))
+    except errors.HFValidationError:
+        raise ValueError(
+            f"{name!r} does not exist. Give a folder, a .gguf file or a Hugging Face name such as Qwen/Qwen3-30B-A3B."
+        ) from None
+    except HubError as error:
+        raise ValueError(f"{name} is no folder, and {error} Or give a folder that holds its {_CONFIG}.") from None
+    if not path:
+        raise ValueError(f"{name} has no {_CONFIG} on Hugging Face. For GGUF, add a tag such as :Q4_K_M.")
+    return Path(path)
+
+
+def _brief(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+
+
+def _local_tensors(folder: Path) -> dict[str, int]:
+    """Returns the bytes of each tensor, or nothing unless the whole checkpoint is there."""
+    if (folder / _INDEX).is_file():
+        names = read_json(folder / _INDEX).get("weight_map")
+        files = [folder / name for name in set(map(str, names.values()))] if isinstance(names, dict) else []
+    elif (folder / _WHOLE).is_file():
+        files = [folder / _WHOLE]
+    else:
+        files = [path for path in folder.glob("*.safetensors") if not re.search("-of-|^adapter", path.name)]
+    if not all(path.is_file() for path in files):
+        return {}
+    return _sizes(map(hub.parse_local_safetensors_file_metadata, files))
+
+
+def _remote_tensors(name: str) -> dict[str, int]:
+    return {} if hub.is_offline_mode() else _sizes(hub.get_safetensors_metadata(name).files_metadata.values())
+
+
+def _sizes(files: Iterable[SafetensorsFileMetadata]) -> dict[str, int]:
+    sizes = {name: each.data_offsets[1] - each.data_offsets[0] for file in files for name, each in file.tensors.items()}
+    if name := next((name for name, size in sizes.items() if type(size) is not int or not 0 <= size < 1 << 50), None):
+        raise ValueError(f"the offsets of {name} are impossible")
+    return sizes

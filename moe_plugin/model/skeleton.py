@@ -1,0 +1,124 @@
+"""The tensors that a checkpoint has before it is quantized, from the model that transformers builds on no device.
+
+Only transformers' own classes are used. Code that comes with a model never runs, and nothing is downloaded.
+"""
+
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from moe_plugin.checkpoint import tensor_names
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.config import MOST_LAYERS, levels
+from moe_plugin.util.log import log
+
+Shapes = dict[str, tuple[int, ...]]  # by the names that a checkpoint uses
+
+# Language models that transformers has only inside a model that also sees.
+_WRAPPERS = {"step3p5": "step3p7", "minimax_m3": "minimax_m3_vl"}
+# Keys that name code to fetch or run, or that change no shape.
+_DROPPED = re.compile(r"auto_map|(quantization|compression)_config|_?(attn|experts)_implementation\w*|_name_or_path")
+_MOST_TENSORS = 50_000
+
+
+def is_in_transformers(class_name: str, model_type: str = "") -> bool:
+    classes = _classes()
+    return model_type in classes or class_name in classes.values()
+
+
+def shapes_of(model: Architecture) -> Shapes:
+    """Each layer has only one of its routed experts. It is empty if transformers cannot build the model."""
+    classes = _classes()
+    for level in levels(model.values):
+        kind, names = str(level.get("model_type")), str(level.get("architectures"))
+        named = (name for name in classes.values() if repr(name) in names)
+        if name := classes.get(kind) or classes.get(_WRAPPERS.get(kind, "")) or next(named, None):
+            try:
+                with _quietly():
+                    return _build(name, _harmless(level), model.config.experts)
+            except Exception as error:  # of any kind, since it is a model's own code that meets a user's config
+                log.debug("transformers cannot build %s: %r", name, error)
+    return {}
+
+
+def _classes() -> dict[str, str]:
+    """The name of the class that generates text, by model type."""
+    from transformers.models.auto import modeling_auto as auto
+
+    return {**auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+
+
+def _harmless(values: Any) -> Any:
+    """Returns a copy, since classes change what they are given."""
+    if isinstance(values, list):
+        return list(map(_harmless, values))
+    if not isinstance(values, Mapping):
+        return values
+    if values.keys() == {"__float__"}:  # as transformers saves an infinity
+        return float(values["__float__"])
+    for key, value in values.items():
+        if re.search("(layers|depth|blocks)$", str(key)) and isinstance(value, int) and value > MOST_LAYERS:
+            raise ValueError(f"{key} is {value}")
+    return {key: _harmless(value) for key, value in values.items() if not _DROPPED.fullmatch(str(key))}
+
+
+def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    model_class = getattr(transformers, class_name)
+    has_towers = values.pop("model_type", None) not in _WRAPPERS
+    if "text_config" in model_class.config_class.sub_configs and "text_config" not in values:
+        values = {"text_config": values}
+    config = model_class.config_class.from_dict(values, attn_implementation="eager")
+    with torch.device("meta"), _at_most(_MOST_TENSORS):
+        model = model_class(config)
+    tensors = {
+        name: tensor[:1] if _is_stacked(name) and len(tensor) >= experts else tensor
+        for name, tensor in model.named_parameters()
+        if not re.search(r"\.experts\.[1-9]", name)
+    }
+    shapes = {_corrected(name): tuple(each.shape) for name, each in revert_weight_conversion(model, tensors).items()}
+    return {name: shape for name, shape in shapes.items() if has_towers or not tensor_names.is_tower(name)}
+
+
+def _is_stacked(name: str) -> bool:
+    return bool(tensor_names.experts_module(name)) and ".experts.0." not in name
+
+
+def _corrected(name: str) -> str:
+    """On the way back to a checkpoint's names, transformers applies some renamings more widely than they were meant."""
+    name = re.sub(r"\.block_sparse_moe(?=\.(gate|up|down)_proj)", ".mlp", name)
+    return name.replace("language_model.model.blocks.", "language_model.model.layers.")
+
+
+@contextlib.contextmanager
+def _at_most(tensors: int) -> Iterator[None]:
+    """Ends a build that an absurd count would keep going."""
+    left = iter(range(tensors))
+
+    def count(*_: object) -> None:
+        if next(left, None) is None:
+            raise ValueError(f"it has over {tensors} tensors")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Its advice is for those who run the model, and would spoil the output of --json."""
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,1 @@
+"""What happens before any worker starts: the settings, and the engine options that they change or rule out."""

@@ -1,0 +1,114 @@
+"""Before any worker starts: reads the flags, and adjusts or refuses the engine's other options."""
+
+import argparse
+from typing import Any, Protocol
+
+from moe_plugin.backends import registry
+from moe_plugin.checkpoint.gguf.source import settle
+from moe_plugin.host import openmp
+from moe_plugin.host.tiers import candidate_tiers
+from moe_plugin.jit import cache
+from moe_plugin.serving.engine_device import WITHOUT_CUDA_KERNELS
+from moe_plugin.serving.frontend import batch_invariance
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.util.errors import BuildError, PluginError
+from moe_plugin.util.log import log
+
+# A graph cannot stream experts. Beyond this size the CPU's share takes so long that a graph saves nothing.
+MAX_CAPTURED_TOKENS = 128
+
+
+class Arguments(Protocol):
+    """An engine's options."""
+
+    numa_flag: str  # with which the user chooses a binding
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The plugin's settings, which travel to the workers with the engine's."""
+
+    def store(self, settings: dict[str, Any]) -> None: ...
+
+    def check_engine(self) -> None: ...
+
+    def conflicts(self) -> list[str]:
+        """The flags that were given and would bypass the plugin or move its weights."""
+
+    def batch_invariance_flag(self) -> str | None:
+        """Return the option with which the user has asked for numbers that do not depend on the batch, if any."""
+
+    def leave_experts_to_the_plugin(self) -> None: ...
+
+    def is_on_cpu(self) -> bool: ...
+
+    def cuda_architecture(self) -> int | None:
+        """Such as 89. None if the engine is not on CUDA."""
+
+    def turn_off_cuda_graphs(self) -> None: ...
+
+    def limit_captured_prompts(self, tokens: int) -> bool:
+        """Changes nothing and returns False if the user has set such a limit."""
+
+    def turn_off_automatic_numa_binding(self) -> bool:
+        """Changes nothing and returns False if the user has chosen a binding."""
+
+
+def keep_flags(namespace: argparse.Namespace, arguments: Arguments) -> None:
+    if flags := Settings.given_flags(namespace):
+        arguments.store({**arguments.settings, **flags})
+
+
+def configure(arguments: Arguments) -> None:
+    settings = Settings.resolve(arguments.settings)
+    if settings is None:
+        return
+    openmp.release_thread()  # or the workers would inherit its one CPU
+    arguments.check_engine()
+    candidate_tiers(settings.isa)
+    if conflicts := arguments.conflicts():
+        raise PluginError(
+            f"moe-plugin: --moe-placement cannot be combined with {', '.join(conflicts)}. Drop one of them."
+        )
+    if flag := arguments.batch_invariance_flag():
+        batch_invariance.require_possible(settings, flag)
+    if settings.gguf:
+        settings = settings.model_copy(update={"gguf": settle(settings.gguf)})
+    arguments.store(settings.model_dump(mode="json"))
+    arguments.leave_experts_to_the_plugin()
+    if arguments.is_on_cpu():
+        return
+    _configure_graphs(arguments, settings)
+    if settings.placement != "gpu" and arguments.turn_off_automatic_numa_binding():
+        log.info(
+            "workers are not bound to NUMA nodes, so that experts can use every core (%s overrides this)",
+            arguments.numa_flag,
+        )
+
+
+def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
+    backend = registry.backend_class(settings.device)
+    if not backend.has_graphs:
+        arguments.turn_off_cuda_graphs()
+        log.warning(
+            "CUDA graphs are off, and every MoE layer waits for its copies to and from the host, because a graph "
+            "cannot wait for a %s device.",
+            backend.title,
+        )
+        return
+    try:
+        if (architecture := arguments.cuda_architecture()) is None:
+            raise PluginError(
+                "the engine's GPU is no CUDA device. Beside it, use --moe-placement cpu or --moe-device vulkan."
+            )
+        cache.provide(backend.libraries_for([str(architecture)], []))
+    except PluginError as error:
+        if settings.placement != "cpu" and not isinstance(error, BuildError):
+            raise type(error)(f"moe-plugin: {error}") from error
+        settings.require_none_forcing_the_gpu(error)
+        arguments.turn_off_cuda_graphs()
+        log.warning(WITHOUT_CUDA_KERNELS, error)
+        return
+    if settings.placement != "gpu" and arguments.limit_captured_prompts(MAX_CAPTURED_TOKENS):
+        log.info(
+            "CUDA graphs take prompts of up to %d tokens, so that longer ones can stream experts", MAX_CAPTURED_TOKENS
+        )

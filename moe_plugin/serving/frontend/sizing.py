@@ -1,0 +1,76 @@
+"""Gives a `hybrid` server the sizes that `moe-plugin plan` would print. The engines' own suit experts on GPUs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from moe_plugin.engines.base import Engine
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.model import Model
+from moe_plugin.model.sizes import WeightSizes
+from moe_plugin.planning.plan import make_plan
+from moe_plugin.planning.request import Request
+from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.util.log import log
+
+_ENOUGH_RAM = 1 << 60  # a worker checks that, and no size depends on it
+_AMPLE_VRAM = 1 << 50
+
+
+@dataclass(frozen=True)
+class Server:
+    """What the user has asked of the engine. None is for the plan to choose."""
+
+    engine: Engine
+    config: Mapping[str, Any]  # the model's
+    vram: int  # of the smallest GPU on this host
+    context: int | None
+    ranks: int
+    chunk: int | None
+    requests: int | None
+    kv_cache: str | None = None
+    stages: int = 1
+    spans_hosts: bool = False
+
+
+def takes_planned_sizes(settings: Mapping[str, Any]) -> bool:
+    return bool(settings) and (chosen := Settings.parse(settings)).placement == "hybrid" and chosen.uses_engines_gpu
+
+
+def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the engine's flags for the plan's sizes, or none if the config cannot be planned from.
+
+    Every host works these out for itself, and its ranks must get what the others' get. So with several, none may
+    depend on a GPU.
+    """
+    try:
+        architecture = Architecture.parse(server.config)
+        request = Request(
+            Model("", architecture, WeightSizes.calculate(architecture), "config"),
+            server.engine,
+            _ENOUGH_RAM,
+            (_AMPLE_VRAM if server.spans_hosts else server.vram,) * server.ranks * server.stages,
+            server.context or architecture.config.longest_context,
+            server.ranks,
+            Settings.parse(settings).quantize,
+            kv_cache=server.kv_cache,
+            chunk=server.chunk,
+            requests=server.requests,
+            stages=server.stages,
+        )
+        plan = make_plan(request, checks_request=False)
+    except ValueError as error:
+        log.info("the engine keeps its own sizes, since the model's config cannot be planned from: %s", error)
+        return {}
+    flags = server.engine.sizing_flags(plan.work, plan.smallest_vram)
+    if server.spans_hosts:
+        flags.pop("--mem-fraction-static", None)
+    if not plan.fits:  # SGLang would insist on these states, and otherwise makes do with what there is
+        flags.pop("--max-mamba-cache-size", None)
+    return flags
+
+
+def report(flags: Mapping[str, Any]) -> None:
+    if flags:
+        taken = " ".join(f"{flag} {value}" for flag, value in flags.items())
+        log.info("taking the plan's %s; give any of them to choose otherwise", taken)

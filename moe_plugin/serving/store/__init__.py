@@ -1,0 +1,1 @@
+"""A server's use of the store: finds and writes its layers there, and gives them RAM."""

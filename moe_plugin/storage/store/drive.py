@@ -1,0 +1,53 @@
+"""What a store's folder is on: whether that is a drive at all, and how fast it reads."""
+
+import mmap
+import os
+import random
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from moe_plugin.storage.store.layer_file import use_direct_reads
+from moe_plugin.storage.store.pager import PIECE_BYTES, READERS
+
+_SAMPLE_BYTES = 256 << 20
+_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
+
+
+def is_in_ram(folder: Path) -> bool:
+    """Return whether files in a folder, which need not exist yet, take RAM that the system cannot reclaim."""
+    device = _nearest_existing(folder).stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        mount, _, file_system = line.partition(" - ")
+        if mount.split()[2] == number:
+            return file_system.split()[0] in _IN_RAM
+    return False
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def read_rate(pieces: Sequence[tuple[int, int]], piece_bytes: int = PIECE_BYTES, threads: int = READERS) -> float:
+    """Returns the bytes a second at which these are read. Each is a file's descriptor and an offset."""
+    buffers, left = [mmap.mmap(-1, piece_bytes, mmap.MAP_PRIVATE) for _ in range(threads)], iter(pieces)
+    for buffer in buffers:
+        buffer.write(bytes(piece_bytes))
+    with ThreadPoolExecutor(threads) as executor:
+        start = time.perf_counter()
+        read = sum(executor.map(lambda buffer: sum(os.preadv(file, [buffer], at) for file, at in left), buffers))
+        return read / (time.perf_counter() - start)
+
+
+def gb_per_s(folder: Path) -> float:
+    """Writes a file with no name on the folder's drive, and reads it back in a random order."""
+    with tempfile.TemporaryFile(dir=_nearest_existing(folder), buffering=0) as file:
+        offsets, noise = list(range(0, _SAMPLE_BYTES, PIECE_BYTES)), random.randbytes(PIECE_BYTES)
+        file.writelines(noise for _ in offsets)
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        use_direct_reads(file.fileno())
+        return read_rate([(file.fileno(), at) for at in random.sample(offsets, len(offsets))]) / 1e9
