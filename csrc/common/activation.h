@@ -1,3 +1,4 @@
+// The activation function of a layer.
 #pragma once
 
 #include <cstdint>

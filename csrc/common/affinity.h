@@ -19,7 +19,7 @@ class CpuSet {
     for (const int cpu : cpus) CPU_SET_S(cpu, sizeof sets_, sets_);
   }
 
-  // Those that any thread of this process may run on. It looks no further once it has found all of `enough`.
+  // Returns the CPUs that any thread of this process may run on. It looks no further once it has found all of `enough`.
   static CpuSet of_process(const CpuSet* enough = nullptr) {
     CpuSet allowed;
     const auto is_enough = [&] { return enough && (allowed & *enough).count() == enough->count(); };
@@ -40,7 +40,7 @@ class CpuSet {
     return both;
   }
 
-  // A refusal is ignored, since it costs only speed.
+  // Restricts a thread to this set. A refusal is ignored, since it costs only speed.
   void confine(std::thread& thread) const { pthread_setaffinity_np(thread.native_handle(), sizeof sets_, sets_); }
 
  private:

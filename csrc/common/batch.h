@@ -1,6 +1,7 @@
+// The tensors of one call of a layer.
 #pragma once
 
-#include "formats/layout.h"
+#include "common/base.h"
 
 namespace moe {
 
@@ -16,12 +17,13 @@ struct Matrix {
   Matrix from_row(int64_t row) const { return {at(row), type, row_stride, column_stride}; }
 };
 
+// Some tokens, with the ids and the weights of their routes, and the place for their outputs.
 struct Batch {
   Matrix x, ids, weights;
   uint8_t* out;  // contiguous, in `out_type`
   int64_t tokens;
   int top_k;
-  // Only the CPU heeds these two, which are for its share of a GPU's layer.
+  // Only the CPU reads these two, which are for its share of a GPU's layer.
   bool has_float_output = false;
   int awake_microseconds = 0;  // for which its threads should expect another batch
 

@@ -6,46 +6,30 @@
 #include "common/activation.h"
 #include "common/batch.h"
 #include "common/expert_cache.h"
+#include "common/packed_matrix.h"
 
 namespace moe {
 
+// The matrices of an expert.
 enum Role { kGate, kUp, kDown };
 
-// A whole number of steps in every codec. Rows are divided in these, since they become the next projection's columns.
-inline constexpr int kStepColumns = 32;
-
-// A slice's rows of one projection: their tiles, their fp32 bias if there is one, and the projection's fp32 multiplier.
-// Offsets count from the start of an expert's bytes in that slice.
-struct PackedRows {
-  int first_row, rows;
-  bool has_bias;
-  size_t tile_bytes, tiles_offset, bias_offset, multiplier_offset;
-};
-
-// One NUMA node's range of the tiles of every projection, with a run of `expert_bytes` for each slot.
+// One NUMA node's rows of each of the experts' matrices, with a run of `expert_bytes` for each slot.
 struct PackedSlice {
   uint8_t* bank;
   size_t expert_bytes;
   PackedRows parts[3];  // by Role
   size_t bank_bytes = 0;
-  uint8_t* const* starts = nullptr;  // by slot, where a cache moves the experts about
+  uint8_t* const* starts = nullptr;  // the address of each slot, if a cache moves the experts about
 
-  uint8_t* at(int slot, size_t offset) const { return (starts ? starts[slot] : bank + slot * expert_bytes) + offset; }
+  MatrixSlice matrix(Role role) const { return {bank, expert_bytes, starts, parts[role]}; }
 
-  // Rows are numbered as in the whole projection.
-  uint8_t* tiles(int slot, Role role, int row) const {
-    const PackedRows& part = parts[role];
-    return at(slot, part.tiles_offset) + (row - part.first_row) / kTileRows * part.tile_bytes;
-  }
-  float* bias(int slot, Role role, int row) const {
-    const PackedRows& part = parts[role];
-    return part.has_bias ? reinterpret_cast<float*>(at(slot, part.bias_offset)) + (row - part.first_row) : nullptr;
-  }
-  float& multiplier(int slot, Role role) const {
-    return *reinterpret_cast<float*>(at(slot, parts[role].multiplier_offset));
-  }
+  uint8_t* at(int slot, size_t offset) const { return matrix(kUp).at(slot, offset); }
+  uint8_t* tiles(int slot, Role role, int row) const { return matrix(role).tiles(slot, row); }
+  float* bias(int slot, Role role, int row) const { return matrix(role).bias(slot, row); }
+  float& multiplier(int slot, Role role) const { return matrix(role).multiplier(slot); }
 };
 
+// Some of a layer's experts. Each is two or three packed matrices, which lie one after another in its slot.
 struct PackedExperts {
   const PackedSlice* first_slice;
   int slice_count, slots;
@@ -54,6 +38,11 @@ struct PackedExperts {
   ExpertCache* cache = nullptr;
 
   std::span<const PackedSlice> slices() const { return {first_slice, size_t(slice_count)}; }
+  PackedMatrix matrix(Role role) const {
+    PackedMatrix whole{layouts[role], {}};
+    for (const PackedSlice& slice : slices()) whole.slices.push_back(slice.matrix(role));
+    return whole;
+  }
   size_t expert_bytes() const {
     size_t total = 0;
     for (const PackedSlice& slice : slices()) total += slice.expert_bytes;

@@ -7,26 +7,27 @@
 #pragma once
 
 #include "common/activation.h"
-#include "formats/layout.h"
+#include "common/base.h"
 
 namespace moe {
 
 inline constexpr int kOutliersInGroup = 3;
 inline constexpr int kSpanColumns = 1024;  // of a token's inputs, which share one tolerance
 
+// The thresholds by which groups are chosen.
 struct RefinementRule {
   int clip;          // a code counts with at most this magnitude
   float tolerance;   // of the rounding error, relative to the ordinary inputs
   bool shares_span;  // or each group must meet the tolerance by itself
 };
 
-// For a layer's inputs. Activations magnify their error, a square most of all.
+// Returns the rule for a layer's inputs. Activations magnify their error, a square most of all.
 constexpr RefinementRule rule_for_inputs(const Activation& activation) {
   return {48, activation.kind == ActivationKind::kRelu2 ? 0.0105f : 0.014f, true};
 }
 
-// For the inputs of down, which different threads encode. Their tails are heavy by nature, so a tolerance like the
-// above would give a third of the groups a second term.
+// The rule for the inputs of down, which different threads encode. Their tails are heavy by nature, so a tolerance like
+// the above would give a third of the groups a second term.
 inline constexpr RefinementRule kRuleForActivations{12, 0.09f, false};
 
 // What the choice needs to know of a rounded group.
@@ -35,7 +36,7 @@ struct RoundedGroup {
   float ordinary_energy;  // a lower bound on the sum of its squared codes, without the outliers
 };
 
-// `clipped_squares` is the sum of the codes' squares, each clipped by the rule.
+// Describes a group. `clipped_squares` is the sum of the codes' squares, each clipped by the rule.
 MOE_INLINE RoundedGroup rounded_group(float scale, int clipped_squares, int clip) {
   const int energy = clipped_squares - kOutliersInGroup * clip * clip;
   return {scale, float(energy > 0 ? energy : 0)};

@@ -5,57 +5,13 @@
 // `width` bytes at `offset` lies at 16 * offset + row * width, and a vector load yields one row in each lane.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-
-#ifdef __CUDACC__
-#define MOE_INLINE __host__ __device__ __forceinline__
-#else
-#define MOE_INLINE inline __attribute__((always_inline))
-#endif
-#define MOE_EXPORT extern "C" __attribute__((visibility("default")))
+#include "common/base.h"
 
 namespace moe {
 
 inline constexpr int kTileRows = 16;
 
-// In the order of DTYPES in moe_plugin/jit/c_api.py.
-enum class Dtype : int32_t { kF32, kBF16, kF16, kI32, kI64 };
-
-constexpr int size_of(Dtype type) {
-  return type == Dtype::kI64 ? 8 : type == Dtype::kBF16 || type == Dtype::kF16 ? 2 : 4;
-}
-
-template <class T>
-constexpr T ceil_div(T value, T divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class T>
-constexpr T round_up(T value, T multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
-
-// Checkpoints and callers promise no alignment. On a device everything is aligned, and loads are wide only if it says
-// so.
-template <class T>
-MOE_INLINE T load(const void* from) {
-#ifdef MOE_DEVICE_CODE
-  return *static_cast<const T*>(from);
-#else
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-#endif
-}
-
-template <class T>
-MOE_INLINE void store(void* to, T value) {
-  std::memcpy(to, &value, sizeof value);
-}
-
-// One projection of one expert.
+// The shape of a packed matrix, and what its codec needs to know of its encoding.
 struct Layout {
   int32_t rows;
   int32_t columns;

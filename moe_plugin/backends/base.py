@@ -1,6 +1,11 @@
-"""The interface of a back end. A layer is made in three steps, so that a server can take the first two for all of its
-layers before it reads a weight: a LayerConfig describes it, `Backend.prepare` gets the device ready, and the
-LayerBuilder that this returns is handed the packed experts."""
+"""The interface of a back end.
+
+A layer is made in three steps, so that a server can take the first two for all of its layers before it reads a weight:
+
+1. A LayerConfig describes the layer.
+2. `Backend.prepare` gets the device ready for it, and returns a LayerBuilder.
+3. That builder is handed the packed experts, and returns the Layer.
+"""
 
 import enum
 import math
@@ -60,7 +65,7 @@ class LayerConfig:
 
     @property
     def encodings(self) -> tuple[Encoding | None, ...]:
-        return tuple(each.encoding if each else None for each in self.layout.projections)
+        return tuple(matrix.encoding if matrix else None for matrix in self.layout.projections)
 
     @property
     def codecs(self) -> list[Codec | None]:
@@ -75,6 +80,7 @@ class LayerConfig:
         return self.allocate([]).expert_bytes
 
     def allocate(self, experts: Iterable[int]) -> PackedExperts:
+        """Return empty slots for these experts."""
         return PackedExperts(self.layout, experts, self.options.cores.by_node)
 
 
@@ -96,11 +102,17 @@ class Layer(ABC):
     break_even_routes = math.inf  # to an expert of the CPU's, above which a prefill streams it to the GPU
 
     def __init__(self, builder: "LayerBuilder", on_host: PackedExperts, device_experts: Sequence[int]) -> None:
-        self.backend, self.config, self.adapts = builder.backend, builder.config, builder.split is Split.ADAPTING
-        self.on_host, self.device_experts, self.experts = on_host, list(device_experts), self.config.experts
-        self.expert_bytes, self.host_bytes = on_host.expert_bytes, on_host.nbytes
+        self.backend = builder.backend
+        self.config = builder.config
+        self.adapts = builder.split is Split.ADAPTING
+        self.on_host = on_host
+        self.device_experts = list(device_experts)
+        self.experts = self.config.experts
+        self.expert_bytes = on_host.expert_bytes
+        self.host_bytes = on_host.nbytes
         self.device_bytes = len(device_experts) * self.expert_bytes
-        self.nbytes, self._device = self.host_bytes + self.device_bytes, self.backend.device
+        self.nbytes = self.host_bytes + self.device_bytes
+        self._device = self.backend.device
         formats = dict.fromkeys(encoding.format.name for encoding in self.config.encodings if encoding)
         units = filter(None, (self.backend.label, self.config.tier.name if on_host.experts else ""))
         self.kernel = f"{'+'.join(formats)}/{'+'.join(units)}/{self.config.options.precision}"
@@ -109,14 +121,16 @@ class Layer(ABC):
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter = NO_FILTER
     ) -> torch.Tensor:
         """Return the weighted sum of each token's experts. The filter's tensors are on the device of `ids`."""
-        if x.device == ids.device == weights.device == (device := self._device):
+        device = self._device
+        if x.device == ids.device == weights.device == device:
             return self._forward(x, ids, weights, route_filter)
         ids = route_filter.apply(ids)
         return self._forward(x.to(device), ids.to(device), weights.to(device), NO_FILTER).to(x.device)
 
     def _computation(self) -> tuple[object, ...]:
-        """The fields of Computation, in csrc/common/packed_experts.h."""
-        config, options = self.config, self.config.options
+        """Return the fields of Computation, in csrc/common/packed_experts.h."""
+        config = self.config
+        options = config.options
         activation = list(ACTIVATIONS).index(config.activation.name), tuple(config.activation.parameters.values())
         return activation, options.precision == "precise", config.weight_on_input, options.poison or self.always_poisons
 
@@ -127,7 +141,7 @@ class Layer(ABC):
 
     @abstractmethod
     def usage(self) -> Usage:
-        """Returns what it has done since it was built. Any thread may ask, and waits for no call that is under way."""
+        """Return what it has done since it was built. Any thread may ask, and waits for no call that is under way."""
 
 
 @dataclass(frozen=True)
@@ -140,10 +154,10 @@ class LayerBuilder(ABC):
 
     @abstractmethod
     def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> Layer:
-        """The layer keeps `on_host`. It copies its `device_experts` out of `to_upload`, which may be the same."""
+        """Return a layer that keeps `on_host`, and copies its `device_experts` from `to_upload`. Both may be one."""
 
     def describe_measurements(self) -> str | None:
-        """What it has measured, for the log."""
+        """Return what preparing the device has measured, for the log."""
         return None
 
 
@@ -164,20 +178,21 @@ class Backend(ABC):
     @staticmethod
     @abstractmethod
     def open(index: int | None = None) -> "Backend":
-        """Gives the same object for the same device. Raises PluginError, with the remedy, if there is none."""
+        """Return the one object of that device, or raise PluginError with the remedy if there is no such device."""
 
     @staticmethod
     @abstractmethod
     def libraries_for(targets: Sequence[str], codecs: Sequence[Codec]) -> Sequence[Library]:
-        """All that these need on the targets, which this machine may lack. With no target, the usual ones."""
+        """Return the libraries for these codecs on the targets, or on the usual ones. This machine may lack them."""
 
     @staticmethod
     def runs(format: Format) -> bool:
+        """Return whether it has kernels for a format."""
         return True
 
     @staticmethod
     def examine() -> Iterator[Finding]:
-        """Yields its findings for `moe-plugin doctor`."""
+        """Yield its findings for `moe-plugin doctor`."""
         yield from ()
 
     @staticmethod
@@ -192,7 +207,7 @@ class Backend(ABC):
 
     @abstractmethod
     def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
-        """All that this device compiles for these."""
+        """Return the libraries that this device needs for these codecs."""
 
     @abstractmethod
     def prepare(self, config: LayerConfig, split: Split) -> LayerBuilder: ...
@@ -229,5 +244,5 @@ class Backend(ABC):
         raise NotImplementedError
 
     def copier(self, size: int) -> Callable[[], object]:
-        """If it `is_gpu`, returns what copies that many bytes within its memory, for the benchmark."""
+        """Return a function that copies that many bytes within a GPU's memory, for the benchmark."""
         raise NotImplementedError

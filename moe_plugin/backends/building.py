@@ -1,4 +1,4 @@
-"""From weights to a layer, on any back end."""
+"""Builds a layer from its weights or its file, on any back end."""
 
 from collections.abc import Sequence
 
@@ -14,9 +14,12 @@ from moe_plugin.util.log import format_bytes
 
 
 def pack_and_build(builder: LayerBuilder, definition: LayerDefinition, device_experts: Sequence[int]) -> Layer:
-    config, every = builder.config, range(definition.experts)
+    """Pack a layer's experts, and return the layer with `device_experts` on its GPU."""
+    config = builder.config
+    every = range(definition.experts)
     if builder.split is Split.ADAPTING:
-        return builder.build(packed := pack(definition, config, every), packed, device_experts)
+        packed = pack(definition, config, every)
+        return builder.build(packed, packed, device_experts)
     on_host = pack(definition, config, sorted(set(every) - set(device_experts)))
     return builder.build(on_host, pack(definition, config, device_experts), device_experts)
 
@@ -24,7 +27,7 @@ def pack_and_build(builder: LayerBuilder, definition: LayerDefinition, device_ex
 def build_from_store(
     builder: LayerBuilder, file: LayerFile, on_host: PagedExperts | None, device_experts: Sequence[int]
 ) -> Layer:
-    """The GPU's experts are read now, into memory that is freed once they have been uploaded."""
+    """Return a layer on its file. The GPU's experts are read now, into memory that is freed after their upload."""
     config = builder.config
     to_upload = config.allocate([])
     if device_experts:
@@ -38,13 +41,14 @@ def build_from_store(
 def build_layer(
     backend: Backend, definition: LayerDefinition, options: Options, device_experts: Sequence[int]
 ) -> Layer:
-    """Takes every step for one layer. A server takes each step for all of its layers."""
+    """Describe, prepare and build one layer. A server instead takes each step for all of its layers."""
     config = configure(definition, options)
     builder = backend.prepare(config, Split.FIXED if len(device_experts) < definition.experts else Split.NONE)
-    each, free = config.expert_bytes, backend.free_bytes()
-    if (needed := len(device_experts) * each) > free:
+    needed = len(device_experts) * config.expert_bytes
+    free = backend.free_bytes()
+    if needed > free:
         raise OutOfMemoryError(
             f"{len(device_experts)} experts need {format_bytes(needed)} of {backend.name}'s memory, but "
-            f"{format_bytes(free)} is free. Free some, or list at most {free // each} in device_experts."
+            f"{format_bytes(free)} is free. Free some, or list at most {free // config.expert_bytes} in device_experts."
         )
     return pack_and_build(builder, definition, device_experts)

@@ -38,7 +38,7 @@ class FailedCheckError(PluginError):
 
 @dataclasses.dataclass(frozen=True)
 class KernelChoice:
-    """All that decides which code a layer runs."""
+    """Everything that decides which code a layer runs."""
 
     encodings: tuple[Encoding | None, ...]  # gate, up, down
     activation: str  # its parameters choose no code, and extreme ones would only magnify rounding errors

@@ -14,13 +14,14 @@ GPUS = tuple(name for name in NAMES if name != HOST)
 
 
 def backend_class(device: str) -> type[Backend]:
-    """Takes a device's name, with or without an index."""
+    """Return the class of a device's back end. The name may have an index."""
     return importlib.import_module(f"{__package__}.{device.partition(':')[0]}.backend").BACKEND
 
 
 def open_backend(argument: str, device: object) -> Backend:
-    """`argument` is the user's name for the value, for an error."""
-    if not (match := re.fullmatch(rf"{HOST}|(?:{'|'.join(GPUS)})(?::(\d+))?", str(device))):
+    """Return the back end of a device such as `cuda:1`. An error names the value as `argument`."""
+    match = re.fullmatch(rf"{HOST}|(?:{'|'.join(GPUS)})(?::(\d+))?", str(device))
+    if not match:
         choices = [HOST, *(f"{name}{index}" for name in GPUS for index in ("", ":N"))]
         raise ValueError(f"{argument}: expected {listed(choices)}, got {device!r}")
     return backend_class(match[0]).open(int(match[1]) if match[1] else None)

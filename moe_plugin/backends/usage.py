@@ -8,6 +8,8 @@ from typing import Self
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
+    """Counters of one or more layers. They can be added and subtracted."""
+
     cpu_routes: int = 0
     gpu_routes: int = 0
     streamed_routes: int = 0
@@ -29,15 +31,17 @@ class Usage:
         return self.cpu_bytes * 1e9 / max(self.cpu_nanoseconds, 1)
 
     def describe(self, seconds: float) -> str:
-        """A line for the log, about a span of time that had routes."""
+        """Return a line for the log, about a span of time that had routes."""
         places = {"on the CPU": self.cpu_routes, "on the GPU": self.gpu_routes, "streamed": self.streamed_routes}
         shares = ", ".join(f"{routes / self.routes:.0%} {place}" for place, routes in places.items() if routes)
         parts = [f"{self.routes} routes in {seconds:.0f} s ({shares}) and {self.inactive_routes} inactive"]
         if self.cpu_routes:
-            busy, rate = self.cpu_nanoseconds / 1e9 / seconds, self.cpu_bytes_per_second / 1e9
+            busy = self.cpu_nanoseconds / 1e9 / seconds
+            rate = self.cpu_bytes_per_second / 1e9
             parts.append(f"CPU experts ran {busy:.0%} of the time, at {rate:.1f} GB/s")
         if self.missed_routes:
-            missed, waited = self.missed_routes / self.routes, self.disk_nanoseconds / 1e9 / seconds
+            missed = self.missed_routes / self.routes
+            waited = self.disk_nanoseconds / 1e9 / seconds
             parts.append(f"{missed:.0%} came from disk, which was waited for {waited:.0%} of the time")
         if self.swaps or self.failed_swaps:
             failed = f", {self.failed_swaps} failed" if self.failed_swaps else ""

@@ -1,4 +1,4 @@
-"""In each worker: takes over the MoE layers while a model loads."""
+"""Takes over a worker's MoE layers while its model loads."""
 
 import contextlib
 import dataclasses
@@ -22,6 +22,8 @@ from moe_plugin.util.log import log
 
 
 class Worker(Protocol):
+    """What an adapter tells the plugin of one of its engine's workers."""
+
     @property
     def settings(self) -> dict[str, Any]: ...
 
@@ -30,13 +32,13 @@ class Worker(Protocol):
     def location(self) -> Location: ...
 
     def may_hold_only_dense_layers(self) -> bool:
-        """A pipeline stage or a draft model may have no MoE layer."""
+        """Return whether it may have no MoE layer, as a pipeline stage or a draft model may."""
 
     def place_on_host(self) -> tuple[int, int]:
-        """This worker's index among those on its host, and their number."""
+        """Return this worker's index among those on its host, and their number."""
 
     def spans_hosts(self) -> bool:
-        """Whether its ranks were started on several hosts, each with flags of its own."""
+        """Return whether its ranks were started on several hosts, each with flags of its own."""
 
     def may_sleep(self) -> bool: ...
 
@@ -57,11 +59,12 @@ class Worker(Protocol):
     def replacing_moe_methods(
         self, loader: Loader, declared: Callable[[torch.nn.Module], None]
     ) -> contextlib.AbstractContextManager[None]:
-        """Hands `loader` every MoE layer that is built, and calls `declared` with each model."""
+        """Return a context that hands `loader` every MoE layer, and calls `declared` with each model."""
 
 
 @contextlib.contextmanager
 def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
+    """Take over the MoE layers of the models that the engine loads in this context, and attach the monitor."""
     rank, ranks = worker.place_on_host()
     settings = _settings_of(worker)
     wants_no_graphs = threading.Event()
@@ -87,8 +90,9 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
 
     def before_reading_checkpoint(model: torch.nn.Module) -> None:
         require_layers()
-        loader.meet(model)
-        loader.prepare(sum(each.nbytes for each in model.parameters() if each.is_cpu and not isinstance(each, StandIn)))
+        loader.note_model(model)
+        in_ram = (tensor for tensor in model.parameters() if tensor.is_cpu and not isinstance(tensor, StandIn))
+        loader.prepare(dense_bytes=sum(tensor.nbytes for tensor in in_ram))
 
     try:
         with worker.replacing_moe_methods(loader, before_reading_checkpoint):
@@ -105,7 +109,7 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     if worker.is_batch_invariant():
         batch_invariance.stop_streaming(layer.experts for layer in loader.layers)
     is_draft = all(layer.shard.is_draft for layer in loader.layers)
-    monitor.attach([layer.experts for layer in loader.layers], f"{rank}{'-draft' * is_draft}")
+    monitor.attach([layer.experts for layer in loader.layers], f"{rank}-draft" if is_draft else str(rank))
 
 
 def _settings_of(worker: Worker) -> Settings:

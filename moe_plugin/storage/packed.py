@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from moe_plugin.storage.layout import ExpertLayout
+from moe_plugin.storage.matrix import MatrixSlice, PackedMatrix
 from moe_plugin.storage.pages import Pages
 
 
@@ -16,39 +17,50 @@ class PackedExperts:
     cache: int | None = None  # the native ExpertCache, if they come from a store
 
     def __init__(self, layout: ExpertLayout, experts: Iterable[int], nodes: Mapping[int | None, int]) -> None:
-        self.layout, self.experts = layout, tuple(experts)  # the id in each slot
+        self.layout = layout
+        self.experts = tuple(experts)  # the id in each slot
         self.slots = len(self.experts)
         self.starts: list[object] = [None] * len(nodes)  # for each slice, a cache's table of where the experts are
         self.slices = layout.slices(list(nodes.values()))
-        self.expert_bytes = sum(each.expert_bytes for each in self.slices)
+        self.expert_bytes = sum(piece.expert_bytes for piece in self.slices)
         self.banks = [
-            Pages(self.slots * each.expert_bytes, node) for each, node in zip(self.slices, nodes, strict=True)
+            Pages(self.slots * piece.expert_bytes, node) for piece, node in zip(self.slices, nodes, strict=True)
         ]
 
     @property
     def nbytes(self) -> int:
         return self.slots * self.expert_bytes
 
+    def matrix(self, role: int) -> PackedMatrix:
+        """Return the experts' gate, up or down matrices, by that index."""
+        layout = self.layout.projections[role]
+        assert layout
+        slices = (
+            MatrixSlice(bank.address, piece.expert_bytes, starts, piece.parts[role])
+            for bank, piece, starts in zip(self.banks, self.slices, self.starts, strict=True)
+        )
+        return PackedMatrix(layout, tuple(slices))
+
     def slots_of(self, experts: Iterable[int]) -> list[int]:
-        """An expert that is not here has the slot -1."""
+        """Return each expert's slot, or -1 if it is not here."""
         slot_of = {expert: slot for slot, expert in enumerate(self.experts)}
         return [slot_of.get(expert, -1) for expert in experts]
 
     # The rest matters only for experts that come from a store.
 
     def hold(self, expert: int) -> bool:
-        """Keeps an expert in RAM until `release`. Returns False, and holds nothing, if it is not there."""
+        """Keep an expert in RAM until `release`. Return False, and hold nothing, if it is not there."""
         return True
 
     def release(self, expert: int) -> None:
         pass
 
     def note_on_gpu(self, expert: int, is_on_gpu: bool) -> None:
-        """The GPU's experts are the first to leave RAM."""
+        """Record whether the GPU has an expert too. Such experts are the first to leave RAM."""
 
     def filled_bytes(self) -> int:
         return self.nbytes
 
     def disk_usage(self) -> dict[str, int]:
-        """The fields of Usage that are about the disk."""
+        """Return the fields of Usage that are about the disk."""
         return {}

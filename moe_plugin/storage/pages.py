@@ -9,24 +9,29 @@ from ctypes import c_int, c_long, c_size_t, c_void_p
 from moe_plugin.util.errors import OutOfMemoryError
 
 _libc = ctypes.CDLL(None)
-_libc.mmap.argtypes, _libc.mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_long), c_long
-_MBIND, _PREFERRED = {"x86_64": 237, "ppc64le": 259}.get(platform.machine(), 235), 1
+_libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+_libc.mmap.restype = c_long
+_MBIND = {"x86_64": 237, "ppc64le": 259}.get(platform.machine(), 235)  # the number of the system call
+_PREFERRED = 1
 
 
 class Pages:
-    """It asks for huge pages and for a NUMA node. Both are only hints, which containers often refuse."""
+    """A mapping of anonymous memory. It asks for huge pages and a NUMA node, which containers often refuse."""
 
     def __init__(self, size: int, node: int | None = None) -> None:
-        self.size, self.address = size, 0
+        self.size = size
+        self.address = 0
         if not size:
             return
         # Python's own mmap would be unmapped at exit, while a native thread may still be reading it.
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        if (address := _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)) == -1:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        if address == -1:
             raise OutOfMemoryError(
                 f"the system refused {size >> 20} MiB of memory; free some, or raise this process's limit (ulimit -v)"
             )
-        self.address, span = address, (c_void_p(address), c_size_t(size))
+        self.address = address
+        span = c_void_p(address), c_size_t(size)
         weakref.finalize(self, _libc.munmap, *span).atexit = False
         _libc.madvise(*span, mmap.MADV_HUGEPAGE)
         if node is not None:
@@ -34,5 +39,5 @@ class Pages:
             _libc.syscall(c_long(_MBIND), *span, c_long(_PREFERRED), mask, c_long(8 * len(mask) + 1), c_long(0))
 
     def commit(self) -> None:
-        """Until they are written, all pages are one shared page of zeros, which is too quick to read."""
+        """Give every page memory of its own. Until then they all share one page of zeros."""
         ctypes.memset(self.address, 0, self.size)

@@ -13,7 +13,7 @@ import torch
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend
 from moe_plugin.backends.cpu.selection import first_sound_tier
-from moe_plugin.backends.gpu.layer import try_usual_kernels
+from moe_plugin.backends.gpu.check import try_usual_kernels
 from moe_plugin.backends.kernel_check import usual_kernels
 from moe_plugin.engines import ENGINES, releases
 from moe_plugin.engines.base import Engine

@@ -17,10 +17,10 @@ def run_while_one_rank_asks_for_no_graphs(folder):
     stock_device = worker_class.engine_device
     stock_prepare = Loader.prepare
 
-    def prepare(loader, *arguments):
+    def prepare(loader, dense_bytes):
         if torch.distributed.get_rank() == 1:
             loader._engine.turn_off_graphs()
-        stock_prepare(loader, *arguments)
+        stock_prepare(loader, dense_bytes)
 
     Loader.prepare = prepare
     worker_class.engine_device = lambda worker: dataclasses.replace(stock_device(worker), flag_for_no_graphs="--any")

@@ -45,7 +45,7 @@ class Served(Model):
         """In an engine's order. Sets `read` to the tensors that the engine is given."""
         hf_hub_download(NAME, "config.json", revision=self.location.revision)
         self.loader = self.declare()
-        self.loader.meet(module or torch.nn.Module())
+        self.loader.note_model(module or torch.nn.Module())
         self.download(self.loader, **options)
         return self.load(self.loader)[0](*self.batch)
 
@@ -86,9 +86,11 @@ def test_offline_a_snapshots_path_is_the_same_model(model, monkeypatch):
     model.start()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model.location = Location.of(path)
-    (loader := model.declare()).meet(torch.nn.Module())
+    (loader := model.declare()).note_model(torch.nn.Module())
     view = instead_of(loader, Location(path), "auto", pytest.fail)
-    assert load_file(f"{view}/model-dense.safetensors").keys() == {DENSE} and all(each.file for each in loader.layers)
+    assert load_file(f"{view}/model-dense.safetensors").keys() == {DENSE} and all(
+        each.is_in_store for each in loader.layers
+    )
 
 
 def test_a_draft_that_follows_in_the_same_worker_gets_its_experts(model):

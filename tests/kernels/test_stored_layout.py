@@ -43,7 +43,7 @@ def of_dialect(name, **settings):
             checkpoint.tensors[key] = torch.from_numpy(rng.integers(1, 16, [1, *tensor.shape]) / 8)[0].to(tensor.dtype)
         elif key[2] != "weight_shape":
             checkpoint.tensors[key] = torch.from_numpy(rng.integers(0, 1 << 31, tensor.shape)).to(tensor.dtype)
-    with patch("moe_plugin.serving.loading.loader._require_finite"):  # random bytes include the scale that means NaN
+    with patch("moe_plugin.serving.loading.conversion._require_finite"):  # random bytes include a scale of NaN
         return checksum(checkpoint.serve(**settings))
 
 

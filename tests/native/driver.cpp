@@ -42,8 +42,8 @@ int main() {
       const auto plane = [&](const std::vector<uint8_t>& bytes) {
         return Plane{bytes.data(), int64_t(bytes.size()) / packed.layouts[role].rows};
       };
-      pack(pool, 3, packed, expert, role, codec_kernels, {plane(data), plane(scales), plane(zero_points)}, nullptr,
-           load<float>(record().data()));
+      pack(pool, 3, packed.matrix(role), expert, codec_kernels, {plane(data), plane(scales), plane(zero_points)},
+           nullptr, load<float>(record().data()));
     }
   }
 

@@ -35,23 +35,23 @@ bool belongs(int thread, const Share& share) {
 
 // The counts are plain integers, so a sanitizer sees any task that is not ordered with its job.
 void every_task_runs_once_and_workers_stay_on_their_node(Pool& pool, int threads) {
-  const Crew crew = pool.topology().crew(threads);
+  const ThreadGroup thread_group = pool.topology().thread_group(threads);
   const std::thread::id caller = std::this_thread::get_id();
-  CHECK(crew.threads == threads);
+  CHECK(thread_group.threads == threads);
   std::vector<std::atomic<bool>> busy(threads);
   for (const int tasks : {0, 1, 2, 7, 9, 200, 1001, 3}) {
-    std::vector<int> runs(tasks * crew.shares.size());
+    std::vector<int> runs(tasks * thread_group.shares.size());
     const auto work = [&](int task, int thread) {
       CHECK(!busy.at(thread).exchange(true, std::memory_order_relaxed));
       ++runs.at(task);
       if (task % 5 == 0) std::this_thread::yield();
       busy[thread].store(false, std::memory_order_relaxed);
     };
-    pool.run(crew, runs.size(), work);
+    pool.run(thread_group, runs.size(), work);
     pool.run_on_nodes(
-        crew, [&](int share) { return share == 1 ? 0 : tasks; },
+        thread_group, [&](int share) { return share == 1 ? 0 : tasks; },
         [&](int share, int task, int thread) {
-          CHECK(belongs(thread, crew.shares[share]) || std::this_thread::get_id() == caller);
+          CHECK(belongs(thread, thread_group.shares[share]) || std::this_thread::get_id() == caller);
           work(share * tasks + task, thread);
         });
     for (size_t task = 0; task < runs.size(); ++task) CHECK(runs[task] == (task / tasks == 1 ? 1 : 2));
@@ -63,7 +63,7 @@ void every_thread_can_work_at_once(Pool& pool, int threads) {
   for (int round = 0; round < 3; ++round) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20 * round));
     std::atomic<int> arrived{0};
-    pool.run(pool.topology().crew(threads), threads, [&](int, int) {
+    pool.run(pool.topology().thread_group(threads), threads, [&](int, int) {
       for (++arrived; arrived < threads;) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     });
   }
@@ -73,7 +73,7 @@ void a_workers_error_reaches_the_caller(Pool& pool) {
   const std::thread::id caller = std::this_thread::get_id();
   std::atomic<bool> thrown{false};
   try {
-    pool.run(pool.topology().crew(2), 2, [&](int, int) {
+    pool.run(pool.topology().thread_group(2), 2, [&](int, int) {
       if (std::this_thread::get_id() == caller) return thrown.wait(false);  // leaves the other task to the worker
       thrown = true;
       thrown.notify_all();
@@ -104,7 +104,7 @@ const CodecKernels noting_codec{
     .tile_bytes = [](const Layout&) { return size_t{kTileBytes}; },
     .pack_tile = nullptr,
     .encode = [](float*, int, uint8_t*, bool) {},
-    .refine = nullptr,
+    .encode_refined = nullptr,
     .multiply =
         [](const Product& product) {
           const std::lock_guard lock(readings_mutex);
@@ -120,12 +120,12 @@ struct SlicedExperts {
   std::vector<PackedSlice> slices;
   std::vector<Pages> banks;
 
-  SlicedExperts(const Crew& crew, int width, int intermediate) {
+  SlicedExperts(const ThreadGroup& thread_group, int width, int intermediate) {
     const Layout up{intermediate, width, 32, Dtype::kF32, nullptr}, down{width, intermediate, 32, Dtype::kF32, nullptr};
     experts = {nullptr, 0, kExperts, {up, up, down}};
 
-    const int threads = crew.threads;
-    for (const Share& share : crew.shares) {
+    const int threads = thread_group.threads;
+    for (const Share& share : thread_group.shares) {
       PackedSlice& slice = slices.emplace_back();
       for (const Role role : {kGate, kUp, kDown}) {
         const auto rows_before = [&](int thread) {
@@ -150,9 +150,9 @@ void workers_read_only_their_own_slice(Pool& pool, int threads, int width, int i
   tier.from_floats = [](const float*, int, Dtype, uint8_t*) {};
   tier.activate = [](const Activation&, const Projected&, const Projected&, int, float*) {};
   tier.accumulate = [](const Projected&, float, int, float*) {};
-  const Crew crew = pool.topology().crew(threads);
-  const std::vector<Share>& shares = crew.shares;
-  const SlicedExperts sliced(crew, width, intermediate);
+  const ThreadGroup thread_group = pool.topology().thread_group(threads);
+  const std::vector<Share>& shares = thread_group.shares;
+  const SlicedExperts sliced(thread_group, width, intermediate);
   const auto& [experts, slices, banks] = sliced;
   const Layer layer({&tier, {&noting_codec, &noting_codec, &noting_codec}, experts, {}, threads}, pool.topology());
 
@@ -185,8 +185,8 @@ int most_tiles(const Layer& layer, Role role, int routes) {
   const Cut cut = layer.cut(role, routes, 1);
   const int parts = layer.parts_of_strip(role, cut);
   int most = 0;
-  for (size_t share = 0; share < layer.division(1).crew().shares.size(); ++share) {
-    std::vector<int> tiles(layer.division(1).crew().shares[share].threads);
+  for (size_t share = 0; share < layer.division(1).thread_group().shares.size(); ++share) {
+    std::vector<int> tiles(layer.division(1).thread_group().shares[share].threads);
     for (int route = 0; route < routes; ++route) {
       for (const Strip& strip : layer.division(1).strips(role, cut, share)) {
         for (int part = 0; part < parts; ++part)
@@ -202,7 +202,7 @@ int most_tiles(const Layer& layer, Role role, int routes) {
 void no_thread_has_much_more_than_the_mean(int nodes, int threads) {
   const Topology topology = machine(std::vector(nodes, threads / nodes));
   for (const auto& [width, intermediate, top_k] : {std::array{2048, 768, 8}, {7168, 2048, 8}, {2880, 2880, 4}}) {
-    const SlicedExperts sliced(topology.crew(threads), width, intermediate);
+    const SlicedExperts sliced(topology.thread_group(threads), width, intermediate);
     const Layer layer({nullptr, {&noting_codec, &noting_codec, &noting_codec}, sliced.experts, {}, threads}, topology);
     for (const int routes : {1, 2, top_k}) {
       for (const Role role : {kUp, kDown}) {
@@ -238,14 +238,15 @@ int main() {
     Pool pool;
     pool.set_topology(machine(cores_by_node));
     const int cores = pool.topology().cores();
-    CHECK(pool.topology().crew(cores).shares.size() == cores_by_node.size());
+    CHECK(pool.topology().thread_group(cores).shares.size() == cores_by_node.size());
     for (const int threads : {cores, 1, 7, cores + 3, cores}) {
       every_task_runs_once_and_workers_stay_on_their_node(pool, threads);
       workers_read_only_their_own_slice(pool, threads, 2048, 768);
       workers_read_only_their_own_slice(pool, threads, 7168, 2560 + 32);
     }
     every_thread_can_work_at_once(pool, cores);
-    if (cores <= 4) pool.stay_awake(pool.topology().crew(cores), std::chrono::hours(1));  // and yet the pool must end
+    if (cores <= 4)
+      pool.stay_awake(pool.topology().thread_group(cores), std::chrono::hours(1));  // and yet the pool must end
     a_workers_error_reaches_the_caller(pool);
     every_task_runs_once_and_workers_stay_on_their_node(pool, cores);
   }

@@ -26,8 +26,8 @@ class Start:
             hf_hub_download(name, "config.json", revision=revision)
         loader = Loader(Settings(placement="cpu", store=store), location=Location(name, revision, download_folder))
         served = {layer: _declare(loader, layer) for layer in layers}
-        self.found = sum(bool(layer.file) for layer in served.values())
-        loader.meet(torch.nn.Module())
+        self.found = sum(layer.is_in_store for layer in served.values())
+        loader.note_model(torch.nn.Module())
         loader.prepare()
         download = sparing_experts(start_files.download, loader, lambda _: True)
         folder = Path(name if Path(name).is_dir() else download(name, download_folder, ["*.safetensors"], revision))

@@ -164,7 +164,7 @@ class Model:
 
     def load(self, loader):
         loader.prepare()
-        self.found = sum(bool(layer.file) for layer in loader.layers)
+        self.found = sum(layer.is_in_store for layer in loader.layers)
         for layer in loader.layers:
             if layer.parameters:
                 self.checkpoint.load(layer)

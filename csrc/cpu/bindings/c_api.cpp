@@ -20,11 +20,11 @@ const char* guarded(Function function) noexcept {
 
 // Work done per second by a task for each thread.
 template <class Task>
-double rate_of(Pool& pool, const Crew& crew, Task task) {
+double rate_of(Pool& pool, const ThreadGroup& thread_group, Task task) {
   std::atomic<int64_t> work{0};
   const auto start = std::chrono::steady_clock::now();
   pool.run_on_nodes(
-      crew, [&](int share) { return crew.shares[share].threads; },
+      thread_group, [&](int share) { return thread_group.shares[share].threads; },
       [&](int share, int index, int) { work += task(share, index); });
   return work / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
@@ -34,6 +34,7 @@ double rate_of(Pool& pool, const Crew& crew, Task task) {
 MOE_COMMON_STRUCTS();
 MOE_STRUCT(Layout, rows, columns, block_columns, scale_type, codebook);
 MOE_STRUCT(PackedRows, first_row, rows, has_bias, tile_bytes, tiles_offset, bias_offset, multiplier_offset);
+MOE_STRUCT(MatrixSlice, bank, slot_bytes, starts, part);
 MOE_STRUCT(PackedSlice, bank, expert_bytes, parts, bank_bytes, starts);
 MOE_STRUCT(PackedExperts, first_slice, slice_count, slots, layouts, cache);
 MOE_STRUCT(HostLayer, handle, forward, experts);
@@ -51,10 +52,11 @@ MOE_API(moe_tile_bytes, const CodecKernels* kernels, const Layout* layout, int64
   return error_of([&] { *bytes = kernels->tile_bytes(*layout); });
 }
 
-MOE_API(moe_pack, const PackedExperts* experts, int32_t slot, int32_t role, const CodecKernels* kernels,
-        int32_t threads, const Source* source, const float* bias, float multiplier) {
+MOE_API(moe_pack, const Layout* layout, const MatrixSlice* slices, int32_t slice_count, int32_t slot,
+        const CodecKernels* kernels, int32_t threads, const Source* source, const float* bias, float multiplier) {
   return guarded([&](Process& process) {
-    pack(process.pool(), threads, *experts, slot, Role(role), *kernels, *source, bias, multiplier);
+    const PackedMatrix matrix{*layout, {slices, slices + slice_count}};
+    pack(process.pool(), threads, matrix, slot, *kernels, *source, bias, multiplier);
   });
 }
 
@@ -89,7 +91,7 @@ MOE_API(moe_quantize, const TierKernels* tier, int32_t threads, const Plane* fro
         int32_t columns, int32_t bits, uint8_t* codes, uint16_t* scales) {
   return guarded([&](Process& process) {
     Pool& pool = process.pool();
-    pool.run(pool.topology().crew(threads), ceil_div(rows, kTileRows), [&](int tile, int) {
+    pool.run(pool.topology().thread_group(threads), ceil_div(rows, kTileRows), [&](int tile, int) {
       std::vector<float> values(columns);
       for (int64_t row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); ++row) {
         tier->to_floats(from->row(row), Dtype(type), 1, columns, values.data());
@@ -106,11 +108,11 @@ MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t va
     const Layer& layer = process.layer(handle);
     const PackedExperts& experts = layer.spec().experts;
     constexpr int64_t kPage = 4096;
-    const Crew& crew = layer.division(1).crew();
-    const int64_t pages = experts.slots * experts.expert_bytes() / crew.threads / kPage;
-    *bytes_per_second = rate_of(process.pool(), crew, [&](int share, int index) {
+    const ThreadGroup& thread_group = layer.division(1).thread_group();
+    const int64_t pages = experts.slots * experts.expert_bytes() / thread_group.threads / kPage;
+    *bytes_per_second = rate_of(process.pool(), thread_group, [&](int share, int index) {
       // The thread's run of pages, as if the slices' banks lay one after another.
-      int64_t first = (crew.shares[share].first_thread + index) * pages, read = 0;
+      int64_t first = (thread_group.shares[share].first_thread + index) * pages, read = 0;
       for (const PackedSlice& slice : experts.slices()) {
         const int64_t size = experts.slots * slice.expert_bytes / kPage;
         const int64_t from = std::max<int64_t>(first, 0), to = std::min(first + pages, size);
@@ -125,7 +127,7 @@ MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t va
 MOE_API(moe_measure_multiplying, const TierKernels* tier, int32_t threads, int32_t variant,
         double* operations_per_second) {
   return guarded([&](Process& process) {
-    *operations_per_second = rate_of(process.pool(), process.pool().topology().crew(threads),
+    *operations_per_second = rate_of(process.pool(), process.pool().topology().thread_group(threads),
                                      [&](int, int) { return tier->multiply_in_registers(1 << 22, variant); });
   });
 }

@@ -1,12 +1,14 @@
+// Holds inputs in the form that a codec's kernels read.
 #pragma once
 
 #include <algorithm>
 
-#include "cpu/runtime/layer.h"
+#include "common/packed_matrix.h"
+#include "cpu/kernel_tables.h"
 
 namespace moe {
 
-// The inputs of one projection, encoded for its codec, with each term a row of its own.
+// The inputs of one matrix, encoded for its codec, with each term a row of its own.
 class EncodedRows {
  public:
   EncodedRows() = default;
@@ -27,7 +29,7 @@ class EncodedRows {
 
   Refinements refinements() const { return refinements_; }
 
-  // Consumes `values`, which has room for whole steps.
+  // Encodes some columns of a row. It overwrites `values`, which must have room for whole steps.
   void encode(int index, int first_column, int count, float* values) const {
     const int padded = round_up(count, kStepColumns);
     std::fill(values + count, values + padded, 0.0f);

@@ -92,7 +92,7 @@ void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& work
   }
   // Even after a batch with no route here, since the next may have one.
   if (batch.awake_microseconds)
-    pool.stay_awake(layer.division(batch.tokens).crew(), Microseconds(batch.awake_microseconds));
+    pool.stay_awake(layer.division(batch.tokens).thread_group(), Microseconds(batch.awake_microseconds));
   const int64_t nanoseconds = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count() - waited;
   layer.work().nanoseconds += nanoseconds;
   if (const int64_t bytes = layer.work().bytes - bytes_before; bytes > 0 && batch.tokens <= kReproducibleTokens)

@@ -1,3 +1,4 @@
+// The forward pass of a layer, and its scratch memory.
 #pragma once
 
 #include <deque>
@@ -8,6 +9,7 @@
 
 namespace moe {
 
+// The routing and the scratch of one pass.
 struct PassMemory {
   Routing routing;
   Scratch shared, by_thread;
@@ -20,6 +22,7 @@ struct Workspace {
   std::vector<int> routes;           // of them all, by expert
 };
 
+// Computes the batch's outputs.
 void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& workspace);
 
 }  // namespace moe

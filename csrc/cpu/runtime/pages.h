@@ -1,3 +1,4 @@
+// Memory that is mapped straight from the kernel.
 #pragma once
 
 #include <cstddef>

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <utility>
 
-#include "cpu/runtime/encoded_rows.h"
 #include "cpu/runtime/forward.h"
 
 namespace moe {
@@ -15,6 +14,7 @@ inline constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
 inline constexpr int kTileSumsOfRoute = 2 * kMaxTerms * kStepColumns;  // for a step of the gate and of up
 static_assert(Routing::kMaxGroup * kMaxTerms <= kMaxInputs);
 
+// The forward pass of a layer over a batch whose routes fit the scratch memory.
 class Pass {
  public:
   // The memory has the batch's routing. A pass runs whole, or else in waves of experts, with the same result.
@@ -38,6 +38,7 @@ class Pass {
     lay_out(memory);
   }
 
+  // Runs the whole pass.
   void run() {
     begin();
     if (groups_.empty()) return;
@@ -49,36 +50,39 @@ class Pass {
     finish();
   }
 
+  // Encodes the tokens. In waves, `run_wave` and `finish` follow.
   void begin() const {
     if (routing_.groups.empty()) {
       std::memset(batch_.out, 0, output_bytes());
       return;
     }
     if (spec_.computation.poison) std::memset(batch_.out, 0xff, output_bytes());
-    pool_.run(division().crew(), ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask),
+    pool_.run(division().thread_group(), ceil_div<int>(routing_.tokens.size(), kTokensPerEncodeTask),
               [&](int task, int thread) { encode_tokens(task, thread); });
   }
 
-  // Nothing of these experts is read afterwards.
+  // Runs the routes to these experts. Nothing of those is read afterwards.
   void run_wave(std::span<const int> experts) {
     wave_.clear();
     for (const int expert : experts) {
-      const auto own = std::ranges::equal_range(routing_.groups, expert, {}, &Routing::Group::expert);
-      wave_.insert(wave_.end(), own.begin(), own.end());
-      if (!own.empty()) keep_scaling(expert);
+      const auto groups = std::ranges::equal_range(routing_.groups, expert, {}, &Routing::Group::expert);
+      wave_.insert(wave_.end(), groups.begin(), groups.end());
+      if (!groups.empty()) keep_scaling(expert);
     }
-    if ((groups_ = wave_).empty()) return;
+    groups_ = wave_;
+    if (groups_.empty()) return;
     run_gate_and_up();
     run_down();
   }
 
+  // Sums the routes of each token.
   void finish() const {
     if (routing_.groups.empty()) return;
     const int runs = ceil_div<int>(batch_.tokens, kTokensPerSumTask);
     for_strips(kDown, runs, [&](int share, int task, int) {
-      const Strip own = strip(share, kDown, task / runs);
+      const Strip strip = strip_at(share, kDown, task / runs);
       const int first = task % runs * kTokensPerSumTask;
-      sum_routes(own, sums_of(own), first, std::min<int>(first + kTokensPerSumTask, batch_.tokens));
+      sum_routes(strip, sums_of(strip), first, std::min<int>(first + kTokensPerSumTask, batch_.tokens));
     });
   }
 
@@ -87,7 +91,8 @@ class Pass {
 
   template <class Function>
   void for_strips(Role role, int tasks_per_strip, const Function& function) const {
-    pool_.run_on_nodes(division().crew(), [&](int share) { return strips(share, role) * tasks_per_strip; }, function);
+    pool_.run_on_nodes(
+        division().thread_group(), [&](int share) { return strip_count(share, role) * tasks_per_strip; }, function);
   }
 
   void run_gate_and_up() {
@@ -104,42 +109,43 @@ class Pass {
     for_strips(kDown, group_count(), [&](int share, int task, int thread) { project_down(share, task, thread); });
   }
 
-  // An expert's bias and then its multiplier, of the down projection.
-  int scaling_floats() const {
-    return spec_.experts.slices()[0].parts[kDown].has_bias * round_up(layer_.width(), kTileRows) + kTileRows;
-  }
+  bool has_down_bias() const { return layer_.product(kDown).matrix().slices[0].part.has_bias; }
+
+  // Returns the size of the copy of an expert's down bias and multiplier, which a pass in waves keeps.
+  int scaling_floats() const { return (has_down_bias() ? round_up(layer_.width(), kTileRows) : 0) + kTileRows; }
   float* kept_bias(int expert) const { return scalings_ + size_t(expert) * scaling_floats(); }
   float& kept_multiplier(int expert) const { return kept_bias(expert + 1)[-1]; }
 
   void keep_scaling(int expert) const {
-    for (const PackedSlice& slice : spec_.experts.slices()) {
-      const PackedRows& part = slice.parts[kDown];
+    for (const MatrixSlice& slice : layer_.product(kDown).matrix().slices) {
+      const PackedRows& part = slice.part;
       if (part.has_bias && part.rows)
-        std::copy_n(slice.bias(expert, kDown, part.first_row), round_up(part.rows, kTileRows),
+        std::copy_n(slice.bias(expert, part.first_row), round_up(part.rows, kTileRows),
                     kept_bias(expert) + part.first_row);
-      kept_multiplier(expert) = slice.multiplier(expert, kDown);
+      kept_multiplier(expert) = slice.multiplier(expert);
     }
   }
 
   int hidden_steps() const { return ceil_div(layer_.layout(kUp).rows, kStepColumns); }
   size_t down_inputs() const { return routing_.sorted.size() * layer_.terms(kDown); }
 
+  // Divides the scratch memory among the buffers.
   void lay_out(PassMemory& memory) {
     size_t end = 0, offsets[3] = {};
     const auto reserve = [&](size_t bytes) { return std::exchange(end, end + round_up<size_t>(bytes, 64)); };
     for (const Role role : {kUp, kGate, kDown}) {
       if (role == kGate && shared_input_) continue;
       const RefinementRule rule = role == kDown ? kRuleForActivations : rule_for_inputs(spec_.computation.activation);
-      inputs_[role] = EncodedRows(layer_.kernels(role), layer_.layout(role).columns, layer_.terms(role), rule);
+      inputs_[role] = layer_.product(role).input_rows(rule);
       offsets[role] = reserve(inputs_[role].bytes(role == kDown ? routing_.sorted.size() : batch_.tokens));
       kernel_bytes_ = std::max<size_t>(kernel_bytes_, layer_.kernels(role)->scratch_bytes);
     }
     const size_t weights_offset = reserve(routing_.place_of.size() * sizeof(float));
     const size_t sums_offset =
         reserve(shared_sums_ ? down_inputs() * round_up(layer_.width(), kTileRows) * sizeof(float) : 0);
-    const size_t scalings_offset = reserve(runs_in_waves_ * sizeof(float) * spec_.experts.slots * scaling_floats());
+    const size_t scalings_offset = reserve(runs_in_waves_ ? sizeof(float) * spec_.experts.slots * scaling_floats() : 0);
     const bool may_take_tiles = layer_.cut(kUp, runs_in_waves_ ? 1 : group_count(), batch_.tokens) == kTiles;
-    const size_t tile_places = may_take_tiles * routing_.sorted.size() * hidden_steps();
+    const size_t tile_places = may_take_tiles ? routing_.sorted.size() * hidden_steps() : 0;
     const size_t tile_sums_offset = reserve(tile_places * kTileSumsOfRoute * sizeof(float));
     const size_t tiles_done_offset = reserve(tile_places * sizeof(int));
     uint8_t* shared = memory.shared.at_least(end);
@@ -167,20 +173,20 @@ class Pass {
   size_t output_bytes() const { return batch_.tokens * layer_.width() * size_of(batch_.out_type()); }
   uint8_t* kernel_scratch(int thread) const { return thread_scratch_ + thread * thread_bytes_; }
   float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
-  float* sums_of(const Strip& own) const { return sums_ + own.first_row * down_inputs(); }
+  float* sums_of(const Strip& strip) const { return sums_ + strip.first_row * down_inputs(); }
 
   const Division& division() const { return layer_.division(batch_.tokens); }
-  int strips(int share, Role role) const { return division().strips(role, cuts_[role], share).size(); }
+  int strip_count(int share, Role role) const { return division().strips(role, cuts_[role], share).size(); }
 
-  // The index wraps around.
-  Strip strip(int share, Role role, int index) const {
-    return division().strips(role, cuts_[role], share)[index % strips(share, role)];
+  // Returns one of a share's strips. The index wraps around.
+  Strip strip_at(int share, Role role, int index) const {
+    return division().strips(role, cuts_[role], share)[index % strip_count(share, role)];
   }
 
   const Routing::Group& group(int index) const { return groups_[index % group_count()]; }
 
-  static const uint8_t* tiles(const Strip& own, const Routing::Group& routes, Role role) {
-    return own.slice.tiles(routes.expert, role, own.first_row);
+  const uint8_t* tiles(const Strip& strip, const Routing::Group& routes, Role role) const {
+    return layer_.product(role).tiles(routes.expert, strip);
   }
 
   void encode_tokens(int task, int thread) const {
@@ -202,118 +208,109 @@ class Pass {
     }
   }
 
-  // A strip of one projection, for every route of a group.
-  void multiply(Role role, const Strip& own, const Routing::Group& routes, const uint8_t* next, float* out, int thread,
-                int out_stride) const {
-    __builtin_prefetch(&own.slice.multiplier(routes.expert, role));
-    const uint8_t* inputs[kMaxInputs];
-    int count = 0;
-    for (int place = routes.first; place < routes.first + routes.count; ++place) {
-      const int index = role == kDown ? place : routing_.sorted[place] / batch_.top_k;
-      for (int term = 0; term < layer_.terms(role); ++term) inputs[count++] = inputs_[role].row(index, term);
-    }
-    layer_.kernels(role)->multiply({.layout = &layer_.layout(role),
-                                    .tiles = tiles(own, routes, role),
-                                    .tile_count = ceil_div(own.rows, kTileRows),
-                                    .next_tiles = next,
-                                    .inputs = inputs,
-                                    .input_count = count,
-                                    .refinements = inputs_[role].refinements(),
-                                    .out = out,
-                                    .out_stride = out_stride,
-                                    .scratch = kernel_scratch(thread),
-                                    .may_round_differently = batch_.tokens > kReproducibleTokens,
-                                    .read_ahead = layer_.read_ahead().next()});
+  // Multiplies a strip of one of an expert's matrices by the inputs of every route of a group.
+  void multiply(Role role, const Strip& strip, const Routing::Group& routes, const uint8_t* next, float* out,
+                int thread, int out_stride) const {
+    const auto row_of = [&](int index) {
+      const int place = routes.first + index;
+      return role == kDown ? place : routing_.sorted[place] / batch_.top_k;
+    };
+    layer_.product(role).multiply(routes.expert, strip, inputs_[role], routes.count, row_of,
+                                  {.out = out,
+                                   .out_stride = out_stride,
+                                   .next_tiles = next,
+                                   .scratch = kernel_scratch(thread),
+                                   .may_round_differently = batch_.tokens > kReproducibleTokens,
+                                   .read_ahead = layer_.read_ahead().next()});
   }
 
-  Projected projected(Role role, const Strip& own, int expert, const float* sums, int index, float weight) const {
-    const int terms = layer_.terms(role);
-    sums += size_t(index) * terms * own.stride();
-    if (role == kDown && runs_in_waves_) {
-      return {sums, terms, own.stride(), weight * kept_multiplier(expert),
-              own.slice.parts[kDown].has_bias ? kept_bias(expert) + own.first_row : nullptr};
-    }
-    return {sums, terms, own.stride(), weight * own.slice.multiplier(expert, role),
-            own.slice.bias(expert, role, own.first_row)};
+  // Returns how a route's sums become outputs. After its wave, an expert may have left RAM.
+  Projected projected(Role role, const Strip& strip, int expert, const float* sums, int index, float weight) const {
+    const MatrixProduct& product = layer_.product(role);
+    if (role != kDown || !runs_in_waves_) return product.projected(expert, strip, sums, index, weight);
+    const float* bias = has_down_bias() ? kept_bias(expert) + strip.first_row : nullptr;
+    return product.projected(strip, sums, index, weight * kept_multiplier(expert), bias);
   }
 
-  // One strip of the activations of one group.
+  // Computes one strip of the activations of one group.
   void compute_hidden(int share, int task, int thread) const {
-    const int per_group = strips(share, kUp);
-    const Strip own = strip(share, kUp, task);
+    const int per_group = strip_count(share, kUp);
+    const Strip strip = strip_at(share, kUp, task);
     const Routing::Group& routes = group(task / per_group);
     const Role first_role = layer_.gated() ? kGate : kUp;
     float* up_sums = floats(thread);
     float* gate_sums = layer_.gated() ? up_sums + kMaxInputs * kStripRows : up_sums;
-    const uint8_t* next = tiles(strip(share, kUp, task + 1), group((task + 1) / per_group), first_role);
-    if (layer_.gated()) multiply(kGate, own, routes, tiles(own, routes, kUp), gate_sums, thread, own.stride());
-    multiply(kUp, own, routes, next, up_sums, thread, own.stride());
-    activate(own, routes, gate_sums, up_sums);
+    const uint8_t* next = tiles(strip_at(share, kUp, task + 1), group((task + 1) / per_group), first_role);
+    if (layer_.gated()) multiply(kGate, strip, routes, tiles(strip, routes, kUp), gate_sums, thread, strip.stride());
+    multiply(kUp, strip, routes, next, up_sums, thread, strip.stride());
+    activate(strip, routes, gate_sums, up_sums);
   }
 
-  // One tile of the gate or of up. The thread that ends the last of a strip's goes on to the activations.
+  // Computes one tile of the gate or of up. The thread that ends the last of a strip's goes on to the activations.
   void compute_hidden_tile(int share, int task, int thread) const {
-    const int parts = layer_.parts_of_strip(kUp, kTiles), per_group = strips(share, kUp);
+    const int parts = layer_.parts_of_strip(kUp, kTiles), per_group = strip_count(share, kUp);
     const auto role_of = [&](int index) { return index % parts < parts - 2 ? kGate : kUp; };
-    const Strip own = strip(share, kUp, task / parts), following = strip(share, kUp, (task + 1) / parts);
+    const Strip strip = strip_at(share, kUp, task / parts), following = strip_at(share, kUp, (task + 1) / parts);
     const Routing::Group& routes = group(task / parts / per_group);
-    const size_t place = size_t(routes.first) * hidden_steps() + own.first_row / kStepColumns * routes.count;
+    const size_t place = size_t(routes.first) * hidden_steps() + strip.first_row / kStepColumns * routes.count;
     float* up_sums = tile_sums_ + place * kTileSumsOfRoute;
-    float* gate_sums = up_sums + layer_.gated() * routes.count * kTileSumsOfRoute / 2;
-    if (const int row = task % 2 * kTileRows; row < own.rows) {
+    float* gate_sums = layer_.gated() ? up_sums + routes.count * kTileSumsOfRoute / 2 : up_sums;
+    if (const int row = task % 2 * kTileRows; row < strip.rows) {
       const Strip next{following.slice, following.first_row + kTileRows - row, 0};
-      multiply(role_of(task), {own.slice, own.first_row + row, std::min(kTileRows, own.rows - row)}, routes,
+      multiply(role_of(task), {strip.slice, strip.first_row + row, std::min(kTileRows, strip.rows - row)}, routes,
                tiles(next, group((task + 1) / parts / per_group), role_of(task + 1)),
-               (role_of(task) == kGate ? gate_sums : up_sums) + row, thread, own.stride());
+               (role_of(task) == kGate ? gate_sums : up_sums) + row, thread, strip.stride());
     }
-    if (std::atomic_ref(tiles_done_[place]).fetch_add(1) == parts - 1) activate(own, routes, gate_sums, up_sums);
+    if (std::atomic_ref(tiles_done_[place]).fetch_add(1) == parts - 1) activate(strip, routes, gate_sums, up_sums);
   }
 
-  void activate(const Strip& own, const Routing::Group& routes, const float* gate_sums, const float* up_sums) const {
+  void activate(const Strip& strip, const Routing::Group& routes, const float* gate_sums, const float* up_sums) const {
     const Role first_role = layer_.gated() ? kGate : kUp;
     for (int index = 0; index < routes.count; ++index) {
       const int place = routes.first + index;
       const float weight = spec_.computation.weight_on_input ? weights_[routing_.sorted[place]] : 1;
       alignas(64) float hidden[kStripRows];
-      tier_.activate(spec_.computation.activation, projected(first_role, own, routes.expert, gate_sums, index, weight),
-                     projected(kUp, own, routes.expert, up_sums, index, weight), own.rows, hidden);
-      inputs_[kDown].encode(place, own.first_row, own.rows, hidden);
+      tier_.activate(spec_.computation.activation,
+                     projected(first_role, strip, routes.expert, gate_sums, index, weight),
+                     projected(kUp, strip, routes.expert, up_sums, index, weight), strip.rows, hidden);
+      inputs_[kDown].encode(place, strip.first_row, strip.rows, hidden);
     }
   }
 
-  // `sums` has room for the strip of every route.
-  void multiply_down(const Strip& own, const Routing::Group& routes, const uint8_t* next, float* sums,
+  // Multiplies a strip of down for one group. `sums` has room for the strip of every route.
+  void multiply_down(const Strip& strip, const Routing::Group& routes, const uint8_t* next, float* sums,
                      int thread) const {
-    multiply(kDown, own, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * own.stride(), thread,
-             own.stride());
+    multiply(kDown, strip, routes, next, sums + size_t(routes.first) * layer_.terms(kDown) * strip.stride(), thread,
+             strip.stride());
   }
 
-  // One strip of the down projection of one group.
+  // Computes one strip of the down projection of one group.
   void project_down(int share, int task, int thread) const {
-    const int per_group = strips(share, kDown);
-    const Strip own = strip(share, kDown, task);
-    const uint8_t* next = tiles(strip(share, kDown, task + 1), group((task + 1) / per_group), kDown);
-    multiply_down(own, group(task / per_group), next, sums_of(own), thread);
+    const int per_group = strip_count(share, kDown);
+    const Strip strip = strip_at(share, kDown, task);
+    const uint8_t* next = tiles(strip_at(share, kDown, task + 1), group((task + 1) / per_group), kDown);
+    multiply_down(strip, group(task / per_group), next, sums_of(strip), thread);
   }
 
-  // One strip of every token's output.
+  // Computes one strip of every token's output.
   void compute_output(int share, int task, int thread) const {
-    const Strip own = strip(share, kDown, task), following = strip(share, kDown, task + 1);
+    const Strip strip = strip_at(share, kDown, task), following = strip_at(share, kDown, task + 1);
     for (int index = 0; index < group_count(); ++index) {
-      const uint8_t* next = tiles(index + 1 < group_count() ? own : following, group(index + 1), kDown);
-      multiply_down(own, group(index), next, floats(thread), thread);
+      const uint8_t* next = tiles(index + 1 < group_count() ? strip : following, group(index + 1), kDown);
+      multiply_down(strip, group(index), next, floats(thread), thread);
     }
-    sum_routes(own, floats(thread), 0, batch_.tokens);
+    sum_routes(strip, floats(thread), 0, batch_.tokens);
   }
 
-  MOE_INLINE void prefetch_sums(const Strip& own, const float* sums, int place) const {
+  MOE_INLINE void prefetch_sums(const Strip& strip, const float* sums, int place) const {
     if (place == Routing::kInactive) return;
-    const size_t count = layer_.terms(kDown) * own.stride();
+    const size_t count = layer_.terms(kDown) * strip.stride();
     for (size_t index = 0; index < count; index += kTileRows) __builtin_prefetch(sums + place * count + index);
   }
 
-  // In the caller's order, which, unlike the sorted one, does not depend on how the experts are numbered.
-  void sum_routes(const Strip& own, const float* sums, int64_t first_token, int64_t end_token) const {
+  // Writes a strip of these tokens' outputs. Routes are summed in the caller's order, which, unlike the sorted one,
+  // does not depend on how the experts are numbered.
+  void sum_routes(const Strip& strip, const float* sums, int64_t first_token, int64_t end_token) const {
     constexpr int kTokensAhead = 4;
     for (int64_t token = first_token; token < end_token; ++token) {
       alignas(64) float total[kStripRows] = {};
@@ -321,12 +318,12 @@ class Pass {
         const int place = routing_.place_of[route];
         if (place == Routing::kInactive) continue;
         if (token + kTokensAhead < end_token)
-          prefetch_sums(own, sums, routing_.place_of[route + kTokensAhead * batch_.top_k]);
-        tier_.accumulate(projected(kDown, own, routing_.expert_at[place], sums, place, 1),
-                         spec_.computation.weight_on_input ? 1 : weights_[route], own.rows, total);
+          prefetch_sums(strip, sums, routing_.place_of[route + kTokensAhead * batch_.top_k]);
+        tier_.accumulate(projected(kDown, strip, routing_.expert_at[place], sums, place, 1),
+                         spec_.computation.weight_on_input ? 1 : weights_[route], strip.rows, total);
       }
-      tier_.from_floats(total, own.rows, batch_.out_type(),
-                        batch_.out + (token * layer_.width() + own.first_row) * size_of(batch_.out_type()));
+      tier_.from_floats(total, strip.rows, batch_.out_type(),
+                        batch_.out + (token * layer_.width() + strip.first_row) * size_of(batch_.out_type()));
     }
   }
 

@@ -1,3 +1,4 @@
+// The state that all layers of a process share.
 #pragma once
 
 #include <memory>

@@ -1,3 +1,4 @@
+// Chooses how decoding prefetches weights.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +16,7 @@ class ReadAheadTrial {
 
   ReadAhead next() const { return call_ < kCalls ? ReadAhead(call_ % kWays) : best_; }
 
-  // Of a call that read ahead as `next` said.
+  // Records the cost of a call that read ahead as `next` said.
   void note(int64_t bytes, int64_t nanoseconds) {
     if (call_ < kCalls) costs_[call_ % kWays][call_ / kWays] = float(nanoseconds) / float(bytes);
     call_ = (call_ + 1) % kPeriod;

@@ -1,3 +1,4 @@
+// Sorts routes by expert.
 #pragma once
 
 #include <algorithm>

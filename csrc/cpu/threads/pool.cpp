@@ -63,45 +63,46 @@ void Pool::set_topology(Topology topology) {
   tables_.clear();
 }
 
-void Pool::stay_awake(const Crew& crew, Microseconds time) {
-  if (crew.threads > topology_.cores()) return;
+void Pool::stay_awake(const ThreadGroup& thread_group, Microseconds time) {
+  if (thread_group.threads > topology_.cores()) return;
   awake_until_.store(Moment::clock::now() + time, std::memory_order_relaxed);
-  const Seat caller = seat_of_caller(crew);
+  const Seat caller = seat_of_caller(thread_group);
   for (const auto& [node, tables] : tables_) {
-    const auto share = std::ranges::find(crew.shares, node, &Share::node);
-    const int seats = share == crew.shares.end() ? 0 : share->threads;
-    const int vacant_seat = share - crew.shares.begin() == caller.share ? caller.index : -1;
+    const auto share = std::ranges::find(thread_group.shares, node, &Share::node);
+    const int seats = share == thread_group.shares.end() ? 0 : share->threads;
+    const int vacant_seat = share - thread_group.shares.begin() == caller.share ? caller.index : -1;
     for (size_t index = 0; index < tables.size(); ++index)
       tables[index]->team.keep_awake(members_of_team(index, seats, vacant_seat));
   }
 }
 
 // The caller is not ours to pin. So it takes the seat of the core that it is on, whose worker sits the job out.
-Pool::Seat Pool::seat_of_caller(const Crew& crew) const {
+Pool::Seat Pool::seat_of_caller(const ThreadGroup& thread_group) const {
   const auto [node, seat] = topology_.here();
-  for (int share = 0; share < int(crew.shares.size()); ++share) {
-    if (crew.shares[share].node == node) return {share, crew.threads == topology_.cores() ? std::max(seat, 0) : 0};
+  for (int share = 0; share < int(thread_group.shares.size()); ++share) {
+    if (thread_group.shares[share].node == node)
+      return {share, thread_group.threads == topology_.cores() ? std::max(seat, 0) : 0};
   }
   return {0, 0};
 }
 
 // Rounds in favour of the first share, so that a single task needs no other thread.
-void Pool::divide(const Crew& crew, int tasks, int first_share) {
-  parts_.assign(crew.shares.size(), {});
+void Pool::divide(const ThreadGroup& thread_group, int tasks, int first_share) {
+  parts_.assign(thread_group.shares.size(), {});
   int threads = 0, given = 0;
   for (size_t offset = 0; offset < parts_.size(); ++offset) {
     const size_t share = (first_share + offset) % parts_.size();
-    threads += crew.shares[share].threads;
-    const int end = (int64_t{tasks} * threads + crew.threads - 1) / crew.threads;
+    threads += thread_group.shares[share].threads;
+    const int end = (int64_t{tasks} * threads + thread_group.threads - 1) / thread_group.threads;
     parts_[share] = {.tasks = end - given, .first_task = given};
     given = end;
   }
 }
 
-void Pool::start_workers(const Crew& crew, int share, int vacant_seat) {
+void Pool::start_workers(const ThreadGroup& thread_group, int share, int vacant_seat) {
   Part& part = parts_[share];
-  const int node = crew.shares[share].node;
-  const bool pin = crew.threads == topology_.cores();
+  const int node = thread_group.shares[share].node;
+  const bool pin = thread_group.threads == topology_.cores();
   part.tables = &tables_[node];
   for (int index = 0; index < part.teams(); ++index) {
     const int first_seat = index * Team::kSize;
@@ -121,15 +122,15 @@ void Pool::start_workers(const Crew& crew, int share, int vacant_seat) {
   }
 }
 
-void Pool::run_parts(const Crew& crew, Seat caller, const void* function, Call call) {
+void Pool::run_parts(const ThreadGroup& thread_group, Seat caller, const void* function, Call call) {
   const int shares = parts_.size();
   int teams = 0, most_tasks = 0;
   for (int share = 0; share < shares; ++share) {
     Part& part = parts_[share];
-    part.seats = std::min(crew.shares[share].threads, part.tasks);
-    part.first_thread = crew.shares[share].first_thread;
+    part.seats = std::min(thread_group.shares[share].threads, part.tasks);
+    part.first_thread = thread_group.shares[share].first_thread;
     if (share == caller.share) caller.index = std::min(caller.index, std::max(part.seats - 1, 0));
-    start_workers(crew, share, share == caller.share ? caller.index : -1);
+    start_workers(thread_group, share, share == caller.share ? caller.index : -1);
     teams += part.teams();
     most_tasks = std::max(most_tasks, part.tasks);
   }
@@ -141,9 +142,9 @@ void Pool::run_parts(const Crew& crew, Seat caller, const void* function, Call c
   function_ = function;
   call_ = call;
   // Waking takes longer the more teams there are, so they stay up longer. With too few cores, waiting only hinders.
-  const bool crowded = crew.threads > topology_.cores();
+  const bool crowded = thread_group.threads > topology_.cores();
   const Microseconds busy_time = crowded ? Microseconds{0} : kSpinTime;
-  awake_time_ = busy_time * ((crew.threads + Team::kSize - 1) / Team::kSize);
+  awake_time_ = busy_time * ((thread_group.threads + Team::kSize - 1) / Team::kSize);
 
   each_table([&](Table& table) {
     if (table.needed) table.team.invite(table.needed, teams == 1 && !crowded);

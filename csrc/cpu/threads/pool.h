@@ -1,3 +1,4 @@
+// The thread pool that runs the CPU's kernels.
 #pragma once
 
 #include <atomic>
@@ -22,31 +23,32 @@ class Pool {
   Pool();
   ~Pool();
 
+  // Tells the pool which cores it has.
   // A job with as many threads as cores is pinned to them. Any other shares the machine with someone, and its threads
   // are only kept on their nodes.
   void set_topology(Topology topology);
   const Topology& topology() const { return topology_; }
 
-  // The crew's workers that are up stay so for this long, giving way to any other thread, unless they outnumber the
-  // cores.
-  void stay_awake(const Crew& crew, Microseconds time);
+  // Keeps the group's waking workers from sleeping for this long, unless they outnumber the cores. They give way to any
+  // other thread.
+  void stay_awake(const ThreadGroup& thread_group, Microseconds time);
 
   // Calls function(share, task, thread) for every task below tasks_of(share), on that share's threads. Only when they
   // are long overdue does the caller step in. Rethrows the first exception.
   template <class Count, class Function>
-  void run_on_nodes(const Crew& crew, const Count& tasks_of, const Function& function) {
+  void run_on_nodes(const ThreadGroup& thread_group, const Count& tasks_of, const Function& function) {
     parts_.clear();
-    for (int share = 0; share < int(crew.shares.size()); ++share) parts_.push_back({.tasks = tasks_of(share)});
-    run_parts(crew, seat_of_caller(crew), &function, call_erased<Function>);
+    for (int share = 0; share < int(thread_group.shares.size()); ++share) parts_.push_back({.tasks = tasks_of(share)});
+    run_parts(thread_group, seat_of_caller(thread_group), &function, call_erased<Function>);
   }
 
   // Calls function(task, thread) for every task, on any node.
   template <class Function>
-  void run(const Crew& crew, int tasks, const Function& function) {
+  void run(const ThreadGroup& thread_group, int tasks, const Function& function) {
     const auto renumbered = [&](int share, int task, int thread) { function(parts_[share].first_task + task, thread); };
-    const Seat caller = seat_of_caller(crew);
-    divide(crew, tasks, caller.share);
-    run_parts(crew, caller, &renumbered, call_erased<decltype(renumbered)>);
+    const Seat caller = seat_of_caller(thread_group);
+    divide(thread_group, tasks, caller.share);
+    run_parts(thread_group, caller, &renumbered, call_erased<decltype(renumbered)>);
   }
 
  private:
@@ -72,10 +74,10 @@ class Pool {
     (*static_cast<const Function*>(function))(share, task, thread);
   }
 
-  Seat seat_of_caller(const Crew& crew) const;
-  void divide(const Crew& crew, int tasks, int first_share);
-  void run_parts(const Crew& crew, Seat caller, const void* function, Call call);
-  void start_workers(const Crew& crew, int share, int vacant_seat);
+  Seat seat_of_caller(const ThreadGroup& thread_group) const;
+  void divide(const ThreadGroup& thread_group, int tasks, int first_share);
+  void run_parts(const ThreadGroup& thread_group, Seat caller, const void* function, Call call);
+  void start_workers(const ThreadGroup& thread_group, int share, int vacant_seat);
   bool drained(const Part& part) const;
   void take_tasks(Seat seat, int thread) noexcept;
   void take_range(int share, int seat, int thread);

@@ -1,3 +1,4 @@
+// Starts, wakes and parks the pool's workers, eight at a time.
 #pragma once
 
 #include <atomic>
@@ -10,7 +11,7 @@
 
 namespace moe {
 
-// Apart by this much, two values share neither a cache line nor the pair of lines that x86 fetches together.
+// A distance in bytes at which two values share neither a cache line nor the pair of lines that x86 fetches together.
 inline constexpr int kApart = 128;
 
 // Up to eight workers on neighbouring cores, which one word invites to a job, and shows to be working or asleep.
@@ -27,16 +28,17 @@ class Team {
 
   // Starts the member's thread, if it has none.
   void spawn(int member);
-  // Best effort: a refusal costs speed only.
+  // Restricts a member to these CPUs. A refusal is ignored, since it costs only speed.
   void confine(int member, const std::vector<int>& cpus);
 
   void keep_awake(uint32_t members) {
     if (kept_awake_.load(std::memory_order_relaxed) != members) kept_awake_.store(members, std::memory_order_relaxed);
   }
 
+  // Asks members to work on the current job.
   // Sleepers are woken by the caller, or all but one by each other, which spreads the system calls over the teams.
   void invite(uint32_t members, bool wake_all);
-  // From those that have not started. So a worker that the system does not schedule never holds a job up.
+  // Takes the job back from members that have not started it, so an unscheduled worker never holds it up.
   void withdraw_invitations();
   bool working() const { return gate_.load() >> kWorking & kAll; }
 

@@ -14,18 +14,18 @@ Topology::Topology(std::vector<int> core_of_cpu, std::vector<int> node_of_core)
   }
 }
 
-Crew Topology::crew(int threads) const {
+ThreadGroup Topology::thread_group(int threads) const {
   // A single thread is the caller's, which may run anywhere.
   if (cores() == 0 || (threads == 1 && node_of_core_.front() != node_of_core_.back()))
     return {{{kAnyNode, threads, 0}}, threads};
-  Crew crew{{}, 0};
+  ThreadGroup thread_group{{}, 0};
   for (int end = 1; end <= cores(); ++end) {
     const int reached = threads * end / cores();
-    if ((end < cores() && seat_of_core_[end] > 0) || reached == crew.threads) continue;
-    crew.shares.push_back({node_of_core_[end - 1], reached - crew.threads, crew.threads});
-    crew.threads = reached;
+    if ((end < cores() && seat_of_core_[end] > 0) || reached == thread_group.threads) continue;
+    thread_group.shares.push_back({node_of_core_[end - 1], reached - thread_group.threads, thread_group.threads});
+    thread_group.threads = reached;
   }
-  return crew;
+  return thread_group;
 }
 
 Topology::Place Topology::place_of(int cpu) const {

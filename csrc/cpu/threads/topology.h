@@ -1,3 +1,4 @@
+// Describes the cores and NUMA nodes, and divides a job's threads among them.
 #pragma once
 
 #include <vector>
@@ -6,15 +7,15 @@ namespace moe {
 
 inline constexpr int kAnyNode = -1;
 
-// The threads of a job that stay on one NUMA node. Each has a seat there, numbered from zero.
+// The threads of a job that stay on one NUMA node. Each has a seat, which is its index within the node.
 struct Share {
   int node;
   int threads;
   int first_thread;
 };
 
-// The threads of a job.
-struct Crew {
+// The threads of a job, with a share for each NUMA node.
+struct ThreadGroup {
   std::vector<Share> shares;
   int threads;
 };
@@ -33,9 +34,9 @@ class Topology {
   Topology(std::vector<int> core_of_cpu, std::vector<int> node_of_core);
 
   int cores() const { return node_of_core_.size(); }
-  // Divides the threads among the nodes as the cores are divided.
-  Crew crew(int threads) const;
-  // Where the calling thread is running, with kAnySeat if that is not on one of the cores.
+  // Returns a group of that many threads, divided among the nodes as the cores are divided.
+  ThreadGroup thread_group(int threads) const;
+  // Returns where the calling thread is running, with kAnySeat if that is not on one of the cores.
   Place here() const;
   std::vector<int> cpus(Place place) const;
 

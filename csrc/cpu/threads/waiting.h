@@ -1,3 +1,4 @@
+// Waits for a condition by spinning.
 #pragma once
 
 #include <sched.h>

@@ -14,7 +14,10 @@ from moe_plugin.util.checks import check_choice
 
 
 class CpuBackend(Backend):
-    title, is_gpu, build_option, argument = "CPU", False, "--isa", "cpu"
+    title = "CPU"
+    is_gpu = False
+    build_option = "--isa"
+    argument = "cpu"
 
     def __init__(self) -> None:
         self.name = tiers.cpu_name()
@@ -28,18 +31,20 @@ class CpuBackend(Backend):
         buildable = [name for name, tier in tiers.TIERS.items() if tier.builds_here]
         for name in targets:
             check_choice("--isa", name, buildable)
-        kernels = (each for name in targets or buildable for each in libraries.needed_for(tiers.TIERS[name], codecs))
+        chosen = [tiers.TIERS[name] for name in targets or buildable]
+        kernels = [library for tier in chosen for library in libraries.needed_for(tier, codecs)]
         return [*kernels, native.LIBRARY]
 
     def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
         return libraries.needed_for(tiers.candidate_tiers()[0], codecs)
 
     def prepare(self, config: LayerConfig, split: Split = Split.FIXED) -> CpuBuilder:
-        """Its kernels were checked when the config's tier was chosen."""
+        """Return a builder. The kernels were checked already, when the config's tier was chosen."""
         return CpuBuilder(self, config, split)
 
     def free_bytes(self) -> int:
         return memory.available_bytes()
 
 
-BACKEND, _opened = CpuBackend, functools.cache(CpuBackend)
+BACKEND = CpuBackend
+_opened = functools.cache(CpuBackend)

@@ -21,12 +21,14 @@ class CpuBuilder(LayerBuilder):
 
 
 class CpuLayer(Layer):
-    """The ids that it is called with are slots. A whole layer has each expert in the slot of its own number."""
+    """Runs packed experts on the CPU. Its ids are slots, and a whole layer has each expert in its own number's."""
 
     def __init__(self, builder: LayerBuilder, packed: PackedExperts) -> None:
         super().__init__(builder, packed, [])
-        config, experts = self.config, to_native(packed)
-        self._api = api = runtime.on_cores(config.options.cores)
+        config = self.config
+        experts = to_native(packed)
+        api = runtime.on_cores(config.options.cores)
+        self._api = api
         codecs = tuple(runtime.codec_kernels(config.tier, codec) for codec in config.codecs)
         spec = api.CpuLayerSpec(
             tier=runtime.tier_kernels(config.tier),
@@ -36,7 +38,8 @@ class CpuLayer(Layer):
             threads=config.options.thread_count,
             idle_while_decoding=config.options.idle_while_decoding,
         )
-        self.native, self._work = api.HostLayer(), c_void_p()  # a GPU's runtime calls the layer through the first
+        self.native = api.HostLayer()  # through which a GPU's runtime calls the layer
+        self._work = c_void_p()
         api.moe_create_layer(spec, self.native, self._work)
         weakref.finalize(self, _destroy, api, self.native.handle, (packed, experts)).atexit = False
         self._handle_tensor = torch.tensor([self.native.handle], device="cpu")
@@ -48,7 +51,8 @@ class CpuLayer(Layer):
         return self._op(x, route_filter.apply(ids), weights, self._handle_tensor)
 
     def usage(self) -> Usage:
-        self._api.moe_read_work(self._work, counts := (c_int64 * 4)())
+        counts = (c_int64 * 4)()
+        self._api.moe_read_work(self._work, counts)
         return Usage(
             cpu_routes=counts[0],
             inactive_routes=counts[1],

@@ -21,14 +21,16 @@ _REMEDY = "set CXX to another compiler, and report it with the output of `moe-pl
 
 
 def configure(definition: LayerDefinition, options: Options) -> LayerConfig:
-    """Compiles and checks the CPU's kernels for a layer. The definition needs no data."""
-    choice, tiers = KernelChoice.of(definition, options), tuple(candidate_tiers(options.isa))
+    """Return a layer's config, with the CPU's kernels compiled and checked. Meta tensors will do."""
+    choice = KernelChoice.of(definition, options)
+    tiers = tuple(candidate_tiers(options.isa))
     return describe(definition, first_sound_tier(choice, tiers, options.cores), options)
 
 
 def reconfigure(config: LayerConfig, encodings: Sequence[Encoding | None]) -> LayerConfig:
-    """Does the same for a layer that is stored in other encodings than it was declared in."""
-    options, up = config.options, config.layout.up
+    """Return the config of the same layer in other encodings, with its kernels compiled and checked."""
+    options = config.options
+    up = config.layout.up
     choice = KernelChoice.of(config, options, encodings)
     tier = first_sound_tier(choice, tuple(candidate_tiers(options.isa)), options.cores)
     return dataclasses.replace(config, layout=lay_out(encodings, up.rows, up.columns, tier), tier=tier)
@@ -36,6 +38,7 @@ def reconfigure(config: LayerConfig, encodings: Sequence[Encoding | None]) -> La
 
 @functools.cache
 def first_sound_tier(choice: KernelChoice, tiers: tuple[Tier, ...], cores: Cores) -> Tier:
+    """Return the first tier that builds and passes the check at start."""
     tier, *others = tiers
     try:
         _check(choice, tier, cores)

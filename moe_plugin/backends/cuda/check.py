@@ -12,7 +12,7 @@ from moe_plugin.backends.cuda import workspace
 from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.cuda.experts import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.modes import Mode
-from moe_plugin.backends.gpu.layer import check_kernels, experts_for_check
+from moe_plugin.backends.gpu.check import check_kernels, experts_for_check
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
 from moe_plugin.backends.packing.experts import describe
 from moe_plugin.util.errors import BuildError, LostDeviceError, OutOfMemoryError

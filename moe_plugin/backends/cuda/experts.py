@@ -17,7 +17,7 @@ from moe_plugin.backends.cuda.workspace import MAX_TOP_K, Workspace
 from moe_plugin.backends.gpu.layer import GpuLayer, RouteCounts
 from moe_plugin.backends.gpu.uploads import NO_SLOT, native_array
 from moe_plugin.backends.native.runtime import awake_microseconds
-from moe_plugin.backends.packing.experts import codebook
+from moe_plugin.backends.packing.matrix import codebook
 from moe_plugin.core.routes import NO_FILTER, RouteFilter
 from moe_plugin.jit import loading
 from moe_plugin.jit.c_api import matrix

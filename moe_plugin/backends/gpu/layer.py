@@ -1,22 +1,20 @@
-"""What every GPU's back end shares: a layer whose experts are divided between the GPU and the CPU, and its check."""
+"""A layer whose experts are divided between a GPU and the CPU."""
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import addressof, c_int32
 from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 
-from moe_plugin.backends.base import Backend, Layer, LayerBuilder, LayerConfig, Options, Split
-from moe_plugin.backends.building import build_layer, pack_and_build
+from moe_plugin.backends.base import Layer, LayerBuilder
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.experts import CpuLayer
 from moe_plugin.backends.gpu import op as gpu_op
 from moe_plugin.backends.gpu.uploads import NO_SLOT, VACANT, Uploads
-from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for, usual_kernels
-from moe_plugin.backends.packing.experts import describe, to_native
+from moe_plugin.backends.packing.experts import to_native
 from moe_plugin.backends.usage import Usage
 from moe_plugin.core.routes import RouteFilter
 from moe_plugin.storage.packed import PackedExperts
@@ -33,16 +31,16 @@ class RouteCounts:
 
 
 class StreamedExpertChooser(Protocol):
-    """Chooses among the experts that a prompt brings to the GPU anyway."""
+    """Chooses which of the experts that a prompt streams through the GPU should stay there."""
 
     def worth_keeping(self, routes: np.ndarray) -> list[tuple[int, int]]:
-        """Takes the prompt's routes to each expert. Returns experts, each with the slot that it should take."""
+        """Return the experts that should stay, each with its slot, given the prompt's routes to each expert."""
 
     def note_kept(self, expert: int, slot: int) -> None: ...
 
 
 class GpuLayer(Layer):
-    """Its `device_experts` change through `uploads_for`, and through its `chooser` if it has one."""
+    """A layer on a GPU. Its `device_experts` change through `uploads_for`, and through its `chooser` if it has one."""
 
     chooser: StreamedExpertChooser | None = None
     top_k = 1  # of its latest call
@@ -53,7 +51,9 @@ class GpuLayer(Layer):
         super().__init__(builder, on_host, device_experts)
         for_host = dataclasses.replace(self.config, options=self.backend.options_on_host(self.config.options))
         self.host = CpuLayer(CpuBackend.open().prepare(for_host), on_host) if on_host.experts else None
-        every, source, slot_of = range(self.experts), to_native(to_upload), {e: s for s, e in enumerate(device_experts)}
+        every = range(self.experts)
+        source = to_native(to_upload)
+        slot_of = {expert: slot for slot, expert in enumerate(device_experts)}
         maps = {
             "uploaded_slots": to_upload.slots_of(device_experts),
             "device_slots": [slot_of.get(expert, -1) for expert in every],
@@ -62,7 +62,7 @@ class GpuLayer(Layer):
         self._upload(
             computation=self._computation(),
             to_upload=addressof(source),
-            on_host=self.host and addressof(self.host.native),
+            on_host=addressof(self.host.native) if self.host else None,
             **{name: (c_int32 * len(slots))(*slots) for name, slots in maps.items()},
         )
         for expert in device_experts:
@@ -75,7 +75,7 @@ class GpuLayer(Layer):
         return gpu_op.experts(x, ids, weights, self._handle_tensor, *route_filter)
 
     def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter) -> torch.Tensor:
-        """The body of the torch op."""
+        """Run the layer. This is the body of its torch op."""
         gpu_op.check(x, ids, weights, self.backend.device, self.config.width)
         if not ids.numel():
             return x.new_zeros(x.shape)
@@ -83,7 +83,8 @@ class GpuLayer(Layer):
         return self._run(x, ids, weights, route_filter)
 
     def usage(self) -> Usage:
-        counts, on_cpu = self.route_counts(), self.host.usage() if self.host else Usage()
+        counts = self.route_counts()
+        on_cpu = self.host.usage() if self.host else Usage()
         # The CPU takes the GPU's routes for inactive ones.
         return dataclasses.replace(
             on_cpu, gpu_routes=counts.resident, streamed_routes=counts.streamed, inactive_routes=counts.inactive
@@ -95,7 +96,7 @@ class GpuLayer(Layer):
         return 3
 
     def note_move(self, expert: int, slot: int) -> None:
-        """Follows a change of the device's maps."""
+        """Record that the device has given an expert that slot, or has returned it to the CPU."""
         if slot == NO_SLOT:
             self.device_experts[self.device_experts.index(expert)] = VACANT
         else:
@@ -104,7 +105,7 @@ class GpuLayer(Layer):
 
     @abstractmethod
     def _upload(self, **fields: Any) -> None:
-        """Creates the native layer, from the fields that every GPU's spec has."""
+        """Create the native layer, from the fields that every GPU's spec has."""
 
     @abstractmethod
     def _run(
@@ -113,39 +114,8 @@ class GpuLayer(Layer):
 
     @abstractmethod
     def route_counts(self) -> RouteCounts:
-        """Any thread may ask, at any time. It waits for nothing, so it may lack calls that are under way."""
+        """Return the counts so far. Any thread may ask, and calls that are under way may be missing."""
 
     @abstractmethod
     def uploads_for(self, layers: Sequence[Self]) -> Uploads:
-        """For layers of the same device, which all adapt."""
-
-
-def check_kernels(
-    like: LayerConfig,
-    split: Split,
-    prepare: Callable[[LayerConfig, Split], LayerBuilder],
-    parts: Sequence[int],
-    remedy: str,
-) -> None:
-    """Check the kernels of such a layer against float64: with the whole batch, and in `parts` of other sizes."""
-    check = check_for(KernelChoice.of(like, like.options))
-    config = describe(check.definition, like.tier, dataclasses.replace(like.options, poison=True))
-    builder = prepare(config, Split.FIXED if split is Split.ADAPTING else split)
-    layer = pack_and_build(builder, check.definition, experts_for_check(config.experts, split))
-    check.verify(layer, (CHECK_TOKENS, *parts), remedy)
-
-
-def experts_for_check(experts: int, split: Split, first: int = 0) -> range:
-    """Return those that the GPU holds in a check: all, none, or every second one from `first` on."""
-    if split is Split.NONE:
-        return range(experts)
-    return range(0) if split is Split.HAND_OFF_ONLY else range(first, experts, 2)
-
-
-def try_usual_kernels(backend: Backend) -> str:
-    """Checks the int4 kernels for `moe-plugin doctor`, and raises PluginError if they fail."""
-    definition = check_for(usual_kernels()).definition
-    layer = build_layer(backend, definition, Options(threads=2, batch_tokens=CHECK_TOKENS), [0])
-    if layer.failed_check:
-        raise FailedCheckError(layer.failed_check)
-    return "its int4 kernel and the hand-off to the CPU agree with the reference"
+        """Return what moves the experts of these layers, which are on one device and all adapt."""

@@ -19,21 +19,23 @@ _layers: weakref.WeakValueDictionary[int, Runnable] = weakref.WeakValueDictionar
 
 
 def register(layer: Runnable) -> torch.Tensor:
-    """The handle is a tensor, since an integer would be frozen into compiled graphs.
+    """Return the handle by which the op finds a layer.
 
-    It is random, since a saved program holds it, and a counted one would name another layer in another process.
+    It is a tensor, since an integer would be frozen into compiled graphs. It is random, since a saved program holds
+    it, and a counted one would name another layer in another process.
     """
-    _layers[number := secrets.randbits(63)] = layer
+    number = secrets.randbits(63)
+    _layers[number] = layer
     return torch.tensor([number], device="cpu")
 
 
 def check(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, device: torch.device, width: int) -> None:
-    """Experts has checked all this, with better messages. This keeps a direct call from corrupting memory."""
+    """Raise unless the tensors suit the layer, so that a direct call of the op cannot corrupt memory."""
     tokens, _ = ids.shape
-    if not x.device == ids.device == weights.device == device or (
-        (x.shape, weights.shape) != ((tokens, width), ids.shape)
-        or (x.is_floating_point(), ids.is_floating_point(), weights.is_floating_point()) != (True, False, True)
-    ):
+    are_on_device = x.device == ids.device == weights.device == device
+    have_shapes = x.shape == (tokens, width) and weights.shape == ids.shape
+    have_types = x.is_floating_point() and weights.is_floating_point() and not ids.is_floating_point()
+    if not (are_on_device and have_shapes and have_types):
         raise ValueError("moe_plugin_device::experts got unsuitable tensors; call it through moe_plugin.Experts")
 
 
@@ -44,7 +46,8 @@ def _run(
     handle: torch.Tensor,
     *route_filter: torch.Tensor | None,
 ) -> torch.Tensor:
-    if (layer := _layers.get(int(handle))) is None:
+    layer = _layers.get(int(handle))
+    if layer is None:
         raise RuntimeError(
             "these experts have been freed, or belong to another process; keep their Experts object alive, and export "
             "or trace a program in the process that runs it"

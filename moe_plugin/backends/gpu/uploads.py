@@ -7,46 +7,55 @@ an expert or waits for a copy, a failed copy has touched nothing in use, and no 
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from moe_plugin.backends.gpu.layer import GpuLayer
 
 NO_SLOT = VACANT = -1  # of an expert on the CPU, and in a layer's `device_experts`
 
 
+class MovableExperts(Protocol):
+    """What uploads need of a layer."""
+
+    experts: int
+
+    def note_move(self, expert: int, slot: int) -> None: ...
+
+
 class SlotChange(NamedTuple):
+    """An expert of one of the layers, and the slot that it gets. With NO_SLOT, it returns to the CPU."""
+
     layer: int
     expert: int
     slot: int
 
 
 class Uploads(ABC):
-    """Serves layers of one device, whose every expert the CPU has. No method waits for the device."""
+    """Moves the experts of layers on one device, whose every expert the CPU has. No method waits for the device."""
 
-    def __init__(self, layers: Sequence["GpuLayer"]) -> None:
-        self._layers, self._shape = layers, (len(layers), max(layer.experts for layer in layers))
+    def __init__(self, layers: Sequence[MovableExperts]) -> None:
+        self._layers = layers
+        self._shape = len(layers), max(layer.experts for layer in layers)
 
     def route_counts(self) -> np.ndarray:
-        """By layer and expert, since the layers were built. It may lack calls that are under way."""
-        self._read_counts(counts := np.zeros(self._shape, np.int64))
+        """Return the routes so far, by layer and expert. Calls that are under way may be missing."""
+        counts = np.zeros(self._shape, np.int64)
+        self._read_counts(counts)
         return counts
 
     def remap(self, changes: Sequence[SlotChange]) -> None:
-        """Takes effect after every call made so far, and before any later one. No expert may be named twice."""
+        """Change slots after every call made so far, and before any later one. No expert may be named twice."""
         self._remap(changes)
         for index, expert, slot in changes:
             self._layers[index].note_move(expert, slot)
 
     @abstractmethod
     def start(self, uploads: Sequence[SlotChange], first_number: int) -> None:
-        """Copies experts, which are held in RAM, into vacant slots. They are numbered from there on."""
+        """Begin to copy experts that are held in RAM into vacant slots. The uploads get consecutive numbers."""
 
     @abstractmethod
     def last_arrived(self) -> int:
-        """The number up to which every upload has ended, or -1. It raises PluginError if one has failed."""
+        """Return the number up to which every upload has ended, or -1. Raise PluginError if one has failed."""
 
     @abstractmethod
     def _read_counts(self, counts: np.ndarray) -> None: ...
@@ -56,5 +65,5 @@ class Uploads(ABC):
 
 
 def native_array(kind: Any, items: Sequence[object]) -> tuple[Any, int]:
-    """The two arguments that stand for a list."""
+    """Return a list as the two arguments of a native function: an array, and its length."""
     return (kind * len(items))(*items), len(items)

@@ -17,10 +17,11 @@ AWAKE_MICROSECONDS = 5000
 
 @functools.lru_cache(maxsize=1)
 def on_cores(cores: Cores) -> Any:
-    """The runtime's API, once its pool has been told which cores it has."""
+    """Return the runtime's API, once its pool has been told which cores it has."""
     core_of = {cpu: index for index, cpus in enumerate(cores.cores) for cpu in cpus}
     table = [core_of.get(cpu, -1) for cpu in range(max(core_of) + 1)]
-    nodes, api = cores.nodes or [-1] * len(cores.cores), loading.api(libraries.RUNTIME)
+    nodes = cores.nodes or [-1] * len(cores.cores)
+    api = loading.api(libraries.RUNTIME)
     api.moe_set_cores((c_int32 * len(table))(*table), len(table), (c_int32 * len(nodes))(*nodes), len(nodes))
     return api
 
@@ -34,6 +35,6 @@ def codec_kernels(tier: Tier, codec: Codec | None) -> int | None:
 
 
 def awake_microseconds(options: Options) -> int:
-    """How long threads wait for a GPU's next layer before they sleep."""
+    """Return how long threads wait for a GPU's next layer before they sleep."""
     # Waiting spends a cgroup's quota. With none left for the engine's own thread, the whole process would be frozen.
     return 0 if options.cores.quota < min(options.thread_count + 1, len(options.cores.cores)) else AWAKE_MICROSECONDS

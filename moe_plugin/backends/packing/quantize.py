@@ -6,7 +6,7 @@ import torch
 
 from moe_plugin.backends.base import LayerConfig
 from moe_plugin.backends.native import runtime
-from moe_plugin.backends.packing.experts import plane
+from moe_plugin.backends.packing.matrix import plane
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.lazy_weight import LazyWeight
 from moe_plugin.core.quantizing import GROUP, preview
@@ -15,9 +15,13 @@ from moe_plugin.jit.c_api import DTYPES
 
 
 def quantize(weight: Weight, format_name: str, config: LayerConfig) -> Weight:
-    format, (_, rows, columns) = FORMATS[format_name], weight._shape
-    api, pool = runtime.on_cores(config.options.cores), (runtime.tier_kernels(config.tier), config.options.thread_count)
-    source_type, bits = DTYPES.index(weight._format.dtypes[0]), format.row_bytes(8)
+    """Return the weight in that format. Each expert is rounded only when it is packed."""
+    format = FORMATS[format_name]
+    _, rows, columns = weight._shape
+    api = runtime.on_cores(config.options.cores)
+    pool = runtime.tier_kernels(config.tier), config.options.thread_count
+    source_type = DTYPES.index(weight._format.dtypes[0])
+    bits = format.row_bytes(8)
 
     def convert(expert: int) -> ExpertMatrix:
         source = weight._expert(expert)

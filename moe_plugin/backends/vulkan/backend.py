@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_int64
 
 from moe_plugin.backends.base import Backend, LayerConfig, Split
-from moe_plugin.backends.gpu import layer as gpu
+from moe_plugin.backends.gpu import check as gpu_check
 from moe_plugin.backends.kernel_check import KernelChoice
 from moe_plugin.backends.vulkan import devices, libraries
 from moe_plugin.backends.vulkan.experts import VulkanBuilder
@@ -61,7 +61,9 @@ class VulkanBackend(Backend):
             return
         names = ", ".join(f"{each}{f', which lacks {each.lacks}' if each.lacks else ''}" for each in found)
         try:
-            yield Finding("vulkan", f"{names}; {opened.argument} is the default, and {gpu.try_usual_kernels(opened)}")
+            yield Finding(
+                "vulkan", f"{names}; {opened.argument} is the default, and {gpu_check.try_usual_kernels(opened)}"
+            )
         except PluginError as error:
             yield Finding("vulkan", f"{names}; {opened.argument} is not usable", "warning", str(error))
 
@@ -95,7 +97,7 @@ class VulkanBackend(Backend):
         key = KernelChoice.of(like, like.options), like.tier, split is Split.NONE
         if key not in self._checked:
             cache.provide(self.libraries(filter(None, like.codecs)))
-            gpu.check_kernels(like, split, self._builder, [1], _REMEDY)
+            gpu_check.check_kernels(like, split, self._builder, [1], _REMEDY)
             self._checked.add(key)
 
 

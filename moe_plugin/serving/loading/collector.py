@@ -16,43 +16,44 @@ Region = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of as_str
 Spare = dict[str, torch.Tensor]
 # Some loaders write from many threads. One lock for all layers keeps them from running ahead while one is packed.
 _bookkeeping = threading.Lock()
+OnComplete = Callable[[dict[str, torch.Tensor]], None]
 
 
 class Collector:
-    """`declared` holds contiguous meta tensors. `on_complete` gets the real ones, and may not keep them."""
+    """Gathers one layer's tensors, piece by piece. `declared` holds their shapes, as contiguous meta tensors."""
 
-    def __init__(
-        self,
-        layer: str,
-        declared: Mapping[str, torch.Tensor],
-        on_complete: Callable[[dict[str, torch.Tensor]], None],
-        spare: Spare,
-    ) -> None:
-        self._layer, self._declared, self._on_complete, self._spare = layer, declared, on_complete, spare
+    def __init__(self, layer: str, declared: Mapping[str, torch.Tensor], spare: Spare) -> None:
+        self._layer = layer
+        self._declared = declared
+        self._spare = spare
         self._tensors: dict[str, torch.Tensor] = {}
         self._written: dict[str, set[Region]] = {name: set() for name in declared}
         self._begun: dict[str, set[Region]] = {name: set() for name in declared}  # with those still being copied
         self._shapes: dict[str, set[tuple[int, ...]]] = {name: set() for name in declared}  # of those regions
         self._missing = {name: tensor.numel() for name, tensor in declared.items()}
-        self._complete = False
+        self.is_complete = False
         self.has_rounded = False  # fp32 weights, to the type that the engine declared
 
-    def stand_in(self, name: str) -> StandIn:
-        """What the engine's loader is to write this tensor to."""
-        return StandIn(self._declared[name], functools.partial(self._write, name))
+    def stand_in(self, name: str, on_complete: OnComplete) -> StandIn:
+        """Return what the engine's loader is to write this tensor to.
+
+        If a write to it completes the layer, `on_complete` gets all the tensors, and may not keep them.
+        """
+        return StandIn(self._declared[name], functools.partial(self._write, name, on_complete))
 
     def unwritten(self) -> tuple[str, torch.Tensor]:
-        """The first incomplete tensor's name, and a mask of the elements that it lacks."""
+        """Return the first incomplete tensor's name, and a mask of the elements that it lacks."""
         name = next(name for name, missing in self._missing.items() if missing)
         return name, self._outside(name, self._written[name])
 
     def _outside(self, name: str, regions: Iterable[Region]) -> torch.Tensor:
+        """Return a mask of a tensor's elements that lie in none of the regions."""
         mask = torch.ones(self._declared[name].shape, dtype=torch.bool, device="cpu")
         for region in regions:
             mask.as_strided(*region).fill_(False)
         return mask
 
-    def _write(self, name: str, view: torch.Tensor, value: torch.Tensor) -> None:
+    def _write(self, name: str, on_complete: OnComplete, view: torch.Tensor, value: torch.Tensor) -> None:
         region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
         with _bookkeeping:
             self._refuse_reloading(name)
@@ -68,10 +69,10 @@ class Collector:
             if not any(self._missing.values()):
                 tensors = self._tensors
                 self._tensors = {}
-                self._complete = True
+                self.is_complete = True
                 self._written.clear()
                 self._begun.clear()
-                self._on_complete(tensors)
+                on_complete(tensors)
                 self._spare.clear()
                 self._spare.update(tensors)
 
@@ -89,7 +90,7 @@ class Collector:
         begun.add(region)
 
     def _refuse_reloading(self, name: str) -> None:
-        if self._complete:
+        if self.is_complete:
             raise PluginError(
                 f"moe-plugin: {self._layer} got {name} again after it was packed. Weights cannot be reloaded: restart "
                 "the server, and check that the checkpoint's folder holds each tensor once."
@@ -115,13 +116,14 @@ class Collector:
         return tensor if view.dtype == declared.dtype else tensor.view(view.dtype)
 
     def _allocate(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        shape, spare = self._declared[name].shape, self._spare.pop(name, None)
+        shape = self._declared[name].shape
+        spare = self._spare.pop(name, None)
         if spare is not None and (spare.shape, spare.dtype) == (shape, dtype):
             return spare
         return torch.empty(shape, dtype=dtype, device="cpu")
 
     def _dtype(self, name: str, first: torch.Tensor) -> torch.dtype:
-        """Engines declare floats in the type that they compute in. The checkpoint's own loses nothing."""
+        """Return the type in which to hold a tensor. For floats that is the checkpoint's, which loses nothing."""
         declared = self._declared[name].dtype
         if declared not in FLOAT_DTYPES or first.dtype not in FLOAT_DTYPES:
             return declared
@@ -132,7 +134,7 @@ class Collector:
 
 
 def _keeps_its_meaning(name: str, stored: torch.dtype, declared: torch.dtype) -> bool:
-    """Converting codes to floats, or floats to codes, would give numbers that merely look right."""
+    """Return whether a copy between these types keeps the values. One between codes and floats would not."""
     if stored.is_floating_point != declared.is_floating_point:
         return False
     if stored.is_floating_point and stored.itemsize == declared.itemsize == 1:

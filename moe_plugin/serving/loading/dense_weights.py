@@ -24,8 +24,12 @@ _FOR_THE_ENGINES_KERNELS = (*UNREAD, *ZERO_POINTS, "output_scale", "prob_output_
 
 
 def overrides(config: Any) -> dict[str, Any]:
-    """The changes to a transformers config that hide its quantization, if that is needed. Nested ones are merged."""
-    values, text = quantization_config_of(config), config.get_text_config()
+    """Return the changes to a transformers config that hide its quantization, if that is needed.
+
+    The engine merges nested ones.
+    """
+    values = quantization_config_of(config)
+    text = config.get_text_config()
     try:
         if not Quantization(values, torch.bfloat16).expands_dense_weights:
             return {}
@@ -37,10 +41,12 @@ def overrides(config: Any) -> dict[str, Any]:
 
 
 def is_hidden(config: Any) -> bool:
+    """Return whether `overrides` has hidden this config's quantization from the engine."""
     return bool(getattr(config, HIDDEN_QUANTIZATION, None))
 
 
 def expand_while_loading(model: Any, quantization: Quantization, dtype: torch.dtype) -> None:
+    """Have a model get its quantized dense weights in that type."""
     stock = model.load_weights
     model.load_weights = lambda weights, *args, **kwargs: stock(expanded(weights, quantization, dtype), *args, **kwargs)
 
@@ -88,10 +94,11 @@ def _expand(module: str, dialect: Dialect, tensors: dict[str, torch.Tensor]) -> 
     suffix, codes = next(iter(dialect.tensors.items()))
     columns = tensors[suffix].shape[0 if dialect.rows_last else 1] * codes.columns
     try:
-        if problem := dialect.refusal(columns):
+        problem = dialect.refusal(columns)
+        if problem:
             raise ValueError(problem.partition(". ")[0])
         one_expert = {
-            suffix: each[None, :, None] if each.dim() == 1 else each[None] for suffix, each in tensors.items()
+            suffix: part[None, :, None] if part.dim() == 1 else part[None] for suffix, part in tensors.items()
         }
         return reference.dequantize(dialect.read(one_expert, columns, None), 0)
     except (ValueError, TypeError) as error:

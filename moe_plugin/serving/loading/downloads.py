@@ -16,12 +16,12 @@ _STEMS = {"*.safetensors": "model", "consolidated*.safetensors": "consolidated"}
 
 
 def sparing_experts(stock: Callable[..., str], loader: Loader, is_model: Callable[[str], bool]) -> Callable[..., str]:
-    """Wraps SGLang's `download_weights_from_hf`. `is_model` tells the model from a separate draft."""
+    """Wrap SGLang's `download_weights_from_hf`. `is_model` tells the model from a separate draft."""
 
     def download(name: str, folder: str | None, patterns: list[str], revision: str | None = None, **others: Any) -> str:
         stem = _STEMS.get(patterns[0])
         is_plain = not others.get("subfolder") and is_model(name)
-        view = stem and is_plain and _view(loader, Location(name, revision, folder), stem)
+        view = _view(loader, Location(name, revision, folder), stem) if stem and is_plain else None
         return view or stock(name, folder, patterns, revision, **others)
 
     return download
@@ -49,6 +49,7 @@ def instead_of(loader: Loader, model: Location, load_format: str, has_mistral_fi
 
 
 def _view(loader: Loader, location: Location, stem: str) -> str | None:
+    """Return a folder with the checkpoint less the experts that the loader does not need, if one can be made."""
     layers = loader.layers_to_read()
     commit = location.commit()
     if layers is None or not commit:

@@ -24,7 +24,7 @@ from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.serving.frontend import refusals
 from moe_plugin.serving.loading.loader import Loader
-from moe_plugin.serving.served_layer import ServedLayer
+from moe_plugin.serving.loading.served_layer import ServedLayer
 from moe_plugin.util.errors import PluginError
 
 Parameters = dict[str, torch.nn.Parameter]
@@ -51,7 +51,7 @@ def declare(loader: Loader, shard: LayerShard, weight_loader: WeightLoader) -> t
             load = weight_loader if stem in _ENGINES_STEMS else _loading_apart(served, stored.dialects, spelling)
             if block != whole_block:
                 load = _repeating_scales(load, shard, "down" if stem == "w2" else "up", whole_block, block)
-            load = _discard if served.file else load
+            load = _discard if served.is_in_store else load
             if not block.is_read and stem in _ENGINES_STEMS:
                 load = _checking_unread(shard.name, suffix)
             elif suffix in dialect.tensors:
@@ -99,7 +99,8 @@ def _checking_unread(layer: str, suffix: str) -> WeightLoader:
     """Return the loader of a tensor that the config makes needless, which stops the start if the config is wrong."""
 
     def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-        if problem := contradiction(suffix, loaded_weight):
+        problem = contradiction(suffix, loaded_weight)
+        if problem:
             raise refusals.contradicts_its_config(layer, problem)
         return True
 
@@ -164,7 +165,7 @@ def _repeating_scales(
 
 
 def _loading_apart(served: ServedLayer, dialects: dict[str, Dialect], spelling: str) -> WeightLoader:
-    """Engines hand gate and up to one parameter. This passes each on to its own, with only this rank's rows."""
+    """Return a loader that passes this rank's rows of gate and up to separate parameters. Engines know only one."""
     shard = served.shard
 
     def load(
@@ -176,7 +177,8 @@ def _loading_apart(served: ServedLayer, dialects: dict[str, Dialect], spelling: 
         suffix = dialect.own_suffix(spelling)
         if suffix in ZERO_POINTS and not (suffix in dialect.tensors and dialect.tensors[suffix].is_read):
             return _checking_unread(shard.name, suffix)(param, loaded_weight)
-        if (target := served.parameters.get(f"{shard_id}_{suffix}")) is None:
+        target = served.parameters.get(f"{shard_id}_{suffix}")
+        if target is None:
             raise refusals.unexpected_tensor(shard.name, spelling, dialect.title)
         axis = -1 if dialect.rows_last else 0
         share = loaded_weight if target.dim() == 1 else loaded_weight.chunk(shard.tp_size, axis)[shard.tp_rank]

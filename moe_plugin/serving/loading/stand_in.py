@@ -19,6 +19,8 @@ _WRITES = (_aten.copy_.default, _aten.fill_.Tensor)
 
 
 class StandIn(torch.Tensor):
+    """A tensor that can only be viewed and written to. It passes each write on to a Writer."""
+
     _region: torch.Tensor
     _writer: Writer
 
@@ -27,7 +29,8 @@ class StandIn(torch.Tensor):
         self = torch.Tensor._make_wrapper_subclass(
             cls, region.shape, region.stride(), region.storage_offset(), dtype=region.dtype, device=torch.device("cpu")
         )
-        self._region, self._writer = region, writer
+        self._region = region
+        self._writer = writer
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -59,5 +62,5 @@ class StandIn(torch.Tensor):
 
 
 def discarding(declared: torch.Tensor) -> StandIn:
-    """Stands in for a tensor that is not needed."""
+    """Return a stand-in that drops whatever is written to it."""
     return StandIn(declared, lambda *_: None)

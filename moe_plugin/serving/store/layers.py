@@ -1,6 +1,7 @@
 """A worker's layers in the store: finds those that are still right, and writes the others."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections import Counter
@@ -12,12 +13,13 @@ import torch
 
 from moe_plugin.backends.cpu.selection import reconfigure
 from moe_plugin.backends.packing.experts import records
+from moe_plugin.checkpoint import tensor_names
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.core.weight import Encoding
-from moe_plugin.serving.served_layer import ServedLayer
+from moe_plugin.serving.layer_stages import DeclaredLayer
 from moe_plugin.serving.store.entry import StoredEntry
 from moe_plugin.serving.store.misread_layers import READ_RIGHTLY, MisreadLayers
 from moe_plugin.serving.store.share import Share
@@ -34,6 +36,9 @@ class DoubtfulFetchError(PluginError):
 
 @dataclass(frozen=True)
 class _Wanted:
+    """A layer that the server needs, and what its file must be."""
+
+    layer: DeclaredLayer
     entry: StoredEntry
     file_name: str
     recipe: str
@@ -49,32 +54,42 @@ class StoredLayers:
         self._gguf_parts = gguf_parts
         self._source: Source | None = None
         self._entries: dict[Share, StoredEntry] = {}  # several, if the layers differ in their experts
-        self._wanted: dict[ServedLayer, _Wanted] = {}
-        self._written: list[ServedLayer] = []  # by this start
+        self._wanted: dict[int, _Wanted] = {}  # by the layer's number, as are the files
+        self._files: dict[int, LayerFile] = {}
+        self._written: list[_Wanted] = []  # by this start
         self._names = Counter[str]()
         self._unusable = Counter[str]()  # by reason
         self._misread = MisreadLayers(location)
         native.api()  # which compiles it, before any weight is read
 
-    def find(self, layer: ServedLayer, source: LayerDefinition, dialects: Sequence[object] = ()) -> None:
-        """Take the layer on. If the store has it, the layer gets that file, and the config that goes with it."""
-        # Engines name a layer differently, but number it alike.
-        self._names[number := "-".join(["layer", *re.findall(r"[0-9]+", layer.shard.name)])] += 1
-        name = number + (f"_{self._names[number]}" if self._names[number] > 1 else "") + entry.EXPERTS
+    def find(self, layer: DeclaredLayer, source: LayerDefinition, dialects: Sequence[object]) -> DeclaredLayer:
+        """Take a layer on, and return it. If the store has it, it comes back with the config of that file."""
         # The type of 16-bit weights is the checkpoint's own, whichever the engine declares.
         is_plain = all(weight._format.name in SOURCE_FORMATS for weight in source.weights)
         shapes = [(weight._shape, weight._encoding.has_bias) for weight in source.weights]
         recipe = entry.digest((shapes, () if is_plain else tuple(dialects)))
-        self._wanted[layer] = _Wanted(self._entry_of(layer), name, recipe, source.up._format.name, dialects)
-        self._wanted[layer].entry.needed.append(name)
+        wanted = _Wanted(layer, self._entry_of(layer), self._file_name(layer), recipe, source.up._format.name, dialects)
+        wanted.entry.needed.append(wanted.file_name)
+        self._wanted[layer.number] = wanted
         try:
-            layer.file = self._open(layer)
+            file = self._open(wanted)
         except UnusableError as error:
             self._unusable[str(error)] += 1
-        if layer.file:
-            layer.config = reconfigure(layer.config, list(map(_encoding, layer.file.description.projections)))
+            return layer
+        if not file:
+            return layer
+        self._files[layer.number] = file
+        config = reconfigure(layer.config, [_encoding(stored) for stored in file.description.projections])
+        return dataclasses.replace(layer, config=config, is_in_store=True)
 
-    def _entry_of(self, layer: ServedLayer) -> StoredEntry:
+    def _file_name(self, layer: DeclaredLayer) -> str:
+        """Return a new file name from the numbers in the layer's name, which are the same in every engine."""
+        stem = "-".join(["layer", *re.findall(r"[0-9]+", layer.shard.name)])
+        self._names[stem] += 1
+        suffix = f"_{self._names[stem]}" if self._names[stem] > 1 else ""
+        return stem + suffix + entry.EXPERTS
+
+    def _entry_of(self, layer: DeclaredLayer) -> StoredEntry:
         is_made_up = layer.shard.is_dummy and not self._gguf_parts
         self._source = self._source or Source(self._store, self._location, self._gguf_parts, is_made_up)
         share = Share.of(layer.shard, self._quantize, is_made_up)
@@ -82,45 +97,57 @@ class StoredLayers:
             self._entries[share] = StoredEntry(self._store, self._source, share)
         return self._entries[share]
 
-    def _open(self, layer: ServedLayer) -> LayerFile | None:
-        wanted = self._wanted[layer]
+    def _open(self, wanted: _Wanted) -> LayerFile | None:
+        """Return the layer's file if there is one, or raise UnusableError if that is of no use."""
         file = wanted.entry.open(wanted.file_name)
         if not file:
             return None
         is_rounded_otherwise = file.description.rounded_to not in (None, wanted.declared_format)
         if file.description.recipe.removesuffix(READ_RIGHTLY) != wanted.recipe or is_rounded_otherwise:
             raise UnusableError("was packed under another config or type")
-        self._misread.check(layer, file, wanted.dialects)
+        self._misread.check(wanted.layer, file, wanted.dialects)
         return file
+
+    def _missing(self) -> list[_Wanted]:
+        return [wanted for number, wanted in self._wanted.items() if number not in self._files]
+
+    def unwritten_bytes(self) -> int:
+        """Return the size of the files that are still to be written."""
+        return sum(wanted.layer.bytes_in_store for wanted in self._missing())
 
     def prepare(self) -> None:
         """Say what is to be packed, and find what would stop that, before the checkpoint is read."""
-        missing = [layer for layer in self._wanted if not layer.file]
+        missing = self._missing()
         for reason, count in self._unusable.items():
             log.warning("packing %d layers again, since what %s has of each %s", count, self._store, reason)
-        if found := len(self._wanted) - len(missing):
+        found = len(self._files)
+        if found:
             log.info(
                 "%s has %d of %d layers, so their experts are not read or packed", self._store, found, len(self._wanted)
             )
         if not missing:
             return
-        for stored in dict.fromkeys(self._wanted[layer].entry for layer in missing):
+        for stored in dict.fromkeys(wanted.entry for wanted in missing):
             stored.reserve()
         # A file that is of no use is removed before it is replaced, and another server may have written some by now.
-        paths = [self._wanted[layer].entry.folder / self._wanted[layer].file_name for layer in missing]
+        paths = [wanted.entry.folder / wanted.file_name for wanted in missing]
         taken = sum(path.stat().st_size for path in paths if path.is_file())
-        needed = sum(layer.bytes_in_store for layer in missing)
+        needed = self.unwritten_bytes()
         entry.require_room(self._store, needed - taken)
         log.info("packing %s of experts into %s", format_bytes(needed), self._store)
 
-    def can_be_mended(self) -> bool:
-        """Return whether the store has some of the checkpoint, so that the rest can be fetched layer by layer."""
+    def layers_to_fetch(self) -> frozenset[int] | None:
+        """Return the numbers of the checkpoint's layers that the store lacks, or None if it has none of them."""
         is_known = all(stored.was_found for stored in self._entries.values())
-        return is_known and (not self._wanted or any(layer.file for layer in self._wanted))
+        if not is_known or (self._wanted and not self._files):
+            return None
+        numbers = {tensor_names.layer(wanted.layer.shard.name) for wanted in self._missing()}
+        return None if None in numbers else frozenset(number for number in numbers if number is not None)
 
-    def write(self, layer: ServedLayer, definition: LayerDefinition, was_rounded: bool) -> None:
+    def write(self, layer: DeclaredLayer, definition: LayerDefinition, was_rounded: bool) -> None:
+        """Pack a layer into its file."""
         assert self._source
-        wanted = self._wanted[layer]
+        wanted = self._wanted[layer.number]
         stored = wanted.entry
         self._source.require_unchanged()
         stored.settle()
@@ -137,16 +164,19 @@ class StoredLayers:
         )
         path = stored.folder / wanted.file_name
         with stored.writing() as record:
+            file = None
             with contextlib.suppress(UnusableError):  # another server may have written it meanwhile
-                layer.file = self._open(layer)
-            if layer.file and layer.file.description.projections == description.projections:
+                file = self._open(wanted)
+            if file and file.description.projections == description.projections:
+                self._files[layer.number] = file
                 return
             path.unlink(missing_ok=True)
-            self._written.append(layer)
+            self._written.append(wanted)
             layer_file.write(path, description, records(definition, layer.config))
-            layer.file = LayerFile(path)
-            is_doubtful = self._source.is_read_by_ranges() and record.contradicts(path.name, layer.file.description)
-            record.note(path.name, layer.file.description)
+            file = LayerFile(path)
+            self._files[layer.number] = file
+            is_doubtful = self._source.is_read_by_ranges() and record.contradicts(path.name, file.description)
+            record.note(path.name, file.description)
             if is_doubtful:
                 path.unlink()
         if is_doubtful:
@@ -159,31 +189,28 @@ class StoredLayers:
     def withdraw(self) -> None:
         """Remove the layers that this start has written, since the checkpoint that it read has proved faulty."""
         for stored in self._entries.values():
-            wanted = (self._wanted[layer] for layer in self._written)
-            stored.withdraw([layer.file_name for layer in wanted if layer.entry is stored])
+            stored.withdraw([wanted.file_name for wanted in self._written if wanted.entry is stored])
         self._written.clear()
 
-    def complete(self) -> list[ServedLayer]:
-        """Return the layers, once each is known to be of the checkpoint that the engine has now read."""
-        if not self._wanted:
-            return []
+    def complete(self) -> dict[int, LayerFile]:
+        """Return the layers' files, once each is known to be of the checkpoint that the engine has now read."""
         for stored in self._entries.values():
             stored.confirm()
-        layers = list(self._wanted)
+        files = self._files
+        self._files = {}
         self._wanted.clear()
         self._written.clear()
         self._entries.clear()
-        files = [layer.file for layer in layers if layer.file]
-        for file in files:
+        for file in files.values():
             with contextlib.suppress(OSError):  # which tells `prune` when the entry was last used
                 os.utime(file.descriptor)
-        if not all(file.is_direct for file in files):
+        if not all(file.is_direct for file in files.values()):
             log.warning(
                 "the file system of %s has no direct I/O, so reading experts is slower and fills the page cache. "
                 "Put --moe-store on ext4 or XFS.",
                 self._store,
             )
-        return layers
+        return files
 
 
 def _stored_projection(encoding: Encoding | None) -> StoredProjection | None:

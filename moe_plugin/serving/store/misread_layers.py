@@ -16,8 +16,9 @@ from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.dialects.gptq import Gptq
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.formats import FORMATS, TILE_ROWS
-from moe_plugin.serving.served_layer import ServedLayer
-from moe_plugin.storage.layout import PAGE_BYTES, ExpertLayout, PackedRows, ProjectionLayout
+from moe_plugin.serving.layer_stages import DeclaredLayer
+from moe_plugin.storage.layout import PAGE_BYTES, ExpertLayout
+from moe_plugin.storage.matrix import MatrixLayout, PackedRows
 from moe_plugin.storage.store.layer_file import LayerFile, UnusableError
 
 READ_RIGHTLY = "+"  # ends the recipe of a layer that a later release has packed
@@ -27,7 +28,7 @@ class MisreadLayers:
     def __init__(self, location: Location) -> None:
         self._contents = Contents(location)
 
-    def check(self, layer: ServedLayer, file: LayerFile, dialects: Sequence[object]) -> None:
+    def check(self, layer: DeclaredLayer, file: LayerFile, dialects: Sequence[object]) -> None:
         """Raise UnusableError if a file holds wrong numbers."""
         if file.description.recipe.endswith(READ_RIGHTLY) or not dialects:
             return
@@ -43,7 +44,7 @@ class MisreadLayers:
             if projection and _has_borrowed(file, projection, layout.slices([1])[0].parts[index]):
                 raise UnusableError("was packed with some of GPTQ's zero points one too low")
 
-    def _has_stale_copies(self, layer: ServedLayer) -> bool:
+    def _has_stale_copies(self, layer: DeclaredLayer) -> bool:
         number = tensor_names.layer(layer.shard.name)
         return any(
             tensor_names.experts_module(name)
@@ -57,7 +58,7 @@ def _is_v1_with_zero_points(dialect: object) -> bool:
     return isinstance(dialect, Gptq) and dialect.has_zero_points and dialect.zero_point_offset == 1
 
 
-def _layout_of(file: LayerFile, layer: ServedLayer) -> ExpertLayout:
+def _layout_of(file: LayerFile, layer: DeclaredLayer) -> ExpertLayout:
     """Return the layout of a file's records, in which scales have the checkpoint's type and not the declared one."""
     encodings = []
     for declared, stored in zip(layer.config.encodings, file.description.projections, strict=True):
@@ -68,7 +69,7 @@ def _layout_of(file: LayerFile, layer: ServedLayer) -> ExpertLayout:
     return reconfigure(layer.config, encodings).layout
 
 
-def _has_borrowed(file: LayerFile, projection: ProjectionLayout, part: PackedRows) -> bool:
+def _has_borrowed(file: LayerFile, projection: MatrixLayout, part: PackedRows) -> bool:
     """Return whether a zero point is 0 in a row that is not the last of its word, which left the next row's wrong."""
     bits = 4 if projection.encoding.format.name == "int4" else 8
     rows_in_a_word = 32 // bits
@@ -86,7 +87,7 @@ def _has_borrowed(file: LayerFile, projection: ProjectionLayout, part: PackedRow
     return False
 
 
-def _zero_point_fields(projection: ProjectionLayout, bits: int) -> np.ndarray:
+def _zero_point_fields(projection: MatrixLayout, bits: int) -> np.ndarray:
     """Return where each group's zero point lies among a row's packed bytes, as `csrc/formats` laid them out.
 
     A block has its groups' scales, then their zero points, and then their codes.

@@ -61,7 +61,7 @@ def test_auto_leaves_the_engine_what_it_needs(engine, room, counts, checkpoint, 
     loader = declared(checkpoint, engine)
     for served in loader.layers:
         checkpoint.load(served)
-    assert [served.gpu_experts for served in loader.layers] == counts and gpu.free_bytes() >= reserved
+    assert [layer.gpu_experts for layer in loader.placed.values()] == counts and gpu.free_bytes() >= reserved
     assert checkpoint.layer.error(loader.layers[0].experts, *checkpoint.layer.batch(5)) <= TOLERANCE["fast"]
     (sums,) = re.findall(r"room for experts on an emulated GPU: .* margin = .*", log.text)
     assert ("- 3.00 GiB KV cache" in sums) == engine.is_cuda
@@ -70,7 +70,7 @@ def test_auto_leaves_the_engine_what_it_needs(engine, room, counts, checkpoint, 
 
 def test_a_cache_too_large_for_the_gpu_is_left_for_the_engine_to_judge(checkpoint, emulator, log):
     emulator.capacity = emulator.device_bytes + (1 << 30)
-    assert [served.gpu_experts for served in declared(checkpoint, ON_CUDA).layers] == [0, 0]
+    assert [layer.gpu_experts for layer in declared(checkpoint, ON_CUDA).placed.values()] == [0, 0]
     assert "= 2.50 GiB too little" in log.text and "Lower --max-model-len" in log.text
 
 
@@ -86,21 +86,21 @@ def test_a_draft_has_its_share(room, counts, checkpoint, gpu, emulator):
     before, (ours, expert) = emulator.device_bytes, buffers_and_expert(checkpoint, gpu, emulator)
     emulator.capacity = before + ours + KV_BYTES + MARGIN_BYTES + int(room * expert)
     engine = dataclasses.replace(ON_CUDA, draft_layers=lambda: 1)
-    assert [served.gpu_experts for served in declared(checkpoint, engine, drafts=1).layers] == counts
+    assert [layer.gpu_experts for layer in declared(checkpoint, engine, drafts=1).placed.values()] == counts
 
 
 def test_auto_leaves_room_for_the_page_tables_of_what_is_pinned(checkpoint, gpu, emulator, monkeypatch):
     before, (ours, expert) = emulator.device_bytes, buffers_and_expert(checkpoint, gpu, emulator)
     emulator.capacity = before + ours + KV_BYTES + MARGIN_BYTES + int(5.5 * expert)
     monkeypatch.setattr(pinning, "PAGE_TABLE_BYTES_PER_GIB", 1 << 29)  # so three experts' worth, for these six
-    assert [served.gpu_experts for served in declared(checkpoint, ON_CUDA).layers] == [1, 1]
+    assert [layer.gpu_experts for layer in declared(checkpoint, ON_CUDA).placed.values()] == [1, 1]
 
 
 def test_a_config_that_is_not_understood_stops_only_auto(checkpoint, gpu):
     engine = dataclasses.replace(ON_CUDA, needs=lambda: Architecture.parse({}))
     with pytest.raises(PluginError, match=r"^moe-plugin: .* hidden_size is missing.* Give a count"):
         declared(checkpoint, engine)
-    assert declared(checkpoint, engine, gpu_experts=1).layers[0].gpu_experts == 1
+    assert declared(checkpoint, engine, gpu_experts=1).placed[0].gpu_experts == 1
 
 
 @pytest.mark.parametrize(("adapt", "split"), [("on", Split.ADAPTING), ("off", Split.FIXED)])

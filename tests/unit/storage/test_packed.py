@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.weight import Encoding
-from moe_plugin.storage.layout import SLICE_ROWS, ExpertLayout, ProjectionLayout
+from moe_plugin.storage.layout import ExpertLayout
+from moe_plugin.storage.matrix import SLICE_ROWS, MatrixLayout
 from moe_plugin.storage.packed import PackedExperts
 from moe_plugin.storage.pages import Pages
 
@@ -17,8 +18,8 @@ TILE_BYTES = 16 * 18
 
 def layout(width, intermediate, has_bias=False, gated=True):
     encoding = Encoding(FORMATS["q4_0"], has_bias=has_bias)
-    up = ProjectionLayout(encoding, intermediate, width, TILE_BYTES)
-    return ExpertLayout(up if gated else None, up, ProjectionLayout(encoding, width, intermediate, TILE_BYTES))
+    up = MatrixLayout(encoding, intermediate, width, TILE_BYTES)
+    return ExpertLayout(up if gated else None, up, MatrixLayout(encoding, width, intermediate, TILE_BYTES))
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.booleans(), st.lists(st.integers(1, 30), min_size=1, max_size=8))
