@@ -175,7 +175,7 @@ def test_auto_follows_sglangs_own_options(tmp_path):
     draft = write_config(tmp_path / "draft", "granite")
     drafting = needs(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
     assert drafting["KV cache"] == 1.5 * usual["KV cache"]
-    assert drafting["draft model"] == 2 * 1024 * (49155 + 24 * (3 * 1024 + 32))
+    assert drafting["draft model"] == 2 * 1024 * (49155 + 24 * (3 * 1024 + 32) + 2 * 1024)
 
 
 def test_an_engine_that_lacks_the_seam_is_refused_only_if_the_plugin_is_asked_for(monkeypatch):
