@@ -5,7 +5,7 @@ import os
 
 
 def register() -> None:
-    """The entry point, which SGLang calls in each of its processes.
+    """Install the plugin's hooks. This is the entry point, which SGLang calls in each of its processes.
 
     SGLang only logs a plugin's exception and then serves without it. Our flags would be rejected as unknown, but
     nothing would notice the variable, so it takes a SystemExit.

@@ -1,4 +1,4 @@
-"""SGLang's options, before any worker starts."""
+"""Reads and adjusts SGLang's options, before any worker starts."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ _AITER = "AITER (SGLANG_USE_AITER=0 turns it off)"
 
 @dataclasses.dataclass
 class Arguments:
-    """SGLang's ServerArgs, before they are resolved."""
+    """SGLang's ServerArgs, before they are resolved, behind the interface `frontend.arguments.Arguments`."""
 
     _server: Any
     numa_flag: str = "--numa-node"
@@ -37,12 +37,15 @@ class Arguments:
 
     def conflicts(self) -> list[str]:
         defaults = type(self._server)(model_path=self._server.model_path)
-        given = [
-            f"--{name.replace('_', '-')}" + (f" {value}" if fine else "")
-            for name, fine in CONFLICTS.items()
-            if (value := getattr(self._server, name)) is not False and value not in (getattr(defaults, name), *fine)
-        ]
-        return [*given, _AITER] if private("utils").is_hip() and private("envs").SGLANG_USE_AITER.get() else given
+        given = []
+        for name, allowed in CONFLICTS.items():
+            value = getattr(self._server, name)
+            if value is not False and value not in (getattr(defaults, name), *allowed):
+                flag = f"--{name.replace('_', '-')}"
+                given.append(f"{flag} {value}" if allowed else flag)
+        if private("utils").is_hip() and private("envs").SGLANG_USE_AITER.get():
+            given.append(_AITER)
+        return given
 
     def batch_invariance_flag(self) -> str | None:
         if self._server.rl_on_policy_target is not None:  # which implies the other
@@ -50,34 +53,40 @@ class Arguments:
         return "--enable-deterministic-inference" if self._server.enable_deterministic_inference else None
 
     def leave_experts_to_the_plugin(self) -> None:
-        """Some checkpoints are refused with any runner but one, so that is set only after SGLang has chosen."""
+        """Turn off the fusion of shared experts, and choose plain MoE back ends.
+
+        Some checkpoints are refused with any runner but one, so the runner is set only after SGLang has chosen.
+        """
         self._set(disable_shared_experts_fusion=True, **PLAIN_BACK_ENDS | {"moe_runner_backend": "auto"})
 
     def adapt_to_the_model(self) -> None:
-        """Hides a quantization that SGLang lacks. On CUDA, takes the plan's sizes where the user has set none."""
+        """Hide a quantization that SGLang lacks. On CUDA, take the plan's sizes where the user has set none."""
         if not self.settings:
             return
-        architecture = None if self.is_on_cpu() else self.cuda_architecture()
-        if architecture is not None:
+        capability = None if self.is_on_cpu() else self.compute_capability()
+        if capability is not None:
             os.environ.setdefault("SGLANG_MAX_KV_CHUNK_CAPACITY", str(workload.UNPACKED_TOKENS))
-        server, overrides = self._server, json.loads(self._server.json_model_override_args)
+        server = self._server
+        overrides = json.loads(server.json_model_override_args)
         try:
             config = private("get_config")(server.model_path, server.trust_remote_code, server.revision, overrides)
         except (OSError, ValueError):  # SGLang may yet find the model elsewhere, or will say why not
             return
-        if server.quantization is None and (changes := dense_weights.overrides(config)):
+        changes = dense_weights.overrides(config) if server.quantization is None else None
+        if changes:
             for key, value in changes.items():
-                overrides[key] = overrides[key] | value if value and key in overrides else value
+                overrides[key] = (overrides[key] | value) if value and key in overrides else value
             self._set(json_model_override_args=json.dumps(overrides))
-        if architecture is None:
+        if capability is None:
             return
-        refusals.require_engine_support(SGLANG, config, architecture)
+        refusals.require_engine_support(SGLANG, config, capability)
         if sizing.takes_planned_sizes(self.settings):
             os.environ.setdefault(SGLANG.balance_variable, "0")  # experts take up what a larger GPU has more
             self._take_planned_sizes(config.to_dict())
 
     def _take_planned_sizes(self, config: dict[str, Any]) -> None:
-        server, chunk = self._server, self._server.chunked_prefill_size
+        server = self._server
+        chunk = server.chunked_prefill_size
         context = server.max_total_tokens or server.context_length
         asked = sizing.Server(
             SGLANG,
@@ -102,7 +111,7 @@ class Arguments:
     def is_on_cpu(self) -> bool:
         return self._server.device == "cpu" if self._server.device else private("utils").is_cpu()
 
-    def cuda_architecture(self) -> int | None:
+    def compute_capability(self) -> int | None:
         if not private("utils").is_cuda():
             return None
         major, minor = private("utils").get_device_capability()
@@ -119,9 +128,10 @@ class Arguments:
         return True
 
     def turn_off_automatic_numa_binding(self) -> bool:
-        if automatic := self._server.numa_node is None and "SGLANG_AUTO_NUMA_BIND" not in os.environ:
+        is_automatic = self._server.numa_node is None and "SGLANG_AUTO_NUMA_BIND" not in os.environ
+        if is_automatic:
             os.environ["SGLANG_AUTO_NUMA_BIND"] = "0"
-        return automatic
+        return is_automatic
 
     def _set(self, **values: object) -> None:
         for name, value in values.items():

@@ -11,7 +11,7 @@ from moe_plugin_sglang import hooks
 
 
 class DenseInRam:
-    """Such weights wait in RAM instead, and each goes to the GPU when its turn comes to be quantized."""
+    """The linear layers whose 16-bit weights wait in RAM. Each goes to the GPU when it is to be quantized."""
 
     def __init__(self) -> None:
         self._layers: set[Any] = set()
@@ -21,6 +21,7 @@ class DenseInRam:
 
     @property
     def quantized_bytes(self) -> int:
+        """The bytes that the waiting weights will take in fp8."""
         return sum(layer.weight.numel() for layer in self._layers)
 
     @contextlib.contextmanager

@@ -53,8 +53,10 @@ def register() -> None:
 
 
 def require_applied() -> None:
+    """Raise PluginError unless SGLang has applied every one of our hooks."""
     applied = private("HookRegistry")._patched
-    if failed := [target for target in TARGETS if target not in _registered or _path(target) not in applied]:
+    failed = [target for target in TARGETS if target not in _registered or _path(target) not in applied]
+    if failed:
         raise private.lacking([f"a hook on {target}" for target in failed])
 
 
@@ -66,6 +68,7 @@ def add(target: str, wrapper: Wrapper) -> None:
 
 @contextlib.contextmanager
 def adding(target: str, wrapper: Wrapper) -> Iterator[None]:
+    """Wrap a target for the length of a `with` block."""
     _wrappers[target].append(wrapper)
     try:
         yield
@@ -74,11 +77,13 @@ def adding(target: str, wrapper: Wrapper) -> Iterator[None]:
 
 
 def _path(target: str) -> str:
+    """Return a target's full dotted name."""
     owner, member = target.split(".")
     return f"{private.path(owner)}.{member}"
 
 
 def _call(wrappers: list[Wrapper], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function through its wrappers. The one that was added last is the outermost."""
     for wrapper in wrappers:
         function = functools.partial(wrapper, function)
     return function(*args, **kwargs)

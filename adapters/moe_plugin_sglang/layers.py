@@ -1,4 +1,4 @@
-"""SGLang's MoE layers in the plugin's terms, and the kinds of checkpoint that it can take over."""
+"""Describes SGLang's MoE layers in the plugin's terms, and lists the kinds of checkpoint that it can take over."""
 
 import contextlib
 from typing import Any
@@ -27,12 +27,16 @@ CHECKPOINT_CONFIGS = {
 
 
 def reads_the_checkpoint(config: Any) -> bool:
+    """Return whether this quantization config loads experts as the checkpoint stores them."""
     attribute = CHECKPOINT_CONFIGS.get(type(config).__name__)
     return attribute is not None and getattr(config, attribute, True)
 
 
 def read_quantization(model_config: Any, is_quantized: bool, location: Location) -> Quantization:
-    """SGLang's own methods pad, transpose or lack formats to suit the GPU at hand, so the dialects declare tensors."""
+    """Return the checkpoint's rules of quantization.
+
+    SGLang's own methods pad, transpose or lack formats to suit the GPU at hand, so the dialects declare tensors.
+    """
     is_quantized |= dense_weights.is_hidden(model_config.hf_config)
     values = quantization_config_of(model_config.hf_config) if is_quantized else {}
     if is_quantized and not values:  # the quantizer has a file of its own
@@ -42,17 +46,24 @@ def read_quantization(model_config: Any, is_quantized: bool, location: Location)
 
 
 def _name_in_the_checkpoint(layer: Any, model_class: str, context: dict[str, Any]) -> str:
-    """The config's rules go by that name, and SGLang gives the layers of some drafts another."""
+    """Return the name that the checkpoint has for a MoE layer.
+
+    The config's rules go by that name, and SGLang gives the layers of some drafts another.
+    """
     if model_class == "Qwen3NextForCausalLMMTP":
         return "mtp." + layer.layer_name.removeprefix("model.")
     if any(part.isdigit() for part in layer.layer_name.split(".")):
         return layer.layer_name
-    # One with no number follows the model's last.
-    return f"model.layers.{layer.layer_id + (context['model_layers'] or 0) * context['is_draft']}.mlp.experts"
+    number = layer.layer_id
+    if context["is_draft"]:  # a draft's layer with no number follows the model's last
+        number += context["model_layers"] or 0
+    return f"model.layers.{number}.mlp.experts"
 
 
 def describe_layer(layer: Any, has_bias: bool, model_class: str, **context: Any) -> LayerShard:
-    config, first = layer.moe_runner_config, layer.moe_ep_rank * layer.num_local_experts
+    """Return this rank's part of a FusedMoE layer. `context` has the fields that all layers of a model share."""
+    config = layer.moe_runner_config
+    first = layer.moe_ep_rank * layer.num_local_experts
     name = _name_in_the_checkpoint(layer, model_class, context)
     if config.no_combine or layer.num_fused_shared_experts:
         raise refusals.runs_its_own_way(name)
@@ -75,9 +86,12 @@ def describe_layer(layer: Any, has_bias: bool, model_class: str, **context: Any)
 
 
 def activation_of(layer_name: str, config: Any) -> Activation:
-    """What the parameters mean depends on the activation's name, and on which of them are set."""
+    """Return the activation that a MoeRunnerConfig describes, or raise if there is no kernel for it.
+
+    What the parameters mean depends on the activation's name, and on which of them are set.
+    """
     names = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
-    given = {name: value for name in names if (value := getattr(config, name)) is not None}
+    given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
     alpha, beta, clamp, limit = map(given.get, names)
     with contextlib.suppress(TypeError, ValueError):
         match config.activation, config.is_gated, alpha, beta, clamp, limit:
@@ -93,6 +107,5 @@ def activation_of(layer_name: str, config: Any) -> Activation:
                 return Activation("swiglu_oai", alpha=alpha, limit=clamp)
             case "situ", True, float() | int(), None, float() | int(), None:
                 return Activation("situ", beta=alpha, linear_beta=clamp)
-    raise refusals.unsupported_activation(
-        layer_name, f"{'' if config.is_gated else 'ungated '}{config.activation}", given
-    )
+    kind = config.activation if config.is_gated else f"ungated {config.activation}"
+    raise refusals.unsupported_activation(layer_name, kind, given)

@@ -14,8 +14,9 @@ def is_enabled() -> bool:
 
 
 def needs(model: Any, item_bytes: int) -> Needs:
+    """Return the most memory that SGLang's slots for adapters will take."""
     options = private("get_lora")()
-    rank = options.max_lora_rank or max(private("LoRAConfig")(each.lora_path).r for each in options.lora_paths)
+    rank = options.max_lora_rank or max(private("LoRAConfig")(adapter.lora_path).r for adapter in options.lora_paths)
     return lora.needs(model, private.member(options, "max_device_loras"), rank, item_bytes)
 
 
@@ -34,11 +35,13 @@ def leave_out_the_experts(model: Any, method: type) -> None:
 
 
 def _no_experts(*args: Any) -> int:
-    """Otherwise each adapter's slot has room for all of them."""
+    """Report no local experts, since each adapter's slot would otherwise have room for all of them."""
     return 0
 
 
 def _refusing_experts(load: Callable[..., None], manager: Any, lora_ref: Any, *args: Any, **kwargs: Any) -> None:
+    """Load an adapter, and raise if one of its tensors is for a routed expert."""
+
     def take(stock: Callable[..., None], adapter: Any, name: str, *args: Any, **kwargs: Any) -> None:
         lora.require_no_experts(lora_ref.lora_name, name)
         stock(adapter, name, *args, **kwargs)

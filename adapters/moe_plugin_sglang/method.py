@@ -30,30 +30,40 @@ def _local_routes(layer: Any, topk: Any) -> tuple[torch.Tensor, torch.Tensor, ro
     checker = private("TopKOutputChecker")
     first = layer.moe_ep_rank * layer.num_local_experts
     if checker.format_is_standard(topk):
-        ids, weights = topk.topk_ids, topk.topk_weights  # the dispatcher maps only this form's ids
+        ids = topk.topk_ids  # the dispatcher maps only this form's ids
+        weights = topk.topk_weights
     elif checker.format_is_bypassed(topk):
         routed = topk.to_standard()
-        ids, weights = routed.topk_ids - first, routed.topk_weights
+        ids = routed.topk_ids - first
+        weights = routed.topk_weights
     else:
         global_ids, weights = routes.split_packed(topk.packed_topk_ids)
         ids = global_ids - first
     context = private("forward_context")
-    count = context.get_forward_context().moe_num_token_non_padded if context.has_forward_context() else None
-    return ids, weights, routes.RouteFilter(real_rows=count and count())
+    count_rows = context.get_forward_context().moe_num_token_non_padded if context.has_forward_context() else None
+    real_rows = count_rows() if count_rows else None
+    return ids, weights, routes.RouteFilter(real_rows=real_rows)
 
 
 @functools.cache
 def method_class() -> Any:
+    """Return the class of the plugin's method. It is made on first use, since its base is SGLang's."""
     combine_input = private("StandardCombineInput")
 
     class PluginMethod(private("FusedMoEMethodBase")):  # type: ignore[misc]
-        """With no runner and no scheme, SGLang's layer only slices what it loads, and routes in the standard form."""
+        """A MoE method that hands a layer's weights and routes to the plugin.
+
+        With no runner and no scheme, SGLang's layer only slices what it loads, and routes in the standard form.
+        """
 
         def __init__(self, loader: Loader, describe_model: Callable[[bool], dict[str, Any]]) -> None:
-            self._loader, self._describe_model, self._factor = loader, describe_model, 1.0
+            self._loader = loader
+            self._describe_model = describe_model
+            self._factor = 1.0  # by which `apply` scales the output
 
         def create_weights(self, layer: Any, weight_loader: Any, with_bias: bool, **_: Any) -> None:
-            if (config := layer.quant_config) is not None and not reads_the_checkpoint(config):
+            config = layer.quant_config
+            if config is not None and not reads_the_checkpoint(config):
                 raise refusals.unsupported_format(layer.layer_name, type(config).__name__)
             shard = describe_layer(layer, with_bias, **self._describe_model(config is not None))
             self.served, declared = parameters.declare(self._loader, shard, weight_loader)
@@ -66,8 +76,8 @@ def method_class() -> Any:
         def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
             pass
 
-        def meet(self, layer: Any, block: torch.nn.Module) -> None:
-            """Called with the model's MoE block, once that is built."""
+        def attach_to_block(self, layer: Any, block: torch.nn.Module) -> None:
+            """Find the router in the model's MoE block, once that is built, and decide who scales the output."""
             self.served.find_router(block)
             if activation_of(layer.layer_name, layer.moe_runner_config) != self.served.shard.activation:
                 raise refusals.runs_its_own_way(layer.layer_name)  # a model changed it after the kernels were chosen

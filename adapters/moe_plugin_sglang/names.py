@@ -6,7 +6,8 @@
 from moe_plugin.engines.private_names import PrivateNames
 from moe_plugin.engines.sglang import SGLANG
 
-_MOE, _QUANTIZATION = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
+_MOE = "sglang.srt.layers.moe"
+_QUANTIZATION = "sglang.srt.layers.quantization"
 _EXECUTOR = "sglang.srt.model_executor"
 
 # With any other back end, the layer pads its sizes and models take paths that only that back end has.

@@ -10,13 +10,14 @@ WITHOUT_DEVICE = "Check the GPU's driver. With no GPU, install SGLang's build fo
 
 
 def device() -> str | None:
-    """The kind on which it would run the rest of a model."""
+    """Return the kind of device on which SGLang would run the rest of a model, if any."""
     utils = private("utils")
     kinds = {"cpu": utils.is_cpu, "cuda": utils.is_cuda, "rocm": utils.is_hip}
     return next((kind for kind, is_used in kinds.items() if is_used()), None)
 
 
 def attach() -> None:
+    """Load the plugin into SGLang. Raise PluginError if a name or a hook is missing."""
     private.check()
     private("load_plugins")()
     hooks.require_applied()

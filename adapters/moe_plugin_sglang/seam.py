@@ -47,12 +47,14 @@ def _add_cli_args(stock: Callable[[Any], None], parser: Any) -> None:
 
 
 def _from_cli_args(stock: Callable[[type, Any], Any], cls: type, args: Any) -> Any:
+    """Make the ServerArgs, and keep the plugin's flags in them."""
     server = stock(cls, args)
     frontend.keep_flags(args, Arguments(server))
     return server
 
 
 def _resolve_once(stock: Callable[[Any], None], server: Any) -> None:
+    """Configure the plugin, and then let SGLang resolve its options."""
     if getattr(server, "_resolution_finished", False):
         return
     arguments = Arguments(server)
@@ -64,12 +66,14 @@ def _resolve_once(stock: Callable[[Any], None], server: Any) -> None:
 
 
 def _load_model(stock: Callable[[Any], None], runner: Any) -> None:
+    """Load a runner's model, with the plugin's experts if the plugin was asked for."""
     worker = Worker(runner, _draft_vram)
     if worker.settings or Settings.resolve({}):  # the variable counts too, in case the options' hooks are missing
         private.check()
         hooks.require_applied()
     if not worker.settings:
-        return stock(runner)
+        stock(runner)
+        return
     hooks.add("forward_batch_info.enable_num_token_non_padded", _count_padded_rows)
     monitor = Monitor(_MOST_WARM_UP_STEPS)
     with taking_over(worker, monitor):

@@ -16,7 +16,10 @@ _REMEDY = "Start with --enable-weights-cpu-backup, or release only the tags kv_c
 async def refuse_to_discard_weights(
     stock: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """It is refused in the front end, since an error in a scheduler ends the server."""
+    """Refuse to release weights that have no backup.
+
+    It is refused in the front end, since an error in a scheduler ends the server.
+    """
     server = manager.server_args
     discards = server.enable_memory_saver and not server.enable_weights_cpu_backup
     if discards and Arguments(server).settings and (not obj.tags or _WEIGHTS in obj.tags):

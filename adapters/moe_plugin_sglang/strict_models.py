@@ -1,4 +1,4 @@
-"""Step-3.5 ends its loading by asserting that it has filled every parameter.
+"""Lets Step-3.5 load, although it ends its loading by asserting that it has filled every parameter.
 
 Ours include some that a checkpoint may or may not have, and with a GGUF file or a store it has none of them. The
 loader proves for itself that the experts are whole, so the assertion is kept only for the other parameters.
@@ -17,6 +17,7 @@ _MESSAGE = "Some parameters are not loaded"
 
 
 def excuse_the_experts(model: torch.nn.Module) -> None:
+    """Have such a model's `load_weights` accept parameters of experts that were not filled."""
     for module in model.modules():
         if type(module).__name__ == _STRICT:
             vars(module)["load_weights"] = functools.partial(_load, module.load_weights)  # type: ignore[arg-type]

@@ -32,7 +32,7 @@ _COUNT_THEIR_EXPERTS = {"LagunaForCausalLM", "Step5ForCausalLM", "Step5ForCondit
 
 @dataclasses.dataclass
 class Worker:
-    """SGLang's ModelRunner. A draft model has one of its own."""
+    """SGLang's ModelRunner, as `serving.worker` sees a worker. A draft model has one of its own."""
 
     _runner: Any
     _draft_vram: DraftVram = dataclasses.field(default_factory=DraftVram)
@@ -55,9 +55,11 @@ class Worker:
         return self._runner.is_draft_worker or (is_moe and private("get_parallel")().pp_size > 1)
 
     def place_on_host(self) -> tuple[int, int]:
-        parallel, server = private("get_parallel")(), self._runner.server_args
-        size = max(parallel.tp_size * parallel.pp_size // server.nnodes, 1)
-        rank, replica = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, (parallel.dp_rank or 0) % server.dp_size
+        parallel = private("get_parallel")()
+        server = self._runner.server_args
+        size = max(parallel.tp_size * parallel.pp_size // server.nnodes, 1)  # of a replica, on this host
+        rank = parallel.pp_rank * parallel.tp_size + parallel.tp_rank
+        replica = (parallel.dp_rank or 0) % server.dp_size
         return replica * size + rank % size, server.dp_size * size
 
     def spans_hosts(self) -> bool:
@@ -70,8 +72,9 @@ class Worker:
         return Arguments(self._runner.server_args).batch_invariance_flag() is not None
 
     def flag_against_memory_operations(self) -> str | None:
-        """With a layered cache under KDA attention, SGLang asks CUDA's runtime for the type of each node of a graph.
+        """Return the flag, if one was given, that rules out stream memory operations in a graph.
 
+        With a layered cache under KDA attention, SGLang asks CUDA's runtime for the type of each node of a graph.
         The runtime has no type for a stream's memory operations, and fails.
         """
         server = self._runner.server_args
@@ -85,7 +88,7 @@ class Worker:
         return "--enable-unified-cache-external-linker" if server.enable_unified_cache_external_linker else None
 
     def loading_group(self) -> Any:
-        """Only some stages of a pipeline have a draft."""
+        """Return the ranks that load this model together. Only some stages of a pipeline have a draft."""
         parallel = private("get_parallel")()
         return (parallel.tp_group if self._runner.is_draft_worker else parallel.world_group).cpu_group
 
@@ -107,17 +110,24 @@ class Worker:
             max_batch_tokens=private("max_prefill_buffer_tokens")(),
             needs=lambda: {workload.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},
             flags_for_room="--context-length or --max-total-tokens, --chunked-prefill-size or --max-running-requests",
-            draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
+            draft_layers=self._draft_moe_layers,
             ram_needs=lambda: workload.ram_needs(lambda: self._needs(False, is_on_gpu=False), not is_on_cpu),
             takes_free_ram=is_on_cpu and not self._runner.server_args.max_total_tokens,
             draft_vram=self._draft_vram,
         )
 
+    def _draft_moe_layers(self) -> int:
+        draft = self._draft(self._model())
+        return len(draft.moe_layers) if draft else 0
+
     def _model(self) -> Architecture:
         return Architecture.parse(self._runner.model_config.hf_config.to_dict())
 
     def _needs(self, uses_graphs: bool, is_on_gpu: bool = True) -> Needs:
-        config, schedule, parallel = self._runner.model_config, private("get_schedule")(), private("get_parallel")()
+        """Return what SGLang will yet allocate on its device, beside the weights."""
+        config = self._runner.model_config
+        schedule = private("get_schedule")()
+        parallel = private("get_parallel")()
         model = self._model()
         work = workload.Workload(
             model,
@@ -140,15 +150,17 @@ class Worker:
         return {**rules.needs(work, size, int(withheld)), **self._lora_needs}
 
     def _draft(self, target: Architecture) -> Architecture | None:
+        """Return the draft model for speculative decoding, if there is one."""
         speculative = private("get_spec")()
         if speculative.speculative_algorithm in (None, "NGRAM"):
             return None
         path = speculative.speculative_draft_model_path
-        return (
-            target.predicting_layers() if path in (None, self.model_name()) else Architecture.parse(read_config(path))
-        )
+        if path in (None, self.model_name()):
+            return target.predicting_layers()
+        return Architecture.parse(read_config(path))
 
     def _loads_without_experts(self, name: str) -> bool:
+        """Return whether the checkpoint of that name can be loaded with its experts' tensors left out."""
         architectures = self._runner.model_config.hf_config.architectures or ()
         return name == self._runner.server_args.model_path and _COUNT_THEIR_EXPERTS.isdisjoint(architectures)
 
@@ -161,11 +173,11 @@ class Worker:
         fused_moe = private("FusedMoE")
         method = method_class()
         configs: list[Any] = []  # of the model that is being built, and of its loading
-        unpadded: dict[int, int] = {}
+        unpadded: dict[int, int] = {}  # intermediate sizes, by what SGLang has padded them to
 
         @functools.cache
         def describe_model(is_quantized: bool) -> dict[str, Any]:
-            """The fields that all its layers share. A model may give some of them no quantization."""
+            """Return the fields that all the model's layers share. A model may give some of them no quantization."""
             model_config, load_config = configs
             return {
                 "model_class": model_config.hf_config.architectures[0],
@@ -193,7 +205,7 @@ class Worker:
                 if isinstance(layer, fused_moe) and not layer.is_shared_fused_moe:
                     if not isinstance(layer.quant_method, method):
                         raise refusals.runs_its_own_way(path)
-                    layer.quant_method.meet(layer, model.get_submodule(path.rpartition(".")[0]))
+                    layer.quant_method.attach_to_block(layer, model.get_submodule(path.rpartition(".")[0]))
                     shards.append(layer.quant_method.served.shard)
             if lora.is_enabled() and not self._runner.is_draft_worker:
                 lora.leave_out_the_experts(model, method)
@@ -206,7 +218,10 @@ class Worker:
             return model
 
         def stage(stock: Callable[..., Any], module: Any, target_device: torch.device) -> Any:
-            """SGLang would move our stand-ins to the GPU, and quantized dense weights back to RAM."""
+            """Skip SGLang's moving of a module to the device, if the module is ours.
+
+            SGLang would move our stand-ins to the GPU, and quantized dense weights back to RAM.
+            """
             is_ours = isinstance(module.quant_method, method) or module in self._dense
             return contextlib.nullcontext() if is_ours else stock(module, target_device)
 
@@ -229,7 +244,10 @@ def _location_of(model_config: Any, load_config: Any) -> Location:
 
 
 def _undo_cpu_padding(config: Any) -> dict[int, int]:
-    """On a CPU, SGLang rounds sizes up in the config for its own kernels."""
+    """Return the experts' original intermediate size, keyed by the padded one.
+
+    On a CPU, SGLang rounds sizes up in the config for its own kernels.
+    """
     name = "moe_intermediate_size" if hasattr(config, "moe_intermediate_size") else "intermediate_size"
     original = getattr(config, f"original_{name}", None)
     return {getattr(config, name): original} if original else {}

@@ -6,7 +6,7 @@ import sys
 
 
 def register() -> None:
-    """The entry point, which vLLM calls in each of its processes.
+    """Install the plugin's hooks. This is the entry point, which vLLM calls in each of its processes.
 
     vLLM only logs a plugin that fails to import and then serves without it, so nothing is imported before this runs.
     """
@@ -15,9 +15,8 @@ def register() -> None:
 
         seam.install()
     except Exception as error:
-        if os.environ.get("MOE_PLUGIN_PLACEMENT") or any(
-            a.replace("_", "-").startswith("--moe-placement") for a in sys.argv
-        ):
+        has_flag = any(word.replace("_", "-").startswith("--moe-placement") for word in sys.argv)
+        if has_flag or os.environ.get("MOE_PLUGIN_PLACEMENT"):
             raise
         logging.getLogger(__name__).warning(
             "moe-plugin is unavailable, which matters only with --moe-placement: %s", error

@@ -1,4 +1,4 @@
-"""vLLM's options, before any worker starts."""
+"""Reads and adjusts vLLM's options, before any worker starts."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ _AITER = "AITER's MoE (VLLM_ROCM_USE_AITER_MOE=0 turns it off)"
 
 @dataclass
 class Arguments:
-    """vLLM's EngineArgs."""
+    """vLLM's EngineArgs, behind the interface `frontend.arguments.Arguments`."""
 
     _engine: Any
     numa_flag: str = "--numa-bind"
@@ -40,34 +40,37 @@ class Arguments:
 
     def conflicts(self) -> list[str]:
         engine = self._engine
-        given = [name for name, fine in CONFLICTS.items() if getattr(engine, name) not in (fine, None)]
+        given = [
+            f"--{name.replace('_', '-')}"
+            for name, allowed in CONFLICTS.items()
+            if getattr(engine, name) not in (allowed, None)
+        ]
         extra = engine.additional_config if isinstance(engine.additional_config, dict) else {}
         kernels = engine.kernel_config if isinstance(engine.kernel_config, dict) else vars(engine.kernel_config)
         bypasses = [
             ("decode_backend", extra),
             *((key, kernels) for key in ("decode_backend", "moe_backend", "monokernel")),
         ]
+        given += [f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, False, "auto")]
         variables = private("envs")
         uses_aiter = variables.VLLM_ROCM_USE_AITER and variables.VLLM_ROCM_USE_AITER_MOE
-        return [
-            *(f"--{name.replace('_', '-')}" for name in given),
-            *(f"{key}={config[key]}" for key, config in bypasses if config.get(key) not in (None, False, "auto")),
-            *([_AITER] if uses_aiter and private("current_platform").is_rocm() else []),
-        ]
+        if uses_aiter and private("current_platform").is_rocm():
+            given.append(_AITER)
+        return given
 
     def batch_invariance_flag(self) -> str | None:
         return batch_invariance_flag()
 
     def leave_experts_to_the_plugin(self) -> None:
-        """vLLM chooses kernels in each layer's method, so replacing that is enough."""
+        """Do nothing. vLLM chooses kernels in each layer's method, so replacing that is enough."""
 
     def is_on_cpu(self) -> bool:
         return private("current_platform").is_cpu()
 
-    def cuda_architecture(self) -> int | None:
+    def compute_capability(self) -> int | None:
         platform = private("current_platform")
         capability = platform.get_device_capability() if platform.is_cuda() else None
-        return capability and 10 * capability.major + capability.minor
+        return 10 * capability.major + capability.minor if capability else None
 
     def turn_off_cuda_graphs(self) -> None:
         self._engine.compilation_config.cudagraph_mode = private("CUDAGraphMode").NONE
@@ -87,7 +90,8 @@ class Arguments:
         which it reads, can go once a plugin may supply those. The patch of `get_config` can go once `hf_overrides`
         takes a function beside the user's own overrides, and applies it to a draft too.
         """
-        step, reader = "_set_default_max_num_seqs_and_batched_tokens_args", private("model")
+        step = "_set_default_max_num_seqs_and_batched_tokens_args"
+        reader = private("model")
         with (
             patch.object(self._engine, step, functools.partial(self._set_batch_sizes, getattr(self._engine, step))),
             patch.object(reader, "get_config", functools.partial(self._read_config, reader.get_config)),
@@ -95,7 +99,7 @@ class Arguments:
             yield
 
     def _read_config(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Hides a quantization that vLLM lacks, in the model's config and in its draft's."""
+        """Return the config of a model or its draft, with any quantization that vLLM lacks hidden."""
         config = stock(*args, **kwargs)
         if self._engine.quantization in (None, ONLINE):
             # Older releases want an instance, of which it uses only the methods.
@@ -103,16 +107,22 @@ class Arguments:
         return config
 
     def _set_batch_sizes(self, stock: Callable[..., None], usage: Any, model: Any, parallel: Any) -> None:
-        """The plan's stand in for vLLM's defaults, so that its rules for raising or lowering those still hold."""
-        engine, names = self._engine, ("max_num_batched_tokens", "max_num_seqs")
-        refusals.require_engine_support(VLLM, model.hf_config, self.cuda_architecture())
-        if self.cuda_architecture() is None or not sizing.takes_planned_sizes(self.settings):
-            return stock(usage, model, parallel)
-        vram, gpus = private("current_platform").get_device_total_memory, torch.cuda.device_count()
+        """Have vLLM set its batch sizes, with the plan's sizes in place of its defaults.
+
+        That way, its rules for raising or lowering the defaults still hold.
+        """
+        engine = self._engine
+        capability = self.compute_capability()
+        refusals.require_engine_support(VLLM, model.hf_config, capability)
+        if capability is None or not sizing.takes_planned_sizes(self.settings):
+            stock(usage, model, parallel)
+            return
+        vram_of = private("current_platform").get_device_total_memory
+        gpus = min(parallel.world_size_across_dp, torch.cuda.device_count())
         server = sizing.Server(
             VLLM,
             model.hf_config.to_dict(),
-            min([vram(), *map(vram, range(1, min(parallel.world_size_across_dp, gpus)))]),
+            min([vram_of(), *map(vram_of, range(1, gpus))]),
             model.max_model_len,
             parallel.tensor_parallel_size,
             engine.max_num_batched_tokens,
@@ -121,10 +131,12 @@ class Arguments:
             parallel.pipeline_parallel_size,
             spans_hosts=parallel.nnodes > 1 or parallel.data_parallel_size_local < parallel.data_parallel_size,
         )
-        if not (planned := list(sizing.planned_flags(server, self.settings).values())):
-            return stock(usage, model, parallel)
-        unset = [name for name in names if getattr(engine, name) is None]
-        chunk, requests = planned
+        planned = sizing.planned_flags(server, self.settings)
+        if not planned:
+            stock(usage, model, parallel)
+            return
+        unset = [name for name in ("max_num_batched_tokens", "max_num_seqs") if getattr(engine, name) is None]
+        chunk, requests = planned.values()
         with patch.object(
             engine, "get_batch_defaults", return_value=({usage: max(chunk, requests)}, {usage: requests})
         ):
@@ -133,9 +145,10 @@ class Arguments:
 
     def turn_off_automatic_numa_binding(self) -> bool:
         engine = self._engine
-        if automatic := engine.numa_bind is None and not engine.numa_bind_nodes and not engine.numa_bind_cpus:
+        is_automatic = engine.numa_bind is None and not engine.numa_bind_nodes and not engine.numa_bind_cpus
+        if is_automatic:
             engine.numa_bind = False
-        return automatic
+        return is_automatic
 
 
 def batch_invariance_flag() -> str | None:
@@ -143,4 +156,5 @@ def batch_invariance_flag() -> str | None:
 
 
 def settings_of(holder: Any) -> dict[str, Any]:
+    """Return the plugin's settings from an EngineArgs or a VllmConfig. They are empty if it was not asked for."""
     return holder.additional_config.get(_CONFIG_KEY, {}) if isinstance(holder.additional_config, dict) else {}

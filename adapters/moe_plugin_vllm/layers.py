@@ -1,4 +1,4 @@
-"""vLLM's MoE layers and their quantization, in the plugin's terms."""
+"""Describes vLLM's MoE layers and their quantization in the plugin's terms."""
 
 import contextlib
 from typing import Any
@@ -38,7 +38,9 @@ def quantizes_while_loading(layer: Any, quant_config: Any, model_config: Any) ->
 def describe_layer(
     layer: Any, model_config: Any, quantization: Quantization, is_draft: bool, is_dummy: bool
 ) -> LayerShard:
-    moe, name = layer.moe_config, layer.layer_name
+    """Return this rank's part of a RoutedExperts layer, or raise if the plugin cannot serve it."""
+    moe = layer.moe_config
+    name = layer.layer_name
     if moe.moe_parallel_config.use_all2all_kernels:
         raise PluginError(
             f"moe-plugin: the all-to-all back end {moe.moe_parallel_config.all2all_backend} is not supported. "
@@ -52,12 +54,14 @@ def describe_layer(
     if type(layer).__name__ == "TransformersRoutedExperts" and moe.activation.value == "silu":
         _require_plain_silu(name, model_config.hf_text_config)
     expert_map = layer.expert_map_manager.expert_map
+    # Each expert's place on this rank, which is negative for another rank's.
     places = range(moe.num_experts) if expert_map is None else expert_map.tolist()
+    local_experts = sorted((place, expert) for expert, place in enumerate(places) if place >= 0)
     return LayerShard(
         name=name,
         width=moe.hidden_dim,
         intermediate=moe.intermediate_size_per_partition,
-        expert_ids=tuple(expert for place, expert in sorted((p, e) for e, p in enumerate(places)) if place >= 0),
+        expert_ids=tuple(expert for _, expert in local_experts),
         total_experts=moe.num_experts,
         activation=_activation(name, moe),
         has_bias=moe.has_bias,
@@ -75,9 +79,14 @@ def describe_layer(
 
 
 def _require_plain_silu(layer_name: str, config: Any) -> None:
-    """For a family that it has no model of, vLLM wraps that of transformers, and takes every activation for silu."""
+    """Raise if the model's config names another activation than plain silu.
+
+    For a family that it has no model of, vLLM wraps that of transformers, and takes every activation for silu.
+    """
     keys = ("hidden_act", "hidden_activation", "swiglu_limit", "swiglu_limits")
-    if said := {key: value for key in keys if (value := getattr(config, key, None)) and value not in ("silu", "swish")}:
+    values = {key: getattr(config, key, None) for key in keys}
+    said = {key: value for key, value in values.items() if value and value not in ("silu", "swish")}
+    if said:
         raise PluginError(
             f"moe-plugin: vLLM would run {layer_name} with plain silu, through transformers, but the config has "
             f"{said}. Use a checkpoint whose `architectures` vLLM has a model of."
@@ -85,6 +94,7 @@ def _require_plain_silu(layer_name: str, config: Any) -> None:
 
 
 def _activation(layer_name: str, moe: Any) -> Activation:
+    """Return the activation that a FusedMoEConfig describes, or raise if there is no kernel for it."""
     kind = moe.activation.value
     values = {"limit": moe.swiglu_limit, "alpha": moe.swiglu_alpha, "beta": moe.swiglu_beta}
     given = {key: value for key, value in values.items() if value is not None}
@@ -102,7 +112,6 @@ def _activation(layer_name: str, moe: Any) -> Activation:
         known["swigluoai_uninterleave"] = ("swiglu_oai", {"beta": 1}, {"alpha": 1})
     with contextlib.suppress(KeyError, TypeError, ValueError):
         name, implied, parameters = known[kind]
-        return Activation(
-            name, **parameters | {key: value for key, value in given.items() if implied.get(key) != value}
-        )
+        not_implied = {key: value for key, value in given.items() if implied.get(key) != value}
+        return Activation(name, **parameters | not_implied)
     raise refusals.unsupported_activation(layer_name, kind, given)

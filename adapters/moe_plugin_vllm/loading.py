@@ -61,6 +61,7 @@ class Loading:
             yield
 
     def _subclass_of(self, stock: Any) -> type:
+        """Return a subclass of one of vLLM's loaders, which tells this object of each step."""
         loading = self
 
         class PluginLoader(stock):
@@ -71,12 +72,14 @@ class Loading:
                 return model
 
             def load_weights(self, model: Any, model_config: Any) -> None:
-                """The stand-ins go as soon as the checkpoint is read, so nothing that vLLM does next can meet one."""
+                """Read the checkpoint, and drop the stand-in parameters at once, so that vLLM's next steps see none."""
                 super().load_weights(model, model_config)
                 for _, layer in _moe_layers(model):
                     layer.quant_method.process_weights_after_loading(layer)
 
         class PluginReader(PluginLoader):
+            """Such a loader that also skips the download of experts that will not be read."""
+
             def _prepare_weights(
                 self,
                 model_name_or_path: str,
@@ -93,11 +96,13 @@ class Loading:
         return PluginReader if issubclass(stock, private("DefaultModelLoader")) else PluginLoader
 
     def _begin(self, model_config: Any, load_config: Any) -> None:
+        """Note which model vLLM is about to build. Any after the first is a draft."""
         location = Location.of(model_config.model, model_config.revision, load_config.download_dir)
         self._building = _Building(model_config, self._has_built_a_model, load_config.load_format == "dummy", location)
         self._quantizations: dict[int, Any] = {}  # by the id of vLLM's config, which all its layers share
 
     def _method_for(self, layer: Any, quant_config: Any) -> Any:
+        """Return the plugin's method for a layer, or raise if vLLM is to quantize its experts."""
         building = self._building
         if id(quant_config) not in self._quantizations:
             self._quantizations[id(quant_config)] = read_quantization(
@@ -111,6 +116,7 @@ class Loading:
         return method_class()(layer.moe_config, shard, self._loader)
 
     def _finish_declaring(self, model: Any) -> None:
+        """Check the MoE layers of a model that has been built, and prepare the reading of its checkpoint."""
         self._has_built_a_model = True
         layers = _moe_layers(model)
         for path, layer in layers:
@@ -128,6 +134,7 @@ class Loading:
         self._declared(model)
 
     def _without_unread_experts(self, name: str, revision: Any, load_config: Any) -> str:
+        """Return where vLLM is to read a checkpoint from, so that it downloads no experts that go unread."""
         if name != self._config.model_config.model or private("envs").VLLM_USE_MODELSCOPE:
             return name
 

@@ -23,10 +23,14 @@ def _checkpoints_format(shard: LayerShard) -> str | None:
 
 @functools.cache
 def method_class() -> Any:
+    """Return the class of the plugin's method. It is made on first use, since its base is vLLM's."""
     padding_mask = private("get_moe_padding_mask")
 
     class PluginMethod(private("FusedMoEMethodBase")):  # type: ignore[misc]
-        """The checkpoint's dialects declare the tensors, and vLLM's layer only slices what it loads."""
+        """A MoE method that hands a layer's weights and routes to the plugin.
+
+        The checkpoint's dialects declare the tensors, and vLLM's layer only slices what it loads.
+        """
 
         requires_device_loading = False
         is_monolithic = False

@@ -6,7 +6,8 @@ vLLM's model code is imported only once the plugin has been asked for.
 from moe_plugin.engines.private_names import PrivateNames
 from moe_plugin.engines.vllm import VLLM
 
-_MOE, _QUANTIZATION = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization"
+_MOE = "vllm.model_executor.layers.fused_moe"
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
 _LOADERS = "vllm.model_executor.model_loader"
 _LATENT_ATTENTION = "vllm.model_executor.layers.attention.mla_attention"
 

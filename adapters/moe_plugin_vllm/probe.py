@@ -10,13 +10,14 @@ WITHOUT_DEVICE = "Check the GPU's driver. With no GPU, install vLLM's build for 
 
 
 def device() -> str | None:
-    """The kind on which it would run the rest of a model."""
+    """Return the kind of device on which vLLM would run the rest of a model, if any."""
     platform = private("current_platform")
     kinds = {"cuda": platform.is_cuda, "rocm": platform.is_rocm, "cpu": platform.is_cpu}
     return next((kind for kind, is_used in kinds.items() if is_used()), None)
 
 
 def attach() -> None:
+    """Load the plugin into vLLM. Raise PluginError if a name is missing."""
     seam.install()
     private.check()
 

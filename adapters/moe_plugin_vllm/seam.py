@@ -26,15 +26,18 @@ def _hook_arguments() -> None:
     """
     private.check("EngineArgs", "add_cli_args from_cli_args create_engine_config")
     engine_args = private("EngineArgs")
-    stock_add, stock_parse = engine_args.add_cli_args, engine_args.from_cli_args.__func__
+    stock_add = engine_args.add_cli_args
+    stock_parse = engine_args.from_cli_args.__func__
     stock_create = engine_args.create_engine_config
 
     def add_cli_args(parser: Any) -> Any:
-        Settings.add_flags(parser := stock_add(parser))
+        parser = stock_add(parser)
+        Settings.add_flags(parser)
         return parser
 
     def from_cli_args(cls: type, args: Any) -> Any:
-        frontend.keep_flags(args, Arguments(engine := stock_parse(cls, args)))
+        engine = stock_parse(cls, args)
+        frontend.keep_flags(args, Arguments(engine))
         if getattr(args, "headless", False) and args.host:  # vLLM serves nothing there, and leaves both unused
             engine._moe_plugin_metrics_address = args.host, args.port
         return engine
@@ -44,14 +47,16 @@ def _hook_arguments() -> None:
         if not settings_of(self):
             return stock_create(self, *args, **kwargs)
         metrics.collect_in_this_process()
-        if address := getattr(self, "_moe_plugin_metrics_address", None):
+        address = getattr(self, "_moe_plugin_metrics_address", None)
+        if address:
             metrics.serve(*address)
         with Arguments(self).adapting_to_the_model():
             config = stock_create(self, *args, **kwargs)
         config.parallel_config.worker_cls = worker_class.subclass_name(config.parallel_config.worker_cls)
         return config
 
-    engine_args.add_cli_args, engine_args.from_cli_args = staticmethod(add_cli_args), classmethod(from_cli_args)
+    engine_args.add_cli_args = staticmethod(add_cli_args)
+    engine_args.from_cli_args = classmethod(from_cli_args)
     engine_args.create_engine_config = create_engine_config
 
 

@@ -20,7 +20,7 @@ from moe_plugin_vllm.names import private
 
 @dataclass
 class Worker:
-    """vLLM's worker."""
+    """vLLM's worker, as `serving.worker` sees it."""
 
     _config: Any
     _local_rank: int
@@ -43,8 +43,10 @@ class Worker:
 
     def place_on_host(self) -> tuple[int, int]:
         parallel = self._config.parallel_config
-        size, replicas = parallel.local_world_size, max(parallel.data_parallel_size_local, 1)
-        return (parallel.data_parallel_rank_local or 0) % replicas * size + self._local_rank % size, replicas * size
+        size = parallel.local_world_size  # of a replica, on this host
+        replicas = max(parallel.data_parallel_size_local, 1)
+        replica = (parallel.data_parallel_rank_local or 0) % replicas
+        return replica * size + self._local_rank % size, replicas * size
 
     def spans_hosts(self) -> bool:
         return self._config.parallel_config.nnodes > 1
@@ -76,14 +78,17 @@ class Worker:
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
             needs=lambda: {workload.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
             needs_whole_cache=self._knows_the_least_cache(),
-            draft_layers=lambda: len(draft.moe_layers) if (draft := self._draft(self._model())) else 0,
+            draft_layers=self._draft_moe_layers,
             ram_needs=lambda: workload.ram_needs(lambda: self._needs(uses_graphs, is_on_gpu=False), not is_on_cpu),
             takes_free_ram=is_on_cpu and not self._config.cache_config.kv_cache_memory_bytes,
             flags_for_room="--max-model-len or --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
         )
 
     def _knows_the_least_cache(self) -> bool:
-        """It is unknown with a context of whatever fits, and with a kind of cache that the plugin's sums lack."""
+        """Return whether the plugin can work out the smallest KV cache with which vLLM starts.
+
+        It is unknown with a context of whatever fits, and with a kind of cache that the plugin's sums lack.
+        """
         config = self._config
         return (
             config.model_config.original_max_model_len != -1
@@ -91,13 +96,22 @@ class Worker:
             and config.parallel_config.decode_context_parallel_size == 1
         )
 
+    def _draft_moe_layers(self) -> int:
+        draft = self._draft(self._model())
+        return len(draft.moe_layers) if draft else 0
+
     def _model(self) -> Architecture:
         return Architecture.parse(self._config.model_config.hf_config.to_dict())
 
     def _needs(self, uses_graphs: bool, is_on_gpu: bool = True) -> Needs:
-        config, cache, scheduler = self._config, self._config.cache_config, self._config.scheduler_config
-        model, item_bytes = self._model(), config.model_config.dtype.itemsize
-        parallel, stages = config.parallel_config, config.parallel_config.pipeline_parallel_size
+        """Return what vLLM will yet allocate on its device, beside the weights."""
+        config = self._config
+        cache = config.cache_config
+        scheduler = config.scheduler_config
+        parallel = config.parallel_config
+        model = self._model()
+        item_bytes = config.model_config.dtype.itemsize
+        stages = parallel.pipeline_parallel_size
         work = workload.Workload(
             model,
             context=config.model_config.max_model_len,
@@ -119,12 +133,13 @@ class Worker:
         return {**rules.needs(work, size, withheld), **self._lora_needs}
 
     def _draft(self, target: Architecture) -> Architecture | None:
+        """Return the draft model for speculative decoding, if there is one."""
         speculative = self._config.speculative_config
-        draft = speculative and speculative.draft_model_config
+        draft = speculative.draft_model_config if speculative else None
         if draft is None or draft is self._config.model_config:  # as with n-grams
             return None
-        is_within = speculative.method == "mtp" or draft.model == self.model_name()
-        return target.predicting_layers() if is_within else Architecture.parse(draft.hf_config.to_dict())
+        is_in_the_target = speculative.method == "mtp" or draft.model == self.model_name()
+        return target.predicting_layers() if is_in_the_target else Architecture.parse(draft.hf_config.to_dict())
 
     def replacing_moe_methods(
         self, loader: Loader, declared: Callable[[Any], None]

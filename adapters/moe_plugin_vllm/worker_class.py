@@ -27,6 +27,7 @@ def subclass_name(base_name: str) -> str:
 
 
 def __getattr__(name: str) -> type:
+    """Return the class for a name that `subclass_name` gave."""
     if ":" not in name:
         raise AttributeError(name)
     return with_plugin(pkgutil.resolve_name(name.replace(":", ".")))
@@ -34,6 +35,8 @@ def __getattr__(name: str) -> type:
 
 @functools.cache
 def with_plugin(base: Any) -> type:
+    """Return the plugin's subclass of a worker class."""
+
     class PluginWorker(base):
         """A worker whose routed experts are the plugin's."""
 
@@ -74,7 +77,10 @@ def with_plugin(base: Any) -> type:
             super().wake_up(tags, *args, **kwargs)
 
         def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-            """Packed experts have no parameters left to write to, so a reload could change only the other weights."""
+            """Refuse to reload weights.
+
+            Packed experts have no parameters left to write to, so a reload could change only the other weights.
+            """
             raise PluginError(refusals.RELOADING)
 
     return PluginWorker

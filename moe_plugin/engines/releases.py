@@ -12,5 +12,5 @@ def tested(engine: Engine) -> tuple[str, str]:
 
 
 def is_tested(engine: Engine, version: str) -> bool:
-    """A suffix for the build, such as +rocm700 or .post1, is ignored."""
-    return any(re.match(rf"{re.escape(each)}\b", version) for each in tested(engine))
+    """Return whether a version is a tested release. A suffix for the build, such as +rocm700 or .post1, is ignored."""
+    return any(re.match(rf"{re.escape(release)}\b", version) for release in tested(engine))

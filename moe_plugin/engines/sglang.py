@@ -20,7 +20,7 @@ from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.config import Config
 from moe_plugin.util.budget import Budget, Needs
 
-_STATES = 5  # for each request, with its checkpoints
+_STATES = 5  # Mamba states for each request, with its checkpoints
 _INDEX_BYTES = 64  # of SGLang's tables for each token that its cache holds, which it allocates beside the cache
 # These hand routed_scaling_factor to their experts, and off CUDA the adapter does not know if they apply it too.
 _UNKNOWN_SCALING = ("Bailing", "Beam", "Dots3", "HYV4Flash", "LLaDA2", "MiMoV2", "MiniCPM5", "Nemotron4")
@@ -28,25 +28,31 @@ _NOTHING_COMPRESSED = {"quant_method": "compressed-tensors", "format": "dense", 
 
 
 class Sglang(Engine):
-    title, distribution, tested_version, plugin_filter = "SGLang", "sglang", "1.0.1", "SGLANG_PLUGINS"
-    command, process_bytes = ("sglang", "serve", "--model-path"), (960 << 20, 560 << 20)
+    title = "SGLang"
+    distribution = "sglang"
+    tested_version = "1.0.1"
+    plugin_filter = "SGLANG_PLUGINS"
+    command = ("sglang", "serve", "--model-path")
+    process_bytes = (960 << 20, 560 << 20)
     keeps_dense_weights_in_ram = True
     partition_variable = "SGLANG_PP_LAYER_PARTITION"
     balance_variable = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
-    rotary_item_bytes, draft_tokens = 4, 4
+    rotary_item_bytes = 4
+    draft_tokens = 4
     lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 
     def planned_needs(self, work: Workload, room: int = 0) -> Needs:
         # The cache takes whatever the experts leave, so its tables may have to index all of the room.
-        for_a_token = max(each.cache_bytes(1, 0) for each in work.of_each_stage)
+        for_a_token = max(stage.cache_bytes(1, 0) for stage in work.of_each_stage)
         tables = max(room, 0) // max(for_a_token, 4 * _INDEX_BYTES) * _INDEX_BYTES
         withheld = sum(work.running_needs().values()) + MARGIN_BYTES + tables
         return needs(work, cache_bytes(work, states=mamba_states(work)), withheld)
 
     def sizing_flags(self, work: Workload, vram: Budget) -> Flags:
         flags: Flags = {"--chunked-prefill-size": work.batch_tokens, "--max-running-requests": work.requests}
-        if states := mamba_states(work):
+        states = mamba_states(work)
+        if states:
             flags["--max-mamba-cache-size"] = states
         if work.is_on_gpu:
             # SGLang's own rule withholds 1.5 MiB for each token of a chunk, whatever the model.
@@ -83,10 +89,10 @@ class Sglang(Engine):
             return f"on a CPU, it is not known whether SGLang's {name} applies routed_scaling_factor itself"
         return None
 
-    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
+    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], capability: int | None) -> str | None:
         is_mxfp8 = quantization.get("quant_method") == "mxfp8" or quantization.get("quant_algo") == "MXFP8"
-        if is_mxfp8 and architecture and architecture < 100:
-            return f"SGLang does not load MXFP8 checkpoints on sm_{architecture}. Use vLLM, or a GPU from sm_100 on."
+        if is_mxfp8 and capability and capability < 100:
+            return f"SGLang does not load MXFP8 checkpoints on sm_{capability}. Use vLLM, or a GPU from sm_100 on."
         return None
 
     def loads_towers(self, config: Config) -> bool:
@@ -109,17 +115,23 @@ SGLANG = Sglang()
 
 
 def mamba_states(work: Workload) -> int | None:
-    """The Mamba states that let all the requests run at once. None for a model that has none."""
-    return _STATES * work.requests if any(each.state_bytes for each in work.of_each_stage) else None
+    """Return how many Mamba states let all the requests run at once, or None for a model that has none."""
+    return _STATES * work.requests if any(stage.state_bytes for stage in work.of_each_stage) else None
 
 
 def cache_bytes(work: Workload, window_ratio: float = 0.8, state_ratio: float = 0.9, states: int | None = None) -> int:
-    """Every stage of a pipeline gets as many bytes as the fullest GPU has left, so each must leave the most."""
-    return max(_pool_bytes(each, window_ratio, state_ratio, states) for each in work.of_each_stage)
+    """Return the bytes to leave for the KV cache and the Mamba states.
+
+    Every stage of a pipeline gets as many bytes as the fullest GPU has left, so each must leave the most.
+    """
+    return max(_pool_bytes(stage, window_ratio, state_ratio, states) for stage in work.of_each_stage)
 
 
 def _pool_bytes(work: Workload, window_ratio: float, state_ratio: float, states: int | None) -> int:
-    """SGLang divides its pool by fixed ratios, unless it is given a number of states. One more state is padding."""
+    """Return the size of one stage's memory pool.
+
+    SGLang divides its pool by fixed ratios, unless it is given a number of states. One more state is padding.
+    """
     tokens = work.context + PAGE_TOKENS
     if work.is_on_gpu and work.cache_bytes(0, 1):  # or the windows' part of the pool would cut every chunk short
         tokens = max(tokens, int((work.batch_tokens + work.model.config.window + PAGE_TOKENS) / window_ratio))
@@ -132,7 +144,10 @@ def _pool_bytes(work: Workload, window_ratio: float, state_ratio: float, states:
 
 
 def needs(work: Workload, cache_bytes: int, withheld: int) -> Needs:
-    """`withheld` is what --mem-fraction-static leaves for activations and graphs."""
+    """Return what a rank will allocate beside the weights.
+
+    `withheld` is what --mem-fraction-static leaves for activations and graphs.
+    """
     running = work.running_needs()
     spare = max(withheld - sum(running.values()), 0)
     return {**work.common_needs(), KV_CACHE: cache_bytes, **running, WITHHELD: spare}

@@ -10,17 +10,24 @@ from moe_plugin.util.budget import Budget, Needs
 
 ONLINE = "online"  # the method that quantizes while loading, and only what other flags name
 # vLLM leaves the larger of these unused, even with a utilization of 1.
-_FLOOR_BYTES, _SHARE_OF_ACTIVATIONS = 1 << 30, 0.75
-_STATES = 3
+_FLOOR_BYTES = 1 << 30
+_SHARE_OF_ACTIVATIONS = 0.75
+_STATES = 3  # Mamba states that one request needs
 _PADDING = 1.25  # of the pages that hold DeepSeek-V4's uncompressed tokens, to the size of its other pages
 _LOGIT_ROWS = 1024  # of a prompt at a time, for its logprobs. vLLM keeps room for them, asked for or not.
 
 
 class Vllm(Engine):
-    title, distribution, tested_version, plugin_filter = "vLLM", "vllm", "0.36.0", "VLLM_PLUGINS"
-    command, process_bytes, splits_latent_prompts_on_cpu = ("vllm", "serve"), (1440 << 20, 800 << 20), False
+    title = "vLLM"
+    distribution = "vllm"
+    tested_version = "0.36.0"
+    plugin_filter = "VLLM_PLUGINS"
+    command = ("vllm", "serve")
+    process_bytes = (1440 << 20, 800 << 20)
+    splits_latent_prompts_on_cpu = False
     finds_transformers_class_by_type = True
-    partition_variable, last_stages_without_extra_layer = "VLLM_PP_LAYER_PARTITION", 1
+    partition_variable = "VLLM_PP_LAYER_PARTITION"
+    last_stages_without_extra_layer = 1
     lacks_drafts_of = ("MiniMaxM2",)
     runs_its_own_experts = ("HfMoondream", "Inkling2", "MiniCPMFor", "Moondream3")
 
@@ -53,42 +60,49 @@ class Vllm(Engine):
             return f"vLLM has {name} only through transformers, and would then take its activation for plain silu"
         return None
 
-    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], architecture: int | None) -> str | None:
-        if model_type == "deepseek_v4" and architecture and architecture < 90:
+    def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], capability: int | None) -> str | None:
+        if model_type == "deepseek_v4" and capability and capability < 90:
             instead = "Use a GPU from sm_90 on, or try SGLang."
-            return f"vLLM has no attention kernel for DeepSeek-V4 on sm_{architecture}. {instead}"
-        return super().refusal_on_gpu(model_type, quantization, architecture)
+            return f"vLLM has no attention kernel for DeepSeek-V4 on sm_{capability}. {instead}"
+        return super().refusal_on_gpu(model_type, quantization, capability)
 
 
 VLLM = Vllm()
 
 
 def cache_bytes(work: Workload, frees_windows: bool = True) -> int:
-    """The KV cache for one request of the whole context, without which vLLM does not start."""
-    tokens, layers = work.context + PAGE_TOKENS, work.layers
+    """Return the size of the KV cache for one request of the whole context, without which vLLM does not start."""
+    tokens = work.context + PAGE_TOKENS
+    layers = work.layers
     batches = len(work.of_each_stage) + 1  # that are under way at once
     in_flight = work.model.config.window + batches * work.batch_tokens + PAGE_TOKENS
     windowed = min(in_flight, tokens) if frees_windows else tokens
     waiting = 4 * sum(layer.mixer.uncompressed for layer in layers) * windowed
     size = work.cache_bytes(tokens, windowed) + int(waiting * _PADDING)
-    recurrent = sum(layer.mixer.state > 0 for layer in layers)
-    attending = sum(layer.mixer.kept + layer.mixer.windowed > 0 for layer in layers)
+    recurrent = sum(1 for layer in layers if layer.mixer.state > 0)
+    attending = sum(1 for layer in layers if layer.mixer.kept + layer.mixer.windowed > 0)
     if not (recurrent and attending):
         return size + (work.requests + _STATES) * work.state_bytes
     # A page holds a layer's state, rounded up to whole tokens. A block has a page for each layer of a group.
     page = work.state_bytes // recurrent + work.cache_bytes(PAGE_TOKENS, PAGE_TOKENS) // attending
     fewer, more = sorted((attending, recurrent))
     group = more if more < 1.5 * fewer else fewer
-    attending_groups, recurrent_groups = -(-attending // group), -(-recurrent // group)
+    attending_groups = -(-attending // group)
+    recurrent_groups = -(-recurrent // group)
     blocks = attending_groups + _STATES * recurrent_groups + 1
     one_request = size * attending_groups * group // attending + blocks * group * page
-    return max(one_request, (work.requests + 1) * group * page * work.uses_graphs)  # graphs need a block for each
+    if not work.uses_graphs:
+        return one_request
+    return max(one_request, (work.requests + 1) * group * page)  # graphs need a block for each request
 
 
 def needs(work: Workload, cache_bytes: int, withheld: int = 0) -> Needs:
-    """`withheld` is what --gpu-memory-utilization leaves of the memory that was free at the start."""
+    """Return what a rank will allocate beside the weights.
+
+    `withheld` is what --gpu-memory-utilization leaves of the memory that was free at the start.
+    """
     running = work.running_needs()
-    logits = _LOGIT_ROWS * work.model.config.vocab_size * work.item_bytes * work.is_on_gpu
+    logits = _LOGIT_ROWS * work.model.config.vocab_size * work.item_bytes if work.is_on_gpu else 0
     activations = max(running[ACTIVATIONS], logits)
     least = max(_FLOOR_BYTES, int(_SHARE_OF_ACTIVATIONS * activations))
     return {

@@ -8,7 +8,9 @@ from moe_plugin.util.errors import PluginError
 
 
 def require_no_experts(adapter: str, tensor: str) -> None:
-    """An engine would pass over such a tensor, and serve the rest of the adapter as if that were all of it.
+    """Raise PluginError if this tensor of an adapter is for a routed expert.
+
+    An engine would pass over such a tensor, and serve the rest of the adapter as if that were all of it.
 
     Only the name counts, so that every rank refuses, whichever layers it has.
     """
@@ -20,12 +22,18 @@ def require_no_experts(adapter: str, tensor: str) -> None:
 
 
 def needs(model: torch.nn.Module, slots: int, rank: int, item_bytes: int) -> Needs:
-    """What an engine's slots for adapters take at most. It allocates them after the GPU's experts are counted."""
+    """Return the most that an engine's slots for adapters take.
+
+    It allocates them after the GPU's experts are counted.
+    """
     return {"LoRA adapters": slots * rank * item_bytes * sum(map(_numbers_for_each_rank, model.modules()))}
 
 
 def _numbers_for_each_rank(layer: torch.nn.Module) -> int:
-    """Both engines give their layers these attributes. Each part of a fused layer has a matrix A of its own."""
+    """Return how many numbers an adapter adds to a layer for each unit of its LoRA rank.
+
+    Both engines give their layers these attributes. Each part of a fused layer has a matrix A of its own.
+    """
     sizes = vars(layer)
     if "num_embeddings_per_partition" in sizes:
         return sizes["num_embeddings"] + sizes["embedding_dim"]

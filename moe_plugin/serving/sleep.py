@@ -14,7 +14,10 @@ CANNOT_WAKE = (
 
 
 class Sleeper:
-    """One for each worker. Its models, such as a draft and its target, share a GPU's buffers, so they sleep as one."""
+    """Puts a worker's experts to sleep, and wakes them.
+
+    A worker has one. Its models, such as a draft and its target, share a GPU's buffers, so they sleep as one.
+    """
 
     def __init__(self) -> None:
         self._monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
@@ -31,11 +34,11 @@ class Sleeper:
             if not backend.has_graphs:
                 log.warning("experts stay on %s during sleep. Only the engine's own GPU is freed.", backend.name)
                 continue
-            self._note(is_asleep=True)  # first, since after a failure some of it may be gone
+            self._set_asleep(True)  # first, since after a failure some of the memory may be gone
             try:
                 log.info("asleep: gave back %s of %s", format_bytes(backend.sleep(layers)), backend.name)
             except OutOfMemoryError as error:  # which would end the server, where the other ranks have gone to sleep
-                self._note(is_asleep=False)
+                self._set_asleep(False)
                 log.warning("experts stay on %s during sleep, because %s", backend.name, error)
 
     def wake(self) -> None:
@@ -46,13 +49,15 @@ class Sleeper:
                 backend.wake(layers)
             except PluginError as error:
                 raise type(error)(f"moe-plugin: the experts cannot wake yet: {error}") from error
-        self._note(is_asleep=False)
+        self._set_asleep(False)
         log.info("awake")
 
-    def _note(self, is_asleep: bool) -> None:
+    def _set_asleep(self, is_asleep: bool) -> None:
         for monitor in self._monitors:
             monitor.is_asleep = is_asleep
 
     def _gpus(self) -> dict[Backend, list[Layer]]:
+        """Return the layers of each GPU."""
         layers = [layer for monitor in self._monitors for layer in monitor.layers if layer.backend.is_gpu]
-        return {gpu: [layer for layer in layers if layer.backend is gpu] for gpu in {each.backend for each in layers}}
+        gpus = {layer.backend for layer in layers}
+        return {gpu: [layer for layer in layers if layer.backend is gpu] for gpu in gpus}

@@ -289,7 +289,7 @@ def meet(**config):
     layer = MagicMock(should_fuse_routed_scaling_factor_in_topk=False, moe_runner_config=MoeRunnerConfig(**config))
     method = MagicMock()
     method.served.shard.activation = Activation("silu")
-    method_class().meet(method, layer, torch.nn.Identity())
+    method_class().attach_to_block(method, layer, torch.nn.Identity())
 
 
 def test_off_cuda_an_unknown_models_scaling_is_not_guessed():

@@ -19,7 +19,7 @@ MAX_CAPTURED_TOKENS = 128
 
 
 class Arguments(Protocol):
-    """An engine's options."""
+    """An engine's options, as each adapter presents them."""
 
     numa_flag: str  # with which the user chooses a binding
 
@@ -27,49 +27,57 @@ class Arguments(Protocol):
     def settings(self) -> dict[str, Any]:
         """The plugin's settings, which travel to the workers with the engine's."""
 
-    def store(self, settings: dict[str, Any]) -> None: ...
+    def store(self, settings: dict[str, Any]) -> None:
+        """Replace the plugin's settings."""
 
-    def check_engine(self) -> None: ...
+    def check_engine(self) -> None:
+        """Raise PluginError if the plugin cannot attach to the installed release."""
 
     def conflicts(self) -> list[str]:
-        """The flags that were given and would bypass the plugin or move its weights."""
+        """Return the flags that were given and would bypass the plugin or move its weights."""
 
     def batch_invariance_flag(self) -> str | None:
         """Return the option with which the user has asked for numbers that do not depend on the batch, if any."""
 
-    def leave_experts_to_the_plugin(self) -> None: ...
+    def leave_experts_to_the_plugin(self) -> None:
+        """Turn off whatever would have the engine pad, fuse or run experts itself."""
 
     def is_on_cpu(self) -> bool: ...
 
-    def cuda_architecture(self) -> int | None:
-        """Such as 89. None if the engine is not on CUDA."""
+    def compute_capability(self) -> int | None:
+        """Return the GPU's compute capability, such as 89, or None if the engine is not on CUDA."""
 
     def turn_off_cuda_graphs(self) -> None: ...
 
     def limit_captured_prompts(self, tokens: int) -> bool:
-        """Changes nothing and returns False if the user has set such a limit."""
+        """Limit the prompts that CUDA graphs take. If the user has set a limit, change nothing and return False."""
 
     def turn_off_automatic_numa_binding(self) -> bool:
-        """Changes nothing and returns False if the user has chosen a binding."""
+        """Leave workers unbound. If the user has chosen a binding, change nothing and return False."""
 
 
 def keep_flags(namespace: argparse.Namespace, arguments: Arguments) -> None:
-    if flags := Settings.given_flags(namespace):
+    """Copy the `--moe-*` flags that were given into the engine's options."""
+    flags = Settings.given_flags(namespace)
+    if flags:
         arguments.store({**arguments.settings, **flags})
 
 
 def configure(arguments: Arguments) -> None:
+    """Check the plugin's settings and adjust the engine's options to them, if the plugin was asked for."""
     settings = Settings.resolve(arguments.settings)
     if settings is None:
         return
     openmp.release_thread()  # or the workers would inherit its one CPU
     arguments.check_engine()
-    candidate_tiers(settings.isa)
-    if conflicts := arguments.conflicts():
+    candidate_tiers(settings.isa)  # which raises if this CPU cannot run it
+    conflicts = arguments.conflicts()
+    if conflicts:
         raise PluginError(
             f"moe-plugin: --moe-placement cannot be combined with {', '.join(conflicts)}. Drop one of them."
         )
-    if flag := arguments.batch_invariance_flag():
+    flag = arguments.batch_invariance_flag()
+    if flag:
         batch_invariance.require_possible(settings, flag)
     if settings.gguf:
         settings = settings.model_copy(update={"gguf": settle(settings.gguf)})
@@ -86,6 +94,7 @@ def configure(arguments: Arguments) -> None:
 
 
 def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
+    """Build the CUDA runtime and limit the graphs' prompts, or turn graphs off where they cannot work."""
     backend = registry.backend_class(settings.device)
     if not backend.has_graphs:
         arguments.turn_off_cuda_graphs()
@@ -96,11 +105,12 @@ def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
         )
         return
     try:
-        if (architecture := arguments.cuda_architecture()) is None:
+        capability = arguments.compute_capability()
+        if capability is None:
             raise PluginError(
                 "the engine's GPU is no CUDA device. Beside it, use --moe-placement cpu or --moe-device vulkan."
             )
-        cache.provide(backend.libraries_for([str(architecture)], []))
+        cache.provide(backend.libraries_for([str(capability)], []))
     except PluginError as error:
         if settings.placement != "cpu" and not isinstance(error, BuildError):
             raise type(error)(f"moe-plugin: {error}") from error

@@ -9,34 +9,38 @@ import torch.distributed as dist
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.util.errors import PluginError
 
-PATIENCE = timedelta(seconds=60)  # the ranks have only just met, and none has begun to load
+_TIMEOUT = timedelta(seconds=60)  # the ranks have only just connected, and none has begun to load
 
 
 def require_agreement(settings: Settings) -> None:
-    """It goes through torch's key-value store, since a rank without the plugin would never join a collective."""
-    store, own = dist.PrefixStore("moe_plugin", dist.distributed_c10d._get_default_store()), _shared(settings)
-    store.set(str(dist.get_rank()), json.dumps(own))
+    """Raise PluginError unless every rank has the plugin, with the same shared settings.
+
+    It goes through torch's key-value store, since a rank without the plugin would never join a collective.
+    """
+    store = dist.PrefixStore("moe_plugin", dist.distributed_c10d._get_default_store())
+    ours = _shared(settings)
+    store.set(str(dist.get_rank()), json.dumps(ours))
     for rank in range(dist.get_world_size()):
         try:
-            store.wait([str(rank)], PATIENCE)
+            store.wait([str(rank)], _TIMEOUT)
         except dist.DistStoreError:
             raise PluginError(
                 f"moe-plugin: rank {rank} runs without the plugin. Install it on every host, and give each the same "
                 "--moe-placement."
             ) from None
         for flag, theirs in json.loads(store.get(str(rank))).items():
-            if theirs != own[flag]:
+            if theirs != ours[flag]:
                 raise PluginError(
-                    f"moe-plugin: {flag} is {own[flag] or 'not set'} on rank {dist.get_rank()}, but "
+                    f"moe-plugin: {flag} is {ours[flag] or 'not set'} on rank {dist.get_rank()}, but "
                     f"{theirs or 'not set'} on rank {rank}. Give every host the same."
                 )
 
 
 def _shared(settings: Settings) -> dict[str, str | None]:
-    """What decides a rank's share of a layer, its numbers, its graphs or its batch sizes. Paths may differ."""
+    """Return the settings that decide a rank's shard, its numbers, its graphs or its batch sizes. Paths may differ."""
     return {
         "--moe-placement": settings.placement,
         "--moe-device": settings.device.partition(":")[0],
         "--moe-quantize": settings.quantize,
-        "--moe-gguf": settings.gguf and Path(settings.gguf).name.rpartition(":")[2],
+        "--moe-gguf": Path(settings.gguf).name.rpartition(":")[2] if settings.gguf else None,
     }

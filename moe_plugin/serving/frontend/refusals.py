@@ -33,8 +33,9 @@ def contradicts_its_config(module: str, problem: str) -> PluginError:
 
 
 def unsupported_activation(layer: str, kind: str, parameters: Mapping[str, float]) -> PluginError:
+    given = f" with {parameters}" if parameters else ""
     return PluginError(
-        f"moe-plugin: {layer} uses the activation {kind}{f' with {parameters}' if parameters else ''}, which has no "
+        f"moe-plugin: {layer} uses the activation {kind}{given}, which has no "
         f"kernel (there are {listed(ACTIVATIONS)}). Serve this model without --moe-placement."
     )
 
@@ -43,8 +44,13 @@ def runs_its_own_way(layer: str) -> PluginError:
     return PluginError(f"moe-plugin: {layer} runs its experts its own way. Drop --moe-placement.")
 
 
-def require_engine_support(engine: Engine, config: Any, architecture: int | None) -> None:
-    """`config` is the model's, from transformers. Without an architecture, the engine is not on CUDA."""
-    model_type, quantization = config.get_text_config().model_type, quantization_config_of(config)
-    if architecture and (problem := engine.refusal_on_gpu(model_type, quantization, architecture)):
+def require_engine_support(engine: Engine, config: Any, capability: int | None) -> None:
+    """Raise PluginError if the engine cannot serve a model on a GPU of that compute capability.
+
+    `config` is the model's, from transformers. Without a capability, the engine is not on CUDA.
+    """
+    model_type = config.get_text_config().model_type
+    quantization = quantization_config_of(config)
+    problem = engine.refusal_on_gpu(model_type, quantization, capability) if capability else None
+    if problem:
         raise PluginError(f"moe-plugin: {problem}")

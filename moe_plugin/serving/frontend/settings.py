@@ -136,7 +136,7 @@ class Settings(BaseSettings):
     @field_validator("store")
     @classmethod
     def _holds_in_any_process(cls, value: Path | None) -> Path | None:
-        return value and absolute_path(value)
+        return absolute_path(value) if value else None
 
     @field_validator("isa")
     @classmethod
@@ -165,25 +165,32 @@ class Settings(BaseSettings):
     def require_none_forcing_the_gpu(self, error: PluginError) -> None:
         """Raise the GPU's failure if an option rules out serving without it."""
         hand_off = None if self.hand_off == "auto" else f"--moe-hand-off {self.hand_off}"
-        if option := self.option_forcing_gpu_kernels or hand_off:
+        option = self.option_forcing_gpu_kernels or hand_off
+        if option:
             remedy = "use --moe-placement hybrid" if self.placement == "gpu" else f"drop {option}"
             raise type(error)(f"moe-plugin: {error} Or, to serve in a slower way, {remedy}.") from error
 
     def options(self, **others: Any) -> Options:
+        """Return the options for building a layer with these settings."""
         of_the_gpu = self.model_dump(include={"hand_off", "pin", "prefill_kernel"})
         return Options(self.precision, self.isa, self.threads, **of_the_gpu, **others)
 
     @staticmethod
     def flag(field: str) -> str:
+        """Return the name of a field's flag."""
         return f"--moe-{field.replace('_', '-')}"
 
     @classmethod
     def variable(cls, field: str) -> str:
+        """Return the name of a field's environment variable."""
         return f"{cls.model_config['env_prefix']}{field.upper()}"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        """`given` wins over the environment. An error names the flag or variable at fault."""
+        """Return the settings from `given`, and otherwise from the environment.
+
+        An error names the flag or variable at fault.
+        """
         try:
             return cls(**given)
         except ValidationError as error:
@@ -199,7 +206,10 @@ class Settings(BaseSettings):
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Self | None:
-        """Returns None if the plugin was not asked for, in which case not even a bad variable stops the engine."""
+        """Return the settings, once they are known to go together, or None if the plugin was not asked for.
+
+        In that case, not even a bad variable stops the engine.
+        """
         if not given and not os.environ.get(cls.variable("placement")):
             return None
         settings = cls.parse(given)
@@ -234,11 +244,13 @@ class Settings(BaseSettings):
 
     @classmethod
     def given_flags(cls, arguments: argparse.Namespace) -> dict[str, Any]:
+        """Return the values of the flags that were given, by field."""
         values = {name: getattr(arguments, f"moe_{name}", None) for name in cls.model_fields}
         return {name: value for name, value in values.items() if value is not None}
 
 
 def _literal_values(annotation: object) -> list[str]:
+    """Return the strings in any `Literal` within a type annotation."""
     if isinstance(annotation, str):
         return [annotation]
     return [value for argument in get_args(annotation) for value in _literal_values(argument)]

@@ -1,4 +1,4 @@
-"""Gives a `hybrid` server the sizes that `moe-plugin plan` would print. The engines' own suit experts on GPUs."""
+"""Gives a `hybrid` server the sizes that `moe-plugin plan` would print. The engines' defaults suit experts on GPUs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,11 +34,15 @@ class Server:
 
 
 def takes_planned_sizes(settings: Mapping[str, Any]) -> bool:
-    return bool(settings) and (chosen := Settings.parse(settings)).placement == "hybrid" and chosen.uses_engines_gpu
+    """Return whether the settings ask for hybrid placement on the engine's own GPU."""
+    if not settings:
+        return False
+    chosen = Settings.parse(settings)
+    return chosen.placement == "hybrid" and chosen.uses_engines_gpu
 
 
 def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the engine's flags for the plan's sizes, or none if the config cannot be planned from.
+    """Return the engine's flags for the plan's sizes, or none if the config cannot be planned from.
 
     Every host works these out for itself, and its ranks must get what the others' get. So with several, none may
     depend on a GPU.
@@ -71,6 +75,7 @@ def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]
 
 
 def report(flags: Mapping[str, Any]) -> None:
+    """Log the plan's flags that were taken."""
     if flags:
         taken = " ".join(f"{flag} {value}" for flag, value in flags.items())
         log.info("taking the plan's %s; give any of them to choose otherwise", taken)
