@@ -1,3 +1,5 @@
+"""`moe-plugin bench`: its options, and the printing of its results."""
+
 from typing import Annotated
 
 import typer
@@ -38,12 +40,21 @@ def bench(
     from moe_plugin.util.checks import check_choice
 
     if model is not None:
-        of_a_layer = {"--format": formats, "--tokens": tokens, "--group": group, "--zero-points": zero_points}
-        of_a_layer |= {"--recode": recode, "--shape": shape != _USUAL_SHAPE, "--device": device != "cpu"}
+        layer_options = {
+            "--format": formats,
+            "--tokens": tokens,
+            "--group": group,
+            "--zero-points": zero_points,
+            "--recode": recode,
+            "--shape": shape != _USUAL_SHAPE,
+            "--device": device != "cpu",
+        }
+        given = [option for option, value in layer_options.items() if value]
         with reporting_errors(as_json):
-            if given := [option for option, value in of_a_layer.items() if value]:
+            if given:
                 raise ValueError(f"{given[0]} is for a made-up layer. Leave it out, or leave out the model.")
-            return _bench_model(model, precision, threads, isa, rounds, as_json)
+            _bench_model(model, precision, threads, isa, rounds, as_json)
+        return
     results = []
     with reporting_errors(as_json):
         check_choice("--shape", shape, SHAPES)
@@ -51,14 +62,17 @@ def bench(
         if recode and not backend.recodes:
             raise ValueError(f"--recode: {backend.title} has no kernels for that. Leave it out.")
         for format in chosen_formats(formats or ["int4"], backend.runs):
-            kind, encoding = GpuBench if backend.is_gpu else CpuBench, grouped(format, group, zero_points, recode)
-            timed = kind(backend, encoding, SHAPES[shape], precision, threads, isa)
+            bench_class = GpuBench if backend.is_gpu else CpuBench
+            encoding = grouped(format, group, zero_points, recode)
+            timed = bench_class(backend, encoding, SHAPES[shape], precision, threads, isa)
             results.append(timed.run(tokens or [1, 8, 64, 512], rounds))
             del timed  # before the next format's experts are packed
             if not as_json:
                 _print(*results[-1].describe(shape, backend.name))
     if as_json:
-        machine = {"cpu": cpu_name(), **({"gpu": backend.name} if backend.is_gpu else {})}
+        machine = {"cpu": cpu_name()}
+        if backend.is_gpu:
+            machine["gpu"] = backend.name
         print_json({**machine, "shape": {"name": shape, **vars(SHAPES[shape])}, "results": results})
 
 
@@ -68,7 +82,10 @@ def _bench_model(name: str, precision: str, threads: int | None, isa: str | None
     from moe_plugin.tools.bench.model import bench_model
 
     result = bench_model(read_any_model(name, None), precision, threads, isa, rounds)
-    print_json({"cpu": cpu_name(), **vars(result)}) if as_json else _print(*result.describe(cpu_name()))
+    if as_json:
+        print_json({"cpu": cpu_name(), **vars(result)})
+    else:
+        _print(*result.describe(cpu_name()))
 
 
 def _print(heading: str, rows: list[dict[str, str]], closing: str) -> None:

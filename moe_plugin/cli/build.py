@@ -1,3 +1,5 @@
+"""`moe-plugin build`, which compiles kernels into the cache."""
+
 import time
 from typing import Annotated
 
@@ -23,7 +25,8 @@ def build(
     start = time.perf_counter()
     with reporting_errors(as_json):
         check_choice("--device", device, registry.NAMES)
-        backend, targets = registry.backend_class(device), {"--isa": isa, "--arch": arch}
+        backend = registry.backend_class(device)
+        targets = {"--isa": isa, "--arch": arch}
         if any(names and option != backend.build_option for option, names in targets.items()):
             raise ValueError("--isa goes with --device cpu, and --arch with --device cuda; run the command for each")
         chosen = chosen_formats(formats or ["all"], backend.runs)

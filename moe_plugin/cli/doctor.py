@@ -1,3 +1,5 @@
+"""`moe-plugin doctor`: the printing of its report."""
+
 from typing import TYPE_CHECKING
 
 import typer
@@ -36,6 +38,6 @@ def _print(report: "Report") -> None:
         print("\nNo placement can be served here yet. The remedies are above.")
         return
     print("\nReady, as far as the int4 kernels and the engine's hooks show:")
-    for each in report.placements:
-        print(f"  {each.engine} with {each.flags}: experts on {each.runs_on}")
+    for placement in report.placements:
+        print(f"  {placement.engine} with {placement.flags}: experts on {placement.runs_on}")
     print("`moe-plugin plan MODEL` says what fits, and `moe-plugin selftest` checks every format.")

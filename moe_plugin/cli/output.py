@@ -23,6 +23,7 @@ def print_json(value: object) -> None:
 
 @contextlib.contextmanager
 def reporting_errors(as_json: bool) -> Iterator[None]:
+    """Turn an expected error into a message and an exit status: 2 for bad input, and otherwise 1."""
     try:
         yield
     except (PluginError, ValueError, OSError) as error:  # the last is of a path that cannot be used
@@ -33,7 +34,7 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
 
 
 def chosen_formats(names: Sequence[str], runs: Callable[["Format"], bool]) -> list["Format"]:
-    """`all` stands for those that a device `runs`."""
+    """Return the formats that `--format` names. `all` stands for those that a device `runs`."""
     from moe_plugin.core.formats import FORMATS
     from moe_plugin.util.checks import check_choice
 

@@ -51,6 +51,7 @@ def read_and_plan(
     draft: bool,
     recode: bool,
 ) -> Plan:
+    """Check the command's options, read the model's config and headers, and return a plan for it."""
     engine = engine.lower() if engine else _installed_engine()
     check_choice("--engine", engine, ENGINES)
     if quantize:
@@ -58,21 +59,24 @@ def read_and_plan(
     for flag, value in (("--dense", dense), ("--kv-cache", kv_cache)):
         if value:
             check_choice(flag, value, ("fp8",))
-    sizes = available_bytes() if ram is None else parse_size("--ram", ram), _gpus(vram, tp * pp)
-    tokens, found = None if context is None else _tokens(context), read_any_model(model, gguf)
-    usual = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
+    ram_bytes = available_bytes() if ram is None else parse_size("--ram", ram)
+    gpus = _gpus(vram, tp * pp)
+    tokens = None if context is None else _tokens(context)
+    found = read_any_model(model, gguf)
+    usual_context = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
     on_disk = _store(store, found, names_ram=ram is not None) if store else None
     request = Request(
         found,
         ENGINES[engine],
-        *sizes,
-        tokens or usual,
-        tp,
-        quantize,
-        dense,
-        kv_cache,
-        on_disk,
-        draft,
+        ram=ram_bytes,
+        gpus=gpus,
+        context=tokens or usual_context,
+        ranks=tp,
+        quantize=quantize,
+        dense=dense,
+        kv_cache=kv_cache,
+        store=on_disk,
+        drafts=draft,
         stages=pp,
         recodes=recode,
     )
@@ -81,15 +85,20 @@ def read_and_plan(
 
 def show(plan: Plan, as_json: bool) -> None:
     report = _report(plan)
-    print_json(report) if as_json else print_plan(plan, report)
+    if as_json:
+        print_json(report)
+    else:
+        print_plan(plan, report)
 
 
 def _installed_engine() -> str:
+    """Return the first engine that is installed, or else the first that is known."""
     names = list(ENGINES)
     return next((name for name in names if any(metadata.distributions(name=name))), names[0])
 
 
 def _tokens(text: str) -> int:
+    """Return the number of tokens that `--context` gives."""
     match = re.fullmatch(r"([1-9][0-9]{0,8})\s*([km]?)", re.sub(r"[,_](?=[0-9]{3})", "", text.strip().lower()))
     if not match:
         raise ValueError(f"--context {text!r}: expected a number of tokens, such as 8192 or 128k")
@@ -97,13 +106,16 @@ def _tokens(text: str) -> int:
 
 
 def _gpus(text: str | None, workers: int) -> tuple[int, ...]:
-    """One size stands for every worker's GPU. A list gives the GPUs, which the plan divides if --tp and --pp do not."""
+    """Return the VRAM of each GPU, from `--vram` or else from this machine.
+
+    One size stands for every worker's GPU. A list gives the GPUs, which the plan divides if --tp and --pp do not.
+    """
     if text is None:
         if workers > 1:  # as the printed command numbers them
             os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         first = _free_vram(0)
         return (first, *(_free_vram(index) or first for index in range(1, workers))) if first else ()
-    sizes = tuple(parse_size("--vram", each) for each in text.split(","))
+    sizes = tuple(parse_size("--vram", size) for size in text.split(","))
     if len(sizes) == 1:
         return sizes * workers if sizes[0] else ()
     if not all(sizes):
@@ -117,7 +129,7 @@ def _gpus(text: str | None, workers: int) -> tuple[int, ...]:
 
 
 def _free_vram(index: int) -> int:
-    """With the CUDA context of this process added back. It is zero if there is no such GPU."""
+    """Return a GPU's free memory, with this process's CUDA context added back, or zero if there is no such GPU."""
     try:
         return registry.backend_class(registry.ENGINES_GPU).open(index).free_bytes() + CONTEXT_BYTES
     except PluginError:
@@ -125,6 +137,7 @@ def _free_vram(index: int) -> int:
 
 
 def read_any_model(model: str, gguf: str | None) -> Model:
+    """Read a checkpoint, a GGUF file, or a checkpoint with the experts of a GGUF file."""
     try:
         if gguf:
             return with_gguf_experts(read_model(model), gguf)
@@ -138,28 +151,35 @@ def read_any_model(model: str, gguf: str | None) -> Model:
 
 
 def _store(text: str, model: Model, names_ram: bool) -> Store:
+    """Return what a plan needs to know of the folder that `--store` names."""
     try:
-        if (folder := absolute_path(text)).is_file():
+        folder = absolute_path(text)
+        if folder.is_file():
             raise ValueError(f"--store {text} is a file. Give a folder.")
         origin = str(model.gguf or Location(model.name).folder())
         listings = map(upkeep.describe, upkeep.entries(folder) if folder.is_dir() else [])
-        own = max((each.bytes for each in listings if each.checkpoint == origin), default=0)
-        ram_in_use = 0 if names_ram else own
-        return Store(folder, entry.free_bytes(folder) + own, names_ram, drive.is_in_ram(folder), ram_in_use)
+        bytes_in_store = max((listing.bytes for listing in listings if listing.checkpoint == origin), default=0)
+        ram_in_use = 0 if names_ram else bytes_in_store
+        return Store(folder, entry.free_bytes(folder) + bytes_in_store, names_ram, drive.is_in_ram(folder), ram_in_use)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot read --store {text} ({error}). Check the path and its permissions.") from None
 
 
 def _report(plan: Plan) -> dict[str, Any]:
-    request, model = plan.request, plan.request.model
-    config, notes, estimate = model.architecture.config, [*model.notes, *refusals.doubts(request)], None
-    if guessed := model.weights.guessed:
+    """Return what `--json` prints of a plan. This measures the CPU, and any store's drive, to estimate speed."""
+    request = plan.request
+    model = request.model
+    config = model.architecture.config
+    notes = [*model.notes, *refusals.caveats(request)]
+    guessed = model.weights.guessed
+    if guessed:
         notes.append(
             f"A guess: {' and '.join(guessed)}, which no header gives, and which cannot be worked out from the config "
             "with transformers. Plan from the model's Hugging Face name, or from a folder that has its weights."
         )
     if config.auto_map:
         notes.append("The model comes with code of its own, which --trust-remote-code runs.")
+    estimate = None
     prefill = None
     try:
         if config.top_k:

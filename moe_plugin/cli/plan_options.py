@@ -1,3 +1,5 @@
+"""The options of `moe-plugin plan`. Its work is in `plan`, which is slow to import."""
+
 from typing import Annotated
 
 import typer

@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Prints a plan as text."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,6 +10,7 @@ from rich.table import Table
 from moe_plugin.model.sizes import EXPERTS
 from moe_plugin.planning.gpus import Card
 from moe_plugin.planning.plan import Plan
+from moe_plugin.planning.speed import Estimate
 from moe_plugin.util.budget import Budget
 from moe_plugin.util.log import format_bytes
 
@@ -33,21 +34,13 @@ def print_plan(plan: Plan, report: dict[str, Any]) -> None:
             print(f"{plan.bytes_only_on_disk / plan.disk.needed:.0%} of the experts are read from disk when needed.")
     else:
         lacks = [f"{format_bytes(budget.short)} of {name}" for name, budget in budgets.items() if budget.short]
-        choice = " any one of" * (len(report["remedies"]) > 1)
+        choice = " any one of" if len(report["remedies"]) > 1 else ""
         print(f"\nIt does not fit: it lacks {' and '.join(lacks)}. It would with{choice}:")
         print("".join(f"  - {remedy}\n" for remedy in report["remedies"]), end="")
-    if estimate := report["decode_estimate"]:
-        rates = [f"{estimate.measured_cpu_gb_per_s:.0f} GB/s measured on this CPU"] * (plan.placement != "gpu")
-        if assumed := estimate.assumed_gpu_gb_per_s:
-            rates.append(f"{assumed:.0f} GB/s assumed for a GPU")
-        if disk := estimate.measured_disk_gb_per_s:
-            rates.append(f"{disk:.1f} GB/s measured on that drive, if no expert is hotter than another")
-        bound = "about" if disk else "up to"
-        print(
-            f"Decode speed, an estimate: {bound} {estimate.tokens_per_s:.1f} tokens/s for one request, from "
-            f"{' and '.join(rates)}."
-        )
-    if prefill := report["prefill_estimate"]:
+    if report["decode_estimate"]:
+        print(_decode_speed(plan, report["decode_estimate"]))
+    prefill = report["prefill_estimate"]
+    if prefill:
         print(
             f"Prefill speed, an estimate: about {prefill.tokens_per_s:.0f} tokens/s in chunks of "
             f"{report['prefill_chunk']}, if PCIe carries {prefill.assumed_link_gb_per_s:.0f} GB/s and the GPU does "
@@ -57,12 +50,31 @@ def print_plan(plan: Plan, report: dict[str, Any]) -> None:
     print(report["command"] if plan.fits else f"With the memory that it lacks:\n{report['command']}")
 
 
+def _decode_speed(plan: Plan, estimate: Estimate) -> str:
+    """Return a sentence with the estimate, and the rates that it rests on."""
+    rates = []
+    if plan.placement != "gpu":
+        rates.append(f"{estimate.measured_cpu_gb_per_s:.0f} GB/s measured on this CPU")
+    if estimate.assumed_gpu_gb_per_s:
+        rates.append(f"{estimate.assumed_gpu_gb_per_s:.0f} GB/s assumed for a GPU")
+    disk = estimate.measured_disk_gb_per_s
+    if disk:
+        rates.append(f"{disk:.1f} GB/s measured on that drive, if no expert is hotter than another")
+    bound = "about" if disk else "up to"
+    return (
+        f"Decode speed, an estimate: {bound} {estimate.tokens_per_s:.1f} tokens/s for one request, from "
+        f"{' and '.join(rates)}."
+    )
+
+
 def _table(budgets: dict[str, Budget], guessed: Collection[str]) -> Table:
+    """Return a table with a column for each kind of memory, and a row for each need."""
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
     for name in budgets:
         table.add_column(name, justify="right")
     for name in dict.fromkeys(name for budget in reversed(budgets.values()) for name in budget.needs):
-        if any(sizes := [budget.needs.get(name) for budget in budgets.values()]):
+        sizes = [budget.needs.get(name) for budget in budgets.values()]
+        if any(sizes):
             label = f"{name}, a guess" if name in guessed else name
             table.add_row(label, *(format_bytes(size) if size else "" for size in sizes))
     for name in ("needed", "available"):
@@ -71,6 +83,7 @@ def _table(budgets: dict[str, Budget], guessed: Collection[str]) -> Table:
 
 
 def _arrangement(plan: Plan) -> str:
+    """Return a sentence or two on where the experts are."""
     if plan.placement == "gpu":
         return "The GPUs hold every expert." if len(plan.cards) > 1 else "The GPU holds every expert."
     if plan.placement == "cpu":
@@ -94,7 +107,7 @@ def _mean_experts(card: Card) -> str:
 def _parallelism(plan: Plan) -> str:
     if plan.request.stages > 1:
         return f" as a pipeline of {_joined(str(len(stage[0].layers)) for stage in plan.stages)} layers"
-    return " with tensor parallelism" * (plan.request.ranks > 1)
+    return " with tensor parallelism" if plan.request.ranks > 1 else ""
 
 
 def _joined(words: Iterable[str]) -> str:

@@ -1,3 +1,5 @@
+"""`moe-plugin selftest`: its options, and the printing of its outcomes."""
+
 import itertools
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,10 +25,12 @@ def selftest(
         backend = open_backend("--device", device)
         chosen = chosen_formats(formats or ["all"], backend.runs)
         for subject, group in itertools.groupby(checks.run(backend, chosen), lambda outcome: outcome.subject):
-            outcomes += (own := list(group))
+            row = list(group)
+            outcomes += row
             if not as_json:
-                print(f"{subject:22}", "  ".join(map(_cell, own)), flush=True)
-    failures, name = [outcome for outcome in outcomes if outcome.problem], backend.name
+                print(f"{subject:22}", "  ".join(map(_cell, row)), flush=True)
+    failures = [outcome for outcome in outcomes if outcome.problem]
+    name = backend.name
     if as_json:
         print_json({"ok": not failures, "device": name, "outcomes": outcomes})
     else:
@@ -37,4 +41,5 @@ def selftest(
 
 
 def _cell(outcome: "Outcome") -> str:
-    return f"{outcome.check} {'FAILED' if outcome.problem else f'{outcome.error:.2%}'}"
+    result = "FAILED" if outcome.problem else f"{outcome.error:.2%}"
+    return f"{outcome.check} {result}"

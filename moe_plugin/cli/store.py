@@ -1,3 +1,5 @@
+"""`moe-plugin store`, with its commands `list`, `verify` and `prune`."""
+
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +20,14 @@ Names = Annotated[list[str] | None, typer.Argument(help="Entries, as `list` name
 
 @contextlib.contextmanager
 def _entries(store: Path, names: list[str] | None, as_json: bool) -> Iterator[list[Path]]:
+    """Yield the folders of the named entries, or of all. An error in the `with` block is reported too."""
     from moe_plugin.storage.store import upkeep
 
     with reporting_errors(as_json):
         try:
             found = {folder.name: folder for folder in upkeep.entries(absolute_path(store))}
-            if unknown := [name for name in names or () if name not in found]:
+            unknown = [name for name in names or () if name not in found]
+            if unknown:
                 raise ValueError(f"{store} has no entry {unknown[0]!r}. `moe-plugin store list` names them.")
             yield [found[name] for name in dict.fromkeys(names or found)]
         except OSError as error:
@@ -38,17 +42,18 @@ def list_entries(store: Store, as_json: JsonOption = False) -> None:
 
     with _entries(store, None, as_json) as folders:
         listings = [upkeep.describe(folder, moe_layers) for folder in folders]
-    total = sum(each.bytes for each in listings)
+    total = sum(listing.bytes for listing in listings)
     if as_json:
-        return print_json({"entries": listings, "bytes": total})
-    for each in listings:
-        use = "in use" if each.in_use else f"last used {each.unused_days:.0f} days ago"
-        print(f"{each.name}: {format_bytes(each.bytes)}, {each.state}, {use}")
-        if each.model:
-            print(f"  {each.layers} layers in {each.format} of {each.model} ({each.share})")
-        if each.missing_layers:
-            print(f"  It lacks {each.missing_layers}. Keep the checkpoint until a server has packed the rest.")
-        elif each.missing_layers is None:
+        print_json({"entries": listings, "bytes": total})
+        return
+    for listing in listings:
+        use = "in use" if listing.in_use else f"last used {listing.unused_days:.0f} days ago"
+        print(f"{listing.name}: {format_bytes(listing.bytes)}, {listing.state}, {use}")
+        if listing.model:
+            print(f"  {listing.layers} layers in {listing.format} of {listing.model} ({listing.share})")
+        if listing.missing_layers:
+            print(f"  It lacks {listing.missing_layers}. Keep the checkpoint until a server has packed the rest.")
+        elif listing.missing_layers is None:
             print("  Whether it has every layer is known once a server has started from it.")
     print(f"{format_bytes(total)} in all" if listings else f"{store} has no entries")
 
@@ -94,9 +99,12 @@ def prune(
     with _entries(store, names, as_json) as folders:
         pruned = [upkeep.prune(folder, is_unwanted(folder)) for folder in folders]
         is_any_stale = any(upkeep.describe(folder).state == "stale" for folder in folders if folder.is_dir())
-    freed = sum(each.freed_bytes for each in pruned)
+    freed = sum(result.freed_bytes for result in pruned)
     if as_json:
-        return print_json({"entries": pruned, "freed_bytes": freed})
-    print("".join(f"{each.name}: {each.outcome}\n" for each in pruned) + f"freed {format_bytes(freed)}")
+        print_json({"entries": pruned, "freed_bytes": freed})
+        return
+    for result in pruned:
+        print(f"{result.name}: {result.outcome}")
+    print(f"freed {format_bytes(freed)}")
     if is_any_stale and not (stale or names or everything):
         print("Stale entries were kept, since each may be the only copy of its weights. --stale removes them.")

@@ -21,7 +21,7 @@ from moe_plugin.planning.request import Request
 from moe_plugin.util.budget import Budget, Needs, spread
 
 ROTARY = "rotary tables"
-_ROUNDS = 3
+_ROUNDS = 3  # of refining a pipeline's partition
 
 Placement = Literal["cpu", "gpu", "hybrid"]
 
@@ -31,20 +31,22 @@ class Card:
     """What one GPU holds."""
 
     layers: range
-    gpu_experts: list[int]  # for each of those that has experts
+    gpu_experts: list[int]  # how many it holds of each of those layers that has experts
     vram: Budget
-    absent_bytes: int  # of its share of their experts
-    held_bytes_for_a_token: float  # of experts, if routes are even
-    absent_bytes_for_a_token: float
+    absent_bytes: int  # of its share of their experts, that it does not hold
+    held_bytes_for_a_token: float  # of experts that a token reads on it, if routes are even
+    absent_bytes_for_a_token: float  # likewise, of those that it does not hold
 
 
 @dataclass(frozen=True)
 class Gpus:
+    """A request's GPUs under one placement. `cards` works out what each of them holds."""
+
     request: Request
     routed: list[ExpertBytes]  # as they are served
     work: Workload
     placement: Placement
-    buffer_bytes: int  # the plugin's, on each
+    buffer_bytes: int  # of the plugin's buffers on each GPU
 
     def cards(self) -> list[Card]:
         stages = self._partition()
@@ -55,12 +57,16 @@ class Gpus:
         ]
 
     def _partition(self) -> list[range]:
-        """A first split shows the room that each stage has for layers. Not all needs add up by layer, so it repeats."""
-        count, ends = len(self.work.model.layers), range(self.request.stages + 1)
-        stages = list(itertools.starmap(range, itertools.pairwise(count * each // ends[-1] for each in ends)))
+        """Return the layers of each stage of the pipeline.
+
+        A first split shows the room that each stage has for layers. Not all needs add up by layer, so it repeats.
+        """
+        count = len(self.work.model.layers)
+        bounds = [count * stage // self.request.stages for stage in range(self.request.stages + 1)]
+        stages = list(itertools.starmap(range, itertools.pairwise(bounds)))
         if len(stages) == 1:
             return stages
-        outside = self.request.weights.dense_on_a_rank(self.request.ranks, range(0))
+        outside = self.request.weights.dense_on_a_rank(self.request.ranks, range(0))  # weights that are in no layer
         sizes = [self._growing_bytes(range(index, index + 1)) - outside for index in range(count)]
         for _ in range(_ROUNDS):
             rooms = [
@@ -71,11 +77,14 @@ class Gpus:
         return stages
 
     def _growing_bytes(self, layers: range) -> int:
-        experts = sum(layer.held for layer in self._routed(layers)) // self.request.ranks
-        return self._bytes_besides_experts(layers) + experts * (self.placement == "gpu")
+        """Return the bytes that these layers must have on a GPU. Experts count only if all are to be there."""
+        size = self._bytes_besides_experts(layers)
+        if self.placement == "gpu":
+            size += sum(layer.held for layer in self._routed(layers)) // self.request.ranks
+        return size
 
     def _bytes_besides_experts(self, layers: range) -> int:
-        """Those that grow with a stage's layers."""
+        """Return the bytes of the dense weights, cache and page tables of a stage with these layers."""
         work = dataclasses.replace(self.work, partition=[layers])
         cache = work.cache_bytes(work.context, work.context) + work.requests * work.state_bytes
         return self.request.weights.dense_on_a_rank(work.ranks, layers) + cache + self._page_table_bytes(layers)
@@ -90,8 +99,10 @@ class Gpus:
         return [self.routed[place] for place in self._places(layers)]
 
     def _page_table_bytes(self, layers: range) -> int:
-        request, whole = self.request, sum(layer.held for layer in self.routed)
-        in_ram = sum(layer.held for layer in self._routed(layers)) * (self.placement != "gpu")
+        """Return the VRAM for page tables of the RAM that these layers pin."""
+        request = self.request
+        whole = sum(layer.held for layer in self.routed)
+        in_ram = 0 if self.placement == "gpu" else sum(layer.held for layer in self._routed(layers))
         if request.store:
             in_ram = in_ram * min(request.ram, whole) // whole
         tables = request.tables_in_ram * len(layers) // len(self.work.model.layers)
@@ -107,23 +118,28 @@ class Gpus:
         }
 
     def _needs(self, stages: list[range]) -> list[Needs]:
-        """All but the experts, by stage. The cache holds as many tokens on each, so the fullest GPU bounds it."""
-        request, weights = self.request, list(map(self._weights, stages))
-        room = min(min(request.gpus_of(stage)) - sum(own.values()) for stage, own in enumerate(weights))
+        """Return each stage's needs, all but the experts.
+
+        All but the experts, by stage. The cache holds as many tokens on each, so the fullest GPU bounds it.
+        """
+        request = self.request
+        weights = list(map(self._weights, stages))
+        room = min(min(request.gpus_of(stage)) - sum(sizes.values()) for stage, sizes in enumerate(weights))
         works = dataclasses.replace(self.work, partition=stages).of_each_stage
         return [
             {
-                **own,
+                **sizes,
                 CONTEXT: CONTEXT_BYTES,
                 BUFFERS: self.buffer_bytes,
                 PAGE_TABLES: self._page_table_bytes(layers),
                 **request.engine.planned_needs(work, room),
                 MARGIN: MARGIN_BYTES,
             }
-            for layers, own, work in zip(stages, weights, works, strict=True)
+            for layers, sizes, work in zip(stages, weights, works, strict=True)
         ]
 
     def _card(self, vram: int, layers: range, others: Needs) -> Card:
+        """Return a GPU of that size, with the experts that the placement puts there beside its other needs."""
         routed = self._routed(layers)
         shapes = [self.request.shapes[place] for place in self._places(layers)]
         sizes = list(map(self.request.expert_bytes_on_a_rank, routed, shapes))
@@ -138,6 +154,7 @@ class Gpus:
             absent += lacking
             absent_for_a_token += shape.share_of_a_token * lacking
             held_for_a_token += shape.share_of_a_token * count * size
-        budget = Budget(vram, {EXPERTS: sum(map(int.__mul__, counts, sizes)), **others})
+        expert_bytes = sum(count * size for count, size in zip(counts, sizes, strict=True))
+        budget = Budget(vram, {EXPERTS: expert_bytes, **others})
         ranks = self.request.ranks
         return Card(layers, counts, budget, absent // ranks, held_for_a_token, absent_for_a_token / ranks)

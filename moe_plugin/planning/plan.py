@@ -22,18 +22,23 @@ from moe_plugin.planning.request import Request
 from moe_plugin.storage.store import budget as store_budget
 from moe_plugin.util.budget import Budget, Needs
 
-ENGINE, LOADING = "engine's processes", "room to load"
-SCRATCH, RESERVE = "scratch of long prompts", "reserve"
+ENGINE = "engine's processes"
+LOADING = "room to load"
+SCRATCH = "scratch of long prompts"
+RESERVE = "reserve"
 STORE = "store on a tmpfs"
 REQUESTS = 16  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 _FEWER_REQUESTS = (8, 4, 2, 1)
 
-_LEAST_CHUNK, _MOST_CHUNK = 2048, 16384
+_LEAST_CHUNK = 2048
+_MOST_CHUNK = 16384
 _STREAMED_ROUTES = 256  # to the average expert. Copying one over PCIe takes as long as a few dozen on a server's CPU.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One way to serve a request: a placement, the engine's sizes, and what it needs of each kind of memory."""
+
     request: Request
     work: Workload
     placement: Placement
@@ -45,19 +50,20 @@ class Plan:
 
     @property
     def stages(self) -> list[list[Card]]:
+        """The cards of each stage of the pipeline."""
         return [
             self.cards[first : first + self.request.ranks] for first in range(0, len(self.cards), self.request.ranks)
         ]
 
     @property
     def vram(self) -> Budget:
-        """Of the GPU that lacks the most, or else of the smallest."""
+        """The budget of the GPU that lacks the most, or else of the smallest."""
         budgets = (card.vram for card in self.cards)
-        return max(budgets, key=lambda each: (each.short, -each.available), default=Budget(0, {}))
+        return max(budgets, key=lambda budget: (budget.short, -budget.available), default=Budget(0, {}))
 
     @property
     def gpu_experts(self) -> list[int]:
-        """By layer, on the rank that holds the fewest."""
+        """How many experts of each layer are on a GPU, for the rank that holds the fewest."""
         by_stage = (zip(*(card.gpu_experts for card in stage), strict=True) for stage in self.stages)
         return [min(counts) for layers in by_stage for counts in layers] or [0] * len(self.routed)
 
@@ -80,7 +86,9 @@ class Plan:
     @property
     def command(self) -> list[str]:
         """The words that start a server as planned."""
-        request, model, store = self.request, self.request.model, self.request.store
+        request = self.request
+        model = request.model
+        store = request.store
         flags = {
             "--host": "127.0.0.1",
             "--moe-placement": self.placement,
@@ -88,24 +96,28 @@ class Plan:
             "--moe-quantize": request.quantize,
             "--moe-gguf": model.gguf,
             "--moe-recode": "on" if request.recodes else None,
-            "--moe-store": store and store.folder,
+            "--moe-store": store.folder if store else None,
             "--moe-ram": f"{-(-self.ram.needs[EXPERTS] >> 20)}MiB" if store and store.names_ram else None,
             "--tensor-parallel-size": request.ranks if request.ranks > 1 else None,
             "--pipeline-parallel-size": request.stages if request.stages > 1 else None,
             **request.engine.flags(self.work, self.smallest_vram, has_fp8_dense=bool(request.dense)),
         }
         words = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
-        has_own_code = bool(model.architecture.config.auto_map)
-        prefix = ["env", *variables] if (variables := list(self._variables())) else []
-        return [*prefix, *request.engine.command, model.name, *words, *["--trust-remote-code"] * has_own_code]
+        if model.architecture.config.auto_map:
+            words.append("--trust-remote-code")
+        variables = list(self._variables())
+        prefix = ["env", *variables] if variables else []
+        return [*prefix, *request.engine.command, model.name, *words]
 
     @property
     def smallest_vram(self) -> Budget:
-        """A share of memory that is given to an engine is one of this."""
-        return min((card.vram for card in self.cards), key=lambda each: each.available, default=self.vram)
+        """The budget of the smallest GPU. A share of memory that is given to an engine is a share of this."""
+        return min((card.vram for card in self.cards), key=lambda budget: budget.available, default=self.vram)
 
     def _variables(self) -> Iterator[str]:
-        request, engine = self.request, self.request.engine
+        """Yield the environment variables that the command needs, as NAME=VALUE."""
+        request = self.request
+        engine = request.engine
         if request.has_unequal_gpus:
             yield "CUDA_DEVICE_ORDER=PCI_BUS_ID"  # which is nvidia-smi's. CUDA's own puts the fastest first.
             if request.ranks > 1 and engine.balance_variable:
@@ -115,7 +127,7 @@ class Plan:
 
 
 def make_plan(request: Request, checks_request: bool = True) -> Plan:
-    """The fastest arrangement that fits, or else the one that needs the least."""
+    """Return the fastest plan that fits, or else the one that needs the least."""
     if not request.model.weights.routed:
         raise ValueError("it has no routed experts")
     if checks_request:
@@ -125,15 +137,24 @@ def make_plan(request: Request, checks_request: bool = True) -> Plan:
         return _on_the_cpu(request, routed)
     plan = _fastest_with_a_gpu(request, routed)
     if plan.vram.short and plan.work.state_bytes and not request.requests:  # each request has Mamba states of its own
-        fewer = (_fastest_with_a_gpu(dataclasses.replace(request, requests=count), routed) for count in _FEWER_REQUESTS)
-        return next((each for each in fewer if not each.vram.short), plan)
+        for count in _FEWER_REQUESTS:
+            smaller = _fastest_with_a_gpu(dataclasses.replace(request, requests=count), routed)
+            if not smaller.vram.short:
+                return smaller
     return plan
 
 
 def plan_for_any_parallelism(request: Request) -> Plan:
-    """Divides the GPUs into ranks and stages. A pipeline's stages take turns, so it must fit better to win."""
-    count, plans, problems = len(request.gpus), [], []
-    for stages in (each for each in range(1, count + 1) if count % each == 0):
+    """Return the best plan over every division of the GPUs into ranks and stages.
+
+    A pipeline's stages take turns, so it must fit better to win.
+    """
+    count = len(request.gpus)
+    plans = []
+    problems = []
+    for stages in range(1, count + 1):
+        if count % stages:
+            continue
         try:
             plans.append(make_plan(dataclasses.replace(request, ranks=count // stages, stages=stages)))
         except ValueError as error:
@@ -150,31 +171,39 @@ def plan_for_any_parallelism(request: Request) -> Plan:
 
 
 def _fastest_with_a_gpu(request: Request, routed: list[ExpertBytes]) -> Plan:
+    """Try the plans from the fastest to the smallest, and return the first that fits, or else the last."""
     for chunk in _chunks(request):
-        if (plan := _with_a_gpu(request, routed, chunk, "gpu")).fits_in_memory:
+        plan = _with_a_gpu(request, routed, chunk, "gpu")
+        if plan.fits_in_memory:
             return plan
     for chunk in _chunks(request):
         for adapts in (True, False):
             plan = _with_a_gpu(request, routed, chunk, "hybrid", adapts)
             if plan.fits_in_memory and plan.gpu_expert_bytes:
                 return plan
-        if not plan.gpu_expert_bytes and (plan := _with_a_gpu(request, routed, chunk, "cpu")).fits_in_memory:
-            return plan
+        if not plan.gpu_expert_bytes:
+            plan = _with_a_gpu(request, routed, chunk, "cpu")
+            if plan.fits_in_memory:
+                return plan
     return plan
 
 
 def _as_served(layer: ExpertBytes, request: Request) -> ExpertBytes:
+    """Return a layer's format and size after any quantizing or recoding."""
     if request.quantize and layer.format in SOURCE_FORMATS:
         bits = int(request.quantize.removeprefix("int")) + 16 / GROUP
         return dataclasses.replace(layer, format=request.quantize, held=int(layer.held * bits / 16))
-    return dataclasses.replace(layer, held=layer.held + request.recodes * layer.recoding)
+    if request.recodes:
+        return dataclasses.replace(layer, held=layer.held + layer.recoding)
+    return layer
 
 
 def _chunks(request: Request) -> list[int]:
-    """Lists sizes of a prefill chunk, from one at which streaming pays well down to the least."""
+    """Return the sizes of a prefill chunk to try, from one at which streaming pays well down to the least."""
     if request.chunk:
         return [request.chunk]
-    config, chunks = request.model.architecture.config, [_LEAST_CHUNK]
+    config = request.model.architecture.config
+    chunks = [_LEAST_CHUNK]
     wanted = min(_STREAMED_ROUTES * config.experts // max(config.top_k, 1), request.context, _MOST_CHUNK)
     while chunks[0] < wanted:
         chunks.insert(0, 2 * chunks[0])
@@ -182,37 +211,44 @@ def _chunks(request: Request) -> list[int]:
 
 
 def _workload(request: Request, chunk: int) -> Workload:
-    model, is_on_gpu = request.model.architecture, bool(request.gpus)
-    cached = 1 if request.kv_cache else 2
+    model = request.model.architecture
+    is_on_gpu = bool(request.gpus)
     return Workload(
         model,
         request.context,
         chunk,
         request.requests or REQUESTS,
         request.ranks,
-        cache_item_bytes=cached,
+        cache_item_bytes=1 if request.kv_cache else 2,
         uses_graphs=is_on_gpu,
         is_on_gpu=is_on_gpu,
         draft=model.predicting_layers() if request.drafts else None,
-        draft_tokens=request.engine.draft_tokens * request.drafts,
+        draft_tokens=request.engine.draft_tokens if request.drafts else 0,
     )
 
 
 def _host_needs(request: Request, routed: list[ExpertBytes], allocated_later: int = 0) -> Needs:
-    """Loading takes up to two layers more, and is over when the KV cache is allocated."""
+    """Return the RAM for the engine's processes and for loading.
+
+    Loading takes up to two layers more, and is over when the KV cache is allocated.
+    """
     front_end, rank = request.engine.process_bytes
     loading = 2 * request.stages * max(max(layer.stored, layer.held) for layer in routed)
     if request.dense and request.engine.keeps_dense_weights_in_ram:
         loading += 2 * (sum(request.model.weights.dense.values()) - sum(request.weights.dense.values()))
+    if request.gpus:
+        rank += GPU_HOST_BYTES
     return {
-        ENGINE: front_end + request.workers * (rank + GPU_HOST_BYTES * bool(request.gpus)),
+        ENGINE: front_end + request.workers * rank,
         LOADING: max(loading - allocated_later, 0),
     }
 
 
 def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> Plan:
-    is_whole = not request.engine.splits_latent_prompts_on_cpu and request.model.architecture.config.kv_lora_rank > 0
-    work = _workload(request, max(request.context * is_whole, _LEAST_CHUNK))
+    """Return the plan for an engine that runs the whole model on the CPU."""
+    has_latent_attention = request.model.architecture.config.kv_lora_rank > 0
+    takes_whole_prompts = has_latent_attention and not request.engine.splits_latent_prompts_on_cpu
+    work = _workload(request, max(request.context, _LEAST_CHUNK) if takes_whole_prompts else _LEAST_CHUNK)
     engine = request.engine.planned_needs(work)
     needs = {
         EXPERTS: sum(layer.held for layer in routed),
@@ -227,17 +263,23 @@ def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> Plan:
 
 
 def _with_the_store(plan: Plan) -> Plan:
-    """Experts get the RAM that is left, as with --moe-ram auto. They take it only once loading is over."""
-    request, config = plan.request, plan.request.model.architecture.config
+    """Return the plan with its needs of RAM and disk as they are with a store, if the request has one.
+
+    Experts get the RAM that is left, as with --moe-ram auto. They take it only once loading is over.
+    """
+    request = plan.request
+    config = request.model.architecture.config
     if not request.store:
         return plan
-    routes, width = plan.work.batch_tokens * config.top_k, request.model.architecture.expert_width
+    routes = plan.work.batch_tokens * config.top_k
+    width = request.model.architecture.expert_width
     others = {name: size for name, size in plan.ram.needs.items() if name not in (EXPERTS, LOADING)}
     others[SCRATCH] = request.workers * store_budget.scratch_bytes(
         routes, width, config.expert_intermediate // request.ranks
     )
     stored = plan.routed[: len(request.model.weights.routed)]  # a draft's experts stay in RAM
-    others[DRAFT] = others.get(DRAFT, 0) + (drafts := sum(layer.held for layer in plan.routed[len(stored) :]))
+    drafts = sum(layer.held for layer in plan.routed[len(stored) :])
+    others[DRAFT] = others.get(DRAFT, 0) + drafts
     others[RESERVE] = store_budget.reserve_bytes(request.ram)
     disk = Budget(request.store.room, {EXPERTS: sum(layer.held for layer in stored)})
     if request.store.is_in_ram:
@@ -255,8 +297,15 @@ def _with_the_store(plan: Plan) -> Plan:
 def _with_a_gpu(
     request: Request, routed: list[ExpertBytes], chunk: int, placement: Placement, adapts: bool = False
 ) -> Plan:
-    work, gpu = _workload(request, chunk), registry.backend_class(registry.ENGINES_GPU)
-    split = Split.NONE if placement == "gpu" else Split.ADAPTING if adapts else Split.FIXED
+    """Return the plan for one placement and one size of prefill chunk, whether or not it fits."""
+    work = _workload(request, chunk)
+    gpu = registry.backend_class(registry.ENGINES_GPU)
+    if placement == "gpu":
+        split = Split.NONE
+    elif adapts:
+        split = Split.ADAPTING
+    else:
+        split = Split.FIXED
     largest = max(map(request.expert_bytes_on_a_rank, routed, request.shapes))
     rows, columns = work.model.expert_matrices["up_proj"]
     on_device, pinned = gpu.planned_bytes((max(rows // request.ranks, 1), columns), largest, chunk, split)

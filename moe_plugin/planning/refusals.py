@@ -17,6 +17,7 @@ _ACTIVATIONS = {*ACTIVATIONS, "", "swish", "swiglu", "swigluoai", "gelu_pytorch_
 
 
 def check(request: Request) -> None:
+    """Raise ValueError, with a remedy, if a server would refuse this request."""
     _check_experts(request)
     _check_family(request)
     _check_draft(request)
@@ -26,9 +27,10 @@ def check(request: Request) -> None:
     _check_engine(request)
 
 
-def doubts(request: Request) -> Iterator[str]:
-    """What only a start can tell."""
-    engine, name = request.engine, request.model.architecture.class_name
+def caveats(request: Request) -> Iterator[str]:
+    """Yield notes on what may go wrong or cost memory, but is no reason to refuse. Some shows only at the start."""
+    engine = request.engine
+    name = request.model.architecture.class_name
     if name and name not in engine.model_classes:
         yield (
             f"{engine.title} {engine.tested_version} has no code of its own for {name}, and will try its Transformers "
@@ -48,13 +50,15 @@ def doubts(request: Request) -> Iterator[str]:
 
 def _check_experts(request: Request) -> None:
     model = request.model
-    if refusal := next(filter(None, (layer.refusal for layer in request.routed)), None):
-        raise ValueError(f"cannot serve the experts of {model.name}: {refusal}")
+    for layer in request.routed:
+        if layer.refusal:
+            raise ValueError(f"cannot serve the experts of {model.name}: {layer.refusal}")
     if request.recodes and not any(layer.recoding for layer in request.routed):
         raise ValueError(f"--recode is for GGUF's iq1 to iq3 formats, which {model.name} lacks. Leave it out.")
     if request.recodes and request.store:
         raise ValueError("--recode takes more RAM, and --store is for having too little. Drop one of them.")
-    if (activation := model.architecture.config.activation).lower() not in _ACTIVATIONS:
+    activation = model.architecture.config.activation
+    if activation.lower() not in _ACTIVATIONS:
         raise ValueError(
             f"cannot serve the experts of {model.name}: their activation, {activation}, has no kernel (there are "
             f"{listed(ACTIVATIONS)}). Serve this model without moe-plugin."
@@ -64,21 +68,24 @@ def _check_experts(request: Request) -> None:
 def _check_family(request: Request) -> None:
     def problem_with(engine: Engine) -> str | None:
         model = request.model.architecture
-        return _lack(engine, model) or engine.refusal_of_experts(model, bool(request.gpus))
+        return _missing_support(engine, model) or engine.refusal_of_experts(model, bool(request.gpus))
 
-    if problem := problem_with(request.engine):
+    problem = problem_with(request.engine)
+    if problem:
         others = (name for name, engine in ENGINES.items() if not problem_with(engine))
         remedy = next((f"Try --engine {name}" for name in others), "Use another export of it")
         raise ValueError(f"cannot serve {request.model.name}: {problem}. {remedy}.")
 
 
-def _lack(engine: Engine, model: Architecture) -> str | None:
-    name, release = model.class_name, f"{engine.title} {engine.tested_version}"
+def _missing_support(engine: Engine, model: Architecture) -> str | None:
+    """Return why the engine has no code for the model that the plugin could take over, or None."""
+    name = model.class_name
+    release = f"{engine.title} {engine.tested_version}"
     if name.startswith(engine.runs_its_own_experts):
         return f"{release} runs the experts of {name} its own way, which moe-plugin cannot take over"
     if not name or name in engine.model_classes or "AutoModel" in model.config.auto_map:
         return None
-    model_type = str(model.values.get("model_type")) * engine.finds_transformers_class_by_type
+    model_type = str(model.values.get("model_type")) if engine.finds_transformers_class_by_type else ""
     return None if skeleton.is_in_transformers(name, model_type) else f"neither {release} nor transformers has {name}"
 
 
@@ -97,7 +104,8 @@ def _check_draft(request: Request) -> None:
 
 
 def _check_pipeline(request: Request) -> None:
-    model, stages = request.model.architecture, request.stages
+    model = request.model.architecture
+    stages = request.stages
     if stages == 1:
         return
     if not request.gpus:
@@ -111,8 +119,10 @@ def _check_pipeline(request: Request) -> None:
 
 
 def _check_sizes(request: Request) -> None:
-    model, ranks = request.model, request.ranks
-    config, routed = model.architecture.config, model.weights.routed
+    model = request.model
+    ranks = request.ranks
+    config = model.architecture.config
+    routed = model.weights.routed
     if request.context > config.longest_context > 0:
         raise ValueError(f"--context is {request.context}, but the model takes {config.longest_context}. Lower it.")
     if request.quantize and not any(layer.format in SOURCE_FORMATS for layer in routed):
@@ -124,14 +134,17 @@ def _check_sizes(request: Request) -> None:
         raise ValueError(f"--quantize needs experts whose sizes are multiples of {GROUP}. Drop it.")
 
     def divides(size: int) -> bool:
-        cached = config.num_key_value_heads or heads
-        return heads % size == 0 == intermediate % (size * unit) and 0 in (cached % size, size % cached)
+        kv_heads = config.num_key_value_heads or heads
+        if heads % size or intermediate % (size * unit):
+            return False
+        return kv_heads % size == 0 or size % kv_heads == 0
 
     if ranks > 1 and not divides(ranks):
         sizes = [str(size) for size in range(1, 17) if size == 1 or divides(size)]
+        blocks = f", in blocks of {unit}" if unit > 1 else ""
         raise ValueError(
             f"--tp {ranks} does not divide the model's {heads} attention heads and its experts' {intermediate} rows"
-            f"{f', in blocks of {unit}' if unit > 1 else ''}. Use {listed(sizes)}."
+            f"{blocks}. Use {listed(sizes)}."
         )
 
 
@@ -152,5 +165,6 @@ def _check_engine(request: Request) -> None:
             raise ValueError("--dense and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
         return
     problem = request.engine.refusal_of_fp8_dense(config) if request.dense else None
-    if problem := problem or request.engine.refusal_on_gpu(config.model_type, quantization, None):
+    problem = problem or request.engine.refusal_on_gpu(config.model_type, quantization, None)
+    if problem:
         raise ValueError(problem)

@@ -12,6 +12,8 @@ from moe_plugin.model.sizes import ExpertBytes, WeightSizes
 
 @dataclass(frozen=True)
 class Store:
+    """The folder that `--store` names, as a plan sees it."""
+
     folder: Path
     room: int  # what is free on its drive, and what it already has of this model
     names_ram: bool = False  # the command is to state the RAM for experts, since the plan is for less than is free
@@ -21,6 +23,8 @@ class Store:
 
 @dataclass(frozen=True)
 class Request:
+    """A model, an engine, a machine's memory, and the options that the user has chosen."""
+
     model: Model
     engine: Engine
     ram: int
@@ -31,7 +35,7 @@ class Request:
     dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
     kv_cache: str | None = None  # its type, if that is not the model's
     store: Store | None = None
-    drafts: bool = False  # with the model's own layers that predict further tokens
+    drafts: bool = False  # for speculative decoding, with the model's own MTP layers
     chunk: int | None = None  # by default, the plan chooses this and the next
     requests: int | None = None
     stages: int = 1  # of pipeline parallelism
@@ -55,7 +59,9 @@ class Request:
 
     @property
     def routed(self) -> list[ExpertBytes]:
-        return [*self.model.weights.routed, *self.model.weights.draft * self.drafts]
+        """The sizes of the experts of each MoE layer, followed by a draft's if it is loaded."""
+        weights = self.model.weights
+        return [*weights.routed, *weights.draft] if self.drafts else list(weights.routed)
 
     @functools.cached_property
     def shapes(self) -> list[ExpertShape]:
@@ -69,10 +75,10 @@ class Request:
 
     @property
     def tables_in_ram(self) -> int:
-        """Beside a GPU."""
-        return self.weights.tables * self.engine.keeps_tables_in_ram(self.model.architecture.config)
+        """The bytes of n-gram tables that the engine keeps in RAM when it runs on a GPU."""
+        return self.weights.tables if self.engine.keeps_tables_in_ram(self.model.architecture.config) else 0
 
     @property
     def tower_bytes(self) -> int:
-        """On each rank, since some towers are not divided."""
-        return self.weights.towers * self.engine.loads_towers(self.model.architecture.config)
+        """The bytes of vision and audio encoders on each rank. They count whole, since some are not divided."""
+        return self.weights.towers if self.engine.loads_towers(self.model.architecture.config) else 0

@@ -12,6 +12,8 @@ ASSUMED_GPU_TOP_PER_S = 100.0
 
 @dataclass(frozen=True)
 class Estimate:
+    """The speed of decode for one request, and the rates that it rests on."""
+
     tokens_per_s: float
     measured_cpu_gb_per_s: float
     assumed_gpu_gb_per_s: float | None
@@ -19,8 +21,12 @@ class Estimate:
 
 
 def estimate(plan: Plan, cpu_gb_per_s: float, disk_gb_per_s: float | None = None) -> Estimate:
-    """Routes are taken to be even. Attention and the engine's own work count as nothing."""
-    model, ranks = plan.request.model, plan.request.ranks
+    """Return an estimate of decode speed, from the time to read one token's weights.
+
+    Routes are taken to be even. Attention and the engine's own work count as nothing.
+    """
+    model = plan.request.model
+    ranks = plan.request.ranks
     dense = plan.request.weights.read_for_a_token(model.architecture, ranks)
     gpu = ASSUMED_GPU_GB_PER_S
     layers = zip(plan.routed, plan.request.shapes, strict=True)
@@ -42,16 +48,23 @@ def estimate(plan: Plan, cpu_gb_per_s: float, disk_gb_per_s: float | None = None
 
 @dataclass(frozen=True)
 class PrefillEstimate:
+    """The speed of prefill, and the rates that it rests on."""
+
     tokens_per_s: float
     assumed_link_gb_per_s: float
     assumed_gpu_top_per_s: float
 
 
 def estimate_prefill(plan: Plan, disk_gb_per_s: float | None = None) -> PrefillEstimate | None:
-    """For whole chunks. The experts that the GPU lacks cross the link while it computes, with no help from the CPU."""
+    """Return an estimate of prefill speed in whole chunks, or None with no GPU.
+
+    The experts that the GPU lacks cross the link while it computes, with no help from the CPU.
+    """
     if not plan.cards:
         return None
-    model, ranks, tokens = plan.request.model.architecture, plan.request.ranks, plan.work.batch_tokens
+    model = plan.request.model.architecture
+    ranks = plan.request.ranks
+    tokens = plan.work.batch_tokens
     gpu = ASSUMED_GPU_TOP_PER_S * 1e12
     routed_weights = sum(shape.top_k * shape.weights for shape in plan.request.shapes)
     dense_weights = plan.request.weights.read_for_a_token(model, ranks) / 2  # as if each had 16 bits
