@@ -29,7 +29,7 @@ from moe_plugin.util.log import format_bytes
 
 @dataclass(frozen=True)
 class Placement:
-    """One whose kernels have passed their check, on an engine that takes the plugin."""
+    """A placement whose kernels have passed their check, on an engine that takes the plugin."""
 
     engine: str
     flags: str
@@ -47,6 +47,7 @@ class Report:
 
 
 def examine() -> Report:
+    """Run every check, and return the findings and the placements that will work."""
     findings = [Finding("moe-plugin", f"{_version('moe-plugin')}, torch {torch.__version__}")]
     if sys.platform != "linux":
         return Report(
@@ -58,18 +59,28 @@ def examine() -> Report:
     findings += [finding for finding, _ in engines]
     gpus = {}
     for name in registry.GPUS:
-        own = list(registry.backend_class(name).examine())
-        if gpu := _sound_gpu(name):
+        gpu_findings = list(registry.backend_class(name).examine())
+        gpu = _sound_gpu(name)
+        if gpu:
             gpus[name] = gpu
-        findings += [each if gpu or each.status != "ok" else replace(each, checked=False) for each in own]
-    ready = [(finding.subject, device) for finding, device in engines if device and can_serve]
-    return Report(findings, [each for engine, device in ready for each in _placements(engine, device, gpus)])
+        for finding in gpu_findings:
+            is_unused = not gpu and finding.status == "ok"
+            findings.append(replace(finding, checked=False) if is_unused else finding)
+    placements: list[Placement] = []
+    for finding, device in engines:
+        if device and can_serve:
+            placements += _placements(finding.subject, device, gpus)
+    return Report(findings, placements)
 
 
 def _sound_gpu(name: str) -> Backend | None:
-    """A back end remembers the checks that have passed, and its own findings say why one has not."""
+    """Return the GPU of that back end if its usual kernels pass their check.
+
+    A back end remembers the checks that have passed, and its own findings say why one has not.
+    """
     try:
-        try_usual_kernels(gpu := registry.backend_class(name).open())
+        gpu = registry.backend_class(name).open()
+        try_usual_kernels(gpu)
     except PluginError:
         return None
     return gpu
@@ -99,7 +110,8 @@ def _cpu() -> Finding:
 def _threads() -> Finding:
     found = cores.process_cores()
     text = f"{found.threads}, on {len(found.cores)} physical cores"
-    if len(nodes := set(found.nodes)) > 1:
+    nodes = set(found.nodes)
+    if len(nodes) > 1:
         text += f" in {len(nodes)} NUMA nodes, each of which gets a slice of every expert"
     if found.threads < len(found.cores):
         return Finding("threads", f"{text}; the cgroup allows {found.quota:g} CPUs", "warning", "Raise the CPU limit.")
@@ -115,7 +127,8 @@ def _memory() -> Finding:
 
 
 def _compiler() -> Finding:
-    if version := toolchain.compiler_version():
+    version = toolchain.compiler_version()
+    if version:
         return Finding("compiler", version)
     found = f"`{toolchain.compiler_command()}` does not run, so only cached kernels can be used"
     return Finding("compiler", found, "warning", toolchain.COMPILER_REMEDY)
@@ -152,14 +165,16 @@ def _settings() -> Finding:
         Settings.parse({})
     except ValueError as error:
         return Finding("environment", "a variable has a bad value", "error", str(error))
-    if unknown := [name for name in present if name not in known]:
+    unknown = [name for name in present if name not in known]
+    if unknown:
         return Finding("environment", f"ignored: {', '.join(unknown)}", "warning", f"Did you mean {listed(known)}?")
     return Finding("environment", " ".join(f"{name}={os.environ[name]}" for name in present) or f"no {prefix}* is set")
 
 
 def _engines() -> Iterator[tuple[Finding, str | None]]:
-    """With each, the kind of device that it runs on, if it takes the plugin."""
-    installed = {engine: version for engine in ENGINES.values() if (version := _version(engine.distribution))}
+    """Yield a finding for each installed engine, with the kind of device that it runs on if it takes the plugin."""
+    versions = {engine: _version(engine.distribution) for engine in ENGINES.values()}
+    installed = {engine: version for engine, version in versions.items() if version}
     if not installed:
         remedy = f"Install {listed(engine.requirement for engine in ENGINES.values())}."
         yield Finding("engine", "none is installed, so there is nothing to serve with", "error", remedy), None
@@ -167,7 +182,8 @@ def _engines() -> Iterator[tuple[Finding, str | None]]:
 
 
 def _engine(engine: Engine, version: str) -> tuple[Finding, str | None]:
-    name, variable = engine.distribution, engine.plugin_filter
+    name = engine.distribution
+    variable = engine.plugin_filter
     if "moe_plugin" not in map(str.strip, os.environ.get(variable, "moe_plugin").split(",")):
         hidden = f"{version}, but {variable} hides the plugin"
         return Finding(name, hidden, "error", f"Add moe_plugin to {variable}."), None

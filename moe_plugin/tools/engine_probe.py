@@ -13,9 +13,12 @@ _MARK = "moe-plugin probe: "  # engines log to stdout too
 
 
 def device_of(distribution: str) -> str:
-    """Returns cuda, rocm or cpu. Raises PluginError, with the remedy, if no server with the plugin could start."""
+    """Return the engine's kind of device: cuda, rocm or cpu.
+
+    Raise PluginError, with the remedy, if no server with the plugin could start.
+    """
     adapter = f"moe_plugin_{distribution}"
-    if not any(each.module == adapter for each in metadata.entry_points(name="moe_plugin")):
+    if not any(point.module == adapter for point in metadata.entry_points(name="moe_plugin")):
         raise PluginError("The plugin is not registered with it. Install moe-plugin with pip, into this environment.")
     command = [sys.executable, "-P", "-m", __name__, adapter]
     try:
@@ -32,9 +35,11 @@ def device_of(distribution: str) -> str:
 
 
 def _ask(adapter: str) -> dict[str, str]:
+    """Return the engine's device or its problem. This runs in the probe's process."""
     probe = importlib.import_module(f"{adapter}.probe")
     try:
-        if not (device := probe.device()):
+        device = probe.device()
+        if not device:
             return {"problem": f"It finds no device to run on. {probe.WITHOUT_DEVICE}"}
         probe.attach()
     except PluginError as error:

@@ -68,6 +68,7 @@ def _serve(distribution: str, scratch: Path) -> tuple[str, bool]:
 
 
 def _problem_in(log: str) -> str | None:
+    """Return what the trial's log shows to be wrong, or None."""
     result = re.search(rf"{_MARK}(\S+)", log)
     if not result:
         without_warnings = re.sub(r".*WARNING.*", "", log)  # some of which have tracebacks too
@@ -82,6 +83,7 @@ def _problem_in(log: str) -> str | None:
 
 
 def _main(distribution: str, scratch: Path) -> None:
+    """Serve the tiny model, and print how far its logprobs are off. This runs in the trial's process."""
     from moe_plugin.tools import trial_checkpoint  # which imports transformers
 
     prompt, expected = trial_checkpoint.write(scratch / "model")

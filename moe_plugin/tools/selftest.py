@@ -20,15 +20,21 @@ from moe_plugin.experts import Experts
 from moe_plugin.jit import cache
 from moe_plugin.util.errors import BuildError, PluginError
 
-_EXPERTS, _TOP_K, _INTERMEDIATE = 6, 3, 256
+_EXPERTS = 6
+_TOP_K = 3
+_INTERMEDIATE = 256
 _WIDTH = 2304  # at which a GPU thread takes several steps of a row, and some one more than others
-_FEW, _MANY, _CALLS = 5, 80, 8
+_FEW = 5  # tokens, for the decode kernels
+_MANY = 80  # tokens, for the prefill kernels
+_CALLS = 8  # with few tokens, over which an error is measured
 
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """The result of one check of one format or activation. It has passed if it has no problem."""
+
     subject: str
     check: str
     error: float | None
@@ -36,15 +42,18 @@ class Outcome:
 
 
 def run(backend: Backend, formats: Sequence[Format]) -> Iterator[Outcome]:
+    """Yield the outcome of every check of these formats, and then of every activation."""
     codecs = [codec for format in formats for codec in format.codecs]
-    for each in {registry.open_backend("", registry.HOST), backend}:
-        cache.provide(each.libraries(codecs))  # all at once, which uses every core
+    for device in {registry.open_backend("", registry.HOST), backend}:
+        cache.provide(device.libraries(codecs))  # all at once, which uses every core
     for format in formats:
         for name, encoding in _encodings(format).items():
             layer = _Subject(name, backend, encoding, Activation("silu"))
             checks = [layer.decode, layer.prefill, layer.precise, layer.padding, layer.dtypes]
-            checks += [layer.split] if backend.is_gpu else []
-            checks += [layer.graph, layer.streaming] if backend.has_graphs else []
+            if backend.is_gpu:
+                checks.append(layer.split)
+            if backend.has_graphs:
+                checks += [layer.graph, layer.streaming]
             yield from map(layer.attempt, checks)
     for name in ACTIVATIONS:
         activation = Activation(name, limit=1.5) if "limit" in ACTIVATIONS[name].defaults else Activation(name)
@@ -53,13 +62,14 @@ def run(backend: Backend, formats: Sequence[Format]) -> Iterator[Outcome]:
 
 
 def _encodings(format: Format) -> dict[str, Encoding]:
-    """An encoding for each of the format's codecs."""
+    """Return an encoding for each of the format's codecs, by the name under which it is reported."""
     usual = dataclasses.replace(samples.usual_encoding(format), has_bias=True)
     found = {format.name: usual}
     if format.zero_point_codec:
         found[f"{format.name} with zero points"] = dataclasses.replace(usual, has_zero_point=True)
     if format.narrow_codecs:
-        found[f"{format.name} by 16"] = narrow = dataclasses.replace(usual, block=(1, 16))
+        narrow = dataclasses.replace(usual, block=(1, 16))
+        found[f"{format.name} by 16"] = narrow
         found[f"{format.name} by 16, asymmetric"] = dataclasses.replace(narrow, has_zero_point=True)
     if format.tile_scale_codec:
         found[f"{format.name} by row"] = dataclasses.replace(usual, block=(1, 128))
@@ -67,10 +77,12 @@ def _encodings(format: Format) -> dict[str, Encoding]:
 
 
 class _Subject:
-    """Each check returns its largest error, or raises."""
+    """A random layer of one encoding and activation, and its checks. Each returns its largest error, or raises."""
 
     def __init__(self, name: str, backend: Backend, encoding: Encoding, activation: Activation) -> None:
-        self._name, self._backend, self._generator = name, backend, torch.Generator().manual_seed(0)
+        self._name = name
+        self._backend = backend
+        self._generator = torch.Generator().manual_seed(0)
         gate, up, down = (
             samples.random_weight(encoding, _EXPERTS, rows, columns, self._generator)
             for rows, columns in ((_INTERMEDIATE, _WIDTH), (_INTERMEDIATE, _WIDTH), (_WIDTH, _INTERMEDIATE))
@@ -103,7 +115,7 @@ class _Subject:
         return max(self._error(self._whole, tokens, padded=True) for tokens in (_FEW, _MANY))
 
     def dtypes(self) -> float:
-        """The other checks give fp32, and a server gives one of these."""
+        """Check inputs in bf16 and fp16, which a server gives. The other checks give fp32."""
         layers = [self._whole, self._split(break_even_routes=16)] if self._backend.is_gpu else [self._whole]
         cases = itertools.product(layers, (_FEW, _MANY), (torch.bfloat16, torch.float16))
         return max(self._error(experts, tokens, dtype=dtype) for experts, tokens, dtype in cases)
@@ -142,11 +154,13 @@ class _Subject:
             device=self._backend.argument,
             device_experts=device_experts,
         )
-        if failure := experts._layer.failed_check:  # or the checks would pass on the mode that took over
+        failure = experts._layer.failed_check
+        if failure:  # or the checks would pass on the mode that took over
             raise PluginError(failure)
         return experts
 
     def _batch(self, tokens: int, padded: bool) -> Batch:
+        """Return random inputs, ids and weights. If `padded`, some rows and routes are unused, and hold NaN."""
         x = torch.randn(tokens, _WIDTH, generator=self._generator)
         ids, weights = samples.random_routes(tokens, _EXPERTS, _TOP_K, self._generator)
         if padded:
@@ -163,7 +177,10 @@ class _Subject:
         padded: bool = False,
         dtype: torch.dtype = torch.float32,
     ) -> float:
-        """Over several calls if they are small, since the rounding error of a few tokens scatters widely."""
+        """Return the error against the reference, on calls of so many tokens.
+
+        Small calls are repeated, since the rounding error of a few tokens scatters widely.
+        """
         x, ids, weights = self._batch(max(tokens, _FEW * _CALLS), padded)
         batch = x.to(dtype), ids, weights
         parts = zip(*(tensor.split(tokens) for tensor in batch), strict=True)
@@ -174,8 +191,10 @@ class _Subject:
         return math.inf if math.isnan(error) else error
 
     def _replay_error(self, experts: Experts, tokens: int) -> float:
+        """Return the error of a captured graph, replayed on other inputs than it was captured with."""
         gpu = self._backend
-        inputs, outputs = [tensor.to(gpu.device) for tensor in self._batch(tokens, padded=False)], []
+        inputs = [tensor.to(gpu.device) for tensor in self._batch(tokens, padded=False)]
+        outputs = []
         replay = gpu.capture(lambda: outputs.append(experts(*inputs)))
 
         def run_graph(*batch: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import time
 
 import torch
 
@@ -11,6 +10,7 @@ from moe_plugin.backends.building import build_layer
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.core import samples
 from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.util.timing import seconds_per_call
 
 WORTHWHILE = 1.2  # times as fast
 TIMED_BYTES = 256 << 20  # more than most caches, so that RAM can be a limit
@@ -32,10 +32,11 @@ def speed_up(like: LayerConfig) -> float:
         routes, weights = samples.cycling_routes(1, experts, _TOP_K, generator)
 
     def seconds(layer: Layer) -> float:
-        start = time.perf_counter()
-        for ids in routes:
-            layer(x, ids, weights)
-        return time.perf_counter() - start
+        def decode() -> None:
+            for ids in routes:
+                layer(x, ids, weights)
+
+        return seconds_per_call(decode)
 
     return statistics.median(
         seconds(stored) / seconds(recoded) for stored, recoded in itertools.repeat(layers, _ROUNDS)

@@ -1,8 +1,9 @@
 """The timings that decide on streaming."""
 
 import math
-import timeit
 from collections.abc import Callable
+
+from moe_plugin.util.timing import seconds_per_call
 
 _TIMED_BYTES, _MAX_TIMED_EXPERTS = 128 << 20, 16
 
@@ -12,7 +13,7 @@ def timed_experts(expert_bytes: int, available: int) -> int:
 
 
 def least_seconds(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=4))
+    return min(seconds_per_call(work) for _ in range(4))
 
 
 def break_even(copy_seconds: float, route_seconds: float) -> float:

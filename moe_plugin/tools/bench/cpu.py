@@ -1,9 +1,8 @@
 """Times a layer on the CPU, beside its memory bandwidth and its multiply-add peak."""
 
 import dataclasses
+import itertools
 import statistics
-import time
-import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -18,6 +17,7 @@ from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.weight import Encoding
 from moe_plugin.experts import Experts
 from moe_plugin.tools.bench.workload import LayerBench, Rates, Result, Shape, random_layer
+from moe_plugin.util.timing import seconds_per_call
 
 _TIMED_BYTES = 512 << 20  # for an estimate of decode speed: more than most CPUs' caches
 _SECONDS_PER_ROUND = 0.1
@@ -25,6 +25,8 @@ _SECONDS_PER_ROUND = 0.1
 
 @dataclass(frozen=True)
 class Timing(Rates):
+    """The rates at one number of tokens, also as shares of the CPU's read bandwidth and multiply-add peak."""
+
     share_of_read: float
     share_of_peak: float
 
@@ -43,9 +45,14 @@ class CpuResult(Result):
     def describe(self, shape: str, device: str) -> tuple[str, list[dict[str, str]], str]:
         peaks = ", ".join(f"{name.replace('_', ' ')} {rate:.0f}" for name, rate in self.peaks_gop_per_s.items())
         rows = [
-            {"tokens": str(row.tokens), "ms": f"{row.ms:.3f}", "GB/s": f"{row.gb_per_s:.1f}"}
-            | {"of read": f"{row.share_of_read:.0%}", "Gop/s": f"{row.gop_per_s:.0f}"}
-            | {f"of {self.peak} peak": f"{row.share_of_peak:.0%}"}
+            {
+                "tokens": str(row.tokens),
+                "ms": f"{row.ms:.3f}",
+                "GB/s": f"{row.gb_per_s:.1f}",
+                "of read": f"{row.share_of_read:.0%}",
+                "Gop/s": f"{row.gop_per_s:.0f}",
+                f"of {self.peak} peak": f"{row.share_of_peak:.0%}",
+            }
             for row in self.timings
         ]
         return (
@@ -58,8 +65,10 @@ class CpuResult(Result):
 
 
 def decode_gb_per_s(encoding: Encoding) -> float:
-    """The rate at which this machine reads experts of that encoding, one token at a time."""
-    top_k, width, intermediate = 8, 2048, 768
+    """Return the rate at which this machine reads experts of that encoding, one token at a time."""
+    top_k = 8
+    width = 2048
+    intermediate = 768
     experts = max(_TIMED_BYTES // (3 * intermediate * encoding.format.row_bytes(width)), top_k)
     bench = CpuBench(CpuBackend.open(), encoding, Shape(experts, top_k, width, intermediate), "fast", None, None)
     return statistics.median(bench._time_calls(1)[1] for _ in range(5)) / 1e9
@@ -68,18 +77,17 @@ def decode_gb_per_s(encoding: Encoding) -> float:
 class CpuBench(LayerBench):
     def run(self, token_counts: Sequence[int], rounds: int) -> CpuResult:
         del self._experts  # which was built while kernels were compiled and checked, so packing is timed again
-        start, self._experts = time.perf_counter(), self._build()
-        pack_seconds, median = time.perf_counter() - start, statistics.median
-        layer, own_peak = (
-            cast(CpuLayer, self._experts._layer),
-            "fp32" if self._definition.up._format.multiplies_floats else "int8",
-        )
+        pack_seconds = seconds_per_call(self._pack)
+        median = statistics.median
+        layer = cast(CpuLayer, self._experts._layer)
+        relevant_peak = "fp32" if self._definition.up._format.multiplies_floats else "int8"
         sweeps = {
             pattern: median(limits.read_bandwidth(layer, pattern) for _ in range(5))
             for pattern in range(limits.READ_PATTERNS)
         }
         pattern = max(sweeps, key=sweeps.__getitem__)
-        reads, peaks = [], {peak: list[float]() for peak in limits.PEAKS}
+        reads = []
+        peaks: dict[str, list[float]] = {peak: [] for peak in limits.PEAKS}
         rows: dict[int, list[tuple[float, ...]]] = {tokens: [] for tokens in token_counts}
         for _ in range(rounds):
             reads.append(median(limits.read_bandwidth(layer, pattern) for _ in range(5)))
@@ -87,7 +95,7 @@ class CpuBench(LayerBench):
                 rates.append(limits.multiply_add_peak(layer.config, peak))
             for tokens, row in rows.items():
                 seconds, read, operations = self._time_calls(tokens)
-                shares = (read / reads[-1], operations / peaks[own_peak][-1])
+                shares = (read / reads[-1], operations / peaks[relevant_peak][-1])
                 row.append((seconds * 1e3, read / 1e9, operations / 1e9, *shares))
         return CpuResult(
             kernel=self._experts.kernel,
@@ -98,39 +106,49 @@ class CpuBench(LayerBench):
             overhead_us=self._overhead() * 1e6,
             error=self._error(),
             read_gb_per_s=median(reads) / 1e9,
-            peak=own_peak,
+            peak=relevant_peak,
             peaks_gop_per_s={peak: median(rates) / 1e9 for peak, rates in peaks.items()},
             timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
         )
 
     def decode_seconds(self, thread_counts: Sequence[int], rounds: int) -> list[float]:
-        """Of a call with one token, for each count of threads. They take turns with the same weights."""
+        """Return the seconds of a call with one token, for each count of threads. They take turns on one layer."""
         layer = cast(CpuLayer, self._experts._layer)
-        options = (dataclasses.replace(layer.config.options, threads=count) for count in thread_counts)
-        builders = (CpuBackend.open().prepare(dataclasses.replace(layer.config, options=each)) for each in options)
-        variants = [CpuLayer(builder, layer.on_host) for builder in builders]
+        variants = []
+        for count in thread_counts:
+            options = dataclasses.replace(layer.config.options, threads=count)
+            builder = CpuBackend.open().prepare(dataclasses.replace(layer.config, options=options))
+            variants.append(CpuLayer(builder, layer.on_host))
         table = [[self._time_calls(1, variant)[0] for variant in variants] for _ in range(rounds)]
         return list(map(statistics.median, zip(*table, strict=True)))
 
+    def _pack(self) -> None:
+        self._experts = self._build()
+
     def _time_calls(self, tokens: int, layer: CpuLayer | None = None) -> tuple[float, float, float]:
-        """Seconds a call, and bytes and operations a second."""
-        shape, x, call = self._shape, self._inputs(tokens), layer or self._experts
+        """Return the seconds of a call, and its bytes and operations a second."""
+        shape = self._shape
+        x = self._inputs(tokens)
+        call = layer or self._experts
         routes, weights = samples.cycling_routes(tokens, shape.experts, shape.top_k, self._generator)
         call(x, routes[-1], weights)
-        calls, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < _SECONDS_PER_ROUND or not calls:
-            call(x, routes[calls % len(routes)], weights)
-            calls += 1
-        seconds = elapsed / calls
+        turns = itertools.cycle(routes)
+        seconds = seconds_per_call(lambda: call(x, next(turns), weights), _SECONDS_PER_ROUND)
         read = self._experts.nbytes * len(routes[0].unique()) / shape.experts
         return seconds, read / seconds, 6 * weights.numel() * shape.width * shape.intermediate / seconds
 
     def _overhead(self, calls: int = 500) -> float:
-        """Seconds for a call that goes through every phase, on every thread, with next to no arithmetic."""
-        top_k, config = self._shape.top_k, self._experts._layer.config
+        """Return the seconds of a call that goes through every phase, on every thread, with next to no arithmetic."""
+        top_k = self._shape.top_k
+        config = self._experts._layer.config
         tiny = random_layer(FORMATS["int4"], Shape(top_k, top_k, 32, 32), self._generator)
         experts = Experts(
             gate=tiny.gate, up=tiny.up, down=tiny.down, threads=config.options.threads, isa=config.tier.name
         )
         arguments = (torch.ones(1, 32).bfloat16(), *samples.random_routes(1, top_k, top_k, self._generator))
-        return statistics.median(timeit.repeat(lambda: experts(*arguments), number=calls, repeat=11)) / calls
+
+        def call_repeatedly() -> None:
+            for _ in range(calls):
+                experts(*arguments)
+
+        return statistics.median(seconds_per_call(call_repeatedly) for _ in range(11)) / calls

@@ -20,6 +20,8 @@ _AS_GOOD = 0.98  # of the best rate. Threads beyond those that reach it are bett
 
 @dataclass(frozen=True)
 class ThreadRate:
+    """The decode speed that a model's experts allow with so many threads."""
+
     threads: int
     tokens_per_s: float
     gb_per_s: float
@@ -28,8 +30,10 @@ class ThreadRate:
 
 @dataclass(frozen=True)
 class ModelResult:
+    """The speeds of a model's experts on this CPU, and the flags that give the best of them."""
+
     model: str
-    formats: dict[str, int]  # and the layers that have each
+    formats: dict[str, int]  # how many layers have each
     shape: Shape
     bytes_a_token: int
     recoding_bytes: int
@@ -38,13 +42,16 @@ class ModelResult:
     flags: list[str]
 
     def describe(self, cpu: str) -> tuple[str, list[dict[str, str]], str]:
-        shape, layers = self.shape, ", ".join(f"{count} layers of {name}" for name, count in self.formats.items())
-        rows = [
-            {"threads": str(row.threads), "tok/s": f"{row.tokens_per_s:.1f}", "GB/s": f"{row.gb_per_s:.1f}"}
-            | ({"recoded, tok/s": f"{row.recoded_tokens_per_s:.1f}"} if row.recoded_tokens_per_s else {})
-            for row in self.rates
-        ]
-        more = f" Recoding takes {format_bytes(self.recoding_bytes)} more RAM." * ("--moe-recode" in self.flags)
+        """Return a heading, the rows of a table, and a closing line."""
+        shape = self.shape
+        layers = ", ".join(f"{count} layers of {name}" for name, count in self.formats.items())
+        rows = []
+        for rate in self.rates:
+            row = {"threads": str(rate.threads), "tok/s": f"{rate.tokens_per_s:.1f}", "GB/s": f"{rate.gb_per_s:.1f}"}
+            if rate.recoded_tokens_per_s:
+                row["recoded, tok/s"] = f"{rate.recoded_tokens_per_s:.1f}"
+            rows.append(row)
+        more = f" Recoding takes {format_bytes(self.recoding_bytes)} more RAM." if "--moe-recode" in self.flags else ""
         return (
             f"{self.model} on {cpu}\n{layers}, top {shape.top_k} of {shape.experts}, {shape.width} x "
             f"{shape.intermediate}; a token reads {format_bytes(self.bytes_a_token)} of experts",
@@ -56,24 +63,32 @@ class ModelResult:
 
 
 def thread_counts(most: int) -> list[int]:
-    doubling = [1 << power for power in range(most.bit_length())]
-    return sorted({*doubling, most, *([most // 2, 3 * most // 4, most - 1] if most >= 8 else [])})
+    """Return the counts of threads to try: powers of two, the most, and with many cores a few near the most."""
+    counts = {1 << power for power in range(most.bit_length())} | {most}
+    if most >= 8:
+        counts |= {most // 2, 3 * most // 4, most - 1}
+    return sorted(counts)
 
 
 def bench_model(model: Model, precision: str, threads: int | None, isa: str | None, rounds: int) -> ModelResult:
-    routed, config = model.weights.routed, model.architecture.config
-    if refusal := next(filter(None, (layer.refusal for layer in routed)), None):
-        raise ValueError(f"cannot serve the experts of {model.name}: {refusal}")
+    """Time random layers of the model's formats and shape at each count of threads, and choose the flags."""
+    routed = model.weights.routed
+    config = model.architecture.config
+    for layer in routed:
+        if layer.refusal:
+            raise ValueError(f"cannot serve the experts of {model.name}: {layer.refusal}")
     shape = Shape(config.experts, config.top_k, model.architecture.expert_width, config.expert_intermediate)
-    counts, share = thread_counts(threads or default_threads()), shape.top_k / shape.experts
-    formats, read = Counter(layer.format for layer in routed), share * sum(layer.stored for layer in routed)
+    counts = thread_counts(threads or default_threads())
+    share = shape.top_k / shape.experts  # of the experts, that a token reads
+    formats = Counter(layer.format for layer in routed)
+    read = share * sum(layer.stored for layer in routed)
 
     def tokens_per_s(is_recoded: bool) -> list[float]:
         totals = [0.0] * len(counts)
         for name in formats:
             stored = share * sum(layer.stored for layer in routed if layer.format == name)
-            for index, each in enumerate(_seconds_a_byte(name, is_recoded, shape, precision, isa, counts, rounds)):
-                totals[index] += stored * each
+            for index, seconds in enumerate(_seconds_a_byte(name, is_recoded, shape, precision, isa, counts, rounds)):
+                totals[index] += stored * seconds
         return [1 / seconds for seconds in totals]
 
     plain = tokens_per_s(False)
@@ -81,21 +96,30 @@ def bench_model(model: Model, precision: str, threads: int | None, isa: str | No
     recodes = max(recoded, default=0) >= recoding.WORTHWHILE * max(plain)
     best = recoded if recodes else plain
     chosen = next(index for index, rate in enumerate(best) if rate >= _AS_GOOD * max(best))
-    flags = ["--moe-threads", str(counts[chosen])] * (counts[chosen] != default_threads())
-    flags += ["--moe-recode", "on"] * recodes
-    flags += ["--moe-precision", precision] * (precision != "fast") + (["--moe-isa", isa] if isa else [])
+    flags = []
+    if counts[chosen] != default_threads():
+        flags += ["--moe-threads", str(counts[chosen])]
+    if recodes:
+        flags += ["--moe-recode", "on"]
+    if precision != "fast":
+        flags += ["--moe-precision", precision]
+    if isa:
+        flags += ["--moe-isa", isa]
     rates = [
         ThreadRate(count, plain[index], plain[index] * read / 1e9, recoded[index] if recoded else None)
         for index, count in enumerate(counts)
     ]
-    more = sum(layer.recoding for layer in routed)
-    return ModelResult(model.name, dict(formats), shape, int(read), more, rates, best[chosen], flags)
+    recoding_bytes = sum(layer.recoding for layer in routed)
+    return ModelResult(model.name, dict(formats), shape, int(read), recoding_bytes, rates, best[chosen], flags)
 
 
 def _seconds_a_byte(
     name: str, is_recoded: bool, shape: Shape, precision: str, isa: str | None, counts: Sequence[int], rounds: int
 ) -> list[float]:
-    """For each count of threads, and by stored bytes. A small layer gets further experts, which no cache holds."""
+    """Return the seconds of decode for each byte of the checkpoint, at each count of threads.
+
+    A small layer gets further experts, so that no cache holds them all.
+    """
     format = FORMATS[name]
     expert_bytes = 3 * shape.intermediate * format.row_bytes(shape.width)
     timed = dataclasses.replace(shape, experts=max(min(_TIMED_BYTES // expert_bytes, 4096), 2 * shape.top_k))

@@ -34,7 +34,10 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Rates:
-    """Medians over the rounds. A ratio in a subclass is the median of each round's own."""
+    """A layer's speed at one number of tokens, as medians over the rounds.
+
+    A ratio in a subclass is the median of the rounds' ratios.
+    """
 
     tokens: int
     ms: float
@@ -44,19 +47,21 @@ class Rates:
 
 @dataclass(frozen=True)
 class Result(ABC):
+    """What a benchmark of one layer has found, on any device."""
+
     kernel: str
     bytes_held: int
     error: float
 
     @abstractmethod
     def describe(self, shape: str, device: str) -> tuple[str, list[dict[str, str]], str]:
-        """A heading, the rows of a table, and a closing line."""
+        """Return a heading, the rows of a table, and a closing line."""
 
 
 def grouped(
     format: Format, group: int | None = None, has_zero_points: bool = False, is_recoded: bool = False
 ) -> Encoding:
-    """The format's usual encoding, with the changes that were asked for."""
+    """Return the format's usual encoding, with the changes that were asked for."""
     if has_zero_points and not format.zero_point_codec:
         raise ValueError(f"--zero-points: format {format.name} has none. Leave it out, or choose int4 or int8.")
     if group and not format.scales:
@@ -76,6 +81,8 @@ def random_layer(format: Format | Encoding, shape: Shape, generator: torch.Gener
 
 
 class LayerBench(ABC):
+    """A benchmark of one random layer. Each kind of device has a subclass."""
+
     def __init__(
         self,
         backend: Backend,
@@ -85,8 +92,11 @@ class LayerBench(ABC):
         threads: int | None,
         isa: str | None,
     ) -> None:
-        self._backend, self._shape, self._generator = backend, shape, torch.Generator().manual_seed(0)
-        self._definition = layer = random_layer(format, shape, self._generator)
+        self._backend = backend
+        self._shape = shape
+        self._generator = torch.Generator().manual_seed(0)
+        layer = random_layer(format, shape, self._generator)
+        self._definition = layer
         options = {"precision": precision, "threads": threads, "isa": isa, "device": backend.argument}
         self._build = functools.partial(Experts, gate=layer.gate, up=layer.up, down=layer.down, **options)  # type: ignore[arg-type]
         self._experts = self._build()
@@ -98,6 +108,7 @@ class LayerBench(ABC):
         return torch.randn(tokens, self._shape.width, generator=self._generator).bfloat16().to(self._backend.device)
 
     def _error(self) -> float:
+        """Return the layer's relative error against the reference, on a few tokens."""
         x = self._inputs(8).cpu()
         ids, weights = samples.random_routes(len(x), 2, 2, self._generator)
         return reference.relative_error(

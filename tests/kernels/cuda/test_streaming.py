@@ -176,7 +176,7 @@ def test_the_threshold_follows_the_measured_rates(layer, gpu, emulator, monkeypa
     monkeypatch.setattr(rates, "_MAX_TIMED_EXPERTS", 1)
     monkeypatch.setattr(gpu, "_timings", {})
     times = iter([0.004, 0.001, 0.016, 0.001])
-    monkeypatch.setattr(rates.timeit, "repeat", lambda work, **_: [(work(), next(times))[1]])
+    monkeypatch.setattr(rates, "least_seconds", lambda work: (work(), next(times))[1])
     for expected in (256, 1024):
         gpu._timings.clear()
         built = layer.experts(device="cuda", device_experts=HELD)._layer
