@@ -1,4 +1,6 @@
-// What a codec is made of. Codecs use the vector types and loads of whichever tier or device was included before them.
+// The interface of a codec, which packs and decodes one format, and the helpers that codecs share.
+// Codecs use the vector types and loads of whichever tier or device was included before them.
+// A step is the columns that a kernel takes at a time. A quad is four columns, and an octet eight.
 //
 // Every codec has:
 //   block_bytes(columns, scale_type)   one row's share of a block of that many columns
@@ -11,7 +13,7 @@
 // A float codec decodes steps of kFloatStep columns:
 //   weight(block, step, column)
 //   unscaled(block, step, column)      and block_scale(block), its two factors, if it has a scale
-//   Shortcut                           perhaps: the same weights for less work, in the blocks to which it `applies`
+//   Shortcut                           optional: the same weights for less work, in the blocks to which it `applies`
 // If its weights are bf16 numbers, it also decodes steps of 32 columns for the tiers that multiply those:
 //   pair(block, step, index)           columns 2 * index and 2 * index + 1 of the step, unscaled
 // GPUs decode two kinds of code in ways of their own, so their codecs say where those are:
@@ -25,10 +27,12 @@
 
 namespace moe {
 
+// The columns in a step of each kind of codec.
 inline constexpr int kIntegerStep = 32;
 inline constexpr int kFloatStep = 8;
 inline constexpr int kPairStep = 32;
 
+// Describes an integer codec's codes, which run from 0 to `max`, and stand for zero at `zero`.
 struct Codes {
   int max;
   int zero;
@@ -57,8 +61,10 @@ struct Block {
   MOE_INLINE const uint8_t* field(int offset, int width) const {
     return start + ptrdiff_t{kTileRows} * offset + row * width;
   }
+  // Returns a view whose offsets start `bytes` further into each row.
   MOE_INLINE Block skip(int bytes) const { return {start + ptrdiff_t{kTileRows} * bytes, row, layout}; }
-  // Counts on through blocks that follow this one, each with rows of `row_bytes`.
+  // Returns a view of the `index`th run of kLanes rows. It counts on through the blocks that follow this one, each with
+  // rows of `row_bytes`.
   MOE_INLINE Block vector(int index, int row_bytes) const {
     return Block{start, index % kVectorsPerTile * kLanes, layout}.skip(index / kVectorsPerTile * row_bytes);
   }
@@ -75,10 +81,10 @@ struct Block {
   MOE_INLINE F32 bf16(int offset) const { return as_float(u16(offset) << 16); }
   MOE_INLINE F32 f32(int offset) const { return load<F32>(field(offset, 4)); }
 
-  // The codebook's values for four nibbles, each in a byte of its own.
+  // Returns the codebook's values for four nibbles, each in a byte of its own.
   MOE_INLINE U32 look_up(U32 indices) const { return look_up_bytes(layout->codebook, indices); }
 
-  // The counterparts of BlockWriter::put_scale.
+  // Returns the scale that BlockWriter::put_scale wrote. `after_scale` views the fields that follow it.
   MOE_INLINE F32 stored_scale() const {
 #ifdef MOE_DEVICE_CODE
     // With no branch, after which the codes' loads would have to wait for this one.
@@ -93,29 +99,32 @@ struct Block {
   MOE_INLINE Block after_scale() const { return skip(layout->scale_type == Dtype::kF32 ? 4 : 2); }
 };
 
+// The bytes of the scale that starts each row, or 0 if the codec has none.
 template <class Codec>
 inline constexpr int kRowPrefix = 0;
 template <class Codec>
   requires(Codec::kRowScaleBytes > 0)
 inline constexpr int kRowPrefix<Codec> = Codec::kRowScaleBytes;
 
-// A base for codecs whose tables set their speed. They gain nothing from longer loops, or from several streams.
+// A base for codecs whose speed is limited by table look-ups. They gain nothing from longer loops, or from several
+// streams.
 struct BoundByLookUps {};
 
+// The steps in a block if the codec fixes their number, or else 1.
 template <class Codec>
 inline constexpr int kKnownSteps = 1;
 template <class Codec>
   requires(Codec::kBlockSteps > 1)
 inline constexpr int kKnownSteps<Codec> = Codec::kBlockSteps;
 
-// `tile` is at the start of one.
+// Returns the sums times their rows' scales, if the codec has those. `tile` points to the start of a tile.
 template <class Codec>
 MOE_INLINE F32 scale_rows(Block tile, F32 sums) {
   if constexpr (kRowPrefix<Codec> == 0) return sums;
   return sums * (kRowPrefix<Codec> == 2 ? tile.f16(0) : tile.f32(0));
 }
 
-// The low (0) or high (1) nibble of every byte.
+// Returns the low (0) or high (1) nibble of every byte.
 MOE_INLINE U32 nibbles(U32 word, int half) { return (word >> 4 * half) & 0x0f0f0f0f; }
 
 MOE_INLINE uint32_t swap_middle_bytes(uint32_t word) {
@@ -123,26 +132,27 @@ MOE_INLINE uint32_t swap_middle_bytes(uint32_t word) {
   return word ^ (swap | swap << 8);
 }
 
-// Checkpoints store eight 4-bit codes in column order. Kernels want columns 0-3 in the low nibbles of a word and
-// 4-7 in the high ones, so that one mask yields a quad.
+// Returns eight 4-bit codes with columns 0-3 in the low nibbles and 4-7 in the high ones, so that one mask yields a
+// quad. Checkpoints store them in column order.
 MOE_INLINE uint32_t split_nibbles(uint32_t word) {
   word = swap_middle_bytes(word);
   const uint32_t swap = (word ^ (word >> 4)) & 0x00f000f0;
   return word ^ (swap | swap << 4);
 }
 
+// Writes a block's 4-bit codes from `offset` on, in the order of split_nibbles.
 MOE_INLINE void pack_nibbles(const SourceBlock& source, BlockWriter out, int offset) {
   const uint8_t* data = source.data + source.first_column / 2;
   for (int byte = 0; byte < source.columns / 2; byte += 4)
     out.put(offset + byte, split_nibbles(load<uint32_t>(data + byte)));
 }
 
-// Raises each by 128.
+// Writes signed bytes as unsigned codes, by adding 128 to each.
 MOE_INLINE void pack_signed_bytes(const uint8_t* data, int count, BlockWriter out, int offset) {
   for (int byte = 0; byte < count; byte += 4) out.put(offset + byte, load<uint32_t>(data + byte) ^ 0x80808080);
 }
 
-// The counterpart of pack_nibbles.
+// Returns a quad of the codes that pack_nibbles wrote.
 MOE_INLINE U32 packed_nibbles(Block codes, int step, int quad) {
   return nibbles(codes.skip(16 * step).u32(quad / 2 * 4), quad % 2);
 }

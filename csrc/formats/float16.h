@@ -1,10 +1,11 @@
+// The codecs of bf16 and fp16 weights.
 #pragma once
 
 #include "formats/codec.h"
 
 namespace moe {
 
-// A row is one block, padded with zeros to whole steps.
+// The packing that both share. A row is one block, padded with zeros to whole steps.
 template <class Field>
 struct Float16Packing {
   static int block_bytes(int columns, Dtype) { return 2 * round_up(columns, kPairStep); }
@@ -13,7 +14,7 @@ struct Float16Packing {
   }
 };
 
-// Two columns to a field, as the bf16 dot-product instructions take them.
+// Keeps two columns in a field, as the bf16 dot-product instructions take them.
 struct Bf16 : Float16Packing<uint32_t> {
   static MOE_INLINE F32 weight(Block block, int step, int column) {
     const U32 both = block.skip(2 * kFloatStep * step).u32(column / 2 * 4);

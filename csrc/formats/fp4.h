@@ -1,12 +1,13 @@
-// E2M1 nibbles. The codebook holds their values doubled, which makes them integers, so every scale here is halved.
+// The codecs of 4-bit floats (E2M1). The codebook holds their values doubled, which makes them integers, so every scale
+// here is halved.
 #pragma once
 
 #include "formats/fp8.h"
-#include "formats/gguf_block.h"
+#include "formats/gguf/gguf_block.h"
 
 namespace moe {
 
-// 2^(exponent - 128), which is subnormal for the first two.
+// Returns 2^(exponent - 128), which is subnormal for the exponents 0 and 1.
 MOE_INLINE F32 half_of_e8m0(U32 exponent) {
   const I32 normal = (I32)((exponent - 1) << 23), subnormal = (I32)((exponent + 1) << 21);
   return as_float((U32)larger(normal, subnormal));
@@ -14,7 +15,7 @@ MOE_INLINE F32 half_of_e8m0(U32 exponent) {
 
 MOE_INLINE F32 half_of_e4m3(U32 byte) { return tiny_e4m3(byte << 24) * 0x1p119f; }
 
-// Scale, nibbles. The scale 255 is NaN.
+// Block: a scale, then nibbles. The scale 255 is NaN.
 struct Mxfp4 {
   static constexpr Codes kCodes{.max = 24, .zero = 12};
   static constexpr int kQuadsApart = 1;
@@ -34,7 +35,7 @@ struct Mxfp4 {
   }
 };
 
-// Scale, nibbles. The scale 255 is 2^128.
+// Block: a scale, then nibbles. The scale 255 is 2^128.
 struct GgufMxfp4 : UnchangedBlock<U8s<1>, U32s<16>> {
   static constexpr Codes kCodes = Mxfp4::kCodes;
   static constexpr int kQuadsApart = 4;
@@ -43,7 +44,7 @@ struct GgufMxfp4 : UnchangedBlock<U8s<1>, U32s<16>> {
   static MOE_INLINE F32 scale(Block block, int, int) { return half_of_e8m0(block.u8(0)); }
 };
 
-// Two groups to a block: their scales, then nibbles. Scales are signed, and 0x7f and 0xff are NaN.
+// Block: the scales of two groups, then their nibbles. Scales are signed, and 0x7f and 0xff are NaN.
 struct Nvfp4 {
   static constexpr Codes kCodes{.max = 24, .zero = 12, .group = 16};
   static constexpr int kQuadsApart = 1;
@@ -61,7 +62,8 @@ struct Nvfp4 {
   }
 };
 
-// Four scales, then 8 bytes of nibbles for each. Scales are unsigned: 0x7f means zero, and the top bit nothing.
+// Block: four scales, then 8 bytes of nibbles for each. Scales are unsigned: 0x7f means zero, and the top bit is
+// ignored.
 struct GgufNvfp4 : GgufBlock<36> {
   static constexpr Codes kCodes = Nvfp4::kCodes;
   static constexpr int kBlockSteps = 2, kQuadsApart = 2;

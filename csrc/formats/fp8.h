@@ -1,4 +1,4 @@
-// E4M3 bytes under a float scale, or a power of two.
+// The codecs of 8-bit floats (E4M3), whose scale is a float or a power of two.
 #pragma once
 
 #include <array>
@@ -8,8 +8,8 @@
 
 namespace moe {
 
-// The E4M3 number in the top byte of each lane, times 2^-120. Its fields simply move to where fp32 has them, which is
-// exact for subnormals too. The NaN codes come out as 480.
+// Returns the E4M3 number in the top byte of each lane, times 2^-120. Its fields simply move to where fp32 has them,
+// which is exact for subnormals too. The NaN codes come out as 480.
 MOE_INLINE F32 tiny_e4m3(U32 top_byte) { return as_float((U32)((I32)top_byte >> 4) & 0x87f00000); }
 
 // The low bytes, and then the high bytes, of the positive E4M3 numbers as bf16.
@@ -23,12 +23,14 @@ inline constexpr auto kE4m3AsBf16 = [] {
   return table;
 }();
 
-// A word holds four columns in the order 0, 2, 1, 3, so that each pair is one byte of its two halves.
+// Packs and decodes the codes of all these codecs. A word holds four columns in the order 0, 2, 1, 3, so that each pair
+// is one byte of its two halves.
 struct Fp8Codes {
   // The missing 2^120 is made up in two parts, so that large scales cannot overflow.
   static constexpr float kScaleFactor = 0x1p100f, kOutputFactor = 0x1p20f;
 
-  // Returns whether any code is NaN. The kernels never look for one, so it goes into the block's scale.
+  // Writes a block's codes, and returns whether any is NaN. The kernels never look for one, so the caller puts it into
+  // the block's scale.
   static MOE_INLINE bool pack_codes(const SourceBlock& source, BlockWriter out, int offset) {
     const uint8_t* data = source.data + source.first_column;
     const auto put = [&](int column, uint32_t word) { out.put(offset + column, swap_middle_bytes(word)); };
@@ -43,11 +45,13 @@ struct Fp8Codes {
     return carries & 0x80;
   }
 
+  // Returns a column's unscaled weight, times 2^-120.
   static MOE_INLINE F32 code(Block codes, int step, int column) {
     return tiny_e4m3(codes.skip(kFloatStep * step).u32(column / 4 * 4) << (24 - column % 2 * 16 - column / 2 % 2 * 8));
   }
 
 #ifdef MOE_BYTE_PERMUTES
+  // Returns the unscaled weights of two columns, as bf16.
   static MOE_INLINE U32 code_pair(Block codes, int step, int index) {
     const U32 word = codes.skip(kPairStep * step).u32(index / 2 * 4);
     const U32 low = look_up_128(kE4m3AsBf16.data(), word);
@@ -57,7 +61,7 @@ struct Fp8Codes {
 #endif
 };
 
-// A scale for each row, then its codes, padded with zeros to whole steps.
+// Block: a scale for each row, then its codes, padded with zeros to whole steps.
 struct Fp8 : Fp8Codes {
   static int block_bytes(int columns, Dtype scale_type) { return size_of(scale_type) + round_up(columns, kPairStep); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
@@ -77,7 +81,7 @@ struct Fp8 : Fp8Codes {
 #endif
 };
 
-// For blocks that span whole tiles: one fp32 scale, in the room of a one-byte field, then the codes.
+// The codec for scales that span whole tiles. Block: one fp32 scale, in the space of a one-byte field, then the codes.
 struct Fp8TileScale : Fp8Codes {
   static int block_bytes(int columns, Dtype) { return 1 + round_up(columns, kPairStep); }
   static void pack(const SourceBlock& source, BlockWriter out) {
@@ -106,12 +110,13 @@ struct Fp8TileScale : Fp8Codes {
 };
 
 #ifndef MOE_DEVICE_CODE
-// Where no scale of a tile's block is above one, as in real checkpoints, 2^120 fits into them. That spares a product.
+// Mxfp8's shortcut for blocks in which no scale is above one, as in real checkpoints. Then 2^120 fits into the scales,
+// which saves a multiplication.
 struct Mxfp8UpToOne {
   static MOE_INLINE bool applies(Block block) {
     return !((load<uint64_t>(block.start) | load<uint64_t>(block.start + 8)) & 0x8080808080808080);
   }
-  // As tiny_e4m3, on two codes at once.
+  // Does what tiny_e4m3 does, on two codes at once.
   static MOE_INLINE F32 weight(Block block, int step, int column) {
     using I16 = int16_t __attribute__((vector_size(sizeof(U32))));
     const U32 word = block.skip(1 + kFloatStep * step).u32(column / 4 * 4);
@@ -121,7 +126,8 @@ struct Mxfp8UpToOne {
 };
 #endif
 
-// An E8M0 scale, then 32 codes. The scale 255 is NaN: it is read as infinity, over codes that were left as zeros.
+// Block: an E8M0 scale, then 32 codes. The scale 255 is NaN: it is read as infinity, over codes that were left as
+// zeros.
 struct Mxfp8 {
 #ifndef MOE_DEVICE_CODE
   using Shortcut = Mxfp8UpToOne;

@@ -1,3 +1,4 @@
+// The codecs of 8-bit integers with a float scale for each group of columns.
 #pragma once
 
 #include "formats/codec.h"

@@ -1,4 +1,4 @@
-// Integers in groups of an odd multiple of 16 columns, so that a step may lie in two of them.
+// The codecs of integers in groups of an odd multiple of 16 columns, so that a step may lie in two groups.
 #pragma once
 
 #include "formats/codec.h"
@@ -32,8 +32,8 @@ struct NarrowGroups {
   }
 
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const Block own = block.skip(2 * (scale_bytes(block) + kHasZeroPoint));
-    return kBits == 4 ? packed_nibbles(own, step, quad) : own.skip(32 * step).u32(4 * quad);
+    const Block code_fields = block.skip(2 * (scale_bytes(block) + kHasZeroPoint));
+    return kBits == 4 ? packed_nibbles(code_fields, step, quad) : code_fields.skip(32 * step).u32(4 * quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int half) {
     return block.skip(group_of(block, step, half) * scale_bytes(block)).stored_scale();
@@ -45,6 +45,7 @@ struct NarrowGroups {
 
  private:
   static MOE_INLINE int scale_bytes(Block block) { return block.layout->scale_type == Dtype::kF32 ? 4 : 2; }
+  // Returns which of the block's two groups holds that half of a step.
   static MOE_INLINE int group_of(Block block, int step, int half) {
     return 32 * (2 * step + half) >= block.layout->block_columns;
   }

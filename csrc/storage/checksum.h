@@ -10,7 +10,7 @@ namespace moe::storage {
 
 inline constexpr size_t kPageBytes = 4096;
 
-// `offset` is that of `bytes` within the expert. Both it and `size` are whole pages.
+// Returns the part of the checksum for `size` bytes that lie at `offset` within the expert. Both are whole pages.
 inline uint64_t checksum(const uint8_t* bytes, size_t size, size_t offset) {
   constexpr int kLanes = 8;  // enough to keep the multiplier busy
   // A step is one-to-one in each argument, so any change of a single word changes the result.

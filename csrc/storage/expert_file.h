@@ -24,6 +24,7 @@ struct Piece {
   size_t offset, bytes;
 };
 
+// An open layer's file, with all that is needed to read and check its experts.
 struct ExpertFile {
   int32_t descriptor;
   const char* path;

@@ -1,3 +1,4 @@
+// Reads stored experts from disk into the slots of a model's layers.
 #pragma once
 
 #include <condition_variable>
@@ -18,7 +19,7 @@ struct PagerSpec {
   uint8_t* buffers;     // a piece for each reader
   const int32_t* cpus;  // on which they may run
   int32_t cpu_count;
-  double patience_seconds;
+  double patience_seconds;  // without progress, after which a read counts as stalled
 };
 
 struct ExpertOfLayer {
@@ -33,28 +34,29 @@ class Pager {
 
   LayerCache& layer(int index) { return layers_.at(index); }
   double patience_seconds() const { return spec_.patience_seconds; }
-  // Returns false if a thread is stuck in a read. Then nothing may be freed.
+  // Stops the readers. Returns false if one is stuck in a read, and then nothing may be freed.
   bool stop();
 
   std::mutex mutex;  // which guards every layer too. The caller of all that follows holds it.
   Slots ring;
 
-  // Free slots are filled in this order, whenever no call needs the drive.
+  // Fills free slots in this order, whenever no call needs the drive.
   void start_filling(std::span<const ExpertOfLayer> order);
   void pause_filling() { ++pauses_; }
   void resume_filling();
   bool is_busy() const { return !to_fill_.empty() || !queue_.empty() || reading_; }
 
+  // Queues the pieces of a slot's expert.
   void read(Slot& slot);
-  // Waits until an expert has been read. Returns false if not even a piece has been for too long.
+  // Waits until an expert has been read. Returns false if no piece at all has been read for `patience_seconds`.
   bool wait_for_a_landing(std::unique_lock<std::mutex>& lock);
 
-  // The first failure of a read that no call was waiting for.
+  // Keeps the first failure of a read that no call was waiting for, which `problem` returns.
   void note(const std::string& problem);
   const std::string& problem() const { return problem_; }
 
  private:
-  void serve(uint8_t* buffer);
+  void serve(uint8_t* buffer);  // a reader's loop
   bool find_work();
 
   const PagerSpec spec_;

@@ -1,3 +1,4 @@
+// The slots in RAM that stored experts are read into.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@ struct Bank {
   size_t slot_bytes;
 };
 
-// Room for one expert. All of it is guarded by the pager's mutex.
+// The memory and the state of one expert in RAM. All of it is guarded by the pager's mutex.
 struct Slot {
   std::vector<uint8_t*> slices;
   std::vector<Slot*>* free_list;  // to which it returns
@@ -48,6 +49,7 @@ struct Slots {
   Slots(const Slots&) = delete;
 
   bool owns(const Slot& slot) const { return slot.free_list == &free; }
+  // Returns a free slot, or null if there is none.
   Slot* take() {
     if (free.empty()) return nullptr;
     Slot* slot = free.back();

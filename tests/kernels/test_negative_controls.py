@@ -19,9 +19,9 @@ BEST, *SLOWER = tiers.candidate_tiers()
 # The format, a header, and what to replace in it.
 FAULTS = {
     "swapped nibble planes": ("int4", "formats/codec.h", "word >> 4 * half", "word >> 4 * (1 - half)"),
-    "swapped GGUF nibble planes": ("iq4_nl", "formats/gguf_block.h", "quad / 4)", "1 - quad / 4)"),
-    "wrong high-bit index": ("q5_0", "formats/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
-    "no eighth sign": ("iq2_xxs", "formats/gguf_grids.h", "seven | (parity & 0xf0000000)", "seven"),
+    "swapped GGUF nibble planes": ("iq4_nl", "formats/gguf/gguf_block.h", "quad / 4)", "1 - quad / 4)"),
+    "wrong high-bit index": ("q5_0", "formats/gguf/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
+    "no eighth sign": ("iq2_xxs", "formats/gguf/gguf_grids.h", "seven | (parity & 0xf0000000)", "seven"),
     "output left unwritten": (
         "int8",
         "cpu/kernels/matmul.h",
@@ -94,7 +94,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
     [
         ("amx", ("int4", "cpu/kernels/amx_matmul.h", "kUseLag = 4", "kUseLag = 0")),
         ("amx", ("bf16", "cpu/kernels/amx_matmul.h", "&inputs->high, &inputs->low", "&inputs->low, &inputs->low")),
-        ("avx512_bf16", ("iq2_xxs", "formats/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")),
+        ("avx512_bf16", ("iq2_xxs", "formats/gguf/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")),
         ("avx512_bf16", ("fp8", "formats/fp8.h", " | (word & 0x80808080)", "")),
     ],
 )

@@ -7,7 +7,7 @@ from support import formats
 
 CODECS = [codec for format in FORMATS.values() for codec in format.codecs]
 # These are many, and differ little. The best tier runs them all, and elsewhere they need --exhaustive.
-COMMON = [codec for codec in CODECS if codec.header not in ("narrow_groups.h", "ik_blocks.h", "ik_rows.h")]
+COMMON = [codec for codec in CODECS if codec.header not in ("narrow_groups.h", "gguf/ik_blocks.h", "gguf/ik_rows.h")]
 ON_GPUS = [*COMMON, FORMATS["iq5_ks"].codec]  # which has a scale for each row, and a long codebook
 # The interpreter of PTX runs these three, and the emulation has others of their kinds.
 _LEFT_TO_THE_INTERPRETER = [FORMATS[name].codec for name in ("q4_0", "q2_k", "iq3_xxs")]

@@ -1,4 +1,5 @@
-// Sapphire Rapids and later. A product is 16 inputs by the 16 rows of a tile, and runs in one of four slots.
+// The tier for Sapphire Rapids and later. An AMX product is 16 inputs by the 16 rows of a tile, and runs in one of four
+// slots.
 #pragma once
 
 #include "cpu/isa/x86_512_bf16.h"
@@ -9,12 +10,13 @@ namespace moe {
 
 inline constexpr int kAmxInputs = 16, kAmxSlots = 4;
 
-// GCC's intrinsics do not tell the compiler what memory they use.
+// Tells the compiler that the memory at these addresses is used here, which GCC's intrinsics do not.
 MOE_INLINE void amx_barrier(const void* first, const void* second = nullptr) {
   asm volatile("" : : "r"(first), "r"(second) : "memory");
 }
 
-// Registers 0-3 hold sums, 4-5 inputs and 6-7 weights. The thread gets its own shapes back, since torch caches them.
+// Configures the tile registers for as long as it lives: 0-3 hold sums, 4-5 inputs and 6-7 weights. It restores the
+// thread's earlier shapes, since torch caches them.
 class AmxShapes {
  public:
   explicit AmxShapes(int input_bytes) {
@@ -46,7 +48,7 @@ class AmxShapes {
   Config saved_{};
 };
 
-// The intrinsics take register numbers only as literals.
+// Runs `action` on a slot's registers. The intrinsics take register numbers only as literals.
 #define MOE_IN_SLOT(slot, action) \
   switch (slot) {                 \
     case 0:                       \
@@ -63,7 +65,7 @@ class AmxShapes {
       break;                      \
   }
 
-// Signed bytes. Weights are rows of 64 bytes: a quad for each row of the tile.
+// Starts a product of signed bytes. Weights are rows of 64 bytes: a quad for each row of the tile.
 MOE_INLINE void amx_multiply_bytes(int slot, const void* inputs, long stride, const void* weights) {
   amx_barrier(inputs, weights);
 #define MOE_ACTION(sums, left, right) \
@@ -75,7 +77,7 @@ MOE_INLINE void amx_multiply_bytes(int slot, const void* inputs, long stride, co
 #undef MOE_ACTION
 }
 
-// Each input is the sum of two terms of bf16. Takes subnormal numbers as zero.
+// Starts a product of bf16, where each input is the sum of two terms. It takes subnormal numbers as zero.
 MOE_INLINE void amx_multiply_bf16(int slot, const void* high, const void* low, long stride, const void* weights) {
   amx_barrier(high, weights);
 #define MOE_ACTION(sums, left, right) \
@@ -89,7 +91,7 @@ MOE_INLINE void amx_multiply_bf16(int slot, const void* high, const void* low, l
 #undef MOE_ACTION
 }
 
-// A vector for each input.
+// Writes a slot's sums, as a vector for each input.
 MOE_INLINE void amx_store(int slot, U32* out) {
   amx_barrier(out);
 #define MOE_ACTION(sums, left, right) _tile_stored(sums, out, 64)

@@ -1,4 +1,4 @@
-// Haswell, Zen and later.
+// The tier for Haswell, Zen and later.
 #pragma once
 
 #include "cpu/isa/x86_256.h"
@@ -9,6 +9,7 @@ namespace moe {
 
 // This tier's CPUs gather in microcode, or have been slowed down by it, so eight loads and seven blends are faster.
 #define MOE_SLOW_GATHERS
+// Returns the table's word at `index_of(lane)` in each lane.
 template <int kFirst = 0, int kCount = kLanes, class IndexOfLane>
 MOE_INLINE U32 pick_words(const uint8_t* table, IndexOfLane index_of) {
   if constexpr (kCount == 1) {
@@ -21,7 +22,7 @@ MOE_INLINE U32 pick_words(const uint8_t* table, IndexOfLane index_of) {
   }
 }
 
-// The low or the high half of a lane. Four such halves share one move out of the vector.
+// Returns the low or the high half of a lane. Four such halves share one move out of the vector.
 MOE_INLINE size_t half_of_lane(U32 halves, int lane, int half) {
   using U64 = uint64_t __attribute__((vector_size(sizeof(U32))));
   uint64_t four = ((U64)halves)[lane / 2];

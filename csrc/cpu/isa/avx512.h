@@ -1,4 +1,4 @@
-// Skylake servers, which have no VNNI.
+// The tier for Skylake servers, which have no VNNI.
 #pragma once
 
 #include "cpu/isa/x86_512.h"

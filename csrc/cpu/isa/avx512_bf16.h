@@ -1,4 +1,4 @@
-// Zen 4 and later. On Intel's cores, the bf16 dot product is slower than fp32.
+// The tier for Zen 4 and later. On Intel's cores, the bf16 dot product is slower than fp32.
 #pragma once
 
 #include "cpu/isa/x86_512_bf16.h"
@@ -9,7 +9,7 @@
 
 namespace moe {
 
-// Takes subnormal numbers as zero.
+// Returns `sum` plus the dot product of each lane's two weights and two inputs. It takes subnormal numbers as zero.
 MOE_INLINE F32 add_bf16_pairs(F32 sum, U32 weights, U32 inputs) {
   return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)inputs);
 }

@@ -1,4 +1,4 @@
-// Intel's desktop cores from Alder Lake on, and its servers with efficiency cores.
+// The tier for Intel's desktop cores from Alder Lake on, and its servers with efficiency cores.
 #pragma once
 
 #include "cpu/isa/x86_256.h"

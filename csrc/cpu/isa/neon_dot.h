@@ -1,11 +1,11 @@
-// Armv8.2 with the dot product: Graviton 2, Ampere Altra, Grace and later.
+// The tier for Armv8.2 with the dot product: Graviton 2, Ampere Altra, Grace and later.
 #pragma once
 
 #include <arm_neon.h>
 
 namespace moe {
 inline constexpr int kLanes = 4;
-// What 32 registers allow, when a tile takes four.
+// How many inputs share each weight that is loaded: what 32 registers allow, when a tile takes four.
 inline constexpr int kIntegerInputs = 3;
 inline constexpr int kFloatInputs = 5;
 }  // namespace moe
@@ -32,8 +32,8 @@ MOE_INLINE U32 gather_words(const uint8_t* table, U32 indices) {
   return U32{word(0), word(1), word(2), word(3)};
 }
 
-// The instruction takes both sides as signed, so codes that would not fit are lowered by 128. pair_dot.h explains the
-// members.
+// The dot product of codes and inputs, whose members pair_dot.h explains. The instruction takes both sides as signed,
+// so codes that would not fit are lowered by 128.
 template <int kMax, int kZero, int kColumns>
 struct Dot {
   static constexpr int kPairLimit = 2 * 127;  // nothing can overflow

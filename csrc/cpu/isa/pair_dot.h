@@ -16,7 +16,8 @@ struct Dot {
   static constexpr bool kNarrow = std::max(kZero, kMax - kZero) * 127 * (kColumns / 2) <= 32767;
   using Sum = std::conditional_t<kNarrow, U16, U32>;
 
-  // What takes kZero out again, from the sums of the inputs in the first and the second half of each quad.
+  // Returns the value to start a sum from, so that kZero is subtracted from every code. It takes the sums of the inputs
+  // in the first and the second half of each quad.
   static MOE_INLINE uint32_t seed(int first_halves, int second_halves) {
     if constexpr (kNarrow) return uint16_t(-kZero * first_halves) | uint32_t(-kZero * second_halves) << 16;
     return -kZero * (first_halves + second_halves);
@@ -24,6 +25,7 @@ struct Dot {
 
   static MOE_INLINE Sum start(uint32_t seed) { return (Sum)(U32{} + seed); }
 
+  // Returns `sum` plus the products of each lane's quad of codes with a quad of inputs.
   static MOE_INLINE Sum add(Sum sum, U32 codes, uint32_t inputs) {
     const U16 pairs = multiply_pairs(codes, U32{} + inputs);
     if constexpr (kNarrow) {
@@ -35,6 +37,7 @@ struct Dot {
     return sum;
   }
 
+  // Returns the total of each lane.
   static MOE_INLINE I32 finish(Sum sum) {
     if constexpr (kNarrow) {
       return widen_pairs(sum);

@@ -1,4 +1,4 @@
-// Any little-endian 64-bit CPU. The compiler maps these vectors to SSE2 on x86-64 and to NEON on aarch64.
+// The tier for any little-endian 64-bit CPU. The compiler maps these vectors to SSE2 on x86-64 and to NEON on aarch64.
 #pragma once
 
 namespace moe {

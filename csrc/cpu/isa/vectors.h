@@ -1,4 +1,4 @@
-// The vector types of a tier that has set kLanes, and what the compiler can do with them unaided.
+// The vector types of a tier that has set kLanes, and the operations on them that need no intrinsics.
 #pragma once
 
 #include "formats/layout.h"
@@ -16,6 +16,7 @@ using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
 using U8 = uint8_t __attribute__((vector_size(4 * kLanes)));    // four to a lane
 
+// Returns the value in every lane.
 MOE_INLINE F32 splat(float value) { return value - F32{}; }
 MOE_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 
@@ -24,7 +25,7 @@ MOE_INLINE Vector select(I32 mask, Vector if_set, Vector otherwise) {
   return mask ? if_set : otherwise;
 }
 
-// Each byte by the top bit of the same byte of `mask`.
+// Chooses each byte by the top bit of the same byte of `mask`.
 MOE_INLINE U32 choose_bytes(U32 mask, U32 if_set, U32 otherwise) {
   using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
   return (U32)((I8)mask < 0 ? (I8)if_set : (I8)otherwise);

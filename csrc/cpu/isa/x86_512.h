@@ -32,7 +32,7 @@ MOE_INLINE U32 gather_words(const uint8_t* table, U32 indices) {
   return (U32)_mm512_mask_i32gather_epi32(__m512i{}, kAllLanes, (__m512i)indices, table, 4);
 }
 
-// From a table of 2^kBits words. Up to 256 of them, this is twice as fast as a gather on Skylake.
+// Looks up each lane in a table of 2^kBits words. Up to 256 of them, this is twice as fast as a gather on Skylake.
 #define MOE_WORD_PERMUTES
 template <int kBits>
 MOE_INLINE U32 permute_words(const uint8_t* table, U32 indices) {

@@ -1,4 +1,4 @@
-// Tiles times many inputs, on AMX.
+// Multiplies tiles of weights by many inputs, on AMX.
 //
 // The unit cannot apply scales. So each group of columns is a product of its own, which goes through memory to the
 // vector registers while later ones run. For integer codecs, the results are those of Matmul, bit for bit.
@@ -8,6 +8,7 @@
 
 namespace moe {
 
+// The operations that AmxMatmul needs for an integer codec.
 template <class Codec>
 struct AmxIntegers {
   using Steps = IntegerSteps<Codec::kCodes>;
@@ -15,7 +16,7 @@ struct AmxIntegers {
   using Staged = typename Steps::Input;
   static constexpr int kGroups = Steps::kGroups, kGroupBytes = Codec::kCodes.group;
 
-  // A product costs about as much as eight inputs do with VNNI, however few it has.
+  // Returns whether AMX is the faster. A product costs about as much as eight inputs do with VNNI, however few it has.
   static bool suits(const Product& product) { return product.input_count >= 12; }
 
   static MOE_INLINE void unpack(Block block, int step, BlockWriter out) {
@@ -39,7 +40,7 @@ struct AmxIntegers {
   }
 
  private:
-  // Signed codes need no seed.
+  // The codec with its zero subtracted from the codes, so that sums need no seed.
   struct Centred : Codec {
     static MOE_INLINE U32 codes(Block block, int step, int quad) {
       return (U32)((U8)Codec::codes(block, step, quad) - uint8_t{Codec::kCodes.zero});
@@ -47,7 +48,8 @@ struct AmxIntegers {
   };
 };
 
-// Inputs come as fp32, and keep 16 bits as two terms of bf16.
+// The operations that AmxMatmul needs for a codec of bf16 weights. Inputs come as fp32, and keep 16 bits as two terms
+// of bf16.
 template <class Codec>
 struct AmxPairs {
   using Unpacked = UnpackedPairs<ScaledFloatCodec<Codec>>;
@@ -80,6 +82,7 @@ struct AmxPairs {
   }
 };
 
+// The kernel, for a Kind of AmxIntegers or AmxPairs. Products that do not suit AMX go to Matmul.
 template <class Codec, class Kind>
 class AmxMatmul {
   using Staged = typename Kind::Staged;
@@ -99,6 +102,7 @@ class AmxMatmul {
  private:
   explicit AmxMatmul(const Product& product) : product_(product) {}
 
+  // Goes through the columns in stretches that fit the panel, and multiplies each tile's stretch by every input.
   void stretches() const {
     const Layout layout = *product_.layout;
     const size_t stride = tile_bytes<Codec>(layout), all_bytes = product_.tile_count * stride;
@@ -126,14 +130,16 @@ class AmxMatmul {
     }
   }
 
+  // Returns where the scratch has an input's first step.
   Staged* staged(int input, int steps) const {
     return reinterpret_cast<Staged*>(product_.scratch + kPanelBytes) + input / kAmxInputs * kAmxInputs * steps +
            input % kAmxInputs;
   }
 
-  // The last input stands in for those that would complete a quarter of a block.
+  // Returns the input, or the last one in place of those that only complete a quarter of a block.
   int existing(int input) const { return std::min(input, product_.input_count - 1); }
 
+  // Copies a stretch of every input into the scratch, in the form that AMX loads.
   void stage(int first_step, int steps) const {
     for (int input = 0; input < round_up(product_.input_count, 4); ++input) {
       const uint8_t* from = product_.inputs[existing(input)];
@@ -142,9 +148,10 @@ class AmxMatmul {
     }
   }
 
+  // Multiplies the panel by kCount inputs. With `resume`, it adds to what the outputs hold.
   template <int kCount>
   __attribute__((noinline)) void pass(int tile, int first_input, bool resume, int steps, Prefetcher& shared) const {
-    // How many products later one is stored, and then used. The unit takes long over each.
+    // A product's sums are stored, and then used, this many products after it starts, since its latency is long.
     constexpr int kStoreLag = 1, kUseLag = 4, kRing = 4;
     const auto output = [&](int i) {
       return product_.out + existing(first_input + i) * product_.out_stride + tile * kTileRows;

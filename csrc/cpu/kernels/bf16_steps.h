@@ -5,7 +5,7 @@
 
 namespace moe {
 
-// A step with nothing left to decode, as a codec. Row: 16 pairs, the scale.
+// A codec for a step that has been decoded already. Row: 16 pairs, then the scale.
 template <bool kScaled>
 struct UnpackedPairs {
   static constexpr int kRowBytes = 2 * kPairStep + 4 * kScaled;
@@ -24,6 +24,7 @@ struct UnpackedPairs {
 };
 
 #ifdef MOE_BF16_DOT
+// The steps for tiers with a bf16 dot product. float_steps.h explains the members.
 template <bool kScaled>
 struct Bf16Steps {
   static constexpr int kColumns = kPairStep;
@@ -48,7 +49,7 @@ struct Bf16Steps {
     }
   }
 
-  // `tile` is at row 0. In a panel, further tiles may follow it.
+  // Adds one step's products to the totals. `tile` is at row 0. In a panel, further tiles may follow it.
   template <class Codec, int kVectors, int kCount>
   static MOE_INLINE void accumulate(Block tile, int step, const Input* const (&inputs)[kCount],
                                     F32 (&totals)[kVectors][kCount]) {

@@ -1,4 +1,4 @@
-// Between the caller's float types and fp32.
+// Converts between the caller's float types and fp32.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ MOE_INLINE void store_floats_as(uint8_t* to, Dtype type, F32 value) {
   type == Dtype::kF16 ? store_f16(to, value) : store(to, value);
 }
 
-// `stride` counts elements. Writes whole vectors, the last filled up with zeros.
+// Converts `count` values, `stride` elements apart, to fp32. It writes whole vectors, the last filled up with zeros.
 inline void to_floats(const uint8_t* from, Dtype type, int64_t stride, int count, float* out) {
   const int64_t width = size_of(type);
   int done = 0;
@@ -39,6 +39,7 @@ inline void to_floats(const uint8_t* from, Dtype type, int64_t stride, int count
   }
 }
 
+// Converts `count` values from fp32. It reads whole vectors, but writes only those values.
 inline void from_floats(const float* from, int count, Dtype type, uint8_t* out) {
   const int width = size_of(type);
   int done = 0;

@@ -1,4 +1,4 @@
-// Where the steps of a codec lie.
+// Finds a codec's blocks and steps within a tile.
 #pragma once
 
 #include "cpu/kernel_tables.h"
@@ -6,6 +6,7 @@
 
 namespace moe {
 
+// Returns the bytes of a block of that many columns, for all rows of a tile.
 template <class Codec>
 size_t block_bytes(const Layout& layout, int columns) {
   return columns ? size_t{kTileRows} * Codec::block_bytes(columns, layout.scale_type) : 0;

@@ -10,6 +10,7 @@
 
 namespace moe {
 
+// float_steps.h explains the members that all kinds of step have.
 template <Codes kCodes>
 struct IntegerSteps {
   static constexpr int kColumns = kIntegerStep;
@@ -31,7 +32,7 @@ struct IntegerSteps {
     float sums[kCodes.offset ? kGroups : 0];  // what multiplies the offsets
   };
 
-  // A step with nothing left to decode, as a codec. Row: 32 codes, the scales, the offsets.
+  // A codec for a step that has been decoded already. Row: 32 codes, the scales, then the offsets.
   struct Unpacked {
     static constexpr int kRowBytes = kColumns + 4 * kGroups * (1 + kCodes.offset);
     static MOE_INLINE U32 codes(Block block, int, int quad) { return block.u32(4 * quad); }
@@ -53,8 +54,8 @@ struct IntegerSteps {
     }
   }
 
-  // The smallest scale at which the tier's dot product cannot overflow. Magnitudes are compared as integers, where
-  // NaN is the largest, so that it reaches the output.
+  // Returns the smallest scale for a group at which the tier's dot product cannot overflow. Magnitudes are compared as
+  // integers, where NaN is the largest, so that it reaches the output.
   static MOE_INLINE float choose_scale(const float* values) {
     int32_t single = 0, pair = 0;
     for (int i = 0; i < kCodes.group; ++i) single = std::max(single, std::bit_cast<int32_t>(values[i]) & 0x7fffffff);
@@ -70,10 +71,10 @@ struct IntegerSteps {
   static MOE_INLINE void encode(float* values, Input& out, bool keep_remainder) {
     for (int group = 0; group < kGroups; ++group) {
       int32_t rounded[kCodes.group];
-      float* const own = values + group * kCodes.group;
-      const float scale = encode_group(own, out, group, rounded);
+      float* const group_values = values + group * kCodes.group;
+      const float scale = encode_group(group_values, out, group, rounded);
       if (!keep_remainder) continue;
-      for (int i = 0; i < kCodes.group; ++i) own[i] -= scale * float(rounded[i]);
+      for (int i = 0; i < kCodes.group; ++i) group_values[i] -= scale * float(rounded[i]);
     }
   }
 
@@ -90,13 +91,13 @@ struct IntegerSteps {
     }
   }
 
-  // For values that `encode` has left as they were. It consumes them.
+  // Encodes the rounding error of `first` as a second term. It needs the original values, and overwrites them.
   static MOE_INLINE void encode_remainder(float* values, const Input& first, Input& second) {
     for (int i = 0; i < kColumns; ++i) values[i] -= first.scales[i / kCodes.group] * float(first.values[i]);
     encode(values, second, false);
   }
 
-  // Returns the group's scale, and leaves its codes in `rounded` too.
+  // Rounds one group into `out`, and returns its scale. It leaves the codes in `rounded` too.
   static MOE_INLINE float encode_group(const float* __restrict values, Input& __restrict out, int group,
                                        int32_t (&rounded)[kCodes.group]) {
     float scale = choose_scale(values);
@@ -116,7 +117,7 @@ struct IntegerSteps {
     return scale;
   }
 
-  // `tile` is at row 0. In a panel, further tiles may follow it.
+  // Adds one step's products to the totals. `tile` is at row 0. In a panel, further tiles may follow it.
   template <class Codec, int kVectors, int kCount>
   static MOE_INLINE void accumulate(Block tile, int step, const Input* const (&inputs)[kCount],
                                     F32 (&totals)[kVectors][kCount]) {

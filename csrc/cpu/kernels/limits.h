@@ -7,8 +7,10 @@
 
 namespace moe {
 
+// Results are written here, so that the compiler cannot drop the loops.
 inline volatile uint32_t measurement_sink;
 
+// Reads memory as kStreams interleaved runs, and returns the bytes read.
 template <int kStreams, int kPrefetchLead>
 int64_t read_streams(const uint8_t* from, int64_t bytes) {
   // Streams that start a whole number of pages apart would compete for the same cache sets.
@@ -29,8 +31,8 @@ int64_t read_streams(const uint8_t* from, int64_t bytes) {
   return length * kStreams;
 }
 
-// Which access pattern is fastest differs between machines. In step with READ_PATTERNS in
-// moe_plugin/backends/cpu/limits.py.
+// Reads memory in one of several patterns, since the fastest differs between machines. They are in the order of
+// READ_PATTERNS in moe_plugin/backends/cpu/limits.py.
 inline int64_t read_memory(const uint8_t* from, int64_t bytes, int variant) {
   constexpr int64_t (*kPatterns[])(const uint8_t*, int64_t) = {read_streams<1, 2048>, read_streams<2, 2048>,
                                                                read_streams<4, 0>,    read_streams<4, 1024>,
@@ -38,7 +40,7 @@ inline int64_t read_memory(const uint8_t* from, int64_t bytes, int variant) {
   return kPatterns[variant](from, bytes);
 }
 
-// Twelve independent chains hide every latency.
+// Repeats `step` on twelve independent sums, which hides every latency, and returns the number of operations.
 template <class Sum, class Step>
 int64_t run_chains(int64_t rounds, int products_per_lane, Step step) {
   constexpr int kChains = 12;
@@ -64,7 +66,8 @@ int64_t run_dots(int64_t rounds) {
   return run_chains<Sum>(rounds, 4, [](Sum sum, U32 codes) { return Kind::add(sum, codes, 0x03050709); });
 }
 
-// In the order of PEAKS in moe_plugin/backends/cpu/limits.py: fp32, bytes into 32-bit sums, bytes into 16-bit sums.
+// Runs one kind of product, and returns the number of operations. The variants are in the order of PEAKS in
+// moe_plugin/backends/cpu/limits.py: fp32, bytes into 32-bit sums, bytes into 16-bit sums.
 inline int64_t multiply_in_registers(int64_t rounds, int variant) {
   if (variant == 1) return run_dots<Dot<255, 128, 32>>(rounds);
   if (variant == 2) return run_dots<Dot<15, 8, 32>>(rounds);

@@ -1,8 +1,8 @@
-// Tiles times inputs, written once for every codec and tier.
+// Multiplies tiles of weights by inputs. It is written once for every codec and tier.
 //
-// With few inputs, memory sets the speed: weights are decoded in registers. With many,
-// arithmetic does: a stretch of a tile or two is unpacked once into a panel that stays in L1. Both paths do the same
-// operations in the same order for each output, so a result does not depend on which one ran.
+// With few inputs, memory sets the speed: weights are decoded in registers. With many, arithmetic does: a stretch of a
+// tile or two is unpacked once into a panel that stays in L1. Both paths do the same operations in the same order for
+// each output, so a result does not depend on which one ran.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +20,7 @@ namespace moe {
 
 inline constexpr int kPanelBytes = (kVectorsPerTile == 1 ? 28 : 20) << 10;
 
+// The kind of step that multiplies a codec's weights on this tier.
 template <class Codec>
 struct StepsOf {
   using Type = FloatSteps;
@@ -56,7 +57,8 @@ class Matmul {
     with_count<Steps::kInputs>(product.input_count, [&]<int kCount>() { matmul.direct<kCount>(); });
   }
 
-  // After the first terms, whichever kernel took those. The weights are still in a cache.
+  // Adds the products of the inputs' second terms. Call it after the first terms, whichever kernel took those, while
+  // the weights are still in a cache.
   static void add_refinements(const Product& product) {
     if constexpr (IntegerCodec<Codec>) {
       const Matmul matmul(product);
@@ -73,13 +75,14 @@ class Matmul {
   static constexpr int kPrefetchLead = 6144;  // bytes, for a stream of integers or each of two of floats
   static constexpr int kMostSideBySide = 4;
   static constexpr int kFlagsAtOnce = 32, kMostSecondTerms = 2;  // the latter, for one decoding of a step
-  static constexpr bool kFollowsMemory = !std::is_base_of_v<BoundByLookUps, Codec>;
+  static constexpr bool kIsMemoryBound = !std::is_base_of_v<BoundByLookUps, Codec>;
 
   explicit Matmul(const Product& product)
       : product_(product),
         steps_(ceil_div(product.layout->columns, Steps::kColumns)),
         tile_bytes_(tile_bytes<Codec>(*product.layout)) {}
 
+  // Returns an upper bound on the bytes of one step of a tile.
   static MOE_INLINE int most_step_bytes() {
     constexpr int kColumns = kIntegerStep * kKnownSteps<Codec>;
     return kTileRows * Codec::block_bytes(kColumns, Dtype::kF32) * Steps::kColumns / kColumns;
@@ -95,18 +98,20 @@ class Matmul {
     return product_.out + index * product_.out_stride + tile * kTileRows + vector * kLanes;
   }
 
+  // The path for few inputs, which decodes weights in registers.
   template <int kCount>
   void direct() const {
-    if constexpr (kFollowsMemory && kCount <= 2) {
+    if constexpr (kIsMemoryBound && kCount <= 2) {
       const bool applies = product_.tile_count > 1 && product_.tile_count <= kMostSideBySide;
       if (product_.read_ahead == ReadAhead::kSideBySide && applies) return side_by_side<kCount>();
     }
-    constexpr int kStreams = kFollowsMemory ? std::max(Steps::kStreams / kCount, 1) : 1;
+    constexpr int kStreams = kIsMemoryBound ? std::max(Steps::kStreams / kCount, 1) : 1;
     int tile = 0;
     for (; tile + kStreams <= product_.tile_count; tile += kStreams) direct_tiles<kStreams, kCount>(tile);
     for (; tile < product_.tile_count; ++tile) direct_tiles<1, kCount>(tile);
   }
 
+  // Multiplies kStreams tiles, from `first` on, by kCount inputs.
   template <int kStreams, int kCount>
   __attribute__((noinline)) void direct_tiles(int first) const {
     const Layout layout = *product_.layout;
@@ -127,7 +132,7 @@ class Matmul {
 
     F32 totals[kStreams][kVectorsPerTile][kCount] = {};
     // Where the steps of a block are constants, so are their shifts.
-    constexpr int kRun = kCount == 1 && kFollowsMemory ? kKnownSteps<Codec> : 1;
+    constexpr int kRun = kCount == 1 && kIsMemoryBound ? kKnownSteps<Codec> : 1;
     for (int left = steps_; left > 0; left -= kRun) {
       MOE_UNROLL
       for (int step = 0; step < kRun; ++step) {
@@ -148,8 +153,9 @@ class Matmul {
     for (int s = 0; s < kStreams; ++s) write(0, first + s, totals[s]);
   }
 
-  // Some CPUs keep more lines in flight for several runs that they prefetch themselves than software can ask for.
-  // The tiles take turns in a loop, with their totals in memory, which is faster than unrolling them.
+  // Multiplies all the tiles together, a step of each in turn. Some CPUs keep more lines in flight for several runs
+  // that they prefetch themselves than software can ask for. The tiles take turns in a loop, with their totals in
+  // memory, which is faster than unrolling them.
   template <int kCount>
   __attribute__((noinline)) void side_by_side() const {
     constexpr int kRun = kCount == 1 ? kKnownSteps<Codec> : 1, kFirstLines = 8;
@@ -183,7 +189,8 @@ class Matmul {
     for (int tile = 0; tile < tiles; ++tile) write(0, tile, totals[tile]);
   }
 
-  // Or the compiler would keep loads for later steps and put sums off, until it runs out of registers.
+  // Makes the compiler finish a step here. Otherwise it would keep loads for later steps and put sums off, until it
+  // runs out of registers.
   static MOE_INLINE void end_step(F32 (&totals)[kVectorsPerTile][1]) {
     MOE_UNROLL
     for (auto& total : totals) forget(total[0]);
@@ -194,7 +201,7 @@ class Matmul {
     return reinterpret_cast<const Input*>(product_.inputs[index] + product_.refinements.terms) + step;
   }
 
-  // A bit for each step from `first_step` on at which the input has a second term.
+  // Returns a bit for each step from `first_step` on at which the input has a second term.
   uint32_t second_terms_of(int index, int first_step) const {
     constexpr uint64_t kLowBits = 0x0101010101010101, kGatherBits = 0x0102040810204080;
     const uint8_t* flags = product_.inputs[index] + product_.refinements.flags + first_step;
@@ -205,7 +212,8 @@ class Matmul {
     return bits & ~0u >> (kFlagsAtOnce - count);
   }
 
-  // Tokens mostly have their outliers in the same channels, so this goes by step, and inputs share its decoding.
+  // Adds the second terms of kFlagsAtOnce steps. Tokens mostly have their outliers in the same channels, so this goes
+  // by step, and inputs share its decoding.
   void add_second_terms_from(int first_step) const {
     static_assert(kMaxInputs <= UINT8_MAX);
     uint8_t members[kFlagsAtOnce][kMaxInputs];  // for each step, the inputs that have a second term there
@@ -232,7 +240,8 @@ class Matmul {
     }
   }
 
-  // `block` is the one of the first tile that holds the step.
+  // Adds one step's second terms of kCount inputs, in every tile. `block` is the first tile's block that holds the
+  // step.
   template <int kCount>
   MOE_INLINE void add_second_terms(const uint8_t* indices, int step, const uint8_t* block, int step_in_block) const {
     const Layout layout = *product_.layout;  // copies, which the stores below cannot alias
@@ -261,6 +270,7 @@ class Matmul {
     }
   }
 
+  // The path for many inputs, which unpacks weights into a panel.
   void through_panels() const {
     const int together = product_.tile_count / kPanelTiles * kPanelTiles;
     if (together) panels<kPanelTiles>(0, together);
@@ -270,10 +280,11 @@ class Matmul {
   // The part of one or two tiles that is in the panel.
   struct Stretch {
     int tile, first_step, steps;
-    Cursor cursor;  // at the first step that is not
+    Cursor cursor;  // at the first step that has not been unpacked
     Prefetcher prefetcher;
   };
 
+  // Multiplies a range of tiles, kTiles at a time, in passes of a few inputs over each panel.
   template <int kTiles>
   void panels(int first_tile, int end_tile) const {
     const int panel_steps = ceil_div(steps_, ceil_div(steps_, kPanelBytes / (kTiles * kPanelStepBytes)));
@@ -301,7 +312,8 @@ class Matmul {
     }
   }
 
-  // The first pass fills the panel a step ahead of itself, so that decoding overlaps multiplying.
+  // Multiplies the panel by kCount inputs. The first pass also fills the panel, a step ahead of itself, so that
+  // decoding overlaps multiplying.
   template <int kTiles, int kCount, bool kFills>
   __attribute__((noinline)) void panel_pass(Stretch& shared, int first_input) const {
     constexpr int kStepBytes = kTiles * kPanelStepBytes;

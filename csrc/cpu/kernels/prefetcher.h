@@ -1,3 +1,4 @@
+// Software prefetching of the weights that a kernel is about to read.
 #pragma once
 
 #include "cpu/kernel_tables.h"
@@ -18,20 +19,21 @@ class Prefetcher {
         next_(uintptr_t(next_range)),
         rate_(bytes_per_tick) {}
 
+  // Prefetches the next `bytes_per_tick` bytes.
   MOE_INLINE void tick() {
     wrap();
     for (owed_ += rate_; owed_ > 0; owed_ -= kLine, at_ += kLine) __builtin_prefetch(reinterpret_cast<void*>(at_));
   }
 
-  // For a constant `bytes` of at least the rate. Asking for a line twice costs less than the loop above would.
-  // Each stream is `stride` bytes after the one before.
+  // Does the same in several streams, each `stride` bytes after the one before. `bytes` is a constant of at least the
+  // rate: asking for a line twice costs less than the loop above would.
   template <int kStreams>
   MOE_INLINE void tick(ReadAhead way, int bytes, size_t stride) {
     if (way == ReadAhead::kIntoL1) ask<kStreams, MOE_STREAMING_LOCALITY>(bytes, stride);
     if (way == ReadAhead::kIntoL2 || way == ReadAhead::kSideBySide) ask<kStreams, 2>(bytes, stride);
   }
 
-  // The same line of several streams, into L2.
+  // Prefetches the same line of several streams into L2.
   static MOE_INLINE void ask_for_line(int line, const uint8_t* first, int streams, size_t stride) {
     MOE_ROLLED
     for (int stream = 0; stream < streams; ++stream)
@@ -51,6 +53,7 @@ class Prefetcher {
     at_ += rate_;
   }
 
+  // Moves on to the next range at the end of the first.
   MOE_INLINE void wrap() {
     if (__builtin_expect(at_ < end_, 1)) return;
     at_ += next_ - end_;

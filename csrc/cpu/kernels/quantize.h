@@ -8,6 +8,7 @@
 
 namespace moe {
 
+// Rounds up to kLanes groups at once.
 class Quantizer {
  public:
   static constexpr int kGroup = 32;
@@ -36,10 +37,12 @@ class Quantizer {
 
  private:
   static F32 inverse_of(F32 scale) { return magnitude(scale) < 0x1p-120f ? F32{} : 1.0f / scale; }
+  // Returns the nearest integer within the codes' range.
   F32 nearest(F32 value) const { return at_least(at_most(value, -lowest_ - 1), lowest_) + kRounder - kRounder; }
 
-  // The range reaches one further below zero than above, so the scale takes the sign that puts the largest value
-  // there. For int4, a few nearby scales are tried, each refitted by least squares, and the best is kept.
+  // Returns each group's scale. The range reaches one further below zero than above, so the scale takes the sign that
+  // puts the largest value there. For int4, a few nearby scales are tried, each refitted by least squares, and the best
+  // is kept.
   F32 choose_scale() const {
     F32 extreme{};
     for (const F32 value : values_) extreme = (I32)magnitude(value) > (I32)magnitude(extreme) ? value : extreme;
@@ -65,6 +68,7 @@ class Quantizer {
   const float lowest_;
 };
 
+// Writes the codes of any number of groups, and a bf16 scale for each.
 inline void quantize(const float* values, int groups, int bits, uint8_t* codes, uint16_t* scales) {
   for (int first = 0; first < groups; first += kLanes) {
     const Quantizer quantizer(values + first * Quantizer::kGroup, std::min(kLanes, groups - first), bits);

@@ -14,6 +14,7 @@ class SecondTerms {
   static constexpr int kSpanSteps = kSpanColumns / Steps::kColumns;
 
  public:
+  // Writes every step to `encoded`. For each chosen step, it also sets its byte of `flags` and writes to `terms`.
   static void encode(float* values, int steps, const RefinementRule& rule, uint8_t* encoded, uint8_t* flags,
                      uint8_t* terms) {
     for (int step = 0; step < steps; step += kSpanSteps) {
@@ -44,7 +45,8 @@ class SecondTerms {
     }
   }
 
-  // Takes the coarsest groups, one scale after another, for as long as the error of those left is too large.
+  // Returns the smallest scale of the groups that get a second term, or infinity if none does. It takes the coarsest
+  // groups, one scale after another, for as long as the error of those left is too large.
   static float finest_chosen_scale(const RoundedGroup* groups, int count, const RefinementRule& rule) {
     float chosen_from = INFINITY;
     for (;;) {

@@ -81,7 +81,7 @@ STAGES = tuple(Shader(f"vulkan_{name}", (f"{name}.comp",), ()) for name in ("rec
 
 
 def has_shader(format: Format) -> bool:
-    return (SHADERS / "decoders" / format.codec.header).with_suffix(".glsl").exists()
+    return (SHADERS / "decoders" / Path(format.codec.header).name).with_suffix(".glsl").exists()
 
 
 def codec_shader(codec: Codec) -> Shader:

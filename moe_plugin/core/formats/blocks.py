@@ -1,4 +1,4 @@
-"""What the formats share whose rows are runs of blocks, each with its own scales."""
+"""Helpers for the formats whose rows are runs of blocks, each with its own scales."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from moe_plugin.core.formats.description import Codec, Format, random_bytes
 
 
 def halves_at(*offsets: int) -> tuple[tuple[int, int, int], ...]:
-    """The `exponents` of a block whose scales are in fp16."""
+    """Return `Format.exponents` for a block that has fp16 scales at these offsets."""
     return tuple((offset, 2, 0x7C00) for offset in offsets)
 
 
@@ -26,7 +26,11 @@ def block_format(
     row_scale: torch.dtype | None = None,
     exponents: tuple[tuple[int, int, int], ...] = FIRST_HALF,
 ) -> Format:
-    """`decode_blocks` turns `[blocks, size]` bytes into their values. A `row_scale` comes before a row's blocks."""
+    """Return a format whose blocks hold `columns` values in `size` bytes.
+
+    `decode_blocks` turns `[blocks, size]` bytes into their values. With `row_scale`, each row starts with a scale of
+    that type.
+    """
     prefix = row_scale.itemsize if row_scale else 0
 
     def values_of(blocks: torch.Tensor) -> torch.Tensor:
@@ -35,11 +39,17 @@ def block_format(
 
     def decode(data: torch.Tensor) -> torch.Tensor:
         values = values_of(data[:, prefix:]).reshape(len(data), -1)
-        return values * data[:, :prefix].flatten().clone().view(row_scale)[:, None] if row_scale else values
+        if not row_scale:
+            return values
+        scales = data[:, :prefix].flatten().clone().view(row_scale)
+        return values * scales[:, None]
 
     @functools.cache
     def typical_blocks() -> torch.Tensor:
-        """Random bytes give scales of every magnitude, and NaN. Those in the middle are finite and alike."""
+        """Return random blocks whose values are finite and of like size.
+
+        Random bytes give scales of every magnitude, and NaN, so only the blocks around the median are kept.
+        """
         blocks = random_bytes((4096, size), torch.Generator().manual_seed(0))
         return blocks[values_of(blocks).std(dim=1).argsort()[1984:2112]]
 
@@ -66,10 +76,16 @@ def block_format(
 
 
 def fields(data: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
-    """Cuts bytes into fields. Each `run` of bytes gives the lowest fields of them all, then the next, and so on."""
+    """Return the fields of `bits` bits in each row of bytes.
+
+    Each `run` of bytes gives the lowest field of every byte, then the next field of every byte, and so on.
+    """
     runs = data.reshape(len(data), -1, 1, run).astype(np.int16)
-    return (runs >> np.arange(0, 8, bits, dtype=np.int16)[:, None] & (1 << bits) - 1).reshape(len(data), -1)
+    shifts = np.arange(0, 8, bits, dtype=np.int16)[:, None]
+    mask = (1 << bits) - 1
+    return (runs >> shifts & mask).reshape(len(data), -1)
 
 
 def leading_scale(blocks: np.ndarray) -> np.ndarray:
+    """Return the fp16 number at the start of each block."""
     return blocks[:, :2].copy().view(np.float16).astype(np.float64)

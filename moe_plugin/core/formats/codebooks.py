@@ -13,10 +13,12 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3
 
 
 def of_values(values: Sequence[float]) -> bytes:
+    """Return the codebook of a table of values."""
     return bytes(int(value - min(values)) for value in values)
 
 
 def e2m1() -> bytes:
+    """Return the codebook of the E2M1 values, doubled so that they are integers."""
     return of_values([2 * value for value in E2M1])
 
 
@@ -25,7 +27,7 @@ def iq4() -> bytes:
 
 
 def of_grid(kind: Any, code_bits: int = 4) -> bytes:
-    """Makes the codebook of one of the gguf package's grid types, which csrc/formats/grid_points.h describes.
+    """Return the codebook of one of the gguf package's grid types, as csrc/formats/gguf/grid_points.h describes it.
 
     The sign is a code's top bit, so with three bits the values repeat.
     """

@@ -11,7 +11,9 @@ STEP_COLUMNS = 32
 
 @dataclass(frozen=True)
 class Codec:
-    header: str  # in csrc/formats
+    """The C++ struct that packs and decodes a format."""
+
+    header: str  # relative to csrc/formats
     struct: str
     codebook: Callable[[], bytes] | None = None
 
@@ -22,13 +24,15 @@ class Scales:
 
     dtypes: tuple[torch.dtype, ...]
     default_block: tuple[int, int]
-    column_multiple: int | None = None  # other blocks than the default may be any multiple of this wide
+    column_multiple: int | None = None  # if set, a block's width may be any multiple of this
     ragged: bool = False  # blocks may span rows and overhang the matrix, and scale rows may be padded
     decode: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.double
 
 
 @dataclass(frozen=True)
 class Format:
+    """One way of storing weights: its sizes, its reference decoder and its codecs."""
+
     name: str
     codec: Codec
     dtypes: tuple[torch.dtype, ...]  # of `data`; the first is the usual one
@@ -42,8 +46,8 @@ class Format:
     default_zero_point: int = 0
     zero_point_codec: Codec | None = None
     tile_scale_codec: Codec | None = None  # for blocks of several rows
-    narrow_codecs: tuple[Codec, ...] = ()  # for blocks that are no whole steps: without zero points, and with them
-    recoded_codec: Codec | None = None  # which holds the same values in more bytes, and decodes them sooner
+    narrow_codecs: tuple[Codec, ...] = ()  # for blocks that end within a step: without zero points, and with them
+    recoded_codec: Codec | None = None  # which holds the same values in more bytes, and decodes them faster
     recoded_unit_bytes: int = 0
     row_prefix_bytes: int = 0  # a scale for the whole row, which any run of its units needs too
     # Where a block's own scales are: the offset and width in bytes of a field, and the bits that mark NaN or infinity.
@@ -51,6 +55,7 @@ class Format:
 
     @property
     def codecs(self) -> list[Codec]:
+        """All of the format's codecs but the recoded one."""
         return list(filter(None, (self.codec, self.zero_point_codec, self.tile_scale_codec, *self.narrow_codecs)))
 
     def row_bytes(self, columns: int) -> int:
@@ -62,5 +67,5 @@ def random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> torch.Te
 
 
 def unpack_nibbles(data: torch.Tensor) -> torch.Tensor:
-    """Turns bytes into twice as many codes, low nibble first."""
+    """Return the two 4-bit codes of each byte, the low one first."""
     return torch.stack([data & 15, data >> 4], dim=-1).flatten(-2)

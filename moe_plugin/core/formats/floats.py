@@ -11,6 +11,8 @@ from moe_plugin.core.formats.description import Codec, Format, Scales, random_by
 
 
 def _plain(name: str, dtype: torch.dtype, codec: Codec, **others: Any) -> Format:
+    """Return a format that stores each weight as one number of a torch dtype."""
+
     def sample(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         values = torch.randn(
             *shape[:-1], shape[-1] // dtype.itemsize, generator=generator, dtype=torch.float32, device="cpu"

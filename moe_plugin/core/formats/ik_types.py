@@ -14,7 +14,7 @@ from moe_plugin.core.formats import codebooks
 from moe_plugin.core.formats.blocks import block_format, fields, leading_scale
 from moe_plugin.core.formats.description import Codec, Format
 
-# By the bits of an index.
+# The tables of values, by the number of bits in an index.
 # fmt: off
 _VALUES = {
     2: (-31, -13, 1, 17),
@@ -50,28 +50,37 @@ _Groups = tuple[np.ndarray, np.ndarray]  # the scales and the shift bits of a bl
 
 
 def _indices(data: np.ndarray, bits: int) -> np.ndarray:
+    """Return each weight's index into the table of values."""
     if bits == 4:
         return fields(data, 4, run=16)
     low_bits = 2 if bits < 4 else 4
-    low, high = data[:, : 32 * low_bits], data[:, 32 * low_bits :]
-    return fields(low, low_bits, run=32) | (fields(high, bits - low_bits, run=32) << low_bits if high.size else 0)
+    low = data[:, : 32 * low_bits]
+    high = data[:, 32 * low_bits :]
+    indices = fields(low, low_bits, run=32)
+    if high.size:
+        indices |= fields(high, bits - low_bits, run=32) << low_bits
+    return indices
 
 
 def _weights(groups: _Groups, data: np.ndarray, bits: int) -> np.ndarray:
+    """Return the blocks' weights, by block, group and column."""
     scales, shifts = groups
     values = np.array(_VALUES[bits])[_indices(data, bits)].reshape(*scales.shape, -1)
     return scales[..., None] * (values + _SHIFTS[bits] * shifts[..., None])
 
 
 def _in_block(group_scales: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], _Groups]:
+    """Return a reader for headers that hold an fp16 scale, 16 shift bits, and what `group_scales` reads."""
     return lambda header: (leading_scale(header) * group_scales(header[:, 4:]), fields(header[:, 2:4], 1))
 
 
 def _signed_odd(scales: np.ndarray) -> np.ndarray:
+    """Return group scales that are stored as 16 signs, and then nibbles that count the odd numbers."""
     return (1 - 2 * fields(scales[:, :2], 1)) * (2 * fields(scales[:, 2:], 4) + 1)
 
 
 def _six_bits(scales: np.ndarray) -> np.ndarray:
+    """Return group scales that are stored as their top two bits, and then their low nibbles."""
     return 16 * fields(scales[:, :4], 2) + fields(scales[:, 4:], 4) - 32
 
 
@@ -84,6 +93,7 @@ def _iq3_ks(header: np.ndarray) -> _Groups:
 
 
 def _seven_bits(header: np.ndarray) -> _Groups:
+    """Return groups that are stored as a byte each: the shift in the lowest bit, and the scale in the others."""
     return (header & 254) - 127.0, header & 1
 
 
@@ -100,7 +110,7 @@ def _decode_iq2_kl(blocks: np.ndarray) -> np.ndarray:
 
 
 def _codebook(bits: int) -> bytes:
-    """Whole tables of the sizes that csrc/formats/value_indices.h loads."""
+    """Return the values, repeated to fill the tables that csrc/formats/gguf/value_indices.h loads."""
     values = _VALUES[bits]
     if bits == 2:
         return codebooks.of_values([*np.tile(values, 4).tolist(), *np.repeat(values, 4).tolist()])
@@ -110,13 +120,14 @@ def _codebook(bits: int) -> bytes:
 def _format(
     name: str, header_bytes: int, groups: Callable[[np.ndarray], _Groups], row_scale: torch.dtype | None = None
 ) -> Format:
+    """Return the format of a type whose block is a header, which `groups` reads, and then 256 indices."""
     bits = int(name[2])
 
     def decode(blocks: np.ndarray) -> np.ndarray:
         return _weights(groups(blocks[:, :header_bytes]), blocks[:, header_bytes:], bits)
 
     struct = "".join(word.capitalize() for word in name.split("_"))
-    codec = Codec("ik_rows.h" if row_scale else "ik_blocks.h", struct, functools.partial(_codebook, bits))
+    codec = Codec("gguf/ik_rows.h" if row_scale else "gguf/ik_blocks.h", struct, functools.partial(_codebook, bits))
     return block_format(name, codec, 256, header_bytes + 32 * bits, decode, row_scale)
 
 
@@ -130,10 +141,10 @@ IK_FORMATS = (
     _format("iq3_ks", 6, _iq3_ks, torch.float16),
     _format("iq4_ks", 8, _seven_bits, torch.float32),
     _format("iq5_ks", 8, _seven_bits, torch.float32),
-    block_format("iq4_kss", Codec("ik_rows.h", "Iq4Kss", codebooks.iq4), 256, 128, _decode_iq4_kss, torch.float32),
+    block_format("iq4_kss", Codec("gguf/ik_rows.h", "Iq4Kss", codebooks.iq4), 256, 128, _decode_iq4_kss, torch.float32),
     block_format(
         "iq2_kl",
-        Codec("ik_rows.h", "Iq2Kl", lambda: codebooks.of_values(_PAIRS.T.flatten().tolist())),
+        Codec("gguf/ik_rows.h", "Iq2Kl", lambda: codebooks.of_values(_PAIRS.T.flatten().tolist())),
         256,
         86,
         _decode_iq2_kl,

@@ -14,7 +14,7 @@ _PIPELINED, _STEPS = "cuda/kernels/product/pipelined.h", "cuda/kernels/product/p
 # The format, a header, and what to replace in it.
 FAULTS = {
     "swapped nibble planes": ("int4", "formats/codec.h", "word >> 4 * half", "word >> 4 * (1 - half)"),
-    "wrong high-bit index": ("q5_0", "formats/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
+    "wrong high-bit index": ("q5_0", "formats/gguf/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
     "swapped fragments": ("bf16", _STEPS, "low[row], low[row + 1], high[row]", "low[row], high[row], low[row + 1]"),
     "a missing barrier": ("int4", "cuda/kernels/product/few_tokens.h", "  __syncthreads();\n", ""),
     "an unwritten route": ("int4", "cuda/kernels/product/group_block.h", "first < count;", "first < 1;"),

@@ -4,16 +4,18 @@
 // word for each bit of its indices, and a quad takes the same bits from every byte of a word.
 #pragma once
 
-#include "formats/gguf_block.h"
+#include "formats/gguf/gguf_block.h"
 
 namespace moe {
 
-// From 32 values. The indices' low bits are bytes of their own, and the fifth is bit `bit` of each byte of `fifth`.
+// Looks up bytes in a table of 32 values. `low` has four bits of each index, and the fifth is bit `bit` of the same
+// byte of `fifth`.
 MOE_INLINE U32 look_up_32(const uint8_t* table, U32 low, U32 fifth, int bit) {
   return choose_bytes(move_bits(fifth, bit, 7), look_up_bytes(table + 16, low), look_up_bytes(table, low));
 }
 
-// Each has `bytes` for a block, `pack(from, out, step)` and `values(block, step, quad)`.
+// Packs and looks up indices of kBits. Each has a block's kBytes, `pack(from, out, step)` and `values(block, step,
+// quad)`.
 template <int kBits>
 struct ValueIndices;
 
@@ -52,14 +54,14 @@ struct ValueIndices<3> {
       out.put(12 * step + 4 * word, words[word] | (words[3] << (3 - word) & 0x88888888));
   }
   static MOE_INLINE U32 values(Block block, int step, int quad) {
-    const Block own = block.skip(12 * step);
-    const auto fourth_bits = [&](int word) { return (own.u32(4 * word) & 0x88888888) >> (3 - word); };
-    const U32 both = quad < 6 ? own.u32(quad / 2 * 4) : fourth_bits(0) | fourth_bits(1) | fourth_bits(2);
+    const Block words = block.skip(12 * step);
+    const auto fourth_bits = [&](int word) { return (words.u32(4 * word) & 0x88888888) >> (3 - word); };
+    const U32 both = quad < 6 ? words.u32(quad / 2 * 4) : fourth_bits(0) | fourth_bits(1) | fourth_bits(2);
     return block.look_up(nibbles(both, quad % 2));
   }
 };
 
-// As stored.
+// The nibbles stay as GGUF stores them.
 template <>
 struct ValueIndices<4> {
   static constexpr int kBytes = 128;
@@ -93,9 +95,9 @@ struct ValueIndices<kBits> {
     for (int word = 0; word < kBits; ++word) out.put(4 * (kBits * step + word), words[word]);
   }
   static MOE_INLINE U32 values(Block block, int step, int quad) {
-    const Block own = block.skip(4 * kBits * step);
+    const Block words = block.skip(4 * kBits * step);
     const uint8_t* table = block.layout->codebook;
-    const U32 low = packed_nibbles(own, 0, quad), fifth = own.u32(16), sixth = kBits == 6 ? own.u32(20) : U32{};
+    const U32 low = packed_nibbles(words, 0, quad), fifth = words.u32(16), sixth = kBits == 6 ? words.u32(20) : U32{};
 #ifdef MOE_BYTE_PERMUTES
     return look_up_64(table, low | (move_bits(fifth, quad, 4) & 0x10101010) | (move_bits(sixth, quad, 5) & 0x20202020));
 #else
@@ -106,7 +108,7 @@ struct ValueIndices<kBits> {
   }
 };
 
-// A header of scales, whose bytes stay at their offsets, and then the indices.
+// Block: a header of scales, whose bytes stay at their offsets, and then the indices.
 template <class Indices, class... Runs>
 struct IndexedBlock : GgufBlock<(Runs::kBytes + ... + Indices::kBytes)> {
   static constexpr int kHeaderBytes = (Runs::kBytes + ... + 0);
@@ -122,10 +124,12 @@ struct IndexedBlock : GgufBlock<(Runs::kBytes + ... + Indices::kBytes)> {
     return Indices::values(block.skip(kHeaderBytes), step, quad);
   }
 
-  // One bit of each group shifts all of its values by a constant, and so makes an offset.
+  // Returns the Codes of a type in which one bit of each group shifts all of its values by a constant, which makes an
+  // offset.
   static constexpr Codes shifted_in_groups_of(int group) {
     return {.max = Indices::kCodes.max, .zero = Indices::kCodes.zero, .group = group, .offset = true};
   }
+  // Returns a group's offset, which is zero unless bit `position` of `bits` is set.
   static MOE_INLINE F32 shift(F32 scale, U32 bits, int position) {
     return select((bits & 1u << position) == 0, F32{}, scale * Indices::kShift);
   }

@@ -1,11 +1,11 @@
-// ik_llama.cpp's types with a float scale for each row, and a small integer scale for each 32 columns.
+// The codecs of ik_llama.cpp's types with a float scale for each row, and a small integer scale for each 32 columns.
 #pragma once
 
-#include "formats/value_indices.h"
+#include "formats/gguf/value_indices.h"
 
 namespace moe {
 
-// Fifth bits and shift bits, in the order that `kShiftsFirst` gives; the scales' nibbles; indices.
+// Block: fifth bits and shift bits, in the order that `kShiftsFirst` gives; the scales' nibbles; indices.
 template <int kBits, bool kShiftsFirst>
 struct FiveBitScales : IndexedBlock<ValueIndices<kBits>, U16s<2>, U32s<4>> {
   static constexpr Codes kCodes = FiveBitScales::shifted_in_groups_of(32);
@@ -16,7 +16,8 @@ struct FiveBitScales : IndexedBlock<ValueIndices<kBits>, U16s<2>, U32s<4>> {
   }
 };
 
-// Four bytes hold the scales of steps 0-3 in their low nibbles, and those of 4-7 in their high ones.
+// Returns which nibble of a word has a step's scale. Its four bytes hold those of steps 0-3 in their low nibbles, and
+// those of 4-7 in their high ones.
 MOE_INLINE int nibble_of_step(int step) { return (step & 3) * 2 + (step >> 2); }
 
 struct Iq2Ks : FiveBitScales<2, true> {
@@ -31,10 +32,10 @@ struct Iq3Ks : FiveBitScales<3, false> {
   }
 };
 
-// A byte's lowest bit is the shift, and the others are the scale.
+// Returns the scale in a byte's top seven bits. The lowest bit is the shift.
 MOE_INLINE F32 seven_bit_scale(U32 byte) { return to_float((I32)(byte & 254) - 127); }
 
-// A byte for each step, indices.
+// Block: a byte for each step, indices.
 template <int kBits>
 struct ByteScales : IndexedBlock<ValueIndices<kBits>, U8s<8>> {
   static constexpr Codes kCodes = ByteScales::shifted_in_groups_of(32);
@@ -71,7 +72,7 @@ struct Iq4Kss : GgufBlock<128> {
   }
 
  private:
-  // With junk above it.
+  // Returns the step's byte of scale and shift. The bits above it are arbitrary.
   static MOE_INLINE U32 byte(Block block, int step) {
     const auto spare = [&](int word) { return (block.skip(16 * step).u32(4 * word) & kSpare) << word; };
     const U32 halves = spare(0) | spare(1) | spare(2) | spare(3);
@@ -111,7 +112,7 @@ struct PairIndices {
   }
 };
 
-// The top two of the scales' six bits, their nibbles, indices.
+// Block: the top two of the scales' six bits, their nibbles, indices.
 struct Iq2Kl : IndexedBlock<PairIndices, U16s<2>, U32s<4>> {
   static constexpr Codes kCodes = PairIndices::kCodes;
   static constexpr int kRowScaleBytes = 2;

@@ -4,7 +4,7 @@
 // The codebook has 16 values, then the word of each point; see grid_points.h.
 #pragma once
 
-#include "formats/gguf_grids.h"
+#include "formats/gguf/gguf_grids.h"
 
 namespace moe {
 
@@ -22,38 +22,39 @@ class StoredGrid {
 
   MOE_INLINE GridStep step(Iq2Xxs, int index) const {
     const uint32_t word = u32(6 + 8 * index);
-    return each(word >> 28, [&](int o) { return point(at_[2 + 8 * index + o]) | seven_signs(word >> 7 * o); });
+    return from_octets(word >> 28, [&](int o) { return point(at_[2 + 8 * index + o]) | seven_signs(word >> 7 * o); });
   }
   MOE_INLINE GridStep step(Iq2Xs, int index) const {
-    return each(at_[66 + index], [&](int o) {
+    return from_octets(at_[66 + index], [&](int o) {
       const uint32_t entry = u16(2 + 8 * index + 2 * o);
       return point(entry & 511) | seven_signs(entry >> 9);
     });
   }
   MOE_INLINE GridStep step(Iq2S, int index) const {
-    return each(at_[74 + index], [&](int o) {
+    return from_octets(at_[74 + index], [&](int o) {
       return point(at_[2 + 4 * index + o] | (at_[66 + index] >> 2 * o & 3) << 8) | signs(at_[34 + 4 * index + o]);
     });
   }
   MOE_INLINE GridStep step(Iq3Xxs, int index) const {
     const uint32_t word = u32(66 + 4 * index);
     const auto quad = [&](int q) { return point(at_[2 + 8 * index + q]); };
-    return each(word >> 28, [&](int o) { return quad(2 * o) | quad(2 * o + 1) << 4 | seven_signs(word >> 7 * o); });
+    return from_octets(word >> 28,
+                       [&](int o) { return quad(2 * o) | quad(2 * o + 1) << 4 | seven_signs(word >> 7 * o); });
   }
   MOE_INLINE GridStep step(Iq3S, int index) const {
     const auto quad = [&](int q) { return point(at_[2 + 8 * index + q] | (at_[66 + index] >> q & 1) << 8); };
-    return each(u32(106) >> 4 * index & 15,
-                [&](int o) { return quad(2 * o) | quad(2 * o + 1) << 4 | signs(at_[74 + 4 * index + o]); });
+    return from_octets(u32(106) >> 4 * index & 15,
+                       [&](int o) { return quad(2 * o) | quad(2 * o + 1) << 4 | signs(at_[74 + 4 * index + o]); });
   }
   MOE_INLINE GridStep step(Iq1S, int index) const {
     const uint32_t extra = u16(34 + 2 * index);
-    return each(extra >> 12 & 7, [&](int o) {
+    return from_octets(extra >> 12 & 7, [&](int o) {
       return point(at_[2 + 4 * index + o] | (extra >> 3 * o & 7) << 8) | (extra >> 15) * 0x88888888;
     });
   }
   MOE_INLINE GridStep step(Iq1M, int index) const {
     const uint32_t extra = u16(32 + 2 * index), scales = u16(48 + index / 2 * 2) >> index % 2 * 6;
-    return each((scales & 7) | (scales >> 3 & 7) << 4, [&](int o) {
+    return from_octets((scales & 7) | (scales >> 3 & 7) << 4, [&](int o) {
       return point(at_[4 * index + o] | (extra >> 4 * o & 7) << 8) | (extra >> (4 * o + 3) & 1) * 0x88888888;
     });
   }
@@ -68,7 +69,7 @@ class StoredGrid {
 
  private:
   template <class Octet>
-  static MOE_INLINE GridStep each(uint32_t scales, Octet octet) {
+  static MOE_INLINE GridStep from_octets(uint32_t scales, Octet octet) {
     return {{octet(0), octet(1), octet(2), octet(3)}, scales};
   }
   static MOE_INLINE uint32_t signs(uint32_t eight) { return pack_signs(eight, 8) << 3; }
@@ -82,8 +83,8 @@ class StoredGrid {
   const uint8_t *at_, *points_;
 };
 
-// Scale; a nibble for each group's scale; the shifts, if the type has them; `kBits` words of codes for each step.
-// The unit of the groups' scales is 1 / kDivisor.
+// Block: scale; a nibble for each group's scale; the shifts, if the type has them; `kBits` words of codes for each
+// step. The unit of the groups' scales is 1 / kDivisor.
 template <class Source, int kBits, int kDivisor, int kShiftBytes = 0>
 struct RecodedGrid {
   static constexpr Codes kCodes = Source::kCodes;
@@ -128,8 +129,9 @@ struct RecodedGrid {
   }
 
  private:
-  // With three bits, the sign comes down to the third, and the last octet lies in the fourth bits of the others, which
-  // the codebook ignores. With two, a word has two octets, the second in the upper halves of its nibbles.
+  // Returns one of a step's words of codes. With three bits, the sign comes down to the third, and the last octet lies
+  // in the fourth bits of the others, which the codebook ignores. With two, a word has two octets, the second in the
+  // upper halves of its nibbles.
   static MOE_INLINE uint32_t word_of(const GridStep& step, int word) {
     const auto three_bits = [&](int o) { return (step.octets[o] & 0x33333333) | (step.octets[o] >> 1 & 0x44444444); };
     if constexpr (kBits == 2)

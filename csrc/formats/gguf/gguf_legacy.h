@@ -1,11 +1,11 @@
-// GGUF's blocks of 32 or 64 columns under one scale.
+// The codecs of GGUF's types with one scale for each block of 32 or 64 columns.
 #pragma once
 
-#include "formats/gguf_block.h"
+#include "formats/gguf/gguf_block.h"
 
 namespace moe {
 
-// Scale, 64 codes of two bits. A word of 16 is transposed, so that each quad has the same two bits of its bytes.
+// Block: scale, 64 codes of two bits. A word of 16 is transposed, so that each quad has the same two bits of its bytes.
 struct Q2_0 : GgufBlock<18> {
   static constexpr Codes kCodes{.max = 3, .zero = 1};
   static constexpr int kBlockSteps = 2;
@@ -24,14 +24,14 @@ struct Q2_0 : GgufBlock<18> {
   static MOE_INLINE F32 scale(Block block, int, int) { return block.f16(0); }
 };
 
-// Scale, nibbles.
+// Block: scale, nibbles.
 struct Q4_0 : UnchangedBlock<U16s<2>, U32s<16>> {
   static constexpr Codes kCodes{.max = 15, .zero = 8};
   static MOE_INLINE U32 codes(Block block, int, int quad) { return nibble_planes(block.skip(2), quad); }
   static MOE_INLINE F32 scale(Block block, int, int) { return block.f16(0); }
 };
 
-// Scale, minimum, nibbles.
+// Block: scale, minimum, nibbles.
 struct Q4_1 : UnchangedBlock<U16s<4>, U32s<16>> {
   static constexpr Codes kCodes{.max = 15, .zero = 0, .offset = true};
   static MOE_INLINE U32 codes(Block block, int, int quad) { return nibble_planes(block.skip(4), quad); }
@@ -39,8 +39,8 @@ struct Q4_1 : UnchangedBlock<U16s<4>, U32s<16>> {
   static MOE_INLINE F32 offset(Block block, int, int) { return block.f16(2); }
 };
 
-// A header of fp16 fields, a word of fifth bits, nibbles. Column c's fifth bit moves from bit c to bit c / 4 of byte
-// c % 4, so that one shift lines up those of a quad.
+// Block: a header of fp16 fields, a word of fifth bits, nibbles. Column c's fifth bit moves from bit c to bit c / 4 of
+// byte c % 4, so that one shift lines up those of a quad.
 template <int kHeader>
 struct FiveBits : GgufBlock<kHeader + 20> {
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
@@ -68,13 +68,13 @@ struct Q5_0 : FiveBits<2> {
   static constexpr Codes kCodes{.max = 31, .zero = 16};
 };
 
-// Centred on 16, so that sums fit 16 bits. The offset makes up for it.
+// The codes are centred on 16, so that sums fit 16 bits. The offset makes up for it.
 struct Q5_1 : FiveBits<4> {
   static constexpr Codes kCodes{.max = 31, .zero = 16, .offset = true};
   static MOE_INLINE F32 offset(Block block, int, int) { return multiply_add(block.f16(0), splat(16), block.f16(2)); }
 };
 
-// Scale, bytes raised by 128.
+// Block: scale, bytes raised by 128.
 struct Q8_0 : GgufBlock<34> {
   static constexpr Codes kCodes{.max = 255, .zero = 128};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {

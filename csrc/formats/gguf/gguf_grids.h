@@ -1,4 +1,4 @@
-// GGUF's 1- to 3-bit types: 256 columns, whose octets or quads are indices into a grid of points.
+// The codecs of GGUF's 1- to 3-bit types: 256 columns, whose octets or quads are indices into a grid of points.
 //
 // The signs of a step are packed into one word in the nibble order of split_nibbles, octet o at bit o of each nibble.
 // Where only seven signs of an octet are stored, and the eighth makes their number even, the word's top nibble is free
@@ -7,12 +7,12 @@
 
 #include <array>
 
-#include "formats/gguf_block.h"
-#include "formats/grid_points.h"
+#include "formats/gguf/gguf_block.h"
+#include "formats/gguf/grid_points.h"
 
 namespace moe {
 
-// From a byte of signs, in column order, to bit 0 of each nibble.
+// Maps a byte of signs, in column order, to a word that has them in bit 0 of each nibble.
 inline constexpr auto kSignsToNibbles = [] {
   std::array<uint32_t, 256> table{};
   for (int signs = 0; signs < 256; ++signs) {
@@ -22,16 +22,17 @@ inline constexpr auto kSignsToNibbles = [] {
   return table;
 }();
 
-// Of four octets with `bits` signs each.
+// Returns a step's word of signs, from four stored octets with `bits` signs each.
 MOE_INLINE uint32_t pack_signs(uint32_t stored, int bits) {
   uint32_t word = 0;
   for (int octet = 0; octet < 4; ++octet) word |= kSignsToNibbles[stored >> bits * octet & ((1 << bits) - 1)] << octet;
   return word;
 }
 
-// Keeps the top nibble.
+// Does the same for seven signs to an octet, and keeps the top nibble.
 MOE_INLINE uint32_t pack_seven_signs(uint32_t stored) { return pack_signs(stored, 7) | (stored & 0xf0000000); }
 
+// Returns the word with its top nibble replaced by each octet's eighth sign.
 MOE_INLINE U32 with_eighth_signs(U32 word) {
   const U32 seven = word & 0x0fffffff;
   U32 parity = seven ^ seven << 16;
@@ -40,12 +41,13 @@ MOE_INLINE U32 with_eighth_signs(U32 word) {
   return seven | (parity & 0xf0000000);
 }
 
+// Returns an octet's signs, in the top bit of each nibble.
 MOE_INLINE U32 signs_of_octet(U32 signs, int octet) { return signs << (3 - octet) & 0x88888888; }
 
-// Every type scales a group by an odd number.
+// Returns a group's scale, which in every type is an odd multiple of `block_scale * unit`.
 MOE_INLINE F32 odd_scale(F32 block_scale, U32 half, float unit) { return block_scale * unit * to_float(2 * half + 1); }
 
-// Scale; for each step 4 indices and a word of signs and group scale.
+// Block: scale; for each step 4 indices and a word of signs and group scale.
 struct Iq2Xxs : GgufBlock<66>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 86, .zero = 43};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
@@ -56,15 +58,16 @@ struct Iq2Xxs : GgufBlock<66>, BoundByLookUps {
     }
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const Block own = block.skip(2 + 8 * step);
-    return Grid<8, 8>::codes(block, {own}, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
+    const Block step_fields = block.skip(2 + 8 * step);
+    return Grid<8, 8>::codes(block, {step_fields}, signs_of_octet(with_eighth_signs(step_fields.u32(4)), quad / 2),
+                             quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int) {
     return odd_scale(block.f16(0), block.u32(6 + 8 * step) >> 28, 0.125f);
   }
 };
 
-// Scale; for each step 4 indices and a word of signs and the indices' ninth bits; 16 group scales.
+// Block: scale; for each step 4 indices and a word of signs and the indices' ninth bits; 16 group scales.
 struct Iq2Xs : GgufBlock<74>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 86, .zero = 43, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
@@ -82,16 +85,16 @@ struct Iq2Xs : GgufBlock<74>, BoundByLookUps {
     out.copy<uint8_t>(66, stored(source) + 66, 8);
   }
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
-    const Block own = block.skip(2 + 8 * step);
-    const GridIndices indices{own, own.u32(4), 28, 1};
-    return Grid<9, 8>::codes(block, indices, signs_of_octet(with_eighth_signs(own.u32(4)), quad / 2), quad);
+    const Block step_fields = block.skip(2 + 8 * step);
+    const GridIndices indices{step_fields, step_fields.u32(4), 28, 1};
+    return Grid<9, 8>::codes(block, indices, signs_of_octet(with_eighth_signs(step_fields.u32(4)), quad / 2), quad);
   }
   static MOE_INLINE F32 scale(Block block, int step, int group) {
     return odd_scale(block.f16(0), nibbles(block.u8(66 + step), group), 0.125f);
   }
 };
 
-// Scale, 32 indices, 8 words of signs, the indices' top two bits, 16 group scales.
+// Block: scale, 32 indices, 8 words of signs, the indices' top two bits, 16 group scales.
 struct Iq2S : GgufBlock<82>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 86, .zero = 43, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
@@ -109,7 +112,7 @@ struct Iq2S : GgufBlock<82>, BoundByLookUps {
   }
 };
 
-// Scale, 64 indices, 8 words of signs and group scale.
+// Block: scale, 64 indices, 8 words of signs and group scale.
 struct Iq3Xxs : GgufBlock<98>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 124, .zero = 62};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
@@ -126,7 +129,7 @@ struct Iq3Xxs : GgufBlock<98>, BoundByLookUps {
   }
 };
 
-// Scale, 64 indices, their ninth bits, 8 words of signs, 8 group scales.
+// Block: scale, 64 indices, their ninth bits, 8 words of signs, 8 group scales.
 struct Iq3S : GgufBlock<110>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 30, .zero = 15};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
@@ -145,12 +148,13 @@ struct Iq3S : GgufBlock<110>, BoundByLookUps {
   }
 };
 
-// The 1-bit types have no signs. One bit moves a whole octet by an eighth, up or down, and takes the signs' place.
+// Returns bit `position` in the top bit of each nibble. The 1-bit types have no signs, and in their place this bit
+// moves a whole octet up or down by an eighth.
 MOE_INLINE U32 shift_of_octet(U32 bits, int position) {
   return (U32)((I32)(bits << (31 - position)) >> 31) & 0x88888888;
 }
 
-// Scale, 32 indices, and for each step their top three bits, a 3-bit group scale and the shift.
+// Block: scale, 32 indices, and for each step their top three bits, a 3-bit group scale and the shift.
 struct Iq1S : UnchangedBlock<U16s<2>, U32s<32>, U16s<16>>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 18, .zero = 9};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
@@ -162,8 +166,8 @@ struct Iq1S : UnchangedBlock<U16s<2>, U32s<32>, U16s<16>>, BoundByLookUps {
   }
 };
 
-// 32 indices; a nibble for each, with its top three bits and its shift; the scale, which GGUF scatters over the top
-// nibbles of four fields; the low two bits of 16 group scales; their third bits.
+// Block: 32 indices; a nibble for each, with its top three bits and its shift; the scale, which GGUF scatters over the
+// top nibbles of four fields; the low two bits of 16 group scales; their third bits.
 struct Iq1M : GgufBlock<56>, BoundByLookUps {
   static constexpr Codes kCodes{.max = 18, .zero = 9, .group = 16};
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {

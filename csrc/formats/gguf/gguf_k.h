@@ -1,16 +1,16 @@
-// GGUF's K-quants: 256 columns under an fp16 scale, with a small integer scale for each group.
+// The codecs of GGUF's K-quants: 256 columns under an fp16 scale, with a small integer scale for each group.
 #pragma once
 
-#include "formats/gguf_block.h"
+#include "formats/gguf/gguf_block.h"
 
 namespace moe {
 
-// In 64 bytes, four steps share each run of 32, two bits to a step.
+// Returns a quad of 2-bit codes. In 64 bytes, four steps share each run of 32, two bits to a step.
 MOE_INLINE U32 two_bits(Block bits, int step, int quad) {
   return bits_of_bytes(bits.skip(32 * (step >> 2)).u32(4 * quad), 2 * (step & 3), 2);
 }
 
-// 16 pairs of 4-bit scale and minimum, 2-bit codes, the scale of the scales and that of the minimums.
+// Block: 16 pairs of 4-bit scale and minimum, 2-bit codes, the scale of the scales and that of the minimums.
 struct Q2_K : UnchangedBlock<U8s<16>, U32s<64>, U16s<4>> {
   static constexpr Codes kCodes{.max = 3, .zero = 0, .group = 16, .offset = true};
   static MOE_INLINE U32 codes(Block block, int step, int quad) { return two_bits(block.skip(16), step, quad); }
@@ -22,7 +22,7 @@ struct Q2_K : UnchangedBlock<U8s<16>, U32s<64>, U16s<4>> {
   }
 };
 
-// Third bits, 2-bit codes, 16 scales of 6 bits (nibbles, then the top two bits), their scale.
+// Block: third bits, 2-bit codes, 16 scales of 6 bits (nibbles, then the top two bits), their scale.
 struct Q3_K : UnchangedBlock<U32s<96>, U8s<12>, U16s<2>> {
   static constexpr Codes kCodes{.max = 7, .zero = 4, .group = 16};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
@@ -36,10 +36,11 @@ struct Q3_K : UnchangedBlock<U32s<96>, U8s<12>, U16s<2>> {
   }
 };
 
-// The scale of the scales, that of the minimums, 8 pairs of 6 bits each, `kHighBytes` of fifth bits, nibbles.
+// Block: the scale of the scales, that of the minimums, 8 pairs of 6 bits each, `kHighBytes` of fifth bits, nibbles.
 template <int kHighBytes>
 struct ScalesAndMinimums : UnchangedBlock<U16s<4>, U8s<12>, U32s<kHighBytes + 128>> {
-  // Steps 0-3 have a byte each. Steps 4-7 have a nibble, and the two spare bits of those bytes.
+  // Returns a step's scale (`which` is 0) or its minimum (1). Steps 0-3 have a byte each. Steps 4-7 have a nibble, and
+  // the two spare bits of those bytes.
   static MOE_INLINE F32 six_bits(Block block, int step, int which) {
     const U32 byte = block.u8(4 + 4 * which + (step & 3));
     const U32 value = step < 4 ? byte & 63 : (block.u8(8 + step) >> 4 * which & 15) | (byte >> 2 & 48);
@@ -57,7 +58,7 @@ struct Q4_K : ScalesAndMinimums<0> {
   static MOE_INLINE F32 offset(Block block, int step, int) { return -six_bits(block, step, 1); }
 };
 
-// Centred on 16, so that sums fit 16 bits. The offset makes up for it.
+// The codes are centred on 16, so that sums fit 16 bits. The offset makes up for it.
 struct Q5_K : ScalesAndMinimums<32> {
   static constexpr Codes kCodes{.max = 31, .zero = 16, .offset = true};
   static MOE_INLINE U32 codes(Block block, int step, int quad) {
@@ -91,11 +92,11 @@ class SixBitQuads {
   }
 };
 
-// The scale of the scales, 16 signed scales, and the codes of each group as SixBitQuads.
+// Block: the scale of the scales, 16 signed scales, and the codes of each group as SixBitQuads.
 struct Q6_K : GgufBlock<210> {
   static constexpr Codes kCodes{.max = 63, .zero = 32, .group = 16};
 
-  // Stored are nibbles, top two bits, the scales and their scale.
+  // GGUF stores the nibbles, the top two bits, the scales, and then their scale.
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     const uint8_t* from = stored(source);
     out.copy<uint16_t>(0, from + 208, 2);

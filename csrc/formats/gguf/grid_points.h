@@ -41,6 +41,7 @@ struct Grid {
     return indices.high >> (indices.first + which * indices.stride) & ((1 << (kBits - 8)) - 1);
   }
 
+  // Returns the word of the point that index `which` of the four names.
   static MOE_INLINE U32 word_at(const uint8_t* words, GridIndices indices, int which) {
 #ifdef MOE_SLOW_GATHERS
     const uint8_t* bytes = indices.low.field(0, 4) + which;
@@ -60,7 +61,8 @@ struct Grid {
   }
 
 #ifdef MOE_BYTE_PERMUTES
-  // All 64 indices of a tile at once, which is several times as fast as gathers even for the largest grid.
+  // Looks up all 64 indices of a tile in a plane at once, which is several times as fast as gathers even for the
+  // largest grid.
   template <int kUsed>
   static MOE_INLINE U32 permute(const uint8_t* plane, GridIndices indices) {
     if constexpr (kUsed == 7) {
