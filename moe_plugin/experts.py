@@ -1,4 +1,4 @@
-"""A layer of routed experts."""
+"""`Experts`, the public class that packs and runs one layer of routed experts."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -28,7 +28,7 @@ from moe_plugin.util.checks import (
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Experts:
@@ -68,9 +68,11 @@ class Experts:
         activation = activation if isinstance(activation, Activation) else Activation(activation)
         definition = LayerDefinition(gate, up, down, activation, weight_on_input)
         for name, weight in zip(("gate", "up", "down"), definition.projections, strict=True):
-            if weight and weight._is_meta:
+            if weight is None:
+                continue
+            if weight._is_meta:
                 raise ValueError(f"{name}: expected tensors with data, got ones on the meta device")
-            for part in weight._parts if weight else ():
+            for part in weight._parts:
                 for tensor in part:
                     check_storage(name, tensor)  # again, since a Weight copies nothing
 
@@ -90,13 +92,14 @@ class Experts:
 
     @property
     def kernel(self) -> str:
-        """What really runs, such as "int4/avx2/fast", "int4/sm_89/fast" or, split, "int4/sm_89+avx2/fast"."""
+        """The kernel's name, such as "int4/avx2/fast", "int4/sm_89/fast" or, split, "int4/sm_89+avx2/fast"."""
         return self._layer.kernel
 
     def __call__(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        """`[T, H]`, `[T, k]` and `[T, k]` give `[T, H]` in x's dtype and on x's device.
+        """Return the layer's `[T, H]` output, in x's dtype and on x's device.
 
-        A route whose id is outside `[0, E)` adds exactly zero and costs nothing.
+        `x` is `[T, H]`, and the ids and weights are `[T, k]`. A route whose id is outside `[0, E)` adds exactly zero
+        and costs nothing.
         """
         check_tensor("x", x, FLOAT_DTYPES)
         check_tensor("topk_ids", topk_ids, _ID_DTYPES)
@@ -109,8 +112,8 @@ class Experts:
             raise shape_error("topk_weights", f"{list(topk_ids.shape)}, like topk_ids", topk_weights.shape)
         if not torch.compiler.is_compiling():
             for name, tensor in (("x", x), ("topk_ids", topk_ids), ("topk_weights", topk_weights)):
-                # Any other kind is torch's to unwrap, or to refuse.
-                if type(tensor) in _PLAIN and torch._C._has_storage(tensor):
+                # torch unwraps or refuses any other kind of tensor.
+                if type(tensor) in _PLAIN_TENSOR_TYPES and torch._C._has_storage(tensor):
                     check_extent(name, tensor)
         if topk_weights.dtype == torch.float64:
             topk_weights = topk_weights.float()
@@ -130,15 +133,20 @@ class Experts:
 
 
 def _check_device_experts(device_experts: object, experts: int) -> list[int]:
+    """Return the sorted ids of the experts that a GPU is to hold, or raise if the argument is malformed."""
     if device_experts is None:
         return list(range(experts))
     ids = device_experts.tolist() if isinstance(device_experts, torch.Tensor | np.ndarray) else device_experts
-    if not isinstance(ids, Collection) or not all(
-        isinstance(each, Integral) and not isinstance(each, bool) for each in ids
-    ):
+    if not isinstance(ids, Collection) or not all(map(_is_integer, ids)):
         raise TypeError(f"device_experts: expected a list of expert ids, got {device_experts!r}")
-    if strays := [each for each in ids if not 0 <= each < experts]:
-        raise ValueError(f"device_experts: expected ids from 0 to {experts - 1}, got {strays[0]}")
-    if repeated := [each for each, count in Counter(ids).items() if count > 1]:
-        raise ValueError(f"device_experts: expected each id once, got {repeated[0]} again")
+    for expert in ids:
+        if not 0 <= expert < experts:
+            raise ValueError(f"device_experts: expected ids from 0 to {experts - 1}, got {expert}")
+    for expert, count in Counter(ids).items():
+        if count > 1:
+            raise ValueError(f"device_experts: expected each id once, got {expert} again")
     return sorted(map(int, ids))
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,4 +1,4 @@
-"""The function between an expert's first projections and its last."""
+"""The activations: the functions between an expert's first projections and its last."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,9 @@ from moe_plugin.util.checks import check_choice, listed
 
 @dataclass(frozen=True)
 class Definition:
-    reference: Callable[..., torch.Tensor]  # of gate, up and the parameters
+    """One kind of activation: its formula in plain torch, and the defaults of its parameters."""
+
+    reference: Callable[..., torch.Tensor]  # takes gate, up and the parameters
     defaults: Mapping[str, float] = field(default_factory=dict)
     gated: bool = True
 
@@ -74,4 +76,5 @@ class Activation:
         return MappingProxyType(dict(zip(ACTIVATIONS[self.name].defaults, self._values, strict=True)))
 
     def __repr__(self) -> str:
-        return f"Activation({self.name!r}{''.join(f', {key}={value}' for key, value in self.parameters.items())})"
+        keywords = "".join(f", {key}={value}" for key, value in self.parameters.items())
+        return f"Activation({self.name!r}{keywords})"

@@ -6,23 +6,24 @@ import torch
 from moe_plugin.core.formats import Format
 from moe_plugin.core.weight import ExpertMatrix
 
-# The least bits, without the sign, of a number that is not finite.
+# For each type, the smallest bit pattern, without the sign, that is NaN or infinity.
 _LIMITS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float8_e4m3fn: 0x7F}
-_ROW_SCALES = {2: torch.float16, 4: torch.float32}
+_ROW_SCALE_DTYPES = {2: torch.float16, 4: torch.float32}
 
 
 def part_not_finite(format: Format, matrix: ExpertMatrix) -> str | None:
-    """Names the first such part of the matrix, if there is one."""
+    """Return the name of the first part of the matrix that has NaN or infinity, or None if all are finite."""
     if not abs(matrix.global_scale) <= torch.finfo(torch.float32).max:
         return "global scale"
     if matrix.bias is not None and not matrix.bias.isfinite().all():
         return "bias"
-    if matrix.scale is not None and _has_any(matrix.scale.view(torch.uint8).numpy(), matrix.scale.dtype):
+    if matrix.scale is not None and _has_nan_or_infinity(matrix.scale.view(torch.uint8).numpy(), matrix.scale.dtype):
         return "scale"
-    data, prefix = matrix.data.numpy(), format.row_prefix_bytes
+    data = matrix.data.numpy()
+    prefix = format.row_prefix_bytes
     if format.dtypes[0] in _LIMITS:
-        return "weight" if _has_any(data, format.dtypes[0]) else None
-    if prefix and _has_any(data[:, :prefix], _ROW_SCALES[prefix]):
+        return "weight" if _has_nan_or_infinity(data, format.dtypes[0]) else None
+    if prefix and _has_nan_or_infinity(data[:, :prefix], _ROW_SCALE_DTYPES[prefix]):
         return "scale"
     for offset, width, bits in format.exponents:
         fields = data[:, prefix:].reshape(len(data), -1, format.unit_bytes)[..., offset : offset + width]
@@ -31,9 +32,12 @@ def part_not_finite(format: Format, matrix: ExpertMatrix) -> str | None:
     return None
 
 
-def _has_any(data: np.ndarray, dtype: torch.dtype) -> bool:
-    """Takes rows of bytes. As integers, the largest signed one is the largest number, and the unsigned the least."""
+def _has_nan_or_infinity(data: np.ndarray, dtype: torch.dtype) -> bool:
+    """Return whether rows of bytes, read as `dtype`, hold a number that is not finite."""
     if dtype not in _LIMITS:  # E8M0
         return bool(data.max() == 0xFF)
-    size, limit = dtype.itemsize, _LIMITS[dtype]
-    return bool(data.view(f"i{size}").max() >= limit or data.view(f"u{size}").max() >= limit | 1 << 8 * size - 1)
+    size = dtype.itemsize
+    positive_limit = _LIMITS[dtype]
+    negative_limit = positive_limit | 1 << (8 * size - 1)
+    # The largest signed integer is the most positive number, and the largest unsigned one the most negative.
+    return bool(data.view(f"i{size}").max() >= positive_limit or data.view(f"u{size}").max() >= negative_limit)

@@ -13,12 +13,15 @@ PRECISIONS = ("fast", "precise")
 
 @dataclass(frozen=True)
 class LayerDefinition:
+    """A layer's projections and activation, checked to fit each other."""
+
     gate: Weight | None
     up: Weight
     down: Weight
     activation: Activation
     weight_on_input: bool = False
-    # Sees each projection's name, expert and matrix just after packing, when many threads have brought it into memory.
+    # Called with the projection's name, the expert, the format and the matrix just after a matrix has been packed.
+    # By then the packing threads have brought it into memory.
     inspect: Callable[[str, int, Format, ExpertMatrix], None] | None = None
 
     def __post_init__(self) -> None:
@@ -39,15 +42,18 @@ class LayerDefinition:
             raise ValueError(f"gate: expected None for activation {name}, which is ungated, got a Weight")
 
     def recoded(self) -> "LayerDefinition":
-        """Its grid formats will be packed with their points looked up."""
-        return replace(self, gate=self.gate and self.gate._recoded(), up=self.up._recoded(), down=self.down._recoded())
+        """Return the same layer, with its grid formats set to be packed with their points looked up."""
+        gate = self.gate._recoded() if self.gate else None
+        return replace(self, gate=gate, up=self.up._recoded(), down=self.down._recoded())
 
     @property
     def projections(self) -> tuple[Weight | None, Weight, Weight]:
+        """Gate, up and down, in that order. An ungated layer has None for its gate."""
         return self.gate, self.up, self.down
 
     @property
     def weights(self) -> list[Weight]:
+        """The projections that the layer has."""
         return [weight for weight in self.projections if weight]
 
     @property
@@ -60,8 +66,10 @@ class LayerDefinition:
 
     @property
     def width(self) -> int:
+        """The size of a token's input and output."""
         return self.up._shape[2]
 
     @property
     def source_bytes(self) -> int:
+        """The size of the layer's tensors in the checkpoint."""
         return sum(weight._source_bytes for weight in self.weights)

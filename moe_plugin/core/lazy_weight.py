@@ -6,7 +6,10 @@ from moe_plugin.core.weight import ExpertMatrix, Weight
 
 
 class LazyWeight(Weight):
-    """A whole converted layer would cost its memory, and more time in page faults than the conversion takes."""
+    """A weight that has the shape and encoding of `preview`, and gets each expert from `convert`.
+
+    Converting a whole layer at once would cost its memory, and more time in page faults than the conversion takes.
+    """
 
     _is_meta = False
 

@@ -10,8 +10,9 @@ SOURCE_FORMATS = ("bf16", "fp16")
 
 
 def preview(weight: Weight, format_name: str) -> Weight:
-    """The quantized weight, without data."""
-    format, (experts, rows, columns) = FORMATS[format_name], weight._shape
+    """Return the weight as it will be once quantized, on the meta device."""
+    format = FORMATS[format_name]
+    experts, rows, columns = weight._shape
     if weight._format.name not in SOURCE_FORMATS or columns % GROUP:
         raise ValueError(f"weight: expected bf16 or fp16 with K a multiple of {GROUP}, got {weight}")
     data = torch.empty(experts, rows, format.row_bytes(columns), dtype=format.dtypes[0], device="meta")

@@ -10,7 +10,10 @@ from moe_plugin.core.weight import Weight
 
 
 def dequantize(weight: Weight, expert: int) -> torch.Tensor:
-    format, block, matrix = weight._format, weight._encoding.block, weight._expert(expert)
+    """Return one expert's matrix in float64."""
+    format = weight._format
+    block = weight._encoding.block
+    matrix = weight._expert(expert)
     values = format.decode(matrix.data.contiguous())
     if format.scales and block and matrix.scale is not None:
         block_of_column = torch.arange(values.shape[1], device="cpu") // block[1]
@@ -34,7 +37,8 @@ def forward(
         return inputs @ matrix_of(weight, expert).T + (0 if bias is None else bias)
 
     activate = ACTIVATIONS[layer.activation.name].reference
-    x, weights = x.double(), weights.double()
+    x = x.double()
+    weights = weights.double()
     out = torch.zeros_like(x)
     for expert in ids[(ids >= 0) & (ids < layer.experts)].unique().tolist():
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
@@ -42,9 +46,11 @@ def forward(
         inputs = x[tokens] * weight if layer.weight_on_input else x[tokens]
         gate = project(layer.gate, expert, inputs) if layer.gate else None
         hidden = activate(gate, project(layer.up, expert, inputs), **layer.activation.parameters)
-        out.index_add_(0, tokens, project(layer.down, expert, hidden) * (1 if layer.weight_on_input else weight))
+        outputs = project(layer.down, expert, hidden)
+        out.index_add_(0, tokens, outputs if layer.weight_on_input else outputs * weight)
     return out
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the norm of the difference, divided by that of `expected`."""
     return float((actual.double() - expected).norm() / expected.norm())

@@ -42,11 +42,11 @@ def unpack_routes(payload: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def localize(ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
-    """Maps the model's expert ids to this rank's. Those that are inactive or live elsewhere become -1."""
+    """Return this rank's ids for the model's expert ids. Those that are inactive or on another rank become -1."""
     known = (ids >= 0) & (ids < len(expert_map))
-    return expert_map[ids * known].masked_fill(~known, -1)
+    return expert_map[ids.masked_fill(~known, 0)].masked_fill(~known, -1)
 
 
 def split_packed(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Takes ids and weights from int32s that hold `id << 16 | bf16 weight`."""
+    """Return the ids and weights in int32s that hold `id << 16 | bf16 weight`."""
     return packed >> 16, (packed << 16).view(torch.float32)

@@ -11,6 +11,7 @@ from moe_plugin.core.weight import Encoding, Weight
 
 
 def usual_encoding(format: Format) -> Encoding:
+    """Return the format's encoding with its default block and its first type of scale."""
     scales = format.scales
     return Encoding(format, scales.default_block, scales.dtypes[0]) if scales else Encoding(format)
 
@@ -18,8 +19,12 @@ def usual_encoding(format: Format) -> Encoding:
 def random_weight(
     encoding: Encoding, experts: int, rows: int, columns: int, generator: torch.Generator, distinct: int | None = None
 ) -> Weight:
-    """A weight that keeps the size of its inputs. With `distinct`, that many experts repeat to save time."""
-    format, count = encoding.format, min(distinct or experts, experts)
+    """Return a random weight whose outputs are about as large as its inputs.
+
+    With `distinct`, only that many experts are drawn, and they repeat, which saves time.
+    """
+    format = encoding.format
+    count = min(distinct or experts, experts)
 
     def uniform(*shape: int) -> torch.Tensor:
         return torch.rand(count, *shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -28,8 +33,9 @@ def random_weight(
     if encoding.block and encoding.scale_dtype:
         blocks = (-(-rows // encoding.block[0]), -(-columns // encoding.block[1]))
         scale = 0.5 + 2 * uniform(*blocks)
-        is_exponent = encoding.scale_dtype == torch.uint8
-        parts["scale"] = (scale + 116 * is_exponent).to(encoding.scale_dtype)
+        if encoding.scale_dtype == torch.uint8:  # an E8M0 exponent
+            scale = scale + 116
+        parts["scale"] = scale.to(encoding.scale_dtype)
         if encoding.has_zero_point:
             parts["zero_point"] = ((0.5 + uniform(*blocks)) * format.default_zero_point).to(torch.uint8)
     if encoding.has_bias:
@@ -54,7 +60,9 @@ def runs_of_rows(weight: Weight, starts: Sequence[int], rows: int) -> Weight:
     block_rows = encoding.block[0] if encoding.block else 1
 
     def runs(part: list[torch.Tensor] | None, unit: int = 1) -> list[torch.Tensor] | None:
-        return part and [part[0][start // unit : math.ceil((start + rows) / unit)] for start in starts]
+        if not part:
+            return None
+        return [part[0][start // unit : math.ceil((start + rows) / unit)] for start in starts]
 
     cut = Weight(
         encoding.format.name,
@@ -62,7 +70,7 @@ def runs_of_rows(weight: Weight, starts: Sequence[int], rows: int) -> Weight:
         runs(weight._scale, block_rows),
         block=encoding.block,
         zero_point=runs(weight._zero_point, block_rows),
-        global_scale=weight._global_scale and weight._global_scale[:1] * len(starts),
+        global_scale=weight._global_scale[:1] * len(starts) if weight._global_scale else None,
         bias=runs(weight._bias),
     )
     return cut._recoded() if encoding.is_recoded else cut
@@ -71,6 +79,7 @@ def runs_of_rows(weight: Weight, starts: Sequence[int], rows: int) -> Weight:
 def random_routes(
     tokens: int, experts: int, top_k: int, generator: torch.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `[tokens, top_k]` random ids, distinct within a token, and weights that add up to one."""
     weights, ids = torch.rand(tokens, experts, generator=generator, dtype=torch.float32, device="cpu").topk(top_k)
     return ids.int(), weights.softmax(dim=1)
 
@@ -78,8 +87,12 @@ def random_routes(
 def cycling_routes(
     tokens: int, experts: int, top_k: int, generator: torch.Generator
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """Ids for call after call. Each moves on to other experts, so that weights come from DRAM and not from a cache."""
+    """Return ids for a series of calls, and the weights that they share.
+
+    Each call moves on to other experts, so that weights come from DRAM and not from a cache.
+    """
     ids, weights = random_routes(tokens, experts, top_k, generator)
-    ids = torch.arange(top_k)[None] if tokens == 1 else ids
+    if tokens == 1:
+        ids = torch.arange(top_k)[None]
     order = torch.randperm(experts, generator=generator).int()
     return [order[(ids + shift) % experts] for shift in range(0, experts, top_k)], weights

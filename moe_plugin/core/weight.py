@@ -36,27 +36,35 @@ class Encoding:
 
     @property
     def is_narrow(self) -> bool:
-        """Such groups end within a step, so they are packed in twos."""
+        """Whether a group of columns ends within a kernel's step. Such groups are packed in twos."""
         return bool(self.format.narrow_codecs and self.block and self.block[1] % STEP_COLUMNS)
 
     def block_columns(self, columns: int) -> int:
-        """Returns the width of the blocks that the codec packs, in a matrix of that many columns."""
-        return self.format.packed_columns or (self.block[1] * (1 + self.is_narrow) if self.block else columns)
+        """Return the width of the blocks that the codec packs, in a matrix of that many columns."""
+        if self.format.packed_columns:
+            return self.format.packed_columns
+        if not self.block:
+            return columns
+        return 2 * self.block[1] if self.is_narrow else self.block[1]
 
     @property
     def recoded(self) -> "Encoding":
-        """The same, if the format has no recoding."""
+        """The encoding that uses the format's recoded codec. It is unchanged if the format has none."""
         return replace(self, is_recoded=bool(self.format.recoded_codec))
 
     @property
     def codec(self) -> Codec:
+        """The one of the format's codecs that packs and decodes this encoding."""
         if self.is_recoded and self.format.recoded_codec:
             return self.format.recoded_codec
         if self.format.tile_scale_codec and self.block and self.block[0] > 1:
             return self.format.tile_scale_codec
         if self.is_narrow:
-            return self.format.narrow_codecs[self.has_zero_point]
-        return (self.has_zero_point and self.format.zero_point_codec) or self.format.codec
+            without_zero_point, with_zero_point = self.format.narrow_codecs
+            return with_zero_point if self.has_zero_point else without_zero_point
+        if self.has_zero_point and self.format.zero_point_codec:
+            return self.format.zero_point_codec
+        return self.format.codec
 
 
 @dataclass(frozen=True)
@@ -119,17 +127,20 @@ class Weight:
         return f"<Weight {self._format.name} {list(self._shape)}>"
 
     def _recoded(self) -> "Weight":
+        """Return a weight with the same tensors, which will be packed by the format's recoded codec."""
         other = copy.copy(self)
         other._encoding = self._encoding.recoded
         return other
 
     def _expert(self, index: int) -> ExpertMatrix:
+        """Return one expert's matrix, with a row of scales for each of its rows."""
         scale = zero_point = bias = None
         if self._scale:
             assert self._encoding.block
             scale = _with_contiguous_rows(self._scale[index])
-            if (rows := self._encoding.block[0]) > 1:
-                scale = scale[torch.arange(self._shape[1], device="cpu") // rows]
+            block_rows = self._encoding.block[0]
+            if block_rows > 1:
+                scale = scale[torch.arange(self._shape[1], device="cpu") // block_rows]
         if self._zero_point:
             zero_point = _with_contiguous_rows(self._zero_point[index].to(torch.uint8))
         if self._bias:
@@ -140,6 +151,7 @@ class Weight:
 
     @property
     def _parts(self) -> list[list[torch.Tensor]]:
+        """The data, scales and so on that this weight has, each as a tensor for every expert."""
         return [part for part in (self._data, self._scale, self._zero_point, self._global_scale, self._bias) if part]
 
     @property
@@ -148,12 +160,15 @@ class Weight:
 
     @property
     def _is_meta(self) -> bool:
-        """Such a weight describes what is to come, and cannot be packed."""
+        """Whether any tensor is on the meta device. Such a weight only gives shapes, and cannot be packed."""
         return any(tensor.is_meta for part in self._parts for tensor in part)
 
     def _logical_shape(self) -> tuple[int, int, int]:
-        format, first = self._format, self._data[0]
-        rows, row_bytes = first.shape[0], first.shape[1] * first.element_size()
+        """Return `(E, N, K)`, where K counts values and not the elements that store them."""
+        format = self._format
+        first = self._data[0]
+        rows = first.shape[0]
+        row_bytes = first.shape[1] * first.element_size()
         units, left_over = divmod(row_bytes - format.row_prefix_bytes, format.unit_bytes)
         if left_over:
             prefix = f"a {format.row_prefix_bytes}-byte scale and " if format.row_prefix_bytes else ""
@@ -167,21 +182,25 @@ class Weight:
         return shape
 
     def _checked_block(self, block: object) -> tuple[int, int]:
-        name, scales, (_, rows, columns) = self._format.name, self._format.scales, self._shape
+        """Return the rows and columns that share a scale, or raise if the format does not allow them."""
+        name = self._format.name
+        scales = self._format.scales
+        _, rows, columns = self._shape
         assert scales
         block = scales.default_block if block is None else block
         if not (isinstance(block, Sequence) and len(block) == 2 and all(map(is_count, block))):
             raise ValueError(f"{name} block: expected (rows, columns) as positive integers, got {block!r}")
         height, width = block
         if scales.column_multiple is None:
-            expected, valid = str(scales.default_block), (height, width) == scales.default_block
+            expected = str(scales.default_block)
+            valid = (height, width) == scales.default_block
         elif scales.ragged:
             expected = (
                 f"1, all or a multiple of {TILE_ROWS} rows, by all or a multiple of {scales.column_multiple} columns"
             )
-            valid = (height == 1 or height % TILE_ROWS == 0 or height >= rows) and (
-                width % scales.column_multiple == 0 or width >= columns
-            )
+            is_valid_height = height == 1 or height % TILE_ROWS == 0 or height >= rows
+            is_valid_width = width % scales.column_multiple == 0 or width >= columns
+            valid = is_valid_height and is_valid_width
         else:
             expected = f"one row by a multiple of {scales.column_multiple} columns"
             valid = height == 1 and width % scales.column_multiple == 0
@@ -194,14 +213,18 @@ class Weight:
         return height, width
 
     def _checked_scale(self, scale: PerExpert | None, block: tuple[int, int]) -> list[torch.Tensor]:
-        name, scales, (experts, rows, columns) = f"{self._format.name} scale", self._format.scales, self._shape
+        """Return each expert's scales, without any padding of their rows."""
+        name = f"{self._format.name} scale"
+        scales = self._format.scales
+        experts, rows, columns = self._shape
         assert scales
         expected = [experts, -(-rows // block[0]), -(-columns // block[1])]
         if scale is None:
             raise ValueError(f"{name}: expected a tensor of shape {expected}, got None")
         parts = _split(name, scale, scales.dtypes, expected, 2)
         got = [len(parts), *parts[0].shape]
-        if got != expected and not (scales.ragged and got[:2] == expected[:2] and got[2] > expected[2]):
+        is_padded = scales.ragged and got[:2] == expected[:2] and got[2] > expected[2]
+        if got != expected and not is_padded:
             hint = f" (for data of {list(self._shape)} and block={block}; pass `block` if yours differs)"
             raise shape_error(name, expected, got, hint)
         return [part[:, : expected[2]] for part in parts]
@@ -213,7 +236,8 @@ class Weight:
         parts = self._shaped("zero_point", zero_point, _INTEGER_DTYPES, self._scale[0].shape)
         if any(part.is_meta for part in parts):
             return parts
-        low, high = min(int(part.min()) for part in parts), max(int(part.max()) for part in parts)
+        low = min(int(part.min()) for part in parts)
+        high = max(int(part.max()) for part in parts)
         limit = min(2 * format.default_zero_point, 255)
         if low < 0 or high > limit:
             raise ValueError(
@@ -224,18 +248,22 @@ class Weight:
     def _shaped(
         self, name: str, value: PerExpert, dtypes: Collection[torch.dtype], shape: Sequence[int]
     ) -> list[torch.Tensor]:
-        name, expected = f"{self._format.name} {name}", [self._shape[0], *shape]
+        """Return a tensor for each expert, or raise unless each has that shape and one of those dtypes."""
+        name = f"{self._format.name} {name}"
+        expected = [self._shape[0], *shape]
         parts = _split(name, value, dtypes, expected, len(shape))
-        if (got := [len(parts), *parts[0].shape]) != expected:
+        got = [len(parts), *parts[0].shape]
+        if got != expected:
             raise shape_error(name, expected, got)
         return parts
 
 
 def _split(name: str, value: object, dtypes: Collection[torch.dtype], shape: object, dims: int) -> list[torch.Tensor]:
-    """The E per-expert tensors, all alike and each with `dims` dimensions."""
+    """Return a tensor for each expert, or raise unless all are alike and have `dims` dimensions."""
 
     def checked(name: str, tensor: object) -> torch.Tensor:
-        check_storage(name, plain := check_tensor(name, tensor, dtypes))
+        plain = check_tensor(name, tensor, dtypes)
+        check_storage(name, plain)
         return plain
 
     if isinstance(value, list | tuple):
@@ -260,6 +288,6 @@ def _split(name: str, value: object, dtypes: Collection[torch.dtype], shape: obj
 
 def _with_contiguous_rows(matrix: torch.Tensor) -> torch.Tensor:
     matrix = matrix.cpu().resolve_neg()
-    return (
-        matrix if matrix.stride(1) == 1 else torch.empty(matrix.shape, dtype=matrix.dtype, device="cpu").copy_(matrix)
-    )
+    if matrix.stride(1) == 1:
+        return matrix
+    return torch.empty(matrix.shape, dtype=matrix.dtype, device="cpu").copy_(matrix)

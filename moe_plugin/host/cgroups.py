@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 
 def read(path: Path) -> str:
-    """The contents of a kernel file, or nothing where it is missing or hidden."""
+    """Return the contents of a kernel file, or an empty string if it is missing or hidden."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -13,7 +13,7 @@ def read(path: Path) -> str:
 
 
 def folders(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and all above it, since a limit on any of them applies.
+    """Yield the folders of this process's group and of all above it, since a limit on any of them applies.
 
     A container sees its own group at the mount point whatever path it is told, so some of these may not exist.
     """
@@ -22,6 +22,7 @@ def folders(root: Path, controller: str) -> Iterator[Path]:
         if controllers and controller not in controllers.split(","):
             continue
         group = PurePosixPath(path.lstrip("/"))
-        for mount in {controllers, controller} if controllers else {""}:
+        mounts = {controllers, controller} if controllers else {""}  # version 2 names no controller
+        for mount in mounts:
             for level in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / mount / level

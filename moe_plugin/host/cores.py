@@ -16,23 +16,29 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class Cores:
+    """The physical cores that a process may use, with its CPU quota and their NUMA nodes."""
+
     cores: tuple[tuple[int, ...], ...]  # the allowed CPUs of each physical core, one NUMA node after another
     quota: float = math.inf  # CPUs' worth of time that the cgroup allows
     nodes: tuple[int, ...] = ()  # the node whose memory each core should use; empty where there is only one
 
     @property
     def threads(self) -> int:
+        """The number of threads to run: one for each core, within the quota."""
         # Rounded down: a pool that overruns its quota is frozen whole for the rest of the period.
         return max(1, int(min(len(self.cores), self.quota, MAX_THREADS)))
 
     @property
     def threads_beside_a_busy_one(self) -> int:
-        """One fewer, unless a hyperthread or the quota has room for the busy thread."""
+        """The number to run while another thread is always busy.
+
+        That is one fewer, unless a hyperthread or the quota has room for the busy thread.
+        """
         return max(1, int(min(self.threads, sum(map(len, self.cores)) - 1, self.quota - 1)))
 
     @property
     def threads_beside_a_busy_core(self) -> int:
-        """As many as leave the busy thread a whole core. Two are kept all the same, since one is half as fast."""
+        """The number that leaves the busy thread a whole core. Two are kept even so, since one is half as fast."""
         return min(self.threads_beside_a_busy_one, max(len(self.cores) - 1, 2))
 
     @property
@@ -41,13 +47,15 @@ class Cores:
         return dict(Counter[int | None](self.nodes)) or {None: len(self.cores)}
 
     def share(self, index: int, count: int) -> "Cores":
-        """The part that falls to one of `count` processes."""
-        start, end = (len(self.cores) * bound // count for bound in (index, index + 1))
+        """Return the part for process `index` of `count`. It has at least one core."""
+        start = len(self.cores) * index // count
+        end = len(self.cores) * (index + 1) // count
         part = slice(start, max(end, start + 1))
         return Cores(self.cores[part], self.quota / count, self.nodes[part])
 
 
 def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
+    """Return the cores that these CPUs belong to, as the files under `root` describe them."""
     cores: dict[str, list[int]] = {}
     for cpu in sorted(allowed_cpus):
         siblings = cgroups.read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -61,6 +69,7 @@ def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
 
 
 def _quota(group: Path) -> float:
+    """Return the CPUs' worth of time that a control group allows, in either version of the hierarchy."""
     fields = cgroups.read(group / "cpu.max").split() or [
         cgroups.read(group / "cpu.cfs_quota_us"),
         cgroups.read(group / "cpu.cfs_period_us"),
@@ -82,14 +91,15 @@ _detect_once = functools.cache(detect)
 
 
 def process_cores() -> Cores:
-    """Follows the mask, which may have been narrowed since the last call."""
+    """Return this process's cores. It reads the mask at each call, since that may have been narrowed."""
     return _detect_once(frozenset(allowed_cpus()))
 
 
 def worker_cores(index: int, count: int) -> Cores:
-    """The part that falls to one of a host's workers, unless its launcher has already bound it to some."""
+    """Return one worker's part of the host's cores, or all that its launcher has already bound it to."""
     is_bound = allowed_cpus() < os.sched_getaffinity(os.getppid())
-    return detect(allowed_cpus()).share(*((0, 1) if is_bound else (index, count)))
+    cores = detect(allowed_cpus())
+    return cores.share(0, 1) if is_bound else cores.share(index, count)
 
 
 def default_threads() -> int:

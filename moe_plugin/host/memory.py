@@ -19,6 +19,7 @@ EXTRA_VARIABLE = "MOE_PLUGIN_EXTRA_RAM"
 
 
 def _table(path: Path) -> dict[str, int]:
+    """Return the numbers in a kernel file whose lines each start with a name and a number."""
     return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, cgroups.read(path).splitlines())}
 
 
@@ -30,14 +31,15 @@ def _zfs_cache_bytes(root: Path) -> int:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """Return the RAM that this process can yet take, with any that the user vouches for in MOE_PLUGIN_EXTRA_RAM."""
+    """Return the RAM that this process can still take, plus any that the user adds with MOE_PLUGIN_EXTRA_RAM."""
     meminfo = _table(root / "proc/meminfo")
     if "MemAvailable" not in meminfo:
         raise PluginError("cannot read /proc/meminfo: moe-plugin needs Linux, with /proc mounted")
     available = meminfo["MemAvailable"] * 1024 + _zfs_cache_bytes(root)
     for group in cgroups.folders(root, "memory"):
         for limit_file, usage_file, prefix in _CGROUP_FILES:
-            limit, usage = cgroups.read(group / limit_file), cgroups.read(group / usage_file)
+            limit = cgroups.read(group / limit_file)
+            usage = cgroups.read(group / usage_file)
             if limit.isdigit() and usage.isdigit():
                 stat = _table(group / "memory.stat")
                 cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
@@ -46,6 +48,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def require_memory(needed: int, what: str, remedy: str = "use a smaller format") -> None:
+    """Raise OutOfMemoryError unless that many bytes of RAM are available. `what` is a plural noun."""
     available = available_bytes()
     if needed > available:
         raise OutOfMemoryError(

@@ -7,7 +7,10 @@ from moe_plugin.host import cgroups
 
 
 def memory_node_of_cpus(root: Path) -> dict[int, int]:
-    """A CPU's own node, or the nearest whose memory this process may use. Empty if there is nothing to choose."""
+    """Return each CPU's node: its own, or else the nearest whose memory this process may use.
+
+    The result is empty if there is nothing to choose between.
+    """
     folder = root / "sys/devices/system/node"
     online = _numbers(cgroups.read(folder / "online"))
     usable = set(_numbers(cgroups.read(folder / "has_memory")) or online)
@@ -16,7 +19,8 @@ def memory_node_of_cpus(root: Path) -> dict[int, int]:
         (r"Mems_allowed_list:\s*(\S+)", cgroups.read(root / "proc/self/status")),
         (r" bind(?:=\S+?)?:(\S+)", _first_line(root / "proc/self/numa_maps")),
     ):
-        if match := re.search(pattern, text):
+        match = re.search(pattern, text)
+        if match:
             usable &= set(_numbers(match[1]))
     if len(online) < 2 or not usable:
         return {}
@@ -29,13 +33,13 @@ def memory_node_of_cpus(root: Path) -> dict[int, int]:
 
 
 def _numbers(ranges: str) -> list[int]:
-    """Expands a list such as 0-3,8."""
+    """Return the numbers in a list such as 0-3,8."""
     pairs = re.findall(r"(\d+)(?:-(\d+))?", ranges)
     return [number for first, last in pairs for number in range(int(first), int(last or first) + 1)]
 
 
 def _first_line(path: Path) -> str:
-    """The kernel walks every page of each mapping that is read."""
+    """Return a file's first line, and read little more. For numa_maps, the kernel walks every page that it lists."""
     try:
         with path.open("rb", buffering=64) as lines:
             return lines.readline().decode(errors="replace")

@@ -12,18 +12,21 @@ from moe_plugin.util.checks import check_choice, listed
 
 @dataclass(frozen=True)
 class Tier:
+    """An instruction set that the CPU kernels are built for."""
+
     name: str  # also that of its header in csrc/cpu/isa
-    architecture: str | None = None
+    machine: str | None = None  # as platform.machine() names it, or None for any
     features: tuple[str, ...] = ()  # as Linux names them
     flags: tuple[str, ...] = ()
     slow_on: str | None = None  # the vendor on whose CPUs it runs only if asked for
 
     @property
     def builds_here(self) -> bool:
-        return self.architecture in (None, platform.machine())
+        return self.machine in (None, platform.machine())
 
 
 def _x86(name: str, *features: str, slow_on: str | None = None) -> Tier:
+    """Return an x86-64 tier, with a compiler flag for each feature."""
     flags = tuple(f"-m{feature.replace('amx_', 'amx-').replace('_', '')}" for feature in features)
     return Tier(name, "x86_64", features, flags, slow_on)
 
@@ -50,6 +53,7 @@ TIERS = {
 
 @functools.cache
 def cpu_info() -> dict[str, str]:
+    """Return the fields of the first CPU in /proc/cpuinfo."""
     first_cpu = cgroups.read(Path("/proc/cpuinfo")).split("\n\n")[0]
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_cpu.splitlines())}
 
@@ -60,13 +64,15 @@ def cpu_name() -> str:
 
 @functools.cache
 def amx_is_permitted() -> bool:
-    """A process must ask Linux for AMX's registers. Without consent, the first use would kill it."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    """Ask Linux for AMX's registers, and return whether it agrees. If not, their use would kill the process."""
+    arch_prctl = 158
+    request_permission = 0x1023
+    tile_data = 18
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
 
 def missing_features(tier: Tier) -> list[str]:
-    """Linux lists only the features that both the CPU and the kernel support."""
+    """Return what this machine lacks for a tier. Linux lists a feature only if the kernel supports it too."""
     present = (cpu_info().get("flags") or cpu_info().get("Features", "")).split()
     missing = [feature for feature in tier.features if feature not in present]
     if not missing and "amx_tile" in tier.features and not amx_is_permitted():
@@ -79,12 +85,12 @@ def runnable_tiers() -> list[Tier]:
 
 
 def candidate_tiers(isa: str | None = None) -> list[Tier]:
-    """The tiers to try, best first: the one asked for, or all that suit this CPU."""
+    """Return the tiers to try, best first: the one asked for, or all that suit this CPU."""
     usable = runnable_tiers()
     if isa is None:
         return [tier for tier in usable if tier.slow_on != cpu_info().get("vendor_id", "")]
     check_choice("isa", isa, TIERS)
     if TIERS[isa] not in usable:
-        lacking = ", ".join(missing_features(TIERS[isa])) or TIERS[isa].architecture
+        lacking = ", ".join(missing_features(TIERS[isa])) or TIERS[isa].machine
         raise ValueError(f"isa: this CPU cannot run {isa} (it lacks {lacking}); use {listed(t.name for t in usable)}")
     return [TIERS[isa]]

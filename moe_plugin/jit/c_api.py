@@ -17,30 +17,49 @@ _ADDRESSED = ("v", "c1", "u1", "u2", "f4")
 
 
 def bind(library: ctypes.CDLL) -> SimpleNamespace:
-    """Each function raises PluginError in place of returning a message. A tuple will do for a nested structure."""
+    """Return the library's functions and structures, by name.
+
+    Each function raises PluginError in place of returning a message. A tuple will do for a nested structure.
+    """
     library.moe_describe_api.restype = ctypes.c_char_p
     lines = [line.split() for line in library.moe_describe_api().decode().splitlines()]
-    structures: dict[str, Any] = {}
-    for name, key, size, names, *fields in (line[1:] for line in lines if line[0] == "struct"):
-        offsets, types = zip(*(field.split(":") for field in fields), strict=True)
-        members = [(each, _ctype(type, structures, True)) for each, type in zip(names.split(","), types, strict=True)]
-        structures[key] = made = type(name, (ctypes.Structure,), {"__slots__": (), "_fields_": members})
-        if [ctypes.sizeof(made), *(getattr(made, each).offset for each, _ in members)] != [*map(int, (size, *offsets))]:
-            raise BuildError(
-                f"the compiler lays out {name} in a way of its own. Build without flags that pack structs."
-            )
-    functions = {line[1]: library[line[1]] for line in lines if line[0] == "function"}
+    structures: dict[str, Any] = {}  # by the key with which the description refers to them
+    for name, key, size, field_names, *fields in (line[1:] for line in lines if line[0] == "struct"):
+        structures[key] = _structure(name, int(size), field_names.split(","), fields, structures)
+    functions = {}
     for name, *types in (line[1:] for line in lines if line[0] == "function"):
-        functions[name].argtypes = [_ctype(type, structures, False) for type in types]
-        functions[name].restype, functions[name].errcheck = ctypes.c_char_p, _raise_if_failed  # type: ignore[assignment]
-    return SimpleNamespace(**functions, **{made.__name__: made for made in structures.values()})
+        function: Any = library[name]
+        function.argtypes = [_ctype(type_name, structures, is_field=False) for type_name in types]
+        function.restype = ctypes.c_char_p
+        function.errcheck = _raise_if_failed
+        functions[name] = function
+    return SimpleNamespace(**functions, **{structure.__name__: structure for structure in structures.values()})
+
+
+def _structure(name: str, size: int, field_names: list[str], fields: list[str], structures: dict[str, Any]) -> Any:
+    """Return the ctypes class of a structure whose fields are OFFSET:TYPE. Raise if ctypes lays it out otherwise."""
+    members = []
+    offsets = []
+    for field_name, field in zip(field_names, fields, strict=True):
+        offset, type_name = field.split(":")
+        members.append((field_name, _ctype(type_name, structures, is_field=True)))
+        offsets.append(int(offset))
+    structure = type(name, (ctypes.Structure,), {"__slots__": (), "_fields_": members})
+    ctypes_offsets = [getattr(structure, field_name).offset for field_name in field_names]
+    if ctypes.sizeof(structure) != size or ctypes_offsets != offsets:
+        raise BuildError(f"the compiler lays out {name} in a way of its own. Build without flags that pack structs.")
+    return structure
 
 
 def _ctype(name: str, structures: dict[str, Any], is_field: bool) -> Any:
-    if array := re.fullmatch(r"(\d+)x(.*)", name):
+    """Return the ctypes type for a type's name in the library's description."""
+    array = re.fullmatch(r"(\d+)x(.*)", name)
+    if array:
         return _ctype(array[2], structures, is_field) * int(array[1])
     if not name.startswith("*"):
-        return structures.get(name) or (ctypes.c_char if name == "c1" else np.ctypeslib.as_ctypes_type(name))
+        if name in structures:
+            return structures[name]
+        return ctypes.c_char if name == "c1" else np.ctypeslib.as_ctypes_type(name)
     if is_field and name in ("*c1", "*u1"):
         return ctypes.c_char_p  # which takes bytes too
     is_opaque = name[1:] in _ADDRESSED or (name.startswith("*@") and name[1:] not in structures)
@@ -53,9 +72,11 @@ def _raise_if_failed(message: bytes | None, *_: object) -> None:
     if message == b"std::bad_alloc":
         raise OutOfMemoryError("the system refused memory; free some, or raise this process's limit (ulimit -v)")
     is_out_of_memory = b" MiB of memory; " in message or b" MiB: out of memory" in message  # of RAM, or of a GPU
-    raise (OutOfMemoryError if is_out_of_memory else PluginError)(message.decode())
+    if is_out_of_memory:
+        raise OutOfMemoryError(message.decode())
+    raise PluginError(message.decode())
 
 
 def matrix(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The fields of a Matrix. The caller keeps the tensor alive."""
+    """Return the fields of the C++ Matrix that views a tensor. The caller keeps the tensor alive."""
     return tensor.data_ptr(), DTYPES.index(tensor.dtype), *tensor.stride()

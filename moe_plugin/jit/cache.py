@@ -42,6 +42,8 @@ SOURCE_ROOT = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.pa
 
 @dataclass(frozen=True)
 class Library:
+    """The sources and flags of one native library. Subclasses build with other compilers."""
+
     name: str
     sources: tuple[str, ...]  # under SOURCE_ROOT
     flags: tuple[str, ...]
@@ -50,29 +52,31 @@ class Library:
     suffix: ClassVar[str] = ".so"
 
     def inputs(self) -> tuple[str, ...]:
-        """The files that the compiler is given. It finds the others through their includes."""
+        """Return the files that the compiler is given. It finds the others through their includes."""
         return (*self.sources, *(name for flag, name in itertools.pairwise(self.flags) if flag == "-include"))
 
     def on_load(self) -> None:
         """Called once in a process, when the library has been opened."""
 
     def compiler(self) -> str | None:
-        """The versions of whatever builds it. None if something is missing."""
+        """Return the versions of the tools that build the library, or None if one is missing."""
         return toolchain.compiler_version()
 
     def missing_compiler(self) -> tuple[str, str]:
-        """The problem and its remedy."""
+        """Return the problem and its remedy, for when `compiler` returns None."""
         return f"no C++ compiler: `{toolchain.compiler_command()}` does not run", toolchain.COMPILER_REMEDY
 
     def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
+        """Build the library in a folder, with these further flags, and return its file."""
         sources = [SOURCE_ROOT / source for source in self.sources]
         flags = (*self.flags, *own_flags)
         return toolchain.compile_library(f"moe_{self.name}", sources, flags, SOURCE_ROOT, folder, link_flags)
 
 
 def cache_root() -> Path:
+    chosen = os.environ.get(CACHE_VARIABLE)
     try:
-        if chosen := os.environ.get(CACHE_VARIABLE):
+        if chosen:
             return Path(chosen).expanduser().absolute()
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-plugin"
     except RuntimeError:
@@ -82,7 +86,7 @@ def cache_root() -> Path:
 
 
 def _nearest_folder() -> Path:
-    """The cache, or what it would be created in."""
+    """Return the cache's folder, or the nearest one above it that exists."""
     return next(folder for folder in (cache_root(), *cache_root().parents) if os.access(folder, os.F_OK))
 
 
@@ -91,6 +95,7 @@ def is_writable() -> bool:
 
 
 def require_execution() -> None:
+    """Raise if the cache's file system does not allow libraries to be loaded from it."""
     if os.statvfs(_nearest_folder()).f_flag & os.ST_NOEXEC:
         raise MachineError(
             f"the kernel cache {cache_root()} is on a file system that is mounted noexec. "
@@ -99,6 +104,7 @@ def require_execution() -> None:
 
 
 def lack_of_memory(doing: str) -> MachineError:
+    """Return the error for running out of memory, which names the limit to raise."""
     limits = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
     capped = [name for name, limit in limits.items() if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY]
     limit = f"this process's limit ({', '.join(capped)})" if capped else "the container's limit"
@@ -111,6 +117,7 @@ def _digest(content: object) -> str:
 
 @functools.cache
 def _sources_digest(library: Library) -> str:
+    """Return a digest of the library's sources and of every header of ours that they include."""
     searched = (re.fullmatch("(?:-I|-iquote)(.+)", flag) for flag in shlex.split(" ".join(library.flags)))
     folders = [*(Path(match[1]) for match in searched if match), SOURCE_ROOT]
     return _digest(b"\0".join(includes.contents(library.inputs(), folders)))
@@ -122,7 +129,10 @@ def _folder(library: Library) -> Path:
 
 
 def find(library: Library, compiler: str | None) -> Path | None:
-    """With no compiler, as in an image that was built ahead of time, the work of any compiler will do."""
+    """Return the library's file in the cache, or None if there is no intact one from that compiler.
+
+    With no compiler, as in an image that was built ahead of time, the work of any compiler will do.
+    """
     try:
         prefix = "" if compiler is None else f"{_digest(compiler)}-"
         for path in sorted(_folder(library).glob(f"{prefix}*{library.suffix}")):
@@ -135,37 +145,55 @@ def find(library: Library, compiler: str | None) -> Path | None:
 
 
 def provide(libraries: Sequence[Library]) -> list[Path]:
-    """The libraries' files, compiling those that the cache lacks."""
+    """Return the libraries' files, after compiling those that the cache lacks."""
     return [path for _, alike in itertools.groupby(libraries, type) for path in _provide(list(alike))]
 
 
 def _provide(libraries: Sequence[Library]) -> list[Path]:
-    """Does the same for libraries that all have one compiler."""
+    """Do what `provide` does, for libraries that all have one compiler."""
     compiler = libraries[0].compiler()
-    paths = {library: path for library in libraries if (path := _usable(library, compiler))}
-    if missing := [library for library in dict.fromkeys(libraries) if library not in paths]:
-        names = missing[0].name if len(missing) == 1 else f"{len(missing)} libraries"
-        if compiler is None:
-            problem, remedy = missing[0].missing_compiler()
-            raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
-        with _naming_the_cause():
-            cache_root().mkdir(parents=True, exist_ok=True)
-            require_execution()
-            log.info("compiling %s into %s (first use only)", names, cache_root())
-            with toolchain.as_one_program(cache_root()), ThreadPoolExecutor(min(default_threads(), 8)) as executor:
-                for batch, flags in _batches(missing):
-                    built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
-                    paths.update(zip(batch, built, strict=True))
+    paths = {}
+    missing = []
+    for library in dict.fromkeys(libraries):
+        path = _usable(library, compiler)
+        if path:
+            paths[library] = path
+        else:
+            missing.append(library)
+    if missing:
+        paths |= _build_all(missing, compiler)
     return [paths[library] for library in libraries]
 
 
+def _build_all(libraries: Sequence[Library], compiler: str | None) -> dict[Library, Path]:
+    """Compile the libraries in parallel, and return their files."""
+    names = libraries[0].name if len(libraries) == 1 else f"{len(libraries)} libraries"
+    if compiler is None:
+        problem, remedy = libraries[0].missing_compiler()
+        raise BuildError(f"{problem}, and {cache_root()} lacks {names}. {remedy}")
+    paths: dict[Library, Path] = {}
+    with _naming_the_cause():
+        cache_root().mkdir(parents=True, exist_ok=True)
+        require_execution()
+        log.info("compiling %s into %s (first use only)", names, cache_root())
+        with toolchain.as_one_program(cache_root()), ThreadPoolExecutor(min(default_threads(), 8)) as executor:
+            for batch, flags in _batches(libraries):
+                built = executor.map(functools.partial(_build, compiler=compiler, flags=flags), batch)
+                paths.update(zip(batch, built, strict=True))
+    return paths
+
+
 def _usable(library: Library, compiler: str | None) -> Path | None:
-    """Where nothing can be built, as in a read-only image, the work of another compiler will do."""
-    return find(library, compiler) or (None if is_writable() else find(library, None))
+    """Return the library's cached file. Where nothing can be built, as in a read-only image, any compiler's will do."""
+    path = find(library, compiler)
+    if path or is_writable():
+        return path
+    return find(library, None)
 
 
 @contextlib.contextmanager
 def _naming_the_cause() -> Iterator[None]:
+    """Turn a lock's timeout or an OSError into a MachineError that gives the cause and the remedy."""
     try:
         yield
     except Timeout as error:
@@ -190,9 +218,12 @@ def _naming_the_cause() -> Iterator[None]:
 
 
 def _batches(libraries: Sequence[Library]) -> Iterator[tuple[list[Library], Sequence[str]]]:
-    """Yields groups of libraries with further flags, which hold until the next group is asked for."""
+    """Yield groups of libraries, each with the flags for its precompiled header.
+
+    Those hold until the next group is asked for.
+    """
     counts = Counter(library.prelude for library in libraries)
-    shared = [prelude for prelude, count in counts.items() if prelude and count >= preludes.WORTH_IT]
+    shared = [prelude for prelude, count in counts.items() if prelude and count >= preludes.MIN_LIBRARIES]
     yield [library for library in libraries if library.prelude not in shared], ()
     for prelude in shared:
         with preludes.precompiled(prelude, SOURCE_ROOT) as flags:
@@ -200,12 +231,15 @@ def _batches(libraries: Sequence[Library]) -> Iterator[tuple[list[Library], Sequ
 
 
 def _build(library: Library, compiler: str, flags: Sequence[str]) -> Path:
-    (folder := _folder(library)).mkdir(exist_ok=True)
+    """Return the library's file, compiling it unless another process has done so meanwhile."""
+    folder = _folder(library)
+    folder.mkdir(exist_ok=True)
     with FileLock(folder / "lock", timeout=_LOCK_SECONDS):
         return find(library, compiler) or _compile_into(folder, library, compiler, flags)
 
 
 def _compile_into(folder: Path, library: Library, compiler: str, flags: Sequence[str]) -> Path:
+    """Compile a library privately, and then rename it into its folder, whose lock the caller holds."""
     for abandoned in folder.glob("building-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as private:

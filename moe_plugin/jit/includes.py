@@ -9,12 +9,18 @@ _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)', re.MULTILINE)
 
 
 def contents(names: Iterable[str], folders: Sequence[Path]) -> list[bytes]:
-    """Reads the named files and all that they include, ignoring #if. A header in no folder is the system's."""
+    """Return the bytes of the named files and of all that they include.
+
+    It ignores #if. A header that is in none of the folders is the system's, and is left out.
+    """
     found: dict[Path, bytes] = {}
 
     def visit(paths: Iterable[Path]) -> None:
         for path in paths:
-            if path not in found and (file := _read(path)):
+            if path in found:
+                continue
+            file = _read(path)
+            if file:
                 found[path], included = file
                 visit(folder / name for name in included for folder in (path.parent, *folders))
 
@@ -24,6 +30,8 @@ def contents(names: Iterable[str], folders: Sequence[Path]) -> list[bytes]:
 
 @functools.cache
 def _read(path: Path) -> tuple[bytes, list[str]] | None:
+    """Return a file's bytes and the names that it includes, or None if there is no such file."""
     if not path.is_file():
         return None
-    return (text := path.read_bytes()), [name.decode() for name in _INCLUDE.findall(text)]
+    text = path.read_bytes()
+    return text, [name.decode() for name in _INCLUDE.findall(text)]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from moe_plugin.jit import c_api, cache, toolchain
@@ -16,26 +17,31 @@ _loading = forks.lock_across_forks()
 
 
 def load(libraries: Sequence[Library]) -> None:
-    """Compiles all that are missing at once, which uses every core."""
+    """Open the libraries. All that the cache lacks are compiled at once, which uses every core."""
     with _loading:
-        if missing := [library for library in dict.fromkeys(libraries) if library not in _loaded]:
-            toolchain.check_torch()
-            for library, path in zip(missing, cache.provide(missing), strict=True):
-                try:
-                    _loaded[library] = ctypes.CDLL(str(path))
-                except OSError as error:
-                    cache.require_execution()
-                    if re.search("failed to map segment|cannot allocate memory", str(error), re.IGNORECASE):
-                        raise cache.lack_of_memory(f"load {path}") from error
-                    raise BuildError(
-                        f"cannot load {path} ({error}). Delete it, or set {cache.CACHE_VARIABLE} to a folder that "
-                        "allows execution."
-                    ) from error
-                library.on_load()
+        missing = [library for library in dict.fromkeys(libraries) if library not in _loaded]
+        if not missing:
+            return
+        toolchain.check_torch()
+        for library, path in zip(missing, cache.provide(missing), strict=True):
+            _loaded[library] = _open(path)
+            library.on_load()
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        cache.require_execution()
+        if re.search("failed to map segment|cannot allocate memory", str(error), re.IGNORECASE):
+            raise cache.lack_of_memory(f"load {path}") from error
+        raise BuildError(
+            f"cannot load {path} ({error}). Delete it, or set {cache.CACHE_VARIABLE} to a folder that allows execution."
+        ) from error
 
 
 def api(library: Library) -> Any:
-    """The functions and structures of a back end's runtime."""
+    """Return the functions and structures of a back end's runtime."""
     with _loading:
         load([library])
         return _bound(_loaded[library])
@@ -45,6 +51,6 @@ _bound = functools.cache(c_api.bind)
 
 
 def kernel_table(library: Library) -> int:
-    """The address of a tier's or a codec's table of functions."""
+    """Return the address of a tier's or a codec's table of functions."""
     load([library])
     return ctypes.addressof(ctypes.c_char.in_dll(_loaded[library], "moe_kernels"))

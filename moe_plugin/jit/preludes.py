@@ -1,4 +1,7 @@
-"""Parsing the compiler's own headers is a third of a codec's build, so libraries built together share that work."""
+"""Precompiled headers, which libraries that are built together share.
+
+Parsing the compiler's own headers is a third of a codec's build.
+"""
 
 import contextlib
 import shlex
@@ -10,18 +13,23 @@ from pathlib import Path
 
 from moe_plugin.jit import toolchain
 
-WORTH_IT = 4  # libraries
+MIN_LIBRARIES = 4  # for fewer, precompiling costs more than it saves
 
 
 @dataclass(frozen=True)
 class Prelude:
+    """A header that several libraries start with."""
+
     header: str  # the first that the libraries `-include`
-    flags: tuple[str, ...]  # theirs, without those that tell them apart
+    flags: tuple[str, ...]  # the libraries' flags, without those that tell them apart
 
 
 @contextlib.contextmanager
 def precompiled(prelude: Prelude, include: Path) -> Iterator[tuple[str, ...]]:
-    """Gives the flags with which GCC finds it. If it is missing or does not suit, the header itself is read."""
+    """Precompile the header, and yield the flags with which GCC finds the result.
+
+    If that is missing or does not suit, the compiler reads the header itself.
+    """
     with tempfile.TemporaryDirectory(prefix="moe-plugin-", ignore_cleanup_errors=True) as folder:
         built = Path(folder) / f"{prelude.header}.gch"
         built.parent.mkdir(parents=True, exist_ok=True)

@@ -31,13 +31,13 @@ _SHORTAGES = {
 
 
 def compiler_command() -> str:
-    """As a shell would take it. CXX may have several words, such as `ccache c++`."""
+    """Return the compiler's command as a shell would take it. CXX may have several words, such as `ccache c++`."""
     chosen = os.environ.get("CXX", "").strip() or "c++"
     return shlex.quote(chosen) if shutil.which(chosen) else chosen
 
 
 def compiler_version() -> str | None:
-    """Returns None where there is no working compiler."""
+    """Return the compiler's version with any flags in CXX, or None if there is no working compiler."""
     try:
         command = [*shlex.split(compiler_command()), "--version"]
         output = subprocess.run(
@@ -52,8 +52,9 @@ def compiler_version() -> str | None:
 
 @contextlib.contextmanager
 def as_one_program(scratch: Path) -> Iterator[None]:
-    """cpp_extension takes all of CXX for a program's name, so meanwhile a script stands for several words."""
-    if (given := os.environ.get("CXX")) is None or shutil.which(given):
+    """Point CXX at a script for the time being if it has several words, which cpp_extension would take for one name."""
+    given = os.environ.get("CXX")
+    if given is None or shutil.which(given):
         yield
         return
     with tempfile.TemporaryDirectory(prefix="compiler-", dir=scratch, ignore_cleanup_errors=True) as folder:
@@ -68,12 +69,13 @@ def as_one_program(scratch: Path) -> Iterator[None]:
 
 
 def check_torch() -> None:
+    """Raise if torch is too old for the compiled libraries."""
     if TorchVersion(torch.__version__) < f"{OLDEST_TORCH}.0.dev0":
         raise BuildError(f"torch {torch.__version__} is too old: install torch {OLDEST_TORCH} or later")
 
 
 def _put_ninja_on_path() -> None:
-    """cpp_extension looks only on PATH, which lacks the environment's own programs unless it was activated."""
+    """Add ninja's folder to PATH, the only place where cpp_extension looks. Only an activated environment has it."""
     if shutil.which("ninja") is None:
         import ninja
 
@@ -81,7 +83,7 @@ def _put_ninja_on_path() -> None:
 
 
 def raise_if_short_of_room(printed: str) -> None:
-    """A tool that fails for lack of disk or memory is not to blame. Raises the OSError that it met."""
+    """Raise the OSError that a tool met, if its output shows that it ran out of disk space or memory."""
     for number, words in _SHORTAGES.items():
         if re.search(words, printed, re.IGNORECASE):
             raise OSError(number, os.strerror(number))
@@ -90,6 +92,7 @@ def raise_if_short_of_room(printed: str) -> None:
 def compile_library(
     name: str, sources: Sequence[Path], flags: Sequence[str], include: Path, folder: Path, link_flags: Sequence[str]
 ) -> Path:
+    """Build a shared library in `folder`, and return its file. A BuildError quotes the compiler's first errors."""
     from torch.utils import cpp_extension  # slow to import, and not needed with a warm cache
 
     _put_ninja_on_path()

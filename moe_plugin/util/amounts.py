@@ -9,17 +9,21 @@ from typing import Literal, Self
 
 @dataclass(frozen=True)
 class Amount:
+    """A number with its unit. A share is from 0 to 1."""
+
     value: Fraction
     unit: Literal["experts", "share", "bytes"]
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """G, GB and GiB all mean 2^30 bytes, as they do on a GPU's box."""
+        """Return the amount that a text gives. G, GB and GiB all mean 2^30 bytes, as in a GPU's specifications."""
         match = re.fullmatch(
             r"([0-9]{1,9}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(?:(%)|([mgt])(?:i?b?))?", text.strip().lower()
         )
         if match:
-            number, percent, prefix = Fraction(match[1]), match[2], match[3]
+            number = Fraction(match[1])
+            percent = match[2]
+            prefix = match[3]
             if prefix:
                 return cls(number * 1024 ** (2 + "mgt".index(prefix)), "bytes")
             if percent and number <= 100:
@@ -30,7 +34,7 @@ class Amount:
 
 
 def parse_ram_budget(setting: str, whole: str = "RAM", examples: str = "0, 64GiB or 40%") -> Amount | None:
-    """A size or a share, or None for auto."""
+    """Return the size or share that a setting gives, or None for "auto"."""
     if setting == "auto":
         return None
     try:

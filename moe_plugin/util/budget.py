@@ -1,4 +1,4 @@
-"""The sums of one kind of memory."""
+"""Adds up what is needed of one kind of memory, and shares a budget among layers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ Needs = Mapping[str, int]  # bytes, by what they are for
 
 @dataclass(frozen=True)
 class Budget:
+    """The bytes that are available, and those that are needed. It prints as a subtraction."""
+
     available: int
     needs: Needs
 
@@ -23,6 +25,7 @@ class Budget:
 
     @property
     def short(self) -> int:
+        """The bytes that are lacking."""
         return max(self.needed - self.available, 0)
 
     def __str__(self) -> str:
@@ -32,7 +35,10 @@ class Budget:
 
 
 def spread(budget: int, sizes: Sequence[int], limits: Sequence[int]) -> list[int]:
-    """Spends a budget of bytes on experts, giving each layer one more in turn. Returns the counts."""
+    """Return how many experts each layer gets from a budget of bytes, when each gets one more in turn.
+
+    By layer, `sizes` has the bytes of an expert, and `limits` the most experts that it can take.
+    """
     counts = [0] * len(sizes)
     for level in range(max(limits)):
         if budget < min(sizes):

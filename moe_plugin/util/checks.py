@@ -8,6 +8,7 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def listed(choices: Iterable[object]) -> str:
+    """Return the choices as a phrase, such as "a, b or c"."""
     *others, last = (str(choice).removeprefix("torch.") for choice in choices)
     return f"{', '.join(others)} or {last}" if others else last
 
@@ -26,7 +27,7 @@ def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype]) -> t
 
 
 def check_storage(name: str, tensor: torch.Tensor) -> None:
-    """Native code reads a tensor by its address, so it must really hold its elements there."""
+    """Raise unless a tensor holds its elements at its address, which is where native code reads them."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_nested:
         kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
         raise TypeError(f"{name}: expected a plain tensor, got a {kind}; pass the tensor that holds its values")
@@ -44,7 +45,7 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_extent(name: str, tensor: torch.Tensor) -> None:
-    """FSDP and offloaders resize the storage under a tensor that keeps its shape."""
+    """Raise if a tensor's storage is too small for its shape, as after FSDP or an offloader has resized it."""
     if tensor.is_contiguous():
         span = tensor.numel()
     else:
@@ -58,4 +59,5 @@ def shape_error(name: str, expected: object, got: Iterable[int], hint: str = "")
 
 
 def is_count(value: object) -> bool:
+    """Return whether a value is a positive integer."""
     return isinstance(value, int) and not isinstance(value, bool) and value > 0

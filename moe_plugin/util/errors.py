@@ -2,7 +2,7 @@
 
 
 class PluginError(RuntimeError):
-    pass
+    """The base of the plugin's own errors."""
 
 
 class BuildError(PluginError):
@@ -10,7 +10,7 @@ class BuildError(PluginError):
 
 
 class MachineError(BuildError):
-    """The cause is neither the source nor the compiler, so any other library would fail alike."""
+    """A build failed because of the machine, not the source or the compiler, so any other would fail too."""
 
 
 class OutOfMemoryError(PluginError, MemoryError):

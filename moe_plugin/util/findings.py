@@ -6,8 +6,10 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check."""
+
     subject: str
     found: str
     status: Literal["ok", "warning", "error"] = "ok"
     remedy: str | None = None
-    checked: bool = True  # it is not, if the machine has no use for it
+    checked: bool = True  # False if the check does not apply to this machine

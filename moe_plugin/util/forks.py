@@ -1,4 +1,4 @@
-"""A forked child has its parent's objects and locks, but none of its threads."""
+"""Keeps native objects and locks safe across a fork. A child has its parent's objects, but none of its threads."""
 
 import os
 import threading
@@ -9,7 +9,7 @@ _inherited: list[object] = []
 
 
 def free_with(owner: object, free: Callable[..., object], *arguments: object) -> None:
-    """Calls `free` once the owner is gone, but only in this process: a child would wait for threads that it lacks."""
+    """Call `free` once the owner is gone, but only in this process: a child would wait for threads that it lacks."""
     weakref.finalize(owner, _free, os.getpid(), free, arguments).atexit = False
 
 
@@ -21,7 +21,7 @@ def _free(process: int, free: Callable[..., object], arguments: tuple[object, ..
 
 
 def lock_across_forks() -> "threading.RLock":
-    """A fork waits for it, so no child finds it held or the work that it guards half done."""
+    """Return a lock that a fork waits for, so that no child finds it held or its work half done."""
     lock = threading.RLock()
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock

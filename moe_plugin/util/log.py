@@ -7,7 +7,10 @@ log = logging.getLogger("moe_plugin")
 
 
 class _UnlessConfigured(logging.Handler):
-    """Engines set up only their own loggers, and Python would otherwise drop everything below a warning."""
+    """Prints to stderr as long as no other handler is set up.
+
+    Engines set up only their own loggers, and Python would otherwise drop everything below a warning.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(log.handlers) == 1 and not logging.getLogger().handlers:
@@ -15,7 +18,8 @@ class _UnlessConfigured(logging.Handler):
 
 
 def _add_prefix(record: logging.LogRecord) -> bool:
-    record.msg = f"moe-plugin: {'warning: ' if record.levelno == logging.WARNING else ''}{record.msg}"
+    level = "warning: " if record.levelno == logging.WARNING else ""
+    record.msg = f"moe-plugin: {level}{record.msg}"
     return True
 
 

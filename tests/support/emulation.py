@@ -16,7 +16,7 @@ _FLAGS = (
 def emulated(tier):
     """It runs only if asked for by name."""
     vendor = tiers.cpu_info().get("vendor_id", "")
-    return dataclasses.replace(tier, architecture=None, features=(), flags=_FLAGS, slow_on=vendor)
+    return dataclasses.replace(tier, machine=None, features=(), flags=_FLAGS, slow_on=vendor)
 
 
 def require_simde():
