@@ -23,7 +23,10 @@ from moe_plugin.util.log import log
 
 
 class StoredEntry:
-    """It is looked for at once. `reserve` precedes a download, `settle` a write, and `confirm` ends the loading."""
+    """The entry for one share of a checkpoint, which is looked for as soon as this object is made.
+
+    Call `reserve` before a download, `settle` before a write, and `confirm` when loading ends.
+    """
 
     def __init__(self, store: Path, source: Source, share: Share) -> None:
         self._store = store
@@ -38,7 +41,7 @@ class StoredEntry:
     def _find(self) -> bool:
         """Take an entry that was packed from the source, and return whether there is one."""
         undecided = None
-        for folder in sorted(self._folders(), key=self._order_of_trial):
+        for folder in sorted(self._folders(), key=self._search_order):
             try:
                 record = self._record_if_matching(folder)
             except UndecidedError as error:
@@ -52,8 +55,8 @@ class StoredEntry:
             raise undecided
         return False
 
-    def _order_of_trial(self, folder: Path) -> tuple[bool, int]:
-        """Entries that have been used at this path come first, since they need no request. Then the fullest do."""
+    def _search_order(self, folder: Path) -> tuple[bool, int]:
+        """Return a sort key: first entries that were used at this path, which need no request, then the fullest."""
         record = Record.read(folder)
         if record:
             is_familiar = any(origin.path == self._source.path for origin in record.origins)
@@ -68,6 +71,7 @@ class StoredEntry:
             return []
 
     def _record_if_matching(self, folder: Path) -> Record | None:
+        """Return an entry's record if the entry was packed from this source and share."""
         record = Record.read(folder)
         if record is None:
             return unlabelled_entries.adopt(self._store, folder, self._source, self.share)
@@ -88,11 +92,12 @@ class StoredEntry:
         return file
 
     def label(self, name: str) -> Label:
+        """Return the label for a layer's file of that name."""
         assert self._record.contents
         return Label(name=name, share=self._record.share, contents=self._record.contents, layers=tuple(self.needed))
 
     def reserve(self) -> None:
-        """Show that the entry can be written, and record which layers it is to have."""
+        """Make sure that the entry can be written, and record which layers it is to have."""
         if self.was_found:
             self._update_record()
             return
@@ -135,6 +140,7 @@ class StoredEntry:
                     return
 
     def _is_free(self) -> bool:
+        """Return whether the folder is missing, or can be written and holds no other weights."""
         if not os.path.lexists(self.folder):
             return True
         if self.folder not in self._folders() or not os.access(self.folder, os.W_OK):
@@ -145,7 +151,7 @@ class StoredEntry:
         return (record.share, record.contents) == (self._record.share, self._record.contents)
 
     def settle(self) -> None:
-        """Learn what the engine is reading, now that it has been downloaded."""
+        """Fix the entry's folder and contents by the files that the engine is reading, now that they are downloaded."""
         if self._is_settled:
             return
         self._source.look_again()
@@ -185,6 +191,7 @@ class StoredEntry:
                 self._update_record()
 
     def _require_match(self) -> None:
+        """Raise unless the source still has the weights that the entry was packed from."""
         if self._record.contents is None:
             is_match = bool(self._record_if_matching(self.folder))
         else:
@@ -208,6 +215,7 @@ class StoredEntry:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
+        """Hold the entry's lock, with its folder made and as private as the checkpoint."""
         with entry.explaining_failures(self._store):
             self._store.mkdir(parents=True, exist_ok=True)
             mode = privacy.widest_mode(self._private_paths(), os.getegid())
@@ -216,6 +224,7 @@ class StoredEntry:
             yield
 
     def _private_paths(self) -> list[Path]:
+        """Return the paths whose permissions limit who may read the entry."""
         return [] if self.share.is_made_up else [Path(self._source.path), *self._source.files.paths.values()]
 
     def _updated_record(self) -> Record:

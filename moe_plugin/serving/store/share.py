@@ -29,6 +29,7 @@ class Share:
 
     @property
     def text(self) -> str:
+        """The share in words, as listings show it. Layers' descriptions store this text, so it must not change."""
         parts = []
         if self.tp_size > 1:
             parts.append(f"rank {self.tp_rank} of {self.tp_size}")

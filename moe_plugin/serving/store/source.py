@@ -23,7 +23,7 @@ class UndecidedError(PluginError):
 
 
 class Source:
-    """A file that is on this machine is known by its own hash, and one that is not by the hub's.
+    """The files that the engine is loading. One on this machine is known by its hash, and any other by the hub's.
 
     A method that takes `folder` may have to read files for their hashes, and remembers them in that entry.
     """
@@ -40,7 +40,7 @@ class Source:
         self.look_again()
 
     def look_again(self) -> None:
-        """Take in the files that have arrived. An engine downloads a checkpoint after it has declared the model."""
+        """List the files again, since an engine downloads a checkpoint after it has declared the model."""
         self.require_unchanged()
         self.commit: str | None = None
         self.path = str(self._gguf_parts[0] if self._gguf_parts else self.location.folder() or self.location.name)
@@ -57,14 +57,17 @@ class Source:
         return [*self.files.paths.values(), *(index.path for index in self.files.indexes.values())]
 
     def require_unchanged(self) -> None:
+        """Raise if a file has been written to since the files were last listed."""
         if not self._seen.is_unchanged():
             raise self.changed()
 
     def changed(self) -> PluginError:
+        """Return the error for a checkpoint that changed while it was loading."""
         name = self.path if self._gguf_parts else self.location.name
         return PluginError(f"moe-plugin: {name} changed while it was loading. Start the server again.")
 
     def origin(self) -> Origin:
+        """Return where the checkpoint is. Of a snapshot in the hub's cache, only edited files are stamped."""
         return Origin.of(self.path, self._edited) if self.commit else self._seen
 
     def is_read_by_ranges(self) -> bool:
@@ -83,7 +86,7 @@ class Source:
         return Contents(files=self._local_hashes(folder), indexes=indexes)
 
     def whole_contents(self, folder: Path) -> Contents:
-        """Return the contents, with the hub's word for the files that are not here. It raises HubError."""
+        """Return the contents, with the hub's hashes for the files that are not here. It raises HubError."""
         if not (self.commit and self.is_read_by_ranges()):
             return self.local_contents(folder)
         on_hub = self.published_contents(self.commit)
@@ -149,6 +152,7 @@ class Source:
         return f"{self.location.name}@{self.commit}" if self.commit else None
 
     def _has_other_sizes(self, contents: Contents) -> bool:
+        """Return whether a file on this machine differs in size from the contents, which needs no hash."""
         here = contents.files.keys() & self.files.paths.keys()
         stamps = {name: stamp_of(self.files.paths[name]) for name in here}
         return any(not stamp or stamp[0] != contents.files[name].size for name, stamp in stamps.items())
@@ -189,14 +193,18 @@ class Source:
         for stem in set(filter(None, map(weight_files.stem_of, names))):
             published.fetch_into_cache(self.location, commit, weight_files.index_name(stem))
         for name in names:
-            if file := self._on_hub[commit, name]:
+            file = self._on_hub[commit, name]
+            if file:
                 published.link_if_cached(self.location, name, file)
 
     def _published_hashes(self, commit: str, names: list[str]) -> dict[str, FileHash | None]:
+        """Return the hub's hash of each of these files, or None for one that the commit lacks."""
+
         def published_hash(name: str) -> FileHash | None:
             if (commit, name) not in self._on_hub:
                 self._on_hub[commit, name] = HubFile.find(self.location.name, name, commit)
-            if not (file := self._on_hub[commit, name]):
+            file = self._on_hub[commit, name]
+            if not file:
                 return None
             if file.commit != commit:
                 raise HubError(f"is served at commit {file.commit} in place of {commit}. Check HF_ENDPOINT.")
@@ -222,7 +230,8 @@ class Source:
 
     def _etag(self, path: Path) -> str | None:
         """Return the hub's ETag for a file. A hub that fails to give one is not asked for the next."""
-        if etag := published.linked_etag(path):
+        etag = published.linked_etag(path)
+        if etag:
             return etag
         if path not in self._etags and all(self._etags.values()):
             self._etags[path] = published.etag_of(path)
@@ -237,6 +246,7 @@ def _made_up_etag(path: Path) -> str | None:
 
 @contextlib.contextmanager
 def _explaining_reads() -> Iterator[None]:
+    """Turn an OSError into a PluginError that names the file and the remedy."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Entries as the first release wrote them, with no record and no labels.
+"""Entries as release 0.1.0 wrote them, with no record and no labels.
 
 Such an entry is named by its checkpoint's path, and each layer has that checkpoint's stamps. It gets a record at the
 first start that can write one. Its layers stay as they are.
@@ -28,7 +28,7 @@ def adopt(store: Path, folder: Path, source: Source, share: Share) -> Record | N
         if layer.share == share.text and folder == share.folder(store, layer.origin.path)
     }
     record = Record(share=share.key(source.path))
-    sound = {name: layer for name, layer in layers.items() if _is_vouched_for(layer.origin, source)}
+    sound = {name: layer for name, layer in layers.items() if _matches_by_stamps(layer.origin, source)}
     if not sound:
         sound = {name: layer for name, layer in layers.items() if _commit_of(layer.origin, source)}
         if not sound or not _matches_by_the_hub(next(iter(sound.values())).origin, record, source, folder):
@@ -38,7 +38,7 @@ def adopt(store: Path, folder: Path, source: Source, share: Share) -> Record | N
     return record
 
 
-def _is_vouched_for(origin: Origin, source: Source) -> bool:
+def _matches_by_stamps(origin: Origin, source: Source) -> bool:
     """Return whether the stamps alone show that the source's files are those that a layer was packed from."""
     stamps = {(Path(path).name, stamp) for path, stamp in origin.stamps.items()}
     files = list(source.files.paths.values())

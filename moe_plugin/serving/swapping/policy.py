@@ -1,4 +1,7 @@
-"""Which swaps are worth their cost. Gains and costs are both in reads of one expert from RAM, which bound the CPU."""
+"""Chooses the swaps that are worth their cost.
+
+Gains and costs are both in reads of one expert from RAM, which is what limits the CPU's speed.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,32 +17,38 @@ ROUTES_PER_READ = 16  # whose arithmetic takes the CPU as long as reading their 
 
 
 class Swap(NamedTuple):
+    """An expert to upload, and the GPU's slot that it goes to."""
+
     layer: int
     expert: int
     slot: int
 
 
 def propose(rates: Rates, slots: np.ndarray, is_open: np.ndarray, costs: np.ndarray) -> Iterator[Swap]:
-    """Yields swaps, the most gainful first. No expert and no slot is in two of them.
+    """Return the swaps that pay, the best first. No expert and no slot is in two of them.
 
     By layer, `slots` has the expert that is in each or on its way there, `is_open` whether that may be replaced, and
     `costs` what a swap costs.
     """
-    layers, is_filled = np.arange(len(slots))[:, None], slots != VACANT
-    inside, outside = rates.routes[layers, slots] * is_filled, rates.routes.copy()
-    outside[is_filled.nonzero()[0], slots[is_filled]] = 0
-    # The best outsider meets the worst insider, the second the second, and so on.
-    worst = np.where(is_open, inside, np.inf).argsort(1)
-    best = (-outside).argsort(1)[:, : slots.shape[1]]
-    gained, lost = outside[layers, best], inside[layers, worst]
+    layers = np.arange(len(slots))[:, None]
+    is_filled = slots != VACANT
+    on_gpu = np.where(is_filled, rates.routes[layers, slots], 0)  # by layer and slot
+    on_cpu = rates.routes.copy()  # by layer and expert
+    on_cpu[is_filled.nonzero()[0], slots[is_filled]] = 0
+    # The CPU's busiest expert is paired with the GPU's idlest, the second with the second, and so on.
+    worst = np.where(is_open, on_gpu, np.inf).argsort(1)
+    best = (-on_cpu).argsort(1)[:, : slots.shape[1]]
+    gained = on_cpu[layers, best]
+    lost = on_gpu[layers, worst]
     gains = PAYBACK_STEPS * (_reads(gained) - _reads(lost)) - costs[:, None]
     is_sure = gained - lost > MARGIN * np.sqrt(rates.noise * (gained + lost))
     rows, ranks = ((gains > 0) & is_sure & is_open[layers, worst]).nonzero()
     order = (-gains[rows, ranks]).argsort()
-    rows, ranks = rows[order], ranks[order]
+    rows = rows[order]
+    ranks = ranks[order]
     return map(Swap, rows.tolist(), best[rows, ranks].tolist(), worst[rows, ranks].tolist())
 
 
 def _reads(routes: np.ndarray) -> np.ndarray:
-    """What an expert costs the CPU in a step. It is read once, however many of the step's tokens use it."""
+    """Return what an expert costs the CPU in a step. It is read once, however many of the step's tokens use it."""
     return 1 - np.exp(-routes) + routes / ROUTES_PER_READ

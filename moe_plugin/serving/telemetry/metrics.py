@@ -13,7 +13,8 @@ from pathlib import Path
 from moe_plugin.backends.usage import Usage
 from moe_plugin.util.log import log
 
-_ENGINES_FOLDER, _OWN_FOLDER = "PROMETHEUS_MULTIPROC_DIR", "_MOE_PLUGIN_METRICS_DIR"
+_ENGINES_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+_PLUGINS_FOLDER = "_MOE_PLUGIN_METRICS_DIR"
 
 HELP = {
     "routes_total": "Routes, by where they ran.",
@@ -32,25 +33,26 @@ HELP = {
 
 @functools.cache  # which keeps the folder until the process ends
 def collect_in_this_process() -> object:
-    """Gathers the workers' metrics where the engine would not. Call it before any worker starts."""
+    """Add the workers' metrics to this process's, unless the engine does. Call it before any worker starts."""
     if _ENGINES_FOLDER in os.environ:
         return None
     from prometheus_client import REGISTRY
     from prometheus_client.multiprocess import MultiProcessCollector
 
     folder = tempfile.TemporaryDirectory(prefix="moe-plugin-metrics-", ignore_cleanup_errors=True)
-    os.environ[_OWN_FOLDER] = folder.name
+    os.environ[_PLUGINS_FOLDER] = folder.name
     MultiProcessCollector(REGISTRY, folder.name)
     return folder
 
 
 @functools.cache
 def serve(host: str, port: int) -> None:
-    """On a host where the engine has no server of its own."""
+    """Serve the workers' metrics over HTTP, on a host where the engine has no server."""
     from prometheus_client import CollectorRegistry, start_http_server
     from prometheus_client.multiprocess import MultiProcessCollector
 
-    MultiProcessCollector(registry := CollectorRegistry(), _folder())
+    registry = CollectorRegistry()
+    MultiProcessCollector(registry, _folder())
     try:
         start_http_server(port, host, registry)
     except OSError as error:
@@ -60,7 +62,7 @@ def serve(host: str, port: int) -> None:
 
 
 def _folder() -> str | None:
-    return os.environ.get(_ENGINES_FOLDER) or os.environ.get(_OWN_FOLDER)
+    return os.environ.get(_ENGINES_FOLDER) or os.environ.get(_PLUGINS_FOLDER)
 
 
 class Publisher:
@@ -69,8 +71,10 @@ class Publisher:
     def __init__(self, worker: str, held: Mapping[str, int]) -> None:
         from prometheus_client.mmap_dict import MmapedDict
 
-        self._worker, self._last = worker, Usage()
-        folder, name = _folder(), uuid.uuid4().hex
+        self._worker = worker
+        self._last = Usage()
+        folder = _folder()
+        name = uuid.uuid4().hex
         self._files = {
             kind: MmapedDict(str(Path(folder) / f"{kind}_{name}.db"))
             for kind in ("counter", "gauge_sum")
@@ -80,6 +84,7 @@ class Publisher:
         self.publish(self._last, held)
 
     def publish(self, usage: Usage, held: Mapping[str, int]) -> None:
+        """Write the worker's totals, and the bytes of experts that it holds on each device."""
         for device, count in held.items():
             self._set("expert_bytes", count, device=device)
         self._set("routes_total", usage.cpu_routes, where="cpu")
@@ -93,7 +98,8 @@ class Publisher:
         self._set("missed_routes_total", usage.missed_routes)
         self._set("disk_read_bytes_total", usage.disk_bytes)
         self._set("disk_wait_seconds_total", usage.disk_nanoseconds / 1e9)
-        if (recent := usage - self._last).cpu_nanoseconds:
+        recent = usage - self._last
+        if recent.cpu_nanoseconds:
             if recent.cpu_bytes:
                 self._set("cpu_read_bytes_per_second", recent.cpu_bytes_per_second)
             self._last = usage
@@ -101,7 +107,9 @@ class Publisher:
     def _set(self, metric: str, value: float, **labels: str) -> None:
         from prometheus_client.mmap_dict import mmap_key
 
-        if file := self._files.get("counter" if metric.endswith("_total") else "gauge_sum"):
-            name, labels = f"moe_plugin_{metric}", labels | {"worker": self._worker}
+        file = self._files.get("counter" if metric.endswith("_total") else "gauge_sum")
+        if file:
+            name = f"moe_plugin_{metric}"
+            labels = labels | {"worker": self._worker}
             key = mmap_key(name.removesuffix("_total"), name, list(labels), list(labels.values()), HELP[metric])
             file.write_value(key, value, 0)

@@ -16,7 +16,8 @@ from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.telemetry.metrics import Publisher
 from moe_plugin.util.log import format_bytes, log
 
-PUBLISH_SECONDS, LOG_SECONDS = 1.0, 10.0
+PUBLISH_SECONDS = 1.0
+LOG_SECONDS = 10.0
 _PLACES = {"cpu": "the CPU", "gpu": "the GPU", "disk": "disk"}
 
 _Parameters = ParamSpec("_Parameters")
@@ -24,6 +25,8 @@ _Result = TypeVar("_Result")
 
 
 class Monitor:
+    """Counts what one worker's layers do for real requests, and runs their mover."""
+
     def __init__(self, most_warm_up_steps: float = math.inf) -> None:
         self._warm_up_steps = most_warm_up_steps
         self.layers: Sequence[Layer] = ()
@@ -31,13 +34,18 @@ class Monitor:
         self._mover: Mover | None = None
         self._lock = threading.Lock()
         self.is_asleep = False
-        self._is_counting, self._counted, self._start = False, Usage(), Usage()
+        self._is_counting = False
+        self._counted = Usage()
+        self._start = Usage()
 
     def attach(self, layers: Sequence[Layer], worker: str) -> None:
+        """Start to follow these layers, and to report on them from a thread."""
         if not layers:
             return
-        self.layers, self._backends = layers, {layer.backend for layer in layers}
-        if adapting := [layer for layer in layers if layer.adapts and layer.device_experts]:
+        self.layers = layers
+        self._backends = {layer.backend for layer in layers}
+        adapting = [layer for layer in layers if layer.adapts and layer.device_experts]
+        if adapting:
             self._mover = Mover(cast(list[GpuLayer], adapting))
         arguments = (weakref.ref(self), Publisher(worker, self.held()), worker)
         threading.Thread(target=_report, args=arguments, name="moe-plugin reports", daemon=True).start()
@@ -45,7 +53,10 @@ class Monitor:
     def watching(
         self, step: Callable[_Parameters, _Result], is_probe: Callable[..., bool] = lambda *_, **__: False
     ) -> Callable[_Parameters, _Result]:
-        """Wraps the engine's step, which is the only Python that is sure to run when graphs are replayed."""
+        """Return the engine's step, wrapped to count routes and move experts. `is_probe` tells a health check.
+
+        The step is the only Python that is sure to run when graphs are replayed.
+        """
 
         @functools.wraps(step)
         def watched(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -62,6 +73,8 @@ class Monitor:
         return watched
 
     def ending_warm_up(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        """Return the function, wrapped so that the steps after it count as traffic."""
+
         @functools.wraps(function)
         def last_of_warm_up(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
             result = function(*args, **kwargs)
@@ -71,14 +84,14 @@ class Monitor:
         return last_of_warm_up
 
     def settle(self) -> None:
-        """Waits for the uploads that are under way, so that every slot's expert is known."""
+        """Wait for the uploads that are under way, so that every slot's expert is known."""
         for backend in self._backends:
             backend.synchronize()
         if self._mover:
             self._mover.settle()
 
     def held(self) -> dict[str, int]:
-        """Bytes of experts, by device."""
+        """Return the bytes of experts, by device."""
         return {
             "cpu": sum(layer.on_host.filled_bytes() for layer in self.layers),
             "gpu": 0 if self.is_asleep else sum(layer.device_bytes for layer in self.layers),
@@ -86,18 +99,23 @@ class Monitor:
         }
 
     def usage(self) -> Usage:
-        """What the layers have done for requests, without warm-up and health checks. Every read of the disk counts."""
+        """Return what the layers have done for requests, without warm-up and health checks.
+
+        Every read of the disk counts.
+        """
         with self._lock:
             total = self._total()
             counted = self._counted + (total - self._start) if self._is_counting else self._counted
         counted = dataclasses.replace(counted, disk_bytes=total.disk_bytes)
-        return counted + Usage(swaps=self._mover.swaps, failed_swaps=self._mover.failures) if self._mover else counted
+        if self._mover:
+            return counted + Usage(swaps=self._mover.swaps, failed_swaps=self._mover.failures)
+        return counted
 
     def _total(self) -> Usage:
         return sum((layer.usage() for layer in self.layers), Usage())
 
     def _count(self, is_traffic: bool) -> None:
-        """This changes only when the server is idle, so waiting for the GPU costs nothing."""
+        """Start or stop counting. That happens only when the server is idle, so waiting for the GPU costs nothing."""
         if is_traffic == self._is_counting:
             return
         for backend in self._backends:
@@ -108,19 +126,31 @@ class Monitor:
             now = self._total()
             if self._is_counting:
                 self._counted += now - self._start
-            self._is_counting, self._start = is_traffic, now
+            self._is_counting = is_traffic
+            self._start = now
 
 
 def _report(reference: weakref.ref[Monitor], publisher: Publisher, worker: str) -> None:
-    """Runs on its own thread, since no step follows the last of a request. It keeps no layer alive."""
-    logged, logged_at = Usage(), time.monotonic()
-    while monitor := reference():
-        usage, held, now = monitor.usage(), monitor.held(), time.monotonic()
+    """Publish and log a monitor's figures for as long as it exists.
+
+    It runs on its own thread, since no step follows the last of a request, and it keeps no layer alive.
+    """
+    logged = Usage()
+    logged_at = time.monotonic()
+    while True:
+        monitor = reference()
+        if monitor is None:
+            return
+        usage = monitor.usage()
+        held = monitor.held()
+        now = time.monotonic()
         del monitor
         publisher.publish(usage, held)
         if now - logged_at >= LOG_SECONDS:
-            if (recent := usage - logged).routes:
+            recent = usage - logged
+            if recent.routes:
                 sizes = ", ".join(f"{format_bytes(size)} on {_PLACES[name]}" for name, size in held.items() if size)
                 log.info("worker %s: %s; %s", worker, recent.describe(now - logged_at), sizes)
-            logged, logged_at = usage, now
+            logged = usage
+            logged_at = now
         time.sleep(PUBLISH_SECONDS)

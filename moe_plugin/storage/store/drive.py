@@ -32,20 +32,26 @@ def _nearest_existing(folder: Path) -> Path:
 
 
 def read_rate(pieces: Sequence[tuple[int, int]], piece_bytes: int = PIECE_BYTES, threads: int = READERS) -> float:
-    """Returns the bytes a second at which these are read. Each is a file's descriptor and an offset."""
-    buffers, left = [mmap.mmap(-1, piece_bytes, mmap.MAP_PRIVATE) for _ in range(threads)], iter(pieces)
+    """Return the bytes a second at which these pieces are read. Each is a file's descriptor and an offset."""
+    buffers = [mmap.mmap(-1, piece_bytes, mmap.MAP_PRIVATE) for _ in range(threads)]
     for buffer in buffers:
         buffer.write(bytes(piece_bytes))
+    unread = iter(pieces)  # shared by the threads
+
+    def read_into(buffer: mmap.mmap) -> int:
+        return sum(os.preadv(descriptor, [buffer], offset) for descriptor, offset in unread)
+
     with ThreadPoolExecutor(threads) as executor:
         start = time.perf_counter()
-        read = sum(executor.map(lambda buffer: sum(os.preadv(file, [buffer], at) for file, at in left), buffers))
+        read = sum(executor.map(read_into, buffers))
         return read / (time.perf_counter() - start)
 
 
 def gb_per_s(folder: Path) -> float:
-    """Writes a file with no name on the folder's drive, and reads it back in a random order."""
+    """Return how fast a folder's drive reads, by writing a file with no name and reading it in a random order."""
     with tempfile.TemporaryFile(dir=_nearest_existing(folder), buffering=0) as file:
-        offsets, noise = list(range(0, _SAMPLE_BYTES, PIECE_BYTES)), random.randbytes(PIECE_BYTES)
+        offsets = list(range(0, _SAMPLE_BYTES, PIECE_BYTES))
+        noise = random.randbytes(PIECE_BYTES)
         file.writelines(noise for _ in offsets)
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -22,7 +22,9 @@ from moe_plugin.storage.store import layer_file
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes
 
-EXPERTS, SCORES, LOCK = ".experts", ".scores", "moe-plugin.lock"
+EXPERTS = ".experts"
+SCORES = ".scores"
+LOCK = "moe-plugin.lock"
 RECORD = "record"
 HASHES = "hashes"
 _LAYER_FILE = re.compile(rf"layer[\d_-]*{EXPERTS}")
@@ -38,7 +40,9 @@ def digest(content: object) -> str:
 
 
 def entry_folder(store: Path, title: str, key: object) -> Path:
-    return store / f"{re.sub(r'[^A-Za-z0-9._]+', '-', title)[:80].strip('.-') or 'model'}-{digest(key)}"
+    """Return an entry's path, which is named by a title for people and a digest of the key."""
+    safe_title = re.sub(r"[^A-Za-z0-9._]+", "-", title)[:80].strip(".-") or "model"
+    return store / f"{safe_title}-{digest(key)}"
 
 
 def folders(store: Path) -> list[Path]:
@@ -65,19 +69,21 @@ def descriptions(folder: Path) -> dict[str, layer_file.Description]:
 def possible_copies(layers: dict[str, layer_file.Description]) -> set[str]:
     """Return the layers that have the same bytes as another. If they have no labels, either may be misnamed.
 
-    If every layer is the same, as made-up ones are, that is taken to be the model's own doing.
+    If every layer is the same, as made-up ones are, none is taken for a copy.
     """
     counts = Counter(layer.checksums for layer in layers.values())
     return {name for name, layer in layers.items() if len(counts) > 1 and counts[layer.checksums] > 1}
 
 
 def free_bytes(folder: Path) -> int:
-    """On the drive that has the folder, or will have it."""
-    return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    """Return the free space on the drive that has the folder, or will have it."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
 
 def require_room(store: Path, needed: int) -> None:
-    if needed > (free := free_bytes(store)):
+    """Raise unless the store's drive has that many bytes free."""
+    free = free_bytes(store)
+    if needed > free:
         raise PluginError(
             f"moe-plugin: --moe-store {store} needs {format_bytes(needed)} more, but its drive has "
             f"{format_bytes(free)} free. Free some, or choose another drive. "
@@ -87,6 +93,7 @@ def require_room(store: Path, needed: int) -> None:
 
 @contextlib.contextmanager
 def explaining_failures(store: Path) -> Iterator[None]:
+    """Turn a lock's timeout or an OSError into a PluginError that gives the cause and the remedy."""
     try:
         yield
     except Timeout as error:
@@ -151,7 +158,10 @@ def save_note(path: Path, note: BaseModel) -> None:
 
 
 def read_scores(file: layer_file.LayerFile) -> np.ndarray:
-    """Scores only choose what is read first, so any that are missing or damaged count as zeros."""
+    """Return how busy each of a layer's experts was in earlier runs.
+
+    Scores only choose what is read first, so any that are missing or damaged count as zeros.
+    """
     with contextlib.suppress(OSError, ValueError):
         scores = np.fromfile(file.path.with_suffix(SCORES), np.float32, file.experts, offset=len(layer_file.MAGIC))
         if len(scores) == file.experts and np.all((scores >= 0) & (scores < 1e6)):

@@ -24,6 +24,8 @@ _Remembered = RootModel[dict[str, str]]
 
 
 class Hashes:
+    """Finds files' hashes in a store's entries, and computes those that none has."""
+
     def __init__(self, store: Path) -> None:
         self._store = store
         self._known: dict[str, str] = {}  # by key, of the files that have been asked for
@@ -55,6 +57,7 @@ class Hashes:
             self._known |= dict(zip(keys.values(), executor.map(sha256_of, keys), strict=True))
 
     def _remember(self, folder: Path) -> None:
+        """Add the known hashes to an entry's file of them, if that can be written."""
         remembered = _remembered_in(folder)
         if not self._known.keys() <= remembered.keys():
             with contextlib.suppress(OSError):
@@ -95,6 +98,7 @@ def _taking_turns(store: Path) -> Iterator[None]:
 
 
 def _is_held_by_another(descriptor: int) -> bool:
+    """Try to take the lock, and return whether another process has it."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -27,11 +27,15 @@ MAGIC = b"moe-plugin packed experts\n"
 # or to a dialect. Layers of any other version are packed again, so those of a release then need a migration.
 LAYOUT_VERSION = 2
 PARTIAL = ".partial"
-_HASH_BYTES, _LENGTH_BYTES, _MOST_DESCRIPTION_BYTES = 32, 8, 64 << 20
+_HASH_BYTES = 32
+_LENGTH_BYTES = 8
+_MOST_DESCRIPTION_BYTES = 64 << 20
 _READ_ATTEMPTS = 3  # before a trailer counts as damaged
 
 
 class StoredProjection(BaseModel, frozen=True):
+    """A projection's `Encoding`, in a form that JSON can hold."""
+
     format: str
     block: tuple[int, int] | None
     scale_dtype: str | None
@@ -40,7 +44,7 @@ class StoredProjection(BaseModel, frozen=True):
 
 
 class Label(BaseModel, frozen=True):
-    """What a file says of itself, so that it is not taken for another, and outlasts the loss of its entry's record."""
+    """Which layer of which checkpoint a file is. It prevents mix-ups, and can replace the entry's lost record."""
 
     name: str  # of the file
     share: str  # as in the record
@@ -49,8 +53,10 @@ class Label(BaseModel, frozen=True):
 
 
 class Description(BaseModel, frozen=True):
+    """A file's trailer: what was packed, from where, and each expert's checksum."""
+
     layout_version: int
-    model: str  # for people, like the next
+    model: str  # this and `share` are text for people
     share: str
     origin: Origin
     recipe: str  # a digest of all else that decides the bytes
@@ -58,11 +64,11 @@ class Description(BaseModel, frozen=True):
     projections: tuple[StoredProjection | None, ...]
     record_bytes: int
     checksums: tuple[int, ...] = ()  # by expert
-    label: Label | None = None  # the first release wrote none
+    label: Label | None = None  # release 0.1.0 wrote none
 
 
 class UnusableError(Exception):
-    """Says what is wrong with a file, in words that can follow "it"."""
+    """A layer's file cannot be used. The message says why, in words that can follow "it"."""
 
 
 class DamagedError(UnusableError):
@@ -76,11 +82,13 @@ class LayerFile:
     """An open file, which stays readable whatever happens to its name. `prune` leaves it alone meanwhile."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        self.description = _read_description_patiently(self.descriptor)
-        self.experts, self.record_bytes = len(self.description.checksums), self.description.record_bytes
+        self.description = _read_description_with_retries(self.descriptor)
+        self.experts = len(self.description.checksums)
+        self.record_bytes = self.description.record_bytes
         self.nbytes = self.experts * self.record_bytes
         with contextlib.suppress(OSError):  # of a file system with no locks
             fcntl.flock(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -88,7 +96,7 @@ class LayerFile:
 
 
 def use_direct_reads(descriptor: int) -> bool:
-    """Returns False, and leaves reads to the page cache, if the file system cannot do them."""
+    """Switch a file to direct I/O, and return whether that works. If not, reads use the page cache."""
     buffer = ctypes.create_string_buffer(2 * PAGE_BYTES)
     page = memoryview(buffer)[-ctypes.addressof(buffer) % PAGE_BYTES :][:PAGE_BYTES]
     try:
@@ -102,8 +110,8 @@ def use_direct_reads(descriptor: int) -> bool:
     return True
 
 
-def _read_description_patiently(descriptor: int) -> Description:
-    """Read from the drive again before the file counts as damaged, since a garbled read must not cost a sound one."""
+def _read_description_with_retries(descriptor: int) -> Description:
+    """Return the description, after several reads if need be, since one garbled read must not cost a sound file."""
     for _ in range(_READ_ATTEMPTS - 1):
         with contextlib.suppress(DamagedError):
             return _read_description(descriptor)
@@ -112,11 +120,13 @@ def _read_description_patiently(descriptor: int) -> Description:
 
 
 def _read_description(descriptor: int) -> Description:
+    """Return the description in a file's trailer, or raise UnusableError."""
     end = os.fstat(descriptor).st_size - _LENGTH_BYTES
     if end < PAGE_BYTES or os.pread(descriptor, len(MAGIC), 0) != MAGIC:
         raise DamagedError
     length = int.from_bytes(os.pread(descriptor, _LENGTH_BYTES, end), "little")
-    if length > _MOST_DESCRIPTION_BYTES or (start := end - _HASH_BYTES - length) < PAGE_BYTES:
+    start = end - _HASH_BYTES - length
+    if length > _MOST_DESCRIPTION_BYTES or start < PAGE_BYTES:
         raise DamagedError
     text = os.pread(descriptor, length, start)
     if hashlib.sha256(text).digest() != os.pread(descriptor, _HASH_BYTES, start + length):
@@ -133,12 +143,14 @@ def _read_description(descriptor: int) -> Description:
 
 
 def write(path: Path, description: Description, records: Iterable[int]) -> None:
-    """`records` yields the address of each expert in turn."""
-    checksums, size = [], description.record_bytes
+    """Write a layer's file, and add the checksums to its description. `records` yields each expert's address."""
+    checksums = []
+    size = description.record_bytes
     with replacing(path) as file:
         file.write(bytes(PAGE_BYTES - len(MAGIC)))
         for address in records:
-            native.api().moe_store_checksum(address, size, checksum := ctypes.c_uint64())
+            checksum = ctypes.c_uint64()
+            native.api().moe_store_checksum(address, size, checksum)
             checksums.append(checksum.value)
             file.write((ctypes.c_char * size).from_address(address))
         text = description.model_copy(update={"checksums": tuple(checksums)}).model_dump_json().encode()

@@ -30,13 +30,21 @@ class Origin(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, path: Path | str, files: Iterable[Path | str]) -> Self:
-        return cls(path=str(path), stamps={str(file): stamp for file in files if (stamp := stamp_of(file))})
+        """Return the origin with the present stamps of those files that exist."""
+        stamps = {}
+        for file in files:
+            stamp = stamp_of(file)
+            if stamp:
+                stamps[str(file)] = stamp
+        return cls(path=str(path), stamps=stamps)
 
     def is_unchanged(self) -> bool:
         return self == self.of(self.path, self.stamps)
 
 
 class FileHash(BaseModel, frozen=True):
+    """What identifies the bytes of one of a checkpoint's files."""
+
     size: int
     sha256: str | None  # unknown for a file that was never here, on a mirror that makes up its ETags
     etag: str | None = None  # only if it is such a made-up one

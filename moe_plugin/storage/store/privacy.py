@@ -9,7 +9,9 @@ from pathlib import Path
 
 from moe_plugin.util.log import log
 
-_OWNER, _OWNER_AND_GROUP, _ANYONE = 0o700, 0o770, 0o777
+_OWNER = 0o700
+_OWNER_AND_GROUP = 0o770
+_ANYONE = 0o777
 
 
 def widest_mode(sources: Iterable[Path], group: int) -> int:
@@ -33,7 +35,9 @@ def _mode_allowed_by(path: Path, group: int) -> int:
     if admits_group and admits_others:
         return _ANYONE
     # Under an access list, the group's bits are only a limit for the users that it names.
-    return _OWNER_AND_GROUP if admits_group and status.st_gid == group and not _has_access_list(path) else _OWNER
+    if admits_group and status.st_gid == group and not _has_access_list(path):
+        return _OWNER_AND_GROUP
+    return _OWNER
 
 
 def _has_access_list(path: Path) -> bool:

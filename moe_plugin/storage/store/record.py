@@ -22,7 +22,8 @@ class Record(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         """Return an entry's record. If it is lost, the layers' labels stand in, provided that all of them have one."""
-        if record := entry.read_note(folder / entry.RECORD, cls):
+        record = entry.read_note(folder / entry.RECORD, cls)
+        if record:
             return record
         labels = [description.label for description in entry.descriptions(folder).values()]
         first = labels[0] if labels and all(labels) else None
@@ -32,12 +33,13 @@ class Record(BaseModel):
         return cls(share=first.share, contents=first.contents, layers={name: [] for name in names})
 
     def save(self, folder: Path) -> None:
-        """The caller holds the entry's lock."""
+        """Write the record into an entry, whose lock the caller holds."""
         entry.save_note(folder / entry.RECORD, self)
 
     def accepts(self, name: str, description: Description) -> bool:
         """Return whether a file is the layer of this entry that its name says."""
-        if label := description.label:
+        label = description.label
+        if label:
             return (label.name, label.share, label.contents) == (name, self.share, self.contents)
         return _fingerprint(description) in self.layers.get(name, ())
 
@@ -47,12 +49,13 @@ class Record(BaseModel):
         return bool(alike) and _fingerprint(description) not in alike
 
     def note(self, name: str, description: Description) -> None:
+        """Remember the fingerprint of a layer's file."""
         known = self.layers.setdefault(name, [])
         if _fingerprint(description) not in known:
             known.append(_fingerprint(description))
 
     def add(self, other: "Record") -> None:
-        """Take in what another process knows of the same entry."""
+        """Merge in what another process knows of the same entry."""
         self.contents = self.contents or other.contents
         self.commits = sorted({*self.commits, *other.commits})
         for origin in other.origins:
@@ -67,9 +70,10 @@ class Record(BaseModel):
 
 def _method(description: Description) -> str:
     """Return a digest of all that decides a layer's bytes, besides its weights."""
-    projections = [stored and stored.model_dump_json() for stored in description.projections]
+    projections = [stored.model_dump_json() if stored else None for stored in description.projections]
     return entry.digest((description.layout_version, description.recipe, description.rounded_to, projections))
 
 
 def _fingerprint(description: Description) -> str:
+    """Return the digest of how a layer was packed, followed by that of its experts' checksums."""
     return _method(description) + entry.digest(description.checksums)

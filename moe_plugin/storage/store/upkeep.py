@@ -16,7 +16,7 @@ from moe_plugin.storage.store.layer_file import MAGIC, PARTIAL, DamagedError, De
 from moe_plugin.storage.store.record import Record
 from moe_plugin.util.errors import PluginError
 
-_OWN_FILE = re.compile(
+_STORE_FILE = re.compile(
     rf"(layer[\d_-]*({entry.EXPERTS}|{entry.SCORES})|{entry.RECORD}|{entry.HASHES})(\.[0-9a-f]{{32}}{PARTIAL})?"
 )
 _PACKED_AGAIN = "The next start of the server packs that layer again."
@@ -28,6 +28,8 @@ State = Literal["current", "incomplete", "stale", "damaged"]
 
 @dataclass(frozen=True)
 class Listing:
+    """What `moe-plugin store list` shows of an entry."""
+
     name: str
     model: str | None  # this and the next three are unknown if no layer can be read
     checkpoint: str | None
@@ -43,6 +45,8 @@ class Listing:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `moe-plugin store verify` found in an entry."""
+
     name: str
     checked_bytes: int
     problems: list[str]
@@ -50,22 +54,25 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Pruned:
+    """What `moe-plugin store prune` did to an entry."""
+
     name: str
     freed_bytes: int
     outcome: Literal["removed", "cleaned", "kept", "in use"]
 
 
 def entries(store: Path) -> list[Path]:
+    """Return the folders of a store that hold any of its files."""
     if not store.is_dir():
         raise ValueError(f"{store} is no folder. Give the one that --moe-store names.")
-    return list(filter(_own_files, entry.folders(store)))
+    return list(filter(_store_files, entry.folders(store)))
 
 
-def _own_files(folder: Path) -> list[Path]:
-    """Those that have a name of ours, and start as ours do or were cut off before they could."""
+def _store_files(folder: Path) -> list[Path]:
+    """Return the files that the store wrote: they have its names, and start with MAGIC or are cut off within it."""
 
     def is_ours(path: Path) -> bool:
-        if not _OWN_FILE.fullmatch(path.name) or path.is_symlink() or not path.is_file():
+        if not _STORE_FILE.fullmatch(path.name) or path.is_symlink() or not path.is_file():
             return False
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             return MAGIC.startswith(file.read(len(MAGIC)))
@@ -84,6 +91,7 @@ def _is_damaged(path: Path) -> bool:
 
 
 def _is_open(path: Path) -> bool:
+    """Return whether any process has a layer's file open, which it shows by a shared lock."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -94,7 +102,8 @@ def _is_open(path: Path) -> bool:
 
 def _missing(folder: Path, layers: dict[str, Description], layers_at: LayersAt | None) -> list[str] | None:
     """Return the names of the files that an entry lacks, or None if nothing says which it needs."""
-    if record := Record.read(folder):
+    record = Record.read(folder)
+    if record:
         needed = set(record.layers)
     else:
         checkpoints = {Path(layer.origin.path) for layer in layers.values()}
@@ -106,12 +115,14 @@ def _missing(folder: Path, layers: dict[str, Description], layers_at: LayersAt |
 
 def _misnamed(folder: Path, layers: dict[str, Description]) -> set[str]:
     """Return the files that are not known to be the layers that their names say."""
-    if record := Record.read(folder):
+    record = Record.read(folder)
+    if record:
         return {name for name, layer in layers.items() if not record.accepts(name, layer)}
     return entry.possible_copies(layers)
 
 
 def describe(folder: Path, layers_at: LayersAt | None = None) -> Listing:
+    """Return an entry's listing. It reads the layers' trailers, but none of their experts."""
     record = Record.read(folder)
     readable = entry.descriptions(folder)
     misnamed = _misnamed(folder, readable)
@@ -135,7 +146,7 @@ def describe(folder: Path, layers_at: LayersAt | None = None) -> Listing:
         state = "incomplete"
 
     statuses = {}
-    for path in _own_files(folder):
+    for path in _store_files(folder):
         with contextlib.suppress(FileNotFoundError):  # a server has just finished writing it
             statuses[path.name] = path.stat()
     used_at = max((status.st_mtime for name, status in statuses.items() if name != entry.HASHES), default=0)
@@ -156,11 +167,13 @@ def describe(folder: Path, layers_at: LayersAt | None = None) -> Listing:
 
 
 def verify(folder: Path, layers_at: LayersAt | None = None) -> Verdict:
+    """Read every expert of an entry, and return the problems. A layer that proves damaged is removed."""
     readable = entry.descriptions(folder)
     misnamed = _misnamed(folder, readable)
     checked = 0
     problems = []
-    if missing := _missing(folder, readable, layers_at):
+    missing = _missing(folder, readable, layers_at)
+    if missing:
         problems.append(
             f"{folder} is incomplete: it lacks {len(missing)} of its layers, such as {missing[0]}. "
             "Start the server to pack them, and keep the checkpoint until then."
@@ -188,7 +201,7 @@ def prune(folder: Path, whole: bool) -> Pruned:
 
 
 def _prune(folder: Path, whole: bool) -> Pruned:
-    files = _own_files(folder)
+    files = _store_files(folder)
     kept = set() if whole else _worth_keeping(folder, files)
     sizes = {path: path.stat().st_size for path in files if path not in kept}
     for path in sizes:
