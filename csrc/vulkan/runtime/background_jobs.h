@@ -1,3 +1,4 @@
+// A queue of jobs that run on other threads, for uploads.
 #pragma once
 
 #include <functional>

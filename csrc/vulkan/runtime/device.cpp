@@ -14,7 +14,7 @@ bool has_extension(const Functions& vk, VkPhysicalDevice physical, std::string_v
   check(vk.EnumerateDeviceExtensionProperties(physical, nullptr, &count, nullptr), "to list extensions");
   std::vector<VkExtensionProperties> extensions(count);
   check(vk.EnumerateDeviceExtensionProperties(physical, nullptr, &count, extensions.data()), "to list extensions");
-  return std::ranges::any_of(extensions, [&](const auto& each) { return each.extensionName == name; });
+  return std::ranges::any_of(extensions, [&](const auto& extension) { return extension.extensionName == name; });
 }
 
 }  // namespace
@@ -45,7 +45,7 @@ Device::Device(const Instance& instance, int index, double patience_seconds)
                                 .ppEnabledExtensionNames = &kBudget};
   VkDevice device;
   check(vk.CreateDevice(physical_, &info, nullptr, &device), "to open the device");
-  device_ = own(device, [this](VkDevice, VkDevice own, auto) { vk.DestroyDevice(own, nullptr); });
+  device_ = own(device, [this](VkDevice, VkDevice owned, auto) { vk.DestroyDevice(owned, nullptr); });
   vk.GetDeviceQueue(device, family_, 0, &queue_);
 }
 

@@ -1,3 +1,4 @@
+// An open Vulkan device: its memory, its queue and the objects made on it.
 #pragma once
 
 #include <atomic>
@@ -7,7 +8,8 @@
 
 namespace moe::vulkan {
 
-enum class Memory { kDevice, kToDevice, kFromDevice };  // the host can map the last two
+// What an allocation is for. The host can map the last two kinds.
+enum class Memory { kDevice, kToDevice, kFromDevice };
 
 // A logical device and its one queue. Any thread may use it.
 class Device : public Object {
@@ -18,18 +20,20 @@ class Device : public Object {
   }
 
   VkDevice get() const { return device_.get(); }
-  uint32_t family() const { return family_; }
+  uint32_t family() const { return family_; }  // of its queue
   // Throws in a forked child, and for good once work has been lost. Call it before taking any lock.
   void check_usable() const;
   int64_t free_bytes() const;
 
-  // The device may still be using what lost work refers to, so after that nothing is destroyed.
+  // Returns an owner that destroys the handle. The device may still be using what lost work refers to, so once work has
+  // been lost nothing is destroyed.
   template <class Handle, class Destroy>
   Owned<Handle> own(Handle handle, Destroy destroy) const {
-    return {handle, [this, destroy](Handle own) {
-              if (loss_ == VK_SUCCESS) destroy(get(), own, nullptr);
+    return {handle, [this, destroy](Handle owned) {
+              if (loss_ == VK_SUCCESS) destroy(get(), owned, nullptr);
             }};
   }
+  // Creates a Vulkan object, and returns its owner.
   template <class Info, class Handle, class Destroy>
   Owned<Handle> make(VkResult (*create)(VkDevice, const Info*, const VkAllocationCallbacks*, Handle*), Destroy destroy,
                      const Info& info, const char* doing) const {

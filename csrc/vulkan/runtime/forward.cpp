@@ -39,9 +39,9 @@ void Layer::run_on_host(const Batch& batch, const Shares& shares) const {
     std::memset(batch.out, 0, batch.tokens * sizes_.width * sizeof(float));
     return;
   }
-  Batch own = batch;
-  own.ids = {reinterpret_cast<const uint8_t*>(shares.host_ids.data()), Dtype::kI32, batch.top_k, 1};
-  if (const char* error = on_host_->forward(on_host_->handle, &own)) throw std::runtime_error(error);
+  Batch host_batch = batch;
+  host_batch.ids = {reinterpret_cast<const uint8_t*>(shares.host_ids.data()), Dtype::kI32, batch.top_k, 1};
+  if (const char* error = on_host_->forward(on_host_->handle, &host_batch)) throw std::runtime_error(error);
 }
 
 void Layer::run_pass(std::span<const Route> routes, const Matrix& x, float* out,

@@ -42,7 +42,7 @@ Instance::Instance(const char* loader) : process_(getpid()) {
   VkResult result = PFN_vkCreateInstance(find(nullptr, "vkCreateInstance"))(&info, nullptr, &instance);
   if (result == VK_ERROR_INCOMPATIBLE_DRIVER) return;  // there is no driver
   check(result, "to start");
-  instance_ = {instance, [this](VkInstance own) { vk.DestroyInstance(own, nullptr); }};
+  instance_ = {instance, [this](VkInstance owned) { vk.DestroyInstance(owned, nullptr); }};
   bool is_whole = true;
 #define MOE_FIND(name) is_whole &= bool(vk.name = PFN_vk##name(find(instance, "vk" #name)));
   MOE_VULKAN_FUNCTIONS(MOE_FIND)

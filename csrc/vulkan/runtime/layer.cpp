@@ -65,7 +65,7 @@ void Layer::describe(const PackedExperts& source, bool weight_on_input) {
                           .has_bias = any.has_bias,
                           .is_down = role == kDown,
                           .is_weighted = (role == kDown) != weight_on_input};
-    if (layout.codebook) std::copy_n(layout.codebook, 16, projections_[role].codebook);
+    if (layout.codebook) std::copy_n(layout.codebook, sizeof(Projection::codebook), projections_[role].codebook);
     size_t start = 0;
     for (const PackedSlice& slice : source.slices()) {
       const PackedRows& part = slice.parts[role];

@@ -1,3 +1,4 @@
+// One layer's experts on a Vulkan device.
 #pragma once
 
 #include <deque>
@@ -8,19 +9,20 @@
 
 namespace moe::vulkan {
 
+// What Python gives to make a Layer.
 struct VulkanLayerSpec {
   Workspace* workspace;
   Computation computation;
   const PackedExperts* to_upload;            // has the device's experts. It may be freed afterwards.
-  const HostLayer* on_host;                  // or null
-  const int32_t* uploaded_slots;             // by device slot
+  const HostLayer* on_host;                  // the CPU's experts, or null
+  const int32_t* uploaded_slots;             // by slot on the device: that expert's slot in `to_upload`
   const int32_t *device_slots, *host_slots;  // by expert id, or -1
   int32_t experts, slots;
   int64_t bank_bytes;  // the most in one allocation
   Shader shaders[3];   // by Role; empty for the gate of ungated experts
 };
 
-// Mirrored in shaders/block.glsl.
+// The push constants of multiply.comp, which describe one matrix of an expert. Mirrored in shaders/block.glsl.
 struct Projection {
   uint8_t codebook[16];
   uint64_t strips;
@@ -35,19 +37,24 @@ class Layer : public Object {
 
   Device& device() const { return workspace_.device; }
 
-  // `x` and `weights` are fp32, and x's columns are adjacent. It returns when the output is whole.
+  // Runs a batch, and returns when the output is whole. `x` and `weights` are fp32, and x's columns are adjacent.
   void forward(const Batch& batch);
-  // Routes to each expert, then those that ran on the device, then inactive ones.
+  // Reads the counts of routes: to each expert, then those that ran on the device, then inactive ones.
   void route_counts(int64_t* counts) const;
   void counts_by_expert(int64_t* counts) const;
 
-  // Swaps, for a layer whose every expert the CPU has.
+  // The rest is for swaps, in a layer whose every expert the CPU has.
+
+  // Throws unless the layer can give that expert that slot.
   void check_change(int expert, int slot) const;
+  // Gives the expert that slot, or with kNoSlot returns it to the CPU.
   void remap(int expert, int slot);
-  // Into a slot that no map names. A piece starts only between two calls, and it returns when the last has arrived.
+  // Copies an expert into a slot that no map names, and returns when it has arrived. A piece starts only between two
+  // calls.
   void upload_expert(int expert, int slot) const;
 
  private:
+  // A batch's routes, divided between the device and the CPU.
   struct Shares {
     std::vector<Route> on_device;
     std::vector<int32_t> host_ids;
@@ -71,11 +78,12 @@ class Layer : public Object {
   const int slots_;
   std::vector<int32_t> device_slots_, host_slots_;  // under the workspace's mutex
   std::vector<std::atomic<int64_t>> counts_;
-  size_t expert_bytes_ = 0, bank_slots_;
+  size_t expert_bytes_ = 0;
+  size_t bank_slots_;  // the experts in each allocation
   std::deque<Buffer> banks_;
   std::optional<Buffer> strips_;
   Projection projections_[3] = {};
-  std::deque<Commands> variants_;
+  std::deque<Commands> variants_;  // recorded once for each entry of kGroupRoutes
 };
 
 }  // namespace moe::vulkan

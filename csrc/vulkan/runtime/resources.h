@@ -1,10 +1,11 @@
+// Vulkan's buffers and command buffers as objects.
 #pragma once
 
 #include "vulkan/runtime/device.h"
 
 namespace moe::vulkan {
 
-// With an allocation of its own.
+// A Vulkan buffer with an allocation of its own.
 class Buffer : public Object {
  public:
   Buffer(Device& device, size_t bytes, Memory kind = Memory::kDevice);
@@ -22,6 +23,7 @@ class Buffer : public Object {
   void* mapped_ = nullptr;
 };
 
+// A position in a buffer.
 struct Place {
   const Buffer& buffer;
   size_t offset = 0;
@@ -41,7 +43,7 @@ class Commands {
   void submit() { device_.submit(commands_, fence_.get()); }
   void wait() { device_.wait(fence_.get()); }
 
-  // Records, submits and waits.
+  // Records a copy, submits it and waits for it.
   void copy(Place from, Place to, size_t bytes);
 
  private:

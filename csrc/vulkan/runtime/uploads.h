@@ -1,3 +1,4 @@
+// Swaps of experts while a model serves. moe_plugin/backends/gpu/uploads.py describes the steps of one.
 #pragma once
 
 #include "vulkan/runtime/background_jobs.h"
@@ -5,12 +6,13 @@
 
 namespace moe::vulkan {
 
-// Moves experts into the slots of some layers of one device. Only its end waits for a copy.
+// Moves experts into the slots of some layers of one device. Only its destructor waits for a copy.
 class Uploads : public Object {
  public:
   explicit Uploads(std::span<Layer* const> layers) : layers_(layers.begin(), layers.end()) {}
   ~Uploads() override { background_.wait(); }
 
+  // Fills a row of `counts` for each layer with its routes to each expert.
   void read_route_counts(int64_t* counts, size_t row_length) const {
     for (size_t index = 0; index < layers_.size(); ++index)
       layers_[index]->counts_by_expert(counts + index * row_length);
@@ -20,16 +22,18 @@ class Uploads : public Object {
     for (const auto& [layer, expert, slot] : changes) layers_.at(layer)->remap(expert, slot);
   }
 
+  // Starts copying experts into vacant slots, and numbers the copies from `number` on.
   void start(std::span<const SlotChange> uploads, int64_t number) {
     for (const auto& [layer, expert, slot] : uploads) layers_.at(layer)->check_change(expert, slot);
-    background_.start([this, number, own = std::vector(uploads.begin(), uploads.end())]() mutable {
-      for (const auto& [layer, expert, slot] : own) {
+    background_.start([this, number, changes = std::vector(uploads.begin(), uploads.end())]() mutable {
+      for (const auto& [layer, expert, slot] : changes) {
         layers_[layer]->upload_expert(expert, slot);
         last_arrived_ = number++;
       }
     });
   }
 
+  // Returns the number up to which every copy has ended, or -1.
   int64_t last_arrived() {
     layers_[0]->device().check_usable();
     background_.throw_if_failed();

@@ -18,9 +18,12 @@ uvec2 expert;  // its address
 uint block;    // bytes from there
 uint quarter;  // of the tile's 16 rows
 
-// A codebook that is too long for the arguments is compiled in, as words.
-#ifdef LONG_CODEBOOK
-const uint kCodebookWords[] = {LONG_CODEBOOK}, kCodebookSize = 4 * kCodebookWords.length();
+// A codebook that is too long for `projection.codebook` is compiled in, as words.
+#ifndef CODEBOOK_BYTES
+#define CODEBOOK_BYTES 0
+#endif
+#if CODEBOOK_BYTES > 16
+const uint kCodebookWords[] = {CODEBOOK_WORDS}, kCodebookSize = 4 * kCodebookWords.length();
 uint codebook_word(uint index) { return kCodebookWords[index]; }
 #else
 const uint kCodebookSize = 16;

@@ -1,4 +1,4 @@
-"""A Vulkan device. Its layers take and give host tensors, and a call returns when its output is whole."""
+"""A Vulkan device as a back end."""
 
 import functools
 import threading
@@ -25,13 +25,19 @@ _REMEDY = "update the driver, and report it with the output of `moe-plugin selft
 
 
 class VulkanBackend(Backend):
-    title, label, runs = "Vulkan", "vulkan", staticmethod(libraries.has_shader)
+    """One Vulkan device. Its layers take and give host tensors, and a call returns when its output is whole."""
+
+    title = "Vulkan"
+    label = "vulkan"
+    runs = staticmethod(libraries.has_shader)
     recodes = False
 
     def __init__(self, physical: devices.PhysicalDevice) -> None:
-        self.name, self.argument = str(physical), f"vulkan:{physical.index}"
+        self.name = str(physical)
+        self.argument = f"vulkan:{physical.index}"
         self._is_software = physical.kind == "software"
-        instance, patience = devices.instance(), PATIENCE_SECONDS * (30 if self._is_software else 1)
+        instance = devices.instance()
+        patience = 30 * PATIENCE_SECONDS if self._is_software else PATIENCE_SECONDS
         self._handle = Handle("device", instance, physical.index, patience, needs=instance)
         self._checked: set[object] = set()
         if self._is_software:
@@ -43,7 +49,7 @@ class VulkanBackend(Backend):
 
     @staticmethod
     def open(index: int | None = None) -> "VulkanBackend":
-        """Without an index, it opens the first discrete GPU, or failing that the next best."""
+        """Return the back end of that device, or without an index that of the first discrete GPU or the next best."""
         with _opening:
             return _opened(devices.choose(index))
 
@@ -53,13 +59,14 @@ class VulkanBackend(Backend):
 
     @staticmethod
     def examine() -> Iterator[Finding]:
-        """A lack of Vulkan is no fault, since nothing else needs it."""
+        """Yield the devices, and whether the default one works. A lack of Vulkan is no fault, as nothing needs it."""
         try:
-            found, opened = devices.find(), VulkanBackend.open()
+            found = devices.find()
+            opened = VulkanBackend.open()
         except PluginError as error:
             yield Finding("vulkan", "not usable, and only --moe-device vulkan would need it", remedy=str(error))
             return
-        names = ", ".join(f"{each}{f', which lacks {each.lacks}' if each.lacks else ''}" for each in found)
+        names = ", ".join(f"{device}, which lacks {device.lacks}" if device.lacks else str(device) for device in found)
         try:
             yield Finding(
                 "vulkan", f"{names}; {opened.argument} is the default, and {gpu_check.try_usual_kernels(opened)}"
@@ -71,7 +78,8 @@ class VulkanBackend(Backend):
         return libraries.needed_for(codecs)
 
     def free_bytes(self) -> int:
-        runtime().moe_vulkan_free_bytes(self._handle, free := c_int64())
+        free = c_int64()
+        runtime().moe_vulkan_free_bytes(self._handle, free)
         return min(free.value, available_bytes()) if self._is_software else free.value
 
     def copier(self, size: int) -> Callable[[], object]:
@@ -93,7 +101,10 @@ class VulkanBackend(Backend):
         return Handle("buffer", self._handle, size, needs=self._handle)
 
     def _check_kernels(self, like: LayerConfig, split: Split) -> None:
-        """The whole batch takes the shader for groups of routes, and its tokens one by one take the other."""
+        """Run the check at start, once for each kind of layer.
+
+        Its whole batch takes the shader for groups of routes, and its tokens one by one take the other.
+        """
         key = KernelChoice.of(like, like.options), like.tier, split is Split.NONE
         if key not in self._checked:
             cache.provide(self.libraries(filter(None, like.codecs)))
@@ -101,4 +112,6 @@ class VulkanBackend(Backend):
             self._checked.add(key)
 
 
-BACKEND, _opened, _opening = VulkanBackend, functools.cache(VulkanBackend), threading.Lock()
+BACKEND = VulkanBackend
+_opened = functools.cache(VulkanBackend)
+_opening = threading.Lock()

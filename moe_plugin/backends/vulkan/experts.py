@@ -37,12 +37,13 @@ class VulkanLayer(GpuLayer):
         self._awake_microseconds = awake_microseconds(self.config.options) if engine_is_on_gpu else 0
 
     def _upload(self, **fields: Any) -> None:
+        shaders = tuple(shader(libraries.codec_shader(codec)) if codec else () for codec in self.config.codecs)
         spec = runtime().VulkanLayerSpec(
             workspace=self._workspace.address,
             experts=self.experts,
             slots=len(self.device_experts),
             bank_bytes=BANK_BYTES,
-            shaders=tuple(shader(libraries.codec_shader(codec)) if codec else () for codec in self.config.codecs),
+            shaders=shaders,
             **fields,
         )
         self._native = Handle("layer", spec, needs=(self._workspace, self.host))
@@ -51,7 +52,8 @@ class VulkanLayer(GpuLayer):
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
     ) -> torch.Tensor:
         ids = route_filter.apply(ids)
-        inputs, weights = x.float().contiguous(), weights.float()
+        inputs = x.float().contiguous()
+        weights = weights.float()
         out = inputs.new_empty(x.shape)
         batch = runtime().Batch(matrix(inputs), matrix(ids), matrix(weights), out.data_ptr(), *ids.shape)
         batch.awake_microseconds = self._awake_microseconds
@@ -61,7 +63,8 @@ class VulkanLayer(GpuLayer):
     def route_counts(self) -> RouteCounts:
         counts = np.empty(self.experts + 2, np.int64)
         runtime().moe_vulkan_route_counts(self._native, np.ctypeslib.as_ctypes(counts))
-        return RouteCounts(counts[:-2], resident=int(counts[-2]), inactive=int(counts[-1]))
+        resident, inactive = counts[self.experts :].tolist()
+        return RouteCounts(counts[: self.experts], resident, inactive)
 
     def uploads_for(self, layers: Sequence[Self]) -> VulkanUploads:
         return VulkanUploads(layers, [layer._native for layer in layers])

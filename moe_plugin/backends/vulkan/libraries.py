@@ -15,12 +15,13 @@ from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import BuildError
 
 SHADERS = SOURCE_ROOT / "vulkan/shaders"
-_ARGUMENT_CODEBOOK_BYTES = 16  # as in runtime/layer.h
 _AHEAD_OF_TIME = "For an image without it, run `moe-plugin build --device vulkan` while building it."
 
 
 def _sdk(folder: str) -> list[Path]:
-    return [Path(root) / folder] if (root := os.environ.get("VULKAN_SDK")) else []
+    """Return a list with that folder of the Vulkan SDK, or an empty one if VULKAN_SDK is not set."""
+    root = os.environ.get("VULKAN_SDK")
+    return [Path(root) / folder] if root else []
 
 
 def _glslc() -> str | None:
@@ -37,11 +38,12 @@ def _version(program: str) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Runtime(Library):
+    """The C++ runtime, which needs Vulkan's headers but does not link to its loader."""
+
     def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
+        include_flags = [f"-I{path}" for path in _sdk("include")]
         try:
-            return super().compile(
-                folder, [*own_flags, *(f"-I{path}" for path in _sdk("include"))], [*link_flags, "-ldl"]
-            )
+            return super().compile(folder, [*own_flags, *include_flags], [*link_flags, "-ldl"])
         except BuildError as error:
             if "vulkan_core.h" not in str(error):
                 raise
@@ -53,7 +55,7 @@ class Runtime(Library):
 
 @dataclasses.dataclass(frozen=True)
 class Shader(Library):
-    """SPIR-V, which suits every device."""
+    """A shader that is compiled to SPIR-V, which suits every device."""
 
     suffix = ".spv"
 
@@ -61,7 +63,8 @@ class Shader(Library):
         return (f"vulkan/shaders/{self.sources[0]}",)
 
     def compiler(self) -> str | None:
-        return _version(program) if (program := _glslc()) else None
+        program = _glslc()
+        return _version(program) if program else None
 
     def missing_compiler(self) -> tuple[str, str]:
         return "there is no glslc", f"Install it (apt-get or dnf install glslc) or set VULKAN_SDK. {_AHEAD_OF_TIME}"
@@ -76,7 +79,7 @@ class Shader(Library):
 
 
 RUNTIME = Runtime("vulkan", ("vulkan/runtime/library.cpp",), COMMON_FLAGS)
-# In the order of WorkspaceSpec.
+# The shaders that every layer uses, in the order of WorkspaceSpec in csrc/vulkan/runtime/workspace.h.
 STAGES = tuple(Shader(f"vulkan_{name}", (f"{name}.comp",), ()) for name in ("receive", "poison", "activate", "sum"))
 
 
@@ -85,13 +88,16 @@ def has_shader(format: Format) -> bool:
 
 
 def codec_shader(codec: Codec) -> Shader:
+    """Return the shader that multiplies that codec's weights. Raise ValueError if its format has none."""
     format = next(format for format in FORMATS.values() if codec in format.codecs)
     if not has_shader(format):
         others = listed(name for name, other in FORMATS.items() if has_shader(other))
         raise ValueError(f"format {format.name} has no Vulkan shader. Keep these experts on the CPU, or use {others}.")
     flags = [f"-D{codec.struct}"]
-    if codec.codebook and len(codebook := codec.codebook()) > _ARGUMENT_CODEBOOK_BYTES:
-        flags.append(f"-DLONG_CODEBOOK={','.join(f'{word}u' for word in memoryview(codebook).cast('I'))}")
+    if codec.codebook:  # block.glsl compiles it in if it is too long to pass as an argument
+        codebook = codec.codebook()
+        words = ",".join(f"{word}u" for word in memoryview(codebook).cast("I"))
+        flags += [f"-DCODEBOOK_BYTES={len(codebook)}", f"-DCODEBOOK_WORDS={words}"]
     return Shader(f"vulkan_{codec.struct}", ("multiply.comp",), tuple(flags))
 
 
@@ -101,4 +107,5 @@ def needed_for(codecs: Iterable[Codec]) -> list[Library]:
 
 @functools.cache
 def code_of(shader: Shader) -> bytes:
+    """Return a shader's SPIR-V, which is compiled if the cache lacks it."""
     return cache.provide([shader])[0].read_bytes()

@@ -13,13 +13,15 @@ from moe_plugin.backends.vulkan.native import Handle, runtime
 class VulkanUploads(Uploads):
     def __init__(self, layers: Sequence[GpuLayer], natives: Sequence[Handle]) -> None:
         super().__init__(layers)
-        self._native = Handle("uploads", *native_array(c_void_p, [each.address for each in natives]), needs=natives)
+        addresses = [native.address for native in natives]
+        self._native = Handle("uploads", *native_array(c_void_p, addresses), needs=natives)
 
     def start(self, uploads: Sequence[SlotChange], first_number: int) -> None:
         runtime().moe_vulkan_start_uploads(self._native, *native_array(runtime().SlotChange, uploads), first_number)
 
     def last_arrived(self) -> int:
-        runtime().moe_vulkan_last_arrived(self._native, number := c_int64())
+        number = c_int64()
+        runtime().moe_vulkan_last_arrived(self._native, number)
         return number.value
 
     def _read_counts(self, counts: np.ndarray) -> None:
