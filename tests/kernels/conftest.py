@@ -186,7 +186,7 @@ def backend(request, monkeypatch):
     if request.config.getoption("vulkan"):
         return Backend("vulkan", is_emulated=True, device="vulkan")
     if request.param is None:
-        return Backend(f"sm_{gpu_module.BACKEND.open().architecture}", is_emulated, device="cuda")
+        return Backend(f"sm_{gpu_module.BACKEND.open().compute_capability}", is_emulated, device="cuda")
     monkeypatch.setitem(TIERS, request.param.name, request.param)
     return Backend(request.param.name, is_emulated, isa=request.param.name)
 

@@ -33,7 +33,7 @@ def install(card, runtime, ram_bytes, after_loading):
 
     def libraries_for(targets, codecs):
         """The front end compiles the runtime early, to learn whether it can."""
-        libraries.check_architecture(int(targets[0]))
+        libraries.check_compute_capability(int(targets[0]))
         return runtime.gpu.libraries(codecs)
 
     def run(layer, x, ids, weights, route_filter):

@@ -114,7 +114,7 @@ class EmulatedGpu(CudaBackend):
         self.controls = self._cuda.emulated_controls().contents
 
     def libraries(self, codecs):
-        return [self.emulated(library) for library in libraries.needed_for(self.architecture, codecs)]
+        return [self.emulated(library) for library in libraries.needed_for(self.compute_capability, codecs)]
 
     @functools.cache  # noqa: B019
     def emulated(self, real):

@@ -132,7 +132,7 @@ class InterpretedGpu(CudaBackend):
 
     def libraries(self, codecs):
         runtime = libraries.runtime_library(self._runtime_architecture)
-        real = [runtime, *(libraries.codec_library(self.architecture, codec) for codec in codecs)]
+        real = [runtime, *(libraries.codec_library(self.compute_capability, codec) for codec in codecs)]
         return [self._interpreter.link(self.build_of(library), library.sources) for library in real]
 
     def build_of(self, library):

@@ -44,7 +44,7 @@ class NvccBuild(cache.Library):
             f"nvcc_{library.name}",
             (library.kernels,),
             library.kernel_flags,
-            architecture=library.architecture,
+            architecture=library.compute_capability,
             named_by_macros=(f"formats/{library.codec.header}",) if library.codec else (),
         )
 

@@ -30,7 +30,7 @@ def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     yield Figure(
         "software", f"Linux {platform.release()}, Python {platform.python_version()}, torch {torch.__version__}"
     )
-    yield Figure("compilers", f"{toolchain.compiler_version()}; {toolkit.find_toolkit(gpu.architecture)}")
+    yield Figure("compilers", f"{toolchain.compiler_version()}; {toolkit.find_toolkit(gpu.compute_capability)}")
 
     codecs, start = [codec for name in sizes.formats for codec in FORMATS[name].codecs], time.perf_counter()
     runtime, *for_cpu = libraries.needed_for(tier, codecs)

@@ -1,4 +1,4 @@
-// What the runtime, which is plain C++, asks of the kernels.
+// The kernels' arguments and the functions that launch them. The runtime, which is plain C++, sees no more of them.
 //
 // Scratch has a row for each route of a pass, numbered token * top_k + slot. Only those of active routes are touched.
 #pragma once
@@ -10,7 +10,6 @@
 
 namespace moe::gpu {
 
-inline constexpr int kMaxTopK = 1024;
 // The most routes to one expert that a block takes.
 inline constexpr int kGroupRoutes = 32, kLargeGroupRoutes = 128;
 
@@ -66,11 +65,12 @@ struct alignas(16) PairStep {
 
 inline constexpr int kFloatStepBytes = kStepColumns * sizeof(float);
 
-// A codec's inputs. As bytes, they have a scale wherever its weights have one.
+// The form in which a codec takes its inputs. As bytes, they have a scale wherever its weights have one.
 enum class Encoding : int32_t { kFloats, kBytesBy32, kBytesBy16, kPairs };
 
-// Rows of steps. A step is 32 floats, a PairStep for each term, or two ByteSteps. A second term has what the first
-// lost. As bytes, it has zeros for scales and sums unless the layer is precise or the step needs refining.
+// A projection's encoded inputs, as rows of steps. A step is 32 floats, a PairStep for each term, or two ByteSteps.
+// A second term has what rounding the first lost. As bytes, it has zeros for scales and sums unless the layer is
+// precise or the step needs refining.
 struct Inputs {
   uint8_t* start;
   int steps;
@@ -92,6 +92,7 @@ struct StripOffsets {
   size_t tiles, bias, multiplier;
 };
 
+// One matrix of an expert (gate, up or down), as a kernel finds it in any slot.
 struct Projection {
   Layout layout;
   const StripOffsets* strips;
@@ -106,6 +107,7 @@ struct Group {
   int first_sibling, siblings;
 };
 
+// The active routes of a pass, sorted by slot and cut into groups.
 struct Sorted {
   int32_t* routes;
   Group* groups;
@@ -113,15 +115,19 @@ struct Sorted {
   int32_t* counters;  // by slot
 };
 
+// Which projections a launch computes.
 // Gate and up share a launch if they share a codec. Otherwise the gate's rows wait in `sums`.
 enum class Phase { kGateAlone, kGateAndUp, kUpAfterGate, kUngated, kDown };
 
+// The kernels that multiply: for decoding, and the plain one and the two tiles of the pipelined one for prompts.
 enum class Kernel { kFewTokens, kPlain, kPipelined, kPipelinedLarge };
 
+// Returns the most routes in one group of that kernel.
 constexpr int group_routes(Kernel kernel) {
   return kernel == Kernel::kPipelinedLarge ? kLargeGroupRoutes : kGroupRoutes;
 }
 
+// The argument of one launch of a kernel that multiplies.
 struct Product {
   Kernel kernel;
   Phase phase;
@@ -144,7 +150,7 @@ struct Product {
   }
 };
 
-// One codec on one architecture.
+// What the library of one codec, for one compute capability, offers the runtime.
 struct CodecKernels {
   Encoding encoding, pipelined_encoding;
   int (*block_bytes)(int columns, Dtype scale_type);
@@ -169,7 +175,7 @@ struct Exchange {
   int32_t* ids;
 };
 
-// Routes since a layer was built: to each expert, then those that ran in the layer's own bank, then inactive ones.
+// Counts of a layer's routes since it was built: to each expert, then those that ran in its bank, then inactive ones.
 // They are counted on the GPU, and those that change are copied to host memory, where reading takes no CUDA call.
 struct RouteCounts {
   using Count = unsigned long long;
@@ -179,7 +185,7 @@ struct RouteCounts {
   SlotMap resident;
 };
 
-// Puts an expert that is already on the GPU in the slot of another, which returns to the CPU.
+// A swap that puts an expert that is already on the GPU in the slot of another, which returns to the CPU.
 struct Admission {
   const uint8_t* from;
   uint8_t* bank;
@@ -188,7 +194,7 @@ struct Admission {
   int32_t admitted, evicted, slot;
 };
 
-// Adds, in this order: `earlier`, the rows of the active routes, and the CPU's share. Any may be absent.
+// A sum that adds, in this order: `earlier`, the rows of the active routes, and the CPU's share. Any may be absent.
 struct Sum {
   Routes routes;
   int width;
@@ -201,8 +207,10 @@ struct Sum {
   RouteCounts route_counts;  // null unless this is the last sum of its tokens
 };
 
+// Encodes the rows of `x` that have an active route.
 cudaError_t encode_tokens(const Routes&, const Matrix& x, int width, const Inputs&, cudaStream_t);
 cudaError_t sort_routes(const Routes&, const Sorted&, int group_routes, cudaStream_t);
+// Writes the request, the routes and the rows that the CPU needs. With a width of 0, it writes no rows.
 cudaError_t send_to_host(const Routes&, const Matrix& x, int width, const Request&, const Exchange&, cudaStream_t);
 cudaError_t add_up(const Sum&, cudaStream_t);
 cudaError_t admit(const Admission&, cudaStream_t);

@@ -1,3 +1,4 @@
+// Rounds fp32 inputs to the form that a codec's kernels multiply: see Inputs in arguments.h.
 #pragma once
 
 #include <cfloat>
@@ -11,13 +12,13 @@ namespace moe::gpu {
 
 inline constexpr int kStripVectors = kStepColumns / kLanes;
 
-// As the bits of an fp32.
+// Returns the nearest bf16, as the bits of an fp32.
 MOE_DEVICE uint32_t round_to_bf16(float value) {
   const uint32_t bits = same_bits<uint32_t>(value);
   return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : 0x7fc00000;
 }
 
-// Both of these write one term, and leave in `values` what it lost.
+// Writes one term in bf16, and leaves in `values` what rounding lost.
 MOE_DEVICE void encode_pairs(PairStep& encoded, F32& values, bool wanted) {
   const int quad = threadIdx.x % kStripVectors;
   const U32 rounded = each_lane([&](int lane) { return round_to_bf16(values[lane]); });
@@ -28,6 +29,7 @@ MOE_DEVICE void encode_pairs(PairStep& encoded, F32& values, bool wanted) {
   values = values - as_float(rounded);
 }
 
+// Writes one term as bytes, and leaves in `values` what rounding lost.
 // Returns this thread's group, with its codes clipped to `clip`.
 MOE_DEVICE RoundedGroup encode_bytes(ByteStep& encoded, bool in_halves, int clip, F32& values, bool wanted) {
   const int quad = threadIdx.x % kStripVectors, sharing_a_scale = in_halves ? kStripVectors / 2 : kStripVectors;
@@ -58,7 +60,8 @@ MOE_DEVICE RoundedGroup encode_bytes(ByteStep& encoded, bool in_halves, int clip
   return rounded_group(scale >= FLT_MIN ? scale : 0, both & ((1 << kSquareBits) - 1), clip);
 }
 
-// The two ways of deciding on a second term. Each takes a thread's group, and the threads that share it.
+// Decides from a group alone whether it needs a second term. Like ChoiceBySpan, it takes a thread's group and the
+// number of threads that share it.
 struct ChoiceByGroup {
   MOE_DEVICE int clip() const {
     constexpr int kClip = kRuleForActivations.clip;
@@ -70,7 +73,8 @@ struct ChoiceByGroup {
   }
 };
 
-// A block encodes one span, and all of its threads must decide.
+// Decides whether a group needs a second term by comparing it with the rest of its span. A block encodes one span, and
+// all of its threads must call `needs_refining`.
 struct ChoiceBySpan {
   static constexpr int kThreads = kSpanColumns / kLanes;
   static constexpr size_t kSharedBytes = kSpanColumns / 16 * sizeof(RoundedGroup);
@@ -96,7 +100,8 @@ struct ChoiceBySpan {
   }
 };
 
-// Eight neighbouring threads encode one step, four columns each. The whole warp must call it, `wanted` or not.
+// Encodes one step, with eight neighbouring threads that take four columns each. The whole warp must call it, and only
+// threads that are `wanted` write.
 template <class Choice>
 MOE_DEVICE void encode_step(const Inputs& inputs, const Choice& choice, int row, int step, F32 values, bool wanted) {
   uint8_t* out = inputs.row(row) + step * inputs.step_bytes();
@@ -119,6 +124,7 @@ MOE_DEVICE void encode_step(const Inputs& inputs, const Choice& choice, int row,
   if (wanted && !has_second && threadIdx.x % kStripVectors == 0) terms[1].whole = {};
 }
 
+// Returns whether a step of bytes has a second term.
 MOE_DEVICE bool has_second_term(const uint8_t* step) {
   const uint2 scales = load<uint2>(step + sizeof(ByteStep) + offsetof(ByteStep, whole));
   return scales.x | scales.y;

@@ -13,7 +13,7 @@ __device__ __forceinline__ void* shared_memory() {
   return bytes;
 }
 
-// Four unsigned bytes times four signed ones.
+// Returns `sum` plus the dot product of four unsigned bytes and four signed ones.
 __device__ __forceinline__ int32_t dot_bytes(uint32_t codes, uint32_t inputs, int32_t sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(codes), "r"(inputs));
   return sum;
@@ -25,7 +25,8 @@ __device__ __forceinline__ uint32_t round_to_tf32(float value) {
   return rounded;
 }
 
-// A nibble of `selectors` picks one of the eight bytes. If its top bit is set, that byte's sign fills the result's.
+// Returns four bytes, each picked from the eight by a nibble of `selectors`. If a nibble's top bit is set, the picked
+// byte's sign fills that byte of the result.
 __device__ __forceinline__ uint32_t permute_or_spread_sign(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
@@ -37,7 +38,7 @@ __device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) 
   return a;
 }
 
-// Two E4M3 numbers as fp16, from sm_89 on.
+// Returns two E4M3 numbers as fp16. It needs sm_89 or later.
 __device__ __forceinline__ uint32_t widen_e4m3_pair(uint16_t codes) {
   uint32_t halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
@@ -48,7 +49,8 @@ __device__ __forceinline__ void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
 }
 
-// Of 16 aligned bytes. They have landed, for this thread alone, once it has waited for their batch.
+// Starts copying 16 aligned bytes to shared memory. They have arrived, for this thread alone, once it has waited for
+// their batch.
 __device__ __forceinline__ void start_copy(void* to_shared, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(to_shared))),
                "l"(__cvta_generic_to_global(from))
@@ -57,14 +59,14 @@ __device__ __forceinline__ void start_copy(void* to_shared, const void* from) {
 
 __device__ __forceinline__ void end_batch_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// For all batches but the latest few.
+// Waits for all of this thread's batches of copies but the latest `kLatest`.
 template <int kLatest>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
 }
 
-// Four matrices of eight rows, each of 16 aligned bytes of shared memory. Lane 8 * m + r names row r of matrix m, and
-// lane 4 * g + t gets word t of row g of each.
+// Loads four matrices of eight rows, each row 16 aligned bytes of shared memory. Lane 8 * m + r names row r of
+// matrix m, and lane 4 * g + t gets word t of row g of each.
 __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -72,7 +74,8 @@ __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&words)
                : "memory");
 }
 
-// In these two, A is signed as well, and the sums start from `start`.
+// The rest are the tensor cores' products, C += A * B, named for their type and inner dimension.
+// In these two, A is signed as well as B, and the sums start from `start`.
 __device__ __forceinline__ void multiply_signed_k16(const uint32_t (&a)[2], uint32_t b, const int32_t (&start)[4],
                                                     int32_t (&c)[4]) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %8, %9, %10};"

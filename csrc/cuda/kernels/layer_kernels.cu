@@ -42,9 +42,10 @@ __global__ void __launch_bounds__(kSortThreads)
     const int siblings = ceil_div(size, group_routes), first_sibling = atomicAdd(sorted.totals, siblings);
     const int first = sorted.counters[slot] = atomicAdd(sorted.totals + 1, size);
     // Siblings are about equal, so that they move through the weights together.
-    const int each = round_up(ceil_div(size, siblings), int{kGroupRoutes});
+    const int sibling_routes = round_up(ceil_div(size, siblings), int{kGroupRoutes});
     for (int index = 0; index < siblings; ++index) {
-      sorted.groups[first_sibling + index] = {slot, first + index * each, min(size - index * each, each), first_sibling,
+      sorted.groups[first_sibling + index] = {slot, first + index * sibling_routes,
+                                              min(size - index * sibling_routes, sibling_routes), first_sibling,
                                               siblings};
     }
   }
@@ -70,7 +71,8 @@ MOE_DEVICE void ring_if_last(const AlsoWithSending& also, uint32_t* done, unsign
   __syncthreads();
   if (threadIdx.x != 0) return;
   fence_for_host();
-  const unsigned long long own = has_route ? 1ull << 32 | 1 : 1, tally = atomicAdd(also.tally, own) + own;
+  const unsigned long long increment = has_route ? 1ull << 32 | 1 : 1,
+                           tally = atomicAdd(also.tally, increment) + increment;
   if (uint32_t(tally) != blocks) return;
   *also.tally = 0;
   signal_host(tally >> 32 ? also.ready : done, 1);
@@ -130,8 +132,8 @@ MOE_DEVICE void count_routes(const Routes& routes, const RouteCounts& route_coun
 // For a whole warp to call. A word has two values, and only one thread reads it.
 MOE_DEVICE float bf16_share_at(const float* words, int64_t index) {
   const bool is_odd = index % 2;
-  const int own = is_odd ? 0 : same_bits<int>(__ldcv(words + index / 2)), other = __shfl_xor_sync(kWholeWarp, own, 1);
-  return same_bits<float>(is_odd ? other & 0xffff0000u : uint32_t(own) << 16);
+  const int word = is_odd ? 0 : same_bits<int>(__ldcv(words + index / 2)), other = __shfl_xor_sync(kWholeWarp, word, 1);
+  return same_bits<float>(is_odd ? other & 0xffff0000u : uint32_t(word) << 16);
 }
 
 __global__ void sum_kernel(const Sum sum, bool is_share_bf16) {

@@ -7,7 +7,8 @@
 
 namespace moe::gpu {
 
-// It travels as the kernel's argument, which may have 4 KiB. No two changes are for the same expert.
+// A list of changes, which is passed as the kernel's argument and so may have 4 KiB. No two changes are for the same
+// expert.
 struct Remapping {
   static constexpr int kMostChanges = 128;
 

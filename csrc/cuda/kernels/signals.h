@@ -5,14 +5,16 @@
 
 namespace moe::gpu {
 
-// The host and every other thread see this thread's earlier writes before its later ones.
+// Makes the host and every other thread see this thread's earlier writes before its later ones.
 __device__ __forceinline__ void fence_for_host() { __threadfence_system(); }
 
+// Writes the flag, after this thread's earlier writes.
 __device__ __forceinline__ void signal_host(uint32_t* flag, uint32_t value) {
   fence_for_host();
   *static_cast<volatile uint32_t*>(flag) = value;
 }
 
+// Spins until the host has set the flag.
 __device__ __forceinline__ void await_host(const uint32_t* flag) {
   while (!*static_cast<const volatile uint32_t*>(flag)) {
   }

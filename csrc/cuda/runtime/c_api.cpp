@@ -34,7 +34,7 @@ const char* on_device(const Workspace& workspace, Function function) noexcept {
 template <class Function>
 const char* with_workspace(Workspace& workspace, Function function) noexcept {
   return on_device(workspace, [&] {
-    const std::lock_guard lock(workspace.mutex);
+    const std::lock_guard lock(workspace.scratch->mutex);
     function();
   });
 }
@@ -61,14 +61,19 @@ struct LayerCall {
 };
 
 MOE_COMMON_STRUCTS();
-MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, pass_routes, hand_off_tokens, load_bytes, piece_bytes,
-           ring_bytes, patience_seconds, probe_seconds, way);
+MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, max_top_k, most_routes, scratch_bytes,
+           shares_scratch_with, hand_off_tokens, hand_off_routes, load_bytes, piece_bytes, ring_bytes, patience_seconds,
+           probe_seconds, may_use_memory_operations, may_use_host_functions);
 MOE_STRUCT(CudaLayerSpec, workspace, computation, to_upload, uploaded_slots, device_experts, on_host, device_slots,
            host_slots, kernels, codebook_bytes, awake_microseconds, is_pipelined);
 MOE_STRUCT(RouteFilter, is_padding, real_rows, expert_map, mapped_experts, rows_before);
 MOE_STRUCT(LayerCall, layer, batch);
 MOE_STRUCT(Keep, expert, evicted, slot, is_kept);
 MOE_STRUCT(SlotChange, layer, expert, slot);
+
+MOE_API(moe_cuda_reproducible_tokens, int32_t* tokens) {
+  return error_of([&] { *tokens = kReproducibleTokens; });
+}
 
 MOE_API(moe_cuda_create_workspace, const WorkspaceSpec* spec, Workspace** workspace, bool* uses_host_functions) {
   return error_of([&] {
@@ -78,7 +83,7 @@ MOE_API(moe_cuda_create_workspace, const WorkspaceSpec* spec, Workspace** worksp
   });
 }
 
-// One that has failed is kept, since its worker may be stuck with its buffers in hand.
+// A workspace whose hand-off has failed is kept, since its worker may be stuck and still use its buffers.
 MOE_API(moe_cuda_destroy_workspace, Workspace* workspace) {
   return on_device(*workspace, [&] {
     if (!workspace->hand_off || !workspace->hand_off->worker.has_failed()) delete workspace;
@@ -90,7 +95,7 @@ MOE_API(moe_cuda_expect_work, Workspace* workspace) {
     if (!workspace->hand_off) return;
     workspace->hand_off->worker.throw_if_failed();
     workspace->hand_off->worker.wake();
-    const std::lock_guard lock(workspace->mutex);
+    const std::lock_guard lock(workspace->scratch->mutex);
     workspace->look_ahead.begin_step();
   });
 }
@@ -107,7 +112,7 @@ MOE_API(moe_cuda_unpin_experts, Layer* layer) {
   return with_workspace(layer->workspace(), [&] { layer->unpin_experts(); });
 }
 
-// Finds out by doing it, since no system tells its limit.
+// Finds out whether that many more bytes can be pinned by pinning them, since no system tells its limit.
 MOE_API(moe_cuda_can_pin, const Workspace* workspace, int64_t bytes, bool* can_pin) {
   return on_device(*workspace, [&] {
     const Mapping pages = map_pages(bytes);
@@ -115,11 +120,11 @@ MOE_API(moe_cuda_can_pin, const Workspace* workspace, int64_t bytes, bool* can_p
   });
 }
 
-// Work that is still on its way may need the layer, and the CPU's share of it.
+// Waits for the device first, since work that is still queued may need the layer, and the CPU's share of it.
 MOE_API(moe_cuda_destroy_layer, Layer* layer) {
   return on_device(layer->workspace(), [&] {
     {
-      const std::lock_guard lock(layer->workspace().mutex);
+      const std::lock_guard lock(layer->workspace().scratch->mutex);
       layer->workspace().look_ahead.forget(layer);
     }
     succeeded(cudaDeviceSynchronize());
@@ -133,7 +138,8 @@ MOE_API(moe_cuda_forward, Layer* layer, const Batch* batch, const RouteFilter* f
                      [&] { forward(*layer, *batch, *filter, {break_even_routes, {keeps, keep_count}}, stream); });
 }
 
-// Captures calls of layers that share a workspace, and replays them. The second replay meets what the first has left.
+// Captures calls of layers that share a workspace, and replays them. The second replay starts from the state that the
+// first has left.
 MOE_API(moe_cuda_replay_twice, const LayerCall* calls, size_t count) {
   const Workspace& workspace = calls[0].layer->workspace();
   return while_awake(workspace, [&] {
@@ -162,7 +168,7 @@ MOE_API(moe_cuda_create_uploads, Layer* const* layers, size_t count, Uploads** u
   return error_of([&] { *uploads = new Uploads({layers, count}); });
 }
 
-// Its layers may have gone first.
+// This touches none of its layers, since they may have been destroyed first.
 MOE_API(moe_cuda_destroy_uploads, Uploads* uploads) {
   return error_of([&] {
     const OnDevice guard(uploads->device);

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kMaxTokensWithoutHandOff = 1 << 20;  // rows are numbered in 32 bits
 
+// Enqueues one part of a batch, which is as much as one hand-off carries.
 class Call {
  public:
   Call(Layer& layer, const Batch& batch, const RouteFilter& filter, bool has_few_tokens, bool is_last_part,
@@ -272,32 +273,47 @@ void enqueue(Layer& layer, const Batch& batch, RouteFilter filter, const Streami
   batch.in_parts(max_tokens, workspace.spec.width, [&](const Batch& part) {
     const bool is_last_part = filter.rows_before + part.tokens == batch.tokens;
     const Call call(layer, part, filter, batch.tokens <= kReproducibleTokens, is_last_part, stream);
-    layer.on_host() ? call.run_on_both(streaming) : call.run_on_gpu();
+    if (layer.on_host()) {
+      call.run_on_both(streaming);
+    } else {
+      call.run_on_gpu();
+    }
     filter.rows_before += part.tokens;
   });
+}
+
+// A graph holds the scratch's address, so that buffer must outlast the layer even if the scratch grows.
+void enqueue_in_graph(Layer& layer, const Batch& batch, const RouteFilter& filter, cudaStream_t stream) {
+  Workspace& workspace = layer.workspace();
+  workspace.captured_scratch.insert(workspace.scratch->buffer());
+  enqueue(layer, batch, filter, {}, stream);
 }
 
 }  // namespace
 
 void forward(Layer& layer, const Batch& batch, const RouteFilter& filter, const Streaming& streaming,
              cudaStream_t stream) {
-  if (batch.top_k < 1 || batch.top_k > kMaxTopK) throw std::invalid_argument("top-k is out of range");
   Workspace& workspace = layer.workspace();
-  const std::lock_guard lock(workspace.mutex);
+  if (batch.top_k < 1 || batch.top_k > workspace.spec.max_top_k) throw std::invalid_argument("top-k is out of range");
+  DeviceScratch& scratch = *workspace.scratch;
+  const std::lock_guard lock(scratch.mutex);
   HostWorker* worker = layer.on_host() ? &workspace.hand_off->worker : nullptr;
   if (worker) worker->throw_if_failed();
-  if (is_capturing(stream)) return enqueue(layer, batch, filter, {}, stream);
+  if (is_capturing(stream)) return enqueue_in_graph(layer, batch, filter, stream);
 
-  // Calls on different streams take turns with the workspace.
-  check(cudaStreamWaitEvent(stream, workspace.last_call.get(), 0), "ordering calls");
+  // Calls on different streams take turns with the scratch and the workspace.
+  check(cudaStreamWaitEvent(stream, scratch.last_call.get(), 0), "ordering calls");
   if (worker) worker->wake();
   try {
     enqueue(layer, batch, filter, streaming, stream);
   } catch (const std::exception& error) {
-    if (worker) worker->fail(error.what());  // the bell may have rung, with no one to await it
+    // The CPU may have been signalled already, and the stream will never wait for it, so fail the hand-off.
+    if (worker) worker->fail(error.what());
+    // The next call must still wait for the kernels that were enqueued, since they write to the scratch.
+    succeeded(cudaEventRecord(scratch.last_call.get(), stream));
     throw;
   }
-  check(cudaEventRecord(workspace.last_call.get(), stream), "ordering calls");
+  check(cudaEventRecord(scratch.last_call.get(), stream), "ordering calls");
 }
 
 }  // namespace moe::gpu

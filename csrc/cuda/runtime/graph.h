@@ -1,3 +1,4 @@
+// A CUDA graph that the runtime captures itself.
 #pragma once
 
 #include <exception>

@@ -8,6 +8,7 @@
 
 namespace moe::gpu {
 
+// The matrix products of one call. It chooses their kernel, and divides the scratch for them.
 class Products {
  public:
   Products(const Layer& layer, const Batch& batch, bool has_few_tokens, cudaStream_t stream)
@@ -20,19 +21,22 @@ class Products {
 
   const Scratch& scratch() const { return scratch_; }
 
-  // For a caller that encodes them itself.
+  // Returns where the first projection's inputs go, for a caller that encodes them itself.
   Inputs first_inputs(int tokens) const {
     const Scratch::Pass pass = scratch_.divide(tokens);
     poison(pass.inputs, pass.hidden - pass.inputs);
     return inputs_of(has_gate_of_its_own() ? kGate : kUp, pass.inputs);
   }
 
-  // Calls `add` with the first column and the columns of each range, once the weighted outputs of all active routes are
-  // in the rows that it is given as well.
+  // Runs the routes through their experts, and calls `add(first_column, columns, rows)` for each range of columns.
+  // By then `rows` has the weighted outputs of all active routes.
   template <class Add>
   void multiply(const Routes& routes, const uint8_t* bank, bool is_encoded, const Add& add) const {
     const int width = workspace_.spec.width;
-    if (routes.map.count == 0) return add(0, width, nullptr);
+    if (routes.map.count == 0) {
+      add(0, width, nullptr);
+      return;
+    }
     const Scratch::Pass pass = scratch_.divide(routes.tokens);
     Product product = product_of(routes, bank, pass);
     poison(pass.hidden, pass.end - pass.hidden);
@@ -47,9 +51,7 @@ class Products {
       start(product, role, phase, 0, workspace_.spec.intermediate);
     };
     if (has_gate_of_its_own()) project(kGate, Phase::kGateAlone);
-    project(kUp, has_gate_of_its_own()   ? Phase::kUpAfterGate
-                 : layer_.kernels(kGate) ? Phase::kGateAndUp
-                                         : Phase::kUngated);
+    project(kUp, phase_of_up());
     product.inputs = product.hidden;
     for (int first = 0; first < width; first += pass.columns) {
       const int columns = std::min(pass.columns, width - first);
@@ -59,6 +61,7 @@ class Products {
     }
   }
 
+  // Fills the bytes with NaN, if the layer asks for that.
   void poison(void* start, size_t bytes) const {
     if (layer_.computation().poison) check(cudaMemsetAsync(start, 0xff, bytes, stream_), "poisoning");
   }
@@ -70,7 +73,13 @@ class Products {
     return has_large_groups ? Kernel::kPipelinedLarge : Kernel::kPipelined;
   }
 
+  // Returns whether the gate has another codec than up, and so needs a launch of its own.
   bool has_gate_of_its_own() const { return layer_.kernels(kGate) && layer_.kernels(kGate) != layer_.kernels(kUp); }
+
+  Phase phase_of_up() const {
+    if (has_gate_of_its_own()) return Phase::kUpAfterGate;
+    return layer_.kernels(kGate) ? Phase::kGateAndUp : Phase::kUngated;
+  }
 
   Inputs inputs_of(Role role, uint8_t* start) const {
     const CodecKernels& kernels = *layer_.kernels(role);

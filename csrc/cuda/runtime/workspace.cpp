@@ -5,61 +5,50 @@
 #include "cuda/runtime/hand_off/probe.h"
 
 namespace moe::gpu {
-namespace {
 
-// With fewer routes a token, tokens limit a pass; with more, routes limit a hand-off.
-constexpr int kPassTopK = 8, kHandOffTopK = 32;
-constexpr int kMostGain = 8;  // in routes a pass, from smaller encodings and ranges of columns
+Workspace::Workspace(const WorkspaceSpec& spec) : spec(spec) {
+  // The probe comes before any allocation, since after a wait that never ends nothing could be freed.
+  std::optional<HandOffMethod> method;
+  if (spec.hand_off_tokens) {
+    method = working_hand_off_method(spec.may_use_memory_operations, spec.may_use_host_functions,
+                                     HostWorker::Seconds(spec.probe_seconds));
+  }
+  copies = new_stream();
+  allocate_for_passes();
+  if (method) allocate_for_cpu_share(*method);
+  if (method && spec.piece_bytes) allocate_for_swaps();
 
-// Floats are the largest encoding.
-size_t row_bytes(int columns) { return round_up(columns, kStepColumns) * sizeof(float); }
-static_assert(2 * sizeof(ByteStep) <= kFloatStepBytes && 2 * sizeof(PairStep) <= kFloatStepBytes);
-
-size_t scratch_bytes_of(const WorkspaceSpec& spec) {
-  return spec.pass_routes / kPassTopK * row_bytes(spec.width) +
-         spec.pass_routes * (row_bytes(spec.intermediate) + row_bytes(std::max(spec.width, spec.intermediate)));
+  // This comes last, so that a workspace that could not be made has not enlarged the scratch of the others.
+  scratch = spec.shares_scratch_with ? spec.shares_scratch_with->scratch : std::make_shared<DeviceScratch>();
+  scratch->reserve(spec.scratch_bytes);
 }
 
-int hand_off_routes(const WorkspaceSpec& spec) { return std::max(spec.hand_off_tokens * kHandOffTopK, kMaxTopK); }
-
-// Before anything is allocated, since after a wait that never ends nothing could be freed.
-WorkspaceSpec with_working_way(WorkspaceSpec spec) {
-  if (spec.hand_off_tokens) spec.way = working_way(spec.way, HostWorker::Seconds(spec.probe_seconds));
-  return spec;
+void Workspace::allocate_for_passes() {
+  sorted_routes = device_array<int32_t>(spec.most_routes);
+  sorted_totals = device_array<int32_t>(2);
+  counters = device_array<int32_t>(spec.experts);
+  groups = device_array<Group>(spec.most_routes / kGroupRoutes + spec.experts);
 }
 
-}  // namespace
-
-Workspace::Workspace(const WorkspaceSpec& wanted)
-    : spec(with_working_way(wanted)),
-      copies(new_stream()),
-      scratch_bytes(scratch_bytes_of(spec)),
-      most_routes(kMostGain * spec.pass_routes),
-      scratch(device_array<uint8_t>(scratch_bytes)),
-      sorted_routes(device_array<int32_t>(most_routes)),
-      sorted_totals(device_array<int32_t>(2)),
-      counters(device_array<int32_t>(spec.experts)),
-      groups(device_array<Group>(most_routes / kGroupRoutes + spec.experts)),
-      last_call(new_event()) {
-  if (spec.hand_off_tokens == 0) return;
+void Workspace::allocate_for_cpu_share(HandOffMethod method) {
   totals = device_array<float>(size_t(spec.hand_off_tokens) * spec.width);
   sent_blocks = device_array<unsigned long long>(1);
   check(cudaMemsetAsync(sent_blocks.get(), 0, sizeof(unsigned long long), copies.get()), "clearing a counter");
   check(cudaStreamSynchronize(copies.get()), "clearing a counter");
-  streamed_tables = device_array<int32_t>(2 * spec.experts + hand_off_routes(spec));
+  streamed_tables = device_array<int32_t>(2 * spec.experts + spec.hand_off_routes);
   for (StreamBuffer& buffer : stream_buffers)
     buffer = {device_array<uint8_t>(spec.load_bytes), new_event(), new_event()};
-  hand_off.emplace(spec.width, spec.hand_off_tokens, hand_off_routes(spec), HostWorker::Seconds(spec.patience_seconds),
-                   spec.way);
+  hand_off.emplace(spec.width, spec.hand_off_tokens, spec.hand_off_routes, HostWorker::Seconds(spec.patience_seconds),
+                   method);
   ring.emplace(spec.ring_bytes);
-  if (spec.piece_bytes == 0) return;
+}
+
+void Workspace::allocate_for_swaps() {
   upload_ring.emplace(2 * spec.piece_bytes);  // so a part is half a piece, since one core is slower than the link
   uploads = new_stream();
   pacer.emplace(hand_off->doorbell);
 }
 
-int Workspace::hand_off_tokens(int top_k) const {
-  return std::min(spec.hand_off_tokens, hand_off_routes(spec) / top_k);
-}
+int Workspace::hand_off_tokens(int top_k) const { return std::min(spec.hand_off_tokens, spec.hand_off_routes / top_k); }
 
 }  // namespace moe::gpu

@@ -25,18 +25,23 @@ _TIMED_ROUTES = 64  # to each expert
 
 
 class CudaBackend(CudaDevice):
-    title, has_graphs, build_option = "CUDA", True, "--arch"
-    planned_bytes, page_table_bytes = staticmethod(workspace.planned_bytes), staticmethod(pinning.page_table_bytes)
+    """One NVIDIA GPU. It has a workspace for each shape of experts, and one scratch that they all share."""
+
+    title = "CUDA"
+    has_graphs = True
+    build_option = "--arch"
+    planned_bytes = staticmethod(workspace.planned_bytes)
+    page_table_bytes = staticmethod(pinning.page_table_bytes)
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._workspaces: weakref.WeakValueDictionary[object, Workspace] = weakref.WeakValueDictionary()
         self._checked: dict[object, modes.Mode] = {}
-        self._timings: dict[LayerConfig, tuple[float, float]] = {}
+        self._timings: dict[LayerConfig, tuple[float, float]] = {}  # seconds for an expert's copy and for a route
 
     @staticmethod
     def open(index: int | None = None) -> "CudaBackend":
-        """Without an index, it opens torch's current device."""
+        """Return the back end of that GPU, or without an index that of torch's current device."""
         if torch.version.hip:  # which calls AMD's GPUs cuda too
             raise PluginError(f"no CUDA device: torch is built for ROCm. {diagnosis.ON_ROCM}")
         if not torch.cuda.is_available():
@@ -46,10 +51,11 @@ class CudaBackend(CudaDevice):
                 else f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
             )
             raise PluginError(f"no CUDA device: {cause}, or keep the experts on the CPU.")
-        if index is not None and index >= (count := torch.cuda.device_count()):
+        if index is not None and index >= torch.cuda.device_count():
+            count = torch.cuda.device_count()
             raise PluginError(f"no CUDA device cuda:{index}: torch sees {count}. Use an index below that.")
         opened = _opened(torch.cuda.current_device() if index is None else index)
-        libraries.check_architecture(opened.architecture)
+        libraries.check_compute_capability(opened.compute_capability)
         return opened
 
     @staticmethod
@@ -60,7 +66,11 @@ class CudaBackend(CudaDevice):
         for name in names:
             if not re.fullmatch(r"(sm_?)?[0-9]{1,2}\.?[0-9]", name.lower()):
                 raise ValueError(f"--arch: expected a compute capability such as 80, 8.9 or sm_120, got {name!r}")
-        return [each for name in names for each in libraries.needed_for(int(re.sub(r"\D", "", name)), codecs)]
+        needed: list[Library] = []
+        for name in names:
+            compute_capability = int(re.sub(r"\D", "", name))
+            needed += libraries.needed_for(compute_capability, codecs)
+        return needed
 
     @staticmethod
     def examine() -> Iterator[Finding]:
@@ -71,11 +81,11 @@ class CudaBackend(CudaDevice):
     def prepare(self, config: LayerConfig, split: Split) -> CudaBuilder:
         if self.is_capturing():
             raise PluginError("experts cannot be built while a CUDA graph is being captured. Build them first.")
-        loading.load(self.libraries([] if split is Split.HAND_OFF_ONLY else filter(None, config.codecs)))
+        codecs = [] if split is Split.HAND_OFF_ONLY else [codec for codec in config.codecs if codec]
+        loading.load(self.libraries(codecs))
         self.runtime.moe_cuda_allow_sleep(config.options.may_sleep)
         mode = self._checked_mode(config, split)
-        key = Sizes.of(config, split), mode.way
-        shared = self._workspaces[key] = self._workspaces.get(key) or Workspace(self, *key)
+        shared = self._workspace_for(Sizes.of(config, split), mode.hand_off_method)
         builder = CudaBuilder(self, config, split, shared, mode.is_pipelined, failed_check=mode.failed_check)
         if split in (Split.NONE, Split.HAND_OFF_ONLY):
             return builder
@@ -86,10 +96,10 @@ class CudaBackend(CudaDevice):
         return dataclasses.replace(builder, break_even_routes=break_even, route_seconds=route_seconds)
 
     def options_on_host(self, options: Options) -> Options:
-        """Leave room for the engine's thread, which spins while it waits for CUDA.
+        """Return options that leave room for the engine's thread, which spins while it waits for CUDA.
 
-        One of ours that shared its CPU would stall a layer for a time slice. Sharing its core slows both by less,
-        which matters only in the short calls of decoding.
+        A worker that shared that thread's CPU would stall a layer for a time slice. Sharing its core slows both by
+        less, which matters only in the short calls of decoding.
         """
         if options.threads:
             return options
@@ -104,15 +114,25 @@ class CudaBackend(CudaDevice):
         pinning.pinned.leave_head_room()
 
     def before_step(self) -> None:
-        """Raises what has failed in a replayed graph, and wakes the threads for the next."""
-        for each in list(self._workspaces.values()):
-            self.runtime.moe_cuda_expect_work(each.handle)
+        """Raise the error of a hand-off that failed in a replayed graph, and wake the host threads for the next."""
+        for shared in list(self._workspaces.values()):
+            self.runtime.moe_cuda_expect_work(shared.handle)
 
     def sleep(self, layers: Sequence[Layer]) -> int:
         return sleep.release(self, cast(Sequence[CudaLayer], layers))
 
     def wake(self, layers: Sequence[Layer]) -> None:
         sleep.restore(self, cast(Sequence[CudaLayer], layers))
+
+    def _workspace_for(self, sizes: Sizes, hand_off_method: str) -> Workspace:
+        """Return the workspace for those sizes. A new one shares the scratch of those that are alive."""
+        key = (sizes, hand_off_method)
+        shared = self._workspaces.get(key)
+        if shared is None:
+            any_other = next(iter(self._workspaces.values()), None)
+            shared = Workspace(self, sizes, hand_off_method, shares_scratch_with=any_other)
+            self._workspaces[key] = shared
+        return shared
 
     def _checked_mode(self, like: LayerConfig, split: Split) -> modes.Mode:
         """Return the fastest mode that passes the check at start, which runs once for each kind of layer."""
@@ -128,17 +148,25 @@ class CudaBackend(CudaDevice):
 
 
 def _time_copy_and_route(builder: CudaBuilder) -> tuple[float, float]:
-    """Times them on blank experts, so that both are known before any weight is read."""
+    """Return the seconds that it takes to copy an expert to the GPU, and to run a route on the CPU.
+
+    They are timed on blank experts, so that both are known before any weight is read.
+    """
     config = builder.config
-    blank = config.allocate(range(count := rates.timed_experts(config.expert_bytes, config.experts)))
+    count = rates.timed_experts(config.expert_bytes, config.experts)
+    blank = config.allocate(range(count))
     for bank in blank.banks:
         bank.commit()
     layer = builder.build(blank, blank, [])
     assert layer.host
     ids = torch.arange(count, device="cpu").expand(_TIMED_ROUTES, count)
     x = torch.ones(_TIMED_ROUTES, config.layout.up.columns, dtype=torch.float32, device="cpu")
-    compute = functools.partial(layer.host, x, ids, x[:, :1].expand_as(ids))
-    return layer.copy_seconds(count), rates.least_seconds(compute) / (count * _TIMED_ROUTES)
+    weights = x[:, :1].expand_as(ids)
+    compute = functools.partial(layer.host, x, ids, weights)
+    copy_seconds = layer.copy_seconds(count)
+    route_seconds = rates.least_seconds(compute) / (count * _TIMED_ROUTES)
+    return copy_seconds, route_seconds
 
 
-BACKEND, _opened = CudaBackend, functools.cache(CudaBackend)
+BACKEND = CudaBackend
+_opened = functools.cache(CudaBackend)

@@ -10,7 +10,7 @@ from moe_plugin.backends.base import LayerConfig, Split
 from moe_plugin.backends.building import pack_and_build
 from moe_plugin.backends.cuda import workspace
 from moe_plugin.backends.cuda.device import CudaDevice
-from moe_plugin.backends.cuda.experts import REPRODUCIBLE_TOKENS, CudaBuilder, CudaLayer
+from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.modes import Mode
 from moe_plugin.backends.gpu.check import check_kernels, experts_for_check
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
@@ -18,7 +18,6 @@ from moe_plugin.backends.packing.experts import describe
 from moe_plugin.util.errors import BuildError, LostDeviceError, OutOfMemoryError
 
 _LARGE_TOKENS = 5 * CHECK_TOKENS  # which take the large tile, and reach into each quarter of it
-_GRAPH_TOKENS = (3, REPRODUCIBLE_TOKENS + 1)  # a kernel calls the CPU for the first, and the stream for the second
 _BREAK_EVEN_ROUTES = 4  # with which the batches stream some experts, and leave others to the CPU
 _REMEDY = "point CUDACXX at another nvcc, and report it with the output of `moe-plugin selftest --device cuda`"
 
@@ -26,24 +25,25 @@ _REMEDY = "point CUDACXX at another nvcc, and report it with the output of `moe-
 def check_mode(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -> None:
     """Raise FailedCheckError if such a layer would give a wrong number in that mode, or could not be launched."""
     prepare = functools.partial(_prepare, gpu, mode)
-    parts = (REPRODUCIBLE_TOKENS, _LARGE_TOKENS) if mode.is_pipelined else (REPRODUCIBLE_TOKENS,)
+    parts = (gpu.reproducible_tokens, _LARGE_TOKENS) if mode.is_pipelined else (gpu.reproducible_tokens,)
     try:
         check_kernels(like, split, prepare, parts, _REMEDY)
         _check_graph(gpu, like, split, mode)
     except (FailedCheckError, BuildError, OutOfMemoryError):
         raise
     except RuntimeError as error:  # ours or torch's
-        _require_living_context(gpu, error)
+        _require_usable_context(gpu, error)
         raise FailedCheckError(f"{gpu.name} failed its start-up check: {error}") from error
 
 
 def _prepare(gpu: CudaDevice, mode: Mode, config: LayerConfig, split: Split) -> CudaBuilder:
-    """Return a builder with a small workspace of its own, so that nothing of a failure reaches a real layer."""
+    """Return a builder with a small workspace and scratch of its own, so that no failure affects a real layer."""
     sizes = workspace.Sizes(config.experts, config.width, config.layout.up.rows, workspace.MAX_TOP_K)
     if split is not Split.NONE:
         sizes = dataclasses.replace(sizes, hand_off_tokens=_LARGE_TOKENS, load_bytes=config.expert_bytes)
     break_even = math.inf if split is Split.HAND_OFF_ONLY else _BREAK_EVEN_ROUTES
-    return CudaBuilder(gpu, config, split, workspace.Workspace(gpu, sizes, mode.way), mode.is_pipelined, break_even)
+    private = workspace.Workspace(gpu, sizes, mode.hand_off_method)
+    return CudaBuilder(gpu, config, split, private, mode.is_pipelined, break_even)
 
 
 def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -> None:
@@ -54,13 +54,16 @@ def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -
     check = check_for(KernelChoice.of(like, like.options))
     config = describe(check.definition, like.tier, dataclasses.replace(like.options, poison=False))
     builder = _prepare(gpu, mode, config, split)
-    layers = [pack_and_build(builder, check.definition, experts_for_check(config.experts, split, i)) for i in (0, 1)]
+    layers = [
+        pack_and_build(builder, check.definition, experts_for_check(config.experts, split, first)) for first in (0, 1)
+    ]
 
     calls = []
     inputs = []  # which must outlast the replays
     outputs: list[torch.Tensor] = []
     expected = []
-    for tokens in _GRAPH_TOKENS:
+    # A kernel signals the CPU for the smaller batch, and the stream does for the larger.
+    for tokens in (3, gpu.reproducible_tokens + 1):
         for layer in layers:
             assert isinstance(layer, CudaLayer)
             batch = check.batch(check.choice.dtypes[0], tokens, first=sum(len(out) for out in outputs))
@@ -74,8 +77,8 @@ def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -
     check.compare(layers[0], torch.cat(outputs).cpu(), torch.cat(expected), "in a replayed graph", _REMEDY)
 
 
-def _require_living_context(gpu: CudaDevice, cause: RuntimeError) -> None:
-    """After some faults in a kernel, CUDA refuses all further work in the process, the engine's too."""
+def _require_usable_context(gpu: CudaDevice, cause: RuntimeError) -> None:
+    """Raise LostDeviceError if CUDA refuses all further work, the engine's too, as it does after some faults."""
     try:
         gpu.synchronize()
     except RuntimeError:

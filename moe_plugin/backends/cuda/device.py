@@ -1,8 +1,9 @@
-"""All that the back end asks of torch.cuda, and the runtime library for a device's architecture."""
+"""All that the back end asks of torch.cuda, and the runtime library for a device's compute capability."""
 
 import functools
 import gc
 from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_int32
 from typing import Any
 
 import torch
@@ -15,25 +16,39 @@ from moe_plugin.jit.cache import Library
 
 
 class CudaDevice(Backend):
+    """The parts of the CUDA back end that deal with the device itself, and not with layers."""
+
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
-        self.index, self.device, self.argument = index, torch.device("cuda", index), f"cuda:{index}"
-        self.name, self.architecture = properties.name, 10 * properties.major + properties.minor
-        self.label = f"sm_{self.architecture}"
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self.argument = f"cuda:{index}"
+        self.name = properties.name
+        self.compute_capability = 10 * properties.major + properties.minor
+        self.label = f"sm_{self.compute_capability}"
 
     def copier(self, size: int) -> Callable[[], object]:
         both = torch.zeros(2, size, dtype=torch.uint8, device=self.device)
         return lambda: both[0].copy_(both[1])
 
     def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
-        """The runtime, and then one for each codec."""
-        return libraries.needed_for(self.architecture, codecs)
+        """Return the runtime's library, and then one for each codec."""
+        return libraries.needed_for(self.compute_capability, codecs)
 
     @functools.cached_property
     def runtime(self) -> Any:
+        """The functions and structures of csrc/cuda/runtime/c_api.cpp."""
         return loading.api(self.libraries(())[0])
 
+    @functools.cached_property
+    def reproducible_tokens(self) -> int:
+        """The most tokens in a batch whose outputs do not depend on each other. Such a batch never streams."""
+        tokens = c_int32()
+        self.runtime.moe_cuda_reproducible_tokens(tokens)
+        return tokens.value
+
     def stream(self) -> int:
+        """Return the handle of torch's current stream."""
         return torch.cuda.current_stream(self.device).cuda_stream
 
     def is_capturing(self) -> bool:
@@ -47,8 +62,9 @@ class CudaDevice(Backend):
         torch.cuda.synchronize(self.device)
 
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
-        """Returns what replays the function's work as a graph."""
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        """Capture the function's work as a graph, and return what replays it."""
+        graph = torch.cuda.CUDAGraph()
+        was_collecting = gc.isenabled()
         gc.disable()  # destroying an older graph would ruin this one
         try:
             with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):

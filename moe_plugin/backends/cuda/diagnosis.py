@@ -15,17 +15,18 @@ ON_ROCM = "Use --moe-placement cpu, or --moe-placement hybrid with --moe-device 
 
 
 def gpu(open_gpu: Callable[[], Backend]) -> Finding:
+    """Return whether torch sees an NVIDIA GPU, and whether the kernels work on it."""
     if torch.version.hip and torch.cuda.is_available():
         return Finding("gpu", f"{torch.cuda.get_device_name()}, on ROCm. {ON_ROCM}")
     if torch.cuda.is_available():
-        return _kernels(open_gpu)
+        return _try_kernels(open_gpu)
     if Path("/proc/driver/nvidia/version").exists():
         remedy = "Install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES."
         return Finding("gpu", "there is an NVIDIA driver, but torch sees no GPU", "warning", remedy)
     return Finding("gpu", "none; the engine must be able to run on a CPU")
 
 
-def _kernels(open_gpu: Callable[[], Backend]) -> Finding:
+def _try_kernels(open_gpu: Callable[[], Backend]) -> Finding:
     names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
     try:
         verdict = try_usual_kernels(open_gpu())
@@ -35,12 +36,17 @@ def _kernels(open_gpu: Callable[[], Backend]) -> Finding:
 
 
 def nvcc() -> Finding:
-    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_initialized() else (0, 0)
-    architecture, driver = 10 * major + minor or None, toolkit.driver_release()
-    if found := toolkit.find_toolkit(architecture):
+    """Return which nvcc would be used, and whether it suits the GPU and the driver."""
+    compute_capability = None
+    if torch.cuda.is_initialized():
+        major, minor = torch.cuda.get_device_capability()
+        compute_capability = 10 * major + minor
+    driver = toolkit.driver_release()
+    found = toolkit.find_toolkit(compute_capability)
+    if found:
         remedy = f"Install a CUDA release that suits, and point {toolkit.NVCC_VARIABLE} at its nvcc."
-        if architecture and architecture not in found.architectures:
-            return Finding("nvcc", f"{found}, which cannot compile for sm_{architecture}", "warning", remedy)
+        if compute_capability and compute_capability not in found.compute_capabilities:
+            return Finding("nvcc", f"{found}, which cannot compile for sm_{compute_capability}", "warning", remedy)
         if driver and found.version[0] > driver[0]:
             return Finding("nvcc", f"{found}, but the driver runs only CUDA {driver[0]}", "warning", remedy)
         return Finding("nvcc", f"{found}, at {found.nvcc}")

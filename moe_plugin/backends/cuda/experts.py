@@ -1,4 +1,4 @@
-"""A layer on a CUDA device."""
+"""A layer with some or all of its experts on a CUDA device, and its builder."""
 
 import functools
 import math
@@ -18,17 +18,19 @@ from moe_plugin.backends.gpu.layer import GpuLayer, RouteCounts
 from moe_plugin.backends.gpu.uploads import NO_SLOT, native_array
 from moe_plugin.backends.native.runtime import awake_microseconds
 from moe_plugin.backends.packing.matrix import codebook
+from moe_plugin.core.formats import Codec
 from moe_plugin.core.routes import NO_FILTER, RouteFilter
 from moe_plugin.jit import loading
 from moe_plugin.jit.c_api import matrix
 from moe_plugin.storage.packed import PackedExperts
 
-REPRODUCIBLE_TOKENS = 16  # as in csrc/common/batch.h
 LEAST_GAIN = 1 / 8  # for which streaming is worth its two waits for the GPU
 
 
 @dataclass(frozen=True)
 class CudaBuilder(LayerBuilder):
+    """Builds layers in a mode that has passed its check, with the rates that decide when they stream."""
+
     workspace: Workspace
     is_pipelined: bool
     break_even_routes: float = math.inf  # that the CPU runs in the time that copying an expert takes
@@ -44,10 +46,15 @@ class CudaBuilder(LayerBuilder):
 
 
 class CudaLayer(GpuLayer):
+    """A layer whose calls are enqueued on torch's current stream, so that a CUDA graph can capture them."""
+
     def __init__(self, builder: CudaBuilder, *experts: Any) -> None:
-        self._workspace, self.break_even_routes = builder.workspace, builder.break_even_routes
-        self._route_seconds, self.is_pinned = builder.route_seconds, False
-        self.gpu, self.is_pipelined = self._workspace.gpu, builder.is_pipelined
+        self._workspace = builder.workspace
+        self.gpu = builder.workspace.gpu
+        self.break_even_routes = builder.break_even_routes
+        self._route_seconds = builder.route_seconds
+        self.is_pinned = False
+        self.is_pipelined = builder.is_pipelined
         self.failed_check = builder.failed_check
         self._multiplies = builder.split is not Split.HAND_OFF_ONLY
         super().__init__(builder, *experts)
@@ -55,13 +62,14 @@ class CudaLayer(GpuLayer):
     def _upload(self, **fields: Any) -> None:
         runtime = self.gpu.runtime
         codecs = self.config.codecs if self._multiplies else []
+        on_cpu = self.host or self
         self._native = c_void_p()
         spec = runtime.CudaLayerSpec(
             workspace=self._workspace.handle,
             device_experts=len(self.device_experts),
-            kernels=tuple(codec and loading.kernel_table(self.gpu.libraries([codec])[1]) for codec in codecs),
-            codebook_bytes=tuple(len((codec and codebook(codec)) or b"") for codec in codecs),
-            awake_microseconds=awake_microseconds((self.host or self).config.options),
+            kernels=tuple(self._kernel_table(codec) if codec else None for codec in codecs),
+            codebook_bytes=tuple(len(codebook(codec) or b"") if codec else 0 for codec in codecs),
+            awake_microseconds=awake_microseconds(on_cpu.config.options),
             is_pipelined=self.is_pipelined,
             **fields,
         )
@@ -69,11 +77,19 @@ class CudaLayer(GpuLayer):
         runtime.moe_cuda_create_layer(spec, self._native)
         free = functools.partial(runtime.moe_cuda_destroy_layer, self._native)
         lifetime.free_with(self, self.gpu, free, needs=(self.host, self._workspace))
-        if self.host and self._multiplies and not pinning.pinned.offer(self, pinning.limit_of(self.config.options)):
-            self._expect_slower_copies()
+        if self.host and self._multiplies:
+            was_pinned = pinning.pinned.offer(self, pinning.limit_of(self.config.options))
+            if not was_pinned:
+                self._expect_slower_copies()
+
+    def _kernel_table(self, codec: Codec) -> object:
+        _, codec_library = self.gpu.libraries([codec])
+        return loading.kernel_table(codec_library)
 
     def pin(self) -> bool:
-        self.gpu.runtime.moe_cuda_pin_experts(self._native, is_pinned := c_bool())
+        """Pin all of the CPU's experts, or return False if the system refuses."""
+        is_pinned = c_bool()
+        self.gpu.runtime.moe_cuda_pin_experts(self._native, is_pinned)
         self.is_pinned = is_pinned.value
         return self.is_pinned
 
@@ -83,17 +99,21 @@ class CudaLayer(GpuLayer):
         self._expect_slower_copies()
 
     def could_pin(self, size: int) -> bool:
-        self.gpu.runtime.moe_cuda_can_pin(self._workspace.handle, size, can_pin := c_bool())
+        """Return whether the system would pin that many more bytes."""
+        can_pin = c_bool()
+        self.gpu.runtime.moe_cuda_can_pin(self._workspace.handle, size, can_pin)
         return can_pin.value
 
     def _expect_slower_copies(self) -> None:
-        """Through the ring, an expert needs more routes to be worth streaming."""
+        """Increase `break_even_routes` for experts that are not pinned, and so are copied through the ring."""
         if self._route_seconds is None:
             return
-        timed, size = self._workspace.ring_seconds, self.expert_bytes
-        if size not in timed:
-            timed[size] = self.copy_seconds(rates.timed_experts(size, self.on_host.slots))
-        self.break_even_routes = max(self.break_even_routes, rates.break_even(timed[size], self._route_seconds))
+        ring_seconds = self._workspace.ring_seconds
+        if self.expert_bytes not in ring_seconds:
+            timed_experts = rates.timed_experts(self.expert_bytes, self.on_host.slots)
+            ring_seconds[self.expert_bytes] = self.copy_seconds(timed_experts)
+        through_ring = rates.break_even(ring_seconds[self.expert_bytes], self._route_seconds)
+        self.break_even_routes = max(self.break_even_routes, through_ring)
 
     @property
     def uses_host_functions(self) -> bool:
@@ -102,7 +122,8 @@ class CudaLayer(GpuLayer):
     def route_counts(self) -> RouteCounts:
         counts = np.empty(self.experts + 3, np.int64)
         self.gpu.runtime.moe_cuda_read_route_counts(self._native, np.ctypeslib.as_ctypes(counts))
-        return RouteCounts(counts[:-3], *counts[-3:].tolist())
+        resident, inactive, streamed = counts[self.experts :].tolist()
+        return RouteCounts(counts[: self.experts], resident, inactive, streamed)
 
     @property
     def upload_reads(self) -> int:
@@ -112,11 +133,14 @@ class CudaLayer(GpuLayer):
         return CudaUploads(self.gpu, layers, [layer._native for layer in layers])
 
     def streams_above(self, top_k: int) -> float:
-        """With even routes, streaming gains an expert's routes over those that break even. Uneven ones gain more."""
-        return max(LEAST_GAIN * self.break_even_routes * self.experts / top_k, REPRODUCIBLE_TOKENS)
+        """Return the number of tokens above which a batch streams experts.
+
+        With even routes, streaming gains an expert's routes over those that break even. Uneven ones gain more.
+        """
+        return max(LEAST_GAIN * self.break_even_routes * self.experts / top_k, self.gpu.reproducible_tokens)
 
     def copy_seconds(self, experts: int) -> float:
-        """The time for each expert, when that many of the CPU's are copied as streaming would."""
+        """Return the seconds for each expert, when that many of the CPU's are copied as streaming would."""
         count = min(experts, self.on_host.slots)
         return rates.least_seconds(lambda: self.gpu.runtime.moe_cuda_time_copies(self._native, count)) / count
 
@@ -132,10 +156,11 @@ class CudaLayer(GpuLayer):
         out = x.new_empty(x.shape)
         batch = self._native_batch(x, ids, weights, out)
         break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
-        keeps = self._keeps(ids, route_filter) if break_even else (None, 0)
+        keeps, keep_count = self._keeps(ids, route_filter) if break_even else (None, 0)
         native_filter = self._native_filter(route_filter)
-        self.gpu.runtime.moe_cuda_forward(self._native, batch, native_filter, break_even, *keeps, self.gpu.stream())
-        for keep in keeps[0] or ():
+        stream = self.gpu.stream()
+        self.gpu.runtime.moe_cuda_forward(self._native, batch, native_filter, break_even, keeps, keep_count, stream)
+        for keep in keeps or ():
             if self.chooser and keep.is_kept:
                 self.note_move(keep.evicted, NO_SLOT)
                 self.note_move(keep.expert, keep.slot)
@@ -161,17 +186,21 @@ class CudaLayer(GpuLayer):
         return native
 
     def _keeps(self, ids: torch.Tensor, route_filter: RouteFilter) -> tuple[Any, int]:
-        """This waits for the routes, as streaming is about to anyway."""
+        """Return a native array of the experts that should stay on the GPU if they are streamed, and its length.
+
+        This waits for the routes, as streaming is about to anyway.
+        """
         if not self.chooser or self.gpu.is_capturing():
             return None, 0
-        every = route_filter.apply(ids).cpu().numpy()
-        routes = np.bincount(every[(every >= 0) & (every < self.experts)], minlength=self.experts)
+        filtered_ids = route_filter.apply(ids).cpu().numpy()
+        is_active = (filtered_ids >= 0) & (filtered_ids < self.experts)
+        routes = np.bincount(filtered_ids[is_active], minlength=self.experts)
         keeps = [(expert, self.device_experts[slot], slot) for expert, slot in self.chooser.worth_keeping(routes)]
         return native_array(self.gpu.runtime.Keep, keeps)
 
 
 def _kernels_can_read(route_filter: RouteFilter, ids: torch.Tensor) -> bool:
-    """Whether its tensors suit RouteFilter in csrc/cuda/kernels/arguments.h, as those of both engines do."""
+    """Return whether the filter's tensors suit RouteFilter in csrc/cuda/kernels/arguments.h. Both engines' do."""
 
     def is_plain(tensor: torch.Tensor | None, dtype: torch.dtype, size: int | None = None) -> bool:
         if tensor is None:

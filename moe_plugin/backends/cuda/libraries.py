@@ -1,4 +1,4 @@
-"""The libraries for one GPU architecture: a runtime, and one for each codec. None of their sources includes torch."""
+"""The libraries for one compute capability: a runtime, and one for each codec. No source of theirs includes torch."""
 
 import dataclasses
 import functools
@@ -13,31 +13,40 @@ from moe_plugin.jit.cache import COMMON_FLAGS, SOURCE_ROOT, Library
 from moe_plugin.util.errors import BuildError
 from moe_plugin.util.log import log
 
-RUNTIME_SOURCES = tuple(
-    f"cuda/runtime/{name}.cpp"
-    for name in (
-        *("c_api", "forward", "layer", "workspace"),
-        *("hand_off/doorbell", "hand_off/host_worker", "hand_off/outbox", "hand_off/probe"),
-        *("memory/pinned_memory", "memory/resources", "memory/sleep", "streaming/ring"),
-    )
+RUNTIME_SOURCES = (
+    "cuda/runtime/c_api.cpp",
+    "cuda/runtime/forward.cpp",
+    "cuda/runtime/layer.cpp",
+    "cuda/runtime/workspace.cpp",
+    "cuda/runtime/hand_off/doorbell.cpp",
+    "cuda/runtime/hand_off/host_worker.cpp",
+    "cuda/runtime/hand_off/outbox.cpp",
+    "cuda/runtime/hand_off/probe.cpp",
+    "cuda/runtime/memory/pinned_memory.cpp",
+    "cuda/runtime/memory/resources.cpp",
+    "cuda/runtime/memory/sleep.cpp",
+    "cuda/runtime/streaming/ring.cpp",
 )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CudaLibrary(Library):
-    """nvcc compiles its kernels, and cpp_extension compiles the rest and links."""
+    """A library with CUDA kernels. nvcc compiles those, and cpp_extension compiles the rest and links."""
 
-    architecture: int
-    kernels: str
+    compute_capability: int
+    kernels: str  # the source that nvcc compiles
     codec: Codec | None = dataclasses.field(default=None, repr=False)
 
     @property
     def definitions(self) -> tuple[str, ...]:
-        codec = self.codec
-        return (f"-DMOE_CODEC={codec.struct}", f'-DMOE_CODEC_HEADER="formats/{codec.header}"') if codec else ()
+        """The macros that tell the kernels' source which codec to compile."""
+        if not self.codec:
+            return ()
+        return (f"-DMOE_CODEC={self.codec.struct}", f'-DMOE_CODEC_HEADER="formats/{self.codec.header}"')
 
     def inputs(self) -> tuple[str, ...]:
-        return (*self.sources, self.kernels, *([f"formats/{self.codec.header}"] if self.codec else []))
+        codec_headers = [f"formats/{self.codec.header}"] if self.codec else []
+        return (*self.sources, self.kernels, *codec_headers)
 
     @property
     def kernel_flags(self) -> tuple[str, ...]:
@@ -45,7 +54,7 @@ class CudaLibrary(Library):
 
     def compiler(self) -> str | None:
         host = super().compiler()
-        nvccs = " or ".join(map(str, toolkit.toolkits_to_try(self.architecture)))
+        nvccs = " or ".join(map(str, toolkit.toolkits_to_try(self.compute_capability)))
         return f"{host}, {nvccs}" if host and nvccs else None
 
     def missing_compiler(self) -> tuple[str, str]:
@@ -60,17 +69,17 @@ class CudaLibrary(Library):
         return super().compile(folder, list(map(shlex.quote, compiling)), list(map(shlex.quote, linking)))
 
     def _compile_kernels(self, folder: Path) -> tuple[toolkit.Toolkit, Path]:
-        """Returns the first toolkit that can compile the kernels, and their object file."""
+        """Return the first toolkit that can compile the kernels, and their object file."""
         kernels = folder / "kernels.o"
         failures: list[str] = []
-        for found in toolkit.toolkits_to_try(self.architecture):
-            if self.architecture not in found.architectures:
+        for found in toolkit.toolkits_to_try(self.compute_capability):
+            if self.compute_capability not in found.compute_capabilities:
                 raise BuildError(
-                    f"{found} cannot compile for sm_{self.architecture}. Install a CUDA release that can, and point "
-                    f"{toolkit.NVCC_VARIABLE} at its nvcc."
+                    f"{found} cannot compile for sm_{self.compute_capability}. Install a CUDA release that can, and "
+                    f"point {toolkit.NVCC_VARIABLE} at its nvcc."
                 )
             try:
-                found.compile(SOURCE_ROOT / self.kernels, [self.architecture], self.kernel_flags, kernels)
+                found.compile(SOURCE_ROOT / self.kernels, [self.compute_capability], self.kernel_flags, kernels)
             except BuildError as error:
                 toolchain.raise_if_short_of_room(str(error))  # another nvcc would fare no better
                 failures.append(str(error))
@@ -86,35 +95,37 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def check_architecture(architecture: int) -> None:
-    if architecture < toolkit.OLDEST_ARCHITECTURE:
+def check_compute_capability(compute_capability: int) -> None:
+    """Raise BuildError if the GPU is too old for the kernels."""
+    if compute_capability < toolkit.OLDEST_COMPUTE_CAPABILITY:
         raise BuildError(
-            f"the CUDA kernels need sm_{toolkit.OLDEST_ARCHITECTURE} (Ampere) or later, not sm_{architecture}. "
-            "Use a newer GPU, or keep the experts on the CPU."
+            f"the CUDA kernels need sm_{toolkit.OLDEST_COMPUTE_CAPABILITY} (Ampere) or later, "
+            f"not sm_{compute_capability}. Use a newer GPU, or keep the experts on the CPU."
         )
 
 
-def runtime_library(architecture: int) -> CudaLibrary:
-    check_architecture(architecture)
+def runtime_library(compute_capability: int) -> CudaLibrary:
+    check_compute_capability(compute_capability)
     return CudaLibrary(
-        f"sm_{architecture}",
+        f"sm_{compute_capability}",
         RUNTIME_SOURCES,
         COMMON_FLAGS,
-        architecture=architecture,
+        compute_capability=compute_capability,
         kernels="cuda/kernels/layer_kernels.cu",
     )
 
 
-def codec_library(architecture: int, codec: Codec) -> CudaLibrary:
+def codec_library(compute_capability: int, codec: Codec) -> CudaLibrary:
     return CudaLibrary(
-        f"sm_{architecture}_{codec.struct}",
+        f"sm_{compute_capability}_{codec.struct}",
         ("cuda/kernels/codec_table.cpp",),
         COMMON_FLAGS,
-        architecture=architecture,
+        compute_capability=compute_capability,
         kernels="cuda/kernels/codec_kernels.cu",
         codec=codec,
     )
 
 
-def needed_for(architecture: int, codecs: Iterable[Codec]) -> list[CudaLibrary]:
-    return [runtime_library(architecture), *(codec_library(architecture, codec) for codec in codecs)]
+def needed_for(compute_capability: int, codecs: Iterable[Codec]) -> list[CudaLibrary]:
+    """Return the runtime's library, and then one for each codec."""
+    return [runtime_library(compute_capability), *(codec_library(compute_capability, codec) for codec in codecs)]

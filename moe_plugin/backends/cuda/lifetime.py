@@ -1,4 +1,7 @@
-"""Frees native objects. That waits for the GPU, which would ruin a capture, and garbage is collected at any time."""
+"""Frees native objects when their owners are collected, but never during the capture of a graph.
+
+Freeing waits for the GPU, which would ruin a capture, and garbage may be collected at any time.
+"""
 
 import contextlib
 from collections import deque
@@ -11,11 +14,12 @@ _postponed: deque[tuple[Callable[[], None], object]] = deque()
 
 
 def free_with(owner: object, gpu: CudaDevice, free: Callable[[], None], needs: object = None) -> None:
-    """`needs` is kept alive until then."""
+    """Call `free` once the owner is gone. `needs` is kept alive until then."""
     forks.free_with(owner, _release, gpu, free, needs)
 
 
 def _release(gpu: CudaDevice, free: Callable[[], None], needs: object) -> None:
+    """Free this object and any that were postponed, or postpone it too if a graph is being captured."""
     _postponed.append((free, needs))
     if gpu.is_capturing():
         return

@@ -1,4 +1,4 @@
-"""The ways in which a CUDA layer can run, and the stepping down from one that fails its check to a slower one."""
+"""The modes in which a CUDA layer can run, and the stepping down from one that fails its check to a slower one."""
 
 import os
 from collections.abc import Callable
@@ -15,8 +15,10 @@ _KERNEL_VARIABLE = "MOE_PLUGIN_PREFILL_KERNEL"
 
 
 class Mode(NamedTuple):
-    is_pipelined: bool  # or many tokens take the plain kernel
-    way: str  # of the hand-off
+    """A choice of kernel for prompts, and of hand-off method."""
+
+    is_pipelined: bool  # whether many tokens take the pipelined kernel, and not the plain one
+    hand_off_method: str
     failed_check: str | None = None  # of the faster mode in whose place it runs
 
 
@@ -27,11 +29,13 @@ def allowed_modes(config: LayerConfig, split: Split) -> tuple[Mode, ...]:
     if kernel == "auto" and config.options.precision == "precise" and FORMATS["fp16"].codec in config.codecs:
         kernel = "plain"  # whose TF32 holds an fp16 weight at once, and keeps 22 bits of an input to bf16's 16
     if split is Split.HAND_OFF_ONLY:
-        kernel = "plain"  # neither runs
+        kernel = "plain"  # neither kernel runs
     pipelining = (True, False) if kernel == "auto" else (kernel == "pipelined",)
-    way = workspace.way_of(config.options)
-    ways = (way, "host-functions") if way == "auto" and split is not Split.NONE else (way,)
-    return tuple(Mode(is_pipelined, way) for way in ways for is_pipelined in pipelining)
+    wanted_method = workspace.hand_off_method(config.options)
+    methods = [wanted_method]
+    if wanted_method == "auto" and split is not Split.NONE:
+        methods.append("host-functions")
+    return tuple(Mode(is_pipelined, method) for method in methods for is_pipelined in pipelining)
 
 
 def first_sound_mode(modes: tuple[Mode, ...], check: Callable[[Mode], None]) -> Mode:
@@ -43,9 +47,11 @@ def first_sound_mode(modes: tuple[Mode, ...], check: Callable[[Mode], None]) -> 
         except FailedCheckError as error:
             failures[mode] = error
             continue
-        if cause := failures.get(mode._replace(is_pipelined=True)):
+        cause = failures.get(mode._replace(is_pipelined=True))
+        if cause:
             log.warning("prompts will take the plain kernel, which is slower, since when pipelined, %s", cause)
-        if cause := failures.get(mode._replace(way="auto")):
+        cause = failures.get(mode._replace(hand_off_method="auto"))
+        if cause:
             log.warning(
                 "layers will reach the CPU through host functions, which is slower, since with memory operations, %s",
                 cause,

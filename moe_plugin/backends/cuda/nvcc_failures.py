@@ -32,7 +32,7 @@ _MOST_COLUMNS = 300
 
 
 def explain(printed: str) -> str:
-    """Returns nvcc's first errors, and then a line with their cause and a remedy."""
+    """Return nvcc's first errors, and then a line with their cause and a remedy."""
     lines = printed.splitlines()
     errors = [line for line in lines if re.search("error|fatal", line)] or lines
     quoted = [f"  {line[:_MOST_COLUMNS]}" for line in errors[:_MOST_LINES]]

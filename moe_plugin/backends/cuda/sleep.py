@@ -10,16 +10,23 @@ from moe_plugin.host.memory import require_memory
 
 
 def release(gpu: CudaDevice, layers: Sequence[CudaLayer]) -> int:
-    """Returns the bytes. Experts that the CPU has too are not copied; the others and the buffers wait in RAM."""
+    """Give the device's memory back, and return how many bytes that was.
+
+    Experts that the CPU has too are not copied. The others, and the buffers, are saved in RAM.
+    """
     refilled = native_array(c_void_p, [layer._native for layer in layers if layer.adapts])
-    gpu.runtime.moe_cuda_bytes_to_save(gpu.index, *refilled, size := c_int64())
-    require_memory(size.value, "the GPU's experts and buffers", "use --moe-store with --moe-placement hybrid")
-    gpu.runtime.moe_cuda_release_memory(gpu.index, *refilled, size)
-    return size.value
+    saved_bytes = c_int64()
+    gpu.runtime.moe_cuda_bytes_to_save(gpu.index, *refilled, saved_bytes)
+    require_memory(saved_bytes.value, "the GPU's experts and buffers", "use --moe-store with --moe-placement hybrid")
+    released_bytes = c_int64()
+    gpu.runtime.moe_cuda_release_memory(gpu.index, *refilled, released_bytes)
+    return released_bytes.value
 
 
 def restore(gpu: CudaDevice, layers: Sequence[CudaLayer]) -> None:
+    """Take the memory again, and copy back the experts and buffers that were in it."""
     gpu.runtime.moe_cuda_restore_memory(gpu.index)
     for layer in layers:
         if layer.adapts:
-            gpu.runtime.moe_cuda_refill(layer._native, native_array(c_int32, layer.device_experts)[0])
+            experts, _ = native_array(c_int32, layer.device_experts)
+            gpu.runtime.moe_cuda_refill(layer._native, experts)

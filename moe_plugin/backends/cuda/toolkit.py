@@ -1,4 +1,7 @@
-"""Finds nvcc and drives it. cpp_extension will not beside a CPU-only torch, and misses the nvcc that pip brings."""
+"""Finds nvcc and runs it.
+
+torch's cpp_extension will not run nvcc if torch was built for the CPU only, and misses the nvcc that pip installs.
+"""
 
 import ctypes
 import functools
@@ -20,7 +23,7 @@ from moe_plugin.util.errors import BuildError
 
 NVCC_VARIABLE = "CUDACXX"
 OLDEST_RELEASE = (12, 2)  # before it, fp16's conversions cannot be called from code that the CPU shares
-OLDEST_ARCHITECTURE = 80
+OLDEST_COMPUTE_CAPABILITY = 80
 _OLDEST_NAME = f"CUDA {OLDEST_RELEASE[0]}.{OLDEST_RELEASE[1]}"
 REMEDY = (
     f"Install {_OLDEST_NAME} or later ({nvcc_failures.PIP_COMMAND} will do), or point {NVCC_VARIABLE} at its nvcc. "
@@ -41,10 +44,12 @@ _FLAGS = (
 
 @dataclass(frozen=True)
 class Toolkit:
+    """An installed CUDA toolkit."""
+
     nvcc: str
     version: tuple[int, ...]
     root: Path
-    architectures: tuple[int, ...]
+    compute_capabilities: tuple[int, ...]  # that it can compile for
 
     def __str__(self) -> str:
         return f"nvcc {'.'.join(map(str, self.version))}"
@@ -55,16 +60,19 @@ class Toolkit:
 
     @property
     def link_flags(self) -> list[str]:
-        """The runtime is private to each library, so it need not be the release that torch has loaded."""
+        """The flags that link CUDA's runtime privately, so that it need not be the release that torch has loaded."""
         folders = (*self._folders("lib64"), *self._folders("lib"))
         return [*(f"-L{folder}" for folder in folders), "-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]
 
     def _folders(self, name: str) -> list[Path]:
         return [*self.root.glob(name), *self.root.glob(f"targets/*/{name}")]
 
-    def compile(self, source: Path, architectures: Sequence[int], flags: Sequence[str], output: Path) -> str:
-        """Returns what nvcc printed. No PTX is kept, since a driver older than nvcc could not compile it."""
-        targets = [f"-gencode=arch=compute_{each},code=sm_{each}" for each in architectures]
+    def compile(self, source: Path, compute_capabilities: Sequence[int], flags: Sequence[str], output: Path) -> str:
+        """Compile an object file, and return what nvcc printed.
+
+        No PTX is kept, since a driver older than nvcc could not compile it.
+        """
+        targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in compute_capabilities]
         compiler = ["-ccbin", shlex.split(toolchain.compiler_command())[-1]] if "CXX" in os.environ else []
         command = [self.nvcc, *compiler, *_FLAGS, *targets, *flags]
         result = subprocess.run(
@@ -78,42 +86,43 @@ class Toolkit:
         return printed
 
 
-def find_toolkit(architecture: int | None = None) -> Toolkit | None:
-    """The toolkit that suits best. If none can compile for the architecture, it is one whose error will say so."""
-    return next(iter(toolkits_to_try(architecture)), None)
+def find_toolkit(compute_capability: int | None = None) -> Toolkit | None:
+    """Return the toolkit that suits best. If none can compile for the GPU, it is one whose error will say so."""
+    return next(iter(toolkits_to_try(compute_capability)), None)
 
 
-def toolkits_to_try(architecture: int | None = None) -> list[Toolkit]:
-    """The toolkit that suits best, and then each other that knows the architecture and that the driver can run."""
-    torchs = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2]))
-    newest = driver_release() or (torchs[0] or 99, 99)  # whatever driver there will be, it runs torch's major release
+def toolkits_to_try(compute_capability: int | None = None) -> list[Toolkit]:
+    """Return the toolkit that suits best, and then every other that can compile for the GPU and run on the driver."""
+    torch_release = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2]))
+    # With no driver here, whichever there will be runs torch's major release. A torch without CUDA sets no limit.
+    newest = driver_release() or (torch_release[0] or 99, 99)
 
-    def bars(toolkit: Toolkit) -> tuple[bool, ...]:
+    def obstacles(toolkit: Toolkit) -> tuple[bool, ...]:
         return (
-            architecture is not None and architecture not in toolkit.architectures,
+            compute_capability is not None and compute_capability not in toolkit.compute_capabilities,
             toolkit.version[0] > newest[0],  # the driver refuses it
         )
 
     def drawbacks(toolkit: Toolkit) -> tuple[bool, ...]:
         return (
-            *bars(toolkit),
+            *obstacles(toolkit),
             toolkit.version[:2] > newest,  # it runs, but only by the compatibility of minor releases
-            toolkit.version[0] != torchs[0],
+            toolkit.version[0] != torch_release[0],
         )
 
     ranked = sorted((toolkit for toolkit in _installed() if toolkit.version >= OLDEST_RELEASE), key=drawbacks)
-    return ranked[:1] + [toolkit for toolkit in ranked[1:] if not any(bars(toolkit))]
+    return ranked[:1] + [toolkit for toolkit in ranked[1:] if not any(obstacles(toolkit))]
 
 
 def describe_lack() -> str:
-    """Says that no nvcc will do, and names those that are too old."""
+    """Return a message that no nvcc will do, which names those that are too old."""
     lack = f"there is no nvcc of {_OLDEST_NAME} or later"
     too_old = ", ".join(f"{toolkit.nvcc} is {toolkit}" for toolkit in _installed())
     return f"{lack} ({too_old})" if too_old else lack
 
 
 def _installed() -> list[Toolkit]:
-    """Every toolkit that is found, once, even if several paths lead to it."""
+    """Return every toolkit that is found, once, even if several paths lead to it."""
     by_root: dict[Path, Toolkit] = {}
     for toolkit in filter(None, map(_examine, _candidates())):
         by_root.setdefault(toolkit.root.resolve(), toolkit)
@@ -122,19 +131,23 @@ def _installed() -> list[Toolkit]:
 
 @functools.cache
 def driver_release() -> tuple[int, int] | None:
-    """The newest CUDA release that the driver supports. Asking does not initialize CUDA."""
+    """Return the newest CUDA release that the driver supports. Asking does not initialize CUDA."""
+    version = ctypes.c_int()
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except (OSError, AttributeError):
         return None
     return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def _candidates() -> Iterator[str]:
-    if chosen := os.environ.get(NVCC_VARIABLE):
+    """Yield the paths at which an nvcc may be, or only the one that the user has chosen."""
+    chosen = os.environ.get(NVCC_VARIABLE)
+    if chosen:
         yield chosen
         return
-    if home := os.environ.get("CUDA_HOME"):
+    home = os.environ.get("CUDA_HOME")
+    if home:
         yield f"{home}/bin/nvcc"
     yield shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     yield from (str(nvcc) for folder in sys.path for nvcc in Path(folder).glob("nvidia/cu*/bin/nvcc"))
@@ -142,6 +155,8 @@ def _candidates() -> Iterator[str]:
 
 @functools.cache
 def _examine(nvcc: str) -> Toolkit | None:
+    """Return the toolkit of that nvcc, or None if it does not run."""
+
     def ask(*arguments: str) -> str:
         result = subprocess.run([nvcc, *arguments], capture_output=True, text=True, errors="replace", timeout=60)
         return result.stdout + result.stderr
@@ -151,8 +166,8 @@ def _examine(nvcc: str) -> Toolkit | None:
         if not version:
             return None
         folder = re.search(r"_HERE_=(.*)", ask("--dryrun", "-E", "-x", "cu", os.devnull))  # nvcc may be a wrapper
-        architectures = sorted(map(int, re.findall(r"sm_(\d+)", ask("--list-gpu-code"))))
+        compute_capabilities = sorted(map(int, re.findall(r"sm_(\d+)", ask("--list-gpu-code"))))
     except (OSError, subprocess.SubprocessError):
         return None
-    root = (Path(folder[1]) if folder else Path(shutil.which(nvcc) or nvcc).resolve().parent).parent
-    return Toolkit(nvcc, tuple(map(int, version.groups())), root, tuple(architectures))
+    bin_folder = Path(folder[1]) if folder else Path(shutil.which(nvcc) or nvcc).resolve().parent
+    return Toolkit(nvcc, tuple(map(int, version.groups())), bin_folder.parent, tuple(compute_capabilities))

@@ -15,7 +15,9 @@ from moe_plugin.backends.gpu.uploads import SlotChange, Uploads, native_array
 class CudaUploads(Uploads):
     def __init__(self, gpu: CudaDevice, layers: Sequence[GpuLayer], natives: Sequence[c_void_p]) -> None:
         super().__init__(layers)
-        self._gpu, self._runtime, self._native = gpu, gpu.runtime, c_void_p()
+        self._gpu = gpu
+        self._runtime = gpu.runtime
+        self._native = c_void_p()
         self._runtime.moe_cuda_create_uploads(*native_array(c_void_p, natives), self._native)
         lifetime.free_with(self, gpu, functools.partial(self._runtime.moe_cuda_destroy_uploads, self._native))
 
@@ -24,7 +26,8 @@ class CudaUploads(Uploads):
         self._runtime.moe_cuda_start_uploads(self._native, *changes, first_number)
 
     def last_arrived(self) -> int:
-        self._runtime.moe_cuda_last_arrived(self._native, number := c_int64())
+        number = c_int64()
+        self._runtime.moe_cuda_last_arrived(self._native, number)
         return number.value
 
     def _read_counts(self, counts: np.ndarray) -> None:

@@ -55,7 +55,7 @@ def test_bench(gpu, monkeypatch):
         monkeypatch.setattr(gpu_bench, name, value)
     command = "bench --device cuda --shape granite-1b --tokens 1 --tokens 20 --rounds 1"
     (result,) = json.loads(invoke(f"{command} --json").stdout)["results"]
-    assert result["kernel"] == f"int4/sm_{gpu.architecture}/fast" and result["error"] < 2e-2
+    assert result["kernel"] == f"int4/sm_{gpu.compute_capability}/fast" and result["error"] < 2e-2
     assert set(result) == {"kernel", "bytes_held", "error", "copy_gb_per_s", "hand_off_us", "timings"}
     for timing in result["timings"]:
         assert set(timing) == {"tokens", "ms", "gb_per_s", "gop_per_s", "share_of_copy", "torch_ms", "speed_up"}

@@ -36,8 +36,8 @@ def test_every_kernel_compiles_without_spills(nvcc, exhaustive):
         name = library.name
         assert "warning" not in report, name
         targets = re.findall(r"entry function .* for 'sm_(\d+)'", report)
-        assert targets == [str(library.architecture)] * ptx.count(".entry "), name
-        assert f".target sm_{library.architecture}\n" in ptx, name
+        assert targets == [str(library.compute_capability)] * ptx.count(".entry "), name
+        assert f".target sm_{library.compute_capability}\n" in ptx, name
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, name
         assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), name
         if library.codec:
@@ -111,7 +111,7 @@ def tiny_library(tmp_path, empty_cache):
     (tmp_path / "tiny.cu").write_text("\n".join([*sorted(headers), "__global__ void nothing() {}"]))
     (tmp_path / "tiny.cpp").touch()
     return libraries.CudaLibrary(
-        "tiny", (str(tmp_path / "tiny.cpp"),), (), architecture=89, kernels=str(tmp_path / "tiny.cu")
+        "tiny", (str(tmp_path / "tiny.cpp"),), (), compute_capability=89, kernels=str(tmp_path / "tiny.cu")
     )
 
 

@@ -43,7 +43,7 @@ def test_a_wait_that_nothing_ends_is_an_error_that_names_the_setting(gpu, emulat
     monkeypatch.setattr(workspace, "PROBE_SECONDS", 0.1)
     emulator.waits_go_wrong = TROUBLES["waits never end"]
     with pytest.raises(PluginError, match=r"nothing ends that wait.*--moe-hand-off host-functions"):
-        workspace.Workspace(gpu, SIZES, workspace.way_of(Options()))
+        workspace.Workspace(gpu, SIZES, workspace.hand_off_method(Options()))
 
 
 def test_forced_host_functions_never_try_a_wait(layer, emulator, impatient, log, monkeypatch):
@@ -55,10 +55,10 @@ def test_forced_host_functions_never_try_a_wait(layer, emulator, impatient, log,
 
 def test_forced_memory_operations_do_not_fall_back(gpu, emulator, monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_HAND_OFF", "memory")
-    assert not workspace.Workspace(gpu, SIZES, workspace.way_of(Options())).uses_host_functions
+    assert not workspace.Workspace(gpu, SIZES, workspace.hand_off_method(Options())).uses_host_functions
     emulator.lacks_memory_operations = True
     with pytest.raises(PluginError, match=r"cannot replay stream memory operations.*--moe-hand-off auto"):
-        workspace.Workspace(gpu, SIZES, workspace.way_of(Options()))
+        workspace.Workspace(gpu, SIZES, workspace.hand_off_method(Options()))
 
 
 def test_outside_a_server_the_variable_chooses(layer, gpu, monkeypatch):
@@ -68,7 +68,7 @@ def test_outside_a_server_the_variable_chooses(layer, gpu, monkeypatch):
     assert layer.error(Graph(gpu, experts, batch), *batch) <= TOLERANCE["fast"]
     monkeypatch.setenv("MOE_PLUGIN_HAND_OFF", "flags")
     with pytest.raises(ValueError, match=r"MOE_PLUGIN_HAND_OFF: expected .*host-functions"):
-        workspace.Workspace(gpu, SIZES, workspace.way_of(Options()))
+        workspace.Workspace(gpu, SIZES, workspace.hand_off_method(Options()))
 
 
 @pytest.mark.parametrize("bound", [-1, 2, 3], ids=["to none", "to another", "to the same"])
@@ -76,7 +76,7 @@ def test_a_thread_is_left_bound_as_it_was_and_device_0_gets_no_context(bound, gp
     def on_a_fresh_thread():
         if bound >= 0:
             gpu._cuda.emulated_set_device(bound)
-        workspace.Workspace(gpu, SIZES, workspace.way_of(Options()))  # which is freed here too
+        workspace.Workspace(gpu, SIZES, workspace.hand_off_method(Options()))  # which is freed here too
         return gpu._cuda.emulated_bound_device()
 
     monkeypatch.setattr(gpu, "index", 3)

@@ -220,7 +220,7 @@ def with_edit(case, old, new, monkeypatch, folder):
     with sound.installed():
         layer_of(case).experts(device="cuda")  # loads all that is not to be broken
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(folder / "cache"))
-    return FaultyGpu(sound.architecture)
+    return FaultyGpu(sound.compute_capability)
 
 
 @pytest.mark.parametrize("instruction", [row(name, is_usual=name == "dp4a") for name in SWAPS])

@@ -2,14 +2,17 @@
 
 import gc
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from moe_plugin.backends.base import Split
 from moe_plugin.host import cores
 from moe_plugin.util.errors import PluginError
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.sanitizers import SANITIZING
 from support.splits import Graph, padded_batch, split
 
 PLACEMENTS = {"gpu": None, "hybrid": [4, 1], "cpu": []}
@@ -35,7 +38,7 @@ def test_the_two_shares_are_added_in_fp32_and_rounded_once(layer, tokens, dtype,
 
 def test_what_a_split_layer_says_of_itself(layer, gpu):
     on_cpu, experts = layer.experts(), split(layer, torch.tensor([4, 1]))
-    assert experts.kernel == f"int4/sm_{gpu.architecture}+{on_cpu.kernel.split('/')[1]}/fast"
+    assert experts.kernel == f"int4/sm_{gpu.compute_capability}+{on_cpu.kernel.split('/')[1]}/fast"
     assert (experts.nbytes, experts._layer.device_bytes) == (on_cpu.nbytes, on_cpu.nbytes / 3)
 
 
@@ -107,6 +110,54 @@ def test_calls_from_several_threads_share_the_workspace_safely(layer, gpu):
 
     with ThreadPoolExecutor(3) as executor:
         assert all(executor.map(work, range(3)))
+
+
+def test_layers_of_two_shapes_share_one_scratch_which_grows_without_moving_under_a_graph(layer, gpu, emulator):
+    wide = random_layer("int4", 6, 128, 96)
+    small_bytes, _ = gpu.planned_bytes((64, 96), 0, 0, Split.NONE)
+    wide_bytes, _ = gpu.planned_bytes((96, 128), 0, 0, Split.NONE)
+    for first, second in ((layer, wide), (wide, layer)):
+        start = emulator.device_bytes
+        pair = [split(first, None), split(second, None)]
+        buffers = emulator.device_bytes - start - pair[0].nbytes - pair[1].nbytes
+        assert buffers == pytest.approx(wide_bytes, abs=small_bytes / 10)
+        del pair
+
+    small_experts = split(layer, [1])
+    early_graph = Graph(gpu, small_experts, layer.batch(20))
+    before_growing = emulator.device_bytes
+    wide_experts = split(wide, None)
+    assert emulator.device_bytes - before_growing >= wide_bytes  # so the graph's buffer has not been freed
+    graphs = [(layer, early_graph), (wide, Graph(gpu, wide_experts, wide.batch(20)))]
+    graphs.append((layer, Graph(gpu, small_experts, layer.batch(20))))
+    for seed in (1, 2):
+        for model, graph in graphs:
+            assert model.error(graph, *model.batch(20, seed=seed)) <= TOLERANCE["fast"]
+
+
+@pytest.mark.parametrize("is_ordered", [True, pytest.param(False, id="negative control")])
+def test_layers_of_two_shapes_take_turns_with_the_scratch_on_two_streams(is_ordered, layer, gpu, emulator):
+    if SANITIZING and not is_ordered:
+        pytest.skip("it is a race")
+    models = [layer, random_layer("int4", 6, 128, 96)]
+    pair = [split(model, None) for model in models]
+    batches = [model.batch(20) for model in models]
+    expected = [experts(*batch) for experts, batch in zip(pair, batches, strict=True)]
+    both_enqueued = threading.Barrier(2)
+
+    def work(experts, batch):
+        with gpu.asynchronous():
+            outputs = [experts(*batch) for _ in range(5)]
+            both_enqueued.wait()
+        return outputs
+
+    emulator.ignores_events = not is_ordered
+    emulator.kernel_delay_us = 1000
+    emulator.is_paused = True
+    with ThreadPoolExecutor(2) as executor:
+        results = list(executor.map(work, pair, batches))
+    are_right = [same_bits(out, right) for outputs, right in zip(results, expected, strict=True) for out in outputs]
+    assert all(are_right) == is_ordered
 
 
 def test_a_layer_that_is_collected_during_a_capture_does_not_ruin_it(layer, gpu):

@@ -9,7 +9,7 @@ struct HostRange {
   uintptr_t start, end;
 };
 
-// The accesses that this thread makes while the object lives.
+// Counts the accesses to those ranges that this thread makes while the object lives.
 struct BusTraffic {
   explicit BusTraffic(const std::vector<HostRange>& sorted_ranges);
   ~BusTraffic();

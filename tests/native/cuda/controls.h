@@ -1,3 +1,4 @@
+// The settings and counters of the emulated GPU.
 #pragma once
 
 #include <atomic>

@@ -1,4 +1,5 @@
-// The compiler reports no access that it leaves to the C library, so those calls go to bus.cpp.
+// Sends calls of memcpy, memmove and memset to bus.cpp, which counts them. The compiler reports no access that it
+// leaves to the C library.
 #pragma once
 
 extern "C" {

@@ -17,7 +17,7 @@
 
 #define threadIdx (this_place().thread)
 #define blockIdx (this_place().block)
-// No macro, since it is also a field of the launch's configuration.
+// This is no macro, since it is also a field of the launch's configuration.
 inline constexpr struct {
   struct {
     operator unsigned() const { return this_place().block_size.x; }
@@ -54,32 +54,32 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
   return byte(0) | byte(1) | byte(2) | byte(3);
 }
 
-// Always of the whole warp.
+// The mask is ignored: the whole warp always takes part.
 inline int __shfl_xor_sync(unsigned, int value, int difference) {
   struct Operands {
     int value, difference, result;
-  } own{value, difference, 0};
+  } shuffle{value, difference, 0};
   warp_collective(
       [](void* const* operands) {
         for (int lane = 0; lane < 32; ++lane) {
-          Operands& each = *static_cast<Operands*>(operands[lane]);
-          each.result = static_cast<Operands*>(operands[lane ^ each.difference])->value;
+          Operands& receiver = *static_cast<Operands*>(operands[lane]);
+          receiver.result = static_cast<Operands*>(operands[lane ^ receiver.difference])->value;
         }
       },
-      &own);
-  return own.result;
+      &shuffle);
+  return shuffle.result;
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
-  unsigned own = vote;
+  unsigned ballot = vote;
   warp_collective(
       [](void* const* operands) {
         unsigned votes = 0;
         for (int lane = 0; lane < 32; ++lane) votes |= *static_cast<unsigned*>(operands[lane]) << lane;
         for (int lane = 0; lane < 32; ++lane) *static_cast<unsigned*>(operands[lane]) = votes;
       },
-      &own);
-  return own;
+      &ballot);
+  return ballot;
 }
 
 template <class... Parameters>

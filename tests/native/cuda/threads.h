@@ -21,12 +21,13 @@ struct cudaLaunchConfig_t {
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
 
+// Where the running GPU thread is in its grid.
 struct Place {
   dim3 thread, block, block_size;
   void* shared_memory;
 };
 
-// Takes the operands of each of the 32 lanes.
+// An operation of a whole warp. It takes the operands of each of the 32 lanes.
 using Collective = void (*)(void* const* operands);
 
 const Place& this_place();
@@ -39,7 +40,7 @@ void begin_copy(void* to, const void* from);
 void commit_copies();
 void land_copies(int batches_left);
 
-// Returns false if a warp or a block disagreed on where to meet.
+// Runs every thread of a launch. Returns false if those of a warp or a block waited at different barriers.
 bool run_grid(const cudaLaunchConfig_t&, const std::function<void()>& kernel);
 cudaError_t allow_shared_memory(const void* function, int bytes);
 cudaError_t enqueue_kernel(const cudaLaunchConfig_t&, const void* function, std::function<void()> kernel);

@@ -1,5 +1,5 @@
-// A block takes one strip for one route, and its threads divide the columns. Nothing is sorted, and no route's result
-// depends on another's.
+// The kernel for a few tokens, as in decoding. A block takes one strip for one route, and its threads divide the
+// columns. Nothing is sorted, and no route's result depends on another's.
 #pragma once
 
 #include "cuda/kernels/product/strip.h"
@@ -28,11 +28,11 @@ __global__ void __launch_bounds__(kFewThreads, 2) multiply_few(const __grid_cons
   totals[threadIdx.x] = cursor.scaled(total);
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
-  F32 own{}, gate{};
-  for (int index = vector; index < threads; index += kStripVectors) own = own + totals[index];
+  F32 sums{}, gate{};
+  for (int index = vector; index < threads; index += kStripVectors) sums = sums + totals[index];
   for (int index = threads + vector; index < kFewThreads; index += kStripVectors) gate = gate + totals[index];
   // The expert is found again, since keeping its address through the loop would make some codecs spill.
-  finish_strip(product, product.bank + slot * product.expert_bytes, with_weight(product, route), strip, own, gate,
+  finish_strip(product, product.bank + slot * product.expert_bytes, with_weight(product, route), strip, sums, gate,
                threadIdx.x < kStripVectors);
 }
 

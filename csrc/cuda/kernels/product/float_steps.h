@@ -1,11 +1,12 @@
-// 32 columns of a float codec, times inputs that are fp32. On the tensor cores both are TF32, which holds every bf16,
-// fp16 and fp8 weight exactly and has the range of fp32.
+// Multiplies 32 columns of a float codec by inputs that are fp32. On the tensor cores both are TF32, which holds every
+// bf16, fp16 and fp8 weight exactly and has the range of fp32.
 #pragma once
 
 #include "cuda/kernels/product/strip.h"
 
 namespace moe::gpu {
 
+// One step of a float codec's weights, for the plain kernel and that for a few tokens.
 template <class Codec>
 class FloatStep {
   static constexpr int kFragments = kStepColumns / kFloatStep;
@@ -41,7 +42,7 @@ class FloatStep {
     return weights;
   }
 
-  // This thread's rows times one input.
+  // Adds this thread's rows times one input to `total`.
   MOE_DEVICE void add_product(const Lane&, const uint8_t* input, F32& total) const {
     F32 sum{};
     MOE_UNROLL
@@ -57,12 +58,13 @@ class FloatStep {
     total = multiply_add(sum, scale_, total);
   }
 
-  // The warp's strip times eight inputs, `stride` bytes apart. The order of columns is free, as both sides share it.
+  // Adds the warp's strip times eight inputs, `stride` bytes apart, to `totals`. The order of columns is free, since
+  // both sides share it.
   MOE_DEVICE void add_products(const Fragment& weights, const uint8_t* inputs, int stride, int terms,
                                F32 (&totals)[2]) const {
     const int lane = threadIdx.x % kWarp;
-    const uint8_t* own = inputs + lane / 4 * stride + lane % 4 * 2 * sizeof(F32);
-    F32 values[2] = {load<F32>(own), load<F32>(own + sizeof(F32))};
+    const uint8_t* lane_inputs = inputs + lane / 4 * stride + lane % 4 * 2 * sizeof(F32);
+    F32 values[2] = {load<F32>(lane_inputs), load<F32>(lane_inputs + sizeof(F32))};
     float sums[2][4] = {};
     const auto add_term = [&] {
       MOE_UNROLL

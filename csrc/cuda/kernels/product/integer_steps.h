@@ -1,4 +1,4 @@
-// One step of an integer codec, times inputs that are bytes.
+// Multiplies one step of an integer codec by inputs that are bytes.
 #pragma once
 
 #include "cuda/kernels/product/strip.h"
@@ -18,7 +18,7 @@ class StepScales {
   static constexpr int kGroups = kStepColumns / Codec::kCodes.group;
   static constexpr Encoding kEncoding = kGroups == 2 ? Encoding::kBytesBy16 : Encoding::kBytesBy32;
 
-  // The last 16 bytes of a ByteStep.
+  // The scales and sums of an input's step, which are the last 16 bytes of a ByteStep.
   class Summary {
    public:
     explicit MOE_DEVICE Summary(const uint8_t* input) : words_(load<I32>(input + offsetof(ByteStep, whole))) {}
@@ -30,7 +30,7 @@ class StepScales {
     MOE_DEVICE float scaled_sum(int group) const {
       return kGroups == 2 ? scale(group) * sum(group) : same_bits<float>(words_[2]);
     }
-    // What a sum of unsigned codes starts from.
+    // Returns the value that a sum of unsigned codes starts from.
     MOE_DEVICE int start(int group) const { return same_bits<int32_t>(kRounder) - Codec::kCodes.zero * sum(group); }
 
    private:
@@ -52,6 +52,7 @@ class StepScales {
     }
   }
 
+  // Adds a group's scaled dot product to `total`.
   // `dot` has the bits of kRounder plus the sum, which spares a conversion. The bias takes kRounder away again.
   MOE_DEVICE void add(int group, I32 dot, const Summary& input, F32& total) const {
     const F32 scaled = multiply_add((F32)dot, splat(input.scale(group)), splat(input.bias(group)));
@@ -63,6 +64,7 @@ class StepScales {
   F32 scales_[kGroups], offsets_[kGroups];
 };
 
+// One step of an integer codec's weights, for the plain kernel and that for a few tokens.
 template <class Codec>
 class IntegerStep {
   using Scales = StepScales<Codec>;
@@ -80,7 +82,7 @@ class IntegerStep {
 
   MOE_DEVICE IntegerStep(Block block, int step) : block_(block), step_(step), scales_(block, step) {}
 
-  // This thread's rows times one input.
+  // Adds this thread's rows times one input to `total`.
   MOE_DEVICE void add_product(const Lane& lane, const uint8_t* input, F32& total) const {
     U32 codes[8];
     MOE_UNROLL
@@ -112,12 +114,12 @@ class IntegerStep {
     return {Codec::codes(block_, step_, quad), Codec::codes(block_, step_, quad + 4)};
   }
 
-  // The warp's strip times eight inputs, `stride` bytes apart.
+  // Adds the warp's strip times eight inputs, `stride` bytes apart, to `totals`.
   MOE_DEVICE void add_products(const Fragment& codes, const uint8_t* inputs, int stride, int, F32 (&totals)[2]) const {
     const int lane = threadIdx.x % kWarp;
     const auto add_term = [&](const uint8_t* term) {
-      const uint8_t *own = term + lane / 4 * stride + lane % 4 * 4, *pair = term + lane % 4 * 2 * stride;
-      const uint32_t quads[2] = {load<uint32_t>(own), load<uint32_t>(own + 16)};
+      const uint8_t *lane_inputs = term + lane / 4 * stride + lane % 4 * 4, *pair = term + lane % 4 * 2 * stride;
+      const uint32_t quads[2] = {load<uint32_t>(lane_inputs), load<uint32_t>(lane_inputs + 16)};
       const Summary summaries[2] = {Summary(pair), Summary(pair + stride)};
       MOE_UNROLL
       for (int group = 0; group < kGroups; ++group) {
@@ -142,6 +144,7 @@ class IntegerStep {
   }
 
  private:
+  // Returns four codes of each row, in the order of columns that is cheapest to decode.
   // E2M1 nibbles are looked up as they lie, with two quads interleaved. It is cheaper to interleave the inputs too.
   // A permute gives the magnitudes of the positive numbers, and zero for the others.
   MOE_DEVICE U32 codes_in_any_order(const Lane& lane, int index) const {
@@ -154,6 +157,7 @@ class IntegerStep {
     }
   }
 
+  // Returns the four inputs that belong to those codes.
   static MOE_DEVICE uint32_t in_that_order(const U32 (&quads)[2], int index) {
     if constexpr (E2m1Codec<Codec>) {
       constexpr int kApart = Codec::kQuadsApart;

@@ -1,5 +1,6 @@
-// What codecs and activations expect of a tier, for one GPU thread. Its vector is four rows, so a field of four bytes
-// is one 16-byte load. As with the CPU's vectors, a cast keeps the bits and a comparison gives a mask.
+// The vector types and operations that codecs and activations are written in, for one GPU thread. Its vector is four
+// rows, so a field of four bytes is one 16-byte load.
+// As with the CPU's vectors, a cast keeps the bits and a comparison gives a mask.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -74,7 +75,7 @@ MOE_INLINE F32 operator-(F32 a) { return {-a[0], -a[1], -a[2], -a[3]}; }
 MOE_INLINE U32 operator~(U32 a) { return a ^ 0xffffffff; }
 MOE_INLINE void operator^=(U32& a, U32 b) { a = a ^ b; }
 
-// The vector of function(0) to function(3).
+// Returns the vector of function(0) to function(3).
 template <class Function>
 MOE_INLINE auto each_lane(Function function) {
   return Lanes<decltype(function(0))>{function(0), function(1), function(2), function(3)};
@@ -85,6 +86,7 @@ MOE_INLINE Lanes<T> select(I32 mask, Lanes<T> if_set, Lanes<T> otherwise) {
   return each_lane([&](int lane) { return mask[lane] ? if_set[lane] : otherwise[lane]; });
 }
 
+// Returns each byte from `if_set` where the top bit of the mask's byte is set, and else from `otherwise`.
 MOE_INLINE U32 choose_bytes(U32 mask, U32 if_set, U32 otherwise) {
   return otherwise ^ ((if_set ^ otherwise) & (mask >> 7 & 0x01010101) * 255);
 }
@@ -114,6 +116,7 @@ MOE_INLINE U32 gather_words(const uint8_t* table, U32 indices) {
   return each_lane([&](int lane) { return load<uint32_t>(table + 4 * indices[lane]); });
 }
 
+// Replaces each byte of `indices` with that entry of a table of 16 bytes.
 // A permute picks from eight bytes with a nibble for each, so two look up both halves and a third chooses.
 MOE_INLINE U32 look_up_bytes([[maybe_unused]] const uint8_t* table, U32 indices) {
 #if defined(__CUDA_ARCH__) || !defined(__CUDACC__)  // nvcc's pass for the host has no intrinsics, and never calls this

@@ -11,6 +11,7 @@ inline constexpr int kChunkBytes = 384;  // whole steps in each of its encodings
 
 using ManyBlock = GroupBlock<kManyWarps>;
 
+// A block's shared memory.
 struct ManyShared {
   union {
     U32 inputs[kGroupRoutes][kChunkBytes / sizeof(U32) + 1];  // the extra vector keeps rows on different banks
@@ -19,6 +20,7 @@ struct ManyShared {
   WeightedRoute routes[kGroupRoutes];
 };
 
+// Adds this warp's strip times the inputs of the block's group to `totals`.
 template <class Step>
 MOE_DEVICE void multiply_group(const Product& product, const ManyBlock& block, typename Step::Cursor cursor,
                                ManyShared& shared, LaneTotals& totals) {

@@ -1,6 +1,6 @@
-// The kernel for many tokens. Inputs are copied to shared memory two chunks ahead of their use. Weights are fetched
-// ahead into L2, and go from there straight into the tensor cores' registers, since their layout already suits those.
-// A warp decodes each step once, for all the routes of its group.
+// The pipelined kernel for many tokens. Inputs are copied to shared memory two chunks ahead of their use. Weights are
+// fetched ahead into L2, and go from there straight into the tensor cores' registers, since their layout already suits
+// those. A warp decodes each step once, for all the routes of its group.
 #pragma once
 
 #include "cuda/kernels/product/group_block.h"
@@ -14,6 +14,7 @@ inline constexpr int kLineBytes = 128;
 inline constexpr bool kHasLargeSharedMemory =
     kArchitecture == 80 || kArchitecture / 10 == 9 || kArchitecture / 10 == 10;
 
+// The shape of a block's work: its routes and warps, the blocks that share a multiprocessor, and a chunk's bytes.
 // `kRun` routes are multiplied with no test between them. Longer chunks need fewer barriers, and keep more in flight.
 template <int kRoutesOfTile, int kWarpsOfTile, int kBlocksOfTile, int kRunOfTile, int kChunkBytesOfTile>
 struct Tile {
@@ -37,8 +38,8 @@ struct Tile {
 using SmallTile = Tile<kGroupRoutes, 4, 3, 16, kHasLargeSharedMemory ? 384 : 192>;
 using LargeTile = Tile<kLargeGroupRoutes, 8, 1, 32, kHasLargeSharedMemory ? 384 : 192>;
 
-// A thread's part in bringing chunks near. Routes beyond the group's last get nothing, which spoils only their own
-// sums.
+// One thread's part in fetching chunks: inputs to shared memory, and weights to L2. Routes beyond the group's last get
+// nothing, which spoils only their own sums.
 template <class Tile>
 class Fetcher {
   static constexpr int kCopiers = Tile::kThreads / Tile::kRoutes, kLinesAtOnce = kWarp / 2;
@@ -50,13 +51,14 @@ class Fetcher {
     to_ = member * Tile::kRowBytes + first;
     bytes_left_ = member < block.count() ? product.inputs.row_bytes() - first : 0;
     // Half a warp reads each tile, a line each at a time.
-    const int own = threadIdx.x % kLinesAtOnce * kLineBytes;
+    const int line_offset = threadIdx.x % kLinesAtOnce * kLineBytes;
     const bool is_gate = product.phase == Phase::kGateAndUp && threadIdx.x / kWarp % 2;
-    line_ = tile + own;
-    weights_left_ = (is_gate ? product.projections[1].tile_bytes : product.projections[0].tile_bytes) - own;
+    line_ = tile + line_offset;
+    weights_left_ = (is_gate ? product.projections[1].tile_bytes : product.projections[0].tile_bytes) - line_offset;
     weights_a_chunk_ = product.projections[0].tile_bytes / max(product.inputs.row_bytes() / Tile::kChunkBytes, 1);
   }
 
+  // Starts fetching the next chunk, with its inputs going to that stage.
   MOE_DEVICE void start_next(int stage) {
     auto* inputs = reinterpret_cast<uint8_t*>(static_cast<typename Tile::Shared*>(shared_memory())->inputs);
     MOE_UNROLL
@@ -83,16 +85,16 @@ class Fetcher {
   int weights_a_chunk_, weights_owed_ = 0;  // the same in every thread, since the large tile has no register to spare
 };
 
-// For the routes whose step has a second term of bytes, 16 at a time.
+// Adds the second terms of bytes, for the routes whose step has one. It takes 16 routes at a time.
 template <class Step, class Tile>
 MOE_DEVICE void add_second_terms(const Step& step, const typename Step::Lane& lane, const uint8_t* inputs, int count,
                                  typename Tile::Totals& totals) {
-  const int own = threadIdx.x % kWarp;
+  const int lane_index = threadIdx.x % kWarp;
   MOE_UNROLL
   for (int first = 0; first < Tile::kRoutes; first += kWarp) {
     const uint8_t* rows = inputs + first * Tile::kRowBytes;
     const unsigned votes =
-        __ballot_sync(kWholeWarp, has_second_term(rows + own * Tile::kRowBytes) & (first + own < count));
+        __ballot_sync(kWholeWarp, has_second_term(rows + lane_index * Tile::kRowBytes) & (first + lane_index < count));
     if (!votes) continue;
     MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -104,6 +106,7 @@ MOE_DEVICE void add_second_terms(const Step& step, const typename Step::Lane& la
   }
 }
 
+// Adds this warp's strip times the inputs of the block's group to `totals`, a chunk at a time.
 // Each term of bf16 is a round of the loop, and the cursor waits for the last.
 template <class Step, class Tile>
 MOE_DEVICE void multiply_chunks(const Product& product, const typename Tile::Block& block, typename Step::Cursor cursor,
@@ -155,10 +158,10 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   MOE_ROLLED
   for (int first = 0; first < block.count(); first += kGroupRoutes) {
     __syncthreads();
-    // Registers cannot be indexed.
+    // This loop stands in for an index, since registers cannot be indexed.
     MOE_UNROLL
-    for (int each = 0; each < Tile::kRoutes; each += kGroupRoutes) {
-      if (each == first) block.share(totals[each / kGroupRoutes], cursor, shared.totals);
+    for (int candidate = 0; candidate < Tile::kRoutes; candidate += kGroupRoutes) {
+      if (candidate == first) block.share(totals[candidate / kGroupRoutes], cursor, shared.totals);
     }
     __syncthreads();
     block.finish(shared.totals, shared.routes + first, min(block.count() - first, int{kGroupRoutes}));

@@ -8,7 +8,7 @@
 
 namespace moe::gpu {
 
-// With signed codes, every sum starts from the same constant.
+// A step of an integer codec. Its codes are made signed, so that every sum starts from the same constant.
 template <class Codec>
 class SignedStep {
   using Scales = StepScales<Codec>;
@@ -76,7 +76,8 @@ class SignedStep {
   U32 codes_[2];
 };
 
-// bf16 holds every bf16 and fp8 weight exactly, and an fp16 one as the sum of two. Scales stay in fp32.
+// A step of a float codec, in bf16. That holds every bf16 and fp8 weight exactly, and an fp16 one as the sum of two.
+// Scales stay in fp32.
 template <class Codec>
 class Bf16Step {
   static constexpr int kWeightTerms = E4m3Codec<Codec> || PairCodec<Codec> ? 1 : 2;
@@ -133,9 +134,9 @@ class Bf16Step {
                             {values[part % 4], values[part % 4 + 1]}, sums);
         }
         MOE_UNROLL
-        for (int each = 0; each < 4; ++each) {
-          float& total = totals[index][each % 2][row + each / 2];
-          total = fmaf(sums[each], scale_[row + each / 2], total);
+        for (int element = 0; element < 4; ++element) {
+          float& total = totals[index][element % 2][row + element / 2];
+          total = fmaf(sums[element], scale_[row + element / 2], total);
         }
       }
     }

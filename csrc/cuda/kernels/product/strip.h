@@ -1,3 +1,4 @@
+// Reads a strip's weights and stores its results, for every kernel that multiplies.
 // A strip is 32 rows of a projection: eight threads' vectors, and one step of the next projection's inputs.
 #pragma once
 
@@ -8,7 +9,7 @@
 
 namespace moe::gpu {
 
-// From sm_89 on. Calls for neighbouring bytes share a conversion.
+// Returns one byte of the word, read as E4M3. It needs sm_89 or later. Calls for neighbouring bytes share a conversion.
 MOE_DEVICE float e4m3_at(uint32_t word, int byte) {
   return __half2float(__ushort_as_half(widen_e4m3_pair(word >> byte / 2 * 16) >> byte % 2 * 16));
 }
@@ -49,6 +50,7 @@ class Cursor {
   int row_, block_bytes_, block_steps_, step_, stride_steps_, stride_bytes_;
 };
 
+// Returns the encoded inputs that a route multiplies in this phase.
 MOE_DEVICE const uint8_t* input_row(const Product& product, int route) {
   return product.inputs.row(product.phase == Phase::kDown ? route : route / product.routes.top_k);
 }
@@ -64,8 +66,8 @@ MOE_DEVICE WeightedRoute with_weight(const Product& product, int route) {
 
 // Turns a route's sums into rows of `sums` or into a step of `hidden`. `gate` counts only if it shares the launch.
 // Eight neighbouring threads hold a strip. The whole warp must call it, `wanted` or not.
-MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, WeightedRoute weighted, int strip, F32 own,
-                             F32 gate, bool wanted) {
+MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, WeightedRoute weighted, int strip,
+                             F32 values, F32 gate, bool wanted) {
   const int route = weighted.route;
   const float weight = weighted.weight;
   const int vector = threadIdx.x % kStripVectors, row = strip * kStepColumns + vector * kLanes;
@@ -77,16 +79,16 @@ MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, Weig
         projection.has_bias && row < rows ? load<F32>(expert + offsets.bias + vector * sizeof(F32)) : F32{};
     return multiply_add(sums, splat(load<float>(expert + offsets.multiplier) * (is_down ? 1 : weight)), bias);
   };
-  own = project(product.projections[0], own);
+  values = project(product.projections[0], values);
   const int64_t place = int64_t{route} * product.strips + strip - product.first_strip;
   F32& stored = reinterpret_cast<F32*>(product.sums)[place * kStripVectors + vector];
   if (is_down || product.phase == Phase::kGateAlone) {
-    if (wanted) stored = is_down ? own * weight : own;
+    if (wanted) stored = is_down ? values * weight : values;
     return;
   }
   if (product.phase == Phase::kGateAndUp) gate = project(product.projections[1], gate);
   if (product.phase == Phase::kUpAfterGate) gate = stored;
-  const F32 hidden = activate(product.activation, gate, own);
+  const F32 hidden = activate(product.activation, gate, values);
   encode_step(product.hidden, ChoiceByGroup{}, route, strip, select(I32{0, 1, 2, 3} + row < rows, hidden, F32{}),
               wanted);
 }

@@ -1,3 +1,4 @@
+// How a stream signals the CPU that a request is ready, and waits for its answer.
 #pragma once
 
 #include "cuda/runtime/hand_off/host_worker.h"
@@ -5,18 +6,21 @@
 
 namespace moe::gpu {
 
-// How a stream rings and waits. In the order of WAYS in moe_plugin/backends/cuda/workspace.py.
-enum class Way : int32_t { kAny, kMemoryOperations, kHostFunctions };
+// What a stream uses to signal and to wait. Stream memory operations are faster, but some drivers cannot replay them.
+enum class HandOffMethod { kMemoryOperations, kHostFunctions };
 
-// The stream's side of the bell. A graph refers only to the bell and the worker, never to anything of one call's.
+// Enqueues a stream's writes to the flags of a Bell, and its waits for them. A graph refers only to the bell and the
+// worker, never to anything that belongs to one call.
 class Doorbell {
  public:
-  Doorbell(HostWorker& worker, const MappedMemory& bell_memory, Way way);
+  Doorbell(HostWorker& worker, const MappedMemory& bell_memory, HandOffMethod method);
 
-  bool uses_host_functions() const { return way_ == Way::kHostFunctions; }
+  bool uses_host_functions() const { return method_ == HandOffMethod::kHostFunctions; }
 
+  // Sets `ready`, which starts the CPU's share.
   void ring(cudaStream_t stream) const;
-  // For a kernel that rings by itself. Null with host functions, which are for where the stream's own way fails.
+  // Returns the address of `ready`, for a kernel that sets it itself. It is null with host functions, which are used
+  // where flags that the GPU writes or waits for do not work.
   uint32_t* ready_for_kernels() const { return uses_host_functions() ? nullptr : reinterpret_cast<uint32_t*>(ready_); }
   // Waits for `done`, and clears it for the next request.
   void await(cudaStream_t stream) const;
@@ -27,7 +31,7 @@ class Doorbell {
 
  private:
   HostWorker& worker_;
-  const Way way_;
+  const HandOffMethod method_;
   const CUdeviceptr ready_, done_, is_resting_;
   const MemoryOperations operations_;
 };

@@ -14,12 +14,14 @@
 
 namespace moe::gpu {
 
-// A kernel is held up, and then clears the flag that the stream next waits for. So the stream gets past its wait only
-// if that has seen the flag as it was before.
+// Returns whether a wait was evaluated early. A kernel is held up, and then clears the flag that the stream next waits
+// for. So the stream gets past its wait only if the wait saw the flag as it was before the kernel ran.
 inline bool wait_passes_early(bool in_graph) {
   using namespace std::chrono_literals;
   struct Flags {
-    std::atomic<uint32_t> may_run{0}, awaited{1}, is_before_wait{1};
+    std::atomic<uint32_t> may_run{0};
+    std::atomic<uint32_t> awaited{1};
+    std::atomic<uint32_t> is_before_wait{1};
   };
   const MappedMemory memory(sizeof(Flags));
   Flags& flags = *new (memory.on_host<void>()) Flags;
@@ -36,7 +38,7 @@ inline bool wait_passes_early(bool in_graph) {
   std::optional<Graph> graph;
   if (in_graph) graph.emplace(stream.get(), enqueue);
 
-  // On another thread, since a launch may block.
+  // The flags are set and read on another thread, since a launch may block.
   auto has_passed = std::async(std::launch::async, [&] {
     std::this_thread::sleep_for(20ms);
     flags.may_run = 1;
@@ -46,7 +48,11 @@ inline bool wait_passes_early(bool in_graph) {
     flags.awaited = 1;
     return is_past_wait;
   });
-  in_graph ? check(graph->launch(stream.get()), "probing waits") : enqueue();
+  if (in_graph) {
+    check(graph->launch(stream.get()), "probing waits");
+  } else {
+    enqueue();
+  }
   check(cudaStreamSynchronize(stream.get()), "probing waits");
   return has_passed.get();
 }

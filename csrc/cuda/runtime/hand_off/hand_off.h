@@ -1,13 +1,15 @@
+// The hand-off: how the CPU gets its share of a GPU's layer, and how the result comes back.
 #pragma once
 
 #include "cuda/runtime/hand_off/doorbell.h"
 
 namespace moe::gpu {
 
-// All that passes a batch to the CPU and back. Its addresses never change, so captured graphs stay valid.
+// The pinned buffers, flags and host thread that pass a batch to the CPU and back. Its addresses never change, so
+// captured graphs stay valid.
 class HandOff {
  public:
-  HandOff(int width, size_t max_tokens, size_t max_routes, HostWorker::Seconds patience, Way way)
+  HandOff(int width, size_t max_tokens, size_t max_routes, HostWorker::Seconds patience, HandOffMethod method)
       : bell_memory_(sizeof(Bell)),
         x_(max_tokens * width * sizeof(float)),
         weights_(max_routes * sizeof(float)),
@@ -27,7 +29,7 @@ class HandOff {
                   .out = outbox_.for_gpu(),
                   .ids = ids_.on_device(on_host.ids)},
         worker(bell_, on_host, outbox_, width, patience),
-        doorbell(worker, bell_memory_, way) {}
+        doorbell(worker, bell_memory_, method) {}
 
  private:
   MappedMemory bell_memory_, x_, weights_, ids_;
@@ -35,7 +37,7 @@ class HandOff {
   Bell& bell_;
 
  public:
-  const Exchange on_host, on_device;
+  const Exchange on_host, on_device;  // the same buffers, by the addresses that each side uses
   HostWorker worker;
   const Doorbell doorbell;
 };

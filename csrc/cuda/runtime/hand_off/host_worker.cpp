@@ -94,7 +94,7 @@ void HostWorker::serve() {
 
 void HostWorker::answer() {
   const Request request = bell_.request;
-  tokens_in_hand_ = request.tokens;
+  request_tokens_ = request.tokens;
   const auto matrix = [](const void* start, Dtype type, int columns) {
     return Matrix{static_cast<const uint8_t*>(start), type, columns, 1};
   };
@@ -123,7 +123,7 @@ void HostWorker::watch() {
     const uint64_t answered = answered_;
     waited = bell_.ready && answered == last_answered ? waited + Seconds(kWatchInterval) : Seconds{0};
     last_answered = answered;
-    if (waited > patience_ * (1 + tokens_in_hand_ / kTokensPerPatience)) {
+    if (waited > patience_ * (1 + request_tokens_ / kTokensPerPatience)) {
       fail("it gave no answer in " + std::to_string(int(waited.count())) + " s");
     }
     std::unique_lock lock(mutex_);

@@ -1,3 +1,4 @@
+// The CPU's side of the hand-off.
 #pragma once
 
 #include <atomic>
@@ -12,9 +13,11 @@
 
 namespace moe::gpu {
 
-// In memory that the GPU can reach. A graph freezes the values that it writes and waits for, so these are flags and
-// not counts: the stream sends the inputs and sets `ready`, the host clears `ready` and sets `done`, and the stream
-// waits for `done` and clears it. So `done` is set only between an answer and the wait that takes it.
+// The flags by which a stream and the host thread signal each other, in memory that the GPU can reach.
+//
+// A graph freezes the values that it writes and waits for, so these are flags and not counts: the stream sends the
+// inputs and sets `ready`, the host clears `ready` and sets `done`, and the stream waits for `done` and clears it. So
+// `done` is set only between an answer and the wait that takes it.
 struct Bell {
   alignas(128) std::atomic<uint32_t> ready{0};
   alignas(128) std::atomic<uint32_t> done{0};
@@ -23,7 +26,7 @@ struct Bell {
   alignas(128) Request request{};
 };
 
-// The thread that runs the CPU's share when the bell rings, and its watchdog. Neither makes a CUDA call or takes the
+// The thread that runs the CPU's share when `ready` is set, and its watchdog. Neither makes a CUDA call or takes the
 // GIL, since whoever holds those may be waiting for the stream.
 class HostWorker {
  public:
@@ -33,15 +36,17 @@ class HostWorker {
   ~HostWorker();
 
   Bell& bell() const { return bell_; }
+  // Returns the number of requests that it has answered.
   uint64_t answered() const { return answered_; }
 
-  // A write from the GPU wakes no thread, so without this the first request after a pause waits for the next poll.
+  // Makes the thread spin in expectation of a request. A write from the GPU wakes no thread, so without this the first
+  // request after a pause waits for the next poll.
   void wake();
 
-  // The next answer is in the type of its inputs, and not in fp32. No request may be on its way.
+  // Makes the next answer have the type of its inputs, and not fp32. No request may be pending.
   void narrow_next_answer() { is_next_narrow_ = true; }
 
-  // From then on every wait ends unanswered, and the CPU's share is NaN.
+  // Fails the hand-off for good. From then on every wait ends unanswered, and the CPU's share is NaN.
   void fail(const std::string& reason);
   bool has_failed() const { return has_failed_; }
   void throw_if_failed() const;
@@ -58,7 +63,7 @@ class HostWorker {
   const int width_;
   const Seconds patience_;
   std::atomic<uint64_t> answered_{0};
-  std::atomic<int> tokens_in_hand_{0};
+  std::atomic<int> request_tokens_{0};
   std::atomic<bool> stopping_{false}, woken_{false}, is_next_narrow_{false}, has_failed_{false};
 
   mutable std::mutex mutex_;

@@ -9,6 +9,7 @@
 
 namespace moe::gpu {
 
+// Returns an operation that holds the stream until the flag is 1.
 inline CUstreamBatchMemOpParams wait_until_set(CUdeviceptr flag) {
   CUstreamBatchMemOpParams operation{};
   operation.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
@@ -18,7 +19,8 @@ inline CUstreamBatchMemOpParams wait_until_set(CUdeviceptr flag) {
   return operation;
 }
 
-// The default write comes after a system-wide fence, so the host sees the stream's earlier writes first.
+// Returns an operation that writes the flag. The default write comes after a system-wide fence, so the host sees the
+// stream's earlier writes first.
 inline CUstreamBatchMemOpParams write_flag(CUdeviceptr flag, uint32_t value) {
   CUstreamBatchMemOpParams operation{};
   operation.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
@@ -28,7 +30,7 @@ inline CUstreamBatchMemOpParams write_flag(CUdeviceptr flag, uint32_t value) {
   return operation;
 }
 
-// Enqueues batches of those, each as one node of a graph.
+// Enqueues batches of such operations, each as one node of a graph.
 class MemoryOperations {
  public:
   using List = std::vector<CUstreamBatchMemOpParams>;

@@ -9,7 +9,7 @@
 
 namespace moe::gpu {
 
-// In memory. Its descriptor is negative if the system refuses.
+// An anonymous file in memory. Its descriptor is negative if the system refuses.
 class Outbox::File {
  public:
   explicit File(size_t bytes) : descriptor(memfd_create("moe-outbox", MFD_CLOEXEC)) {

@@ -18,7 +18,7 @@ constexpr int kPatienceToRelease = 6;  // times that to answer, since giving up 
 // Replays an empty request. It has a hand-off of its own, so that nothing of a failed try reaches a real one.
 class Probe {
  public:
-  Probe(Way way, Seconds patience) : patience_(patience), hand_off_(1, 1, 1, patience, way) {}
+  Probe(HandOffMethod method, Seconds patience) : patience_(patience), hand_off_(1, 1, 1, patience, method) {}
 
   bool succeeds() { return capture() && replay() && replay(); }
 
@@ -72,8 +72,8 @@ class Probe {
   std::optional<Graph> graph_;
 };
 
-bool works(Way way, Seconds patience) {
-  auto probe = std::make_unique<Probe>(way, patience);
+bool works(HandOffMethod method, Seconds patience) {
+  auto probe = std::make_unique<Probe>(method, patience);
   const bool succeeds = probe->succeeds();
   if (probe->end_waits()) return succeeds;
   static_cast<void>(probe.release());  // freeing it would wait for the stream
@@ -84,13 +84,13 @@ bool works(Way way, Seconds patience) {
 
 }  // namespace
 
-Way working_way(Way wanted, Seconds patience) {
-  for (const Way way : {Way::kMemoryOperations, Way::kHostFunctions}) {
-    if ((wanted == way || wanted == Way::kAny) && works(way, patience)) return way;
-  }
-  if (wanted != Way::kAny) {
+HandOffMethod working_hand_off_method(bool may_use_memory_operations, bool may_use_host_functions, Seconds patience) {
+  if (may_use_memory_operations && works(HandOffMethod::kMemoryOperations, patience))
+    return HandOffMethod::kMemoryOperations;
+  if (may_use_host_functions && works(HandOffMethod::kHostFunctions, patience)) return HandOffMethod::kHostFunctions;
+  if (!may_use_memory_operations || !may_use_host_functions) {
     throw std::runtime_error(std::string("this GPU's driver cannot replay ") +
-                             (wanted == Way::kHostFunctions ? "host functions" : "stream memory operations") +
+                             (may_use_host_functions ? "host functions" : "stream memory operations") +
                              " in a graph. Use --moe-hand-off auto, or update the driver.");
   }
   throw std::runtime_error(

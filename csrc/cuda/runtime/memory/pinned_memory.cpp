@@ -26,17 +26,17 @@ Registration pin(void* start, size_t bytes, unsigned flags) {
   return Registration(start, {bytes});
 }
 
-MappedMemory::MappedMemory(size_t bytes, int file) : own_(map_pages(bytes, file)) {
-  if (own_) registration_ = pin(own_.get(), bytes, cudaHostRegisterMapped);
+MappedMemory::MappedMemory(size_t bytes, int file) : pages_(map_pages(bytes, file)) {
+  if (pages_) registration_ = pin(pages_.get(), bytes, cudaHostRegisterMapped);
   if (!registration_) {
-    own_.reset();
+    pages_.reset();
     void* start;
     if (!succeeded(cudaHostAlloc(&start, bytes, cudaHostAllocMapped))) {
       throw std::runtime_error(
           "the system refused " + std::to_string(((bytes - 1) >> 20) + 1) +
           " MiB of pinned memory; free some RAM, end other programs that pin it, or lower --moe-pin");
     }
-    drivers_.reset(start);
+    driver_memory_.reset(start);
   }
   void* mapped;
   check(cudaHostGetDevicePointer(&mapped, on_host<void>(), 0), "mapping host memory");

@@ -77,7 +77,8 @@ OnDevice::OnDevice(int device) {
 // Not with cudaSetDevice. A fresh thread reports device 0, and setting that would create a context there.
 OnDevice::~OnDevice() {
   const ContextFunctions& functions = context_functions(0);
-  if (CUcontext own = nullptr; functions.get(&own) != CUDA_SUCCESS || own != previous_) functions.set(previous_);
+  CUcontext current = nullptr;
+  if (functions.get(&current) != CUDA_SUCCESS || current != previous_) functions.set(previous_);
 }
 
 Stream new_stream() {

@@ -10,18 +10,20 @@
 
 namespace moe::gpu {
 
-// `doing` completes "CUDA failed while".
+// Throws, with the cause and a remedy, unless the status is success. `doing` completes "CUDA failed while".
 void check(cudaError_t status, const char* doing);
 
-// For an error that has a way round. CUDA would otherwise report it again.
+// Returns whether the status is success, for errors that the caller can handle. It clears the error, which CUDA would
+// otherwise report again.
 bool succeeded(cudaError_t status);
 
 bool is_capturing(cudaStream_t stream);
 
-// Null if the driver lacks it. It is found through the runtime, so that building needs no driver.
+// Returns a function of the driver, or null if the driver lacks it. It is found through the runtime, so that building
+// needs no driver.
 void* driver_function(const char* name);
 
-// Makes the device current, and then leaves the thread as it found it: with another's context, or with none.
+// Makes the device current while it lives. It then leaves the thread as it found it: with another context, or none.
 class OnDevice {
  public:
   explicit OnDevice(int device);
@@ -37,9 +39,11 @@ struct Releasing {
   void operator()(auto handle) const { succeeded(kRelease(handle)); }
 };
 
+// A CUDA handle that is released with `kRelease`.
 template <class Handle, auto kRelease>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releasing<kRelease>>;
 
+// Frees what `allocate_on_device` returned. It waits for the device first.
 cudaError_t free_on_device(void* start);
 
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;

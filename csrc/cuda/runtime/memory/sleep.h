@@ -6,20 +6,23 @@
 
 namespace moe::gpu {
 
-// Applies to later allocations. Otherwise they come from cudaMalloc, which asks less of a driver.
+// Sets whether later allocations can be given back. If not, they come from cudaMalloc, which asks less of a driver.
 void allow_sleep(bool is_allowed);
 
-// On the current device. Null if sleep is not allowed, or if that is less than one of the driver's pages.
+// Allocates on the current device. Returns null if sleep is not allowed, or for less than one of the driver's pages.
 void* allocate_releasable(size_t bytes);
-// Returns false if `start` came from elsewhere.
+// Frees such an allocation. Returns false if `start` came from elsewhere.
 bool free_releasable(void* start);
 
-// These take the starts of the allocations that the caller will fill again itself. The others wait in RAM.
+// `refilled` has the starts of the allocations that the caller will fill again itself. The others are saved in RAM.
+// This returns the bytes of RAM that those would take.
 size_t bytes_to_save(int device, std::span<const void* const> refilled);
+// Gives the memory back, and returns its size.
 size_t release_memory(int device, std::span<const void* const> refilled);
 
-// After a failure, it may be called again.
+// Puts memory behind the same addresses again, with what was saved. After a failure, it may be called again.
 void restore_memory(int device);
+// Throws if the device's memory has been given back.
 void require_awake(int device);
 
 }  // namespace moe::gpu

@@ -1,3 +1,4 @@
+// Prefetching of the experts that the next layer will probably stream.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +13,7 @@ namespace moe::gpu {
 class Layer;
 
 // Guesses what a prompt will stream next, from the last one, and knows what was fetched ahead on that guess. A wrong
-// guess costs only a copy that the link had time for. The caller holds the workspace's mutex.
+// guess costs only a copy that the link had time for. The caller holds the scratch's mutex.
 class LookAhead {
  public:
   using Slots = std::vector<int>;  // of the CPU's bank, by place in a buffer; -1 for a place that has none
@@ -22,38 +23,41 @@ class LookAhead {
     Slots places[2], fetched[2];
   };
 
-  // Takes the buffers for a layer's plan.
+  // Records a layer's plan, and returns where the experts of its first two loads go in the buffers.
   Start begin(const Layer* layer, const StreamPlan& plan) {
     if (previous_ && previous_ != layer) history_[previous_].next = layer;
     previous_ = layer;
     Start start;
-    const bool is_its_own = std::exchange(fetched_for_, nullptr) == layer;
+    const bool was_fetched_for_layer = fetched_for_ == layer;
+    fetched_for_ = nullptr;
     for (size_t index = 0; index < 2; ++index) {
-      const Slots& wanted = history_[layer].first_loads[index] =
-          index < plan.loads.size() ? plan.loads[index].slots : Slots{};
-      if (is_its_own) start.fetched[index] = fetched_[index];
+      Slots& wanted = history_[layer].first_loads[index];
+      wanted = index < plan.loads.size() ? plan.loads[index].slots : Slots{};
+      if (was_fetched_for_layer) start.fetched[index] = fetched_[index];
       start.places[index] = arrange(wanted, start.fetched[index]);
     }
     return start;
   }
 
-  // Null if no layer has been seen to follow it.
+  // Returns the layer that followed this one last time, or null if none has.
   const Layer* next(const Layer* layer) { return history_[layer].next; }
+  // Returns the experts that the layer first loaded into that buffer last time.
   const Slots& first_load(const Layer* layer, int buffer) { return history_[layer].first_loads[buffer]; }
   void note_fetched(const Layer* layer, int buffer, Slots slots) {
     fetched_for_ = layer;
     fetched_[buffer] = std::move(slots);
   }
 
-  // So that a model's first layer is not taken to follow its last.
+  // Forgets the previous layer, so that a model's first layer is not taken to follow its last.
   void begin_step() { previous_ = nullptr; }
   void forget_buffers() { fetched_for_ = nullptr; }
   void forget(const Layer* layer) {
     history_.erase(layer);
-    for (auto& [_, each] : history_) {
-      if (each.next == layer) each.next = nullptr;
+    for (auto& [_, history] : history_) {
+      if (history.next == layer) history.next = nullptr;
     }
-    previous_ = fetched_for_ = nullptr;
+    previous_ = nullptr;
+    fetched_for_ = nullptr;
   }
 
  private:
@@ -62,6 +66,7 @@ class LookAhead {
     Slots first_loads[2];
   };
 
+  // Returns a place for each wanted expert. Those that were fetched stay where they are.
   static Slots arrange(const Slots& wanted, const Slots& fetched) {
     Slots places(std::max(wanted.size(), fetched.size()), -1);
     for (size_t place = 0; place < fetched.size(); ++place) {
@@ -74,7 +79,8 @@ class LookAhead {
   }
 
   std::map<const Layer*, History> history_;
-  const Layer *previous_ = nullptr, *fetched_for_ = nullptr;
+  const Layer* previous_ = nullptr;
+  const Layer* fetched_for_ = nullptr;
   Slots fetched_[2];
 };
 

@@ -1,3 +1,4 @@
+// Keeps uploads of experts from slowing the CPU's share.
 #pragma once
 
 #include "cuda/runtime/hand_off/doorbell.h"
@@ -12,8 +13,8 @@ class Pacer {
  public:
   explicit Pacer(const Doorbell& doorbell) : doorbell_(doorbell) {}
 
-  // With host functions it holds nothing, since CUDA may run those one at a time, and the hand-off's own would queue
-  // behind the one that waits.
+  // Makes the stream's later work wait until the CPU rests. With host functions it does nothing, since CUDA may run
+  // those one at a time, and the hand-off's own would queue behind the one that waits.
   void hold(cudaStream_t stream) const {
     if (doorbell_.uses_host_functions()) return;
     check(cudaEventRecord(reached_.get(), stream), "pacing copies");

@@ -1,3 +1,4 @@
+// Asynchronous copies to the GPU from memory that is not pinned.
 #pragma once
 
 #include "cuda/runtime/memory/pinned_memory.h"
@@ -11,7 +12,7 @@ class Ring {
  public:
   explicit Ring(size_t bytes);
 
-  // Waits for nothing. `from` must last, unchanged, until `stream` has come this far.
+  // Enqueues a copy, and waits for nothing. `from` must last, unchanged, until `stream` has come this far.
   // With a pacer, each part is filled and emptied only while the CPU rests.
   void copy(uint8_t* to, const uint8_t* from, size_t bytes, cudaStream_t stream, const Pacer* pacer = nullptr);
 

@@ -43,7 +43,7 @@ inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
 // Never called, since the emulated GPU is an sm_80.
 uint32_t widen_e4m3_pair(uint16_t codes);
 
-// Reading lets a sanitizer see the address.
+// Reads a byte, which lets a sanitizer see the address.
 inline void prefetch_to_l2(const void* line) { *static_cast<const volatile char*>(line); }
 
 inline void start_copy(void* to_shared, const void* from) { begin_copy(to_shared, from); }
@@ -57,7 +57,7 @@ inline void load_matrices(const void* row, uint32_t (&words)[4]) {
   struct Operands {
     const uint32_t* row;
     uint32_t* words;
-  } own{static_cast<const uint32_t*>(row), words};
+  } lane_operands{static_cast<const uint32_t*>(row), words};
   const Collective collective = [](void* const* lanes) __attribute__((no_sanitize("address", "thread", "undefined"))) {
     for (int lane = 0; lane < 32; ++lane) {
       for (int matrix = 0; matrix < 4; ++matrix) {
@@ -66,12 +66,12 @@ inline void load_matrices(const void* row, uint32_t (&words)[4]) {
       }
     }
   };
-  warp_collective(collective, &own);
+  warp_collective(collective, &lane_operands);
 }
 
 inline constexpr uint32_t kTf32Bits = 0xffffe000;
 
-// To nearest, and ties away from zero.
+// Rounds to nearest, and ties away from zero.
 inline uint32_t round_to_tf32(float value) {
   return value == value ? (std::bit_cast<uint32_t>(value) + 0x1000) & kTf32Bits : 0x7fffe000;
 }
@@ -82,18 +82,18 @@ void multiply_matrices(const uint32_t* a, const uint32_t* b, C* c) {
   struct Operands {
     const uint32_t *a, *b;
     C* c;
-  } own{a, b, c};
+  } lane_operands{a, b, c};
   const Collective collective = [](void* const* lanes) __attribute__((no_sanitize("address", "thread", "undefined"))) {
     constexpr int kPerWord = 4 / sizeof(A), kDepth = 4 * kWords * kPerWord;
     constexpr uint32_t kUsed = kPerWord == 1 ? kTf32Bits : ~0u;
     A rows[16][kDepth];
     B columns[8][kDepth];
     for (int lane = 0; lane < 32; ++lane) {
-      const Operands& each = *static_cast<Operands*>(lanes[lane]);
+      const Operands& operands = *static_cast<Operands*>(lanes[lane]);
       for (int word = 0; word < kWords; ++word) {
         const int group = lane >> 2, depth = (4 * word + lane % 4) * kPerWord;
-        const uint32_t upper = each.a[2 * word] & kUsed, lower = each.a[2 * word + 1] & kUsed,
-                       column = each.b[word] & kUsed;
+        const uint32_t upper = operands.a[2 * word] & kUsed, lower = operands.a[2 * word + 1] & kUsed,
+                       column = operands.b[word] & kUsed;
         __builtin_memcpy(&rows[group][depth], &upper, 4);
         __builtin_memcpy(&rows[group + 8][depth], &lower, 4);
         __builtin_memcpy(&columns[group][depth], &column, 4);
@@ -109,7 +109,7 @@ void multiply_matrices(const uint32_t* a, const uint32_t* b, C* c) {
       }
     }
   };
-  warp_collective(collective, &own);
+  warp_collective(collective, &lane_operands);
 }
 
 inline void multiply_bytes_k16(const uint32_t (&a)[2], uint32_t b, int32_t (&c)[4]) {
