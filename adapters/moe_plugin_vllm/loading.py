@@ -8,7 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.tensor_names import experts_module
+from moe_plugin.checkpoint.names import experts_module
 from moe_plugin.serving.frontend import refusals
 from moe_plugin.serving.loading import dense_weights, downloads, tensor_stream
 from moe_plugin.serving.loading.loader import Loader

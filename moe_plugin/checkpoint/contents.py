@@ -12,11 +12,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.weight_files import UNINDEXED_MTP
 from moe_plugin.util.log import log
 
 _WHOLE = "model.safetensors"
 _INDEXES = (f"{_WHOLE}.index.json", "consolidated.safetensors.index.json")
-_UNINDEXED_DRAFT = "mtp.safetensors"  # which SGLang reads beside the files of the index
 _TIMEOUT_SECONDS = 10
 
 
@@ -53,10 +53,7 @@ class Contents:
 
     @functools.cached_property
     def _folders(self) -> list[Path]:
-        if commit := self._location.commit():
-            return self._location.snapshots(commit)
-        folder = self._location.folder()
-        return [folder] if folder else []
+        return self._location.folders()
 
     @functools.cached_property
     def _index(self) -> dict[str, Path]:
@@ -76,7 +73,7 @@ class Contents:
     @functools.cached_property
     def _holders(self) -> dict[str, list[Path]]:
         if self._index:
-            paths = {*self._index.values(), self._find(_UNINDEXED_DRAFT)}
+            paths = {*self._index.values(), self._find(UNINDEXED_MTP)}
         else:
             paths = {self._find(path.name) for folder in self._folders for path in folder.glob("*.safetensors")}
         holders = defaultdict(list)

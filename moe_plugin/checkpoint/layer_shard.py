@@ -1,9 +1,9 @@
 """A shard is one rank's part of an engine's MoE layer, in terms that belong to no engine."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.rules.quantization import Quantization, UnsupportedError
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.layer_definition import LayerDefinition
@@ -35,8 +35,13 @@ class LayerShard:
         return ACTIVATIONS[self.activation.name].gated
 
     @property
+    def layer_number(self) -> int | None:
+        """The first number in the module's name. Engines' models call their lists of layers by many names."""
+        return names.split_at_layer(self.name, lists=None)[0]
+
+    @property
     def is_routed_by_hash(self) -> bool:
-        return any(int(number) < self.hashed_layers for number in re.findall(r"[0-9]+", self.name)[:1])
+        return self.layer_number is not None and self.layer_number < self.hashed_layers
 
     @property
     def projections(self) -> tuple[str, ...]:

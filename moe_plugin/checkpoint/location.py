@@ -11,8 +11,8 @@ from huggingface_hub.utils import validate_repo_id
 
 from moe_plugin.util.paths import absolute_path
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_SNAPSHOT = re.compile(rf"(?P<root>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>{_COMMIT.pattern})/?")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+_SNAPSHOT = re.compile(rf"(?P<root>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>{COMMIT.pattern})/?")
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Location:
         if Path(self.name).is_dir():
             return None
         # vLLM pins a branch when it starts, in a string that still reads as the branch.
-        if _COMMIT.fullmatch(revision := getattr(self.revision, "resolved", self.revision) or "main"):
+        if COMMIT.fullmatch(revision := getattr(self.revision, "resolved", self.revision) or "main"):
             return revision
         for cache in (self.cache, Location(self.name).cache):  # a download folder gets only the weights
             with contextlib.suppress(OSError):
-                if _COMMIT.fullmatch(commit := (cache / "refs" / revision).read_text().strip()):
+                if COMMIT.fullmatch(commit := (cache / "refs" / revision).read_text().strip()):
                     return commit
         return None
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from moe_plugin.checkpoint import safetensors_header
-from moe_plugin.checkpoint.routed_names import is_routed, routed_layer
-from moe_plugin.checkpoint.tensor_names import experts_module
+from moe_plugin.checkpoint.names import experts_module, is_surely_routed, surely_routed_layer
 
 STEMS = ("model", "consolidated")  # of the usual files, and of those in Mistral's own format
+UNINDEXED_MTP = "mtp.safetensors"  # some quantizers leave it out of the index, and SGLang reads it all the same
 _PICKLES = (".bin", ".pt")
 _PICKLED_WEIGHTS = ("pytorch_model", "model", "consolidated")
 
@@ -94,7 +94,7 @@ def holding_layer(files: WeightFiles, layer: int | None) -> list[Path]:
     if not files.is_whole:
         return []
     paths = files.paths.values()
-    holders = [path for path in paths if layer is not None and layer in map(routed_layer, tensors_in(path))]
+    holders = [path for path in paths if layer is not None and layer in map(surely_routed_layer, tensors_in(path))]
     return holders or list(paths)
 
 
@@ -102,7 +102,7 @@ def moe_layers(folder: Path) -> set[int]:
     """Return the numbers of a checkpoint's layers that have routed experts, as far as its files tell."""
     names = [name for stem in STEMS for name in weight_map(folder / index_name(stem))]
     names = names or [name for path in _top_level([folder], ".safetensors").values() for name in tensors_in(path)]
-    layers = {layer for layer in map(routed_layer, names) if layer is not None}
+    layers = {layer for layer in map(surely_routed_layer, names) if layer is not None}
     count = layer_count(read_object(folder / "config.json"))
     return layers if count is None else {layer for layer in layers if layer < count}
 
@@ -146,8 +146,8 @@ def _top_level(folders: Sequence[Path], *suffixes: str) -> dict[str, Path]:
 
 
 def _names_experts(tensors: Iterable[str]) -> bool:
-    return any(routed_layer(name) is not None for name in tensors)
+    return any(surely_routed_layer(name) is not None for name in tensors)
 
 
 def _is_drafts(name: str) -> bool:
-    return is_routed(name) and routed_layer(name) is None
+    return is_surely_routed(name) and surely_routed_layer(name) is None

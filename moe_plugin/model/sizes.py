@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from moe_plugin.checkpoint import tensor_names
+from moe_plugin.checkpoint import names as tensor_names
 from moe_plugin.checkpoint.dialects.base import Dialect
 from moe_plugin.checkpoint.dialects.plain import Plain
 from moe_plugin.checkpoint.rules.quantization import Quantization, UnsupportedError
@@ -159,11 +158,11 @@ class _Parts:
         for name in names:
             if tensor_names.is_unread(name) or (is_tied and tensor_names.is_head(name)):
                 continue
-            if tensor_names.is_tower(name):
+            if tensor_names.is_encoder(name):
                 parts.towers.append(name)
-            elif tensor_names.predicts(name, len(model.layers)):
+            elif tensor_names.is_mtp(name, len(model.layers)):
                 parts.draft.append(name)
-            elif tensor_names.is_table(name):
+            elif tensor_names.is_ngram_table(name):
                 parts.tables.append(name)
             else:
                 (parts.routed if tensor_names.experts_module(name) else parts.dense).append(name)
@@ -212,7 +211,7 @@ def _formats(dialects: Iterable[Dialect | None]) -> frozenset[str]:
 
 def _expert_bytes(model: Architecture, module: str, quantization: Quantization) -> ExpertBytes:
     config = model.config
-    is_draft = tensor_names.predicts(f"{module}.", len(model.layers))
+    is_draft = tensor_names.is_mtp(f"{module}.", len(model.layers))
     experts = model.experts_of(len(model.layers) if is_draft else tensor_names.layer(module) or 0)
     shapes = experts.matrices
     try:
@@ -237,7 +236,7 @@ def _draft_bytes(model: Architecture, modules: list[str], quantization: Quantiza
     """Checkpoints name such a layer in one of two ways, and often leave it out of their quantization."""
     if not (modules and model.config.predicting_layers):
         return ()
-    block = re.split(r"layers\.\d+\.", modules[-1])[-1]
+    _, block = tensor_names.split_at_layer(modules[-1])
     names = (f"model.layers.{len(model.layers)}.{block}", f"mtp.layers.0.{block}")
     layer = max((_expert_bytes(model, name, quantization) for name in names), key=lambda each: each.held)
     return (layer,) * len(model.predicting_layers().moe_layers)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from moe_plugin.checkpoint import tensor_names
+from moe_plugin.checkpoint import names
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.config import MOST_LAYERS, levels
 from moe_plugin.util.log import log
@@ -35,9 +35,11 @@ def shapes_of(model: Architecture) -> Shapes:
     """Each layer has only one of its routed experts. It is empty if transformers cannot build the model."""
     classes = _classes()
     for level in levels(model.values):
-        kind, names = str(level.get("model_type")), str(level.get("architectures"))
-        named = (name for name in classes.values() if repr(name) in names)
-        if name := classes.get(kind) or classes.get(_WRAPPERS.get(kind, "")) or next(named, None):
+        model_type = str(level.get("model_type"))
+        architectures = str(level.get("architectures"))
+        listed = (name for name in classes.values() if repr(name) in architectures)
+        name = classes.get(model_type) or classes.get(_WRAPPERS.get(model_type, "")) or next(listed, None)
+        if name:
             try:
                 with _quietly():
                     return _build(name, _harmless(level), model.config.experts)
@@ -84,11 +86,11 @@ def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:
         if not re.search(r"\.experts\.[1-9]", name)
     }
     shapes = {_corrected(name): tuple(each.shape) for name, each in revert_weight_conversion(model, tensors).items()}
-    return {name: shape for name, shape in shapes.items() if has_towers or not tensor_names.is_tower(name)}
+    return {name: shape for name, shape in shapes.items() if has_towers or not names.is_encoder(name)}
 
 
 def _is_stacked(name: str) -> bool:
-    return bool(tensor_names.experts_module(name)) and ".experts.0." not in name
+    return bool(names.experts_module(name)) and ".experts.0." not in name
 
 
 def _corrected(name: str) -> str:

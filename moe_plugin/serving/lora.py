@@ -2,7 +2,7 @@
 
 import torch
 
-from moe_plugin.checkpoint.tensor_names import experts_module
+from moe_plugin.checkpoint.names import experts_module
 from moe_plugin.util.budget import Needs
 from moe_plugin.util.errors import PluginError
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 
 import gguf
 
-from moe_plugin.checkpoint import tensor_names
+from moe_plugin.checkpoint import names as tensor_names
 from moe_plugin.checkpoint.gguf.file import BLOCK
 
-_IN_LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.([0-9]{1,9})\.(.+)")
+_LISTS_OF_LAYERS = ("layers", "layer", "blocks", "h")
 _WRAPPERS = re.compile(r"^((model|language_model|backbone|transformer|thinker|llm)\.)+")
 _WEIGHT = re.compile(r"\.(weight|qweight|weight_packed)$")
 
@@ -65,7 +65,7 @@ class Counterparts:
     def __init__(self, names: Iterable[str]) -> None:
         self._names: dict[tuple[int | None, str], list[str]] = defaultdict(list)
         for name in names:
-            if not (tensor_names.is_tower(name) or tensor_names.is_unread(name) or re.search(r"\bmtp[._]", name)):
+            if not (tensor_names.is_encoder(name) or tensor_names.is_unread(name) or re.search(r"\bmtp[._]", name)):
                 self._names[_key(name)].append(name)
 
     def of(self, name: str) -> list[str]:
@@ -84,9 +84,9 @@ def module_of(name: str) -> str:
 
 
 def _key(name: str) -> tuple[int | None, str]:
-    name = _WEIGHT.sub(".weight", name)
-    match = _IN_LAYER.search(name)
-    return (int(match[1]), match[2]) if match else (None, _WRAPPERS.sub("", name))
+    """Return a tensor's layer and its name within that, or None and its name without wrappers."""
+    layer, rest = tensor_names.split_at_layer(_WEIGHT.sub(".weight", name), _LISTS_OF_LAYERS)
+    return layer, _WRAPPERS.sub("", rest) if layer is None else rest
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """A layer's experts from a GGUF file, cut down to this rank's share."""
 
-import re
 from dataclasses import replace
 
 import torch
@@ -17,10 +16,11 @@ class GgufExperts:
     """Whatever the engine's checkpoint holds for these experts is passed over unread."""
 
     def __init__(self, shard: LayerShard, file: GgufFile) -> None:
-        self._shard, self._file = shard, file
-        if not (index := re.search(r"(?:^|\.)(\d+)\.", shard.name)):
+        self._shard = shard
+        self._file = file
+        if shard.layer_number is None:
             raise file.error(f"cannot be matched with {shard.name}, which has no layer number. Drop the flag.")
-        self.layer = int(index[1])
+        self.layer = shard.layer_number
         shapes = {projection: shard.whole_shape(projection) for projection in shard.projections}
         needs = Needs(shard.total_experts, shapes, shard.has_bias, shard.model_layers)
         self._tensors = GgufLayer(file, self.layer, needs)

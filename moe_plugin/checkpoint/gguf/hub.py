@@ -18,12 +18,11 @@ from moe_plugin.checkpoint.gguf import names as gguf_names
 from moe_plugin.checkpoint.gguf.file import GgufError, GgufFile, GgufIndex, LocalPart, NoExpertsError
 from moe_plugin.checkpoint.gguf.header import Header, HeaderError, Read, TruncatedError, read_header
 from moe_plugin.checkpoint.hub.file import HubError, HubFile, asking_the_hub
-from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.location import COMMIT, Location
 from moe_plugin.util.log import log
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 _NAME = re.compile(rf"(?P<repository>{REPOSITORY})(@(?P<revision>\w[\w.-]*(/\w[\w.-]*)*))?(:(?P<tag>[^:\0]+))?")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _CHOICES = "gguf-tags"  # a folder beside the snapshots, which says what each tag meant when the hub was last asked
 _CONNECTIONS = 8
 
@@ -58,7 +57,7 @@ class HubName:
 
     @property
     def is_pinned(self) -> bool:
-        return bool(_COMMIT.fullmatch(self.revision))
+        return bool(COMMIT.fullmatch(self.revision))
 
     def pinned_to(self, choice: Choice) -> "HubName":
         return HubName(self.repository, choice.commit, choice.first_part)
@@ -125,7 +124,7 @@ class HubName:
             info = hub.model_info(
                 self.repository, revision=self.revision or None, timeout=constants.HF_HUB_ETAG_TIMEOUT
             )
-        if not _COMMIT.fullmatch(info.sha or "") or info.siblings is None:
+        if not COMMIT.fullmatch(info.sha or "") or info.siblings is None:
             raise HubError("is listed without its commit or its files. Check HF_ENDPOINT and any proxy.")
         return str(info.sha), [file.rfilename for file in info.siblings]
 

@@ -3,23 +3,22 @@
 import functools
 import json
 import math
-import struct
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import huggingface_hub as hub
 import torch
 
-from moe_plugin.checkpoint.gguf.header import Read
+from moe_plugin.checkpoint import safetensors_header
+from moe_plugin.checkpoint.hub import views
 from moe_plugin.checkpoint.hub.file import HubError, HubFile, if_there
 from moe_plugin.checkpoint.location import Location
 
 _WHOLE_FILES = ("model.safetensors", "consolidated.safetensors")  # the second is in Mistral's own format
 _INDEX = ".index.json"
-_LONGEST_HEADER = 100_000_000  # safetensors' own limit
 _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
@@ -59,12 +58,14 @@ def find(location: Location, may_fetch: bool) -> Original:
     commit = location.commit()
     try:
         for folder in folders:
-            if original := _whole_in(folder):
+            original = _whole_in(folder)
+            if original:
                 return original
         if may_fetch and commit and not hub.is_offline_mode():
             return _on_hub(location.name, commit)
         for folder in folders:
-            if original := _any_in(folder):
+            original = _any_in(folder)
+            if original:
                 return original
     except (OSError, ValueError) as error:
         raise UnreadableError(f"cannot be read ({error})") from error
@@ -72,22 +73,23 @@ def find(location: Location, may_fetch: bool) -> Original:
 
 
 def _folders(location: Location) -> Iterator[Path]:
-    if commit := location.commit():
-        yield from location.snapshots(commit)
-        yield from sorted(location.cache.glob(f"without-experts/{commit}/*/"))
-    elif folder := location.folder():
-        yield folder
+    """Yield the folders that an engine reads, and then those that lack the routed experts."""
+    yield from location.folders()
+    commit = location.commit()
+    if commit:
+        yield from sorted(location.cache.glob(f"{views.FOLDER}/{commit}/*/"))
 
 
 def _whole_in(folder: Path) -> Original | None:
+    """Return a folder's weights if they have one of the usual names and every file is there."""
     for name in _WHOLE_FILES:
         index = folder / f"{name}{_INDEX}"
         if index.is_file():
             files = _weight_map(index)
             if files and all((folder / file).is_file() for file in set(files.values())):
-                return _Safetensors.indexed(files, lambda file: _local(folder / file))
+                return _Safetensors.indexed(files, lambda file: _LocalFile(folder / file))
         if (folder / name).is_file():
-            return _Safetensors.of([_Shard(functools.partial(_local, folder / name))])
+            return _Safetensors.of([_LazyFile(functools.partial(_LocalFile, folder / name))])
     return None
 
 
@@ -95,17 +97,19 @@ def _any_in(folder: Path) -> Original | None:
     """Return a folder's weights under whatever names they have, as the engines do where there is no index."""
     paths = [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith(("adapter", "."))]
     if paths:
-        return _Safetensors.of([_Shard(functools.partial(_local, path)) for path in paths])
+        return _Safetensors.of([_LazyFile(functools.partial(_LocalFile, path)) for path in paths])
     pickles = sorted([*folder.glob("pytorch_model*.bin"), *folder.glob("*.pt")])
     return _Pickles(pickles) if pickles else None
 
 
 def _on_hub(repository: str, commit: str) -> Original:
-    def remote(name: str) -> Read:
+    """Return a repository's weights, to be read by HTTP ranges."""
+
+    def remote(name: str) -> HubFile:
         file = HubFile.find(repository, name, commit)
         if not file:
             raise UnreadableError(f"has no {name}")
-        return file.read
+        return file
 
     for name in _WHOLE_FILES:
         try:
@@ -113,37 +117,50 @@ def _on_hub(repository: str, commit: str) -> Original:
             if index:
                 return _Safetensors.indexed(_weight_map(Path(str(index))), remote)
             if HubFile.find(repository, name, commit):
-                return _Safetensors.of([_Shard(functools.partial(remote, name))])
+                return _Safetensors.of([_LazyFile(functools.partial(remote, name))])
         except HubError as error:
             raise UnreadableError(str(error)) from error
     raise UnreadableError("has no weights in safetensors")
 
 
 def _weight_map(index: Path) -> dict[str, str]:
+    """Return the file that an index gives each tensor. It raises if the index is no JSON."""
     values = json.loads(index.read_bytes())
     files = values.get("weight_map") if isinstance(values, dict) else None
     return {name: str(file) for name, file in files.items()} if isinstance(files, dict) else {}
 
 
-def _local(path: Path) -> Read:
-    def read(start: int, stop: int) -> bytes:
-        with path.open("rb") as file:
+class _LocalFile:
+    """A file on this machine, read as a HubFile is."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.size = path.stat().st_size
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self._path.open("rb") as file:
             file.seek(start)
             return file.read(stop - start)
 
-    return read
+
+class _Entry(NamedTuple):
+    """What a header says of a tensor."""
+
+    dtype: torch.dtype | None
+    shape: tuple[int, ...]
+    offset: int  # from the end of the header
 
 
-class _Shard:
+class _LazyFile:
     """One safetensors file, which is not opened until one of its tensors is wanted."""
 
-    def __init__(self, open_file: Callable[[], Read]) -> None:
+    def __init__(self, open_file: Callable[[], _LocalFile | HubFile]) -> None:
         self._open_file = open_file
         self._lock = threading.Lock()
-        self._entries: dict[str, Any] | None = None
+        self._entries: dict[str, _Entry] | None = None
         self._failure: UnreadableError | None = None  # so that no other thread waits for a silent hub again
 
-    def entries(self) -> dict[str, Any]:
+    def entries(self) -> dict[str, _Entry]:
         with self._lock:
             if self._failure:
                 raise self._failure
@@ -155,28 +172,25 @@ class _Shard:
                     raise
             return self._entries
 
-    def _read_header(self) -> dict[str, Any]:
+    def _read_header(self) -> dict[str, _Entry]:
         try:
-            self._read = self._open_file()
-            (length,) = struct.unpack("<Q", self._read(0, 8))
-            if length > _LONGEST_HEADER:
-                raise ValueError(f"a header of {length} bytes")
-            self._data_start = 8 + length
-            entries = json.loads(self._read(8, self._data_start))
+            self._file = self._open_file()
+            header = safetensors_header.parse(self._file.read, self._file.size)
+            self._data_start = header.data_start
             return {
-                name: (_DTYPES.get(entry["dtype"]), tuple(map(int, entry["shape"])), int(entry["data_offsets"][0]))
-                for name, entry in entries.items()
-                if name != "__metadata__"
+                name: _Entry(_DTYPES.get(entry["dtype"]), tuple(map(int, entry["shape"])), entry["data_offsets"][0])
+                for name, entry in header.tensors.items()
             }
         except HubError as error:
             raise UnreadableError(str(error)) from error
-        except (OSError, ValueError, TypeError, LookupError, AttributeError, struct.error) as error:
+        except (safetensors_header.DamagedHeaderError, OSError, ValueError, TypeError, LookupError) as error:
             raise UnreadableError(f"has a safetensors file that cannot be read ({error})") from error
 
     def read(self, offset: int, size: int) -> bytes:
+        """Return bytes of the tensors' data. `entries` must have been called."""
         start = self._data_start + offset
         try:
-            data = self._read(start, start + size)
+            data = self._file.read(start, start + size)
         except (HubError, OSError) as error:
             raise UnreadableError(f"cannot be read ({error})") from error
         if len(data) != size:
@@ -185,38 +199,42 @@ class _Shard:
 
 
 class _Safetensors(Original):
-    def __init__(self, shards: Mapping[str, _Shard]) -> None:
-        self._shards = shards
-        self.names = shards.keys()
+    """Weights in safetensors files. `files` has the file of each tensor."""
+
+    def __init__(self, files: Mapping[str, _LazyFile]) -> None:
+        self._files = files
+        self.names = files.keys()
 
     @classmethod
-    def of(cls, shards: list[_Shard]) -> Original:
-        return cls({name: shard for shard in shards for name in shard.entries()})
+    def of(cls, files: list[_LazyFile]) -> Original:
+        return cls({name: file for file in files for name in file.entries()})
 
     @classmethod
-    def indexed(cls, files: Mapping[str, str], open_file: Callable[[str], Read]) -> Original:
-        shards = {file: _Shard(functools.partial(open_file, file)) for file in set(files.values())}
-        return cls({name: shards[file] for name, file in files.items()})
+    def indexed(cls, weight_map: Mapping[str, str], open_file: Callable[[str], _LocalFile | HubFile]) -> Original:
+        files = {file: _LazyFile(functools.partial(open_file, file)) for file in set(weight_map.values())}
+        return cls({name: files[file] for name, file in weight_map.items()})
 
-    def _entry(self, name: str) -> tuple[torch.dtype | None, tuple[int, ...], int]:
-        """Return a tensor's type, shape and offset. One that its shard lacks has no type and no elements."""
-        return self._shards[name].entries().get(name, (None, (0,), 0))
+    def _entry(self, name: str) -> _Entry:
+        """Return a tensor's entry. One that its file lacks has no type and no elements."""
+        return self._files[name].entries().get(name, _Entry(None, (0,), 0))
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._entry(name)[1]
+        return self._entry(name).shape
 
     def dtype(self, name: str) -> torch.dtype | None:
-        return self._entry(name)[0]
+        return self._entry(name).dtype
 
     def first_rows(self, name: str, count: int) -> torch.Tensor:
         dtype, shape, offset = self._entry(name)
         assert dtype
         shape = (min(count, shape[0]), *shape[1:]) if shape else ()
-        data = self._shards[name].read(offset, math.prod(shape) * dtype.itemsize)
+        data = self._files[name].read(offset, math.prod(shape) * dtype.itemsize)
         return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
 
 
 class _Pickles(Original):
+    """Weights in PyTorch's own files, which are mapped and not read."""
+
     def __init__(self, paths: list[Path]) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
         for path in paths:

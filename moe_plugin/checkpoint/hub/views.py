@@ -25,6 +25,7 @@ from moe_plugin.checkpoint.hub.excerpt import is_intact
 from moe_plugin.checkpoint.weight_files import tensors_in, weight_map
 from moe_plugin.util.log import log
 
+FOLDER = "without-experts"
 PARTS = "parts"
 LEASE = ".lease"  # a view with this lock beside it lasts only while the lock is held
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EACCES, errno.EINVAL)

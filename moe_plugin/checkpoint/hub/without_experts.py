@@ -17,14 +17,12 @@ from moe_plugin.checkpoint.hub import published, views
 from moe_plugin.checkpoint.hub.excerpt import CONNECTIONS, Excerpt, Transfer
 from moe_plugin.checkpoint.hub.file import HubError, HubFile, NoRangesError
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.routed_names import draft_layer, is_routed, routed_layer
+from moe_plugin.checkpoint.names import draft_layer, is_surely_routed, surely_routed_layer
 from moe_plugin.checkpoint.safetensors_header import DamagedHeaderError, Header
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
 
-_FOLDER = "without-experts"
 _SECONDS_BETWEEN_LINES = 10
-_UNINDEXED_DRAFT = "mtp.safetensors"  # some quantizers leave it out of the index, and SGLang looks for it
 
 
 class _WholeIsNeeded(Exception):
@@ -58,7 +56,7 @@ class WithoutExperts:
         self._stem = stem
         self._draft_layers = draft_layers
         self._lacking_layers = lacking_layers
-        self._root = location.cache / _FOLDER
+        self._root = location.cache / views.FOLDER
         name = f"{stem}-with-{draft_layers}-draft-layers" if draft_layers else stem
         self._index_name = weight_files.index_name(stem)
         self._lasting_view = self._root / commit / name
@@ -137,7 +135,7 @@ class WithoutExperts:
 
         names = {file for name, file in files.items() if any(is_wanted(name) for is_wanted in kinds.values())}
         required = names or {f"{self._stem}.safetensors"}
-        optional = {_UNINDEXED_DRAFT} if self._draft_layers else set()
+        optional = {weight_files.UNINDEXED_MTP} if self._draft_layers else set()
         with ThreadPoolExecutor(CONNECTIONS) as executor:
             shards = list(filter(None, executor.map(self._shard, sorted(required | optional))))
         if absent := required - {shard.name for shard in shards}:
@@ -171,19 +169,19 @@ class WithoutExperts:
 
     def _kinds_of_part(self, model_layers: int, layers: frozenset[int]) -> dict[str, Callable[[str], bool]]:
         """Return a test of a tensor's name for each kind of part that a shard is cut into."""
-        kinds: dict[str, Callable[[str], bool]] = {"dense": lambda name: not is_routed(name)}
+        kinds: dict[str, Callable[[str], bool]] = {"dense": lambda name: not is_surely_routed(name)}
         if self._draft_layers:
             kinds["draft"] = lambda name: bool(draft_layer(name, model_layers))
         if layers:
-            kinds["experts"] = lambda name: routed_layer(name) in layers
+            kinds["experts"] = lambda name: surely_routed_layer(name) in layers
         return kinds
 
     def _require_known_names(self, tensors: list[str], model_layers: int) -> None:
-        if not any(map(is_routed, tensors)):
+        if not any(map(is_surely_routed, tensors)):
             raise _WholeIsNeeded("has no tensor that is named as routed experts are")
         if len({draft_layer(name, model_layers) for name in tensors} - {None}) < self._draft_layers:
             raise _WholeIsNeeded("does not tell the draft's experts from the model's")
-        if unknown := self._lacking_layers.difference(map(routed_layer, tensors)):
+        if unknown := self._lacking_layers.difference(map(surely_routed_layer, tensors)):
             raise _WholeIsNeeded(f"has no tensor that is named as the experts of layer {min(unknown)} are")
 
     def _model_layers(self) -> int:

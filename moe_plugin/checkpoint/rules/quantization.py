@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from moe_plugin.checkpoint import dialects, tensor_names
+from moe_plugin.checkpoint import dialects, names
 from moe_plugin.checkpoint.dialects.base import Dialect
 from moe_plugin.checkpoint.dialects.plain import Plain
 from moe_plugin.checkpoint.rules import schemes
@@ -68,7 +68,7 @@ class Quantization:
         """
         corrected = copy.copy(self)
         corrected._unalike = {}
-        plain = tensor_names.unquantized_experts(tensors)
+        plain = names.unquantized_experts(tensors)
         unstated = (name for name in plain if name.endswith(".experts") or self._stated(name) != self.plain)
         corrected._unquantized = ModuleNames(WHOLE_NAME + name for name in unstated)
         return corrected
@@ -104,8 +104,8 @@ class Quantization:
         return self._unalike[key]
 
     def _experts_that_may_differ(self, experts: int) -> Sequence[int]:
-        lists = [self._patterns, self._unquantized, *(names for pair in self._rotations for names in pair)]
-        if any(names.may_number_experts for names in lists):
+        lists = [self._patterns, self._unquantized, *(patterns for pair in self._rotations for patterns in pair)]
+        if any(patterns.may_number_experts for patterns in lists):
             return range(experts)
         return [number for number in (0, 10, 100, 1000) if number < experts]
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from moe_plugin.checkpoint.dialects.base import UNREAD, ZERO_POINTS, Dialect, contradiction, without_block_axes
+from moe_plugin.checkpoint.names import experts_module
 from moe_plugin.checkpoint.rules.quantization import Quantization
-from moe_plugin.checkpoint.tensor_names import experts_module
 from moe_plugin.core import reference
 from moe_plugin.model.config import HIDDEN_QUANTIZATION, quantization_config_of
 from moe_plugin.serving.frontend import refusals

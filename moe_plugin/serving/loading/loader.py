@@ -15,7 +15,7 @@ from moe_plugin.checkpoint.gguf.source import open_file
 from moe_plugin.checkpoint.hub import published
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.routed_names import is_routed
+from moe_plugin.checkpoint import names
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
@@ -95,7 +95,7 @@ class Loader:
 
     def note_model(self, model: torch.nn.Module) -> None:
         """Note whether a model that the engine has declared has left any routed experts to the engine."""
-        self._has_every_expert = not any(is_routed(name) for name, _ in model.named_parameters())
+        self._has_every_expert = not any(names.is_surely_routed(name) for name, _ in model.named_parameters())
 
     def prepare(self, dense_bytes: int = 0) -> None:
         """Place the declared layers, and raise whatever would stop the server, before the checkpoint is read.

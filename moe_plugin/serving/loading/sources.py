@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from moe_plugin.checkpoint import tensor_names, weight_files
+from moe_plugin.checkpoint import names, weight_files
 from moe_plugin.checkpoint.dialects.base import Dialect
 from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.gguf.experts import GgufExperts
@@ -92,7 +92,7 @@ class CheckpointSource(LayerSource):
 
     def files(self) -> list[Path]:
         checkpoint = weight_files.find(self._location.folders() if self._location else [])
-        return weight_files.holding_layer(checkpoint, tensor_names.layer(self.shard.name))
+        return weight_files.holding_layer(checkpoint, names.layer(self.shard.name))
 
 
 class DummySource(LayerSource):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moe_plugin.checkpoint import tensor_names
+from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
@@ -59,12 +59,12 @@ def each_once(weights: Iterable[Named], contents: Contents) -> Iterator[Named]:
 
 
 def _with_expanded_experts(weights: Iterable[Named], shards: Sequence[LayerShard]) -> Iterator[Named]:
-    layers = {tensor_names.layer(shard.name) for shard in shards}
+    layers = {names.layer(shard.name) for shard in shards}
     quantization = shards[0].quantization
     dtype: torch.dtype = quantization.plain.dtype
 
     def is_theirs(name: str) -> bool:
-        return bool(tensor_names.experts_module(name)) and tensor_names.layer(name) in layers
+        return bool(names.experts_module(name)) and names.layer(name) in layers
 
     # The experts of a layer must have one type.
     for name, tensor in expanded(weights, quantization, dtype, is_theirs):

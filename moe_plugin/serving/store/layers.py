@@ -13,7 +13,7 @@ import torch
 
 from moe_plugin.backends.cpu.selection import reconfigure
 from moe_plugin.backends.packing.experts import records
-from moe_plugin.checkpoint import tensor_names
+from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
@@ -141,7 +141,7 @@ class StoredLayers:
         is_known = all(stored.was_found for stored in self._entries.values())
         if not is_known or (self._wanted and not self._files):
             return None
-        numbers = {tensor_names.layer(wanted.layer.shard.name) for wanted in self._missing()}
+        numbers = {names.layer(wanted.layer.shard.name) for wanted in self._missing()}
         return None if None in numbers else frozenset(number for number in numbers if number is not None)
 
     def write(self, layer: DeclaredLayer, definition: LayerDefinition, was_rounded: bool) -> None:

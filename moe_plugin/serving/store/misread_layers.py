@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from moe_plugin.backends.cpu.selection import reconfigure
-from moe_plugin.checkpoint import tensor_names
+from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.dialects.gptq import Gptq
 from moe_plugin.checkpoint.location import Location
@@ -45,10 +45,10 @@ class MisreadLayers:
                 raise UnusableError("was packed with some of GPTQ's zero points one too low")
 
     def _has_stale_copies(self, layer: DeclaredLayer) -> bool:
-        number = tensor_names.layer(layer.shard.name)
+        number = names.layer(layer.shard.name)
         return any(
-            tensor_names.experts_module(name)
-            and tensor_names.layer(name) == number
+            names.experts_module(name)
+            and names.layer(name) == number
             and self._contents.copies_differ(name)
             for name in self._contents.copies
         )

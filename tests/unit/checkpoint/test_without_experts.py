@@ -25,7 +25,7 @@ from moe_plugin.checkpoint.hub import without_experts
 from moe_plugin.checkpoint.hub.file import HubFile
 from moe_plugin.checkpoint.hub.without_experts import WithoutExperts
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.routed_names import draft_layer, is_routed
+from moe_plugin.checkpoint.names import draft_layer, is_surely_routed
 from moe_plugin.util.errors import PluginError
 from support.mock_hub import mock_hub, point_client_at
 
@@ -419,4 +419,4 @@ def test_progress_is_logged(hub, monkeypatch, log):
     ],
 )
 def test_names(name, kind):
-    assert ("draft" if draft_layer(name, 4) else "model" if is_routed(name) else "dense") == kind
+    assert ("draft" if draft_layer(name, 4) else "model" if is_surely_routed(name) else "dense") == kind
