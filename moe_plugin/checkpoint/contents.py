@@ -21,21 +21,28 @@ _TIMEOUT_SECONDS = 10
 
 
 class Contents:
-    """What the files hold when it is first asked. Any that cannot be read is left for the engine to report."""
+    """The tensors in a checkpoint's files, as they are when it is first asked.
+
+    A file that cannot be read is passed over, and left for the engine to report.
+    """
 
     def __init__(self, location: Location) -> None:
         self._location = location
 
+    @functools.cached_property
+    def _folders(self) -> list[Path]:
+        return self._location.folders()
+
     def names(self) -> Iterable[str]:
         """Return the names of all tensors, even if the engine has yet to download them, or none if they are unknown."""
-        if self._holders and all(path.is_file() for path in set(self._index.values())) and self._is_listed():
-            return self._holders.keys()
+        if self._files_by_tensor and self._has_every_file():
+            return self._files_by_tensor.keys()
         return self._index.keys() or self._names_on_the_hub()
 
     @functools.cached_property
     def copies(self) -> dict[str, list[Path]]:
         """The files of each tensor that is in more than one."""
-        return {name: paths for name, paths in self._holders.items() if len(paths) > 1}
+        return {name: paths for name, paths in self._files_by_tensor.items() if len(paths) > 1}
 
     def indexed_copy(self, name: str) -> torch.Tensor | None:
         """Return the copy in the file that the index assigns, or None if it assigns none of them."""
@@ -43,17 +50,16 @@ class Contents:
         return _read(path, name) if path in self.copies[name] else None
 
     def copies_differ(self, name: str) -> bool:
+        """Return whether the copies of a tensor that is in several files differ in any bit."""
         first, *others = (_read(path, name) for path in self.copies[name])
         return not all(have_same_bits(first, other) for other in others)
 
-    def _is_listed(self) -> bool:
+    def _has_every_file(self) -> bool:
         """Return whether the files are known to be all. On the hub, only an index or a single file shows that."""
-        is_whole = any((folder / _WHOLE).is_file() for folder in self._folders)
-        return bool(self._index) or is_whole or not self._location.commit()
-
-    @functools.cached_property
-    def _folders(self) -> list[Path]:
-        return self._location.folders()
+        if self._index:
+            return all(path.is_file() for path in set(self._index.values()))
+        is_one_file = any((folder / _WHOLE).is_file() for folder in self._folders)
+        return is_one_file or not self._location.commit()
 
     @functools.cached_property
     def _index(self) -> dict[str, Path]:
@@ -67,34 +73,38 @@ class Contents:
         return index
 
     def _find(self, file: str) -> Path:
+        """Return a file's path in the first folder that has it, or else in the first folder."""
         paths = [folder / file for folder in self._folders]
         return next((path for path in paths if path.is_file()), paths[0])
 
     @functools.cached_property
-    def _holders(self) -> dict[str, list[Path]]:
+    def _files_by_tensor(self) -> dict[str, list[Path]]:
+        """The files that hold each tensor, by their own headers."""
         if self._index:
             paths = {*self._index.values(), self._find(UNINDEXED_MTP)}
         else:
             paths = {self._find(path.name) for folder in self._folders for path in folder.glob("*.safetensors")}
-        holders = defaultdict(list)
+        files = defaultdict(list)
         for path in sorted(paths):
             with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
                 for name in file.offset_keys():
-                    holders[name].append(path)
-        return dict(holders)
+                    files[name].append(path)
+        return dict(files)
 
     def _names_on_the_hub(self) -> Iterable[str]:
         location = self._location
-        if not (commit := location.commit()) or hub.is_offline_mode():
+        commit = location.commit()
+        if not commit or hub.is_offline_mode():
             return ()
         try:
             return _fetch_names(location.name, commit, location.download_folder)
-        except Exception as error:  # of whichever HTTP client the library has. The engine will meet it too.
+        except Exception as error:  # of whichever HTTP client the library has. The engine will get it too.
             log.debug("the names of the tensors of %s are unknown: %r", location.name, error)
             return ()
 
 
 def _fetch_names(repository: str, commit: str, cache: str | None) -> Iterable[str]:
+    """Return the names of a repository's tensors, from its index or else from the header of its one file."""
     try:
         index = hub.hf_hub_download(
             repository, _INDEXES[0], revision=commit, cache_dir=cache, etag_timeout=_TIMEOUT_SECONDS

@@ -16,7 +16,9 @@ from moe_plugin.core.weight import Weight
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
 
-_FUSED, _APART = {"gate": "w13", "up": "w13", "down": "w2"}, {"gate": "w1", "up": "w3", "down": "w2"}
+# The stem of each projection, with which the names of its tensors begin.
+_FUSED = {"gate": "w13", "up": "w13", "down": "w2"}
+_APART = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class CheckpointExperts:
@@ -44,6 +46,7 @@ class CheckpointExperts:
         self.needed = {name: self.declared[name] for names in self._names.values() for name in names.values()}
 
     def _declare(self, stem: str, projection: str) -> None:
+        """Add a stem's tensors to `declared`, and note which of them are read."""
         shard = self._shard
         dialect = self.dialects[stem]
         experts = len(shard.expert_ids)
@@ -58,8 +61,9 @@ class CheckpointExperts:
         self._names[stem] = {suffix: f"{stem}_{suffix}" for suffix in read}
 
     def check(self) -> None:
-        """Raises unless this rank can serve its share."""
-        shard, unit = self._shard, max(dialect.unit for dialect in self.dialects.values())
+        """Raise unless this rank can serve its share."""
+        shard = self._shard
+        unit = max(dialect.unit for dialect in self.dialects.values())
         if shard.tp_size > 1 and shard.intermediate % unit:
             whole = shard.intermediate * shard.tp_size
             sizes = [size for size in range(1, 17) if size == 1 or self._divides_among(size)]
@@ -69,22 +73,29 @@ class CheckpointExperts:
                 f"{listed(map(str, sizes))}, or expert parallelism."
             )
         for projection in shard.projections:
-            if problem := self.dialects[self._stems[projection]].refusal(shard.shape(projection)[1]):
+            _, columns = shard.shape(projection)
+            problem = self.dialects[self._stems[projection]].refusal(columns)
+            if problem:
                 raise PluginError(f"moe-plugin: cannot use the experts of {shard.name}: {problem}")
 
     def _divides_among(self, ranks: int) -> bool:
+        """Return whether that many ranks can divide the intermediate size without cutting a block."""
         share, left_over = divmod(self._shard.intermediate * self._shard.tp_size, ranks)
         units = (dialect.for_share(share, self._shard.width).unit for dialect in self.whole_dialects.values())
         return not left_over and all(share % unit == 0 for unit in units)
 
     def read(self, tensors: Tensors) -> LayerDefinition:
-        """`tensors` are the `needed` ones, with or without data. An expert is converted only when it is packed."""
+        """Return the layer that the `needed` tensors define, with or without their data.
+
+        An expert is converted only when it is packed.
+        """
         return self._shard.define({name: self._weight(tensors, name) for name in self._shard.projections})
 
     def _weight(self, tensors: Tensors, projection: str) -> Weight:
-        stem, (_, columns) = self._stems[projection], self._shard.shape(projection)
+        stem = self._stems[projection]
+        _, columns = self._shard.shape(projection)
         with self._naming_the_layer():
-            parts = {own: self._part(name, tensors[name], projection) for own, name in self._names[stem].items()}
+            parts = {suffix: self._part(name, tensors[name], projection) for suffix, name in self._names[stem].items()}
 
         def read(change: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
             changed = {suffix: change(part) for suffix, part in parts.items()}
@@ -95,11 +106,12 @@ class CheckpointExperts:
         return LazyWeight(preview, lambda expert: read(lambda part: part[expert, None])._expert(0))
 
     def _part(self, name: str, tensor: torch.Tensor, projection: str) -> torch.Tensor:
-        """One projection's share of a declared tensor."""
+        """Return one projection's part of a declared tensor, which may hold both gate and up."""
         shard = self._shard
         if projection == "down" or not (shard.gated and self.is_fused):
             return tensor
-        half, axis = shard.projections.index(projection), tensor.dim() - 1 if self.dialects["w13"].rows_last else 1
+        half = shard.projections.index(projection)
+        axis = tensor.dim() - 1 if self.dialects["w13"].rows_last else 1
         if shard.interleaved and tensor.shape[axis] > 2:
             if tensor.shape[axis] != 2 * shard.intermediate:
                 raise ValueError(f"{name} packs several rows together, so gate and up rows cannot be told apart")
@@ -107,28 +119,30 @@ class CheckpointExperts:
         return tensor.chunk(2, axis)[half]
 
     def missing(self, name: str, mask: torch.Tensor) -> PluginError:
-        """Names what a needed tensor lacks, given a mask of the elements that were never loaded."""
-        shard, (stem, suffix) = self._shard, name.split("_", 1)
-        lacking = [index for index, expert in enumerate(mask) if expert.any()]
-        parts = (
-            (each, self._part(name, mask, each)[lacking[0]]) for each in shard.projections if self._stems[each] == stem
-        )
+        """Return an error that names what a needed tensor lacks. `mask` has the elements that were never loaded."""
+        shard = self._shard
+        stem, suffix = name.split("_", 1)
+        first, *others = [index for index, expert in enumerate(mask) if expert.any()]
+        projections = [projection for projection in shard.projections if self._stems[projection] == stem]
+        parts = ((projection, self._part(name, mask, projection)[first]) for projection in projections)
         projection, part = next((projection, part) for projection, part in parts if part.any())
+        lacks = "lacks" if part.all() else "holds only a part of"
+        more = f", and for {len(others)} more" if others else ""
         return PluginError(
-            f"moe-plugin: the checkpoint {'lacks' if part.all() else 'holds only a part of'} the {projection} "
-            f"projection's {suffix} ({name}) for expert {shard.expert_ids[lacking[0]]} of {shard.name}"
-            f"{f', and for {len(lacking) - 1} more' if len(lacking) > 1 else ''}. "
+            f"moe-plugin: the checkpoint {lacks} the {projection} projection's {suffix} ({name}) for expert "
+            f"{shard.expert_ids[first]} of {shard.name}{more}. "
             "Check that it has all its files, and that its config.json describes them."
         )
 
     def made_up(self) -> LayerDefinition:
-        """Makes an engine's dummy weights, small enough to keep outputs finite. Experts share one sample."""
+        """Return a layer of dummy weights, small enough to keep outputs finite. Experts share one sample."""
         generator = torch.Generator().manual_seed(0)
 
         def sample(name: str, declared: torch.Tensor) -> torch.Tensor:
-            shape, dtype = declared.shape[1:], declared.dtype
+            shape = declared.shape[1:]
+            dtype = declared.dtype
             if "scale" in name:
-                value = 1 if declared.dim() < 3 else 115 if dtype == torch.uint8 else 2**-9  # 115 is 2^-12 in E8M0
+                value = _dummy_scale(declared)
                 if self.dialects[name.partition("_")[0]].scales_divide:
                     value = 1 / value
                 return torch.full(shape, value, device="cpu").to(dtype)
@@ -138,12 +152,21 @@ class CheckpointExperts:
             limits = torch.iinfo(dtype)
             return torch.randint(limits.min, limits.max, shape, generator=generator, dtype=dtype, device="cpu")
 
-        return self.read({name: sample(name, each).expand_as(each) for name, each in self.needed.items()})
+        return self.read({name: sample(name, tensor).expand_as(tensor) for name, tensor in self.needed.items()})
 
     @contextlib.contextmanager
     def _naming_the_layer(self) -> Iterator[None]:
+        """Turn a dialect's complaint into an error that names the layer and a remedy."""
         try:
             yield
         except (ValueError, TypeError) as error:
             remedy = "Use another checkpoint, or take the experts from a GGUF file with --moe-gguf."
             raise PluginError(f"moe-plugin: cannot use the experts of {self._shard.name}: {error}. {remedy}") from error
+
+
+def _dummy_scale(declared: torch.Tensor) -> float:
+    if declared.dim() < 3:  # a scale of the whole matrix
+        return 1
+    if declared.dtype == torch.uint8:
+        return 115  # 2^-12 in E8M0
+    return 2**-9

@@ -12,6 +12,8 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class LayerShard:
+    """The sizes, experts and settings that one rank has of an MoE layer."""
+
     name: str  # of the module, such as model.layers.3.mlp.experts
     width: int
     intermediate: int  # this rank's share
@@ -21,12 +23,12 @@ class LayerShard:
     quantization: Quantization
     has_bias: bool = False
     top_k: int = 1
-    hashed_layers: int = 0  # the model's first, which route a token by its id
+    hashed_layers: int = 0  # how many of the model's first layers route a token by its id
     interleaved: bool = False  # gate and up rows alternate
     weight_on_input: bool = False
     tp_rank: int = 0
     tp_size: int = 1
-    model_layers: int | None = None  # dense ones included
+    model_layers: int | None = None  # how many the model has, dense ones included
     is_draft: bool = False  # of a model for speculative decoding
     is_dummy: bool = False  # no checkpoint will be read
 
@@ -49,21 +51,23 @@ class LayerShard:
 
     @property
     def expands_experts(self) -> bool:
-        """Whether its experts are stored unalike, in known dialects, and so are served in 16 bits."""
+        """Whether its experts are stored in several known dialects, and so are served in 16 bits."""
         try:
             return self.quantization.expands_experts(self.name, self.total_experts, self.projections)
         except UnsupportedError:
             return False
 
     def shape(self, projection: str) -> tuple[int, int]:
+        """Return the rows and columns that this rank has of a projection."""
         return (self.width, self.intermediate) if projection == "down" else (self.intermediate, self.width)
 
     def whole_shape(self, projection: str) -> tuple[int, int]:
-        """Before tensor parallelism divides it."""
+        """Return a projection's rows and columns before tensor parallelism divides it."""
         whole = self.intermediate * self.tp_size
         return (self.width, whole) if projection == "down" else (whole, self.width)
 
     def define(self, weights: Mapping[str, Weight]) -> LayerDefinition:
+        """Return the layer that has these weights, which go by projection."""
         return LayerDefinition(
             weights.get("gate"), weights["up"], weights["down"], self.activation, self.weight_on_input
         )

@@ -17,7 +17,7 @@ _SNAPSHOT = re.compile(rf"(?P<root>.*)/models--(?P<name>[^/]+)/snapshots/(?P<com
 
 @dataclass(frozen=True)
 class Location:
-    """As the engine was told it."""
+    """Where a model is, as the engine was told."""
 
     name: str  # a folder, or a name on Hugging Face
     revision: str | None = None
@@ -25,11 +25,16 @@ class Location:
 
     @classmethod
     def of(cls, name: str, revision: str | None = None, download_folder: str | None = None) -> Self:
-        """Offline, vLLM replaces a model's name with the path of its snapshot. That is still the same model."""
-        if not (found := _SNAPSHOT.fullmatch(name)):
+        """Return the location for a name, which may be the path of a snapshot in the hub's cache.
+
+        Offline, vLLM replaces a model's name with that path. It is still the same model.
+        """
+        match = _SNAPSHOT.fullmatch(name)
+        if not match:
             return cls(name, revision, download_folder)
-        own = cls(found["name"].replace("--", "/"), found["commit"], found["root"])
-        return cls(own.name, own.revision, download_folder) if own.cache == cls(own.name).cache else own
+        snapshot = cls(match["name"].replace("--", "/"), match["commit"], match["root"])
+        is_in_usual_cache = snapshot.cache == cls(snapshot.name).cache
+        return cls(snapshot.name, snapshot.revision, download_folder) if is_in_usual_cache else snapshot
 
     @property
     def cache(self) -> Path:
@@ -38,7 +43,10 @@ class Location:
         return root / "--".join(["models", *self.name.split("/")])
 
     def commit(self) -> str | None:
-        """That of the config which the engine has read. None for a folder, and for a model that was never fetched."""
+        """Return the commit of the config that the engine has read.
+
+        It is None for a folder, and for a model that was never fetched.
+        """
         try:
             validate_repo_id(self.name)
         except ValueError:
@@ -46,28 +54,32 @@ class Location:
         if Path(self.name).is_dir():
             return None
         # vLLM pins a branch when it starts, in a string that still reads as the branch.
-        if COMMIT.fullmatch(revision := getattr(self.revision, "resolved", self.revision) or "main"):
+        revision = getattr(self.revision, "resolved", self.revision) or "main"
+        if COMMIT.fullmatch(revision):
             return revision
         for cache in (self.cache, Location(self.name).cache):  # a download folder gets only the weights
             with contextlib.suppress(OSError):
-                if COMMIT.fullmatch(commit := (cache / "refs" / revision).read_text().strip()):
+                commit = (cache / "refs" / revision).read_text().strip()
+                if COMMIT.fullmatch(commit):
                     return commit
         return None
 
     def folder(self) -> Path | None:
-        """Where the weights are, or would be once they were downloaded."""
+        """Return where the weights are, or would be once they were downloaded."""
         if Path(self.name).is_dir():
             return Path(self.name).resolve()
-        return self.snapshots(commit)[0] if (commit := self.commit()) else None
+        commit = self.commit()
+        return self.snapshots(commit)[0] if commit else None
 
     def folders(self) -> list[Path]:
         """Return every folder in which an engine may find the weights, in the order in which it looks."""
-        if commit := self.commit():
+        commit = self.commit()
+        if commit:
             return self.snapshots(commit)
         folder = self.folder()
         return [folder] if folder else []
 
     def snapshots(self, commit: str) -> list[Path]:
-        """SGLang looks in the usual cache too, whatever its download folder."""
+        """Return a commit's folder in the download folder and in the usual cache, where SGLang looks too."""
         caches = dict.fromkeys((self.cache, Location(self.name).cache))
         return [(cache / "snapshots" / commit).resolve() for cache in caches]

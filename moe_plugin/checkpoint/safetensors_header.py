@@ -19,7 +19,7 @@ class DamagedHeaderError(Exception):
 @dataclass(frozen=True)
 class Header:
     tensors: dict[str, Any]  # in the order of their bytes
-    data_start: int
+    data_start: int  # in the file; the tensors' offsets count from here
     metadata: dict[str, Any]
 
 

@@ -31,12 +31,14 @@ class Index:
 
 @dataclass(frozen=True)
 class WeightFiles:
+    """The files that a checkpoint's routed experts may be read from, and the indexes that list them."""
+
     paths: dict[str, Path]  # by name in the checkpoint, of those that are there
     indexes: dict[str, Index]  # by stem
 
     @property
     def is_whole(self) -> bool:
-        """Whether there are any, and with them all the others that their index lists."""
+        """Whether there is a file, and every other that its index lists is there too."""
         stems = set(map(stem_of, self.paths))
         listed = (index.files for stem, index in self.indexes.items() if stem in stems)
         return bool(self.paths) and all(names <= self.paths.keys() for names in listed)
@@ -58,14 +60,18 @@ def find(folders: Sequence[Path]) -> WeightFiles:
     indexes = {}
     for stem in STEMS:
         path = first_in(folders, index_name(stem))
-        if path and (index := read_index(path)):
+        index = read_index(path) if path else None
+        if index:
             indexes[stem] = index
     listed = {name for index in indexes.values() for name in index.files}
-    paths = {name: path for name in listed if (path := first_in(folders, name))}
+    found = {name: first_in(folders, name) for name in listed}
+    paths = {name: path for name, path in found.items() if path}
 
     unlisted = {name: path for name, path in _top_level(folders, ".safetensors").items() if name not in listed}
-    with_experts = {name: path for name, path in unlisted.items() if _names_experts(tensors_in(path))}
-    paths |= with_experts if paths or with_experts else _unless_indexed(unlisted, indexes)
+    with_experts = {name: path for name, path in unlisted.items() if _has_known_experts(tensors_in(path))}
+    paths |= with_experts
+    if not paths:
+        paths = _unless_indexed(unlisted, indexes)
 
     # An engine reads pickles if there is nothing else, or if --load-format says so.
     pickles = _top_level(folders, *_PICKLES)
@@ -75,14 +81,15 @@ def find(folders: Sequence[Path]) -> WeightFiles:
 
 
 def _unless_indexed(files: dict[str, Path], indexes: dict[str, Index]) -> dict[str, Path]:
-    """Return the files that no index speaks for. One that does has said that the experts are elsewhere."""
+    """Return the files whose stem has no index. An index that omits a file says that the experts are elsewhere."""
     return {name: path for name, path in files.items() if stem_of(name) not in indexes}
 
 
 def read_index(path: Path) -> Index | None:
+    """Return what an index says of the routed experts, or of all tensors if it has no known name for those."""
     files = weight_map(path)
-    if _names_experts(files):
-        files = {name: file for name, file in files.items() if experts_module(name) and not _is_drafts(name)}
+    if _has_known_experts(files):
+        files = {name: file for name, file in files.items() if experts_module(name) and not _is_mtp_expert(name)}
     if not files:
         return None
     digest = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
@@ -108,7 +115,7 @@ def moe_layers(folder: Path) -> set[int]:
 
 
 def layer_count(config: dict[str, Any]) -> int | None:
-    """Return the number of a model's layers, without those that predict further tokens."""
+    """Return the number of a model's layers, without its MTP layers."""
     text_config = config.get("text_config")
     count = (text_config if isinstance(text_config, dict) else config).get("num_hidden_layers")
     return count if type(count) is int else None
@@ -135,19 +142,23 @@ def weight_map(index: Path) -> dict[str, str]:
 def read_object(path: Path) -> dict[str, Any]:
     """Return the object in a JSON file, or an empty one if it cannot be read."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        if isinstance(values := json.loads(path.read_bytes()), dict):
+        values = json.loads(path.read_bytes())
+        if isinstance(values, dict):
             return values
     return {}
 
 
 def _top_level(folders: Sequence[Path], *suffixes: str) -> dict[str, Path]:
+    """Return the files with these suffixes by name, but for hidden ones. Of two with one name, the first counts."""
     paths = (path for folder in reversed(folders) for suffix in suffixes for path in folder.glob(f"*{suffix}"))
     return {path.name: path for path in paths if path.is_file() and not path.name.startswith(".")}
 
 
-def _names_experts(tensors: Iterable[str]) -> bool:
+def _has_known_experts(tensors: Iterable[str]) -> bool:
+    """Return whether any of these is a known name of the model's own routed experts."""
     return any(surely_routed_layer(name) is not None for name in tensors)
 
 
-def _is_drafts(name: str) -> bool:
+def _is_mtp_expert(name: str) -> bool:
+    """Return whether a tensor is a routed expert's under `mtp`."""
     return is_surely_routed(name) and surely_routed_layer(name) is None

@@ -14,15 +14,18 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class Awq(GroupedIntegers):
-    title, rows_last = "AWQ", True
+    title = "AWQ"
+    rows_last = True
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
         packing = scheme.get("version") or scheme.get("format") or "gemm"  # the second is GPTQModel's key
         if "awq" not in scheme["quant_method"] or str(packing).lower() != "gemm":
             return None
+        if scheme["bits"] not in (4, 8):
+            return None
         # The zero points are stored even where `zero_point` is false.
-        return cls(scheme["bits"], scheme["group_size"], has_zero_points=True) if scheme["bits"] in (4, 8) else None
+        return cls(scheme["bits"], scheme["group_size"], has_zero_points=True)
 
     @property
     def tensors(self) -> Mapping[str, Stored]:

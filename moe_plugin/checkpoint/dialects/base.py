@@ -12,12 +12,11 @@ from moe_plugin.core.weight import Weight
 
 Tensors = Mapping[str, torch.Tensor]  # by suffix, such as weight_scale
 
-ALL = 0  # rows or columns
-# Checkpoints hold these for the engines' own kernels, or to repeat what is known.
-UNREAD: tuple[str, ...] = ("input_scale", "input_scale_2", "input_global_scale", "input_zero_point")
+ALL = 0  # as the size of a block, it means all of a matrix's rows or columns
 GROUP_INDICES = ("weight_g_idx", "g_idx")
 ZERO_POINTS = ("weight_zero_point", "qzeros")
-UNREAD += ("weight_shape", *GROUP_INDICES)
+# Checkpoints hold these for the engines' own kernels, or to repeat what is known.
+UNREAD = ("input_scale", "input_scale_2", "input_global_scale", "input_zero_point", "weight_shape", *GROUP_INDICES)
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Stored:
     is_read: bool = True
 
     def shape(self, rows: int, columns: int) -> list[int]:
+        """Return how many elements it has down and across, for a matrix of that size."""
         blocks = ((rows, self.rows), (columns, self.columns))
         return [1 if block == ALL else -(-size // block) for size, block in blocks]
 
@@ -39,7 +39,7 @@ ONE_FLOAT = Stored(torch.float32, ALL, ALL)
 
 
 def contradiction(suffix: str, tensor: torch.Tensor) -> str | None:
-    """Return what a tensor that is not read says against the config, which says that it is not needed."""
+    """Return how a tensor that is not read contradicts the config, or None if it does not."""
     if suffix in GROUP_INDICES and (tensor[..., 1:] < tensor[..., :-1]).any():
         return f"its {suffix} shows activation ordering, which its config does not state and no kernel has"
     if suffix in ZERO_POINTS and tensor.numel() and (tensor != tensor.flatten()[0]).any():
@@ -55,58 +55,70 @@ def without_block_axes(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Dialect(ABC):
-    """A subclass in `dialects/` is found by itself. Its fields are the checkpoint's rules for one module."""
+    """How one module's matrix is stored. Its fields are the checkpoint's rules for that module.
+
+    A subclass in `dialects/` is found with no registration.
+    """
 
     title: ClassVar[str]
     rows_last: ClassVar[bool] = False  # its tensors are [K, N]
-    scales_divide: ClassVar[bool] = False
+    scales_divide: ClassVar[bool] = False  # the codes are divided by their scales, and not multiplied
 
     @classmethod
     @abstractmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
-        """Returns None unless the scheme is in this dialect. `quantization.py` says what a scheme holds."""
+        """Return the dialect of a scheme, or None if it is of another. `rules/schemes.py` says what a scheme holds."""
 
     @property
     @abstractmethod
-    def format(self) -> str: ...
+    def format(self) -> str:
+        """The name of the format that its matrices are packed in."""
 
     @property
     @abstractmethod
     def tensors(self) -> Mapping[str, Stored]:
-        """Describes each tensor that a matrix is stored in, by its suffix."""
+        """The tensors that a matrix is stored in, by suffix. The one with its codes comes first."""
 
     @abstractmethod
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
-        """The tensors have experts as their first dimension, and may be on the meta device."""
+        """Return the weight that these tensors hold. Their first dimension is the experts, and they may be meta."""
 
     def own_suffix(self, spelling: str) -> str:
-        return next((own for own, each in self.tensors.items() if each.alias == spelling), spelling)
+        """Return this dialect's suffix for one that may be an alias."""
+        return next((suffix for suffix, stored in self.tensors.items() if stored.alias == spelling), spelling)
 
     def for_share(self, rows: int, columns: int) -> Self:
         """Return the dialect of one rank's part of a matrix, when tensor parallelism leaves it that size."""
         return self
 
     def refusal(self, columns: int) -> str | None:
-        """Why experts with that many columns cannot be served, and the remedy."""
+        """Return why experts with that many columns cannot be served, with the remedy, or None if they can."""
         return None
 
     def source_bytes(self, rows: int, columns: int) -> int:
-        return sum(math.prod(each.shape(rows, columns)) * each.dtype.itemsize for each in self.tensors.values())
+        """Return the size of a matrix in the checkpoint."""
+        return sum(math.prod(stored.shape(rows, columns)) * stored.dtype.itemsize for stored in self.tensors.values())
 
     def packed_bytes(self, rows: int, columns: int) -> int:
+        """Return the size of a matrix once it is packed."""
         return self.source_bytes(rows, columns)
 
     @property
     def unit(self) -> int:
-        """Ranks can divide the intermediate size only at multiples of this."""
-        return math.lcm(*(size for each in self.tensors.values() for size in (each.rows, each.columns) if size != ALL))
+        """The number at whose multiples ranks can divide the intermediate size."""
+        sizes = (size for stored in self.tensors.values() for size in (stored.rows, stored.columns))
+        return math.lcm(*(size for size in sizes if size != ALL))
 
     def declare(self, experts: int, rows: int, columns: int, copies: int = 0) -> dict[str, torch.Tensor]:
-        """Meta tensors for a projection, or for `copies` of it one after another, as engines hold gate and up."""
+        """Return meta tensors for a projection, or for `copies` of it in a row, as engines hold gate and up."""
         declared = {}
         for suffix, stored in self.tensors.items():
             down, across = stored.shape(rows, columns)
-            shape = [max(copies, 1) * down, across] if stored.rows != ALL else [copies] if copies else []
-            shape = shape[::-1] if self.rows_last else shape
+            if stored.rows == ALL:  # one number for each matrix
+                shape = [copies] if copies else []
+            else:
+                shape = [max(copies, 1) * down, across]
+            if self.rows_last:
+                shape.reverse()
             declared[suffix] = torch.empty(experts, *shape, dtype=stored.dtype, device="meta")
         return declared

@@ -12,7 +12,8 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class ChannelInt8(Dialect):
-    title, format = "compressed-tensors int8", "int8"
+    title = "compressed-tensors int8"
+    format = "int8"
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:

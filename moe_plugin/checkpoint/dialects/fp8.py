@@ -13,7 +13,8 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class Fp8(Dialect):
-    title, format = "fp8", "fp8"
+    title = "fp8"
+    format = "fp8"
     block: tuple[int, int] = (ALL, ALL)
     scale_name: str = "weight_scale"  # weight_scale_inv multiplies too, despite its name
     scale_alias: str | None = field(default=None, repr=False)  # it changes no byte, so a store is not told of it
@@ -45,7 +46,7 @@ class Fp8(Dialect):
         return {"weight": Stored(torch.float8_e4m3fn), self.scale_name: scale}
 
     def for_share(self, rows: int, columns: int) -> Self:
-        """A share that would cut a block has smaller blocks, which repeat its scale."""
+        """Return a dialect with smaller blocks, which repeat their scale, if the share would cut a block."""
         height, width = self.block
         if height <= 1 or rows % math.lcm(height, width) == 0:
             return self
@@ -59,14 +60,19 @@ class Fp8(Dialect):
         return None
 
     def packed_bytes(self, rows: int, columns: int) -> int:
-        """A block of several rows has its scale in 16 bytes of each tile of 16 rows."""
+        """Return the packed size. A block of several rows has its scale in 16 bytes of each tile of 16 rows."""
         height, width = self.block
-        return rows * (columns + (4 if height == 1 else 1) * -(-columns // (width or columns)))
+        blocks_in_a_row = -(-columns // (width or columns))
+        scale_bytes = 4 if height == 1 else 1  # for each row and block
+        return rows * (columns + scale_bytes * blocks_in_a_row)
 
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
-        data, scale = tensors["weight"], tensors[self.scale_name]
-        block = self.block[0] or data.shape[1], self.block[1] or columns
-        return Weight("fp8", data, scale if scale.dim() == 3 else scale.reshape(-1, 1, 1), block=block, bias=bias)
+        data = tensors["weight"]
+        scale = tensors[self.scale_name]
+        if scale.dim() != 3:
+            scale = scale.reshape(-1, 1, 1)
+        height, width = self.block
+        return Weight("fp8", data, scale, block=(height or data.shape[1], width or columns), bias=bias)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class Gptq(GroupedIntegers):
-    title, rows_last = "GPTQ", True
+    title = "GPTQ"
+    rows_last = True
     zero_point_offset: int = 1  # v1 stores each zero point less one
 
     @classmethod
@@ -24,8 +25,13 @@ class Gptq(GroupedIntegers):
             return None
         if (scheme.get("pack_dtype") or "int32") not in ("int32", "torch.int32"):
             return None
-        has_zero_points, is_ordered = not scheme.get("sym", True), bool(scheme.get("desc_act"))
-        return cls(scheme["bits"], scheme["group_size"], has_zero_points, is_ordered, int(version == "gptq"))
+        return cls(
+            scheme["bits"],
+            scheme["group_size"],
+            has_zero_points=not scheme.get("sym", True),
+            is_activation_ordered=bool(scheme.get("desc_act")),
+            zero_point_offset=1 if version == "gptq" else 0,
+        )
 
     @property
     def tensors(self) -> Mapping[str, Stored]:

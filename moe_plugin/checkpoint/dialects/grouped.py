@@ -46,18 +46,26 @@ class GroupedIntegers(Dialect):
 
     def packed_bytes(self, rows: int, columns: int) -> int:
         blocks = columns // self._block(columns)
-        return rows * (columns * self.bits // 8 + blocks * (2 + self.has_zero_points))
+        scale_bytes = 3 if self.has_zero_points else 2  # for each block, with its zero point
+        return rows * (columns * self.bits // 8 + blocks * scale_bytes)
 
     def _block(self, columns: int) -> int:
-        """Where a row's last group is short, every group is cut into blocks of one size, which repeat its scale."""
+        """Return the number of columns that share a scale once they are packed.
+
+        Where a row's last group is short, every group is cut into blocks of one size, which repeat its scale.
+        """
         return math.gcd(self.scale.columns, columns)
 
     def weight(
         self, words: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor | None, bias: torch.Tensor | None
     ) -> Weight:
-        """`words` is `[E, N, words]`, with codes from the lowest bits up. The others are `[E, N, groups]`."""
+        """Return the weight that these codes, scales and zero points make.
+
+        `words` is `[E, N, words]`, with codes from the lowest bits up. The other two are `[E, N, groups]`.
+        """
         columns = words.shape[2] * 32 // self.bits
-        if (block := self._block(columns)) < self.group:
+        block = self._block(columns)
+        if block < self.group:
             group_of_block = torch.arange(0, columns, block, device="cpu") // self.group
             scale = scale[..., group_of_block]
             zero_point = None if zero_point is None else zero_point[..., group_of_block]

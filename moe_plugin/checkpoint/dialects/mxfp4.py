@@ -12,7 +12,8 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class Mxfp4(Dialect):
-    title, format = "MXFP4", "mxfp4"
+    title = "MXFP4"
+    format = "mxfp4"
     data_name: str = "weight"
     is_under_fp8: bool = False  # the experts of an fp8 checkpoint keep its names, in other types
 

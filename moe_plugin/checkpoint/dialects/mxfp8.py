@@ -12,7 +12,8 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class Mxfp8(Dialect):
-    title, format = "MXFP8", "mxfp8"
+    title = "MXFP8"
+    format = "mxfp8"
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:

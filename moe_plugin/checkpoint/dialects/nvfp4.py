@@ -12,8 +12,9 @@ from moe_plugin.core.weight import Weight
 
 @dataclass(frozen=True)
 class Nvfp4(Dialect):
-    title, format = "NVFP4", "nvfp4"
-    is_modelopt: bool  # whose last scale multiplies, where that of compressed-tensors divides
+    title = "NVFP4"
+    format = "nvfp4"
+    is_modelopt: bool  # whose global scale multiplies, where that of compressed-tensors divides
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
@@ -26,10 +27,13 @@ class Nvfp4(Dialect):
 
     @property
     def tensors(self) -> Mapping[str, Stored]:
-        data, last = ("weight", "weight_scale_2") if self.is_modelopt else ("weight_packed", "weight_global_scale")
-        return {data: Stored(torch.uint8, 1, 2), "weight_scale": Stored(torch.float8_e4m3fn, 1, 16), last: ONE_FLOAT}
+        codes = Stored(torch.uint8, 1, 2)
+        scale = Stored(torch.float8_e4m3fn, 1, 16)
+        if self.is_modelopt:
+            return {"weight": codes, "weight_scale": scale, "weight_scale_2": ONE_FLOAT}
+        return {"weight_packed": codes, "weight_scale": scale, "weight_global_scale": ONE_FLOAT}
 
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
-        data, scale, last = (tensors[suffix] for suffix in self.tensors)
-        multiplier = last if self.is_modelopt else 1 / last.double()
+        data, scale, global_scale = (tensors[suffix] for suffix in self.tensors)
+        multiplier = global_scale if self.is_modelopt else 1 / global_scale.double()
         return Weight("nvfp4", data, scale, global_scale=multiplier.flatten(), bias=bias)

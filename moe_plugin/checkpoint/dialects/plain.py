@@ -33,8 +33,6 @@ class Plain(Dialect):
             raise ValueError(f"its weight holds codes of {weight.dtype}, and it has no scales")
         if weight.dtype == torch.float32 and not weight.is_meta:
             raise ValueError("there is no fp32 format: pass --dtype bfloat16")
-        return (
-            Weight("fp16", weight, bias=bias)
-            if weight.dtype == torch.half
-            else Weight("bf16", weight.bfloat16(), bias=bias)
-        )
+        if weight.dtype == torch.half:
+            return Weight("fp16", weight, bias=bias)
+        return Weight("bf16", weight.bfloat16(), bias=bias)

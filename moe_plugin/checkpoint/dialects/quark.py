@@ -17,9 +17,10 @@ _SIGN_BITS = 0x88888888 - 2**32  # of a word's eight codes, as an int32
 
 @dataclass(frozen=True)
 class QuarkInt4(GroupedIntegers):
-    """Transposed as AWQ is, but the codes may be in two's complement, and in their plain order."""
+    """4-bit codes, transposed as AWQ's are. They may be in two's complement, and in their plain order."""
 
-    title, rows_last = "Quark int4", True
+    title = "Quark int4"
+    rows_last = True
     is_signed: bool = False
     is_interleaved: bool = True
 
@@ -27,9 +28,13 @@ class QuarkInt4(GroupedIntegers):
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:
         match scheme:
             case {"type": "int4" | "uint4" as kind, "strategy": "per_group", "pack_method": "order" | "reorder"}:
-                is_signed, is_interleaved = kind == "int4", scheme["pack_method"] == "reorder"
+                is_signed = kind == "int4"
                 return cls(
-                    4, scheme["group_size"], not (is_signed and scheme["symmetric"]), False, is_signed, is_interleaved
+                    bits=4,
+                    group=scheme["group_size"],
+                    has_zero_points=not (is_signed and scheme["symmetric"]),
+                    is_signed=is_signed,
+                    is_interleaved=scheme["pack_method"] == "reorder",
                 )
         return None
 
@@ -38,7 +43,8 @@ class QuarkInt4(GroupedIntegers):
         return {"weight": Stored(torch.int32, 8, 1), "weight_scale": self.scale, "weight_zero_point": self.zero_points}
 
     def read(self, tensors: Tensors, columns: int, bias: torch.Tensor | None) -> Weight:
-        signs, zero_point = _SIGN_BITS * self.is_signed, None
+        signs = _SIGN_BITS if self.is_signed else 0
+        zero_point = None
         if self.has_zero_points:
             unpack = bit_packing.unpack_interleaved if self.is_interleaved else bit_packing.unpack_words
             zero_point = unpack(tensors["weight_zero_point"] ^ signs, 4).mT
@@ -48,6 +54,8 @@ class QuarkInt4(GroupedIntegers):
 
 @dataclass(frozen=True)
 class QuarkInt8(ChannelInt8):
+    """Signed bytes with a scale for each row, beside zero points that are not read."""
+
     title = "Quark int8"
 
     @classmethod

@@ -25,7 +25,7 @@ class HubError(PluginError):
 
 
 class NoRangesError(HubError):
-    pass
+    """The server answers a request for a part of a file with the whole of it."""
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ def asking_the_hub() -> Iterator[None]:
 
 
 def if_there(ask: Callable[[], Answer]) -> Answer | None:
-    """None if the repository has no such file. Some mirrors say so by their status alone."""
+    """Return the hub's answer, or None if the repository has no such file. Some mirrors say so by status alone."""
     with asking_the_hub():
         try:
             return ask()
@@ -53,7 +53,7 @@ def if_there(ask: Callable[[], Answer]) -> Answer | None:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """When a request fails, the client looks in its cache, and reports that it found nothing there."""
+    """Return the error of the request itself. After one, the client looks in its cache, and raises for that."""
     return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
 
 
@@ -83,7 +83,7 @@ def _explanation(error: BaseException) -> str:
 
 @dataclass(frozen=True)
 class HubFile:
-    """Every request names the commit, so a branch that moves meanwhile changes nothing."""
+    """A file of one commit. Every request names the commit, so a branch that moves meanwhile changes nothing."""
 
     url: str
     commit: str
@@ -92,6 +92,7 @@ class HubFile:
 
     @classmethod
     def find(cls, repository: str, name: str, revision: str | None = None) -> Self | None:
+        """Return a repository's file at the revision's present commit, or None if there is no such file."""
         url = hub.hf_hub_url(repository, name, revision=revision)
         timeout = constants.HF_HUB_ETAG_TIMEOUT
         found = if_there(lambda: hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True))
@@ -106,7 +107,10 @@ class HubFile:
         return b"".join(self.stream(start, stop, may_skip))
 
     def stream(self, start: int, stop: int, may_skip: bool = False) -> Iterator[bytes]:
-        """With `may_skip`, a server that knows no ranges is read from the file's start."""
+        """Yield a range of the file's bytes, and resume it if the connection is cut.
+
+        With `may_skip`, a server that knows no ranges is read from the file's start.
+        """
         retries = _FRUITLESS_RETRIES
         while start < stop:
             headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
@@ -124,18 +128,20 @@ class HubFile:
                         position += len(chunk)
                         if wanted:
                             yield wanted
-                            start, retries = start + len(wanted), _FRUITLESS_RETRIES
+                            start += len(wanted)
+                            retries = _FRUITLESS_RETRIES
                         if position > stop:  # an exact range is read out instead, to keep the connection
                             return
                     if start == asked_from:  # a reply that is only shorter than was asked for is no fault
                         raise ConnectionError("the reply ends early")
                 except Exception:
-                    if (retries := retries - 1) < 0:
+                    retries -= 1
+                    if retries < 0:
                         raise
                     time.sleep(1)
 
     def _position_of(self, reply: Any, start: int, stop: int, may_skip: bool) -> int:
-        """Checks that the reply is of this very file, and returns where in it the reply starts."""
+        """Return where in the file a reply starts, and raise unless it is of this very file."""
         hf_raise_for_status(reply)
         self._require_same_file([hop.headers for hop in (*reply.history, reply)])
         if reply.status_code == 200:

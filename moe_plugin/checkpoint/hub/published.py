@@ -33,9 +33,11 @@ def etag_of(path: Path) -> str | None:
 
     A cache on a drive with no links keeps no ETag, so then the hub is asked.
     """
-    if etag := linked_etag(path):
+    etag = linked_etag(path)
+    if etag:
         return etag
-    if place := _place_on_the_hub(path):
+    place = _place_on_the_hub(path)
+    if place:
         location, name = place
         with contextlib.suppress(HubError):
             file = HubFile.find(location.name, name, location.revision)
@@ -52,7 +54,8 @@ def is_untouched(path: Path) -> bool:
     if not etag:
         return False
     links = [path]
-    if place := _place_on_the_hub(path):
+    place = _place_on_the_hub(path)
+    if place:
         location, name = place
         links += [snapshot / name for snapshot in location.cache.glob("snapshots/*")]
     return all(path.stat().st_ctime_ns <= link.lstat().st_mtime_ns for link in links if linked_etag(link) == etag)

@@ -1,9 +1,9 @@
-"""The folders that an engine reads in place of a checkpoint, and the parts of shards that they are made of.
+"""A view is a folder that an engine reads in place of a checkpoint. It is made of parts of the checkpoint's files.
 
-They are kept in the model's folder of the hub's cache, beside the snapshots and never in one, so no other tool finds
+Both are kept in the model's folder of the hub's cache, beside the snapshots and never in one, so no other tool finds
 them:
 
-    without-experts/parts/HASH       some tensors of one shard, named by that shard's hash and by theirs
+    without-experts/parts/HASH       some tensors of one file, named by that file's hash and by theirs
     without-experts/COMMIT/VIEW/     links to such parts, and last of all an index; this is what an engine reads
 
 Parts thus outlast a commit that changes no weight, and a draft's view shares the dense ones with the model's.
@@ -34,14 +34,14 @@ _SECONDS_TO_RESUME = 7 * 86400  # for which an interrupted fetch is kept
 
 @dataclass(frozen=True)
 class Member:
-    """One file of a view: a part, or a shard that the cache has whole."""
+    """One file of a view: a part, or a file of the checkpoint that the cache has whole."""
 
     path: Path
     tensors: list[str]
 
 
 @contextlib.contextmanager
-def alone(root: Path, model: str) -> Iterator[None]:
+def locked(root: Path, model: str) -> Iterator[None]:
     """Keep other processes from changing the views. The lock ends with its holder, whose requests have time limits."""
     root.mkdir(parents=True, exist_ok=True)
     lock = FileLock(root / "lock")

@@ -26,14 +26,16 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class _WholeIsNeeded(Exception):
-    """Its text says why."""
+    """The engine must download the whole checkpoint. The text says why."""
 
 
 @dataclass(frozen=True)
-class _Shard:
+class _CheckpointFile:
+    """One of the checkpoint's safetensors files."""
+
     name: str
     header: Header
-    source: HubFile | Path  # which is a path if the cache has the whole shard
+    source: HubFile | Path  # which is a path if the cache has the whole file
 
 
 class WithoutExperts:
@@ -61,7 +63,7 @@ class WithoutExperts:
         self._index_name = weight_files.index_name(stem)
         self._lasting_view = self._root / commit / name
         # Each rank may lack other layers, and ends its loading in its own time.
-        self._mending_view = self._root / commit / f"{name}-mending-{uuid.uuid4().hex}"
+        self._repacking_view = self._root / commit / f"{name}-mending-{uuid.uuid4().hex}"
         self._lease: FileLock | None = None
 
     def provide(self) -> Path | None:
@@ -72,12 +74,12 @@ class WithoutExperts:
         view = self._lasting_view
         try:
             if not views.is_sound(view / self._index_name):
-                with views.alone(self._root, self._location.name):
+                with views.locked(self._root, self._location.name):
                     if not views.is_sound(view / self._index_name):  # another rank or server may have made it
                         views.assemble(view / self._index_name, self._gather(frozenset()))
             if self._lacking_layers:
-                view = self._mending_view
-                with views.alone(self._root, self._location.name):
+                view = self._repacking_view
+                with views.locked(self._root, self._location.name):
                     members = self._gather(self._lacking_layers)
                     self._lease = FileLock(view.with_suffix(views.LEASE), thread_local=False)
                     self._lease.acquire()
@@ -106,7 +108,7 @@ class WithoutExperts:
             self._tidy()
 
     def has_begun(self) -> bool:
-        """Whether the cache has weights of this stem, of either kind."""
+        """Return whether the cache has any weights of this stem, in a view or in a snapshot."""
         folders = (self._root / self._commit, *self._location.snapshots(self._commit))
         return any(any(folder.glob(f"{self._stem}*")) for folder in folders)
 
@@ -119,7 +121,8 @@ class WithoutExperts:
     def _is_whole_in_cache(self) -> bool:
         snapshot = self._location.snapshots(self._commit)[0]
         for name in (f"{self._stem}.safetensors", "pytorch_model.bin"):
-            if (index := snapshot / f"{name}.index.json").is_file():
+            index = snapshot / f"{name}.index.json"
+            if index.is_file():
                 files = set(weight_files.weight_map(index).values())
                 return bool(files) and all((snapshot / file).is_file() for file in files)
             if (snapshot / name).is_file():
@@ -129,46 +132,54 @@ class WithoutExperts:
     def _gather(self, layers: frozenset[int]) -> dict[str, views.Member]:
         """Fetch the files of a view that has the experts of these layers too, and return them by name."""
         index = published.fetch_into_cache(self._location, self._commit, self._index_name)
-        files = weight_files.weight_map(index) if index else {}
+        weight_map = weight_files.weight_map(index) if index else {}
         model_layers = self._model_layers() if self._draft_layers else 0
         kinds = self._kinds_of_part(model_layers, layers)
 
-        names = {file for name, file in files.items() if any(is_wanted(name) for is_wanted in kinds.values())}
-        required = names or {f"{self._stem}.safetensors"}
-        optional = {weight_files.UNINDEXED_MTP} if self._draft_layers else set()
-        with ThreadPoolExecutor(CONNECTIONS) as executor:
-            shards = list(filter(None, executor.map(self._shard, sorted(required | optional))))
-        if absent := required - {shard.name for shard in shards}:
-            raise _WholeIsNeeded(f"has no {min(absent)}")
-        self._require_known_names([*files, *(name for shard in shards for name in shard.header.tensors)], model_layers)
+        wanted = {file for name, file in weight_map.items() if any(is_wanted(name) for is_wanted in kinds.values())}
+        files = self._find_files(wanted or {f"{self._stem}.safetensors"})
+        in_headers = [name for file in files for name in file.header.tensors]
+        self._require_known_names([*weight_map, *in_headers], model_layers)
 
         members: dict[str, views.Member] = {}
         excerpts = []
-        for shard in shards:
-            stem = shard.name.removesuffix(".safetensors").replace("/", "--")
-            if isinstance(shard.source, Path):
-                members[f"{stem}.safetensors"] = views.Member(shard.source, list(shard.header.tensors))
+        for file in files:
+            stem = file.name.removesuffix(".safetensors").replace("/", "--")
+            if isinstance(file.source, Path):
+                members[f"{stem}.safetensors"] = views.Member(file.source, list(file.header.tensors))
                 continue
             for kind, is_wanted in kinds.items():
-                # A shard may hold stale copies of tensors that the index assigns to another.
+                # A file may hold stale copies of tensors that the index assigns to another.
                 tensors = {
                     name: entry
-                    for name, entry in shard.header.tensors.items()
-                    if is_wanted(name) and files.get(name, shard.name) == shard.name
+                    for name, entry in file.header.tensors.items()
+                    if is_wanted(name) and weight_map.get(name, file.name) == file.name
                 }
-                file_name = f"{stem}-{kind}.safetensors"
-                if tensors and layers and (self._lasting_view / file_name).is_file():
-                    members[file_name] = views.Member(self._lasting_view / file_name, list(tensors))
-                elif tensors:
-                    digest = hashlib.sha256(repr((shard.source.etag, *tensors)).encode()).hexdigest()
-                    part = self._root / views.PARTS / digest
-                    excerpts.append(Excerpt(shard.source, tensors, shard.header.data_start, part))
-                    members[file_name] = views.Member(part, list(tensors))
+                if not tensors:
+                    continue
+                member_name = f"{stem}-{kind}.safetensors"
+                if layers and (self._lasting_view / member_name).is_file():
+                    path = self._lasting_view / member_name
+                else:
+                    digest = hashlib.sha256(repr((file.source.etag, *tensors)).encode()).hexdigest()
+                    path = self._root / views.PARTS / digest
+                    excerpts.append(Excerpt(file.source, tensors, file.header.data_start, path))
+                members[member_name] = views.Member(path, list(tensors))
         self._fetch(excerpts)
         return members
 
+    def _find_files(self, required: set[str]) -> list[_CheckpointFile]:
+        """Return the files of these names, and for a draft any file of MTP layers that the index leaves out."""
+        optional = {weight_files.UNINDEXED_MTP} if self._draft_layers else set()
+        with ThreadPoolExecutor(CONNECTIONS) as executor:
+            files = list(filter(None, executor.map(self._find_file, sorted(required | optional))))
+        absent = required - {file.name for file in files}
+        if absent:
+            raise _WholeIsNeeded(f"has no {min(absent)}")
+        return files
+
     def _kinds_of_part(self, model_layers: int, layers: frozenset[int]) -> dict[str, Callable[[str], bool]]:
-        """Return a test of a tensor's name for each kind of part that a shard is cut into."""
+        """Return a test of a tensor's name for each kind of part that a file is cut into."""
         kinds: dict[str, Callable[[str], bool]] = {"dense": lambda name: not is_surely_routed(name)}
         if self._draft_layers:
             kinds["draft"] = lambda name: bool(draft_layer(name, model_layers))
@@ -177,11 +188,13 @@ class WithoutExperts:
         return kinds
 
     def _require_known_names(self, tensors: list[str], model_layers: int) -> None:
+        """Raise unless the tensors' names tell which experts to leave out and which to fetch."""
         if not any(map(is_surely_routed, tensors)):
             raise _WholeIsNeeded("has no tensor that is named as routed experts are")
         if len({draft_layer(name, model_layers) for name in tensors} - {None}) < self._draft_layers:
             raise _WholeIsNeeded("does not tell the draft's experts from the model's")
-        if unknown := self._lacking_layers.difference(map(surely_routed_layer, tensors)):
+        unknown = self._lacking_layers.difference(map(surely_routed_layer, tensors))
+        if unknown:
             raise _WholeIsNeeded(f"has no tensor that is named as the experts of layer {min(unknown)} are")
 
     def _model_layers(self) -> int:
@@ -191,25 +204,32 @@ class WithoutExperts:
             raise _WholeIsNeeded("does not tell the draft's experts from the model's")
         return count
 
-    def _shard(self, name: str) -> _Shard | None:
-        if path := weight_files.first_in(self._location.snapshots(self._commit), name):
-            return _cached_shard(name, path)
-        if not (file := HubFile.find(self._location.name, name, self._commit)):
+    def _find_file(self, name: str) -> _CheckpointFile | None:
+        """Return a file with its header, from the cache or else from the hub, or None if there is no such file."""
+        path = weight_files.first_in(self._location.snapshots(self._commit), name)
+        if path:
+            return _cached_file(name, path)
+        file = HubFile.find(self._location.name, name, self._commit)
+        if not file:
             return None
         if file.commit != self._commit:
             raise HubError(f"is served at commit {file.commit}, but its config is of {self._commit}. Start again.")
-        if path := published.link_if_cached(self._location, name, file):
-            return _cached_shard(name, path)
+        path = published.link_if_cached(self._location, name, file)
+        if path:
+            return _cached_file(name, path)
         try:
-            return _Shard(name, safetensors_header.parse(file.read, file.size), file)
+            return _CheckpointFile(name, safetensors_header.parse(file.read, file.size), file)
         except DamagedHeaderError as error:
             raise HubError(f"has a damaged safetensors file ({error}). Use another revision or mirror.") from None
 
     def _fetch(self, excerpts: list[Excerpt]) -> None:
         (self._root / views.PARTS).mkdir(exist_ok=True)
-        transfer, started_at = Transfer(excerpts), time.monotonic()
-        total, name = transfer.total_bytes, self._location.name
-        if total > (free := shutil.disk_usage(self._root).free):
+        transfer = Transfer(excerpts)
+        started_at = time.monotonic()
+        total = transfer.total_bytes
+        name = self._location.name
+        free = shutil.disk_usage(self._root).free
+        if total > free:
             raise PluginError(
                 f"moe-plugin: the tensors to fetch of {name} need {format_bytes(total)} more, but the drive of "
                 f"{self._root} has {format_bytes(free)} free. Free some, or give the engine another --download-dir."
@@ -220,15 +240,15 @@ class WithoutExperts:
             log.info("fetched %s of %s, at %s a second", *map(format_bytes, (done, total, rate)))
 
         if total:
-            kept = sum(each.size for each in excerpts) - total
-            resumed = f"; {format_bytes(kept)} more is already here" * (kept >= 1 << 20)
+            kept = sum(excerpt.size for excerpt in excerpts) - total
+            resumed = f"; {format_bytes(kept)} more is already here" if kept >= 1 << 20 else ""
             log.info("fetching %s of %s, which leaves out its routed experts%s", format_bytes(total), name, resumed)
         transfer.run(report, _SECONDS_BETWEEN_LINES)
 
 
-def _cached_shard(name: str, path: Path) -> _Shard:
+def _cached_file(name: str, path: Path) -> _CheckpointFile:
     try:
-        return _Shard(name, safetensors_header.of_file(path), path)
+        return _CheckpointFile(name, safetensors_header.of_file(path), path)
     except DamagedHeaderError as error:
         remedy = published.explain_bad_weights([path])
         raise PluginError(f"moe-plugin: {path} is no sound safetensors file ({error}). {remedy}") from None

@@ -24,11 +24,13 @@ _STACKED = re.compile(r"\.moe(\.(gate|up|down)_proj|\.?\*|\.?$)")
 _UNDER_A_LAYER = re.compile(r"(?<=[\d*]\.)experts\b")
 _GLOB = re.compile(r"[*?\[]")
 _NUMBER = re.compile(r"[0-9]+")
-_LAYER_NUMBER = re.compile(r"layers\\?\.[0-9]+")
+_LAYER_IN_A_PATTERN = re.compile(r"layers\\?\.[0-9]+")  # a regular expression escapes the dot
 _NUMBERS_IN_A_KEY = 2  # a layer's and an expert's
 
 
 class _Expression(NamedTuple):
+    """A compiled pattern, with its position in the list."""
+
     position: int
     compiled: re.Pattern[str]
     wrapper: str  # what it expects before a bare name
@@ -43,12 +45,13 @@ class ModuleNames:
     """
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._runs: dict[str, int] = {}  # with the position of the first pattern, as is the next
+        # These two give the position of the first pattern that is such a run of words, or such a name.
+        self._runs: dict[str, int] = {}
         self._whole_names: dict[str, int] = {}
         self._expressions: dict[tuple[str, ...], list[_Expression]] = defaultdict(list)
         self.may_number_experts = False  # if not, a pattern can tell experts apart only by their count of digits
         for position, pattern in enumerate(patterns):
-            self.may_number_experts |= bool(_NUMBER.search(_LAYER_NUMBER.sub("", pattern)))
+            self.may_number_experts |= bool(_NUMBER.search(_LAYER_IN_A_PATTERN.sub("", pattern)))
             if pattern.startswith(EXPRESSION):
                 self._add_expression(position, pattern.removeprefix(EXPRESSION))
             else:
@@ -63,7 +66,8 @@ class ModuleNames:
         positions = [self._runs[run] for run in _runs_of(bare) if run in self._runs] if self._runs else []
         if bare in self._whole_names:
             positions.append(self._whole_names[bare])
-        for key in _keys_of(bare) if self._expressions else ():
+        keys = _keys_of(bare) if self._expressions else set()
+        for key in keys:
             for position, compiled, wrapper in self._expressions.get(key, ()):
                 if compiled.match(wrapper + bare):
                     positions.append(position)
@@ -72,9 +76,12 @@ class ModuleNames:
 
     def _add_expression(self, position: int, text: str) -> None:
         text = _OUTER_WRAPPERS.sub("", _WRAPPER_WORD.sub("model", text))
-        wrappers = {"model." if re.match(r"\^?model\b", text) else _expected_wrapper(text)}
         if "|" in text:  # each alternative may start in its own way
             wrappers = {"", "model."}
+        elif re.match(r"\^?model\b", text):
+            wrappers = {"model."}
+        else:
+            wrappers = {_expected_wrapper(text)}
         for spelling in {text, _renamed(text)}:
             for wrapper in wrappers:
                 self._file(_Expression(position, re.compile(spelling), wrapper), _required_numbers(spelling))
@@ -91,6 +98,7 @@ class ModuleNames:
                 self._runs.setdefault(name.strip("."), position)
 
     def _file(self, expression: _Expression, numbers: list[str]) -> None:
+        """Keep an expression under the first of the numbers that a name needs to match it."""
         self._expressions[tuple(numbers[:_NUMBERS_IN_A_KEY])].append(expression)
 
 
@@ -104,6 +112,7 @@ def _renamed(pattern: str) -> str:
 
 
 def _renamings(name: str) -> set[str]:
+    """Return a name in every spelling that a checkpoint, an engine or the planner may give it."""
     renamed = _renamed(name)
     stacked = (_STACKED.sub(rf".{block}.experts.*\1", name).rstrip(".") for block in ("moe", "mlp"))
     return {name, renamed, *stacked, _UNDER_A_LAYER.sub("moe.experts", renamed)}

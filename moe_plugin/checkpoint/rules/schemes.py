@@ -34,14 +34,17 @@ def rules(values: Mapping[str, Any], model_type: str) -> Rules:
     """Yield a config's rules. The first that names a module applies, and the last leaves every other module plain."""
     method = _method(values)
     scheme = {**values, "quant_method": method, "has_fp4_experts": False}
-    if algorithm := values.get("moe_quant_algo"):  # the experts were redone, and `ignore` lists the rest
+    algorithm = values.get("moe_quant_algo")
+    if algorithm:  # the experts were redone, and `ignore` lists the rest
         if values.get("moe_quant_format") == "nvfp4-pack-quantized":
             yield _ROUTED, {"quant_method": "nvfp4", **_COMPRESSED_NVFP4}
         else:
             yield _ROUTED, _modelopt_scheme({"quant_algo": algorithm})
     keys = (key for key in _EXCLUSIONS if not (algorithm and key == "ignore"))
     excluded = [name for key in keys for name in values.get(key) or ()]
-    yield list(map(_as_target, excluded)) if method == "compressed-tensors" else excluded, PLAIN
+    if method == "compressed-tensors":
+        excluded = list(map(_as_target, excluded))
+    yield excluded, PLAIN
     yield from _dynamic(scheme)
     if ("config_groups" in values and method == "auto-round") or method == "compressed-tensors":
         yield from _compressed_tensors(values)
@@ -55,8 +58,9 @@ def rules(values: Mapping[str, Any], model_type: str) -> Rules:
         yield _ROUTED, scheme
     else:
         # DeepSeek-V4's configs say fp8 whatever the experts are.
-        kind = next(filter(None, map(values.get, _FP4_KEYS)), "fp4" if model_type.startswith("deepseek_v4") else "")
-        if method == "fp8" and "fp4" in kind.lower():
+        usual_dtype = "fp4" if model_type.startswith("deepseek_v4") else ""
+        expert_dtype = next(filter(None, map(values.get, _FP4_KEYS)), usual_dtype)
+        if method == "fp8" and "fp4" in expert_dtype.lower():
             yield _ROUTED, scheme | {"has_fp4_experts": True}
         yield EVERY_MODULE, scheme
     yield EVERY_MODULE, PLAIN
@@ -78,16 +82,17 @@ def rotations(values: Mapping[str, Any]) -> Iterator[tuple[Patterns, Patterns]]:
 
 
 def suits_engines(scheme: Scheme) -> bool:
-    """Whether both engines have a kernel for dense layers in this scheme on an NVIDIA GPU."""
-    method, has_group = scheme["quant_method"], scheme.get("group_size") in _MARLIN_GROUPS
+    """Return whether both engines have a kernel for dense layers in this scheme on an NVIDIA GPU."""
+    method = scheme["quant_method"]
+    marlin_takes_group = scheme.get("group_size") in _MARLIN_GROUPS
     if "weight_scale_semantics" in scheme:  # they would multiply by GPTQModel's fp8 scales, which divide
         return False
     if "gptq" in method:
-        return has_group and scheme.get("sym", True)
+        return marlin_takes_group and scheme.get("sym", True)
     if "awq" in method:
-        return has_group and scheme["bits"] == 4
+        return marlin_takes_group and scheme["bits"] == 4
     if scheme.get("format") == "pack-quantized":
-        return has_group and (scheme["symmetric"] or scheme["num_bits"] == 4)
+        return marlin_takes_group and (scheme["symmetric"] or scheme["num_bits"] == 4)
     return scheme.get("suits_engines", True)
 
 
@@ -95,7 +100,8 @@ def _method(values: Mapping[str, Any]) -> str:
     """Return the quantizer, under one of the names that configs and engines have for it."""
     if not values:
         return ""
-    method = str(values.get("quant_method") or ("modelopt" if "quant_algo" in values else "unnamed")).lower()
+    unstated = "modelopt" if "quant_algo" in values else "unnamed"
+    method = str(values.get("quant_method") or unstated).lower()
     return "modelopt" if method.startswith("modelopt") else _METHODS.get(method, method)
 
 
@@ -114,6 +120,7 @@ def _as_target(target: str) -> str:
 
 
 def _patterns_of(targets: str | Sequence[str]) -> Patterns:
+    """Return the patterns for targets of compressed-tensors, which are names, expressions or classes."""
     listed = [targets] if isinstance(targets, str) else targets
     return [pattern for target in listed for pattern in _CLASSES.get(target, [_as_target(target)])]
 
@@ -134,17 +141,23 @@ def _compressed_tensors(values: Mapping[str, Any]) -> Rules:
 
 def _compressed_scheme(group: Mapping[str, Any], values: Mapping[str, Any]) -> Scheme:
     """Return a group's scheme, with the defaults of compressed-tensors. A group may quantize only activations."""
-    if not (weights := group.get("weights")):
+    weights = group.get("weights")
+    if not weights:
         return PLAIN
-    size = weights.get("group_size")
-    strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+    strategy = weights.get("strategy") or _implied_strategy(weights.get("group_size"))
     format = group.get("format") or values["format"]
     defaults = {"num_bits": 8, "type": "int", "symmetric": True}
     return {**defaults, **weights, "strategy": strategy, "quant_method": "compressed-tensors", "format": format}
 
 
+def _implied_strategy(group_size: int | None) -> str:
+    if group_size is None:
+        return "tensor"
+    return "channel" if group_size == -1 else "group"
+
+
 def _modelopt(values: Mapping[str, Any]) -> Rules:
-    """Yield ModelOpt's rules. As in the engines, entries that agree speak for all of their layer's experts."""
+    """Yield ModelOpt's rules. As in the engines, entries that agree apply to all of their layer's experts."""
     if values["quant_algo"] != "MIXED_PRECISION":
         yield EVERY_MODULE, _modelopt_scheme(values)
         return
@@ -183,30 +196,36 @@ def _auto_round(values: Mapping[str, Any]) -> Rules:
     for key, scheme in schemes.items():
         if not _MATRIX.fullmatch(key):
             anywhere = f".*(?:{key})" if "|" in key else f".*{key}"
-            yield [EXPRESSION + key, EXPRESSION + anywhere, *([key] if key in names else [])], scheme
+            patterns = [EXPRESSION + key, EXPRESSION + anywhere]
+            if key in names:
+                patterns.append(key)
+            yield patterns, scheme
     blocks = values.get("block_name_to_quantize") or values.get("to_quant_block_names")
-    blocks = [name.strip() for name in blocks.split(",")] if isinstance(blocks, str) else blocks
+    if isinstance(blocks, str):
+        blocks = [name.strip() for name in blocks.split(",")]
     yield blocks or EVERY_MODULE, _auto_round_scheme(values)
 
 
 def _auto_round_scheme(values: Mapping[str, Any]) -> Scheme:
-    bits, group, kind = values["bits"], values["group_size"], values.get("data_type", "int")
+    bits = values["bits"]
+    group = values["group_size"]
+    kind = values.get("data_type", "int")
     packing = values.get("packing_format") or values.get("backend") or "auto_round:auto_gptq"
-    own = {"quant_method": "auto-round", "bits": bits, "group_size": group, "type": kind}
+    common = {"quant_method": "auto-round", "bits": bits, "group_size": group, "type": kind}
     if bits >= 16:
         return PLAIN
     if kind.startswith("int"):
         # Only in the format of AutoGPTQ is each zero point stored less one.
         version = "gptq" if "gptq" in packing and "gptqmodel" not in packing else "gptq_v2"
         method = "awq" if "awq" in packing else "gptq"
-        return own | {"quant_method": method, "sym": values.get("sym", True), "checkpoint_format": version}
+        return common | {"quant_method": method, "sym": values.get("sym", True), "checkpoint_format": version}
     if kind.startswith("mx_fp"):
-        return own | {"type": "float", "num_bits": bits, "strategy": "group", "suits_engines": False}
+        return common | {"type": "float", "num_bits": bits, "strategy": "group", "suits_engines": False}
     if kind.startswith("nv_fp") and bits == 4:
-        return own | {**_COMPRESSED_NVFP4, "suits_engines": False}
+        return common | {**_COMPRESSED_NVFP4, "suits_engines": False}
     if kind in ("fp", "fp8") and bits == 8 and isinstance(group, list):
         return {"quant_method": "fp8", "has_fp4_experts": False, "weight_block_size": group, "suits_engines": False}
-    return own
+    return common
 
 
 def _quark(values: Mapping[str, Any]) -> Rules:
@@ -220,13 +239,14 @@ def _quark(values: Mapping[str, Any]) -> Rules:
 
 
 def _quark_scheme(weight: Any, export: Mapping[str, Any]) -> Scheme:
-    """`weight` has one stage of quantization, or a list of them."""
-    stages, own = weight if isinstance(weight, list) else [weight], {"quant_method": "quark"}
+    """Return the scheme of one of Quark's entries. `weight` has one stage of quantization, or a list of them."""
+    stages = weight if isinstance(weight, list) else [weight]
+    common = {"quant_method": "quark"}
     if weight is None:
         return PLAIN
     if export.get("weight_format", "real_quantized") != "real_quantized":
-        return own | {"checkpoint_format": export["weight_format"]}
-    fp8 = own | {"type": "float", "num_bits": 8}
+        return common | {"checkpoint_format": export["weight_format"]}
+    fp8 = common | {"type": "float", "num_bits": 8}
     match stages:
         case [{"dtype": "fp4", "group_size": 16}, {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}]:
             return {"quant_method": "modelopt", "quant_algo": "NVFP4", "suits_engines": False}
@@ -240,4 +260,4 @@ def _quark_scheme(weight: Any, export: Mapping[str, Any]) -> Scheme:
             return fp8 | {"strategy": division.removeprefix("per_")}
     kind, division = ("+".join(stage[key] for stage in stages) for key in ("dtype", "qscheme"))
     packing = {"pack_method": export.get("pack_method"), "suits_engines": False}
-    return {**stages[0], **own, **packing, "type": kind, "strategy": division}
+    return {**stages[0], **common, **packing, "type": kind, "strategy": division}
