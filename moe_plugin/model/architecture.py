@@ -37,11 +37,14 @@ class ExpertShape:
 
     @property
     def share_of_a_token(self) -> float:
+        """The fraction of the experts that one token uses."""
         return self.top_k / self.count
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
+    """One layer: its attention or what stands in for it, and its MLPs."""
+
     mixer: Mixer
     intermediate: int  # of the MLPs that every token goes through
     is_moe: bool
@@ -49,7 +52,7 @@ class DecoderLayer:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Layers that predict further tokens are no part of it."""
+    """A model's config and decoder layers. Its MTP layers are not among them."""
 
     config: Config
     layers: list[DecoderLayer]
@@ -58,23 +61,26 @@ class Architecture:
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         config = Config.parse(values)
-        kinds = config.layer_types or [_NEMOTRON_LETTERS.get(each, each) for each in config.hybrid_override_pattern]
-        if not (count := config.num_hidden_layers or len(kinds)):
+        pattern = config.hybrid_override_pattern
+        kinds = config.layer_types or [_NEMOTRON_LETTERS.get(letter, letter) for letter in pattern]
+        count = config.num_hidden_layers or len(kinds)
+        if not count:
             raise ValueError("num_hidden_layers is missing")
         if count > MOST_LAYERS:
             raise ValueError(f"it lists {count} layers, and the most that can be planned is {MOST_LAYERS}")
         if 0 < len(kinds) < count:
             raise ValueError(f"num_hidden_layers is {count}, but the types of only {len(kinds)} are given")
         # In Nemotron-H, a layer is either a mixer or an MLP.
-        alternates = bool(config.hybrid_override_pattern or {"moe", "mlp"} & set(kinds))
+        alternates = bool(pattern or {"moe", "mlp"} & set(kinds))
         layers = []
         for index, kind in enumerate(kinds[:count] or [""] * count):
             is_mlp = kind in ("moe", "mlp")
-            is_moe = config.experts > 0 and (kind == "moe" if alternates else _is_moe(config, index))
-            is_moe &= _of_layer(config.experts_by_layer, index, count, config.experts) > 0
+            has_experts = config.experts > 0 and _of_layer(config.experts_by_layer, index, count, config.experts) > 0
+            is_moe = has_experts and (kind == "moe" if alternates else _is_moe(config, index))
             shared = _of_layer(config.shared_intermediate_by_layer, index, count, config.shared_intermediate)
             intermediate = _intermediate(config, is_moe, shared) if is_mlp or not alternates else 0
-            layers.append(DecoderLayer(Mixer() if is_mlp else _mixer(config, index, kind), intermediate, is_moe))
+            mixer = Mixer() if is_mlp else _mixer(config, index, kind)
+            layers.append(DecoderLayer(mixer, intermediate, is_moe))
         return cls(config, layers, values)
 
     @property
@@ -88,15 +94,18 @@ class Architecture:
         return [index for index, layer in enumerate(self.layers) if layer.is_moe]
 
     def with_moe_layers(self, indices: Collection[int]) -> Self:
+        """Return a copy in which just these layers have routed experts."""
         layers = [dataclasses.replace(layer, is_moe=index in indices) for index, layer in enumerate(self.layers)]
         return dataclasses.replace(self, layers=layers)
 
     @property
     def expert_width(self) -> int:
+        """The size of an expert's input, which is less than the hidden size for latent experts."""
         return self.config.latent_width or self.config.hidden_size
 
     @property
     def mlp_inputs(self) -> tuple[str, ...]:
+        """The projections that come before an MLP's activation."""
         return ("up",) if self.config.activation == "relu2" else ("gate", "up")
 
     @property
@@ -109,8 +118,9 @@ class Architecture:
         config = self.config
 
         def size(by_layer: list[int], largest: int) -> int:
-            is_listed = index < len(self.layers)
-            return (is_listed and _of_layer(by_layer, index, len(self.layers), largest)) or largest
+            if index >= len(self.layers):
+                return largest
+            return _of_layer(by_layer, index, len(self.layers), largest) or largest
 
         return ExpertShape(
             size(config.experts_by_layer, config.experts),
@@ -126,13 +136,14 @@ class Architecture:
 
     @property
     def rotary_elements(self) -> int:
-        """Engines make a table for each size of head, with every position that the model takes."""
+        """The size of the rotary tables. Engines make one for each size of head, with every position of the model."""
         return self.config.longest_context * sum({layer.mixer.rotated for layer in self.layers})
 
     def predicting_layers(self) -> "Architecture":
-        """Returns the layers that predict further tokens as a model. Each has attention and the last layer's MLP."""
-        config, last = self.config, self.layers[-1]
-        attention = next((each.mixer for each in reversed(self.layers) if each.mixer.kept), last.mixer)
+        """Return the MTP layers as a model of their own. Each has attention and the last layer's MLP."""
+        config = self.config
+        last = self.layers[-1]
+        attention = next((layer.mixer for layer in reversed(self.layers) if layer.mixer.kept), last.mixer)
         layer = dataclasses.replace(last, mixer=attention)
         if config.model_type.startswith(_DRAFTS_WITHOUT_EXPERTS):
             layer = DecoderLayer(attention, config.dense_intermediate, is_moe=False)
@@ -151,13 +162,15 @@ def _is_moe(config: Config, index: int) -> bool:
         return config.mlp_layer_types[index] != "dense"
     if config.moe_layers:
         return index in config.moe_layers
-    if isinstance(frequency := config.moe_layer_freq, list):
+    frequency = config.moe_layer_freq
+    if isinstance(frequency, list):
         return any(frequency[index : index + 1])
     is_due = index % frequency == 0 and config.moe_step > 0 and (index + 1) % config.moe_step == 0
     return is_due and index >= config.first_dense_layers and index not in config.mlp_only_layers
 
 
 def _mixer(config: Config, index: int, kind: str) -> Mixer:
+    """Return a layer's attention, or what stands in for it. `kind` is empty if the config lists no types."""
     if kind == "conv":
         return mixers.convolution(config)
     if kind in ("mamba", "linear_attention") or not (kind or _attends(config, index)):
@@ -175,13 +188,16 @@ def _mixer(config: Config, index: int, kind: str) -> Mixer:
 
 
 def _attends(config: Config, index: int) -> bool:
+    """Return whether a layer has full attention, in a model whose config lists no types."""
     numbers = config.full_attention_numbers
     return index + 1 in numbers if numbers else (index + 1) % config.full_attention_interval == 0
 
 
 def _intermediate(config: Config, is_moe: bool, shared_intermediate: int) -> int:
-    beside_experts = 2 * config.model_type.startswith("longcat") + config.model_type.startswith("gemma4")
-    if beside_experts or not is_moe:
-        return max(beside_experts, 1) * config.dense_intermediate
-    shared = config.shared_experts or config.model_type.startswith("llama4")
-    return shared_intermediate or shared * config.expert_intermediate
+    """Return the summed intermediate sizes of a layer's MLPs that every token goes through."""
+    if config.model_type.startswith("longcat"):  # it has two dense MLPs beside the experts
+        return 2 * config.dense_intermediate
+    if config.model_type.startswith("gemma4") or not is_moe:  # Gemma has one beside them
+        return config.dense_intermediate
+    shared_experts = config.shared_experts or (1 if config.model_type.startswith("llama4") else 0)
+    return shared_intermediate or shared_experts * config.expert_intermediate

@@ -51,30 +51,34 @@ def _are_numbers(value: object) -> bool:
 
 
 def _named(*names: str) -> Any:
-    """A name with a dot is that of a nested key."""
+    """Return a field that is read from the first of these keys that a config has. A dot stands for nesting."""
     return Field(validation_alias=AliasChoices(*(AliasPath(*name.split(".")) for name in names)))
 
 
 class Heads(BaseModel):
-    """Where one layer's attention differs from the others'."""
+    """The heads of one layer whose attention differs from the others'."""
 
     num_key_value_heads: _Size = 0
     head_dim: _Size = 0
 
 
 class Vision(BaseModel):
+    """The sizes of a vision encoder."""
+
     layers: Annotated[_Size, _named("depth", "vt_num_hidden_layers", "num_hidden_layers", "layers")] = 0
     width: Annotated[_Size, _named("vt_hidden_size", "hidden_size", "width")] = 0
     intermediate: Annotated[_Size, _named("vt_intermediate_size", "intermediate_size")] = 0
 
 
 class Rope(BaseModel):
+    """How far the rotary embedding's scaling stretches the context."""
+
     original_max_position_embeddings: _Size = 0
     factor: Annotated[float, Field(ge=0, lt=1 << 31)] = 0
 
 
 class Config(BaseModel):
-    """A size of zero means that the model has no such part."""
+    """A model's sizes, under one name each. A size of zero means that the model has no such part."""
 
     model_type: str = ""
     dtype: Annotated[str, _named("dtype", "torch_dtype")] = "bfloat16"
@@ -88,13 +92,14 @@ class Config(BaseModel):
     auto_map: dict[str, Any] = {}
     quantization_config: Annotated[dict[str, Any], _named(*_QUANTIZATION)] = {}
     expert_dtype: str = ""
+    # The number of MTP layers.
     predicting_layers: Annotated[
         _Layers, _named("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
     ] = 0
     hc_mult: Annotated[_Positive, _named("hc_mult", "hc_count")] = 1  # residual streams
     vision: Annotated[Vision | None, _named("vision_config")] = None
 
-    # Which layer is what. Lists may go on to the layers that predict further tokens.
+    # Which layer is what. Lists may go on to the MTP layers.
     layer_types: Annotated[list[str], _named("layer_types", "layers_block_type")] = []
     hybrid_override_pattern: str = ""
     full_attention_interval: Annotated[
@@ -189,19 +194,20 @@ class Config(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """The keys of a nested language model win over its wrapper's, but for one: the wrapper has the output layer."""
-        merged = {key: value for level in levels(values) for key, value in _given(level).items()}
-        merged |= _given({"tie_word_embeddings": values.get("tie_word_embeddings")})
+        """Return the config that these keys make, or raise ValueError.
+
+        The keys of a nested language model win over its wrapper's, but for one: the wrapper has the output layer.
+        """
+        merged = {key: value for level in levels(values) for key, value in _without_empty(level).items()}
+        merged |= _without_empty({"tie_word_embeddings": values.get("tie_word_embeddings")})
         merged |= _listed_by_layer(merged)
         try:
             return cls.model_validate(merged)
         except ValidationError as error:
-            problems = {
-                problem["loc"][0]: "is missing"
-                if problem["type"] == "missing" and len(problem["loc"]) == 1
-                else f"is unusable ({problem['msg'].lower()})"
-                for problem in error.errors()
-            }
+            problems = {}
+            for detail in error.errors():
+                is_missing = detail["type"] == "missing" and len(detail["loc"]) == 1
+                problems[detail["loc"][0]] = "is missing" if is_missing else f"is unusable ({detail['msg'].lower()})"
             raise ValueError(", ".join(f"{key} {problem}" for key, problem in problems.items())) from None
 
     @functools.cached_property
@@ -211,12 +217,12 @@ class Config(BaseModel):
 
     @property
     def longest_context(self) -> int:
-        """It is zero if the config does not say."""
+        """The most tokens that the model takes, or zero if the config does not say."""
         return max(self.max_position_embeddings, int(self.rope.original_max_position_embeddings * self.rope.factor))
 
 
 def levels(values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """Yields a config, and then its nested language model's."""
+    """Yield a config, and then its nested language model's."""
     yield values
     for key in _LANGUAGE_MODEL:
         if isinstance(values.get(key), Mapping):
@@ -240,17 +246,17 @@ def _listed_by_layer(values: Mapping[str, Any]) -> dict[str, list[Any]]:
     return lists
 
 
-def _given(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out the keys that are empty, at any depth, but for the quantizer's own."""
+def _without_empty(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config without its empty keys, at any depth. The quantizer's own are left as they are."""
     return {
-        key: _given(value) if isinstance(value, Mapping) and key not in _QUANTIZATION else value
+        key: _without_empty(value) if isinstance(value, Mapping) and key not in _QUANTIZATION else value
         for key, value in values.items()
         if value not in (None, {}, [], "")
     }
 
 
 def quantization_config_of(config: Any) -> dict[str, Any]:
-    """Takes it from a transformers config, or from that of its language model."""
-    holders = (getattr(each, key, None) for each in (config, config.get_text_config()) for key in _QUANTIZATION)
-    values: Any = next(filter(None, holders), {})
+    """Return the quantization_config of a transformers config, or else that of its language model."""
+    candidates = (getattr(level, key, None) for level in (config, config.get_text_config()) for key in _QUANTIZATION)
+    values: Any = next(filter(None, candidates), {})
     return dict(values) if isinstance(values, Mapping) else values.to_dict()

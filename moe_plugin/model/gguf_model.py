@@ -35,20 +35,22 @@ _KEYS = {
     "n_groups": "ssm.group_count",
 }
 
-Blocks = dict[int, dict[str, GgufTensor]]
+Blocks = dict[int, dict[str, GgufTensor]]  # by layer, and by name within it
 
 
 def with_gguf_experts(model: Model, text: str) -> Model:
+    """Return the model with the experts of the GGUF file that `text` names."""
     return _with_experts(model, read_index(portable(text)))
 
 
 def _with_experts(model: Model, file: GgufIndex) -> Model:
-    blocks, architecture = _blocks(file, math.inf), model.architecture
+    blocks = _blocks(file, math.inf)
+    architecture = model.architecture
     shapes = {name.removesuffix("_proj"): shape for name, shape in architecture.expert_matrices.items()}
     needs = Needs(architecture.config.experts, shapes, architecture.experts_have_biases, len(architecture.layers))
     layers = architecture.moe_layers
     for index in layers:
-        GgufLayer(file, index, needs)
+        GgufLayer(file, index, needs)  # which raises unless the layer fits the model
     note = check_for_plan(file, model)
     routed = [_expert_bytes(blocks[index]) for index in layers]
     weights = dataclasses.replace(model.weights, routed=routed, moe_layers=tuple(layers))
@@ -58,10 +60,10 @@ def _with_experts(model: Model, file: GgufIndex) -> Model:
 
 
 def read_gguf_model(text: str) -> Model:
-    """Plans with the model that the file names, or else from the file alone."""
+    """Return the model that a GGUF file names as its base, with the file's experts, or else one from the file alone."""
     file = read_index(portable(text))
-    origins, problem = _origins(file), ""
-    for name, note in origins.items():
+    problem = ""
+    for name, note in _origins(file).items():
         try:
             model = _with_experts(read_model(name), file)
         except (ValueError, GgufError) as error:
@@ -77,36 +79,45 @@ def read_gguf_model(text: str) -> Model:
 
 
 def _origins(file: GgufIndex) -> dict[str, str]:
-    """The models that the file may have been made from, the likeliest first, each with a note for the plan.
+    """Return the models that the file may have been made from, the likeliest first, each with a note for the plan.
 
     llama.cpp copies `base_model` from the card of the model that it converts, where it means that model's parent.
     Some quantizers overwrite it with the model itself. The file's own name tells the two apart.
     """
 
     def repository(key: str) -> str | None:
-        return match[1] if (match := _ON_HUB.fullmatch(str(file.field(key)))) else None
+        match = _ON_HUB.fullmatch(str(file.field(key)))
+        return match[1] if match else None
 
     def letters(text: str) -> str:
         return re.sub(r"[^a-z0-9]", "", text.lower())
 
     sure = "The file's metadata names {} as its base model, from which the engine takes all but the experts."
-    if source := next(filter(None, map(repository, _SOURCE_KEYS)), None):
+    source = next(filter(None, map(repository, _SOURCE_KEYS)), None)
+    if source:
         return {source: sure.format(source)}
-    if not (base := repository("general.base_model.0.repo_url")):
+    base = repository("general.base_model.0.repo_url")
+    if not base:
         return {}
-    (owner, _, title), own = base.partition("/"), str(file.field("general.name", ""))
-    if letters(own) in ("", letters(title), letters(base)):
+    owner, _, title = base.partition("/")
+    general_name = str(file.field("general.name", ""))
+    if letters(general_name) in ("", letters(title), letters(base)):
         return {base: sure.format(base)}
-    sibling = f"{owner}/{'-'.join(own.split())}"
-    differs = f"The file calls itself {own!r}, and names {base} as its base model"
-    guess = {sibling: f"{differs}. So it is taken to be made from {sibling}; if it is not, give MODEL --gguf FILE."}
-    doubt = f"{differs}. If it is a fine-tune of that, serve the fine-tune instead: give MODEL --gguf FILE."
-    return (guess if re.fullmatch(REPOSITORY, sibling) else {}) | {base: doubt}
+    sibling = f"{owner}/{'-'.join(general_name.split())}"
+    differs = f"The file calls itself {general_name!r}, and names {base} as its base model"
+    notes = {}
+    if re.fullmatch(REPOSITORY, sibling):
+        notes[sibling] = f"{differs}. So it is taken to be made from {sibling}; if it is not, give MODEL --gguf FILE."
+    notes[base] = f"{differs}. If it is a fine-tune of that, serve the fine-tune instead: give MODEL --gguf FILE."
+    return notes
 
 
 def _from_headers(file: GgufIndex) -> Model:
-    """The engine reads the dense weights from another checkpoint, which is taken to be in 16 bits."""
-    blocks = _blocks(file, min(file.layer_counts, default=math.inf))  # less those that predict further tokens
+    """Return a model from the file's headers alone.
+
+    The engine reads the dense weights from another checkpoint, which is taken to be in 16 bits.
+    """
+    blocks = _blocks(file, min(file.layer_counts, default=math.inf))  # less the MTP layers
     moe_layers = tuple(index for index, block in blocks.items() if "ffn_down_exps.weight" in block)
     routed = [blocks[index] for index in moe_layers]
     try:
@@ -120,7 +131,7 @@ def _from_headers(file: GgufIndex) -> Model:
         ) from None
     tensors = {name: tensor for name, tensor in file.tensors.items() if not BLOCK.fullmatch(name)}
     tensors |= {f"layers.{index}.{name}": tensor for index, block in blocks.items() for name, tensor in block.items()}
-    dense = {name: 2 * math.prod(tensor.shape) for name, tensor in tensors.items() if not _is_routed(name)}
+    dense = {name: 2 * math.prod(tensor.shape) for name, tensor in tensors.items() if not _is_stacked_experts(name)}
     note = (
         f"The engine takes all but the experts from the model that {file.description} was made from, here counted in "
         f"16 bits. Put its name in place of {PLACEHOLDER}, or run: moe-plugin plan {PLACEHOLDER} --gguf FILE"
@@ -135,36 +146,48 @@ def _from_headers(file: GgufIndex) -> Model:
     )
 
 
-def _is_routed(name: str) -> bool:
+def _is_stacked_experts(name: str) -> bool:
     return bool(re.search(r"ffn_(gate|up|down|gate_up)_exps\.", name))
 
 
 def _blocks(file: GgufIndex, count: float) -> Blocks:
-    """Groups the tensors of the first layers by layer."""
-    blocks: Blocks = {}
+    """Return the tensors of the first `count` layers, by layer."""
+    blocks: Blocks = {}  # by layer, and by name within it
     for name, tensor in file.tensors.items():
-        if (match := BLOCK.fullmatch(name)) and int(match[1]) < count:
+        match = BLOCK.fullmatch(name)
+        if match and int(match[1]) < count:
             blocks.setdefault(int(match[1]), {})[match[2]] = tensor
     return dict(sorted(blocks.items()))
 
 
 def _expert_bytes(block: dict[str, GgufTensor]) -> ExpertBytes:
-    tensors = {name: tensor for name, tensor in block.items() if _is_routed(name) and "input_scale" not in name}
+    tensors = {
+        name: tensor for name, tensor in block.items() if _is_stacked_experts(name) and "input_scale" not in name
+    }
     # Of the gate or up projection where there is one: those are two thirds of the weights.
     weights = (tensors.get(f"ffn_{projection}_exps.weight") for projection in ("up", "gate_up", "down"))
     format = next(filter(None, weights)).format
     most_ranks = runs_of(tensors["ffn_down_exps.weight"])
     assert format
     size = sum(tensor.nbytes for tensor in tensors.values())
-    grids = [(each.nbytes, each.format) for each in tensors.values() if each.format and each.format.recoded_codec]
-    recoding = sum(stored // kind.unit_bytes * kind.recoded_unit_bytes - stored for stored, kind in grids)
+    recoding = sum(map(_bytes_added_by_recoding, tensors.values()))
     return ExpertBytes(format.name, size, size, recoding=recoding, most_ranks=most_ranks)
 
 
+def _bytes_added_by_recoding(tensor: GgufTensor) -> int:
+    format = tensor.format
+    if not (format and format.recoded_codec):
+        return 0
+    return tensor.nbytes // format.unit_bytes * format.recoded_unit_bytes - tensor.nbytes
+
+
 def _config(file: GgufIndex, blocks: Blocks, down: GgufTensor) -> dict[str, Any]:
-    """A file does not say which layers have a window, so every attention layer counts in full."""
-    family, (experts, width, intermediate) = file.architecture, down.shape
-    values = {key: file.field(f"{family}.{name}") for key, name in _KEYS.items()}
+    """Return the keys of a config.json, as far as the file's headers give them.
+
+    A file does not say which layers have a window, so every attention layer counts in full.
+    """
+    experts, width, intermediate = down.shape
+    values = {key: file.field(f"{file.architecture}.{name}") for key, name in _KEYS.items()}
     values = {key: max(value) if isinstance(value, list) else value for key, value in values.items() if value}
     kinds = [_kind(blocks.get(index, {})) for index in range(max(blocks) + 1)]
     embedding = file.tensors.get("token_embd.weight")
@@ -176,13 +199,14 @@ def _config(file: GgufIndex, blocks: Blocks, down: GgufTensor) -> dict[str, Any]
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "num_experts": experts,
         "moe_intermediate_size": intermediate,
-        "moe_latent_size": width * (width != values.get("hidden_size", width)),
+        "moe_latent_size": 0 if width == values.get("hidden_size", width) else width,
         "mamba_num_heads": 1,
         "layer_types": kinds,
     }
 
 
 def _kind(block: dict[str, GgufTensor]) -> str:
+    """Return a layer's entry of `layer_types`, from the names of its tensors."""
     if any(name.startswith("ssm_") for name in block):
         return "mamba"
     return "attention" if "attn_output.weight" in block else "moe"

@@ -39,7 +39,8 @@ def is_known_to_be_rescaled(model: Model) -> bool:
         return False
     texts = [Path(model.name).name, *map(str, config.values())]
     folder = Location(model.name).folder()
-    if folder and (recipe := folder / "recipe.yaml").is_file():  # llm-compressor's, whose config does not tell
+    recipe = folder / "recipe.yaml" if folder else None  # llm-compressor's, whose config does not tell
+    if recipe and recipe.is_file():
         texts.append(recipe.read_text(errors="replace"))
     # AutoRound borrows AWQ's packing, but not its factors.
     return any(_RESCALING.search(text) for text in texts if not text.startswith("auto_round"))

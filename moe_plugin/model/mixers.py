@@ -11,12 +11,15 @@ _INDEX_SCALE_BYTES = 4
 
 @dataclass(frozen=True)
 class Mixer:
-    """Sizes count elements. Ranks divide the heads and the state; each has at least one head."""
+    """The sizes of a layer's attention, or of what stands in for it. They count elements.
+
+    Ranks divide the heads and the state, and each rank has at least one head.
+    """
 
     outputs: int = 0  # of all its matrices, for a token
     guessed_weights: int = 0  # for a model whose tensors are unknown
-    heads: int = 1
-    kept: int = 0  # for each head and token
+    heads: int = 1  # of the KV cache
+    kept: int = 0  # in the KV cache, for each head and token
     windowed: int = 0  # the same, but only within the window
     index_bytes: int = 0  # for each token, on every rank, whatever the cache's type
     state: int = 0  # of fp32, for each request
@@ -26,40 +29,52 @@ class Mixer:
     uncompressed: int = 0  # of fp32, for each token that waits to be compressed
 
     def twice(self) -> "Mixer":
-        """Two of them that run one after the other."""
+        """Return the sizes of two of these that run one after the other."""
         sums = ("guessed_weights", "kept", "windowed", "index_bytes", "state", "rearranged", "uncompressed")
         return dataclasses.replace(self, **{name: 2 * getattr(self, name) for name in sums})
 
 
 def attention(config: Config, index: int, is_windowed: bool) -> Mixer:
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    own = config.per_layer_config.get(index) or Heads(
+    """Return the sizes of ordinary attention, whose heads may share keys and values."""
+    hidden = config.hidden_size
+    heads = config.num_attention_heads
+    of_layer = config.per_layer_config.get(index) or Heads(
         num_key_value_heads=config.swa_num_key_value_heads if is_windowed else config.num_global_key_value_heads,
         head_dim=config.swa_head_dim if is_windowed else config.global_head_dim,
     )
-    cached_heads = own.num_key_value_heads or config.num_key_value_heads or heads
-    size = own.head_dim or config.head_dim or hidden // heads
+    cached_heads = of_layer.num_key_value_heads or config.num_key_value_heads or heads
+    size = of_layer.head_dim or config.head_dim or hidden // heads
     is_gated = config.has_output_gate or config.model_type.startswith(("qwen3_next", "qwen3_5", "qwen4"))
-    inputs = ((1 + is_gated) * heads + 2 * cached_heads) * size
+    gate_heads = heads if is_gated else 0
+    inputs = (heads + gate_heads + 2 * cached_heads) * size
     shares_a_cache = index + config.num_kv_shared_layers >= config.num_hidden_layers > index
+    cached = 0 if shares_a_cache else 2 * size
+    has_window = is_windowed and config.window > 0
     return Mixer(
-        inputs + hidden,
-        hidden * (inputs + heads * size),
-        cached_heads,
-        rotated=int(size * config.partial_rotary_factor),
+        outputs=inputs + hidden,
+        guessed_weights=hidden * (inputs + heads * size),
+        heads=cached_heads,
+        kept=0 if has_window else cached,
+        windowed=cached if has_window else 0,
         index_bytes=_index_bytes(config, index, 2 * config.index_head_dim),
-        **{"windowed" if is_windowed and config.window > 0 else "kept": 0 if shares_a_cache else 2 * size},
+        rotated=int(size * config.partial_rotary_factor),
     )
 
 
 def latent_attention(config: Config, index: int) -> Mixer:
-    hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
+    """Return the sizes of multi-head latent attention (MLA)."""
+    hidden = config.hidden_size
+    heads = config.num_attention_heads
+    rank = config.q_lora_rank
     queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim) + config.index_n_heads * config.index_head_dim
-    cached, values = config.kv_lora_rank + config.qk_rope_head_dim, heads * config.v_head_dim
-    unpacked, gate = heads * config.qk_nope_head_dim + values, values * config.has_output_gate
+    cached = config.kv_lora_rank + config.qk_rope_head_dim
+    values = heads * config.v_head_dim
+    unpacked = heads * config.qk_nope_head_dim + values
+    gate = values if config.has_output_gate else 0
+    weights = hidden * (rank + cached + gate + values) + queries * (rank or hidden) + unpacked * config.kv_lora_rank
     return Mixer(
-        rank + queries + cached + unpacked + gate + hidden,
-        hidden * (rank + cached + gate + values) + queries * (rank or hidden) + unpacked * config.kv_lora_rank,
+        outputs=rank + queries + cached + unpacked + gate + hidden,
+        guessed_weights=weights,
         kept=cached,
         index_bytes=_index_bytes(config, index, config.index_head_dim + _INDEX_SCALE_BYTES),  # in fp8
         unpacked=unpacked,
@@ -69,6 +84,7 @@ def latent_attention(config: Config, index: int) -> Mixer:
 
 
 def _index_bytes(config: Config, index: int, entry: int) -> int:
+    """Return the bytes that sparse attention's index keeps for a token, if one of its entries has that many."""
     kinds = config.layer_types
     lacks_one = config.indexer_types[index : index + 1] in (["shared"], [0]) or (
         "indexed_attention" in kinds and kinds[index] == "full_attention"
@@ -77,20 +93,29 @@ def _index_bytes(config: Config, index: int, entry: int) -> int:
 
 
 def compressed_attention(config: Config, index: int, ratio: int) -> Mixer:
-    """DeepSeek-V4 keeps a window, and an entry for each `ratio` tokens. With 4, entries overlap and have an index.
+    """Return the sizes of DeepSeek-V4's attention, which keeps a window, and an entry for each `ratio` tokens.
 
-    In V4.1 only some layers keep entries, and those always have an index.
+    With a ratio of 4, entries overlap and have an index. In V4.1 only some layers keep entries, and those always have
+    an index.
     """
-    hidden, size, rank, sources = config.hidden_size, config.head_dim, config.q_lora_rank, config.kv_source_layer_ids
-    ratio *= index in sources or not sources
+    hidden = config.hidden_size
+    size = config.head_dim
+    rank = config.q_lora_rank
+    sources = config.kv_source_layer_ids
+    if sources and index not in sources:
+        ratio = 0
     is_indexed = index in sources or ratio == 4
-    entry, values = size + config.index_head_dim * is_indexed, config.num_attention_heads * size
-    queries = values + config.index_n_heads * config.index_head_dim * is_indexed
-    compressor, low = {0: 0, 4: 4}.get(ratio, 2) * entry, config.o_groups * config.o_lora_rank
+    index_size = config.index_head_dim if is_indexed else 0
+    entry = size + index_size
+    values = config.num_attention_heads * size
+    queries = values + config.index_n_heads * index_size
+    compressor = {0: 0, 4: 4}.get(ratio, 2) * entry
+    output_rank = config.o_groups * config.o_lora_rank
+    weights = hidden * (rank + size + compressor + output_rank) + queries * rank + values * config.o_lora_rank
     return Mixer(
-        rank + queries + size + compressor + low + hidden,
-        hidden * (rank + size + compressor + low) + queries * rank + values * config.o_lora_rank,
-        kept=ratio and -(-entry // ratio),
+        outputs=rank + queries + size + compressor + output_rank + hidden,
+        guessed_weights=weights,
+        kept=-(-entry // ratio) if ratio else 0,
         windowed=size,
         rotated=config.qk_rope_head_dim,
         uncompressed=0 if sources else compressor,
@@ -98,23 +123,36 @@ def compressed_attention(config: Config, index: int, ratio: int) -> Mixer:
 
 
 def recurrence(config: Config) -> Mixer:
-    """Mamba-2 and the gated delta rule have the same sizes."""
-    hidden, inner = config.hidden_size, config.state_heads * config.state_head_dim
+    """Return the sizes of Mamba-2 or of the gated delta rule, which are the same."""
+    hidden = config.hidden_size
+    inner = config.state_heads * config.state_head_dim
     convolved = inner + 2 * config.state_groups * config.state_size
-    inputs, state = inner + convolved + config.state_heads, inner * config.state_size
-    return Mixer(inputs + hidden, hidden * (inputs + inner), state=state + _CONVOLUTION_INPUTS * convolved // 2)
+    inputs = inner + convolved + config.state_heads
+    state = inner * config.state_size + _CONVOLUTION_INPUTS * convolved // 2
+    return Mixer(outputs=inputs + hidden, guessed_weights=hidden * (inputs + inner), state=state)
 
 
 def delta_attention(config: Config) -> Mixer:
-    """Kimi's. Other linear attention keeps no more, and has the heads of the model's own attention."""
-    hidden, heads = config.hidden_size, config.delta_heads or config.num_attention_heads
+    """Return the sizes of Kimi's linear attention.
+
+    Other linear attention keeps no more, and has the heads of the model's own attention.
+    """
+    hidden = config.hidden_size
+    heads = config.delta_heads or config.num_attention_heads
     size = config.delta_head_dim or config.head_dim or hidden // heads
     inner = heads * size
-    low_rank_gates = 0 if config.model_type.startswith("bailing") else 2 - config.has_full_rank_gate
+    if config.model_type.startswith("bailing"):
+        low_rank_gates = 0
+    elif config.has_full_rank_gate:
+        low_rank_gates = 1
+    else:
+        low_rank_gates = 2
     weights = hidden * (inner * (6 - low_rank_gates) + heads) + low_rank_gates * size * (hidden + inner)
-    return Mixer(5 * inner + hidden, weights, state=inner * size + _CONVOLUTION_INPUTS * 3 * inner // 2)
+    state = inner * size + _CONVOLUTION_INPUTS * 3 * inner // 2
+    return Mixer(outputs=5 * inner + hidden, guessed_weights=weights, state=state)
 
 
 def convolution(config: Config) -> Mixer:
+    """Return the sizes of a short convolution that stands in for attention."""
     hidden = config.hidden_size
-    return Mixer(4 * hidden, 4 * hidden * hidden, state=_CONVOLUTION_INPUTS * hidden // 2)
+    return Mixer(outputs=4 * hidden, guessed_weights=4 * hidden * hidden, state=_CONVOLUTION_INPUTS * hidden // 2)

@@ -18,13 +18,17 @@ from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.util.paths import absolute_path
 
-_CONFIG, _MODELOPT_CONFIG, _INDEX = "config.json", "hf_quant_config.json", "model.safetensors.index.json"
+_CONFIG = "config.json"
+_MODELOPT_CONFIG = "hf_quant_config.json"
+_INDEX = "model.safetensors.index.json"
 _WHOLE = "model.safetensors"
 _QUANTIZERS_CONFIGS = (_MODELOPT_CONFIG, "quantize_config.json")
 
 
 @dataclass(frozen=True)
 class Model:
+    """What a plan knows of a model: its layers, and the sizes of its weights."""
+
     name: str  # as an engine takes it
     architecture: Architecture
     weights: WeightSizes
@@ -34,35 +38,42 @@ class Model:
 
 
 def read_model(name: str) -> Model:
+    """Return the model of a folder or a Hugging Face name. Raise ValueError if it is dense or cannot be planned."""
     folder, is_local = _locate(name)
     name = str(folder) if is_local else name
     values = _config_in(folder)
-    is_dense = ValueError(f"{name} is a dense model: its config has no routed experts. Serve it without moe-plugin.")
+    dense_error = ValueError(f"{name} is a dense model: its config has no routed experts. Serve it without moe-plugin.")
     if "expert" not in json.dumps(values):  # whatever it calls its other sizes
-        raise is_dense
+        raise dense_error
     try:
         architecture = Architecture.parse(values)
         config = architecture.config
         for key, value in (("num_experts_per_tok", config.top_k), ("intermediate_size", config.expert_intermediate)):
             if config.experts and not value:
                 raise ValueError(f"{key} is missing")
-        model = _sized(name, architecture, folder if is_local else None) if config.experts else None
+        local_folder = folder if is_local else None
+        model = _sized(name, architecture, local_folder) if config.experts else None
     except ValueError as error:
         raise ValueError(f"cannot plan from the config of {name}: {error}. Correct it, or use another model.") from None
     if not (model and model.weights.routed):
-        raise is_dense
+        raise dense_error
     return model
 
 
 def _sized(name: str, architecture: Architecture, folder: Path | None) -> Model:
-    notes, tensors = [], {}
+    """Return the model with its sizes, from its headers or else from its config. With no folder, the hub is asked."""
+    notes = []
+    tensors = {}
     try:
         tensors = _local_tensors(folder) if folder else _remote_tensors(name)
     except Exception as error:  # the config is enough, whatever is wrong with a file or the connection
-        notes.append(f"The checkpoint's headers cannot be read ({_brief(error)}), so the sizes come from its config.")
-    weights, basis = WeightSizes.of_headers(architecture, tensors), "headers"
+        notes.append(
+            f"The checkpoint's headers cannot be read ({_first_sentence(error)}), so the sizes come from its config."
+        )
+    weights = WeightSizes.of_headers(architecture, tensors)
+    basis = "headers" if weights else "config"
     if not weights:
-        weights, basis = WeightSizes.calculate(architecture), "config"
+        weights = WeightSizes.calculate(architecture)
         if tensors:
             notes.append("The safetensors files hold only a part of the model, so the sizes come from its config.")
         if architecture.config.quantization_config and all(layer.format in SOURCE_FORMATS for layer in weights.routed):
@@ -75,12 +86,12 @@ def read_config(name: str) -> dict[str, Any]:
 
 
 def _config_in(folder: Path) -> dict[str, Any]:
-    """Older quantizers write their part of the config to a file of its own."""
+    """Return a folder's config, with any part of it that an older quantizer has written to a file of its own."""
     values = read_json(folder / _CONFIG)
     for path in (folder / name for name in _QUANTIZERS_CONFIGS):
         if not values.get("quantization_config") and path.is_file():
-            own = read_json(path)
-            values["quantization_config"] = own.get("quantization") or {"quant_method": "gptq", **own}
+            separate = read_json(path)
+            values["quantization_config"] = separate.get("quantization") or {"quant_method": "gptq", **separate}
     return values
 
 
@@ -97,7 +108,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _locate(name: str) -> tuple[Path, bool]:
-    """The folder with the config, and whether the name was a path."""
+    """Return the folder with the config, and whether the name was a path."""
     path = absolute_path(name)
     if name and path.is_dir():
         return path, True
@@ -126,12 +137,12 @@ def _fetch_config(name: str) -> Path:
     return Path(path)
 
 
-def _brief(error: BaseException) -> str:
+def _first_sentence(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
 
 
 def _local_tensors(folder: Path) -> dict[str, int]:
-    """Returns the bytes of each tensor, or nothing unless the whole checkpoint is there."""
+    """Return the bytes of each tensor, or nothing unless the whole checkpoint is there."""
     if (folder / _INDEX).is_file():
         names = read_json(folder / _INDEX).get("weight_map")
         files = [folder / name for name in set(map(str, names.values()))] if isinstance(names, dict) else []
@@ -149,7 +160,10 @@ def _remote_tensors(name: str) -> dict[str, int]:
 
 
 def _sizes(files: Iterable[SafetensorsFileMetadata]) -> dict[str, int]:
-    sizes = {name: each.data_offsets[1] - each.data_offsets[0] for file in files for name, each in file.tensors.items()}
-    if name := next((name for name, size in sizes.items() if type(size) is not int or not 0 <= size < 1 << 50), None):
-        raise ValueError(f"the offsets of {name} are impossible")
+    """Return the bytes of each tensor in these headers."""
+    offsets = {name: tensor.data_offsets for file in files for name, tensor in file.tensors.items()}
+    sizes = {name: stop - start for name, (start, stop) in offsets.items()}
+    for name, size in sizes.items():
+        if type(size) is not int or not 0 <= size < 1 << 50:
+            raise ValueError(f"the offsets of {name} are impossible")
     return sizes

@@ -19,7 +19,7 @@ from moe_plugin.util.log import log
 
 Shapes = dict[str, tuple[int, ...]]  # by the names that a checkpoint uses
 
-# Language models that transformers has only inside a model that also sees.
+# Language models that transformers has only inside a model with a vision encoder.
 _WRAPPERS = {"step3p5": "step3p7", "minimax_m3": "minimax_m3_vl"}
 # Keys that name code to fetch or run, or that change no shape.
 _DROPPED = re.compile(r"auto_map|(quantization|compression)_config|_?(attn|experts)_implementation\w*|_name_or_path")
@@ -27,12 +27,16 @@ _MOST_TENSORS = 50_000
 
 
 def is_in_transformers(class_name: str, model_type: str = "") -> bool:
+    """Return whether transformers has this class, or one for this type of model."""
     classes = _classes()
     return model_type in classes or class_name in classes.values()
 
 
 def shapes_of(model: Architecture) -> Shapes:
-    """Each layer has only one of its routed experts. It is empty if transformers cannot build the model."""
+    """Return the shapes of a model's tensors, or nothing if transformers cannot build it.
+
+    Each layer has only one of its routed experts.
+    """
     classes = _classes()
     for level in levels(model.values):
         model_type = str(level.get("model_type"))
@@ -49,14 +53,17 @@ def shapes_of(model: Architecture) -> Shapes:
 
 
 def _classes() -> dict[str, str]:
-    """The name of the class that generates text, by model type."""
+    """Return the name of the class that generates text, by model type."""
     from transformers.models.auto import modeling_auto as auto
 
     return {**auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 
 
 def _harmless(values: Any) -> Any:
-    """Returns a copy, since classes change what they are given."""
+    """Return a copy of a config, without the keys that name code to fetch or run. Raise for an absurd count of layers.
+
+    It is a copy since classes change what they are given.
+    """
     if isinstance(values, list):
         return list(map(_harmless, values))
     if not isinstance(values, Mapping):
@@ -70,11 +77,12 @@ def _harmless(values: Any) -> Any:
 
 
 def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:
+    """Build a model on the meta device, and return its tensors' shapes."""
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 
     model_class = getattr(transformers, class_name)
-    has_towers = values.pop("model_type", None) not in _WRAPPERS
+    has_encoders = values.pop("model_type", None) not in _WRAPPERS
     if "text_config" in model_class.config_class.sub_configs and "text_config" not in values:
         values = {"text_config": values}
     config = model_class.config_class.from_dict(values, attn_implementation="eager")
@@ -85,23 +93,25 @@ def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:
         for name, tensor in model.named_parameters()
         if not re.search(r"\.experts\.[1-9]", name)
     }
-    shapes = {_corrected(name): tuple(each.shape) for name, each in revert_weight_conversion(model, tensors).items()}
-    return {name: shape for name, shape in shapes.items() if has_towers or not names.is_encoder(name)}
+    in_checkpoint = revert_weight_conversion(model, tensors)
+    shapes = {_corrected(name): tuple(tensor.shape) for name, tensor in in_checkpoint.items()}
+    return {name: shape for name, shape in shapes.items() if has_encoders or not names.is_encoder(name)}
 
 
 def _is_stacked(name: str) -> bool:
+    """Return whether a tensor holds all of a layer's routed experts."""
     return bool(names.experts_module(name)) and ".experts.0." not in name
 
 
 def _corrected(name: str) -> str:
-    """On the way back to a checkpoint's names, transformers applies some renamings more widely than they were meant."""
+    """Return a checkpoint's name without the renamings that transformers applies more widely than they were meant."""
     name = re.sub(r"\.block_sparse_moe(?=\.(gate|up|down)_proj)", ".mlp", name)
     return name.replace("language_model.model.blocks.", "language_model.model.layers.")
 
 
 @contextlib.contextmanager
 def _at_most(tensors: int) -> Iterator[None]:
-    """Ends a build that an absurd count would keep going."""
+    """Raise once a build has made more than that many tensors, as an absurd count would keep it going."""
     left = iter(range(tensors))
 
     def count(*_: object) -> None:
@@ -114,7 +124,7 @@ def _at_most(tensors: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Its advice is for those who run the model, and would spoil the output of --json."""
+    """Silence transformers. Its advice is for those who run the model, and would spoil the output of --json."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()

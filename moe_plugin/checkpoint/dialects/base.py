@@ -114,10 +114,12 @@ class Dialect(ABC):
         declared = {}
         for suffix, stored in self.tensors.items():
             down, across = stored.shape(rows, columns)
-            if stored.rows == ALL:  # one number for each matrix
-                shape = [copies] if copies else []
-            else:
+            if stored.rows != ALL:
                 shape = [max(copies, 1) * down, across]
+            elif copies:  # it is one number for each matrix
+                shape = [copies]
+            else:
+                shape = []
             if self.rows_last:
                 shape.reverse()
             declared[suffix] = torch.empty(experts, *shape, dtype=stored.dtype, device="meta")

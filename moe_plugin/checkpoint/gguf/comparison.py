@@ -36,6 +36,8 @@ _THREADS = 16
 
 @dataclass(frozen=True)
 class Difference:
+    """A tensor of the file that disagrees with the checkpoint's, with a sample of both."""
+
     name: str  # in the file
     original_name: str
     in_file: Sample
@@ -48,11 +50,15 @@ class Difference:
 
 @dataclass
 class Findings:
+    """Which of the tensors that were compared agree, and which differ."""
+
     agreeing: list[str] = field(default_factory=list)  # names in the file
     differences: list[Difference] = field(default_factory=list)  # within one layer
 
 
 class Comparison:
+    """Compares one GGUF file with one checkpoint."""
+
     def __init__(self, file: GgufIndex, original: Original, quantization: Quantization) -> None:
         self._file = file
         self._original = original
@@ -78,6 +84,7 @@ class Comparison:
         return findings
 
     def _candidates(self) -> Iterator[str]:
+        """Yield the names of the file's tensors that can be compared with one of the checkpoint's."""
         for name, tensor in self._file.tensors.items():
             layer, kind, _ = gguf_counterparts.split(name)
             is_served = layer is None or self._file.is_models_layer(layer)
@@ -104,7 +111,10 @@ class Comparison:
         return [small[layer] + _in_turn(matrices[layer], share, turn) for turn, layer in enumerate(layers)]
 
     def _compare_layer(self, names: list[str]) -> Findings:
-        """A checkpoint's tensor that one of the file's has turned out to be is no candidate for another."""
+        """Compare these tensors of the file with their counterparts.
+
+        Once a checkpoint's tensor agrees with one of the file's, it is no candidate for another.
+        """
         findings = Findings()
         claimed = set()
         unmatched = []
@@ -124,14 +134,17 @@ class Comparison:
         return findings
 
     def _readings(self, name: str, original_name: str) -> list[tuple[Sample, Sample]]:
-        """Return a pair of samples for each thing that the converter may have done. None may fit the shapes."""
+        """Return a pair of samples, the file's first, for each thing that the converter may have done.
+
+        The list is empty if the shapes fit none of them.
+        """
         _, kind, suffix = gguf_counterparts.split(name)
         tensor = self._file.tensors[name]
         if _VECTORS.fullmatch(f"{kind}.{suffix}"):
-            return self._of_vector(kind, tensor, original_name)
-        return self._of_matrix(kind, tensor, gguf_counterparts.module_of(original_name))
+            return self._vector_readings(kind, tensor, original_name)
+        return self._matrix_readings(kind, tensor, gguf_counterparts.module_of(original_name))
 
-    def _of_vector(self, kind: str, tensor: GgufTensor, original_name: str) -> list[tuple[Sample, Sample]]:
+    def _vector_readings(self, kind: str, tensor: GgufTensor, original_name: str) -> list[tuple[Sample, Sample]]:
         size = math.prod(tensor.shape)
         is_plain = self._original.dtype(original_name) in PLAIN_DTYPES
         if not is_plain or math.prod(self._original.shape(original_name)) != size:
@@ -144,13 +157,13 @@ class Comparison:
         # Some families keep a norm's weights less one, and the converter adds that.
         return [(in_file, Sample(values)), (in_file, Sample(values + 1, shift=1))]
 
-    def _of_matrix(self, kind: str, tensor: GgufTensor, module: str) -> list[tuple[Sample, Sample]]:
+    def _matrix_readings(self, kind: str, tensor: GgufTensor, module: str) -> list[tuple[Sample, Sample]]:
         shape = self._sampler.shape(module)
         if not shape or len(shape) != 2 or 0 in shape or len(tensor.shape) < 2 or shape[1] != tensor.shape[-1]:
             return []
         if shape[0] != tensor.shape[-2] and kind not in _OF_ANY_HEIGHT:
             return []
-        count = {ROUTER: max(ROUTER_WEIGHTS // shape[1], _ROWS)}.get(kind, 2 * _ROWS if kind in _ROTARY else _ROWS)
+        count = _rows_to_compare(kind, shape[1])
         # kv_b has each head's rows for k and then those for v, and the file has them apart.
         skipped = shape[0] // tensor.shape[0] - tensor.shape[-2] if kind == "attn_v_b" else 0
         count = min(count, shape[0] - skipped, tensor.shape[-2])
@@ -171,6 +184,12 @@ class Comparison:
         """Return how many of a matrix's first columns keep their place. Qwen3.5's value heads are reordered."""
         norm = self._file.tensors.get(tensor.entry.name.replace("ssm_out", "ssm_norm"))
         return norm.shape[-1] if kind == "ssm_out" and norm and norm.shape else tensor.shape[-1]
+
+
+def _rows_to_compare(kind: str, columns: int) -> int:
+    if kind == ROUTER:
+        return max(ROUTER_WEIGHTS // columns, _ROWS)
+    return 2 * _ROWS if kind in _ROTARY else _ROWS
 
 
 def _in_turn(names: list[str], count: int, turn: int) -> list[str]:

@@ -51,17 +51,22 @@ _FOLDED = {
 
 
 def is_folded(architecture: str, kind: str) -> bool:
+    """Return whether the converter multiplies tensors of this kind by a factor, so that they cannot be compared."""
     return kind in _FOLDED.get(architecture, ())
 
 
 def split(name: str) -> tuple[int | None, str, str]:
     """Return the layer, the kind and the suffix of a file's tensor, such as 3, ffn_norm and weight."""
     block = BLOCK.fullmatch(name)
-    kind, _, suffix = (block[2] if block else name).rpartition(".")
-    return int(block[1]) if block else None, kind, suffix
+    layer = int(block[1]) if block else None
+    name_in_layer = block[2] if block else name
+    kind, _, suffix = name_in_layer.rpartition(".")
+    return layer, kind, suffix
 
 
 class Counterparts:
+    """A checkpoint's tensors, to be looked up by the names of a GGUF file's."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self._names: dict[tuple[int | None, str], list[str]] = defaultdict(list)
         for name in names:
@@ -86,7 +91,9 @@ def module_of(name: str) -> str:
 def _key(name: str) -> tuple[int | None, str]:
     """Return a tensor's layer and its name within that, or None and its name without wrappers."""
     layer, rest = tensor_names.split_at_layer(_WEIGHT.sub(".weight", name), _LISTS_OF_LAYERS)
-    return layer, _WRAPPERS.sub("", rest) if layer is None else rest
+    if layer is None:
+        return None, _WRAPPERS.sub("", rest)
+    return layer, rest
 
 
 @functools.cache

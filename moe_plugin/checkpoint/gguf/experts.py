@@ -13,7 +13,7 @@ from moe_plugin.core.weight import ExpertMatrix, Weight
 
 
 class GgufExperts:
-    """Whatever the engine's checkpoint holds for these experts is passed over unread."""
+    """One rank's experts of one layer. Whatever the engine's checkpoint holds for them is passed over unread."""
 
     def __init__(self, shard: LayerShard, file: GgufFile) -> None:
         self._shard = shard
@@ -27,7 +27,7 @@ class GgufExperts:
         self.definition = shard.define({projection: self._weight(projection) for projection in shard.projections})
 
     def take_over_scale(self, routers_scale: torch.Tensor | None) -> None:
-        """Sets the factor that the engine's router gives each expert to 1, where the file's scale includes it.
+        """Set the factor that the engine's router gives each expert to 1, where the file's scale includes it.
 
         With NVFP4 the file has only their product. This way the packed experts depend on nothing but the file.
         """
@@ -38,11 +38,15 @@ class GgufExperts:
         routers_scale.data.fill_(1)
 
     def _values(self, projection: str, kind: str) -> torch.Tensor | None:
-        if not (tensor := self._tensors.tensor(projection, kind)):
+        """Return a projection's weight, bias or scale for all experts and ranks, or None if the file has none."""
+        tensor = self._tensors.tensor(projection, kind)
+        if not tensor:
             return None
         values = self._file.rows(tensor) if kind == "weight" else self._file.values(tensor).float()
-        is_fused = kind != "scale" and "gate_up" in tensor.entry.name
-        return values.chunk(2, dim=1)[projection == "up"] if is_fused else values
+        if kind == "scale" or "gate_up" not in tensor.entry.name:
+            return values
+        gate, up = values.chunk(2, dim=1)
+        return up if projection == "up" else gate
 
     def _format(self, projection: str) -> Format:
         tensor = self._tensors.tensor(projection, "weight")
@@ -50,8 +54,9 @@ class GgufExperts:
         return tensor.format
 
     def _share(self) -> slice:
-        """This rank's part of the intermediate size. Ranks may get unequal parts, so that no block of down is cut."""
-        shard, down = self._shard, self._tensors.tensor("down", "weight")
+        """Return this rank's part of the intermediate size. Parts may be unequal, so that no block of down is cut."""
+        shard = self._shard
+        down = self._tensors.tensor("down", "weight")
         assert down and down.format
         blocks = runs_of(down)
         unit = down.shape[-1] // blocks
@@ -61,19 +66,25 @@ class GgufExperts:
                 f"too few for {shard.tp_size} ranks. "
                 f"Use a tensor parallel size of at most {blocks}, or expert parallelism."
             )
-        return slice(*(blocks * rank // shard.tp_size * unit for rank in (shard.tp_rank, shard.tp_rank + 1)))
+        first_block = blocks * shard.tp_rank // shard.tp_size
+        end_block = blocks * (shard.tp_rank + 1) // shard.tp_size
+        return slice(first_block * unit, end_block * unit)
 
     def _weight(self, projection: str) -> Weight:
-        shard, share = self._shard, self._share()
+        shard = self._shard
+        share = self._share()
         data, bias, scale = (self._values(projection, kind) for kind in ("weight", "bias", "scale"))
         assert data is not None
         format = self._format(projection)
         if projection != "down":
-            return self._own_experts(format, data[:, share], None if bias is None else bias[:, share], scale)
-        bias = bias if shard.tp_rank == 0 else None  # the ranks' outputs are summed
+            return self._of_this_rank(format, data[:, share], None if bias is None else bias[:, share], scale)
+        if shard.tp_rank != 0:
+            bias = None  # the ranks' outputs are summed
         # Some formats start each row with a scale, which every rank's part of the row needs.
-        prefix, start, stop = (format.row_bytes(columns) for columns in (0, share.start, share.stop))
-        window = self._own_experts(format, data[:, :, start - prefix : stop], bias, scale)
+        prefix = format.row_bytes(0)
+        start = format.row_bytes(share.start)
+        stop = format.row_bytes(share.stop)
+        window = self._of_this_rank(format, data[:, :, start - prefix : stop], bias, scale)
         if not (prefix and share.start):
             return window
 
@@ -83,9 +94,10 @@ class GgufExperts:
 
         return LazyWeight(window, with_prefix)
 
-    def _own_experts(
+    def _of_this_rank(
         self, format: Format, data: torch.Tensor, bias: torch.Tensor | None, scale: torch.Tensor | None
     ) -> Weight:
+        """Return the weight of this rank's experts, given the tensors of all experts."""
         parts = {"data": data.view(format.dtypes[0]), "bias": bias, "global_scale": scale}
         ids = self._shard.expert_ids
         local = {name: [part[expert] for expert in ids] for name, part in parts.items() if part is not None}

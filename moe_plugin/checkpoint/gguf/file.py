@@ -39,6 +39,8 @@ _REMEDIES = {EACCES: "Check its permissions.", EMFILE: "Raise `ulimit -n`, or jo
 
 
 class GgufError(PluginError):
+    """A GGUF file cannot be used. The problem's text follows the file's name."""
+
     PREFIX = "moe-plugin: --moe-gguf "
 
     def __init__(self, name: Path | str, problem: str) -> None:
@@ -54,6 +56,8 @@ class NoExpertsError(GgufError):
 
 @dataclass(frozen=True)
 class GgufTensor:
+    """A tensor's entry in a header, and the number of the part that holds it."""
+
     entry: TensorEntry
     part: int
 
@@ -67,6 +71,7 @@ class GgufTensor:
 
     @property
     def format(self) -> Format | None:
+        """The format that its type is served in, or None if there is none."""
         return gguf_types.format_of(self.type_name)
 
     @property
@@ -76,7 +81,7 @@ class GgufTensor:
 
     @property
     def nbytes(self) -> int:
-        """Of a tensor that has a format, or holds floats."""
+        """Its size in the file. It must have a format, or hold floats."""
         if self.dtype:
             return math.prod(self.shape) * self.dtype.itemsize
         assert self.format
@@ -84,7 +89,7 @@ class GgufTensor:
 
 
 class GgufIndex:
-    """What the headers say. Everything that can be wrong with the file itself is found here.
+    """What the headers of a file's parts say. Everything that can be wrong with the file itself is found here.
 
     Only the tensors of experts are judged, since no other is served. `reads` has a way to read each part.
     """
@@ -105,10 +110,13 @@ class GgufIndex:
         return GgufError(self.name, problem)
 
     def field(self, key: str, default: Any = None) -> Any:
+        """Return a value of the file's metadata, which its first part holds."""
         return self._headers[0].fields.get(key, default)
 
     def _count(self, key: str, default: int) -> int:
-        if type(value := self.field(key, default)) is not int or value < 0:
+        """Return a value of the metadata that must be a count."""
+        value = self.field(key, default)
+        if type(value) is not int or value < 0:
             raise self.error(str(malformed(f"{key} is {value!r:.40}, not a count")))
         return value
 
@@ -122,16 +130,13 @@ class GgufIndex:
 
     @property
     def layer_counts(self) -> set[int]:
-        """Counts them with and without those that predict further tokens. It is empty if the file does not say."""
+        """The number of layers, with and without the MTP layers. It is empty if the file does not say."""
         blocks = self._count(f"{self.architecture}.block_count", 0)
-        return {
-            count
-            for count in (blocks, blocks - self._count(f"{self.architecture}.nextn_predict_layers", 0))
-            if count > 0
-        }
+        mtp_layers = self._count(f"{self.architecture}.nextn_predict_layers", 0)
+        return {count for count in (blocks, blocks - mtp_layers) if count > 0}
 
     def is_models_layer(self, block: int) -> bool:
-        """Return whether a block is one of the model's own layers, and not one that predicts further tokens."""
+        """Return whether a block is one of the model's own layers, and not an MTP layer."""
         return block < min(self.layer_counts, default=math.inf)
 
     def can_decode(self, tensor: GgufTensor) -> bool:
@@ -139,7 +144,7 @@ class GgufIndex:
         if not (tensor.dtype or tensor.format) or not tensor.shape or 0 in tensor.shape:
             return False
         entry = tensor.entry
-        spare = entry.room - tensor.nbytes
+        spare = entry.available_bytes - tensor.nbytes
         is_contested = entry.type_id >= gguf_types.FIRST_CONTESTED_ID
         is_padding = spare < self._headers[tensor.part].alignment or (entry.is_last and not is_contested)
         has_whole_blocks = not tensor.format or entry.shape[-1] % tensor.format.unit_columns == 0
@@ -163,11 +168,15 @@ class GgufIndex:
 
     @property
     def holds_the_routers_scale(self) -> bool:
-        """Gemma's router scales each expert. Converters move that factor into the scale of down, whatever the type."""
+        """Whether the scale of down includes the factor that the router gives each expert.
+
+        Gemma's router has such factors, and converters move them there, whatever the type.
+        """
         return "gemma" in self.architecture
 
     def _check_parts(self) -> None:
-        if (count := self._count("split.count", 1) or 1) != len(self._headers):
+        count = self._count("split.count", 1) or 1
+        if count != len(self._headers):
             raise self.error(
                 f"is one of {count} parts. Keep them all together, named NAME-00001-of-{count:05}.gguf and so on."
             )
@@ -184,7 +193,8 @@ class GgufIndex:
 
     def _check_layout(self) -> None:
         """Refuse a file that has no experts, or whose experts are arranged otherwise than llama.cpp has them."""
-        if name := next(filter(_ONE_EXPERT.fullmatch, self.tensors), None):
+        name = next(filter(_ONE_EXPERT.fullmatch, self.tensors), None)
+        if name:
             raise self.error(
                 f"has a tensor for each expert, such as {name}, which is a layout that llama.cpp gave up in 2024. "
                 "Choose a newer file, or convert the model again."
@@ -205,6 +215,7 @@ class GgufIndex:
             )
 
     def check_experts(self, is_read: Callable[[int], bool]) -> None:
+        """Raise unless the experts of the blocks that `is_read` accepts have supported types, and the right sizes."""
         for match in map(_EXPERTS.fullmatch, self.tensors):
             if match and is_read(int(match["block"])):
                 if not self._is_supported(match):
@@ -221,15 +232,18 @@ class GgufIndex:
         return match["kind"] in ("scale", "bias", "input_scale") and tensor.dtype is not None
 
     def _check_size(self, tensor: GgufTensor) -> None:
-        """Tensors follow each other with no gap but padding, so the room that one has shows its real type."""
+        """Raise unless a tensor's size agrees with its type.
+
+        Tensors follow each other with no gap but padding, so the space that one has shows its real type.
+        """
         entry = tensor.entry
         if not entry.shape or 0 in entry.shape or (entry.name.endswith(".weight") and len(entry.shape) != 3):
             raise self.error(str(malformed(f"{entry.name} has the shape {list(entry.shape)}")))
         if self.can_decode(tensor):
             return
-        if entry.is_last and entry.room < tensor.nbytes:
+        if entry.is_last and entry.available_bytes < tensor.nbytes:
             raise self.error(str(self._cut_short(tensor)))
-        bits = 8 * entry.room / math.prod(entry.shape)
+        bits = 8 * entry.available_bytes / math.prod(entry.shape)
         raise self.error(
             f"holds {entry.name} as type {entry.type_id}, in rows of {entry.shape[-1]} at {bits:.4g} bits a weight, "
             f"which is not {tensor.type_name}. A fork of llama.cpp has given that number to a type of its own: "
@@ -247,19 +261,20 @@ class GgufIndex:
 
 
 class GgufFile(GgufIndex):
-    """One that is on this machine. A file may have more parts than a process may open, so few are kept open."""
+    """A GGUF file on this machine. It may have more parts than a process may open, so few are kept open."""
 
     def __init__(self, path: Path) -> None:
         _require_whole_file(path)
         self.parts = [path.with_name(name) for name in gguf_names.part_names(path.name)]
-        if missing := [part.name for part in self.parts if not part.is_file()]:
+        missing = [part.name for part in self.parts if not part.is_file()]
+        if missing:
             raise GgufError(path, f"has a missing part: {', '.join(missing[:5])}. Download it into the same folder.")
         self._files = list(map(LocalPart, self.parts))
         headers = [file.header(part) for part, file in enumerate(self._files)]
         super().__init__(str(path), headers, [file.read for file in self._files])
 
     def rows(self, tensor: GgufTensor) -> torch.Tensor:
-        """The tensor with rows of bytes. Nothing is read yet."""
+        """Return a mapping of a tensor, with rows of bytes. Nothing is read yet."""
         start = tensor.entry.start
         return self._files[tensor.part].mapping[start : start + tensor.nbytes].view(*tensor.shape[:-1], -1)
 
@@ -301,10 +316,12 @@ class LocalPart:
 
 
 def _require_whole_file(path: Path) -> None:
+    """Raise unless the path is of a file, and not of one that has been cut into pieces."""
     whole = gguf_names.whole_of_piece(path.name)
     if whole or (not path.exists() and path.parent.is_dir()):
         whole = whole or path.name
-        if pieces := gguf_names.pieces_of(whole, (file.name for file in path.parent.glob("*"))):
+        pieces = gguf_names.pieces_of(whole, (file.name for file in path.parent.glob("*")))
+        if pieces:
             raise GgufError(path, gguf_names.advice_on_pieces(whole, pieces))
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"

@@ -13,18 +13,22 @@ Read = Callable[[int, int], bytes]  # from one offset to another
 MAGIC = b"GGUF"
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ = 1 << 20
 _FIRST_READ_OF_LATER_PART = 64 << 10  # only the first part of a split file has the vocabulary
 # Several times what any model has. They bound the time and memory that a damaged header can cost.
-_MOST_BYTES, _MOST_STRINGS, _MOST_ENTRIES, _MOST_DIMENSIONS = 128 << 20, 4_000_000, 100_000, 4
+_MOST_BYTES = 128 << 20
+_MOST_STRINGS = 4_000_000
+_MOST_ENTRIES = 100_000
+_MOST_DIMENSIONS = 4
 _LONGEST_KEPT_ARRAY = 10_000
 _DEEPEST_ARRAY = 4
 
 
 class HeaderError(ValueError):
-    """Its text follows the file's name."""
+    """A header cannot be read. The text follows the file's name."""
 
 
 class TruncatedError(HeaderError):
@@ -44,11 +48,13 @@ def malformed(reason: str) -> HeaderError:
 
 @dataclass(frozen=True)
 class TensorEntry:
+    """What a header says of one tensor."""
+
     name: str
     shape: tuple[int, ...]  # in torch's order, counting weights
     type_id: int
     start: int  # in the file
-    room: int  # up to the next tensor or the file's end
+    available_bytes: int  # up to the next tensor or the file's end
     is_last: bool
 
 
@@ -60,6 +66,7 @@ class Header:
 
 
 def read_header(read: Read, size: int, part: int = 0) -> Header:
+    """Return the header of a file of that size. `part` numbers it among the parts of a split file."""
     cursor = _Cursor(read, size, _FIRST_READ_OF_LATER_PART if part else _FIRST_READ)
     magic = cursor.take(min(size, 4))
     if magic == b"vers":
@@ -78,30 +85,36 @@ def read_header(read: Read, size: int, part: int = 0) -> Header:
     alignment = fields.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise malformed(f"its alignment is {alignment!r}")
-    base = cursor.position + -cursor.position % alignment
-    ends, tensors = [*(base + offset for offset, *_ in listed[1:]), size], []
+    data_start = cursor.position + -cursor.position % alignment
+    ends = [*(data_start + offset for offset, *_ in listed[1:]), size]
+    tensors = []
     for index, (offset, name, shape, type_id) in enumerate(listed):
         if offset % alignment:
             raise malformed(f"{name} is not aligned")
-        if base + offset > size:
+        if data_start + offset > size:
             raise TruncatedError(f"it ends before {name}")
-        room, is_last = ends[index] - base - offset, index == len(listed) - 1
-        tensors.append(TensorEntry(name, shape, type_id, base + offset, room, is_last))
+        start = data_start + offset
+        is_last = index == len(listed) - 1
+        tensors.append(TensorEntry(name, shape, type_id, start, ends[index] - start, is_last))
     return Header(fields, tensors, alignment)
 
 
 class _Cursor:
-    """Reads ahead by doubling, since nothing says how long a header is."""
+    """Takes a header's values in turn. It reads ahead by doubling, since nothing says how long a header is."""
 
     def __init__(self, read: Read, size: int, first_read: int) -> None:
-        self._read, self._size, self._buffer = read, size, bytearray()
+        self._read = read
+        self._size = size
+        self._buffer = bytearray()
         self._first_read = first_read
         self.position = 0
         self._strings = 0
         self._nested_arrays = 0
 
     def _reach(self, stop: int) -> None:
-        if stop <= (held := len(self._buffer)):
+        """Extend the buffer at least to that offset."""
+        held = len(self._buffer)
+        if stop <= held:
             return
         if stop > self._size:
             raise TruncatedError("its header runs past its end")
@@ -112,8 +125,10 @@ class _Cursor:
             raise HeaderError("shrank while it was read. Try again once nothing writes to it.")
 
     def take(self, count: int) -> bytes:
-        self._reach(stop := self.position + count)
-        start, self.position = self.position, stop
+        start = self.position
+        stop = start + count
+        self._reach(stop)
+        self.position = stop
         return bytes(self._buffer[start:stop])
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
@@ -131,6 +146,7 @@ class _Cursor:
         return self._array(depth=1)
 
     def _array(self, depth: int) -> list[Any] | None:
+        """Return a short array of numbers. Skip any other, and return None."""
         kind, count = self.numbers("IQ")
         if kind == _STRING:
             self._skip_strings(count)
@@ -154,7 +170,10 @@ class _Cursor:
         self._strings += count
         if self._strings > _MOST_STRINGS:
             raise malformed(f"it claims {self._strings} strings")
-        buffer, position, length_at = self._buffer, self.position, _LENGTH.unpack_from
+        # Local names make this loop over a whole vocabulary faster.
+        buffer = self._buffer
+        position = self.position
+        length_at = _LENGTH.unpack_from
         for _ in range(count):
             if position + 8 > len(buffer):
                 self._reach(position + 8)
@@ -163,7 +182,9 @@ class _Cursor:
         self.position = position
 
     def tensor(self) -> tuple[int, str, tuple[int, ...], int]:
-        name, (dimensions,) = self.text(), self.numbers("I")
+        """Return the next tensor's offset, name, shape and type id."""
+        name = self.text()
+        (dimensions,) = self.numbers("I")
         if dimensions > _MOST_DIMENSIONS:
             raise malformed(f"a tensor claims {dimensions} dimensions")
         *shape, type_id, offset = self.numbers(f"{dimensions}QIQ")
@@ -171,6 +192,7 @@ class _Cursor:
 
 
 def _code(kind: int) -> str:
+    """Return the `struct` code for one of GGUF's types of number."""
     if kind not in _NUMBERS:
         raise malformed(f"a field has the unknown type {kind}")
     return _NUMBERS[kind]

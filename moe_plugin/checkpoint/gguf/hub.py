@@ -41,6 +41,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class HubName:
+    """A GGUF file's name on Hugging Face, as a user gives it."""
+
     repository: str
     revision: str  # a branch, a git tag or a commit, or empty for the main branch
     tag: str  # a quantization or a file's name, or empty for the default
@@ -57,9 +59,11 @@ class HubName:
 
     @property
     def is_pinned(self) -> bool:
+        """Whether its revision is a commit, so that it always means the same file."""
         return bool(COMMIT.fullmatch(self.revision))
 
     def pinned_to(self, choice: Choice) -> "HubName":
+        """Return the name that always means this very file."""
         return HubName(self.repository, choice.commit, choice.first_part)
 
     def ask(self) -> tuple[Choice, GgufIndex]:
@@ -74,11 +78,15 @@ class HubName:
                 return choice, self._index(choice)
             except NoExpertsError as error:
                 passed_over.append(error)
-        raise self._in_pieces(names) or (passed_over[0] if passed_over else self._no_match(names))
+        in_pieces = self._in_pieces(names)
+        if in_pieces:
+            raise in_pieces
+        raise passed_over[0] if passed_over else self._no_match(names)
 
     def download(self, choice: Choice) -> None:
         """Download what the cache lacks of a file, and remember that this name means it."""
-        if missing := [part for part in choice.parts if not self._path(choice.commit, part).is_file()]:
+        missing = [part for part in choice.parts if not self._path(choice.commit, part).is_file()]
+        if missing:
             log.info("fetching %s of %s, unless the cache has its bytes", missing[0], self.repository)
         fetch = functools.partial(hub.hf_hub_download, self.repository, revision=choice.commit)
         with asking_the_hub(), ThreadPoolExecutor(_CONNECTIONS) as executor:
@@ -93,11 +101,13 @@ class HubName:
 
     def remembered(self) -> Choice | None:
         """Return the file that this name meant at its last download, if the cache still has it."""
-        if self.is_pinned and self._is_cached(exact := Choice(self.revision, self.tag)):
+        exact = Choice(self.revision, self.tag)
+        if self.is_pinned and self._is_cached(exact):
             return exact
         with contextlib.suppress(OSError, ValueError):
             commit, first_part = self._record.read_text().split(" ", 1)
-            if self._is_cached(choice := Choice(commit, first_part)):
+            choice = Choice(commit, first_part)
+            if self._is_cached(choice):
                 return choice
         return None
 
@@ -106,13 +116,15 @@ class HubName:
 
         A cache has only some of a repository's files, so one that merely resembles the tag is not taken.
         """
-        if choice := self.remembered():
+        choice = self.remembered()
+        if choice:
             return choice
+        tag = self.tag or gguf_names.USUAL_TAG
         for folder in self._snapshots():
             names = [str(path.relative_to(folder)) for path in folder.rglob("*.gguf")]
-            for first_part in gguf_names.candidates(names, self.tag or gguf_names.USUAL_TAG):
+            for first_part in gguf_names.candidates(names, tag):
                 choice = Choice(folder.name, first_part)
-                if self._is_cached(choice) and not gguf_names.is_variant(first_part, self.tag or gguf_names.USUAL_TAG):
+                if self._is_cached(choice) and not gguf_names.is_variant(first_part, tag):
                     with contextlib.suppress(NoExpertsError):
                         self.open(choice)
                         return choice
@@ -129,13 +141,16 @@ class HubName:
         return str(info.sha), [file.rfilename for file in info.siblings]
 
     def _in_pieces(self, names: list[str]) -> GgufError | None:
+        """Return an error with advice if the tag means a file that is cut into pieces, and otherwise None."""
         wholes = set(filter(None, map(gguf_names.whole_of_piece, names)))
         for whole in gguf_names.candidates(wholes, gguf_names.whole_of_piece(self.tag) or self.tag):
-            if pieces := gguf_names.pieces_of(whole, names):
+            pieces = gguf_names.pieces_of(whole, names)
+            if pieces:
                 return GgufError(str(self), gguf_names.advice_on_pieces(whole, pieces))
         return None
 
     def _no_match(self, names: list[str]) -> GgufError:
+        """Return the error for a tag that matches none of these files."""
         tags = gguf_names.tags_in(names)
         if tags:
             remedy = f"Choose one of {', '.join(tags)}, or give a file's whole name as the tag."
@@ -192,10 +207,12 @@ class HubName:
 
     @property
     def _ref(self) -> Path:
+        """The file in which the hub's client notes the revision's commit."""
         return self._cache / "refs" / (self.revision or "main")
 
     @property
     def _record(self) -> Path:
+        """The file that says what this name meant at its last download."""
         key = f"{self.revision or 'main'}:{self.tag.upper()}"
         return self._cache / _CHOICES / hashlib.sha256(key.encode()).hexdigest()
 

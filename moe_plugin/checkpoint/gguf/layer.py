@@ -20,7 +20,10 @@ class Needs:
 
 
 class GgufLayer:
-    """A server and a plan both make one for each layer, so they refuse the same files."""
+    """One layer's tensors of experts. Making it raises unless they are as the model needs them.
+
+    A server and a plan both make one for each layer, so they refuse the same files.
+    """
 
     def __init__(self, file: GgufIndex, layer: int, needs: Needs) -> None:
         self._file = file
@@ -38,6 +41,7 @@ class GgufLayer:
                 self.tensor(projection, kind)
 
     def another_model(self, reason: str) -> GgufError:
+        """Return the error for a file that was made from another model."""
         remedy = "Use a file made from the model that you serve."
         return self._file.error(f"is another model's file, {self._file.description}: {reason}. {remedy}")
 

@@ -36,6 +36,7 @@ def pieces_of(whole: str, names: Iterable[str]) -> list[str]:
 
 
 def advice_on_pieces(whole: str, pieces: list[str]) -> str:
+    """Return the text of an error, with the command that joins a file's pieces."""
     command = f"cat -- {shlex.join(pieces)} > {shlex.quote(whole)}"
     return f"is cut into pieces that are no GGUF files by themselves. Join them all, and give the result: {command}"
 
@@ -47,7 +48,7 @@ def candidates(names: Collection[str], tag: str) -> list[str]:
     path, in any case, and with no tag it is Q4_K_M, or else Q8_0, or else any. Where llama.cpp takes the first match,
     a file of another kind comes last here.
     """
-    named = [name for name in names if tag in (name, _last(name))]
+    named = [name for name in names if tag in (name, _base_name(name))]
     if named:
         return [part_names(min(named, key=lambda name: (name != tag, name)))[0]]
     models = _models(names)
@@ -68,6 +69,7 @@ def tags_in(names: Collection[str]) -> list[str]:
 
 
 def _with_tag(models: list[str], tag: str) -> list[str]:
+    """Return the files whose names have the tag, the best first."""
     pattern = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
     found = list(filter(pattern.search, models))
     # After an underscore, the tag counts only if it is the whole quantization: in my_model_Q8_0, not in IQ4_XS_Q8_0.
@@ -76,14 +78,18 @@ def _with_tag(models: list[str], tag: str) -> list[str]:
 
 
 def _models(names: Iterable[str]) -> list[str]:
+    """Return the first part of each GGUF file, but for the vision encoders and drafts that go with a model."""
     files = {part_names(name)[0] for name in names if name.endswith(".gguf")}
-    return sorted(name for name in files if not any(word in _last(name) for word in _COMPANIONS))
+    return sorted(name for name in files if not any(word in _base_name(name) for word in _COMPANIONS))
 
 
 def _may_be_imatrix(name: str) -> bool:
-    """llama.cpp passes over such a file, but some models have the word in their names. The header tells them apart."""
-    return "imatrix" in _last(name)
+    """Return whether a file's name suggests an importance matrix.
+
+    llama.cpp passes over such a file, but some models have the word in their names. The header tells them apart.
+    """
+    return "imatrix" in _base_name(name)
 
 
-def _last(name: str) -> str:
+def _base_name(name: str) -> str:
     return name.rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""A GGUF file's experts are served only beside the model that the file was made from. A plan checks the same."""
+"""Checks that a GGUF file was made from the model that it is served beside. A plan checks the same."""
 
 import torch
 
@@ -37,19 +37,20 @@ class Pairing:
             return
         if not self._file.can_decode(tensor):
             require_something_compared(self._file, self._agreeing)
-        elif (
-            router is not None and router.shape == tensor.shape and router.dtype in PLAIN_DTYPES and not router.is_meta
-        ):
-            in_file = gguf_samples.from_file(self._file, tensor, len(router))
-            loaded = Sample(router.to("cpu", torch.float64))
-            if not gguf_samples.agree(in_file, loaded):
-                raise _refusal(self._file, self._model, [Difference(name, "the engine's router", in_file, loaded)])
+            return
+        if router is None or router.shape != tensor.shape or router.dtype not in PLAIN_DTYPES or router.is_meta:
+            return
+        in_file = gguf_samples.from_file(self._file, tensor, len(router))
+        loaded = Sample(router.to("cpu", torch.float64))
+        if not gguf_samples.agree(in_file, loaded):
+            raise _refusal(self._file, self._model, [Difference(name, "the engine's router", in_file, loaded)])
 
     @property
     def _model(self) -> str:
         return self._location.name if self._location else "the model"
 
     def _compare_checkpoint(self, quantization: Quantization) -> list[str]:
+        """Return the names of the file's tensors that agree with the checkpoint's, and log how far the check went."""
         if not self._location:
             return []
         try:
@@ -84,6 +85,7 @@ def compare(file: GgufIndex, location: Location, quantization: Quantization, may
 
 
 def require_something_compared(file: GgufIndex, agreeing: list[str]) -> None:
+    """Raise if no tensor has been found to agree, and a router of the file cannot be read either."""
     routers = (tensor for name, tensor in file.tensors.items() if name.endswith(f".{ROUTER}.weight"))
     unreadable = next((router for router in routers if not file.can_decode(router)), None)
     if unreadable and not agreeing:
@@ -94,6 +96,7 @@ def require_something_compared(file: GgufIndex, agreeing: list[str]) -> None:
 
 
 def _refusal(file: GgufIndex, model: str, differences: list[Difference]) -> GgufError:
+    """Return the error for a file that differs from the model, with the likeliest cause."""
     router = next((difference for difference in differences if difference.is_router), None)
     shown = router or differences[0]
     subject = f"the router of {shown.name.removesuffix(f'.{ROUTER}.weight')}" if router else shown.name

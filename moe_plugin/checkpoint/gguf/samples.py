@@ -35,6 +35,7 @@ class Sample:
     shift: float = 0  # which was added to them after they had been rounded
 
     def cut(self, rows: slice, columns: int | None = None) -> "Sample":
+        """Return some rows of the sample, and only their first columns."""
         return replace(self, values=self.values[rows, :columns])
 
 
@@ -47,10 +48,10 @@ def agree(first: Sample, second: Sample) -> bool:
     difference = (first.values - second.values).abs()
     if not (first.error or second.error):
         return bool((difference <= float_error).all())
-    return _usual(difference) <= math.hypot(first.error, second.error, rms(float_error))
+    return _trimmed_rms(difference) <= math.hypot(first.error, second.error, rms(float_error))
 
 
-def _usual(errors: torch.Tensor) -> float:
+def _trimmed_rms(errors: torch.Tensor) -> float:
     """Return the RMS of all but the largest tenth. A quantizer may give up a few weights that hardly matter."""
     ordered = errors.flatten().sort().values
     return rms(ordered[: math.ceil(0.9 * len(ordered))])
@@ -73,11 +74,17 @@ def from_file(file: GgufIndex, tensor: GgufTensor, rows: int) -> Sample:
 
 
 def _error_in_file(format: Format, values: torch.Tensor) -> float:
+    """Return the most that rounding to one of GGUF's types may have changed these values by, in RMS."""
     if format.name == "fp8":
         return _FP8_ERROR * rms(values)
     bits = 8 * format.unit_bytes / format.unit_columns
     # Among tiny weights a block's scale is subnormal, and each of its steps is multiplied by the codes.
-    coarse_scale = 2**-8 if format.name == "gguf_nvfp4" else _FP16_STEP * (1024 if format.unit_columns > 64 else 32)
+    if format.name == "gguf_nvfp4":
+        coarse_scale = 2**-8
+    elif format.unit_columns > 64:
+        coarse_scale = _FP16_STEP * 1024
+    else:
+        coarse_scale = _FP16_STEP * 32
     return _error_of_blocks(values, bits) + coarse_scale
 
 
@@ -118,6 +125,7 @@ class Sampler:
         return name in self._original.names and self._original.dtype(name) in PLAIN_DTYPES
 
     def _dialect(self, module: str) -> Dialect | None:
+        """Return a quantized module's dialect, or None unless its tensors are there and can be decoded."""
         try:
             dialect = self._quantization.by_the_rules(module)
         except UnsupportedError:
@@ -130,10 +138,12 @@ class Sampler:
         return None if dialect.refusal(self._shape_in(dialect, module)[1]) else dialect
 
     def _name(self, dialect: Dialect, module: str, suffix: str) -> str:
+        """Return the checkpoint's name for one of a module's tensors, which may have the suffix's alias."""
         alias = f"{module}.{dialect.tensors[suffix].alias}"
         return alias if alias in self._original.names else f"{module}.{suffix}"
 
     def _shape_in(self, dialect: Dialect, module: str) -> tuple[int, int]:
+        """Return the rows and columns of a module's matrix, from the shape of its codes."""
         suffix, codes = next(iter(dialect.tensors.items()))
         shape = self._original.shape(self._name(dialect, module, suffix))
         down, across = reversed(shape) if dialect.rows_last else shape
@@ -162,6 +172,7 @@ class Sampler:
 
 
 def _error_in_checkpoint(weight: Weight, values: torch.Tensor) -> float:
+    """Return the most that a checkpoint's quantization may have changed these values by, in RMS."""
     format = weight._format
     if format.name.endswith("fp8"):
         return _FP8_ERROR * rms(values)

@@ -16,19 +16,24 @@ from moe_plugin.util.paths import absolute_path
 
 def names_gguf(text: str) -> bool:
     """Return whether a model's name is that of a GGUF file. One on this machine needs no suffix, as in Ollama's."""
-    if name := _on_hub(text):
+    name = _on_hub(text)
+    if name:
         return bool(name.tag or name.revision) or name.repository.lower().endswith("gguf")
     if _has_suffix(text):
         return True
     with contextlib.suppress(OSError):
-        if (path := absolute_path(text)).is_file():
+        path = absolute_path(text)
+        if path.is_file():
             with path.open("rb") as file:
                 return file.read(len(MAGIC)) == MAGIC
     return False
 
 
 def portable(text: str) -> str:
-    """Means the same in any process. Links stay, since in a model cache only they have the parts' names."""
+    """Return a name for the file that means the same in any process.
+
+    Links are not resolved, since in a model cache only they have the parts' names.
+    """
     return text if _on_hub(text) else str(absolute_path(text))
 
 
@@ -37,7 +42,8 @@ def read_index(text: str) -> GgufIndex:
     name = _on_hub(text)
     if not name:
         return GgufFile(Path(text))
-    if name.is_pinned and (choice := name.remembered()):
+    choice = name.remembered() if name.is_pinned else None
+    if choice:
         file = name.open(choice)
     else:
         try:
@@ -49,20 +55,25 @@ def read_index(text: str) -> GgufIndex:
 
 
 def open_file(text: str, refresh: bool = False) -> GgufFile:
-    """Downloads it if need be. With `refresh`, a cached file is used only if it is current or the hub cannot say."""
+    """Return the file, and download it if need be.
+
+    With `refresh`, a cached file is used only if it is current or the hub cannot say.
+    """
     name = _on_hub(text)
     return name.open(_provide(name, refresh)) if name else GgufFile(Path(text))
 
 
 def settle(text: str) -> str:
     """Check the file, download it if need be, and return a name that means this very file to every worker."""
-    if name := _on_hub(text):
+    name = _on_hub(text)
+    if name:
         text = str(name.pinned_to(_provide(name, refresh=True)))
     open_file(text)
     return text
 
 
 def _on_hub(text: str) -> HubName | None:
+    """Return the text as a name on Hugging Face, or None if it is a path."""
     name = HubName.parse(text)
     if not name or Path(text).exists() or (not name.tag and _has_suffix(text)):
         return None
@@ -74,6 +85,7 @@ def _has_suffix(text: str) -> bool:
 
 
 def _provide(name: HubName, refresh: bool) -> Choice:
+    """Return the file that a name means, once the cache has it."""
     remembered = name.remembered()
     if remembered and (name.is_pinned or not refresh):
         return remembered
@@ -90,6 +102,7 @@ def _provide(name: HubName, refresh: bool) -> Choice:
 
 
 def _cached_instead(name: HubName, error: HubError) -> Choice:
+    """Return the cached file for a name that the hub has failed to give, or raise if there is none."""
     choice = name.find_in_cache()
     if not choice:
         raise GgufError(str(name), str(error)) from error

@@ -28,4 +28,5 @@ def type_name(type_id: int) -> str:
 
 
 def format_of(name: str) -> Format | None:
+    """Return the format that the type of this name is served in, or None if there is none."""
     return FORMATS.get(_FORMAT_NAMES.get(name, name.lower()))

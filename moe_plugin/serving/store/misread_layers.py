@@ -47,9 +47,7 @@ class MisreadLayers:
     def _has_stale_copies(self, layer: DeclaredLayer) -> bool:
         number = names.layer(layer.shard.name)
         return any(
-            names.experts_module(name)
-            and names.layer(name) == number
-            and self._contents.copies_differ(name)
+            names.experts_module(name) and names.layer(name) == number and self._contents.copies_differ(name)
             for name in self._contents.copies
         )
 

@@ -160,7 +160,7 @@ def test_no_change_to_a_header_gives_a_traceback(path):
             data[offset] = value
         with contextlib.suppress(HeaderError, GgufError):
             index = GgufIndex("changed", [read_header(lambda start, stop: data[start:stop], len(data))])
-            assert all(each.entry.start + each.entry.room <= len(data) for each in index.tensors.values())
+            assert all(each.entry.start + each.entry.available_bytes <= len(data) for each in index.tensors.values())
 
     check()
 
