@@ -152,7 +152,7 @@ def _is_stacked_experts(name: str) -> bool:
 
 def _blocks(file: GgufIndex, count: float) -> Blocks:
     """Return the tensors of the first `count` layers, by layer."""
-    blocks: Blocks = {}  # by layer, and by name within it
+    blocks: Blocks = {}
     for name, tensor in file.tensors.items():
         match = BLOCK.fullmatch(name)
         if match and int(match[1]) < count:
