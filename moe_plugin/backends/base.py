@@ -167,7 +167,6 @@ class Backend(ABC):
     title: ClassVar[str]
     is_gpu: ClassVar[bool] = True
     recodes: ClassVar[bool] = True  # it has kernels for the recoded grid formats
-    has_graphs: ClassVar[bool] = False  # torch computes on the device too, and its graphs can hold our layers
     build_option: ClassVar[str | None] = None  # of `moe-plugin build`, which names what to compile for
 
     name: str  # for people
@@ -195,16 +194,6 @@ class Backend(ABC):
         """Yield its findings for `moe-plugin doctor`."""
         yield from ()
 
-    @staticmethod
-    def planned_bytes(shape: tuple[int, int], expert_bytes: int, batch_tokens: int, split: Split) -> tuple[int, int]:
-        """Returns the size of its buffers on the device and in RAM, for experts whose up projection has that shape."""
-        return 0, 0
-
-    @staticmethod
-    def page_table_bytes(pinned_bytes: int) -> int:
-        """The device's own memory that it takes to map that much pinned RAM."""
-        return 0
-
     @abstractmethod
     def libraries(self, codecs: Iterable[Codec]) -> Sequence[Library]:
         """Return the libraries that this device needs for these codecs."""
@@ -219,29 +208,11 @@ class Backend(ABC):
         """Return the options for the CPU's share of its layers."""
         return options
 
-    def pinnable_bytes(self, options: Options) -> int:
-        """How much more RAM it may pin."""
-        return 0
-
-    def finish_loading(self) -> None:  # noqa: B027
-        """Called when a server has built all of a model's layers."""
-
     def before_step(self) -> None:  # noqa: B027
-        """Called before each step of an engine, in which no Python may run if it replays a graph."""
-
-    def sleep(self, layers: Sequence[Layer]) -> int:
-        """Takes all of its layers, with no upload under way. Returns the bytes of its memory that it has given back."""
-        return 0
-
-    def wake(self, layers: Sequence[Layer]) -> None:  # noqa: B027
-        """After a failure, it may be called again."""
+        """Get ready for a step of an engine, in which no Python may run if it replays a graph."""
 
     def synchronize(self) -> None:  # noqa: B027
-        """Waits for all that the device has been given."""
-
-    def capture(self, function: Callable[[], object]) -> Callable[[], None]:
-        """If it `has_graphs`, returns what replays the function's work."""
-        raise NotImplementedError
+        """Wait for all that the device has been given."""
 
     def copier(self, size: int) -> Callable[[], object]:
         """Return a function that copies that many bytes within a GPU's memory, for the benchmark."""

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from moe_plugin.backends.base import Backend
+from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.util.checks import listed
 
 NAMES = tuple(sorted(path.parent.name for path in Path(__file__).parent.glob("*/backend.py")))
@@ -16,6 +17,13 @@ GPUS = tuple(name for name in NAMES if name != HOST)
 def backend_class(device: str) -> type[Backend]:
     """Return the class of a device's back end. The name may have an index."""
     return importlib.import_module(f"{__package__}.{device.partition(':')[0]}.backend").BACKEND
+
+
+def engine_gpu_class() -> type[EngineGpu]:
+    """Return the class of the back end that shares its GPU with an engine."""
+    found = backend_class(ENGINES_GPU)
+    assert issubclass(found, EngineGpu)
+    return found
 
 
 def open_backend(argument: str, device: object) -> Backend:

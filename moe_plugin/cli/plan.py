@@ -131,7 +131,7 @@ def _gpus(text: str | None, workers: int) -> tuple[int, ...]:
 def _free_vram(index: int) -> int:
     """Return a GPU's free memory, with this process's CUDA context added back, or zero if there is no such GPU."""
     try:
-        return registry.backend_class(registry.ENGINES_GPU).open(index).free_bytes() + CONTEXT_BYTES
+        return registry.engine_gpu_class().open(index).free_bytes() + CONTEXT_BYTES
     except PluginError:
         return 0
 
@@ -198,7 +198,7 @@ def _report(plan: Plan) -> dict[str, Any]:
         "guessed": guessed,
         "engine": request.engine.distribution,
         "fits": plan.fits,
-        "expert_bytes": sum(layer.stored for layer in model.weights.routed),
+        "expert_bytes": sum(layer.source_bytes for layer in model.weights.routed),
         "format": "+".join(dict.fromkeys(layer.format for layer in model.weights.routed)),
         "moe_layers": len(model.weights.routed),
         "experts": config.experts,

@@ -29,8 +29,8 @@ class ExpertBytes:
     """The size and format of one layer's routed experts."""
 
     format: str
-    stored: int  # in the checkpoint or GGUF file
-    held: int  # once packed
+    source_bytes: int  # in the checkpoint or GGUF file
+    packed_bytes: int
     is_expanded: bool = field(default=False, kw_only=True)  # to 16 bits, since they differ in dialect
     unit: int = 1  # ranks can divide the intermediate size only at multiples of this
     refusal: str | None = None  # why they cannot be served
@@ -295,7 +295,7 @@ def _draft_bytes(model: Architecture, modules: list[str], quantization: Quantiza
         return ()
     _, block = tensor_names.split_at_layer(modules[-1])
     names = (f"model.layers.{len(model.layers)}.{block}", f"mtp.layers.0.{block}")
-    layer = max((_expert_bytes(model, name, quantization) for name in names), key=lambda experts: experts.held)
+    layer = max((_expert_bytes(model, name, quantization) for name in names), key=lambda experts: experts.packed_bytes)
     return (layer,) * len(model.predicting_layers().moe_layers)
 
 
@@ -312,5 +312,5 @@ def _stored_experts(model: Architecture, names: list[str], tensors: Mapping[str,
 
 def _resized(layer: ExpertBytes, stored: int) -> ExpertBytes:
     """Return a layer's sizes, scaled to the bytes that its tensors really have."""
-    held = layer.held if layer.is_expanded else layer.held * stored // layer.stored
-    return dataclasses.replace(layer, stored=stored, held=held)
+    held = layer.packed_bytes if layer.is_expanded else layer.packed_bytes * stored // layer.source_bytes
+    return dataclasses.replace(layer, source_bytes=stored, packed_bytes=held)

@@ -80,7 +80,7 @@ class Gpus:
         """Return the bytes that these layers must have on a GPU. Experts count only if all are to be there."""
         size = self._bytes_besides_experts(layers)
         if self.placement == "gpu":
-            size += sum(layer.held for layer in self._routed(layers)) // self.request.ranks
+            size += sum(layer.packed_bytes for layer in self._routed(layers)) // self.request.ranks
         return size
 
     def _bytes_besides_experts(self, layers: range) -> int:
@@ -101,12 +101,12 @@ class Gpus:
     def _page_table_bytes(self, layers: range) -> int:
         """Return the VRAM for page tables of the RAM that these layers pin."""
         request = self.request
-        whole = sum(layer.held for layer in self.routed)
-        in_ram = 0 if self.placement == "gpu" else sum(layer.held for layer in self._routed(layers))
+        whole = sum(layer.packed_bytes for layer in self.routed)
+        in_ram = 0 if self.placement == "gpu" else sum(layer.packed_bytes for layer in self._routed(layers))
         if request.store:
             in_ram = in_ram * min(request.ram, whole) // whole
         tables = request.tables_in_ram * len(layers) // len(self.work.model.layers)
-        return registry.backend_class(registry.ENGINES_GPU).page_table_bytes((in_ram + tables) // request.ranks)
+        return registry.engine_gpu_class().page_table_bytes((in_ram + tables) // request.ranks)
 
     def _weights(self, layers: range) -> Needs:
         request = self.request
@@ -150,7 +150,7 @@ class Gpus:
         absent_for_a_token = 0.0
         held_for_a_token = 0.0
         for layer, shape, size, count in zip(routed, shapes, sizes, counts, strict=True):
-            lacking = layer.held * (shape.count - count) // shape.count
+            lacking = layer.packed_bytes * (shape.count - count) // shape.count
             absent += lacking
             absent_for_a_token += shape.share_of_a_token * lacking
             held_for_a_token += shape.share_of_a_token * count * size

@@ -192,9 +192,9 @@ def _as_served(layer: ExpertBytes, request: Request) -> ExpertBytes:
     """Return a layer's format and size after any quantizing or recoding."""
     if request.quantize and layer.format in SOURCE_FORMATS:
         bits = int(request.quantize.removeprefix("int")) + 16 / GROUP
-        return dataclasses.replace(layer, format=request.quantize, held=int(layer.held * bits / 16))
+        return dataclasses.replace(layer, format=request.quantize, packed_bytes=int(layer.packed_bytes * bits / 16))
     if request.recodes:
-        return dataclasses.replace(layer, held=layer.held + layer.recoding)
+        return dataclasses.replace(layer, packed_bytes=layer.packed_bytes + layer.recoding)
     return layer
 
 
@@ -233,7 +233,7 @@ def _host_needs(request: Request, routed: list[ExpertBytes], allocated_later: in
     Loading takes up to two layers more, and is over when the KV cache is allocated.
     """
     front_end, rank = request.engine.process_bytes
-    loading = 2 * request.stages * max(max(layer.stored, layer.held) for layer in routed)
+    loading = 2 * request.stages * max(max(layer.source_bytes, layer.packed_bytes) for layer in routed)
     if request.dense and request.engine.keeps_dense_weights_in_ram:
         loading += 2 * (sum(request.model.weights.dense.values()) - sum(request.weights.dense.values()))
     if request.gpus:
@@ -251,7 +251,7 @@ def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> Plan:
     work = _workload(request, max(request.context, _LEAST_CHUNK) if takes_whole_prompts else _LEAST_CHUNK)
     engine = request.engine.planned_needs(work)
     needs = {
-        EXPERTS: sum(layer.held for layer in routed),
+        EXPERTS: sum(layer.packed_bytes for layer in routed),
         DENSE: request.ranks * request.model.weights.dense_on_a_rank(request.ranks),
         TOWERS: request.ranks * request.tower_bytes,
         TABLES: request.weights.tables,
@@ -278,14 +278,14 @@ def _with_the_store(plan: Plan) -> Plan:
         routes, width, config.expert_intermediate // request.ranks
     )
     stored = plan.routed[: len(request.model.weights.routed)]  # a draft's experts stay in RAM
-    drafts = sum(layer.held for layer in plan.routed[len(stored) :])
+    drafts = sum(layer.packed_bytes for layer in plan.routed[len(stored) :])
     others[DRAFT] = others.get(DRAFT, 0) + drafts
     others[RESERVE] = store_budget.reserve_bytes(request.ram)
-    disk = Budget(request.store.room, {EXPERTS: sum(layer.held for layer in stored)})
+    disk = Budget(request.store.room, {EXPERTS: sum(layer.packed_bytes for layer in stored)})
     if request.store.is_in_ram:
         others[STORE] = max(disk.needed - request.store.ram_in_use, 0)
     demands = [
-        store_budget.Demand(layer.held // shape.count, shape.top_k, shape.count - count, shape.count)
+        store_budget.Demand(layer.packed_bytes // shape.count, shape.top_k, shape.count - count, shape.count)
         for layer, shape, count in zip(stored, request.shapes, plan.gpu_experts, strict=False)
     ]
     most = max(plan.ram.needs[EXPERTS] - drafts, 0)
@@ -299,7 +299,7 @@ def _with_a_gpu(
 ) -> Plan:
     """Return the plan for one placement and one size of prefill chunk, whether or not it fits."""
     work = _workload(request, chunk)
-    gpu = registry.backend_class(registry.ENGINES_GPU)
+    gpu = registry.engine_gpu_class()
     if placement == "gpu":
         split = Split.NONE
     elif adapts:
@@ -312,7 +312,7 @@ def _with_a_gpu(
     cards = Gpus(request, routed, work, placement, on_device).cards()
     absent = sum(card.absent_bytes for card in cards)
     needs = {
-        EXPERTS: sum(layer.held for layer in routed) if adapts else absent,
+        EXPERTS: sum(layer.packed_bytes for layer in routed) if adapts else absent,
         TABLES: request.tables_in_ram,
         BUFFERS: request.workers * pinned,
         **_host_needs(request, routed),

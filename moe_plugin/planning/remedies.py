@@ -44,7 +44,7 @@ def _single_changes(plan: Plan) -> Iterator[str]:
     ram = math.ceil(plan.ram.needed / _GIB)
     if fits(ram=ram * _GIB):
         yield f"{ram} GiB of RAM"
-    on_disk = sum(layer.held for layer in plan.routed)
+    on_disk = sum(layer.packed_bytes for layer in plan.routed)
     if fits(store=Store(Path(), on_disk)):
         what = "a drive with room" if request.store else "the experts that do not fit on disk"
         yield f"{what}: --store DIR, with {format_bytes(on_disk)} free"
@@ -104,6 +104,6 @@ def _as_gguf(plan: Plan, bits: float) -> dict[str, Any]:
     model = plan.request.model
     sizes = (int(shape.count * shape.weights * bits / 8) for shape in plan.request.shapes)
     layers = zip(model.weights.routed, sizes, strict=False)  # a draft's follow, and stay as they are
-    routed = [dataclasses.replace(layer, stored=size, held=size) for layer, size in layers]
+    routed = [dataclasses.replace(layer, source_bytes=size, packed_bytes=size) for layer, size in layers]
     smaller = dataclasses.replace(model.weights, routed=routed)
     return {"model": dataclasses.replace(model, weights=smaller), "quantize": None}

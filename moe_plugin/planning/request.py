@@ -71,7 +71,7 @@ class Request:
         return list(map(model.experts_of, [*self.model.weights.moe_layers, *drafts]))
 
     def expert_bytes_on_a_rank(self, layer: ExpertBytes, shape: ExpertShape) -> int:
-        return -(-layer.held // (shape.count * self.ranks))
+        return -(-layer.packed_bytes // (shape.count * self.ranks))
 
     @property
     def tables_in_ram(self) -> int:

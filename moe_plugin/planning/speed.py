@@ -30,8 +30,8 @@ def estimate(plan: Plan, cpu_gb_per_s: float, disk_gb_per_s: float | None = None
     dense = plan.request.weights.read_for_a_token(model.architecture, ranks)
     gpu = ASSUMED_GPU_GB_PER_S
     layers = zip(plan.routed, plan.request.shapes, strict=True)
-    experts = sum(layer.held * shape.share_of_a_token for layer, shape in layers)
-    share = experts / sum(layer.held for layer in plan.routed)
+    experts = sum(layer.packed_bytes * shape.share_of_a_token for layer, shape in layers)
+    share = experts / sum(layer.packed_bytes for layer in plan.routed)
     disk_time = share * plan.bytes_only_on_disk / disk_gb_per_s if disk_gb_per_s else 0
     if not plan.cards:
         read = experts + ranks * dense

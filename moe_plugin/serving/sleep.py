@@ -3,6 +3,7 @@
 import weakref
 
 from moe_plugin.backends.base import Backend, Layer
+from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from moe_plugin.util.log import format_bytes, log
@@ -31,7 +32,7 @@ class Sleeper:
         for monitor in self._monitors:
             monitor.settle()
         for backend, layers in self._gpus().items():
-            if not backend.has_graphs:
+            if not isinstance(backend, EngineGpu):
                 log.warning("experts stay on %s during sleep. Only the engine's own GPU is freed.", backend.name)
                 continue
             self._set_asleep(True)  # first, since after a failure some of the memory may be gone
@@ -45,6 +46,8 @@ class Sleeper:
         if not any(monitor.is_asleep for monitor in self._monitors):
             return
         for backend, layers in self._gpus().items():
+            if not isinstance(backend, EngineGpu):
+                continue
             try:
                 backend.wake(layers)
             except PluginError as error:

@@ -10,6 +10,7 @@ import torch
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend
+from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core import reference, samples
 from moe_plugin.core.activation import ACTIVATIONS, Activation
@@ -52,7 +53,7 @@ def run(backend: Backend, formats: Sequence[Format]) -> Iterator[Outcome]:
             checks = [layer.decode, layer.prefill, layer.precise, layer.padding, layer.dtypes]
             if backend.is_gpu:
                 checks.append(layer.split)
-            if backend.has_graphs:
+            if isinstance(backend, EngineGpu):
                 checks += [layer.graph, layer.streaming]
             yield from map(layer.attempt, checks)
     for name in ACTIVATIONS:
@@ -193,6 +194,7 @@ class _Subject:
     def _replay_error(self, experts: Experts, tokens: int) -> float:
         """Return the error of a captured graph, replayed on other inputs than it was captured with."""
         gpu = self._backend
+        assert isinstance(gpu, EngineGpu)
         inputs = [tensor.to(gpu.device) for tensor in self._batch(tokens, padded=False)]
         outputs = []
         replay = gpu.capture(lambda: outputs.append(experts(*inputs)))

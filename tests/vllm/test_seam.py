@@ -179,7 +179,7 @@ def test_auto_follows_vllms_own_options(tmp_path):
     config.speculative_config = SimpleNamespace(method="ngram", draft_model_config=config.model_config)
     assert needs()["KV cache"] == pytest.approx(3 << 29, rel=0.01) and needs()["draft model"] == 0
     config.speculative_config = SimpleNamespace(method="mtp", draft_model_config=object())
-    assert needs()["draft model"] == 2 * 2048 * (2 * 151936 + 2 * 4096 + 2 * 512 + 128)
+    assert needs()["draft model"] == 2 * 2048 * (2 * 151936 + 2 * 4096 + 2 * 512 + 128 + 2 * 2048)
     config.cache_config.kv_cache_memory_bytes = 12345
     assert needs()["KV cache"] == 12345 and needs()["kept free by the engine"] < 6 << 30
 

@@ -28,7 +28,6 @@ class CudaBackend(CudaDevice):
     """One NVIDIA GPU. It has a workspace for each shape of experts, and one scratch that they all share."""
 
     title = "CUDA"
-    has_graphs = True
     build_option = "--arch"
     planned_bytes = staticmethod(workspace.planned_bytes)
     page_table_bytes = staticmethod(pinning.page_table_bytes)

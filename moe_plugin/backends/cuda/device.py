@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from moe_plugin.backends.base import Backend
 from moe_plugin.backends.cuda import libraries
+from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.core.formats import Codec
 from moe_plugin.jit import loading
 from moe_plugin.jit.cache import Library
 
 
-class CudaDevice(Backend):
+class CudaDevice(EngineGpu):
     """The parts of the CUDA back end that deal with the device itself, and not with layers."""
 
     def __init__(self, index: int) -> None:

@@ -4,6 +4,7 @@ import argparse
 from typing import Any, Protocol
 
 from moe_plugin.backends import registry
+from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.checkpoint.gguf.source import settle
 from moe_plugin.host import openmp
 from moe_plugin.host.tiers import candidate_tiers
@@ -96,7 +97,7 @@ def configure(arguments: Arguments) -> None:
 def _configure_graphs(arguments: Arguments, settings: Settings) -> None:
     """Build the CUDA runtime and limit the graphs' prompts, or turn graphs off where they cannot work."""
     backend = registry.backend_class(settings.device)
-    if not backend.has_graphs:
+    if not issubclass(backend, EngineGpu):
         arguments.turn_off_cuda_graphs()
         log.warning(
             "CUDA graphs are off, and every MoE layer waits for its copies to and from the host, because a graph "

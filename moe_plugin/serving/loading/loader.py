@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from moe_plugin.backends.base import Layer, Options
+from moe_plugin.backends.engine_gpu import EngineGpu
+from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.gguf.source import open_file
 from moe_plugin.checkpoint.hub import published
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint import names
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
@@ -161,9 +162,12 @@ class Loader:
     def report(self) -> None:
         """Complete the loading, and log what was loaded."""
         self.complete()
-        if self.layers:
-            log_summary(self._placer.backend, list(self.placed.values()), [layer.experts for layer in self.layers])
-            self._placer.backend.finish_loading()
+        if not self.layers:
+            return
+        backend = self._placer.backend
+        log_summary(backend, list(self.placed.values()), [layer.experts for layer in self.layers])
+        if isinstance(backend, EngineGpu):
+            backend.finish_loading()
 
     @contextlib.contextmanager
     def _explaining_bad_weights(self, source: LayerSource) -> Iterator[None]:

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend, Options, Split
+from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.backends.kernel_check import FailedCheckError
 from moe_plugin.engines.workload import BUFFERS, MARGIN, MARGIN_BYTES, PAGE_TABLES, certain_needs
 from moe_plugin.serving.engine_device import WITHOUT_CUDA_KERNELS, EngineDevice
@@ -101,7 +102,7 @@ class Placer:
         try:
             return self._place_on(device, layers)
         except (FailedCheckError, BuildError) as error:
-            if self._settings.option_forcing_gpu_kernels or not device.has_graphs:
+            if self._settings.option_forcing_gpu_kernels or not isinstance(device, EngineGpu):
                 raise
             log.warning(_WITHOUT_GPU_KERNELS, error)
         return [PlacedLayer(layer, device.prepare(layer.config, Split.HAND_OFF_ONLY)) for layer in layers]
@@ -196,4 +197,6 @@ def _expert_sizes(layers: Sequence[DeclaredLayer]) -> list[int]:
 
 def _page_table_bytes(device: Backend, host_bytes: int, options: Options) -> int:
     """Return the VRAM that it takes to map as much of that RAM as may be pinned."""
+    if not isinstance(device, EngineGpu):
+        return 0
     return device.page_table_bytes(min(host_bytes, device.pinnable_bytes(options)))

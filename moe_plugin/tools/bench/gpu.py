@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from moe_plugin.backends.base import Backend, Layer
+from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.core import reference, samples
 from moe_plugin.tools.bench.workload import LayerBench, Rates, Result
 from moe_plugin.util.errors import OutOfMemoryError
@@ -71,7 +72,7 @@ class Stopwatch:
         turns = itertools.cycle(calls)
         calls_a_turn = 1
         repeats = 1
-        if self._gpu.has_graphs and self._uses_graphs:
+        if isinstance(self._gpu, EngineGpu) and self._uses_graphs:
             for call in calls:
                 call()
             self._gpu.synchronize()
@@ -113,7 +114,7 @@ class GpuBench(LayerBench):
             self._plain = [
                 reference.dequantize(weight, 0).bfloat16().to(gpu.device).repeat(self._shape.experts, 1, 1)
                 for weight in self._definition.weights
-                if gpu.has_graphs
+                if isinstance(gpu, EngineGpu)
             ]
         except torch.OutOfMemoryError as error:
             raise OutOfMemoryError(f"{gpu.name} has no room for torch's bf16 copy; use a smaller --shape") from error

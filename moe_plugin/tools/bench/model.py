@@ -81,12 +81,12 @@ def bench_model(model: Model, precision: str, threads: int | None, isa: str | No
     counts = thread_counts(threads or default_threads())
     share = shape.top_k / shape.experts  # of the experts, that a token reads
     formats = Counter(layer.format for layer in routed)
-    read = share * sum(layer.stored for layer in routed)
+    read = share * sum(layer.source_bytes for layer in routed)
 
     def tokens_per_s(is_recoded: bool) -> list[float]:
         totals = [0.0] * len(counts)
         for name in formats:
-            stored = share * sum(layer.stored for layer in routed if layer.format == name)
+            stored = share * sum(layer.source_bytes for layer in routed if layer.format == name)
             for index, seconds in enumerate(_seconds_a_byte(name, is_recoded, shape, precision, isa, counts, rounds)):
                 totals[index] += stored * seconds
         return [1 / seconds for seconds in totals]

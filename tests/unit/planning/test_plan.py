@@ -61,7 +61,7 @@ def test_a_config_gives_the_bytes_that_each_dialect_stores(dialect):
     layer = WeightSizes.calculate(Architecture.parse(values)).routed[0]
     tensors = Checkpoint(dialect).tensors.items()
     stored = sum(tensor.nbytes for (*_, suffix), tensor in tensors if "input" not in suffix and "shape" not in suffix)
-    assert (layer.format, layer.stored) == (format, stored)
+    assert (layer.format, layer.source_bytes) == (format, stored)
 
 
 @pytest.mark.parametrize("dialect", ["bf16", "ct-int4", "fp8", "nvfp4"])
