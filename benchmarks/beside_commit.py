@@ -10,6 +10,7 @@ import functools
 import hashlib
 import multiprocessing
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -26,10 +27,12 @@ TOP_K = 8
 
 
 def use_tree(folder: Path) -> None:
+    """Have this process import the package from that folder, but draw its random weights as this checkout does."""
     sys.path.insert(0, str(folder))
-    import moe_plugin
+    from moe_plugin.core import samples
 
-    assert Path(moe_plugin.__file__).is_relative_to(folder)
+    assert Path(samples.__file__).is_relative_to(folder)
+    vars(samples).update(runpy.run_path(str(ROOT / "moe_plugin/core/samples.py")))
 
 
 def format_names() -> list[str]:
