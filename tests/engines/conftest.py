@@ -1,9 +1,5 @@
-import pytest
+"""These tests need an engine. Those in `vllm` and `sglang` are for that engine alone, and the others are for both."""
 
+from support.tools import ENGINE
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """A test that is asked for by name always runs."""
-    if not (config.getoption("exhaustive") or any("::" in argument for argument in config.args)):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+collect_ignore = [name for name in ("vllm", "sglang") if name != ENGINE]

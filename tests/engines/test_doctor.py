@@ -5,7 +5,7 @@ import pytest
 
 from moe_plugin.tools import engine_trial
 from moe_plugin.util.errors import PluginError
-from support.engine import ENGINE, by_default_on
+from support.engine import ENGINE
 from support.tools import ROOT, python
 
 
@@ -15,7 +15,7 @@ def test_doctor_attaches_to_the_engine():
     assert {"engine": ENGINE, "flags": "--moe-placement cpu", "runs_on": "the CPU"} in report["placements"]
 
 
-@by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_this_release_passes_the_trial():
     engine_trial.run(ENGINE)
 

@@ -41,6 +41,7 @@ def test_adapters_match_their_merged_models_and_one_of_experts_is_refused(archit
             assert error <= AGREEMENT if other == name else error > 3 * AGREEMENT, (name, other)
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_of_experts_stops_the_start(tiny, tmp_path):
     model = tiny("glm")
     lora_adapters.write(refused := tmp_path / "tuned-experts", lora_adapters.shapes_of(model, EXPERTS))

@@ -57,7 +57,7 @@ def assert_granite_agrees(logprobs, expected):
     assert abs(np.mean(logprobs) - expected.mean()) <= 0.03
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_granite_starts_as_planned_agrees_streams_and_shuts_down(serve, granite):
     _, tokens, expected = granite
     plan = json.loads(CliRunner().invoke(app, ["plan", GRANITE, "--vram", "0", "--context", "8k", "--json"]).stdout)
@@ -104,14 +104,14 @@ def test_granite_with_zeroed_experts_fails_the_same_check(granite, tmp_path):
         assert_granite_agrees(logprobs, expected)
 
 
-@engine.by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_the_demo_answers_with_int4_experts():
     result = python(ROOT / "examples/ask_granite.py", ENGINE, "What is the capital of France?")
     assert "Paris" in result.stdout and "format int4, kernel int4/" in result.stderr
     assert all(re.match("moe-plugin: (?!warning)", line) for line in result.stderr.splitlines()[1:])
 
 
-@engine.by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_deepseek_with_int4_experts(serve, tiny):
     """On vLLM under torch.compile, and on SGLang through its other command, with two replicas."""
     model, flags, command = tiny("deepseek", "ct-int4"), ["--moe-placement", "cpu", "--skip-tokenizer-init"], None
@@ -125,7 +125,7 @@ def test_deepseek_with_int4_experts(serve, tiny):
         assert "format int4" in serve.log() and re.search("DYNAMO_TRACE_ONCE|VLLM_COMPILE", serve.log())
 
 
-@engine.by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_hybrid_placement_on_an_emulated_gpu(serve, tiny):
     """The whole prompt takes the tensor cores' path, and its start the other. Experts move meanwhile."""
     model = tiny("deepseek", "ct-int4")
@@ -142,7 +142,7 @@ def test_hybrid_placement_on_an_emulated_gpu(serve, tiny):
     assert 2 * held == experts and re.search(r"kernel int4/sm_80\+\w+/fast", serve.log())
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_hybrid_placement_on_vulkan_agrees_with_the_cpu_while_experts_move(serve, tiny):
     require("glslc")
     model = tiny("deepseek", "ct-int4")
@@ -158,7 +158,7 @@ def test_hybrid_placement_on_vulkan_agrees_with_the_cpu_while_experts_move(serve
     assert re.search(r"kernel int4/vulkan\+\w+/fast", serve.log()) and vulkan.complaints(serve.log()) == []
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):
     model = tiny("qwen3")
     with serve(model.folder, "--skip-tokenizer-init", MOE_PLUGIN_THREADS="many") as server:
@@ -166,7 +166,7 @@ def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):
     assert "moe-plugin:" not in serve.log() and "moe_plugin" not in serve.log()
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive
 def test_with_no_compiler_the_server_does_not_start(serve, tiny, tmp_path):
     broken = {"CXX": "/no/such/compiler", "MOE_PLUGIN_CACHE_DIR": str(tmp_path / "empty")}
     flags = ("--moe-placement", "cpu", "--skip-tokenizer-init")

@@ -12,7 +12,7 @@ from moe_plugin.jit import cache, loading
 from moe_plugin.util.errors import PluginError
 from support.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer
-from support.pairwise import every_second
+from support.selection.marks import exhaustive_except
 
 BEST, *SLOWER = tiers.candidate_tiers()
 
@@ -31,6 +31,7 @@ FAULTS = {
     "prefill skips a step": ("fp16", "cpu/kernels/matmul.h", "if (step < 0) continue", "if (step < 1) continue"),
     "no row scale": ("iq2_kl", "formats/codec.h", "kRowPrefix<Codec> == 0) return", "kRowPrefix<Codec> != 4) return"),
 }
+FAULT_NAMES = exhaustive_except(FAULTS, "swapped nibble planes", "output left unwritten")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def break_best_tier(monkeypatch, scratch):
     selection.first_sound_tier.cache_clear()
 
 
-@pytest.mark.parametrize("fault", every_second(FAULTS))
+@pytest.mark.parametrize("fault", FAULT_NAMES)
 def test_the_parity_check_goes_red(fault, break_best_tier, monkeypatch):
     layer = break_best_tier(*FAULTS[fault])
     with monkeypatch.context() as patch:
@@ -75,7 +76,7 @@ def test_the_parity_check_goes_red(fault, break_best_tier, monkeypatch):
     assert max(layer.error(experts, *layer.batch(tokens)) for tokens in (1, 40)) > 5 * TOLERANCE["fast"]
 
 
-@pytest.mark.parametrize("fault", every_second(FAULTS))
+@pytest.mark.parametrize("fault", FAULT_NAMES)
 def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
     layer = break_best_tier(*FAULTS[fault])
     with pytest.raises(PluginError, match=f"/{BEST.name}/fast failed its start-up check"):

@@ -20,34 +20,35 @@ from moe_plugin.jit import cache
 from support import formats
 from support.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer, relative_error
-from support.pairwise import every_second
-from support.shares import codec_of
+from support.selection.marks import exhaustive_except
+from support.selection.shares import codec_of
 from support.tools import ROOT, require, run
 
 BEST = candidate_tiers()[0]
 TWO_UNEVEN_NODES = Cores(((0,), (1,), (2,)), nodes=(0, 0, 1))  # as in driver.cpp
 CROSS = ["aarch64-linux-gnu-g++", "-O2", "-static"]
 ADDRESS = ["g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# The compiler with its flags, the tier, what to run the program with, and the cases, of which every second one
-# runs only with --exhaustive.
+# The compiler with its flags, the tier, and what to run the program with.
 TARGETS = {
-    "aarch64": (CROSS, TIERS["portable"], ["qemu-aarch64", "-cpu", "cortex-a53"], ["fp16", "int8", "nvfp4"]),
-    "neon_dot": (
-        CROSS,
-        TIERS["neon_dot"],
-        ["qemu-aarch64", "-cpu", "neoverse-n1"],
-        ["bf16", "fp16", "fp8", "int4", "int8", "nvfp4", "q4_k", "iq2_xxs"],
-    ),
-    "address": (ADDRESS, BEST, [], ["fp8", "nvfp4", "iq2_xs", "int4-g16-zero"]),
-    "address-amx": (ADDRESS, emulated(TIERS["amx"]), [], ["bf16", "nvfp4", "iq5_ks"]),
+    "aarch64": (CROSS, TIERS["portable"], ["qemu-aarch64", "-cpu", "cortex-a53"]),
+    "neon_dot": (CROSS, TIERS["neon_dot"], ["qemu-aarch64", "-cpu", "neoverse-n1"]),
+    "address": (ADDRESS, BEST, []),
+    "address-amx": (ADDRESS, emulated(TIERS["amx"]), []),
     # Older runtimes of the thread sanitizer cannot cope with the kernel's address randomization.
-    "thread": (["g++", "-O1", "-fsanitize=thread"], BEST, ["setarch", "-R"], ["int4"]),
+    "thread": (["g++", "-O1", "-fsanitize=thread"], BEST, ["setarch", "-R"]),
 }
-RARELY = ("aarch64", "address-amx")  # which run only with --exhaustive, since another target is much like each
+# The formats that each target builds by default, and those that --exhaustive adds.
+CASES = {
+    "aarch64": ([], ["fp16", "int8", "nvfp4"]),
+    "neon_dot": (["bf16", "int8", "q4_k"], ["fp16", "fp8", "int4", "nvfp4", "iq2_xxs"]),
+    "address": (["fp8", "iq2_xs"], ["nvfp4", "int4-g16-zero"]),
+    "address-amx": ([], ["bf16", "nvfp4", "iq5_ks"]),
+    "thread": (["int4"], []),
+}
 
 
 def tools(name):
-    (program, *flags), _, launcher, _ = TARGETS[name]
+    (program, *flags), _, launcher = TARGETS[name]
     warnings = ("-Wall", "-Wextra", "-Werror")
     compiler = [require(program), *cache.COMMON_FLAGS, *flags, *warnings, f"-I{cache.SOURCE_ROOT}"]
     return compiler, [*map(require, launcher[:1]), *launcher[1:]]
@@ -67,12 +68,13 @@ def runtime(tmp_path_factory):
     return build
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.exhaustive] * (name in RARELY)) for name in TARGETS]
-)
+@pytest.fixture(scope="module", params=exhaustive_except(TARGETS, "neon_dot", "address", "thread"))
 def target(request, runtime, exhaustive, tmp_path_factory):
-    (compiler, launcher), (_, tier, _, cases) = tools(request.param), TARGETS[request.param]
-    folder, cases = tmp_path_factory.mktemp(request.param), cases if exhaustive else cases[::2]
+    compiler, launcher = tools(request.param)
+    _, tier, _ = TARGETS[request.param]
+    usual_cases, further_cases = CASES[request.param]
+    cases = usual_cases + further_cases if exhaustive else usual_cases
+    folder = tmp_path_factory.mktemp(request.param)
     if request.param == "address-amx":
         require_simde()
 
@@ -96,7 +98,7 @@ def target(request, runtime, exhaustive, tmp_path_factory):
     return {case: [*launcher, folder / case] for case in cases}
 
 
-@pytest.mark.parametrize("name", every_second(["address", "aarch64", "thread"]))
+@pytest.mark.parametrize("name", exhaustive_except(["address", "aarch64", "thread"], "address", "thread"))
 def test_the_pool_on_made_up_machines(name, runtime, tmp_path):
     compiler, launcher = tools(name)
     run(*compiler, ROOT / "tests/native/pool_checks.cpp", runtime(*compiler), "-o", tmp_path / "checks")

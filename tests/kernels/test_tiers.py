@@ -10,8 +10,8 @@ from moe_plugin.host import tiers
 from moe_plugin.jit import cache
 from support.emulation import emulated, require_simde
 from support.oracle import random_layer, same_bits
-from support.pairwise import every_second
-from support.shares import codec_of
+from support.selection.marks import exhaustive_except
+from support.selection.shares import codec_of
 from support.tools import require, run
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 only")
@@ -102,7 +102,7 @@ def test_only_the_arm_tier_with_the_dot_product_holds_it(tier, tmp_path):
     assert ("\tsdot\t" in run("aarch64-linux-gnu-objdump", "-d", built).stdout) == (tier == "neon_dot")
 
 
-@pytest.mark.parametrize("case", every_second(["fp8", "iq3_s"]))
+@pytest.mark.parametrize("case", exhaustive_except(["fp8", "iq3_s"], "fp8"))
 def test_emulation_gives_the_very_bits_of_this_cpus_best_tier(case, monkeypatch):
     require_simde()
     best, layer = tiers.candidate_tiers()[0], random_layer(case)

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-import pytest
 import torch
 
 from moe_plugin.engines import ENGINES, releases
 from moe_plugin.serving.telemetry.monitor import Monitor
 from support.packed import packed_digests
 from support.processes import EngineError, in_fresh_process
+from support.tools import ENGINE
 
-ENGINE = "sglang" if any(metadata.distributions(name="sglang")) else "vllm"
 offline = importlib.import_module(f"support.{ENGINE}_offline")
 BLOCK_TOLERANCE = 2e-2  # that of the kernels alone
 IS_PREVIOUS = metadata.version(ENGINE) == releases.tested(ENGINES[ENGINE])[0]
@@ -27,17 +26,6 @@ IS_PREVIOUS = metadata.version(ENGINE) == releases.tested(ENGINES[ENGINE])[0]
 def assert_lists(listed, found):
     """What has been read of the engine is all that it has. The previous release may have less."""
     assert set(found) <= set(listed) if IS_PREVIOUS else sorted(found) == sorted(listed)
-
-
-def by_default_on(name):
-    """Marks a test of what both engines do through the same code. On the other it runs with --exhaustive."""
-    return (lambda test: test) if name == ENGINE else pytest.mark.exhaustive
-
-
-def in_turns(*rows):
-    """Rows of parameters, which the engines take in turns. With --exhaustive, each takes them all."""
-    own = ("vllm", "sglang").index(ENGINE)
-    return [pytest.param(*row, marks=[pytest.mark.exhaustive] * (index % 2 != own)) for index, row in enumerate(rows)]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Lists the public interface, one fact to a line. To record a release's, with its checkout first on PYTHONPATH:
 
-PYTHONPATH=RELEASE:tests python -P -m support.interface >tests/kernels/released_interface.json
+PYTHONPATH=RELEASE:tests python -P -m support.interface >tests/commands/released_interface.json
 """
 
 import argparse

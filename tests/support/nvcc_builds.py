@@ -8,7 +8,7 @@ import zipfile
 from moe_plugin.backends.cuda import toolkit
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.jit import cache
-from support import shares
+from support.selection import shares
 
 ARCHITECTURES = (80, 86, 89, 90, 100, 120)
 RUNTIME_ARCHITECTURE = 120  # the only one for which the runtime is compiled by default

@@ -2,11 +2,13 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+ENGINE = "sglang" if any(metadata.distributions(name="sglang")) else "vllm"  # that this environment's tests use
 
 
 def lacking(what):

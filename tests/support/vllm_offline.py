@@ -22,10 +22,9 @@ preload(
 
 def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_from=None, adapters=(), **options):
     import torch
+    import vllm
     from vllm.model_executor.models import registry
     from vllm.v1.executor import multiproc_executor
-
-    import vllm
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     gc.freeze()  # or each of vLLM's many collections walks all that was imported

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_plugin.host.tiers import TIERS
-from support import shares
-from support.pairwise import covering, covering_items
+from support.selection import shares
+from support.selection.covering import covering, covering_items
 
 
 def pairs_in(rows):

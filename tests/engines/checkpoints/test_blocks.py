@@ -7,6 +7,7 @@ import pytest
 
 from support import engine, tiny_blocks, tiny_models
 from support.engine import BLOCK_TOLERANCE, ENGINE
+from support.selection.marks import exhaustive_row
 
 OWN_BLOCKS = {
     ("kimi-k3", "ct-mxfp4"): tiny_blocks.kimi_k3,
@@ -32,23 +33,30 @@ def error(family, model, **options):
     return engine.block_error(model, prepare=prepare, **options)
 
 
-ROWS = engine.in_turns(*((*row, {}) for row in (*OWN_BLOCKS, ("glm5", "fp8"), ("kimi-linear", "bf16"))))
+ROWS = [
+    exhaustive_row("kimi-k3", "ct-mxfp4", {}, except_on="vllm"),
+    exhaustive_row("deepseek-v4", "fp4", {}, except_on="sglang"),
+    exhaustive_row("minimax-m3", "mxfp8", {}, except_on="vllm"),
+    exhaustive_row("deepseek-v4", "nvfp4", {}, except_on="sglang"),
+    exhaustive_row("qwen3.8", "bf16", {}, except_on="vllm"),
+    exhaustive_row("step3.5", "fp8", {}, except_on="sglang"),
+    exhaustive_row("glm5", "fp8", {}, except_on="vllm"),
+    exhaustive_row("kimi-linear", "bf16", {}, except_on="sglang"),
+]
 if ENGINE == "sglang":
     ROWS += [
         ("gpt-oss", "mxfp4", {}),
         ("gpt-oss", "mxfp4", {"tp": 2}),  # which adds its bias once
-        ("gpt-oss", "mxfp4", {"ep": 2}),
-        ("gpt-oss", "bf16", {}),
-        ("nemotron", "bf16", {}),
+        exhaustive_row("gpt-oss", "mxfp4", {"ep": 2}),
+        exhaustive_row("gpt-oss", "bf16", {}),
+        exhaustive_row("nemotron", "bf16", {}),
         ("nemotron", "nvfp4", {}),
-    ]
-    ROWS += engine.in_turns(
-        ("qwen3-next", "nvfp4", {}),
+        exhaustive_row("qwen3-next", "nvfp4", {}),
         ("qwen3.5", "fp8", {}),
-        ("gemma4", "bf16", {}),
+        exhaustive_row("gemma4", "bf16", {}),
         ("minimax-m2", "fp8", {}),
-        ("hunyuan", "bf16", {}),
-    )
+        exhaustive_row("hunyuan", "bf16", {}),
+    ]
 
 
 @pytest.mark.parametrize(("family", "dialect", "ranks"), ROWS, ids=str)
@@ -56,19 +64,22 @@ def test_the_block_agrees(family, dialect, ranks, block_of):
     assert error(family, block_of(family, dialect), **ranks) <= BLOCK_TOLERANCE
 
 
-FAULTS = engine.in_turns(
-    ("kimi-k3", "ct-mxfp4", {"activation_situ_beta": 4.0}),
-    ("deepseek-v4", "fp4", {"swiglu_limit": 100.0}),
-    ("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}),
-    ("step3.5", "fp8", {"swiglu_limits": [0.0]}),
-)
+FAULTS = [
+    exhaustive_row("kimi-k3", "ct-mxfp4", {"activation_situ_beta": 4.0}, except_on="vllm"),
+    exhaustive_row("deepseek-v4", "fp4", {"swiglu_limit": 100.0}, except_on="sglang"),
+    exhaustive_row("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}, except_on="vllm"),
+    exhaustive_row("step3.5", "fp8", {"swiglu_limits": [0.0]}),
+]
 if ENGINE == "sglang":
-    FAULTS += [("gpt-oss", "mxfp4", {"swiglu_limit": 100.0}), ("nemotron", "bf16", {"routed_scaling_factor": 2.0})]
+    FAULTS += [
+        exhaustive_row("gpt-oss", "mxfp4", {"swiglu_limit": 100.0}),
+        exhaustive_row("nemotron", "bf16", {"routed_scaling_factor": 2.0}),
+    ]
     # Each family's factor, left out and applied twice.
     FACTORS = [("glm5", "fp8", "routed", 2.5), ("kimi-linear", "bf16", "routed", 2.446)]
     FACTORS += [("minimax-m3", "mxfp8", "routed", 2.5), ("step3.5", "fp8", "moe_router", 2.5)]
     FAULTS += [
-        pytest.param(family, dialect, {f"{key}_scaling_factor": wrong}, marks=pytest.mark.exhaustive)
+        exhaustive_row(family, dialect, {f"{key}_scaling_factor": wrong})
         for family, dialect, key, factor in FACTORS
         for wrong in (1.0, factor**2)
     ]

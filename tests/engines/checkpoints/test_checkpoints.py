@@ -11,16 +11,36 @@ from moe_plugin.host.cores import default_threads
 from support import checkpoints, engine, rehearsals, tiny_models
 from support.engine import ENGINE
 from support.processes import EngineError
+from support.selection.marks import exhaustive_row
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
-# The engines load these in turns. Each other dialect differs from one of them in little but what it reads.
+# Each dialect that is not here differs from one of these in little but what it reads.
 COMMON = ["bf16", "ct-int4", "mxfp4", "gptq", "fp8", "awq", "quark-fp8", "modelopt-mxfp8"]
-MODELS = [("deepseek", "ct-int4"), ("gpt-oss", "mxfp4"), ("nemotron", "nvfp4")]
-MODELS += engine.in_turns(("llama4", "bf16"), ("deepseek", "fp8"), ("glm", "fp8"), ("mixtral", "bf16"))
-MODELS += [pytest.param(each, "bf16", marks=pytest.mark.exhaustive) for each in ("gpt-oss", "nemotron")]
-# Those that SGLang runs only as a block take the same turns in test_blocks.py.
-NEWER_MODELS = [("qwen3-next", "nvfp4"), ("qwen3.5", "fp8"), ("gemma4", "bf16"), ("minimax-m2", "fp8")]
-NEWER_MODELS += [("hunyuan", "bf16"), ("hunyuan3", "bf16")]
+MODELS = [
+    ("deepseek", "ct-int4"),
+    ("gpt-oss", "mxfp4"),
+    ("nemotron", "nvfp4"),
+    exhaustive_row("llama4", "bf16", except_on="vllm"),
+    exhaustive_row("deepseek", "fp8"),
+    exhaustive_row("glm", "fp8", except_on="vllm"),
+    exhaustive_row("mixtral", "bf16", except_on="sglang"),
+    exhaustive_row("gpt-oss", "bf16"),
+    exhaustive_row("nemotron", "bf16"),
+    exhaustive_row("qwen3-next", "nvfp4", except_on="vllm"),
+    exhaustive_row("qwen3.5", "fp8"),
+    exhaustive_row("gemma4", "bf16", except_on="vllm"),
+    exhaustive_row("minimax-m2", "fp8"),
+    exhaustive_row("hunyuan", "bf16", except_on="vllm"),
+    exhaustive_row("hunyuan3", "bf16", except_on="sglang"),
+    exhaustive_row("qwen3", "bf16"),
+    exhaustive_row("qwen3", "ct-int4"),
+    exhaustive_row("qwen3", "mxfp4"),
+    exhaustive_row("qwen3", "gptq", except_on="sglang"),
+    exhaustive_row("qwen3", "fp8"),
+    exhaustive_row("qwen3", "awq", except_on="sglang"),
+    exhaustive_row("qwen3", "quark-fp8", except_on="vllm"),
+    exhaustive_row("qwen3", "modelopt-mxfp8", except_on="sglang"),
+]
 # What the engine itself refuses, or cannot run on a CPU. test_blocks.py has those families.
 BEYOND_THE_ENGINE = {
     "vllm": [],
@@ -56,12 +76,7 @@ def assert_agrees(model, format=None, **options):
     ("architecture", "dialect"),
     runnable(
         *MODELS,
-        *engine.in_turns(*NEWER_MODELS, *(("qwen3", each) for each in COMMON)),
-        *(
-            pytest.param("qwen3", each, marks=pytest.mark.exhaustive)
-            for each in checkpoints.DIALECTS
-            if each not in COMMON
-        ),
+        *(exhaustive_row("qwen3", dialect) for dialect in checkpoints.DIALECTS if dialect not in COMMON),
     ),
 )
 def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect, tiny):
@@ -77,7 +92,7 @@ def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect
         assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_one_changed_scale_changes_the_bytes_that_cuda_mode_packs(tiny, tmp_path):
     folder, name = tiny("qwen3", "ct-int4").folder, "model.layers.1.mlp.experts.7.down_proj.weight_scale"
 
@@ -93,7 +108,8 @@ def test_one_changed_scale_changes_the_bytes_that_cuda_mode_packs(tiny, tmp_path
 @pytest.mark.parametrize(
     ("architecture", "dialect"),
     runnable(
-        *engine.in_turns(("qwen3", "bf16"), ("deepseek", "ct-int4")),
+        exhaustive_row("qwen3", "bf16", except_on="vllm"),
+        exhaustive_row("deepseek", "ct-int4", except_on="sglang"),
         *(pytest.param(each, "bf16", marks=pytest.mark.exhaustive) for each in ("gpt-oss", "mixtral", "nemotron")),
     ),
 )
@@ -103,7 +119,8 @@ def test_zeroed_experts_disagree(architecture, dialect, tiny, tmp_path):
     assert disagreement(engine.run(zeroed, PROMPT).logprobs, model.logprobs) > 5 * AGREEMENT
 
 
-@pytest.mark.parametrize("factor", engine.in_turns([1.0], [2.5**2]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("factor", [1.0, 2.5**2])
 def test_a_scaling_factor_applied_never_or_twice_disagrees(factor, tiny, tmp_path):
     model = tiny("deepseek", "ct-int4")
     folder = tiny_models.reconfigured(model.folder, tmp_path / "m", routed_scaling_factor=factor)
@@ -115,11 +132,9 @@ def test_a_scaling_factor_applied_never_or_twice_disagrees(factor, tiny, tmp_pat
     runnable(
         ("deepseek", "ct-int4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
         ("deepseek", "fp8", {"ep": 2}, "2 MoE layers of 4 experts.* 1.5 MiB"),
-        *engine.in_turns(
-            ("gpt-oss", "mxfp4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),  # which adds its bias once
-            ("qwen3", "gptq", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
-            ("qwen3", "bf16", {"pp": 2}, "1 MoE layers of 8 experts.* 3.0 MiB"),
-        ),
+        ("gpt-oss", "mxfp4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),  # which adds its bias once
+        exhaustive_row("qwen3", "gptq", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
+        exhaustive_row("qwen3", "bf16", {"pp": 2}, "1 MoE layers of 8 experts.* 3.0 MiB", except_on="vllm"),
     ),
     ids=lambda value: "" if "MiB" in value else str(value),
 )
@@ -129,21 +144,23 @@ def test_each_of_two_ranks_holds_only_its_share(architecture, dialect, ranks, sh
     assert len(reports) == 2 and all(re.search(share, line) and f" {threads} threads" in line for line in reports)
 
 
+@pytest.mark.exhaustive
 def test_a_share_that_would_cut_a_block_is_refused_with_the_sizes_that_work(tiny):
     with pytest.raises(EngineError, match=r"blocks of 128.* 384 among 2 ranks.* size of 1 or 3, or expert parallelism"):
         engine.run(tiny("qwen3", "gptq", moe_intermediate_size=384).folder, PROMPT, tp=2)
 
 
-@engine.by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_fp8_with_a_ragged_last_block(tiny):
     assert_agrees(tiny("qwen3", "fp8", moe_intermediate_size=352), "fp8")
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_gptq_with_a_short_last_group(tiny):
     assert_agrees(tiny("qwen3", "gptq", moe_intermediate_size=192), "int4")
 
 
+@pytest.mark.exhaustive(except_on="sglang")
 def test_a_gptq_rule_for_the_experts_alone_is_honoured_or_refused_by_name(tiny, tmp_path):
     def with_rule(model, **rule):
         config = json.loads((model.folder / "config.json").read_text())["quantization_config"] | {"sym": True}
@@ -156,7 +173,7 @@ def test_a_gptq_rule_for_the_experts_alone_is_honoured_or_refused_by_name(tiny, 
         engine.run(with_rule(tiny("qwen3", "gptq"), desc_act=True).folder, PROMPT)
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_the_flags_reach_the_kernels_and_the_engine_may_compute_in_fp32(tiny):
     moe = {"quantize": "int8", "precision": "precise", "isa": "portable", "threads": 3}
     result = assert_agrees(tiny("qwen3"), moe=moe, dtype="float32")
@@ -165,7 +182,11 @@ def test_the_flags_reach_the_kernels_and_the_engine_may_compute_in_fp32(tiny):
 
 @pytest.mark.parametrize(
     ("architecture", "dialect"),
-    runnable(*engine.in_turns(("deepseek", "fp8"), ("qwen3", "nvfp4"), ("gpt-oss", "mxfp4"))),
+    runnable(
+        exhaustive_row("deepseek", "fp8", except_on="vllm"),
+        exhaustive_row("qwen3", "nvfp4", except_on="sglang"),
+        exhaustive_row("gpt-oss", "mxfp4"),
+    ),
 )
 def test_dummy_weights_need_only_the_config(architecture, dialect, tiny, tmp_path):
     shutil.copy(tiny(architecture, dialect).folder / "config.json", tmp_path)
@@ -185,7 +206,9 @@ def gguf(with_gguf):
     return {"gguf": with_gguf.folder / "experts.gguf"}
 
 
-@pytest.mark.parametrize("ranks", [{}, *engine.in_turns([{"tp": 2}], [{"ep": 2}])], ids=str)
+@pytest.mark.parametrize(
+    "ranks", [exhaustive_row({}), exhaustive_row({"tp": 2}), exhaustive_row({"ep": 2}, except_on="sglang")], ids=str
+)
 def test_experts_from_a_gguf_file(with_gguf, gguf, ranks):
     assert_agrees(with_gguf, "q4_0+gguf_mxfp4+q5_1", moe=gguf, **ranks)
 
@@ -197,7 +220,7 @@ def test_a_gguf_file_needs_no_experts_in_the_checkpoint(with_gguf, gguf, tmp_pat
     assert_agrees(tiny_models.TinyModel(dense, with_gguf.logprobs), moe=gguf)
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive
 def test_another_models_gguf_file_is_refused(with_gguf, gguf, tmp_path):
     name = "model.layers.1.self_attn.o_proj.weight"
     tuned = tiny_models.rewritten(with_gguf.folder, tmp_path / "tuned", lambda all: all | {name: 1.05 * all[name]})
@@ -211,6 +234,7 @@ def test_a_gguf_file_of_another_shape_is_refused(gguf, tiny):
         engine.run(tiny("deepseek", "fp8").folder, PROMPT, gguf)
 
 
+@pytest.mark.exhaustive(except_on="vllm")
 def test_a_missing_scale_is_named(tiny, tmp_path):
     name = "model.layers.1.mlp.experts.0.up_proj.weight_scale"
     folder = tiny_models.rewritten(
@@ -222,12 +246,13 @@ def test_a_missing_scale_is_named(tiny, tmp_path):
         engine.run(folder, PROMPT)
 
 
+@pytest.mark.exhaustive
 def test_a_model_with_no_moe_layer_is_refused(tiny):
     with pytest.raises(EngineError, match=r"has no MoE layer .* drop --moe-placement"):
         engine.run(tiny("dense").folder, PROMPT)
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_experts_larger_than_the_ram_are_refused_before_loading(tiny, tmp_path):
     folder = tiny_models.reconfigured(tiny("qwen3").folder, tmp_path / "m", moe_intermediate_size=2**23)
     with pytest.raises(
@@ -236,12 +261,13 @@ def test_experts_larger_than_the_ram_are_refused_before_loading(tiny, tmp_path):
         engine.run(folder, PROMPT)
 
 
+@pytest.mark.exhaustive(except_on="vllm")
 def test_the_engines_own_quantizing_is_refused(tiny):
     with pytest.raises(EngineError, match=r"the format of model.layers.0.mlp.experts, .* is not supported"):
         engine.run(tiny("qwen3").folder, PROMPT, quantization={"vllm": "experts_int8", "sglang": "fp8"}[ENGINE])
 
 
-@engine.by_default_on("sglang")
+@pytest.mark.exhaustive
 def test_activation_ordered_gptq_is_refused_by_name(tiny, tmp_path):
     folder = tiny("qwen3", "gptq").folder
     config = json.loads((folder / "config.json").read_text())["quantization_config"] | {"desc_act": True}

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from support import checkpoints, engine, rehearsals, tiny_models
 from support.engine import ENGINE
 from support.processes import EngineError
+from support.selection.marks import exhaustive_row
 from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 
@@ -56,7 +57,8 @@ BY_PROJECTION = {
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        *engine.in_turns(("gptq", {"tp": 2}), ("compressed-tensors", {"ep": 2})),
+        exhaustive_row("gptq", {"tp": 2}, except_on="vllm"),
+        exhaustive_row("compressed-tensors", {"ep": 2}, except_on="sglang"),
         *(pytest.param(name, {}, marks=pytest.mark.exhaustive) for name in BY_PROJECTION),
     ],
     ids=str,
@@ -76,7 +78,8 @@ def quantized_throughout(folder, dialect):
 @pytest.mark.parametrize(
     ("dialect", "ranks"),
     [
-        *engine.in_turns(("gptq-zero", {"tp": 2}), ("quark-mxfp4", {})),
+        exhaustive_row("gptq-zero", {"tp": 2}, except_on="vllm"),
+        exhaustive_row("quark-mxfp4", {}, except_on="sglang"),
         *(
             pytest.param(each, {}, marks=pytest.mark.exhaustive)
             for each in (
@@ -97,7 +100,7 @@ def test_dense_weights_that_the_engine_has_no_kernel_for_are_expanded(dialect, r
     assert rehearsals.packed_on_cuda(model.folder, "bfloat16")
 
 
-@engine.by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_a_dense_weight_that_lacks_a_tensor_is_named(tmp_path):
     name = "model.layers.1.self_attn.o_proj.qzeros"
     whole = quantized_throughout(tmp_path / "whole", "gptq-zero").folder
@@ -176,7 +179,8 @@ def as_a_draft(tensors, family):
 @pytest.mark.parametrize(
     ("family", "draft"),
     [
-        *engine.in_turns(("glm", "fp8"), ("qwen3-next", "bf16")),
+        exhaustive_row("glm", "fp8", except_on="vllm"),
+        exhaustive_row("qwen3-next", "bf16", except_on="sglang"),
         *(pytest.param(*row, marks=pytest.mark.exhaustive) for row in [("qwen3-next", "fp8"), ("qwen3.5", "bf16")]),
     ],
 )

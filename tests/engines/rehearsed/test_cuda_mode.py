@@ -13,9 +13,10 @@ from typer.testing import CliRunner
 from moe_plugin.cli import app
 from moe_plugin.cli import plan as command
 from support import tools
-from support.engine import ENGINE, by_default_on
+from support.engine import ENGINE
 from support.processes import EngineError
 from support.rehearsals import CONTEXT, rehearse
+from support.selection.marks import exhaustive_row
 from support.servable_configs import MODELS, write_servable
 
 GIB = 1 << 30
@@ -70,7 +71,7 @@ def test_the_readmes_command_fills_the_card_as_the_plan_would(model, plan):
     assert_agree_on_vram(planned, report)
 
 
-@by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_a_model_with_a_vision_encoder_starts_and_holds_it(model, plan):
     planned = plan(folder := model("qwen3.5", 4), "--vram 12G --context 4096")
     report = rehearse(folder, f"{QUICK} {REQUESTS} 2", vram_gib=12)
@@ -98,7 +99,7 @@ def test_a_worker_turns_graphs_off_when_no_hand_off_passes_its_check(name, layer
     assert report.events.keys() == {"stand-ins filled", "layers run outside graphs"}
 
 
-@by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_batch_invariance_keeps_graphs_and_streams_nothing(model):
     flags = f"--moe-placement cpu {CONTEXT} 4096 {FEW_GRAPHS} {REQUESTS} 2"
     if IS_VLLM:
@@ -108,7 +109,7 @@ def test_batch_invariance_keeps_graphs_and_streams_nothing(model):
     assert not report.streams and report.events["graphs replayed"] > 0
 
 
-@by_default_on("vllm")
+@pytest.mark.exhaustive(except_on="vllm")
 def test_the_users_own_sizes_stand(model):
     report = rehearse(model("granite", 1), f"{QUICK} {CHUNK} 1000")
     assert (report.prefill_chunk, report.requests) == (1000, 16)
@@ -125,7 +126,7 @@ def test_kimi_starts_on_24_gib_by_the_plans_remedy(model, plan):
     assert_agree_on_vram(planned, report)
 
 
-@by_default_on("vllm")
+@pytest.mark.exhaustive
 def test_a_set_up_that_cannot_start_says_so_before_any_weight_is_read(model):
     for vram_gib, message in ((4, "not routed experts do not fit the GPU"), (6.5, "would not start")):
         with pytest.raises(EngineError, match=f"{message}.*moe-plugin plan") as refusal:
@@ -133,7 +134,7 @@ def test_a_set_up_that_cannot_start_says_so_before_any_weight_is_read(model):
         assert "of experts, in" not in refusal.value.log
 
 
-@by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_a_draft_has_its_share_of_the_gpu(model):
     report = rehearse(model("glm", 2), f"{QUICK} {REQUESTS} 2 {DRAFT}", vram_gib=13)
     own, drafts = [count for counts in report.gpu_experts for count in counts]
@@ -148,7 +149,7 @@ def test_the_plans_command_with_a_draft(model, plan):
     assert min(own, drafts) == pytest.approx(planned["gpu_experts"], rel=0.1)
 
 
-@by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_a_store_serves_from_a_part_of_the_ram(model, tmp_path):
     flags = f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25% --moe-store {tmp_path / 'store'} --moe-ram 50%"
     report = rehearse(model("granite", 2), flags)
@@ -157,7 +158,7 @@ def test_a_store_serves_from_a_part_of_the_ram(model, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
-@by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_auto_leaves_room_for_lora_adapters(model):
     slots = "--max-loras 16" if IS_VLLM else "--max-device-loras 16 --lora-target-modules qkv_proj o_proj down_proj"
     flags = f"{QUICK} {REQUESTS} 2 --enable-lora --max-lora-rank 512 {slots}"
@@ -174,7 +175,7 @@ def test_sleep_gives_the_plugins_vram_back_and_graphs_replay_after_it(model):
     assert re.search(r"asleep: gave back 1\.\d+ GiB.*moe-plugin: awake", report.log, re.DOTALL)
 
 
-@by_default_on("sglang")
+@pytest.mark.exhaustive(except_on="sglang")
 def test_every_request_has_its_mamba_states(model):
     report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
     assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512
@@ -193,19 +194,14 @@ def test_a_layered_cache_under_kda_attention_gets_host_functions(model):
 # With as many layers as it takes to have every kind.
 FAMILIES = {"granite": 1, "qwen3": 1, "kimi-k2": 2, "kimi-k2.5": 2, "kimi-k3": 4, "deepseek-v4": 4, "glm": 2}
 FAMILIES |= {"gpt-oss": 2, "nemotron": 4, "mixtral": 1, "llama4": 4, "nemotron-w4a16": 4, "qwen3-w4a16": 1}
-SPREAD = {
-    "vllm": {89: "granite gpt-oss", 90: "deepseek-v4 kimi-k3"},
-    "sglang": {89: "gpt-oss llama4 nemotron-w4a16", 100: "deepseek-v4 kimi-k3"},
+BY_DEFAULT = {
+    "vllm": [(89, "gpt-oss"), (90, "deepseek-v4")],
+    "sglang": [(89, "gpt-oss"), (89, "nemotron-w4a16"), (100, "kimi-k3")],
 }[ENGINE]
+STARTS = [(sm, family) for sm in (89, 80, 86, 90, 100, 120) for family in FAMILIES]
 
 
-def pytest_generate_tests(metafunc):
-    if "family" in metafunc.fixturenames:
-        everything = dict.fromkeys((89, 80, 86, 90, 100, 120), " ".join(FAMILIES))
-        spread = everything if metafunc.config.getoption("exhaustive") else SPREAD
-        metafunc.parametrize(("sm", "family"), [(sm, each) for sm, names in spread.items() for each in names.split()])
-
-
+@pytest.mark.parametrize(("sm", "family"), [row if row in BY_DEFAULT else exhaustive_row(*row) for row in STARTS])
 def test_each_family_starts_split_and_captured(sm, family, model):
     start = [model(family, FAMILIES[family]), f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25%", sm, 80]
     if IS_VLLM and family == "deepseek-v4" and sm < 90:
@@ -217,7 +213,7 @@ def test_each_family_starts_split_and_captured(sm, family, model):
     assert report.events["layers captured"] > 0 and report.events["graphs replayed"] > 0
 
 
-@by_default_on("sglang")
+@pytest.mark.exhaustive
 def test_the_command_fails_for_a_server_that_would_not_start(model):
     command = [tools.ROOT / "scripts/rehearse", "--engine", ENGINE, "--vram", "1G", model("mixtral", 1), *QUICK.split()]
     result = tools.run(*command, check=False)

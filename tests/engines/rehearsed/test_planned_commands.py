@@ -16,6 +16,7 @@ from support.engine import ENGINE
 from support.gguf_files import write_gguf
 from support.planning import GIB, invoke, plan
 from support.rehearsals import rehearse
+from support.selection.marks import exhaustive_except
 from support.servable_configs import write_servable
 
 FEW_GRAPHS = {"vllm": "--max-cudagraph-capture-size 4", "sglang": "--cuda-graph-max-bs-prefill 4"}[ENGINE]
@@ -49,7 +50,6 @@ ROWS = {
     "gguf": ("qwen3", 2, SMALL_EXPERTS | FEW_WORDS, SMALL_CARD, "--gguf {folder}/experts.gguf"),
     "recode": ("qwen3", 2, SMALL_EXPERTS | FEW_WORDS, SMALL_CARD + " --gguf {folder}/experts.gguf", "--recode"),
 }
-BY_DEFAULT = ("dense of 16 bits",)
 REFUSED = {"vllm": (), "sglang": ("dense beside gptq", "dense beside a hidden scheme", "dense beside mxfp4")}[ENGINE]
 
 
@@ -86,9 +86,7 @@ def disagreements(planned, report):
     }
 
 
-@pytest.mark.parametrize(
-    "row", [pytest.param(row, marks=[] if row in BY_DEFAULT else pytest.mark.exhaustive) for row in ROWS]
-)
+@pytest.mark.parametrize("row", exhaustive_except(ROWS, "dense of 16 bits"))
 def test_the_printed_command_takes_what_was_planned(row, tmp_path, monkeypatch):
     name, layers, changes, common, option = ROWS[row]
     monkeypatch.setattr(command, "decode_gb_per_s", lambda _: 100.0)

@@ -5,13 +5,16 @@ import functools
 from pathlib import Path
 
 import pytest
-
 import sglang
+
 from support import engine
+from support.selection.marks import exhaustive_row
 
 
 @pytest.mark.parametrize("architecture", ["deepseek", "glm"])
-@pytest.mark.parametrize(("model_on_cuda", "plugin_on_cuda"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("model_on_cuda", "plugin_on_cuda"), [(True, True), (True, False), exhaustive_row(False, True)]
+)
 def test_the_factor_is_applied_once_when_both_take_the_same_branch(architecture, model_on_cuda, plugin_on_cuda, tiny):
     prepare = functools.partial(engine.offline.scale_as_on_cuda, model_on_cuda, plugin_on_cuda)
     error = engine.block_error(tiny(architecture, "fp8"), prepare=prepare)

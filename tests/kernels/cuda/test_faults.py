@@ -7,7 +7,7 @@ import pytest
 from moe_plugin.jit import cache
 from moe_plugin.util.errors import PluginError
 from support.oracle import TOLERANCE, random_layer, same_bits
-from support.pairwise import every_second
+from support.selection.marks import exhaustive_except
 from support.splits import split
 
 _PIPELINED, _STEPS = "cuda/kernels/product/pipelined.h", "cuda/kernels/product/pipelined_steps.h"
@@ -44,7 +44,7 @@ def put_in(gpu, emulator, monkeypatch, tmp_path):
     return fault
 
 
-@pytest.mark.parametrize("fault", every_second(FAULTS))
+@pytest.mark.parametrize("fault", exhaustive_except(FAULTS, "swapped fragments", "an unwritten route"))
 def test_a_faulty_kernel_is_noticed(fault, gpu, put_in, monkeypatch):
     case, *change = FAULTS[fault]
     monkeypatch.setenv("MOE_PLUGIN_PREFILL_KERNEL", "pipelined")

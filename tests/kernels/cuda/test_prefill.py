@@ -11,19 +11,17 @@ from moe_plugin.backends.cuda import workspace
 from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.tools.bench import workload
-from support import formats, shares
+from support import formats
 from support.oracle import TOLERANCE, random_layer, same_bits
+from support.selection import shares
+from support.selection.marks import exhaustive_except
 from support.splits import split
 
 USUAL_SCRATCH_BYTES = workspace.SCRATCH_BYTES
 KERNEL = "MOE_PLUGIN_PREFILL_KERNEL"
 COUNTS = (1, 33, 97, 128, 129, 0)  # of routes to each expert: every number of runs in a tile, and siblings
 USUAL = ("int4", "fp8", "bf16", "fp16", "nvfp4", "q4_k")
-CASES = [
-    case if case in USUAL else pytest.param(case, marks=pytest.mark.exhaustive)
-    for case in formats.TABLE
-    if shares.codec_of(case) in shares.ON_GPUS
-]
+CASES = exhaustive_except([case for case in formats.TABLE if shares.codec_of(case) in shares.ON_GPUS], *USUAL)
 
 
 def uneven_batch(layer):

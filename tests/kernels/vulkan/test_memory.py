@@ -8,9 +8,10 @@ import torch
 from moe_plugin import Experts
 from moe_plugin.backends.vulkan import experts as layer_module
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
-from support import formats, shares
+from support import formats
 from support.memory import resident_bytes
 from support.oracle import TOLERANCE, random_layer, same_bits
+from support.selection import shares
 from support.vulkan import DEVICE_LOCAL, OUT_OF_DEVICE_MEMORY, WITHOUT_SHADER
 
 

@@ -1,7 +1,7 @@
 """A store outlasts a release, so packed bytes may change only together with LAYOUT_VERSION.
 
 If this fails, raise that, and the oldest version of what has changed. Then record again:
-PYTHONPATH=tests python tests/kernels/test_stored_layout.py
+PYTHONPATH=tests python tests/serving/store/test_stored_layout.py
 """
 
 import ctypes

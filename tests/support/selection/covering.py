@@ -3,13 +3,6 @@
 import itertools
 from collections import Counter, defaultdict
 
-import pytest
-
-
-def every_second(values):
-    """For parameters that each cost a build. The others run only with --exhaustive."""
-    return [pytest.param(value, marks=[pytest.mark.exhaustive] * (index % 2)) for index, value in enumerate(values)]
-
 
 def covering(rows, size=2):
     """The indices of some rows that together hold every pair, or group of that size, that any row holds."""

@@ -15,10 +15,11 @@ from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.routes import RouteFilter
 from moe_plugin.jit import cache
 from moe_plugin.util.errors import PluginError
-from support import formats, shares
+from support import formats
 from support.interpreted_gpu import InterpretedGpu, interpreter
 from support.nvcc_builds import ARCHITECTURES, RUNTIME_ARCHITECTURE, USUAL_CODECS, architectures_of
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.selection import shares
 
 INSTRUCTIONS = "cuda/kernels/instructions.h"
 # One format of each kind, whose codecs nvcc compiles for test_nvcc.py in any case. The precisions take turns.
