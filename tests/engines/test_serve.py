@@ -111,7 +111,7 @@ def test_the_demo_answers_with_int4_experts():
     assert all(re.match("moe-plugin: (?!warning)", line) for line in result.stderr.splitlines()[1:])
 
 
-@pytest.mark.exhaustive(except_on="vllm")
+@pytest.mark.exhaustive  # Inductor takes minutes, and every rehearsal of vLLM traces its model
 def test_deepseek_with_int4_experts(serve, tiny):
     """On vLLM under torch.compile, and on SGLang through its other command, with two replicas."""
     model, flags, command = tiny("deepseek", "ct-int4"), ["--moe-placement", "cpu", "--skip-tokenizer-init"], None

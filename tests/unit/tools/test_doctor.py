@@ -1,4 +1,4 @@
-"""What `moe-plugin doctor` calls ready. Its checks of kernels are run in tests/kernels."""
+"""What `moe-plugin doctor` calls ready. Its checks of kernels are run in tests/commands."""
 
 import contextlib
 import json
