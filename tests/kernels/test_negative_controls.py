@@ -12,7 +12,7 @@ from moe_plugin.jit import cache, loading
 from moe_plugin.util.errors import PluginError
 from support.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer
-from support.selection.marks import exhaustive_except
+from support.selection.marks import exhaustive_except, exhaustive_row
 
 BEST, *SLOWER = tiers.candidate_tiers()
 
@@ -94,9 +94,11 @@ def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
     ("tier", "fault"),
     [
         ("amx", ("int4", "cpu/kernels/amx_matmul.h", "kUseLag = 4", "kUseLag = 0")),
-        ("amx", ("bf16", "cpu/kernels/amx_matmul.h", "&inputs->high, &inputs->low", "&inputs->low, &inputs->low")),
+        exhaustive_row(
+            "amx", ("bf16", "cpu/kernels/amx_matmul.h", "&inputs->high, &inputs->low", "&inputs->low, &inputs->low")
+        ),
         ("avx512_bf16", ("iq2_xxs", "formats/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")),
-        ("avx512_bf16", ("fp8", "formats/fp8.h", " | (word & 0x80808080)", "")),
+        exhaustive_row("avx512_bf16", ("fp8", "formats/fp8.h", " | (word & 0x80808080)", "")),
     ],
 )
 def test_the_check_reaches_the_code_that_only_these_tiers_have(tier, fault, break_best_tier, monkeypatch):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from moe_plugin.core.formats import FORMATS
 from support import formats, ik_types
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.selection.marks import exhaustive_row
 
 cached_layer = functools.lru_cache(maxsize=1)(random_layer)
 
@@ -80,7 +81,7 @@ def test_input_types(dtype, id_dtype, backend, precision):
         ("mxfp4", 2880, 352),
         ("nvfp4", 336, 1856),
         ("int4", 352, 1856),
-        ("fp8", 2880, 352),
+        exhaustive_row("fp8", 2880, 352),
         ("fp8", 203, 77),
         ("bf16", 203, 77),
         (("q4_k", "q4_k", "q5_0"), 512, 1408),

@@ -22,6 +22,7 @@ from moe_plugin.util.errors import PluginError
 from support.loading import Checkpoint
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.sanitizers import SANITIZING
+from support.selection.marks import exhaustive_row
 from support.splits import split
 from support.swapping import adapting, restless_mover
 
@@ -93,7 +94,7 @@ def test_a_last_layer_that_only_just_fits_is_given_back(spare, pinned, layer, fi
     assert [each._layer.is_pinned for each in (first, second)] == pinned
 
 
-@pytest.mark.parametrize("slow", [None, "copy_delay_us", "kernel_delay_us"])
+@pytest.mark.parametrize("slow", [exhaustive_row(None), "copy_delay_us", "kernel_delay_us"])
 def test_experts_that_are_not_pinned_stream_through_the_ring(slow, layer, first, emulator):
     allow(0)
     batch = layer.batch(20)

@@ -9,9 +9,6 @@ CODECS = [codec for format in FORMATS.values() for codec in format.codecs]
 # These are many, and differ little. The best tier runs them all, and elsewhere they need --exhaustive.
 COMMON = [codec for codec in CODECS if codec.header not in ("narrow_groups.h", "ik_blocks.h", "ik_rows.h")]
 ON_GPUS = [*COMMON, FORMATS["iq5_ks"].codec]  # which has a scale for each row, and a long codebook
-# The interpreter of PTX runs these three, and the emulation has others of their kinds.
-_LEFT_TO_THE_INTERPRETER = [FORMATS[name].codec for name in ("q4_0", "q2_k", "iq3_xxs")]
-ON_EMULATED_GPU = [codec for codec in ON_GPUS if codec not in _LEFT_TO_THE_INTERPRETER]
 # Sanitizers are for the runtime. The interpreter checks the bounds and the alignment of each kind of codec.
 UNDER_SANITIZERS = [FORMATS[name].codec for name in ("bf16", "int4", "mxfp4")]
 # Codecs are of one kind if they are in one header.
@@ -40,3 +37,7 @@ def one_of_each_kind(turn):
 def share(turn):
     """Successive turns go through all the common codecs."""
     return list(dict.fromkeys([*map(codec_of, _EVERYWHERE), *one_of_each_kind(turn)]))
+
+
+# The interpreter of PTX has the first turn. The formats that are added are those of test_prefill.py, and iq5_ks.
+ON_EMULATED_GPU = list(dict.fromkeys([*share(1), *(FORMATS[name].codec for name in ("nvfp4", "q4_k", "iq5_ks"))]))

@@ -17,6 +17,7 @@ from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.tools import selftest
 from moe_plugin.tools.bench import cpu as bench
 from moe_plugin.tools.bench import gpu as gpu_bench
+from support.selection.marks import exhaustive_except, exhaustive_row
 from support.tools import ROOT, run
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -183,7 +184,9 @@ AIMS["start"] = [3]
 AIMS["placement"] = [95, 90, 6, 90, 1, 1.1] * 2
 
 
-@pytest.mark.parametrize("name", [part.name for part in PARTS])
+@pytest.mark.parametrize(
+    "name", [exhaustive_row(part.name) if part.name == "selftest" else part.name for part in PARTS]
+)
 def test_each_part(name, tiny_part):
     found = tiny_part(name)
     assert found and all(isinstance(each, Figure) for each in found), found
@@ -199,7 +202,12 @@ def test_the_probe_tells_whether_waits_are_evaluated_early(is_early, tiny_part, 
     assert in_a_graph.value == (10 if is_early else 0) and outside_a_graph.value <= in_a_graph.value
 
 
-@pytest.mark.parametrize("name", ["waits", "hand-off", "layers", "placement", "kernels", "prefill", "streaming"])
+@pytest.mark.parametrize(
+    "name",
+    exhaustive_except(
+        ["waits", "hand-off", "layers", "placement", "kernels", "prefill", "streaming"], "hand-off", "layers", "kernels"
+    ),
+)
 def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
     stock, alive = CudaLayer.run, []
 

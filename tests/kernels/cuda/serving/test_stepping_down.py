@@ -19,6 +19,7 @@ from moe_plugin.util.errors import BuildError, LostDeviceError
 from support.emulated_gpu import EmulatedGpu
 from support.loading import Checkpoint
 from support.oracle import TOLERANCE, random_layer
+from support.selection.marks import exhaustive_except, exhaustive_row
 from support.splits import Graph
 
 # Each is a file, a text in it, and its replacement. All are compiled in at once, and ON holds for those that
@@ -118,9 +119,9 @@ class Server:
         ([], {}, []),
         (["the pipelined launch"], {}, ["plain"]),
         (["a kernel's ring"], {"gpu_experts": 1}, ["host functions"]),
-        (["the pipelined launch", "a kernel's ring"], {"gpu_experts": 1}, ["plain", "host functions"]),
+        exhaustive_row(["the pipelined launch", "a kernel's ring"], {"gpu_experts": 1}, ["plain", "host functions"]),
         (["the decode loop"], {"width": WIDE}, ["no experts"]),
-        (["the decode loop"], {"width": WIDE, "placement": "cpu", "hand_off": "memory"}, ["no experts"]),
+        exhaustive_row(["the decode loop"], {"width": WIDE, "placement": "cpu", "hand_off": "memory"}, ["no experts"]),
         (["bf16's sign"], {}, ["no experts", "no graphs"]),
         (["graphs"], {"placement": "cpu"}, ["no experts", "no graphs"]),
         (["every launch"], {"gpu_experts": 0}, ["no experts", "no graphs"]),
@@ -158,7 +159,9 @@ def test_a_fault_in_a_dtype_that_the_engine_does_not_use_stops_only_a_caller_who
         layer.experts(device="cuda")
 
 
-@pytest.mark.parametrize("fault", ["bf16's sign", "the decode loop", "the pipelined launch"])
+@pytest.mark.parametrize(
+    "fault", exhaustive_except(["bf16's sign", "the decode loop", "the pipelined launch"], "the decode loop")
+)
 def test_selftest_fails(fault, plant):
     first_outcome = next(selftest.run(plant(fault), [FORMATS["int4"]]))
     assert "failed its start-up check" in first_outcome.problem
