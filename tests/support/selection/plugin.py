@@ -19,6 +19,7 @@ from support.selection.covering import covering_items
 from support.tools import ENGINE, ROOT
 
 _CUDA_TESTS = ROOT / "tests/kernels/cuda"
+_PTX_TESTS = _CUDA_TESTS / "ptx"
 _VULKAN_TESTS = ROOT / "tests/kernels/vulkan"
 
 
@@ -121,6 +122,8 @@ def _add_marks(item, config):
     """Mark a test `cuda` if any GPU will do for it, and `exhaustive` if its device lacks a codec that it names."""
     if "gpu" in item.fixturenames and "emulator" not in item.fixturenames:
         item.add_marker("cuda")
+    if item.path.is_relative_to(_PTX_TESTS):  # nvcc has codecs of its own, which these tests mark themselves
+        return
     named = set(shares.codecs_named_in(parameters_of(item).values()))
     if named and not named.issubset(codecs_on(tier_of(item), config)):
         item.add_marker("exhaustive")

@@ -39,5 +39,6 @@ def share(turn):
     return list(dict.fromkeys([*map(codec_of, _EVERYWHERE), *one_of_each_kind(turn)]))
 
 
-# The interpreter of PTX has the first turn. The formats that are added are those of test_prefill.py, and iq5_ks.
-ON_EMULATED_GPU = list(dict.fromkeys([*share(1), *(FORMATS[name].codec for name in ("nvfp4", "q4_k", "iq5_ks"))]))
+# The interpreter of PTX has the first turn. These further formats are widely used, or unlike the rest of their kind.
+_ALSO_ON_EMULATED_GPU = ("mxfp8", "nvfp4", "q8_0", "q4_k", "q6_k", "iq5_ks")
+ON_EMULATED_GPU = list(dict.fromkeys([*share(1), *(FORMATS[name].codec for name in _ALSO_ON_EMULATED_GPU)]))
