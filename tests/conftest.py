@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from support import tiny_models  # which needs transformers, as only the engines' environments have
+    from support.models import tiny_models  # which needs transformers, as only the engines' environments have
 
     @functools.cache
     def build(architecture, dialect="bf16", **changes):

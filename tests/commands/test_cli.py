@@ -10,7 +10,7 @@ from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.tiers import candidate_tiers
 from moe_plugin.tools.bench import cpu as bench
 from moe_plugin.tools.bench import model, workload
-from support.published_configs import write_config
+from support.models.published_configs import write_config
 from support.tools import ROOT, python
 
 

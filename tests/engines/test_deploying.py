@@ -14,8 +14,8 @@ import pytest
 
 from local_server import serving
 from moe_plugin.host.tiers import candidate_tiers
-from support.engine import ENGINE
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.engines.engine import ENGINE
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.tools import ROOT, require, run
 
 pytestmark = pytest.mark.exhaustive

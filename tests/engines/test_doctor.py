@@ -5,7 +5,7 @@ import pytest
 
 from moe_plugin.tools import engine_trial
 from moe_plugin.util.errors import PluginError
-from support.engine import ENGINE
+from support.engines.engine import ENGINE
 from support.tools import ROOT, python
 
 

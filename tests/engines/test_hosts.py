@@ -10,10 +10,10 @@ import pytest
 
 from local_server import COMMANDS, DidNotStartError, serving
 from moe_plugin.host.cores import default_threads
-from support.engine import ENGINE
-from support.hosts import CABLE, OWN_SHARED_MEMORY, two_hosts
-from support.scraping import scrape
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.engines.engine import ENGINE
+from support.engines.hosts import CABLE, OWN_SHARED_MEMORY, two_hosts
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.serving.scraping import scrape
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.skipif(os.geteuid() != 0, reason="making namespaces takes root")]
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from support import engine, lora_adapters
-from support.engine import ENGINE
+from support.engines import engine, lora_adapters
+from support.engines.engine import ENGINE
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.processes import EngineError
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 # Not kv_b_proj, whose adapters vLLM gets wrong on a CPU, with or without the plugin.
 ATTENTION, EXPERTS = r"self_attn\.(?!kv_b)\w+_proj(_with_mqa)?$", r"\.experts\."

@@ -1,8 +1,8 @@
 import pytest
 
 from moe_plugin.engines import ENGINES
-from support.engine import ENGINE, IS_PREVIOUS
-from support.model_classes import BY_ENGINE
+from support.engines.engine import ENGINE, IS_PREVIOUS
+from support.engines.model_classes import BY_ENGINE
 
 
 @pytest.mark.skipif(IS_PREVIOUS, reason="it knows the current release")

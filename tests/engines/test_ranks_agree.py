@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from moe_plugin.serving.loading.loader import Loader
-from support import engine
-from support.tiny_models import PROMPT
+from support.engines import engine
+from support.models.tiny_models import PROMPT
 
 
 def run_while_one_rank_asks_for_no_graphs(folder):

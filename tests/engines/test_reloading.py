@@ -1,7 +1,8 @@
 import re
 
-from support import engine, tiny_models
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.engines import engine
+from support.models import tiny_models
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 
 
 def test_reloading_is_refused_before_any_weight_changes(tiny, tmp_path):

@@ -17,10 +17,12 @@ from typer.testing import CliRunner
 from local_server import GRANITE, DidNotStartError, serving
 from moe_plugin.cli import app
 from moe_plugin.host.cores import default_threads
-from support import engine, tiny_models, vulkan
-from support.engine import ENGINE
-from support.scraping import scrape
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.devices import vulkan
+from support.engines import engine
+from support.engines.engine import ENGINE
+from support.models import tiny_models
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.serving.scraping import scrape
 from support.tools import ROOT, python, require
 
 TEXT = (

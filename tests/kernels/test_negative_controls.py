@@ -10,7 +10,7 @@ from moe_plugin.backends.native import libraries
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache, loading
 from moe_plugin.util.errors import PluginError
-from support.emulation import emulated, require_simde
+from support.devices.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer
 from support.selection.marks import exhaustive_except, exhaustive_row
 

@@ -8,7 +8,7 @@ from moe_plugin import Weight
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.packing.quantize import quantize
 from moe_plugin.host.tiers import TIERS
-from support.checkpoints import unpack_nibbles
+from support.models.checkpoints import unpack_nibbles
 
 
 def round_trip(values, format, isa, threads=2):

@@ -14,7 +14,7 @@ from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading import recoding as choice
 from moe_plugin.serving.loading.loader import Loader
-from support.gguf_files import write_gguf
+from support.models.gguf_files import write_gguf
 from support.oracle import TOLERANCE, random_layer, same_bits
 
 GRIDS = [name for name, format in FORMATS.items() if format.recoded_codec]

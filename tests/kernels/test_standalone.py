@@ -18,7 +18,7 @@ from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import TIERS, candidate_tiers
 from moe_plugin.jit import cache
 from support import formats
-from support.emulation import emulated, require_simde
+from support.devices.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer, relative_error
 from support.selection.marks import exhaustive_except
 from support.selection.shares import codec_of

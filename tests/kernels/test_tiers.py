@@ -8,7 +8,7 @@ import pytest
 from moe_plugin.backends.native import libraries
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache
-from support.emulation import emulated, require_simde
+from support.devices.emulation import emulated, require_simde
 from support.oracle import random_layer, same_bits
 from support.selection.marks import exhaustive_except
 from support.selection.shares import codec_of

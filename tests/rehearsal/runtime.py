@@ -12,7 +12,7 @@ class Runtime:
 
     @functools.cached_property
     def gpu(self):
-        from support.emulated_gpu import emulated_gpu
+        from support.devices.emulated_gpu import emulated_gpu
 
         gpu = emulated_gpu()
         gpu.controls.is_hollow, self._card.emulator = True, gpu.controls

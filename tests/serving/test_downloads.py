@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.serving.loading.downloads import instead_of, sparing_experts
 from moe_plugin.storage.store import upkeep
-from support.mock_hub import mock_hub
+from support.models.mock_hub import mock_hub
 from support.oracle import same_bits
-from support.stores import Model
+from support.serving.stores import Model
 
 NAME = "made-up/model"
 DENSE, EXPERTS, DRAFTS = "model.norm.weight", *(f"model.layers.{index}.mlp.experts.0.w1.weight" for index in (2, 3))

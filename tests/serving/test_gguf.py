@@ -17,7 +17,7 @@ from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import PluginError
 from support import formats
-from support.gguf_files import TYPE_IDS, write_gguf
+from support.models.gguf_files import TYPE_IDS, write_gguf
 from support.oracle import TOLERANCE, Layer, random_layer, relative_error, same_bits
 
 EXPERTS, WIDTH, INTERMEDIATE = 4, 256, 768

@@ -15,9 +15,9 @@ from moe_plugin.serving.loading import parameters
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import PluginError
 from support import memory
-from support.checkpoints import DIALECTS
-from support.loading import EXPERTS, Checkpoint
+from support.models.checkpoints import DIALECTS
 from support.oracle import TOLERANCE, same_bits
+from support.serving.loading import EXPERTS, Checkpoint
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

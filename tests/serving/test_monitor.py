@@ -12,8 +12,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from moe_plugin.serving.telemetry import metrics
 from moe_plugin.serving.telemetry import monitor as monitor_module
 from moe_plugin.serving.telemetry.monitor import Monitor
-from support import scraping
 from support.oracle import random_layer
+from support.serving import scraping
 from support.tools import ROOT, python
 
 

@@ -15,8 +15,8 @@ from moe_plugin.host import tiers as tiers_module
 from moe_plugin.host.cores import process_cores
 from moe_plugin.host.tiers import TIERS, candidate_tiers
 from moe_plugin.jit import cache
-from support import emulated_gpu, vulkan
-from support.emulation import require_simde
+from support.devices import emulated_gpu, vulkan
+from support.devices.emulation import require_simde
 from support.selection.plugin import codecs_on, tier_of
 
 

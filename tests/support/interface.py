@@ -22,7 +22,7 @@ from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.telemetry.metrics import Publisher
 from moe_plugin.tools.bench import cpu as bench
 from moe_plugin.tools.bench import workload
-from support.published_configs import write_config
+from support.models.published_configs import write_config
 
 
 def _arguments(name, function):

@@ -5,8 +5,9 @@ import functools
 
 import pytest
 
-from support import engine, tiny_blocks, tiny_models
-from support.engine import BLOCK_TOLERANCE, ENGINE
+from support.engines import engine
+from support.engines.engine import BLOCK_TOLERANCE, ENGINE
+from support.models import tiny_blocks, tiny_models
 from support.selection.marks import exhaustive_row
 
 OWN_BLOCKS = {

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from moe_plugin.host.cores import default_threads
-from support import checkpoints, engine, rehearsals, tiny_models
-from support.engine import ENGINE
+from support.engines import engine, rehearsals
+from support.engines.engine import ENGINE
+from support.models import checkpoints, tiny_models
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.processes import EngineError
 from support.selection.marks import exhaustive_row
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 # Each dialect that is not here differs from one of these in little but what it reads.
 COMMON = ["bf16", "ct-int4", "mxfp4", "gptq", "fp8", "awq", "quark-fp8", "modelopt-mxfp8"]

@@ -11,12 +11,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from local_server import GRANITE, serving
-from support import engine, tiny_models
-from support.engine import ENGINE
-from support.gguf_files import write_gguf
-from support.mock_hub import mock_hub, point_client_at
+from support.engines import engine
+from support.engines.engine import ENGINE
+from support.models import tiny_models
+from support.models.gguf_files import write_gguf
+from support.models.mock_hub import mock_hub, point_client_at
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.processes import EngineError
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 NAME, Q8_0 = "made-up/model", {"gate": "Q8_0", "up": "Q8_0", "down": "Q8_0"}
 

@@ -7,10 +7,11 @@ import gguf
 import pytest
 from safetensors.torch import load_file
 
-from support import engine, tiny_models
-from support.engine import BLOCK_TOLERANCE, ENGINE
-from support.gguf_files import write_gguf
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.engines import engine
+from support.engines.engine import BLOCK_TOLERANCE, ENGINE
+from support.models import tiny_models
+from support.models.gguf_files import write_gguf
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 
 
 def converted(folder, path):

@@ -7,11 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import checkpoints, engine, rehearsals, tiny_models
-from support.engine import ENGINE
+from support.engines import engine, rehearsals
+from support.engines.engine import ENGINE
+from support.models import checkpoints, tiny_models
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.processes import EngineError
 from support.selection.marks import exhaustive_row
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 
 def config_of(dialect, **changes):

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from support import engine, tiny_models
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.engines import engine
+from support.models import tiny_models
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 
 
 @pytest.mark.parametrize(

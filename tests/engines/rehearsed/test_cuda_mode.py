@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 from moe_plugin.cli import app
 from moe_plugin.cli import plan as command
 from support import tools
-from support.engine import ENGINE
+from support.engines.engine import ENGINE
+from support.engines.rehearsals import CONTEXT, rehearse
+from support.models.servable_configs import MODELS, write_servable
 from support.processes import EngineError
-from support.rehearsals import CONTEXT, rehearse
 from support.selection.marks import exhaustive_row
-from support.servable_configs import MODELS, write_servable
 
 GIB = 1 << 30
 IS_VLLM = ENGINE == "vllm"

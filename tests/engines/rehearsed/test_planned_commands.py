@@ -11,13 +11,13 @@ import pytest
 
 from moe_plugin.cli import plan as command
 from moe_plugin.util.amounts import parse_size
-from support.checkpoints import DIALECTS
-from support.engine import ENGINE
-from support.gguf_files import write_gguf
+from support.engines.engine import ENGINE
+from support.engines.rehearsals import rehearse
+from support.models.checkpoints import DIALECTS
+from support.models.gguf_files import write_gguf
+from support.models.servable_configs import write_servable
 from support.planning import GIB, invoke, plan
-from support.rehearsals import rehearse
 from support.selection.marks import exhaustive_except
-from support.servable_configs import write_servable
 
 FEW_GRAPHS = {"vllm": "--max-cudagraph-capture-size 4", "sglang": "--cuda-graph-max-bs-prefill 4"}[ENGINE]
 WEIGHTS = ("dense weights", "rearranged weights", "rotary tables", "vision tower", "draft model")

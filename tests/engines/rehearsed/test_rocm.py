@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from support.engine import ENGINE
+from support.engines.engine import ENGINE
+from support.engines.rehearsals import CONTEXT, rehearse
 from support.processes import EngineError
-from support.rehearsals import CONTEXT, rehearse
 from support.tools import require
 
 pytestmark = pytest.mark.exhaustive  # starting for another architecture is slow

@@ -10,8 +10,8 @@ import pytest
 from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang import method
 from moe_plugin_sglang.layers import CHECKPOINT_CONFIGS
-from support.engine import assert_lists
-from support.engine_classes import subclasses
+from support.engines.engine import assert_lists
+from support.engines.engine_classes import subclasses
 
 # For other vendors' devices, for quantizing while loading, or for a format or an export that docs/formats.md lacks.
 REFUSED = """

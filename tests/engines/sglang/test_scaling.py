@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import sglang
 
-from support import engine
+from support.engines import engine
 from support.selection.marks import exhaustive_row
 
 

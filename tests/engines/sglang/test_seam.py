@@ -31,7 +31,7 @@ from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang import hooks, layers, seam
 from moe_plugin_sglang.method import _local_routes, method_class
-from support.published_configs import write_config
+from support.models.published_configs import write_config
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 
-from support import engine, tiny_models
+from support.engines import engine
+from support.models import tiny_models
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.processes import EngineError
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 
 def assert_agrees(folder, model, moe=None, **options):
@@ -18,7 +19,9 @@ def assert_agrees(folder, model, moe=None, **options):
 
 def test_a_users_own_worker_class_and_load_format_work_with_the_plugin(tiny):
     model = tiny("qwen3")
-    result = assert_agrees(model.folder, model, worker_cls="support.vllm_extensions.UsersWorker", load_format="users")
+    result = assert_agrees(
+        model.folder, model, worker_cls="support.engines.vllm_extensions.UsersWorker", load_format="users"
+    )
     assert result.reports and "the user's worker has loaded" in result.log
     assert "the user's loader has read" in result.log and "will be overwritten" not in result.log
 

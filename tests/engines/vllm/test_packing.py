@@ -2,7 +2,7 @@ import torch
 from compressed_tensors.compressors import pack_to_int32
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
-from support import checkpoints
+from support.models import checkpoints
 
 
 def test_the_test_checkpoints_are_packed_as_the_real_tools_pack():

@@ -1,5 +1,5 @@
-from support import engine
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.engines import engine
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 
 
 def test_additional_config_alone_turns_the_plugin_on(tiny):

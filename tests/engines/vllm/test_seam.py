@@ -23,7 +23,7 @@ from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm import layers, names, seam, worker_class
 from moe_plugin_vllm.method import method_class
 from moe_plugin_vllm.worker import Worker
-from support.published_configs import write_config
+from support.models.published_configs import write_config
 
 
 def configure(flags):

@@ -5,7 +5,7 @@ from torch.nn.functional import pad
 
 from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.backends.cuda import pinning, workspace
-from support.emulated_gpu import KNOBS
+from support.devices.emulated_gpu import KNOBS
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_plugin.jit import cache
-from support import emulated_gpu
+from support.devices import emulated_gpu
 from support.oracle import TOLERANCE, random_layer
 from support.splits import Graph, padded_batch, split
 

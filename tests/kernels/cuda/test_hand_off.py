@@ -15,9 +15,9 @@ from moe_plugin.backends.cuda import workspace
 from moe_plugin.backends.native import runtime as pool
 from moe_plugin.host import cores
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
+from support.devices.sanitizers import SANITIZING
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.processes import workers
-from support.sanitizers import SANITIZING
 from support.splits import Graph, intercept, padded_batch, split
 
 

@@ -6,8 +6,8 @@ from moe_plugin.backends.base import Split
 from moe_plugin.storage.layout import PAGE_BYTES
 from moe_plugin.util.errors import PluginError
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.serving.stores import Paged, flip_a_bit
 from support.splits import Graph, padded_batch
-from support.stores import Paged, flip_a_bit
 from support.swapping import restless_mover
 
 

@@ -19,10 +19,10 @@ from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
-from support.loading import Checkpoint
+from support.devices.sanitizers import SANITIZING
 from support.oracle import TOLERANCE, random_layer, same_bits
-from support.sanitizers import SANITIZING
 from support.selection.marks import exhaustive_row
+from support.serving.loading import Checkpoint
 from support.splits import split
 from support.swapping import adapting, restless_mover
 

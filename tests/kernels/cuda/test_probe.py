@@ -7,7 +7,7 @@ import pytest
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.cuda import workspace
 from moe_plugin.util.errors import PluginError
-from support.emulated_gpu import TROUBLES
+from support.devices.emulated_gpu import TROUBLES
 from support.oracle import TOLERANCE, random_layer
 from support.splits import Graph, split
 

@@ -15,8 +15,8 @@ from moe_plugin.serving.sleep import Sleeper
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.serving.stores import Paged
 from support.splits import Graph
-from support.stores import Paged
 from support.swapping import restless_mover
 
 HELD = [0, 7, 3, 9]

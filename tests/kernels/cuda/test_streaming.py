@@ -14,8 +14,8 @@ from moe_plugin.backends.cuda import rates, workspace
 from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.tools.bench import workload
+from support.devices.sanitizers import SANITIZING
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
-from support.sanitizers import SANITIZING
 from support.selection.marks import exhaustive_row
 from support.splits import padded_batch, split
 

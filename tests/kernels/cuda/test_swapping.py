@@ -13,9 +13,9 @@ from moe_plugin.backends.cuda import workspace
 from moe_plugin.backends.gpu.uploads import NO_SLOT, VACANT, SlotChange
 from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.telemetry.monitor import Monitor
+from support.devices.sanitizers import SANITIZING
 from support.oracle import TOLERANCE, random_layer, relative_error
-from support.sanitizers import SANITIZING
-from support.scraping import once
+from support.serving.scraping import once
 from support.splits import Graph, intercept, padded_batch, split
 from support.swapping import adapting, restless_mover
 

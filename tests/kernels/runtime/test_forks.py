@@ -17,7 +17,7 @@ from moe_plugin.host.cores import default_threads
 from moe_plugin.jit import cache, loading
 from support.oracle import random_layer
 from support.processes import workers
-from support.stores import Paged
+from support.serving.stores import Paged
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 

@@ -17,9 +17,9 @@ from moe_plugin.storage.store import entry, pager
 from moe_plugin.storage.store.layer_file import MAGIC
 from support import formats
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
-from support.scraping import once
+from support.serving.scraping import once
+from support.serving.stores import Drive, Paged, flip_a_bit, settle
 from support.splits import padded_batch
-from support.stores import Drive, Paged, flip_a_bit, settle
 
 EXPERTS = 12
 

@@ -5,7 +5,7 @@ import pytest
 
 from moe_plugin.backends.vulkan import backend as gpu_module
 from moe_plugin.backends.vulkan import devices as adapters
-from support.vulkan import Loader
+from support.devices.vulkan import Loader
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ from moe_plugin.backends.vulkan import libraries
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.jit import cache, toolchain
 from moe_plugin.util.errors import BuildError, PluginError
+from support.devices.vulkan import DISCRETE, INTEGRATED, SOFTWARE, WITHOUT_SHADER, Card
 from support.oracle import random_layer
 from support.tools import python
-from support.vulkan import DISCRETE, INTEGRATED, SOFTWARE, WITHOUT_SHADER, Card
 
 
 def opened(name):

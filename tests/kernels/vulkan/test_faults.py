@@ -4,8 +4,8 @@ import pytest
 
 from moe_plugin.backends.registry import open_backend
 from moe_plugin.util.errors import PluginError
+from support.devices.vulkan import FAULTS, complaints, with_fault
 from support.oracle import TOLERANCE, random_layer
-from support.vulkan import FAULTS, complaints, with_fault
 
 
 @pytest.mark.parametrize("fault", FAULTS)

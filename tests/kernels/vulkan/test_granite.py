@@ -10,9 +10,9 @@ import torch
 
 from local_server import GRANITE
 from support import formats
+from support.devices.vulkan import with_fault
 from support.oracle import TOLERANCE, Layer, relative_error
 from support.tools import lacking
-from support.vulkan import with_fault
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ from moe_plugin import Experts
 from moe_plugin.backends.vulkan import experts as layer_module
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support import formats
+from support.devices.vulkan import DEVICE_LOCAL, OUT_OF_DEVICE_MEMORY, WITHOUT_SHADER
 from support.memory import resident_bytes
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.selection import shares
-from support.vulkan import DEVICE_LOCAL, OUT_OF_DEVICE_MEMORY, WITHOUT_SHADER
 
 
 def repeated(sample, count):

@@ -6,7 +6,7 @@ from moe_plugin.backends.base import Split
 from moe_plugin.backends.vulkan.backend import VulkanBackend
 from moe_plugin.serving.swapping.mover import Mover
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
-from support.stores import Model, Paged
+from support.serving.stores import Model, Paged
 from support.swapping import restless_mover
 
 

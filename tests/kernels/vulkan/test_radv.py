@@ -5,8 +5,8 @@ import pytest
 from moe_plugin.backends.vulkan import libraries
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.jit import cache
+from support.devices.vulkan import with_edit
 from support.tools import ROOT, run
-from support.vulkan import with_edit
 
 # From the SPIR-V specification.
 HEADER_WORDS = 5

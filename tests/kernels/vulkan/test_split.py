@@ -13,9 +13,9 @@ from moe_plugin.backends.vulkan import backend as gpu_module
 from moe_plugin.backends.vulkan.native import runtime
 from moe_plugin.host import cores
 from moe_plugin.util.errors import PluginError
+from support.devices.vulkan import DEVICE_LOST, OUT_OF_DEVICE_MEMORY, TIMEOUT
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.splits import Forward, padded_batch
-from support.vulkan import DEVICE_LOST, OUT_OF_DEVICE_MEMORY, TIMEOUT
 
 
 @pytest.mark.parametrize("held", [[], [5], [0, 2, 3, 7]])

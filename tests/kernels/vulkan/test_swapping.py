@@ -8,10 +8,10 @@ from moe_plugin.backends.gpu.uploads import NO_SLOT, VACANT, SlotChange
 from moe_plugin.backends.vulkan import backend as gpu_module
 from moe_plugin.backends.vulkan.uploads import VulkanUploads
 from moe_plugin.util.errors import PluginError
+from support.devices.vulkan import OUT_OF_DEVICE_MEMORY
 from support.oracle import TOLERANCE, random_layer
 from support.splits import intercept, padded_batch
 from support.swapping import adapting, restless_mover
-from support.vulkan import OUT_OF_DEVICE_MEMORY
 
 
 @pytest.fixture(scope="module")

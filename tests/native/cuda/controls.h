@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-// What tests set and read. Mirrored in tests/support/emulated_gpu.py.
+// What tests set and read. Mirrored in tests/support/devices/emulated_gpu.py.
 struct Controls {
   using Number = std::atomic<int64_t>;
 

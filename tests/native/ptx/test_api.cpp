@@ -1,4 +1,4 @@
-// What tests/support/interpreted_gpu.py calls, apart from CUDA's own functions.
+// What tests/support/devices/interpreted_gpu.py calls, apart from CUDA's own functions.
 #include "device.h"
 #include "disorder.h"
 #include "global_memory.h"

@@ -1,5 +1,5 @@
 // A loader in front of the real one. It shows the first real device as any number of others, with the memory types of
-// a discrete GPU, and lets a test watch calls and fail them. See tests/support/vulkan.py.
+// a discrete GPU, and lets a test watch calls and fail them. See tests/support/devices/vulkan.py.
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <vulkan/vulkan_core.h>

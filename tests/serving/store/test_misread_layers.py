@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support.checkpoints import DIALECTS, _gptq
+from support.models.checkpoints import DIALECTS, _gptq
 from support.oracle import TOLERANCE
-from support.stores import Model
+from support.serving.stores import Model
 
 
 def serve_as_released(model):

@@ -13,10 +13,10 @@ from huggingface_hub import constants
 
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.storage.store import hashes
-from support.mock_hub import mock_hub
-from support.start_files import LAYER_BYTES, LAYERS, checkpoint, write_folder
-from support.starts import Start
-from support.stores import Model, closed_entries, command
+from support.models.mock_hub import mock_hub
+from support.serving.start_files import LAYER_BYTES, LAYERS, checkpoint, write_folder
+from support.serving.starts import Start
+from support.serving.stores import Model, closed_entries, command
 from support.tools import ROOT, lacking
 
 RELEASE = "3fcd916"
@@ -33,7 +33,7 @@ def released(tmp_path_factory, pytestconfig):
     with tarfile.open(work / "code.tar") as tar:
         tar.extractall(work / "code")
     for name in ("released_writer.py", "start_files.py"):
-        shutil.copy(ROOT / "tests/support" / name, work / "code")
+        shutil.copy(ROOT / "tests/support/serving" / name, work / "code")
     write_folder(work / "model", FILES)
     with mock_hub(work) as hub:
         commit = hub.publish(NAME, FILES)

@@ -27,11 +27,11 @@ from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.storage.layout import PAGE_BYTES
 from moe_plugin.storage.store import entry, layer_file
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
-from support.checkpoints import DIALECTS
+from support.models.checkpoints import DIALECTS
 from support.oracle import same_bits
 from support.processes import in_fresh_process
-from support.scraping import once
-from support.stores import Model, closed_entries, command, flip_a_bit, serve_until_killed, settle
+from support.serving.scraping import once
+from support.serving.stores import Model, closed_entries, command, flip_a_bit, serve_until_killed, settle
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from moe_plugin.host import memory
 from moe_plugin.storage.store import drive
 from moe_plugin.storage.store.drive import is_in_ram
 from moe_plugin.util.errors import OutOfMemoryError
-from support.stores import Model
+from support.serving.stores import Model
 
 
 @pytest.fixture

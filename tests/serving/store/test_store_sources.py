@@ -16,10 +16,10 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.storage.layout import PAGE_BYTES
 from moe_plugin.storage.store import hashes, privacy
 from moe_plugin.util.errors import PluginError
-from support.mock_hub import mock_hub
-from support.start_files import INDEX, LAYER_BYTES, LAYERS, checkpoint, write_folder
-from support.starts import Start
-from support.stores import closed_entries, command, flip_a_bit
+from support.models.mock_hub import mock_hub
+from support.serving.start_files import INDEX, LAYER_BYTES, LAYERS, checkpoint, write_folder
+from support.serving.starts import Start
+from support.serving.stores import closed_entries, command, flip_a_bit
 
 NAME, SHARD = "made-up/model", "model-1.safetensors"
 FILES, TUNED = checkpoint(0), checkpoint(1)

@@ -16,8 +16,8 @@ from moe_plugin import Experts
 from moe_plugin.storage.store import native
 from moe_plugin.storage.store.layer_file import LAYOUT_VERSION
 from support import formats
-from support.checkpoints import DIALECTS
-from support.loading import Checkpoint
+from support.models.checkpoints import DIALECTS
+from support.serving.loading import Checkpoint
 
 RECORD = Path(__file__).with_name("stored_layout.json")
 RECORDED = json.loads(RECORD.read_text())

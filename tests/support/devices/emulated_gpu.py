@@ -16,7 +16,7 @@ from moe_plugin.backends.cuda import libraries
 from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache
-from support.sanitizers import SANITIZING
+from support.devices.sanitizers import SANITIZING
 from support.tools import ROOT
 
 FOLDER = ROOT / "tests/native/cuda"

@@ -17,7 +17,7 @@ from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache
-from support.nvcc_builds import RUNTIME_ARCHITECTURE, NvccBuild
+from support.devices.nvcc_builds import RUNTIME_ARCHITECTURE, NvccBuild
 from support.tools import ROOT, lacking
 
 FOLDER = ROOT / "tests/native/ptx"

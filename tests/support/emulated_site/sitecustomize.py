@@ -8,7 +8,7 @@ from pathlib import Path
 
 def open_gpu(index=None):
     sys.path.append(str(Path(__file__).parents[2]))
-    from support import emulated_gpu
+    from support.devices import emulated_gpu
 
     return emulated_gpu.open_gpu(index)
 

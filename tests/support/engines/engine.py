@@ -18,7 +18,7 @@ from support.packed import packed_digests
 from support.processes import EngineError, in_fresh_process
 from support.tools import ENGINE
 
-offline = importlib.import_module(f"support.{ENGINE}_offline")
+offline = importlib.import_module(f"support.engines.{ENGINE}_offline")
 BLOCK_TOLERANCE = 2e-2  # that of the kernels alone
 IS_PREVIOUS = metadata.version(ENGINE) == releases.tested(ENGINES[ENGINE])[0]
 

@@ -6,7 +6,7 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import tiny_models
+from support.models import tiny_models
 
 RANK, ALPHA = 8, 16
 

@@ -1,6 +1,6 @@
 """The model classes of the installed engine, which `moe_plugin/engines` lists so that a plan need not import it.
 
-For another release, run: scripts/with-vllm python tests/support/model_classes.py vllm, and likewise for SGLang.
+For another release, run: scripts/with-vllm python tests/support/engines/model_classes.py vllm, and likewise for SGLang.
 """
 
 import ast
@@ -29,5 +29,5 @@ def sglang():
 BY_ENGINE = {"vllm": vllm, "sglang": sglang}
 
 if __name__ == "__main__":
-    target = Path(__file__).parents[2] / f"moe_plugin/engines/{sys.argv[1]}_models.txt"
+    target = Path(__file__).parents[3] / f"moe_plugin/engines/{sys.argv[1]}_models.txt"
     target.write_text(textwrap.fill(" ".join(sorted(BY_ENGINE[sys.argv[1]]())), 120) + "\n")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-from support.engine import ENGINE
+from support.engines.engine import ENGINE
 from support.processes import EngineError
 from support.tools import ROOT
 

@@ -3,7 +3,7 @@
 import copy
 import json
 
-from support.published_configs import CONFIGS, FP8
+from support.models.published_configs import CONFIGS, FP8
 
 _USUAL = {
     "dtype": "bfloat16",

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import silu, softplus
 
-from support import checkpoints, tiny_models
-from support.engine import ENGINE
-from support.tiny_models import TinyModel, save
+from support.engines.engine import ENGINE
+from support.models import checkpoints, tiny_models
+from support.models.tiny_models import TinyModel, save
 
 WIDTH, LATENT, INTERMEDIATE, EXPERTS, TOP_K, FACTOR = 256, 128, 256, 8, 4, 2.5
 _COMMON = {

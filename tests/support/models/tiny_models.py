@@ -12,9 +12,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support import checkpoints
-from support.architectures import ARCHITECTURES, AS_PUBLISHED, COMMON
-from support.gguf_files import write_gguf
+from support.models import checkpoints
+from support.models.architectures import ARCHITECTURES, AS_PUBLISHED, COMMON
+from support.models.gguf_files import write_gguf
 
 PROMPT = np.random.default_rng(0).integers(3, 512, 96).tolist()
 

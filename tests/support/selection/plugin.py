@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from moe_plugin.host.tiers import TIERS, candidate_tiers, runnable_tiers
-from support import vulkan
-from support.emulation import emulated
-from support.sanitizers import SANITIZING
+from support.devices import vulkan
+from support.devices.emulation import emulated
+from support.devices.sanitizers import SANITIZING
 from support.selection import shares
 from support.selection.covering import covering_items
 from support.tools import ENGINE, ROOT

@@ -9,8 +9,8 @@ from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
-from support.checkpoints import DIALECTS
 from support.formats import Sample
+from support.models.checkpoints import DIALECTS
 from support.oracle import Layer
 
 EXPERTS = 3

@@ -13,8 +13,8 @@ from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.downloads import sparing_experts
 from moe_plugin.serving.loading.loader import Loader
-from support import start_files
-from support.start_files import EXPERTS, LAYERS, WIDTH
+from support.serving import start_files
+from support.serving.start_files import EXPERTS, LAYERS, WIDTH
 
 
 class Start:

@@ -28,8 +28,8 @@ from moe_plugin.serving.store import layers as stored_layers
 from moe_plugin.storage.store import layer_file, pager
 from moe_plugin.storage.store.budget import Slots
 from moe_plugin.storage.store.origin import Origin
-from support.loading import Checkpoint
-from support.scraping import once
+from support.serving.loading import Checkpoint
+from support.serving.scraping import once
 
 
 class Paged:

@@ -11,7 +11,7 @@ from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.serving.loading.tensor_stream import each_once
 from moe_plugin.util.errors import PluginError
-from support.mock_hub import mock_hub
+from support.models.mock_hub import mock_hub
 
 INDEX = "model.safetensors.index.json"
 

@@ -11,8 +11,8 @@ from moe_plugin.checkpoint.rules.quantization import DIALECTS as CLASSES
 from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core import reference
 from moe_plugin.util.errors import PluginError
-from support.checkpoints import DIALECTS
-from support.loading import Checkpoint
+from support.models.checkpoints import DIALECTS
+from support.serving.loading import Checkpoint
 
 MODULE = "model.layers.0.mlp.experts.0.up_proj"
 WITH_SHORT_GROUPS = [(name, 320) for name in ("gptq", "gptq-g256", "gptq-zero", "gptq-int8", "awq", "fp8")]

@@ -1,8 +1,8 @@
 import pytest
 
 from moe_plugin.cli import plan as command
+from support.models.published_configs import write_config
 from support.planning import GIB
-from support.published_configs import write_config
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from moe_plugin.engines import ENGINES
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.planning.pipeline import partition
 from moe_plugin.serving.frontend import sizing
+from support.models.published_configs import CONFIGS
 from support.planning import GIB, invoke, plan
-from support.published_configs import CONFIGS
 
 
 def parts(report, name):

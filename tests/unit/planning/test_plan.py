@@ -16,13 +16,13 @@ from moe_plugin.engines.workload import Workload
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.util.errors import BuildError
-from support.checkpoints import DIALECTS
-from support.gguf_files import write_gguf
-from support.loading import EXPERTS, Checkpoint
+from support.models.checkpoints import DIALECTS
+from support.models.gguf_files import write_gguf
+from support.models.published_configs import CONFIGS, write_config
 from support.planning import GIB, invoke, plan
-from support.published_configs import CONFIGS, write_config
+from support.serving.loading import EXPERTS, Checkpoint
 
-# The sizes of support.loading.Checkpoint.
+# The sizes of support.serving.loading.Checkpoint.
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 256, "sym": True}
 TINY = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": EXPERTS, "num_experts_per_tok": 2}
 

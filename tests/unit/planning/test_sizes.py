@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from moe_plugin.engines.workload import Workload
 from moe_plugin.model.architecture import Architecture
+from support.models.published_configs import CONFIGS, FP8
 from support.planning import invoke, plan
-from support.published_configs import CONFIGS, FP8
 
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 TINY = {"hidden_size": 64, "vocab_size": 96, "num_hidden_layers": 2, "moe_intermediate_size": 32, "num_experts": 4}

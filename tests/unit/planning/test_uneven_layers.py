@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import checkpoints
+from support.models import checkpoints
 from support.planning import invoke, plan
 
 WIDTH = 1024

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from moe_plugin.jit import cache
-from support.interpreted_gpu import FOLDER, interpreter
-from support.nvcc_builds import NvccBuild
+from support.devices.interpreted_gpu import FOLDER, interpreter
+from support.devices.nvcc_builds import NvccBuild
 from support.tools import lacking
 
 NUMBERS = list(range(1, 257))  # in the data that each of kernels.cu is given

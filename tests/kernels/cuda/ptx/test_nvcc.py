@@ -10,7 +10,14 @@ import torch
 from moe_plugin.backends.cuda import libraries, nvcc_failures, toolkit
 from moe_plugin.jit import c_api, cache, includes
 from moe_plugin.util.errors import BuildError, PluginError
-from support.nvcc_builds import ARCHITECTURES, CODECS, RUNTIME_ARCHITECTURE, USUAL_CODECS, NvccBuild, architectures_of
+from support.devices.nvcc_builds import (
+    ARCHITECTURES,
+    CODECS,
+    RUNTIME_ARCHITECTURE,
+    USUAL_CODECS,
+    NvccBuild,
+    architectures_of,
+)
 from support.selection import shares
 from support.tools import lacking, python
 

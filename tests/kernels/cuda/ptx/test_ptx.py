@@ -16,8 +16,8 @@ from moe_plugin.core.routes import RouteFilter
 from moe_plugin.jit import cache
 from moe_plugin.util.errors import PluginError
 from support import formats
-from support.interpreted_gpu import InterpretedGpu, interpreter
-from support.nvcc_builds import ARCHITECTURES, RUNTIME_ARCHITECTURE, USUAL_CODECS, architectures_of
+from support.devices.interpreted_gpu import InterpretedGpu, interpreter
+from support.devices.nvcc_builds import ARCHITECTURES, RUNTIME_ARCHITECTURE, USUAL_CODECS, architectures_of
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.selection import shares
 

@@ -14,8 +14,8 @@ from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
-from support.loading import Checkpoint
 from support.oracle import TOLERANCE
+from support.serving.loading import Checkpoint
 
 KV_BYTES = 3 << 30
 ON_CUDA = EngineDevice(is_cuda=True, needs=lambda: {"KV cache": KV_BYTES}, flags_for_room="--max-model-len")

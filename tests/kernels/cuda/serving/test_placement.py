@@ -9,8 +9,8 @@ from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
-from support.loading import Checkpoint
 from support.oracle import TOLERANCE
+from support.serving.loading import Checkpoint
 from support.splits import Graph
 
 ON_CUDA = EngineDevice(is_cuda=True, flag_for_no_graphs="--enforce-eager")

@@ -16,10 +16,10 @@ from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.tools import selftest
 from moe_plugin.util.errors import BuildError, LostDeviceError
-from support.emulated_gpu import EmulatedGpu
-from support.loading import Checkpoint
+from support.devices.emulated_gpu import EmulatedGpu
 from support.oracle import TOLERANCE, random_layer
 from support.selection.marks import exhaustive_except, exhaustive_row
+from support.serving.loading import Checkpoint
 from support.splits import Graph
 
 # Each is a file, a text in it, and its replacement. All are compiled in at once, and ON holds for those that

@@ -16,9 +16,9 @@ from moe_plugin.checkpoint.gguf.file import GgufError, GgufFile, GgufIndex
 from moe_plugin.checkpoint.gguf.header import HeaderError, read_header
 from moe_plugin.checkpoint.gguf.source import names_gguf, open_file, read_index
 from moe_plugin.model.gguf_model import read_gguf_model
-from support.gguf_files import write_gguf
-from support.mock_hub import mock_hub
-from support.published_configs import write_config
+from support.models.gguf_files import write_gguf
+from support.models.mock_hub import mock_hub
+from support.models.published_configs import write_config
 
 BANK = (np.zeros((4, 256, 144), np.uint8), "Q4_K")
 TENSORS = {f"blk.{layer}.ffn_{name}_exps.weight": BANK for layer in range(2) for name in ("gate", "up", "down")}

@@ -9,8 +9,8 @@ from huggingface_hub import constants, hf_hub_download
 from moe_plugin.checkpoint.gguf.file import GgufError
 from moe_plugin.checkpoint.gguf.names import candidates
 from moe_plugin.checkpoint.gguf.source import names_gguf, open_file, read_index, settle
-from support.gguf_files import write_gguf
-from support.mock_hub import mock_hub, point_client_at
+from support.models.gguf_files import write_gguf
+from support.models.mock_hub import mock_hub, point_client_at
 
 REPOSITORY = "made-up/model-GGUF"
 BANK = (np.zeros((2, 32, 34), np.uint8), "Q8_0")

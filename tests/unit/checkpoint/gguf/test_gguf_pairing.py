@@ -17,10 +17,10 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.model.gguf_model import read_gguf_model, with_gguf_experts
 from moe_plugin.model.model import read_model
-from support.checkpoints import DIALECTS
-from support.gguf_files import write_gguf
-from support.mock_hub import mock_hub
-from support.published_configs import write_config
+from support.models.checkpoints import DIALECTS
+from support.models.gguf_files import write_gguf
+from support.models.mock_hub import mock_hub
+from support.models.published_configs import write_config
 
 WIDTH, EXPERTS, LAYERS, NAME = 256, 8, 2, "made-up/model"
 SQUARE = (WIDTH, WIDTH)

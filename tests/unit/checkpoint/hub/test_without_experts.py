@@ -27,7 +27,7 @@ from moe_plugin.checkpoint.hub.without_experts import WithoutExperts
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.routed_names import draft_layer, is_routed
 from moe_plugin.util.errors import PluginError
-from support.mock_hub import mock_hub, point_client_at
+from support.models.mock_hub import mock_hub, point_client_at
 
 NAME, PIECE = "made-up/model", 4096
 

@@ -10,7 +10,7 @@ import torch
 from moe_plugin.checkpoint.rules import module_names
 from moe_plugin.checkpoint.rules.module_names import ModuleNames
 from moe_plugin.checkpoint.rules.quantization import Quantization
-from support.checkpoints import DIALECTS, _auto_round, _quark
+from support.models.checkpoints import DIALECTS, _auto_round, _quark
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 EXPERT = "model.layers.1.mlp.experts.3.gate_proj"

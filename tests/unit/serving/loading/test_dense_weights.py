@@ -8,7 +8,7 @@ from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.serving.loading.dense_weights import expanded
 from moe_plugin.util.errors import PluginError
-from support.checkpoints import DIALECTS
+from support.models.checkpoints import DIALECTS
 
 MODULE, EXPERT = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts.0.up_proj"
 EXPANDED = ["gptq-zero", "awq-int8", "auto-round-zero", "modelopt-fp8-blocks", "gptqmodel-fp8"]
