@@ -52,7 +52,7 @@ FULL = Sizes(
     prompt_attention_us=2000,
     cpu_tokens=(1, 256),
     pinned_bytes=8 << 30,
-    tests=("tests/kernels",),
+    tests=("tests/kernels", "tests/serving"),
 )
 
 _SMALL = Shape(8, 4, 64, 32)
