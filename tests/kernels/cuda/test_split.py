@@ -11,8 +11,8 @@ import torch
 from moe_plugin.backends.base import Split
 from moe_plugin.host import cores
 from moe_plugin.util.errors import PluginError
+from support.devices.sanitizers import SANITIZING
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
-from support.sanitizers import SANITIZING
 from support.splits import Graph, padded_batch, split
 
 PLACEMENTS = {"gpu": None, "hybrid": [4, 1], "cpu": []}
