@@ -1,4 +1,4 @@
-// One layer's file in a store. moe_plugin/storage/layer_file.py writes and opens it.
+// One layer's file in a store. moe_plugin/storage/store/layer_file.py writes and opens it.
 #pragma once
 
 #include <sys/types.h>
@@ -24,6 +24,7 @@ struct Piece {
   size_t offset, bytes;
 };
 
+// An open layer's file, with all that is needed to read and check its experts.
 struct ExpertFile {
   int32_t descriptor;
   const char* path;

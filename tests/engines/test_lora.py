@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from support import engine, lora_adapters
-from support.engine import ENGINE
+from support.engines import engine, lora_adapters
+from support.engines.engine import ENGINE
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.processes import EngineError
-from support.tiny_models import AGREEMENT, PROMPT, disagreement
 
 # Not kv_b_proj, whose adapters vLLM gets wrong on a CPU, with or without the plugin.
 ATTENTION, EXPERTS = r"self_attn\.(?!kv_b)\w+_proj(_with_mqa)?$", r"\.experts\."
@@ -41,6 +41,7 @@ def test_adapters_match_their_merged_models_and_one_of_experts_is_refused(archit
             assert error <= AGREEMENT if other == name else error > 3 * AGREEMENT, (name, other)
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_of_experts_stops_the_start(tiny, tmp_path):
     model = tiny("glm")
     lora_adapters.write(refused := tmp_path / "tuned-experts", lora_adapters.shapes_of(model, EXPERTS))

@@ -5,22 +5,23 @@ import re
 
 import pytest
 
-from moe_plugin.backends.cpu import libraries, selection
+from moe_plugin.backends.cpu import selection
+from moe_plugin.backends.native import libraries
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache, loading
 from moe_plugin.util.errors import PluginError
-from support.emulation import emulated, require_simde
+from support.devices.emulation import emulated, require_simde
 from support.oracle import TOLERANCE, random_layer
-from support.pairwise import every_second
+from support.selection.marks import exhaustive_except, exhaustive_row
 
 BEST, *SLOWER = tiers.candidate_tiers()
 
 # The format, a header, and what to replace in it.
 FAULTS = {
     "swapped nibble planes": ("int4", "formats/codec.h", "word >> 4 * half", "word >> 4 * (1 - half)"),
-    "swapped GGUF nibble planes": ("iq4_nl", "formats/gguf_block.h", "quad / 4)", "1 - quad / 4)"),
-    "wrong high-bit index": ("q5_0", "formats/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
-    "no eighth sign": ("iq2_xxs", "formats/gguf_grids.h", "seven | (parity & 0xf0000000)", "seven"),
+    "swapped GGUF nibble planes": ("iq4_nl", "formats/gguf/gguf_block.h", "quad / 4)", "1 - quad / 4)"),
+    "wrong high-bit index": ("q5_0", "formats/gguf/gguf_legacy.h", ">> (quad - 4)", ">> (7 - quad)"),
+    "no eighth sign": ("iq2_xxs", "formats/gguf/gguf_grids.h", "seven | (parity & 0xf0000000)", "seven"),
     "output left unwritten": (
         "int8",
         "cpu/kernels/matmul.h",
@@ -30,6 +31,7 @@ FAULTS = {
     "prefill skips a step": ("fp16", "cpu/kernels/matmul.h", "if (step < 0) continue", "if (step < 1) continue"),
     "no row scale": ("iq2_kl", "formats/codec.h", "kRowPrefix<Codec> == 0) return", "kRowPrefix<Codec> != 4) return"),
 }
+FAULT_NAMES = exhaustive_except(FAULTS, "swapped nibble planes", "output left unwritten")
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +67,7 @@ def break_best_tier(monkeypatch, scratch):
     selection.first_sound_tier.cache_clear()
 
 
-@pytest.mark.parametrize("fault", every_second(FAULTS))
+@pytest.mark.parametrize("fault", FAULT_NAMES)
 def test_the_parity_check_goes_red(fault, break_best_tier, monkeypatch):
     layer = break_best_tier(*FAULTS[fault])
     with monkeypatch.context() as patch:
@@ -74,7 +76,7 @@ def test_the_parity_check_goes_red(fault, break_best_tier, monkeypatch):
     assert max(layer.error(experts, *layer.batch(tokens)) for tokens in (1, 40)) > 5 * TOLERANCE["fast"]
 
 
-@pytest.mark.parametrize("fault", every_second(FAULTS))
+@pytest.mark.parametrize("fault", FAULT_NAMES)
 def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
     layer = break_best_tier(*FAULTS[fault])
     with pytest.raises(PluginError, match=f"/{BEST.name}/fast failed its start-up check"):
@@ -92,9 +94,11 @@ def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
     ("tier", "fault"),
     [
         ("amx", ("int4", "cpu/kernels/amx_matmul.h", "kUseLag = 4", "kUseLag = 0")),
-        ("amx", ("bf16", "cpu/kernels/amx_matmul.h", "&inputs->high, &inputs->low", "&inputs->low, &inputs->low")),
-        ("avx512_bf16", ("iq2_xxs", "formats/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")),
-        ("avx512_bf16", ("fp8", "formats/fp8.h", " | (word & 0x80808080)", "")),
+        exhaustive_row(
+            "amx", ("bf16", "cpu/kernels/amx_matmul.h", "&inputs->high, &inputs->low", "&inputs->low, &inputs->low")
+        ),
+        ("avx512_bf16", ("iq2_xxs", "formats/gguf/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")),
+        exhaustive_row("avx512_bf16", ("fp8", "formats/fp8.h", " | (word & 0x80808080)", "")),
     ],
 )
 def test_the_check_reaches_the_code_that_only_these_tiers_have(tier, fault, break_best_tier, monkeypatch):

@@ -8,7 +8,7 @@ from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer
 from moe_plugin.backends.cuda import libraries, pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.cuda.layer import CudaLayer
+from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.backends.vulkan.backend import VulkanBackend
 from moe_plugin.host import memory
 from moe_plugin.serving.telemetry.monitor import Monitor
@@ -33,7 +33,7 @@ def install(card, runtime, ram_bytes, after_loading):
 
     def libraries_for(targets, codecs):
         """The front end compiles the runtime early, to learn whether it can."""
-        libraries.check_architecture(int(targets[0]))
+        libraries.check_compute_capability(int(targets[0]))
         return runtime.gpu.libraries(codecs)
 
     def run(layer, x, ids, weights, route_filter):

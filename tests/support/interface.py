@@ -1,6 +1,6 @@
 """Lists the public interface, one fact to a line. To record a release's, with its checkout first on PYTHONPATH:
 
-PYTHONPATH=RELEASE:tests python -P -m support.interface >tests/kernels/released_interface.json
+PYTHONPATH=RELEASE:tests python -P -m support.interface >tests/commands/released_interface.json
 """
 
 import argparse
@@ -18,11 +18,11 @@ from typer.testing import CliRunner
 
 import moe_plugin
 from moe_plugin.cli import app, plan
-from moe_plugin.serving.settings import Settings
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.telemetry.metrics import Publisher
 from moe_plugin.tools.bench import cpu as bench
 from moe_plugin.tools.bench import workload
-from support.published_configs import write_config
+from support.models.published_configs import write_config
 
 
 def _arguments(name, function):

@@ -9,9 +9,9 @@ import torch
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.backends.cpu import libraries
 from moe_plugin.backends.cuda import pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.native import libraries
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host import cores, memory, tiers
 from moe_plugin.jit import cache, toolchain
@@ -30,7 +30,7 @@ def run(gpu: CudaBackend, sizes: Sizes) -> Iterator[Finding]:
     yield Figure(
         "software", f"Linux {platform.release()}, Python {platform.python_version()}, torch {torch.__version__}"
     )
-    yield Figure("compilers", f"{toolchain.compiler_version()}; {toolkit.find_toolkit(gpu.architecture)}")
+    yield Figure("compilers", f"{toolchain.compiler_version()}; {toolkit.find_toolkit(gpu.compute_capability)}")
 
     codecs, start = [codec for name in sizes.formats for codec in FORMATS[name].codecs], time.perf_counter()
     runtime, *for_cpu = libraries.needed_for(tier, codecs)

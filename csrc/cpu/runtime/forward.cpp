@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxRoutes = 16384;  // in one pass, which bounds the scratch
 // Passes that run together read an absent expert once for all, but each keeps a row for each of its routes meanwhile.
-// moe_plugin/storage/budget.py leaves room for that.
+// moe_plugin/storage/store/budget.py leaves room for that.
 constexpr size_t kMostBytesOfRows = size_t{2} << 30;
 
 int64_t tokens_per_pass(const Batch& batch) { return std::max(kMaxRoutes / std::max(batch.top_k, 1), 1); }
@@ -92,7 +92,7 @@ void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& work
   }
   // Even after a batch with no route here, since the next may have one.
   if (batch.awake_microseconds)
-    pool.stay_awake(layer.division(batch.tokens).crew(), Microseconds(batch.awake_microseconds));
+    pool.stay_awake(layer.division(batch.tokens).thread_group(), Microseconds(batch.awake_microseconds));
   const int64_t nanoseconds = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count() - waited;
   layer.work().nanoseconds += nanoseconds;
   if (const int64_t bytes = layer.work().bytes - bytes_before; bytes > 0 && batch.tokens <= kReproducibleTokens)

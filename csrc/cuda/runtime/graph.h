@@ -1,8 +1,9 @@
+// A CUDA graph that the runtime captures itself.
 #pragma once
 
 #include <exception>
 
-#include "cuda/runtime/resources.h"
+#include "cuda/runtime/memory/resources.h"
 
 namespace moe::gpu {
 

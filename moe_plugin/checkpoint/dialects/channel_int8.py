@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import torch
 
-from moe_plugin.checkpoint.dialect import ALL, Dialect, Stored, Tensors
+from moe_plugin.checkpoint.dialects.base import ALL, Dialect, Stored, Tensors
 from moe_plugin.core.weight import Weight
 
 
 @dataclass(frozen=True)
 class ChannelInt8(Dialect):
-    title, format = "compressed-tensors int8", "int8"
+    title = "compressed-tensors int8"
+    format = "int8"
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:

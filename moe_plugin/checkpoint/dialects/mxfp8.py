@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import torch
 
-from moe_plugin.checkpoint.dialect import Dialect, Stored, Tensors
+from moe_plugin.checkpoint.dialects.base import Dialect, Stored, Tensors
 from moe_plugin.core.weight import Weight
 
 
 @dataclass(frozen=True)
 class Mxfp8(Dialect):
-    title, format = "MXFP8", "mxfp8"
+    title = "MXFP8"
+    format = "mxfp8"
 
     @classmethod
     def of(cls, scheme: Mapping[str, Any]) -> Self | None:

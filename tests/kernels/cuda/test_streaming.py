@@ -11,11 +11,12 @@ import torch
 from moe_plugin.backends.base import Options, Split
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.backends.cuda import rates, workspace
-from moe_plugin.backends.cuda.layer import CudaBuilder, CudaLayer
+from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.tools.bench import workload
+from support.devices.sanitizers import SANITIZING
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
-from support.sanitizers import SANITIZING
+from support.selection.marks import exhaustive_row
 from support.splits import padded_batch, split
 
 HELD = [0, 7]
@@ -85,7 +86,7 @@ def other():
     return random_layer("int4", 12, 256, 256, bias=True, seed=1)
 
 
-@pytest.mark.parametrize("slow", [None, "copy_delay_us", "kernel_delay_us"])
+@pytest.mark.parametrize("slow", [exhaustive_row(None), "copy_delay_us", "kernel_delay_us"])
 def test_what_is_fetched_ahead_changes_no_bit_whether_the_guess_is_right_or_wrong(
     layer, other, slow, gpu, emulator, lengthened
 ):
@@ -176,7 +177,7 @@ def test_the_threshold_follows_the_measured_rates(layer, gpu, emulator, monkeypa
     monkeypatch.setattr(rates, "_MAX_TIMED_EXPERTS", 1)
     monkeypatch.setattr(gpu, "_timings", {})
     times = iter([0.004, 0.001, 0.016, 0.001])
-    monkeypatch.setattr(rates.timeit, "repeat", lambda work, **_: [(work(), next(times))[1]])
+    monkeypatch.setattr(rates, "least_seconds", lambda work: (work(), next(times))[1])
     for expected in (256, 1024):
         gpu._timings.clear()
         built = layer.experts(device="cuda", device_experts=HELD)._layer

@@ -1,9 +1,10 @@
+// The settings and counters of the emulated GPU.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 
-// What tests set and read. Mirrored in tests/support/emulated_gpu.py.
+// What tests set and read. Mirrored in tests/support/devices/emulated_gpu.py.
 struct Controls {
   using Number = std::atomic<int64_t>;
 

@@ -10,19 +10,19 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from moe_plugin.checkpoint.architecture import Architecture
-from moe_plugin.checkpoint.sizes import WeightSizes
 from moe_plugin.cli import plan as command
 from moe_plugin.engines.vllm import cache_bytes as vllm_cache_bytes
 from moe_plugin.engines.workload import Workload
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.util.errors import BuildError
-from support.checkpoints import DIALECTS
-from support.gguf_files import write_gguf
-from support.loading import EXPERTS, Checkpoint
+from support.models.checkpoints import DIALECTS
+from support.models.gguf_files import write_gguf
+from support.models.published_configs import CONFIGS, write_config
 from support.planning import GIB, invoke, plan
-from support.published_configs import CONFIGS, write_config
+from support.serving.loading import EXPERTS, Checkpoint
 
-# The sizes of support.loading.Checkpoint.
+# The sizes of support.serving.loading.Checkpoint.
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 256, "sym": True}
 TINY = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": EXPERTS, "num_experts_per_tok": 2}
 
@@ -61,7 +61,7 @@ def test_a_config_gives_the_bytes_that_each_dialect_stores(dialect):
     layer = WeightSizes.calculate(Architecture.parse(values)).routed[0]
     tensors = Checkpoint(dialect).tensors.items()
     stored = sum(tensor.nbytes for (*_, suffix), tensor in tensors if "input" not in suffix and "shape" not in suffix)
-    assert (layer.format, layer.stored) == (format, stored)
+    assert (layer.format, layer.source_bytes) == (format, stored)
 
 
 @pytest.mark.parametrize("dialect", ["bf16", "ct-int4", "fp8", "nvfp4"])
