@@ -1,4 +1,4 @@
-"""Routed experts of Mixture-of-Experts models, still packed, on native kernels.
+"""Routed experts and dense layers of Mixture-of-Experts models, still packed, on native kernels.
 
 The names below are the public interface. Every submodule is private.
 """
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from moe_plugin.core.routes import unpack_routes
     from moe_plugin.core.weight import Weight
     from moe_plugin.experts import Experts
+    from moe_plugin.linear import Linear
 
-__all__ = ["Activation", "Experts", "Weight", "unpack_routes"]
+__all__ = ["Activation", "Experts", "Linear", "Weight", "unpack_routes"]
 _MODULES = {
     "Activation": "core.activation",
     "Experts": "experts",
+    "Linear": "linear",
     "Weight": "core.weight",
     "unpack_routes": "core.routes",
 }

@@ -8,27 +8,22 @@ from typing import NoReturn
 import numpy as np
 import torch
 
+from moe_plugin.arguments import check_has_data, check_is_readable, check_options
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.building import build_layer
 from moe_plugin.core.activation import Activation
-from moe_plugin.core.layer_definition import PRECISIONS, LayerDefinition
+from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Weight
-from moe_plugin.host.cores import MAX_THREADS
 from moe_plugin.host.memory import require_memory
 from moe_plugin.util.checks import (
     FLOAT_DTYPES,
-    check_choice,
-    check_extent,
-    check_storage,
     check_tensor,
-    is_count,
     shape_error,
 )
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
-_PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Experts:
@@ -60,21 +55,14 @@ class Experts:
         device_experts: Sequence[int] | None = None,
         weight_on_input: bool = False,
     ) -> None:
-        check_choice("precision", precision, PRECISIONS)
-        if threads is not None and not (is_count(threads) and threads <= MAX_THREADS):
-            raise ValueError(f"threads: expected None or an integer from 1 to {MAX_THREADS}, got {threads!r}")
+        check_options(precision, threads)
         if not isinstance(weight_on_input, bool):
             raise TypeError(f"weight_on_input: expected True or False, got {weight_on_input!r}")
         activation = activation if isinstance(activation, Activation) else Activation(activation)
         definition = LayerDefinition(gate, up, down, activation, weight_on_input)
         for name, weight in zip(("gate", "up", "down"), definition.projections, strict=True):
-            if weight is None:
-                continue
-            if weight._is_meta:
-                raise ValueError(f"{name}: expected tensors with data, got ones on the meta device")
-            for part in weight._parts:
-                for tensor in part:
-                    check_storage(name, tensor)  # again, since a Weight copies nothing
+            if weight is not None:
+                check_has_data(name, weight)
 
         if str(device) == "cpu" and device_experts is not None:
             raise ValueError(f"device_experts: expected None with device='cpu', got {device_experts!r}")
@@ -110,11 +98,9 @@ class Experts:
             raise shape_error("topk_ids", f"[{x.shape[0]}, k], a row for each of x", topk_ids.shape)
         if topk_weights.shape != topk_ids.shape:
             raise shape_error("topk_weights", f"{list(topk_ids.shape)}, like topk_ids", topk_weights.shape)
-        if not torch.compiler.is_compiling():
-            for name, tensor in (("x", x), ("topk_ids", topk_ids), ("topk_weights", topk_weights)):
-                # torch unwraps or refuses any other kind of tensor.
-                if type(tensor) in _PLAIN_TENSOR_TYPES and torch._C._has_storage(tensor):
-                    check_extent(name, tensor)
+        check_is_readable("x", x)
+        check_is_readable("topk_ids", topk_ids)
+        check_is_readable("topk_weights", topk_weights)
         if topk_weights.dtype == torch.float64:
             topk_weights = topk_weights.float()
         return self._layer(x, topk_ids, topk_weights)

@@ -13,7 +13,7 @@ from moe_plugin.cli.output import reporting_errors
 from moe_plugin.host.cores import default_threads
 from moe_plugin.host.tiers import candidate_tiers, cpu_name
 from moe_plugin.util.checks import check_choice
-from peers import kt, report
+from peers import dense, kt, report
 from peers.contender import Contender, Layer
 from peers.freetoken import FreeToken
 from peers.ggml import Ggml, IkGgml
@@ -26,7 +26,7 @@ Library = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, resol
 
 def main(
     formats: Annotated[list[str] | None, typer.Option("--format", help="Repeatable. By default, all.")] = None,
-    shapes: Annotated[list[str] | None, typer.Option("--shape", help="Repeatable. By default, both.")] = None,
+    shapes: Annotated[list[str] | None, typer.Option("--shape", help="Repeatable. By default, experts.")] = None,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. By default, 1, 4, 8, 64, 512.")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 11,
     threads: Annotated[int | None, typer.Option(min=1)] = None,
@@ -39,23 +39,31 @@ def main(
     """Time one layer in moe-plugin and its peers.
 
     --ggml replaces the libggml-cpu.so that was built for this CPU. --ik-ggml adds the libggml.so of ik_llama.cpp.
+    --shape dense-4096x2048 times one dense product of a GGUF type, beside llama.cpp alone.
     """
     with reporting_errors(as_json=False):
         candidate_tiers(isa)
         if ik_ggml:
             IkGgml.require(ik_ggml)
-        for option, chosen, known in (("--format", formats, FORMATS), ("--shape", shapes, SHAPES)):
+        for option, chosen, known in (("--format", formats, FORMATS), ("--shape", shapes, SHAPES | dense.SHAPES)):
             for name in chosen or ():
                 check_choice(option, name, known)
     sizes, count = tokens or [1, 4, 8, 64, 512], threads or default_threads()
     torch.set_num_threads(1)  # OpenMP's threads would not survive the forks
 
+    ggml = ggml or installed("build/bin/libggml-cpu.so")
+
     def entries(workload: Workload) -> Iterator[tuple[str, Callable[[], Layer]]]:
+        if isinstance(workload, dense.DenseWorkload):
+            yield OURS, partial(dense.DensePlugin, workload, count, isa)
+            for repack in (False, True):
+                yield "llama.cpp", partial(dense.DenseGgml, workload, count, ggml, repack)
+            return
         yield OURS, partial(Plugin, workload, count, "fast", isa)
         if workload.format == "int4":
             yield f"{OURS} precise", partial(Plugin, workload, count, "precise", isa)
         for repack in (False, True):
-            yield "llama.cpp", partial(Ggml, workload, count, ggml or installed("build/bin/libggml-cpu.so"), repack)
+            yield "llama.cpp", partial(Ggml, workload, count, ggml, repack)
             if ik_ggml:
                 yield "ik_llama.cpp", partial(IkGgml, workload, count, ik_ggml, repack)
         for name in kt.CLASSES.get(workload.format, ()):
@@ -65,8 +73,9 @@ def main(
     print(f"{count} threads of {cpu_name()}\n{report.HEADING}")
     results: list[Result] = []
     for shape in shapes or SHAPES:
-        for format in formats or FORMATS:
-            workload = Workload(format, SHAPES[shape])
+        is_dense = shape in dense.SHAPES
+        for format in formats or (dense.FORMATS if is_dense else FORMATS):
+            workload = dense.DenseWorkload(format, dense.SHAPES[shape]) if is_dense else Workload(format, SHAPES[shape])
             with contextlib.ExitStack() as stack:
                 contenders = [
                     stack.enter_context(contextlib.closing(Contender(*entry, workload))) for entry in entries(workload)

@@ -36,11 +36,10 @@ class _Library:
 
 class Ggml:
     def __init__(self, workload: Workload, threads: int, library: Path, repack: bool) -> None:
-        self._ggml, self._shape = ggml, shape = _Library(library), workload.shape
-        self.kernel = "repacked" if repack else "plain"
+        context = self._open(workload, threads, library, repack)
+        ggml = self._ggml
+        shape = workload.shape
         kind, blocks = workload.as_gguf()
-        context, self._backend = ggml.context(), ggml.backend_cpu_init()
-        ggml.backend_cpu_set_n_threads(self._backend, threads)
         sizes = (shape.width, shape.intermediate)
         self._weights = [
             ggml.new_tensor_3d(context, kind, *size, shape.experts) for size in (sizes, sizes, sizes[::-1])
@@ -49,6 +48,16 @@ class Ggml:
         for tensor, distinct in zip(self._weights, blocks, strict=True):
             bank = workload.copies(distinct)
             ggml.backend_tensor_set(tensor, bank.data_ptr(), 0, bank.nbytes)
+
+    def _open(self, workload: Workload, threads: int, library: Path, repack: bool) -> int:
+        """Load the library, and return a context for the weights."""
+        self._ggml = _Library(library)
+        self._shape = workload.shape
+        self.kernel = "repacked" if repack else "plain"
+        context = self._ggml.context()
+        self._backend = self._ggml.backend_cpu_init()
+        self._ggml.backend_cpu_set_n_threads(self._backend, threads)
+        return context
 
     def _allocate(self, context: int, repack: bool) -> None:
         ggml = self._ggml
@@ -61,9 +70,12 @@ class Ggml:
         address = ggml.backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
         extras = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)(address)(device)
         ggml.backend_alloc_ctx_tensors_from_buft(context, extras[bool(extras[1])])  # after AMX's, where there is one
-        x, ids, _ = self._inputs(context, 1)
-        if not ggml.backend_dev_supports_op(device, ggml.mul_mat_id(context, self._weights[0], x, ids)) & 0xFF:
+        if not ggml.backend_dev_supports_op(device, self._any_product(context)) & 0xFF:
             raise UnsupportedError
+
+    def _any_product(self, context: int) -> int:
+        x, ids, _ = self._inputs(context, 1)
+        return self._ggml.mul_mat_id(context, self._weights[0], x, ids)
 
     def _inputs(self, context: int, tokens: int) -> tuple[int, int, int]:
         new, shape = functools.partial(self._ggml.new_tensor_3d, context), self._shape

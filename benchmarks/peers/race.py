@@ -39,8 +39,9 @@ def race(
                 raise SystemExit(f"error: {each.name} ({each.kernel}) is {error:.0%} off in {workload.format}")
         times = _time_in_turns(contenders, rounds)
         _, (ids, *_), _ = workload.batch(tokens)
-        read = workload.definition().source_bytes * len(ids.unique()) / workload.shape.experts
-        operations = 6 * ids.numel() * workload.shape.width * workload.shape.intermediate
+        matrix_bytes = workload.definition().source_bytes / (3 * workload.shape.experts)
+        read = matrix_bytes * workload.matrices_of_a_route * len(ids.unique())
+        operations = 2 * workload.matrices_of_a_route * ids.numel() * workload.shape.width * workload.shape.intermediate
         for each in contenders:
             own = times[each]
             seconds = statistics.median(own)

@@ -60,6 +60,8 @@ class Projection:
 
 
 class Workload:
+    matrices_of_a_route = 3
+
     def __init__(self, format: str, shape: Shape) -> None:
         self.format, self.shape = format, shape
         generator, sizes = torch.Generator().manual_seed(0), (shape.intermediate, shape.width)

@@ -52,10 +52,10 @@ class KernelChoice:
         cls, layer: LayerDefinition | LayerConfig, options: Options, encodings: Sequence[Encoding | None] = ()
     ) -> Self:
         gate, up, down = encodings or layer.encodings
-        width = min(max(layer.width, _SIZE), MAX_WIDTH)
+        width = checked_width(layer.width)
         is_real_width = width == layer.width
         return cls(
-            encodings=(_fitted(gate, is_real_width), _fitted(up, is_real_width), _fitted(down, keeps_columns=False)),
+            encodings=(fitted(gate, is_real_width), fitted(up, is_real_width), fitted(down, keeps_columns=False)),
             activation=layer.activation.name,
             precision=options.precision,
             weight_on_input=layer.weight_on_input,
@@ -70,7 +70,12 @@ def usual_kernels() -> KernelChoice:
     return KernelChoice(encodings, "silu", "fast", width=min(2048, MAX_WIDTH))
 
 
-def _fitted(encoding: Encoding | None, keeps_columns: bool) -> Encoding | None:
+def checked_width(width: int) -> int:
+    """Return the width at which a layer of that width is checked."""
+    return min(max(width, _SIZE), MAX_WIDTH)
+
+
+def fitted(encoding: Encoding | None, keeps_columns: bool) -> Encoding | None:
     """Return the encoding with blocks that suit the check's matrix, where they span whole rows or columns."""
     if encoding is None or encoding.block is None:
         return encoding
@@ -117,13 +122,20 @@ class KernelCheck:
 
     def compare(self, layer: Layer, actual: torch.Tensor, expected: torch.Tensor, case: str, remedy: str) -> None:
         """Raise FailedCheckError unless the output is within the tolerance."""
-        allowed = TOLERANCE[self.choice.precision]
-        error = reference.relative_error(actual, expected)
-        if not error <= allowed:
-            raise FailedCheckError(
-                f"the kernel {layer.kernel} failed its start-up check {case}, with an error of {error:.2g} where "
-                f"{allowed} is allowed. That points to the compiler or the hardware: {remedy}."
-            )
+        require_agreement(layer.kernel, actual, expected, self.choice.precision, case, remedy)
+
+
+def require_agreement(
+    kernel: str, actual: torch.Tensor, expected: torch.Tensor, precision: str, case: str, remedy: str
+) -> None:
+    """Raise FailedCheckError unless a kernel's output is within the tolerance of that precision."""
+    allowed = TOLERANCE[precision]
+    error = reference.relative_error(actual, expected)
+    if not error <= allowed:
+        raise FailedCheckError(
+            f"the kernel {kernel} failed its start-up check {case}, with an error of {error:.2g} where "
+            f"{allowed} is allowed. That points to the compiler or the hardware: {remedy}."
+        )
 
 
 # The CPU and a GPU check the same choice one after the other, and a model has few choices.

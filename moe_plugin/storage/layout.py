@@ -1,10 +1,9 @@
 """Where each byte of a packed expert lies: its gate, up and down matrices follow one another in a slot."""
 
-import itertools
 from dataclasses import dataclass
 from fractions import Fraction
 
-from moe_plugin.storage.matrix import MatrixLayout, PackedRows, round_up
+from moe_plugin.storage.matrix import MatrixLayout, PackedRows, bounds_of, round_up
 
 PAGE_BYTES = 4096  # the unit of direct I/O
 
@@ -31,8 +30,7 @@ class ExpertLayout:
 
     def slices(self, shares: list[int]) -> list[SliceLayout]:
         """Cut the expert in these proportions. A single share gives the whole."""
-        bounds = [Fraction(before, sum(shares)) for before in itertools.accumulate(shares, initial=0)]
-        return [self._slice(start, end) for start, end in itertools.pairwise(bounds)]
+        return [self._slice(start, end) for start, end in bounds_of(shares)]
 
     def slot_bytes(self, shares: list[int]) -> list[int]:
         """Return the size of each slice in a slot that is filled from disk."""

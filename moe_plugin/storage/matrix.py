@@ -5,12 +5,15 @@ format and shape, so every back end reads the same bytes. On a NUMA machine its 
 and each slice is laid out in the same way. `csrc/common/packed_matrix.h` has the native side.
 """
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from moe_plugin.core.formats import TILE_ROWS
 from moe_plugin.core.weight import Encoding
+from moe_plugin.storage.pages import Pages
 
 SLICE_ROWS = 32  # slices are cut at multiples of this, which is a whole number of every codec's steps
 _ALIGNMENT = 64
@@ -89,10 +92,25 @@ class MatrixSlice(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """A matrix with all its slices. It does not own their memory."""
+    """A matrix with all its slices, and the memory in which each lies."""
 
     layout: MatrixLayout
     slices: tuple[MatrixSlice, ...]
+    banks: tuple[Pages, ...]
+
+    @classmethod
+    def allocate(cls, layout: MatrixLayout, nodes: Mapping[int | None, int]) -> Self:
+        """Return a matrix with one slot of zeros. `nodes` gives each NUMA node's share of it."""
+        parts = [layout.rows_between(start, end, 0) for start, end in bounds_of(list(nodes.values()))]
+        banks = [Pages(part.end, node) for part, node in zip(parts, nodes, strict=True)]
+        slices = [MatrixSlice(bank.address, part.end, None, part) for bank, part in zip(banks, parts, strict=True)]
+        return cls(layout, tuple(slices), tuple(banks))
+
+
+def bounds_of(shares: list[int]) -> list[tuple[Fraction, Fraction]]:
+    """Return the fractions of a whole at which each share starts and ends."""
+    bounds = [Fraction(before, sum(shares)) for before in itertools.accumulate(shares, initial=0)]
+    return list(itertools.pairwise(bounds))
 
 
 def round_up(size: int, multiple: int) -> int:

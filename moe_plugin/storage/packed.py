@@ -39,7 +39,7 @@ class PackedExperts:
             MatrixSlice(bank.address, piece.expert_bytes, starts, piece.parts[role])
             for bank, piece, starts in zip(self.banks, self.slices, self.starts, strict=True)
         )
-        return PackedMatrix(layout, tuple(slices))
+        return PackedMatrix(layout, tuple(slices), tuple(self.banks))
 
     def slots_of(self, experts: Iterable[int]) -> list[int]:
         """Return each expert's slot, or -1 if it is not here."""

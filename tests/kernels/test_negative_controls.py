@@ -11,7 +11,7 @@ from moe_plugin.host import tiers
 from moe_plugin.jit import cache, loading
 from moe_plugin.util.errors import PluginError
 from support.devices.emulation import emulated, require_simde
-from support.oracle import TOLERANCE, random_layer
+from support.oracle import TOLERANCE, random_dense, random_layer
 from support.selection.marks import exhaustive_except, exhaustive_row
 
 BEST, *SLOWER = tiers.candidate_tiers()
@@ -39,6 +39,11 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("faults")
 
 
+def forget_checks():
+    selection.first_sound_tier.cache_clear()
+    selection.first_sound_tier_for_matrices.cache_clear()
+
+
 @pytest.fixture
 def break_best_tier(monkeypatch, scratch):
     def apply(case, header, old, new, broken=BEST):
@@ -60,11 +65,11 @@ def break_best_tier(monkeypatch, scratch):
         with monkeypatch.context() as patch:  # keeps faulty libraries out of the real cache
             patch.setenv(cache.CACHE_VARIABLE, str(scratch))
             loading.load([faulty(broken, layer.samples["up"].weight()._encoding.codec)])
-        selection.first_sound_tier.cache_clear()
+        forget_checks()
         return layer
 
     yield apply
-    selection.first_sound_tier.cache_clear()
+    forget_checks()
 
 
 @pytest.mark.parametrize("fault", FAULT_NAMES)
@@ -74,6 +79,20 @@ def test_the_parity_check_goes_red(fault, break_best_tier, monkeypatch):
         patch.setattr(selection, "first_sound_tier", lambda *_: BEST)
         experts = layer.experts()
     assert max(layer.error(experts, *layer.batch(tokens)) for tokens in (1, 40)) > 5 * TOLERANCE["fast"]
+
+
+@pytest.mark.parametrize("fault", FAULT_NAMES)
+def test_a_linear_layer_goes_red_too_and_steps_down(fault, break_best_tier, monkeypatch):
+    break_best_tier(*FAULTS[fault])
+    dense = random_dense([FAULTS[fault][0]], [128], 256)
+    with monkeypatch.context() as patch:
+        patch.setattr(selection, "first_sound_tier_for_matrices", lambda *_: BEST)
+        unchecked = dense.linear()
+    assert max(dense.error(unchecked, dense.inputs(tokens)) for tokens in (1, 40)) > 5 * TOLERANCE["fast"]
+    with pytest.raises(PluginError, match=f"/{BEST.name}/fast failed its start-up check"):
+        dense.linear(isa=BEST.name)
+    if SLOWER:
+        assert dense.error(dense.linear(), dense.inputs(9)) <= TOLERANCE["fast"]
 
 
 @pytest.mark.parametrize("fault", FAULT_NAMES)

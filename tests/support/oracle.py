@@ -1,4 +1,4 @@
-"""Layers of random experts, and what they should compute, in float64 numpy."""
+"""Layers of random weights, and what they should compute, in float64 numpy."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from moe_plugin import Activation, Experts
+from moe_plugin import Activation, Experts, Linear
 from support import formats
 
 TOLERANCE = {"fast": 2e-2, "precise": 5e-3}
@@ -99,6 +99,47 @@ def random_layer(case, experts=4, width=256, intermediate=256, *, bias=False, se
         if bias:
             sample.extras["bias"] = torch.from_numpy(rng.standard_normal(shape[:2]) / 2).bfloat16()
     return Layer(samples, **options)
+
+
+@dataclass
+class Dense:
+    """The matrices of a linear layer."""
+
+    samples: list
+
+    def weights(self):
+        return [sample.weight() for sample in self.samples]
+
+    def linear(self, **options):
+        return Linear(self.weights(), **options)
+
+    def inputs(self, tokens):
+        columns = self.samples[0].values.shape[2]
+        return torch.from_numpy(np.random.default_rng(0).standard_normal((tokens, columns))).float()
+
+    def expected(self, x):
+        outputs = []
+        for sample in self.samples:
+            bias = sample.extras["bias"][0].double().numpy() if "bias" in sample.extras else 0
+            outputs.append(x.double().numpy() @ sample.matrix(0).T + bias)
+        return np.concatenate(outputs, axis=1)
+
+    def error(self, linear, x):
+        return relative_error(linear(x), self.expected(x))
+
+
+def random_dense(cases, rows, columns, *, bias=False, seed=0):
+    """Has a matrix for each case, with that many rows. Values stay near one."""
+    samples = []
+    rng = np.random.default_rng(seed)
+    for index, (case, count) in enumerate(zip(cases, rows, strict=True)):
+        sample = formats.sample(case, (1, count, columns), seed=len(cases) * seed + index)
+        size = np.sqrt(np.square(sample.values).sum(axis=2).mean()) or 1
+        sample.extras["global_scale"] = torch.tensor([1 / size]).float()
+        if bias:
+            sample.extras["bias"] = torch.from_numpy(rng.standard_normal((1, count)) / 2).bfloat16()
+        samples.append(sample)
+    return Dense(samples)
 
 
 def relative_error(actual, expected):

@@ -1,4 +1,4 @@
-// All of the CPU back end that Python calls, except the forward pass, which is a torch op.
+// All of the CPU back end that Python calls, except the forward passes, which are torch ops.
 #include <atomic>
 #include <chrono>
 #include <vector>
@@ -39,6 +39,8 @@ MOE_STRUCT(PackedSlice, bank, expert_bytes, parts, bank_bytes, starts);
 MOE_STRUCT(PackedExperts, first_slice, slice_count, slots, layouts, cache);
 MOE_STRUCT(HostLayer, handle, forward, experts);
 MOE_STRUCT(CpuLayerSpec, tier, kernels, experts, computation, threads, idle_while_decoding);
+MOE_STRUCT(LinearPart, layout, slices, slice_count, kernels);
+MOE_STRUCT(LinearSpec, tier, parts, part_count, threads, precise, poison);
 MOE_STRUCT(Plane, start, row_bytes);
 MOE_STRUCT(Source, data, scales, zero_points);
 
@@ -63,19 +65,29 @@ MOE_API(moe_pack, const Layout* layout, const MatrixSlice* slices, int32_t slice
 // For a GPU's runtime, which has no tensors.
 MOE_API(moe_forward, int64_t handle, const Batch* batch) {
   return guarded(
-      [&](Process& process) { forward(process.layer(handle), *batch, process.pool(), process.workspace()); });
+      [&](Process& process) { forward(process.experts().at(handle), *batch, process.pool(), process.workspace()); });
 }
 
 MOE_API(moe_create_layer, const CpuLayerSpec* spec, HostLayer* created, const Work** work) {
   return guarded([&](Process& process) {
     auto layer = std::make_unique<Layer>(*spec, process.pool().topology());
     *work = &layer->work();
-    *created = {process.add(std::move(layer)), moe_forward, spec->experts};
+    *created = {process.experts().add(std::move(layer)), moe_forward, spec->experts};
   });
 }
 
 MOE_API(moe_destroy_layer, int64_t handle) {
-  return guarded([&](Process& process) { process.remove(handle); });
+  return guarded([&](Process& process) { process.experts().remove(handle); });
+}
+
+MOE_API(moe_create_linear, const LinearSpec* spec, int64_t* handle) {
+  return guarded([&](Process& process) {
+    *handle = process.linears().add(std::make_unique<Linear>(*spec, process.pool().topology()));
+  });
+}
+
+MOE_API(moe_destroy_linear, int64_t handle) {
+  return guarded([&](Process& process) { process.linears().remove(handle); });
 }
 
 // It takes no lock, so it does not wait for a call that is under way.
@@ -105,7 +117,7 @@ MOE_API(moe_quantize, const TierKernels* tier, int32_t threads, const Plane* fro
 // Reads the layer's own weights, so that the limit is measured on the very pages that the kernels read.
 MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t variant, double* bytes_per_second) {
   return guarded([&](Process& process) {
-    const Layer& layer = process.layer(handle);
+    const Layer& layer = process.experts().at(handle);
     const PackedExperts& experts = layer.spec().experts;
     constexpr int64_t kPage = 4096;
     const ThreadGroup& thread_group = layer.division(1).thread_group();

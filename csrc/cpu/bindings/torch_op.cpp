@@ -1,4 +1,4 @@
-// The forward pass as a torch op. Only torch's stable ABI is used, so one build serves every release since 2.10.
+// The forward passes as torch ops. Only torch's stable ABI is used, so one build serves every release since 2.10.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
@@ -14,7 +14,7 @@ using torch::stable::Tensor;
 // Python has checked all this, with better messages. These checks keep a direct call from corrupting memory.
 void require(bool condition) {
   if (!condition)
-    throw std::invalid_argument("moe_plugin::experts got unsuitable tensors; call it through moe_plugin.Experts");
+    throw std::invalid_argument("a moe_plugin op got unsuitable tensors; call it through moe_plugin.Experts or Linear");
 }
 
 Matrix view_of(const Tensor& tensor, bool integers) {
@@ -33,17 +33,34 @@ Matrix view_of(const Tensor& tensor, bool integers) {
 
 // The handle is a tensor so that compiled graphs take it as an input. An integer would be frozen into them, and they
 // are cached across processes.
+int64_t value_of(const Tensor& handle) {
+  require(handle.is_cpu() && handle.numel() == 1 && handle.scalar_type() == ScalarType::Long);
+  return load<int64_t>(handle.const_data_ptr());
+}
+
 Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor handle) {
   Batch batch{view_of(x, false), view_of(ids, true), view_of(weights, false), nullptr, x.size(0), int(ids.size(1))};
   require(ids.size(0) == batch.tokens && weights.size(0) == batch.tokens && weights.size(1) == batch.top_k);
-  require(handle.is_cpu() && handle.numel() == 1 && handle.scalar_type() == ScalarType::Long);
   Tensor out = torch::stable::new_empty(x, {batch.tokens, x.size(1)});
   batch.out = static_cast<uint8_t*>(out.mutable_data_ptr());
 
   Process process;
-  const Layer& layer = process.layer(load<int64_t>(handle.const_data_ptr()));
+  const Layer& layer = process.experts().at(value_of(handle));
   require(x.size(1) == layer.width());
   forward(layer, batch, process.pool(), process.workspace());
+  return out;
+}
+
+// It is told the number of outputs so that a compiler, which has no layer, knows the result's shape.
+Tensor linear(Tensor x, Tensor handle, int64_t outputs) {
+  const Matrix inputs = view_of(x, false);
+  Tensor out = torch::stable::new_empty(x, {x.size(0), outputs});
+
+  Process process;
+  const Linear& layer = process.linears().at(value_of(handle));
+  require(x.size(1) == layer.inputs() && outputs == layer.outputs());
+  layer.forward(inputs, x.size(0), static_cast<uint8_t*>(out.mutable_data_ptr()), process.pool(),
+                process.workspace().passes[0]);
   return out;
 }
 
@@ -51,8 +68,12 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor handle) {
 
 STABLE_TORCH_LIBRARY(moe_plugin, library) {
   library.def("experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor handle) -> Tensor");
+  library.def("linear(Tensor x, Tensor handle, int outputs) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(moe_plugin, CPU, library) { library.impl("experts", TORCH_BOX(&experts)); }
+STABLE_TORCH_LIBRARY_IMPL(moe_plugin, CPU, library) {
+  library.impl("experts", TORCH_BOX(&experts));
+  library.impl("linear", TORCH_BOX(&linear));
+}
 
 }  // namespace moe

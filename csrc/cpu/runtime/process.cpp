@@ -3,8 +3,6 @@
 #include <pthread.h>
 
 #include <random>
-#include <stdexcept>
-#include <unordered_map>
 
 namespace moe {
 
@@ -12,7 +10,12 @@ struct Process::State {
   std::mutex mutex;
   Pool* pool = new Pool;
   Workspace workspace;
-  std::unordered_map<int64_t, std::unique_ptr<Layer>> layers;
+  Handles<Layer> experts{
+      "these experts have been freed, or belong to another process; keep their Experts object alive, and export or "
+      "trace a program in the process that runs it"};
+  Handles<Linear> linears{
+      "this linear layer has been freed, or belongs to another process; keep its Linear object alive, and export or "
+      "trace a program in the process that runs it"};
 };
 
 // Never destroyed: another thread may still be inside a call when the process exits.
@@ -37,23 +40,13 @@ Pool& Process::pool() { return *state().pool; }
 
 Workspace& Process::workspace() { return state().workspace; }
 
-int64_t Process::add(std::unique_ptr<Layer> layer) {
-  // A saved program holds its handles. Counted ones would name other layers in the process that loads it.
+Handles<Layer>& Process::experts() { return state().experts; }
+
+Handles<Linear>& Process::linears() { return state().linears; }
+
+int64_t new_handle() {
   std::random_device source;
-  const int64_t handle = std::uniform_int_distribution<int64_t>(1)(source);
-  state().layers.emplace(handle, std::move(layer));
-  return handle;
+  return std::uniform_int_distribution<int64_t>(1)(source);
 }
-
-Layer& Process::layer(int64_t handle) {
-  const auto found = state().layers.find(handle);
-  if (found == state().layers.end())
-    throw std::runtime_error(
-        "these experts have been freed, or belong to another process; keep their Experts object alive, and export or "
-        "trace a program in the process that runs it");
-  return *found->second;
-}
-
-void Process::remove(int64_t handle) { state().layers.erase(handle); }
 
 }  // namespace moe

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from moe_plugin.backends.base import LayerConfig, Options
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.experts import CpuLayer
+from moe_plugin.backends.cpu.linear import CpuLinear
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
+from moe_plugin.backends.matrix_check import MatrixCheck, MatrixChoice
 from moe_plugin.backends.packing.experts import describe, lay_out, pack
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.core.weight import Encoding
+from moe_plugin.core.weight import Encoding, Weight
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import Tier, candidate_tiers
 from moe_plugin.util.errors import BuildError, MachineError
@@ -36,20 +38,43 @@ def reconfigure(config: LayerConfig, encodings: Sequence[Encoding | None]) -> La
     return dataclasses.replace(config, layout=lay_out(encodings, up.rows, up.columns, tier), tier=tier)
 
 
+def build_linear(weights: Sequence[Weight], options: Options) -> CpuLinear:
+    """Return a linear layer, on the best tier that passes the check of each of its matrices."""
+    choices = tuple(dict.fromkeys(MatrixChoice.of(weight, options) for weight in weights))
+    tier = first_sound_tier_for_matrices(choices, tuple(candidate_tiers(options.isa)), options.cores)
+    return CpuLinear(weights, tier, options)
+
+
 @functools.cache
 def first_sound_tier(choice: KernelChoice, tiers: tuple[Tier, ...], cores: Cores) -> Tier:
     """Return the first tier that builds and passes the check at start."""
+    return _first_passing(tiers, lambda tier: _check(choice, tier, cores))
+
+
+@functools.cache
+def first_sound_tier_for_matrices(choices: tuple[MatrixChoice, ...], tiers: tuple[Tier, ...], cores: Cores) -> Tier:
+    return _first_passing(tiers, lambda tier: _check_matrices(choices, tier, cores))
+
+
+def _first_passing(tiers: Sequence[Tier], check: Callable[[Tier], None]) -> Tier:
     tier, *others = tiers
     try:
-        _check(choice, tier, cores)
+        check(tier)
     except (BuildError, FailedCheckError) as error:
         if not others or isinstance(error, MachineError):
             raise
-        # Only once it is known to help: a missing compiler, say, fails every tier alike.
-        fallback = first_sound_tier(choice, tuple(others), cores)
+        # The warning waits until the fallback is known to help: a missing compiler, say, fails every tier alike.
+        fallback = _first_passing(others, check)
         log.warning("using the slower %s kernels, because %s", fallback.name, error)
         return fallback
     return tier
+
+
+def _check_matrices(choices: Sequence[MatrixChoice], tier: Tier, cores: Cores) -> None:
+    for choice in choices:
+        check = MatrixCheck(choice)
+        layer = CpuLinear([check.weight], tier, Options(choice.precision, threads=2, cores=cores, poison=True))
+        check.verify(layer, layer.kernel, _REMEDY)
 
 
 def _check(choice: KernelChoice, tier: Tier, cores: Cores) -> None:

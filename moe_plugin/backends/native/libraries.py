@@ -18,9 +18,11 @@ from moe_plugin.jit.preludes import Prelude
 class Runtime(Library):
     def on_load(self) -> None:
         torch.library.register_fake("moe_plugin::experts", lambda x, *_: x.new_empty(x.shape))
+        torch.library.register_fake("moe_plugin::linear", lambda x, _, outputs: x.new_empty(x.shape[0], outputs))
 
 
 RUNTIME_SOURCES = (
+    "cpu/linear/linear.cpp",
     *(f"cpu/runtime/{name}.cpp" for name in ("forward", "layer", "pages", "process")),
     *(f"cpu/threads/{name}.cpp" for name in ("pool", "team", "topology")),
 )

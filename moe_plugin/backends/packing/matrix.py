@@ -8,7 +8,7 @@ import torch
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.native import libraries, runtime
 from moe_plugin.core.formats import Codec
-from moe_plugin.core.weight import Encoding, ExpertMatrix
+from moe_plugin.core.weight import Encoding, ExpertMatrix, Weight
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
 from moe_plugin.jit.c_api import DTYPES
@@ -40,6 +40,14 @@ class MatrixPacker:
         source = self._api.Source(plane(matrix.data), plane(matrix.scale), plane(matrix.zero_point))
         bias = None if matrix.bias is None else matrix.bias.data_ptr()
         self._api.moe_pack(*target, self._kernels, self._threads, source, bias, matrix.global_scale)
+
+
+def pack_matrix(weight: Weight, tier: Tier, options: Options) -> PackedMatrix:
+    """Return a weight's only matrix, packed into new memory."""
+    _, rows, columns = weight._shape
+    packed = PackedMatrix.allocate(lay_out_matrix(weight._encoding, rows, columns, tier), options.cores.by_node)
+    MatrixPacker(packed, tier, options).pack(weight._expert(0), slot=0)
+    return packed
 
 
 def layout_fields(encoding: Encoding, rows: int, columns: int) -> tuple[object, ...]:

@@ -1,0 +1,62 @@
+"""A linear layer that runs on the CPU."""
+
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int64
+from typing import Any
+
+import torch
+
+from moe_plugin.backends.base import Layer, Options
+from moe_plugin.backends.native import libraries, runtime
+from moe_plugin.backends.packing.matrix import layout_fields, pack_matrix
+from moe_plugin.core.weight import Weight
+from moe_plugin.host.tiers import Tier
+from moe_plugin.jit import loading
+from moe_plugin.storage.matrix import PackedMatrix
+
+
+class CpuLinear:
+    """Packs weights of one matrix each, which take the same inputs. Their outputs lie side by side."""
+
+    def __init__(self, weights: Sequence[Weight], tier: Tier, options: Options) -> None:
+        loading.load(libraries.needed_for(tier, (weight._encoding.codec for weight in weights)))  # all at once
+        matrices = [pack_matrix(weight, tier, options) for weight in weights]
+        formats = dict.fromkeys(weight._format.name for weight in weights)
+        self.kernel = f"{'+'.join(formats)}/{tier.name}/{options.precision}"
+        self.outputs = sum(matrix.layout.rows for matrix in matrices)
+        self.nbytes = sum(bank.size for matrix in matrices for bank in matrix.banks)
+
+        api = runtime.on_cores(options.cores)
+        parts = [_native_part(api, matrix, tier) for matrix in matrices]
+        spec = api.LinearSpec(
+            tier=runtime.tier_kernels(tier),
+            parts=(api.LinearPart * len(parts))(*parts),
+            part_count=len(parts),
+            threads=options.thread_count,
+            precise=options.precision == "precise",
+            poison=options.poison or Layer.always_poisons,
+        )
+        handle = c_int64()
+        api.moe_create_linear(spec, handle)
+        weakref.finalize(self, _destroy, api, handle.value, matrices).atexit = False
+        self._handle = torch.tensor([handle.value], device="cpu")
+        self._op = torch.ops.moe_plugin.linear.default
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the outputs for a matrix of inputs on the CPU."""
+        return self._op(x, self._handle, self.outputs)
+
+
+def _native_part(api: Any, matrix: PackedMatrix, tier: Tier) -> Any:
+    layout = matrix.layout
+    return api.LinearPart(
+        layout=layout_fields(layout.encoding, layout.rows, layout.columns),
+        slices=(api.MatrixSlice * len(matrix.slices))(*matrix.slices),
+        slice_count=len(matrix.slices),
+        kernels=runtime.codec_kernels(tier, layout.encoding.codec),
+    )
+
+
+def _destroy(api: Any, handle: int, needed_until_then: object) -> None:
+    api.moe_destroy_linear(handle)

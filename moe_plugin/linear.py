@@ -1,0 +1,92 @@
+"""`Linear`, the public class that packs and runs one dense layer."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from moe_plugin.arguments import check_has_data, check_is_readable, check_options
+from moe_plugin.backends.base import Options
+from moe_plugin.backends.cpu.selection import build_linear
+from moe_plugin.core.weight import Weight
+from moe_plugin.host.memory import require_memory
+from moe_plugin.util.checks import FLOAT_DTYPES, check_tensor, shape_error
+
+_MAX_OUTPUTS = 1 << 24  # as for one Weight
+
+
+class Linear:
+    """A dense layer, `x @ W.T + bias`, that runs on the CPU still packed. The caller may free its tensors afterwards.
+
+    Args:
+        weight: a `Weight` of one matrix, so with E = 1. Or a list of such, in any formats, that take the same inputs,
+            as q, k and v do. Their outputs then lie side by side.
+        precision, threads, isa: as for `Experts`.
+    """
+
+    def __init__(
+        self,
+        weight: Weight | Sequence[Weight],
+        *,
+        precision: str = "fast",
+        threads: int | None = None,
+        isa: str | None = None,
+    ) -> None:
+        check_options(precision, threads)
+        weights = _checked_weights(weight)
+        require_memory(sum(part._source_bytes for part in weights), "this linear layer")
+        self._layer = build_linear(weights, Options(precision, isa, threads))
+        self._inputs = weights[0]._shape[2]
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of weights held."""
+        return self._layer.nbytes
+
+    @property
+    def kernel(self) -> str:
+        """The kernel's name, such as "q4_k+q6_k/avx2/fast"."""
+        return self._layer.kernel
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the `[..., N]` outputs for `[..., K]` inputs, in x's dtype and on x's device."""
+        check_tensor("x", x, FLOAT_DTYPES)
+        if x.dim() == 0 or x.shape[-1] != self._inputs:
+            raise shape_error("x", f"[..., {self._inputs}]", x.shape)
+        check_is_readable("x", x)
+        if x.dim() == 2 and x.is_cpu:
+            return self._layer(x)
+        out = self._layer(x.reshape(-1, self._inputs).cpu())
+        return out.reshape(*x.shape[:-1], self._layer.outputs).to(x.device)
+
+    def __repr__(self) -> str:
+        return f"<Linear {self.kernel}, {self.nbytes} bytes>"
+
+    def __copy__(self) -> "Linear":
+        return self  # nothing in it ever changes
+
+    def __deepcopy__(self, memo: object) -> "Linear":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Linear cannot be pickled: build it in the process that calls it, or before that forks")
+
+
+def _checked_weights(given: object) -> list[Weight]:
+    """Return the layer's weights as a list, or raise unless each is one matrix and all have as many columns."""
+    is_list = isinstance(given, list | tuple)
+    weights: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not weights:
+        raise ValueError("weight: expected at least one Weight, got none")
+    for index, weight in enumerate(weights):
+        name = f"weight[{index}]" if is_list else "weight"
+        if not isinstance(weight, Weight):
+            raise TypeError(f"{name}: expected a moe_plugin.Weight, got {type(weight).__name__}")
+        columns = weights[0]._shape[2]
+        if weight._shape[0] != 1 or weight._shape[2] != columns:
+            raise shape_error(name, f"[1, N, {columns}] once unpacked", weight._shape)
+        check_has_data(name, weight)
+    outputs = sum(weight._shape[1] for weight in weights)
+    if outputs > _MAX_OUTPUTS:
+        raise ValueError(f"weight: expected at most {_MAX_OUTPUTS} rows in all, got {outputs}")
+    return weights
