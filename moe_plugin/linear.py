@@ -7,7 +7,8 @@ import torch
 
 from moe_plugin.arguments import check_has_data, check_is_readable, check_options
 from moe_plugin.backends.base import Options
-from moe_plugin.backends.cpu.selection import build_linear
+from moe_plugin.backends.cpu.linear import CpuLinear
+from moe_plugin.backends.cpu.selection import tier_for_linear
 from moe_plugin.core.weight import Weight
 from moe_plugin.host.memory import require_memory
 from moe_plugin.util.checks import FLOAT_DTYPES, check_tensor, shape_error
@@ -35,7 +36,8 @@ class Linear:
         check_options(precision, threads)
         weights = _checked_weights(weight)
         require_memory(sum(part._source_bytes for part in weights), "this linear layer")
-        self._layer = build_linear(weights, Options(precision, isa, threads))
+        options = Options(precision, isa, threads)
+        self._layer = CpuLinear(weights, tier_for_linear(weights, options), options)
         self._inputs = weights[0]._shape[2]
 
     @property

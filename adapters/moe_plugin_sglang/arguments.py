@@ -7,8 +7,8 @@ from typing import Any
 
 from moe_plugin.engines import workload
 from moe_plugin.engines.sglang import SGLANG
+from moe_plugin.serving.dense import dense_weights
 from moe_plugin.serving.frontend import refusals, sizing
-from moe_plugin.serving.loading import dense_weights
 from moe_plugin_sglang import hooks
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 

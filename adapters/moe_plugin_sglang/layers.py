@@ -10,8 +10,8 @@ from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core.activation import Activation
 from moe_plugin.model.config import quantization_config_of
 from moe_plugin.model.model import read_config
+from moe_plugin.serving.dense import dense_weights
 from moe_plugin.serving.frontend import refusals
-from moe_plugin.serving.loading import dense_weights
 
 # The configs that load experts as the checkpoint stores them, each with the attribute, if any, that must say so.
 CHECKPOINT_CONFIGS = {

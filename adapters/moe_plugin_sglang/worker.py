@@ -13,9 +13,11 @@ from moe_plugin.engines import sglang as rules
 from moe_plugin.engines import workload
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.model import read_config
+from moe_plugin.serving.dense import dense_weights
+from moe_plugin.serving.dense.packed_layers import EngineMethods
 from moe_plugin.serving.engine_device import DraftVram, EngineDevice
 from moe_plugin.serving.frontend import refusals
-from moe_plugin.serving.loading import dense_weights, tensor_stream
+from moe_plugin.serving.loading import tensor_stream
 from moe_plugin.serving.loading.downloads import sparing_experts
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.budget import Needs
@@ -214,6 +216,8 @@ class Worker:
             if dense_weights.is_hidden(model_config.hf_config):
                 dense_weights.expand_while_loading(model, describe_model(True)["quantization"], model_config.dtype)
             tensor_stream.correct_while_loading(model, _location_of(model_config, load_config), shards)
+            if not self._runner.is_draft_worker:
+                loader.take_over_dense_layers(model, _dense_methods())
             declared(model)
             return model
 
@@ -236,6 +240,15 @@ class Worker:
             hooks.adding("loader.device_loading_context", stage),
         ):
             yield
+
+
+def _dense_methods() -> EngineMethods:
+    return EngineMethods(
+        private("QuantizeMethodBase"),
+        private("UnquantizedLinearMethod"),
+        private("UnquantizedEmbeddingMethod"),
+        draft_takes_the_heads_weight=private("get_spec")().speculative_algorithm not in (None, "NGRAM"),
+    )
 
 
 def _location_of(model_config: Any, load_config: Any) -> Location:

@@ -10,8 +10,8 @@ from unittest.mock import patch
 import torch
 
 from moe_plugin.engines.vllm import ONLINE, VLLM
+from moe_plugin.serving.dense import dense_weights
 from moe_plugin.serving.frontend import refusals, sizing
-from moe_plugin.serving.loading import dense_weights
 from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")

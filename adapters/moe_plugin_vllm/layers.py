@@ -9,8 +9,8 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core.activation import Activation
 from moe_plugin.model.config import quantization_config_of
+from moe_plugin.serving.dense import dense_weights
 from moe_plugin.serving.frontend import refusals
-from moe_plugin.serving.loading import dense_weights
 from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.names import private
 

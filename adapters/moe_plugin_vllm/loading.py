@@ -9,8 +9,10 @@ from unittest.mock import patch
 
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.names import experts_module
+from moe_plugin.serving.dense import dense_weights
+from moe_plugin.serving.dense.packed_layers import EngineMethods
 from moe_plugin.serving.frontend import refusals
-from moe_plugin.serving.loading import dense_weights, downloads, tensor_stream
+from moe_plugin.serving.loading import downloads, tensor_stream
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin_vllm import lora
 from moe_plugin_vllm.layers import describe_layer, quantizes_while_loading, read_quantization
@@ -131,6 +133,9 @@ class Loading:
         tensor_stream.correct_while_loading(model, location, [layer.quant_method.served.shard for _, layer in layers])
         if any(layer.quant_method.has_unknown_format for _, layer in layers):
             _withhold_experts(model)
+        if not self._building.is_draft:
+            methods = map(private, ("QuantizeMethodBase", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"))
+            self._loader.take_over_dense_layers(model, EngineMethods(*methods))
         self._declared(model)
 
     def _without_unread_experts(self, name: str, revision: Any, load_config: Any) -> str:

@@ -33,6 +33,7 @@ _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|(word_|tok_)?embeddings|embed|wte|
 _HEAD = re.compile(r"(^|\.)lm_head\b|^(head|output)\b")
 _ROUTER = r"gate|router|shared_expert_gate|ffn_gate_inp\w*"
 _NEVER_QUANTIZED = re.compile(rf"\.({_ROUTER}|compressor|weights_proj|routed_expert_\w+)\b|norm|conv|hyper_connection")
+_READ_BY_ATTENTION = re.compile(r"\.(kv_b_proj|indexer|wo_a)\b")
 _ON_EVERY_RANK = re.compile(
     rf"\.({_ROUTER}|\w+_a_proj\w*|w(q|kv)_a\w*|wkv|compressor|indexer|routed_expert_\w+|hc_\w+)\b|latent|norm|hyper_conn"
 )
@@ -128,6 +129,11 @@ def may_be_quantized(name: str) -> bool:
     """Return whether a tensor is a layer's matrix. Routers and the like are not: engines and quantizers skip them."""
     is_weight = name.endswith((".weight", ".qweight", ".weight_packed"))
     return is_weight and not (is_embedding(name) or is_head(name) or _NEVER_QUANTIZED.search(name))
+
+
+def is_read_by_attention(name: str) -> bool:
+    """Return whether engines read a module's weight directly, as they do for latent and for sparse attention."""
+    return bool(_READ_BY_ATTENTION.search(name))
 
 
 def is_on_every_rank(name: str) -> bool:

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from moe_plugin import Linear, Weight
 from moe_plugin.backends.base import Options
-from moe_plugin.backends.cpu.selection import build_linear
+from moe_plugin.backends.cpu.linear import CpuLinear
+from moe_plugin.backends.cpu.selection import tier_for_linear
 from moe_plugin.backends.native import runtime
 from moe_plugin.host.cores import Cores, process_cores
 from support import formats
@@ -65,7 +66,9 @@ def test_slices_on_numa_nodes_change_no_bit():
     expected = dense.linear()(x)
     cores = Cores(((0,), (1,), (2,)), nodes=(0, 0, 1))
     try:
-        assert same_bits(build_linear(dense.weights(), Options(cores=cores))(x), expected)
+        options = Options(cores=cores)
+        sliced = CpuLinear(dense.weights(), tier_for_linear(dense.weights(), options), options)
+        assert same_bits(sliced(x), expected)
     finally:
         runtime.on_cores(process_cores())
 
@@ -144,7 +147,7 @@ def test_one_compiled_graph_serves_every_layer_and_batch_size():
 
 def test_the_op_refuses_a_freed_layer_and_wrong_sizes():
     linear = random_dense(["int4"], [48], 64).linear()
-    handle = linear._layer._handle
+    handle = linear._layer.handle
     for columns, outputs in ((32, 48), (64, 16)):
         with pytest.raises((RuntimeError, ValueError), match="unsuitable tensors"):
             torch.ops.moe_plugin.linear(torch.zeros(1, columns), handle, outputs)

@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from support.models.checkpoints import unpack_nibbles
 
 def round_trip(values, format, isa, threads=2):
     source = Weight("bf16" if values.dtype == torch.bfloat16 else "fp16", values)
-    weight = quantize(source, format, SimpleNamespace(tier=TIERS[isa], options=Options(threads=threads)))
+    weight = quantize(source, format, TIERS[isa], Options(threads=threads))
     matrices = [weight._expert(expert) for expert in range(len(values))]
     data, scale = torch.stack([m.data for m in matrices]), torch.stack([m.scale for m in matrices])
     codes = unpack_nibbles(data) - 8 if format == "int4" else data.view(torch.int8)

@@ -40,12 +40,12 @@ class CpuLinear:
         handle = c_int64()
         api.moe_create_linear(spec, handle)
         weakref.finalize(self, _destroy, api, handle.value, matrices).atexit = False
-        self._handle = torch.tensor([handle.value], device="cpu")
+        self.handle = torch.tensor([handle.value], device="cpu")
         self._op = torch.ops.moe_plugin.linear.default
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """Return the outputs for a matrix of inputs on the CPU."""
-        return self._op(x, self._handle, self.outputs)
+        return self._op(x, self.handle, self.outputs)
 
 
 def _native_part(api: Any, matrix: PackedMatrix, tier: Tier) -> Any:

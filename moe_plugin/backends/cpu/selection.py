@@ -38,11 +38,10 @@ def reconfigure(config: LayerConfig, encodings: Sequence[Encoding | None]) -> La
     return dataclasses.replace(config, layout=lay_out(encodings, up.rows, up.columns, tier), tier=tier)
 
 
-def build_linear(weights: Sequence[Weight], options: Options) -> CpuLinear:
-    """Return a linear layer, on the best tier that passes the check of each of its matrices."""
+def tier_for_linear(weights: Sequence[Weight], options: Options) -> Tier:
+    """Return the best tier that passes the check of each of these matrices. Meta tensors will do."""
     choices = tuple(dict.fromkeys(MatrixChoice.of(weight, options) for weight in weights))
-    tier = first_sound_tier_for_matrices(choices, tuple(candidate_tiers(options.isa)), options.cores)
-    return CpuLinear(weights, tier, options)
+    return first_sound_tier_for_matrices(choices, tuple(candidate_tiers(options.isa)), options.cores)
 
 
 @functools.cache

@@ -4,22 +4,23 @@ import dataclasses
 
 import torch
 
-from moe_plugin.backends.base import LayerConfig
+from moe_plugin.backends.base import Options
 from moe_plugin.backends.native import runtime
 from moe_plugin.backends.packing.matrix import plane
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.lazy_weight import LazyWeight
 from moe_plugin.core.quantizing import GROUP, preview
 from moe_plugin.core.weight import ExpertMatrix, Weight
+from moe_plugin.host.tiers import Tier
 from moe_plugin.jit.c_api import DTYPES
 
 
-def quantize(weight: Weight, format_name: str, config: LayerConfig) -> Weight:
+def quantize(weight: Weight, format_name: str, tier: Tier, options: Options) -> Weight:
     """Return the weight in that format. Each expert is rounded only when it is packed."""
     format = FORMATS[format_name]
     _, rows, columns = weight._shape
-    api = runtime.on_cores(config.options.cores)
-    pool = runtime.tier_kernels(config.tier), config.options.thread_count
+    api = runtime.on_cores(options.cores)
+    pool = runtime.tier_kernels(tier), options.thread_count
     source_type = DTYPES.index(weight._format.dtypes[0])
     bits = format.row_bytes(8)
 

@@ -77,6 +77,11 @@ def configure(arguments: Arguments) -> None:
         raise PluginError(
             f"moe-plugin: --moe-placement cannot be combined with {', '.join(conflicts)}. Drop one of them."
         )
+    if settings.dense and not arguments.is_on_cpu():
+        raise PluginError(
+            "moe-plugin: --moe-dense has kernels only for an engine that runs on a CPU. Drop it. To shrink the dense "
+            "weights on a GPU, use the command that `moe-plugin plan MODEL --dense fp8` prints."
+        )
     flag = arguments.batch_invariance_flag()
     if flag:
         batch_invariance.require_possible(settings, flag)

@@ -42,5 +42,6 @@ def _shared(settings: Settings) -> dict[str, str | None]:
         "--moe-placement": settings.placement,
         "--moe-device": settings.device.partition(":")[0],
         "--moe-quantize": settings.quantize,
+        "--moe-dense": settings.dense,
         "--moe-gguf": Path(settings.gguf).name.rpartition(":")[2] if settings.gguf else None,
     }

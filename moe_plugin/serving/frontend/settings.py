@@ -43,6 +43,11 @@ class Settings(BaseSettings):
         "outputs are reproducible and the GPU's experts take no RAM.",
     )
     quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
+    dense: Literal["int8", "int4"] | None = Field(
+        None,
+        description="For an engine on a CPU: quantize the 16-bit dense layers and the head while loading, and run them "
+        "on the plugin's kernels.",
+    )
     gguf: str | None = Field(
         None,
         description="Take the experts from this GGUF file, or from the parts that it is one of: a path, or a name on "

@@ -43,7 +43,7 @@ class Conversion:
     def apply(self, layer: PlacedLayer, definition: LayerDefinition) -> LayerDefinition:
         """Return the weights to pack. Packing them raises NotFiniteError if a number is not finite."""
         if layer.declared.is_quantizable and self._settings.quantize:
-            rounding = functools.partial(quantize, config=layer.config)
+            rounding = functools.partial(quantize, tier=layer.config.tier, options=layer.config.options)
             definition = _converted(definition, self._settings.quantize, rounding)
         definition = dataclasses.replace(definition, inspect=functools.partial(_require_finite, layer.declared.shard))
         is_recoded = any(encoding and encoding.is_recoded for encoding in layer.config.encodings)

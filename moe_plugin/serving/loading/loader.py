@@ -17,6 +17,7 @@ from moe_plugin.checkpoint.gguf.source import open_file
 from moe_plugin.checkpoint.hub import published
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
+from moe_plugin.serving.dense.packed_layers import EngineMethods, PackedLayers
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
@@ -49,6 +50,7 @@ class Loader:
         # A draft stays out of the store, since engines do not say which of a checkpoint's layers it has.
         self._for_drafts = MemoryDestination(settings, self._options, self._engine, self._placer)
         self._for_model = self._open_store(location) or self._for_drafts
+        self._dense = PackedLayers(settings.dense, self._options) if settings.dense else None
         self._progress: Progress | None = None
         self._has_every_expert = False  # of the model that the engine has declared last
 
@@ -93,6 +95,11 @@ class Loader:
                 f"moe-plugin: {model} has no MoE layer that the plugin can take over. "
                 "Choose a Mixture-of-Experts model, or drop --moe-placement."
             )
+
+    def take_over_dense_layers(self, model: torch.nn.Module, methods: EngineMethods) -> None:
+        """Take on the dense layers of a declared model that is no draft, if the settings ask for that."""
+        if self._dense:
+            self._dense.take_over(model, methods)
 
     def note_model(self, model: torch.nn.Module) -> None:
         """Note whether a model that the engine has declared has left any routed experts to the engine."""
@@ -162,6 +169,8 @@ class Loader:
     def report(self) -> None:
         """Complete the loading, and log what was loaded."""
         self.complete()
+        if self._dense:
+            self._dense.report()
         if not self.layers:
             return
         backend = self._placer.backend

@@ -9,7 +9,7 @@ from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.serving.loading.dense_weights import Named, expanded
+from moe_plugin.serving.dense.dense_weights import Named, expanded
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log
