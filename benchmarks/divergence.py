@@ -5,8 +5,9 @@ It runs in transformers, whose other layers stay in fp32. Run it with scripts/wi
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -15,8 +16,11 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from local_server import GRANITE
-from moe_plugin import Experts, Weight
+from moe_plugin import Experts, Linear, Weight
+from moe_plugin.backends.base import Options
+from moe_plugin.backends.packing.quantize import quantize
 from moe_plugin.core import reference
+from moe_plugin.host.tiers import candidate_tiers
 from perplexity import windows
 
 Routed = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -56,25 +60,53 @@ class Block(torch.nn.Module):
         return self.routed(x, ids, logits.softmax(-1)).view_as(hidden)
 
 
+def quantized(layer: torch.nn.Linear, format_name: str) -> Linear:
+    """Return a layer as --moe-dense packs it."""
+    source = Weight("bf16", layer.weight.bfloat16()[None])
+    return Linear(quantize(source, format_name, candidate_tiers()[0], Options()))
+
+
+def with_our_experts(model: Any) -> Iterator[str]:
+    """Change the model to the reference and then to each precision, and yield a name after each change."""
+    checkpoint = Path(hf_hub_download(GRANITE, "model.safetensors"))
+    blocks = []
+    for index, layer in enumerate(model.model.layers):
+        blocks.append(Block(checkpoint, index, model.config.num_experts_per_tok))
+        layer.block_sparse_moe = blocks[-1]
+    yield "fp32"
+    for precision in ("precise", "fast"):
+        for block in blocks:
+            block.routed = Experts(**block.parts, precision=precision)  # type: ignore[arg-type]
+        yield precision
+
+
+def with_our_dense_layers(model: Any) -> Iterator[str]:
+    """Do the same for each format of the attention's layers and the head."""
+    layers = [model.lm_head, *(part for layer in model.model.layers for part in layer.self_attn.children())]
+    yield "fp32"
+    for format_name in ("int8", "int4"):
+        for layer in layers:
+            layer.forward = quantized(layer, format_name)
+        yield format_name
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--windows", type=int, default=4)
-    tokens = torch.tensor(windows(parser.parse_args().windows))
+    parser.add_argument("--dense", action="store_true", help="measure --moe-dense instead, with the experts in fp32")
+    arguments = parser.parse_args()
+    tokens = torch.tensor(windows(arguments.windows))
     model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
-    checkpoint, blocks = Path(hf_hub_download(GRANITE, "model.safetensors")), []
-    for index, layer in enumerate(model.model.layers):
-        blocks.append(Block(checkpoint, index, model.config.num_experts_per_tok))
-        layer.block_sparse_moe = blocks[-1]
+    changes = with_our_dense_layers(model) if arguments.dense else with_our_experts(model)
+    next(changes)
     expected = model(tokens).logits.log_softmax(-1)
-    for precision in ("precise", "fast"):
-        for block in blocks:
-            block.routed = Experts(**block.parts, precision=precision)  # type: ignore[arg-type]
+    for name in changes:
         actual = model(tokens).logits.log_softmax(-1)
         divergence = functional.kl_div(actual, expected, reduction="none", log_target=True).sum(-1).flatten()
         same = (actual.argmax(-1) == expected.argmax(-1)).float().mean()
         print(
-            f"{precision:8} KL: mean {divergence.mean():.1e}, 99th percentile {divergence.quantile(0.99):.1e};"
+            f"{name:8} KL: mean {divergence.mean():.1e}, 99th percentile {divergence.quantile(0.99):.1e};"
             f" the same likeliest token {same:.1%}"
         )
 

@@ -71,6 +71,11 @@ def platform(monkeypatch):
     return found
 
 
+def test_dense_layers_are_packed_only_on_a_cpu(platform):
+    with pytest.raises(PluginError, match="--moe-dense has kernels only for an engine that runs on a CPU"):
+        configure("--moe-placement hybrid --moe-dense int8")
+
+
 def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(platform, monkeypatch):
     monkeypatch.setattr(frontend.cache, "provide", (built := []).extend)
     arguments = configure("--moe-placement hybrid --moe-gpu-experts 25%")
