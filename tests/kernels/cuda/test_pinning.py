@@ -164,6 +164,7 @@ def test_a_worker_applies_its_settings_and_shares_the_budget(emulator, monkeypat
         spans_hosts=lambda: False,
         may_sleep=lambda: False,
         is_batch_invariant=lambda: False,
+        flag_against_memory_operations=lambda: None,
         engine_device=lambda: EngineDevice(is_cuda=True),
         replacing_moe_methods=replacing_moe_methods,
     )
@@ -171,8 +172,9 @@ def test_a_worker_applies_its_settings_and_shares_the_budget(emulator, monkeypat
     monkeypatch.setattr(pinning.pinned, "leave_head_room", lambda: checked.append(pinning.pinned.pinned_bytes))
     with taking_over(worker, Monitor()):
         checkpoint.load(served[0])
-    assert (pinning.limit_of(served[0].config.options), checked) == (2 * GIB, [served[0].host_bytes])
-    assert served[0].builder.workspace.uses_host_functions
+    layer = served[0].experts
+    assert (pinning.limit_of(layer.config.options), checked) == (2 * GIB, [layer.host_bytes])
+    assert layer.uses_host_functions
 
 
 def bytes_kept_from_children():

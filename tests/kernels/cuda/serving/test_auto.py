@@ -38,7 +38,7 @@ def declared(checkpoint, engine, drafts=0, **settings):
 def buffers_and_expert(checkpoint, gpu, emulator, **settings):
     """The bytes of each, from a start that is then let go."""
     before = emulator.device_bytes
-    layer = declared(checkpoint, ON_CUDA, gpu_experts=1, **settings).layers[0]
+    layer = declared(checkpoint, ON_CUDA, gpu_experts=1, **settings).placed[0]
     sizes = emulator.device_bytes - before, layer.config.expert_bytes
     del layer
     gc.collect()

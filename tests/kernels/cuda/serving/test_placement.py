@@ -88,9 +88,9 @@ def test_too_many_experts_are_refused_before_the_weights(checkpoint, emulator):
     emulator.capacity = emulator.device_bytes + 3 * EXPERT_BYTES
     with pytest.raises(OutOfMemoryError, match=r"At most 1 a layer fit.* smaller --moe-gpu-experts"):
         declared(checkpoint, placement="hybrid", gpu_experts=2)
-    assert not hasattr(first.layers[0], "experts")
+    assert not first._built
 
 
 def test_an_engine_on_the_cpu_with_cpu_placement_needs_no_gpu(checkpoint, monkeypatch):
     monkeypatch.setattr(gpu_module.BACKEND, "open", None)
-    assert not declared(checkpoint, 1, EngineDevice(), placement="cpu").layers[0].builder.backend.is_gpu
+    assert not declared(checkpoint, 1, EngineDevice(), placement="cpu").placed[0].builder.backend.is_gpu
