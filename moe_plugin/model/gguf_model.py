@@ -46,10 +46,10 @@ def with_gguf_experts(model: Model, text: str) -> Model:
 def _with_experts(model: Model, file: GgufIndex) -> Model:
     blocks = _blocks(file, math.inf)
     architecture = model.architecture
-    shapes = {name.removesuffix("_proj"): shape for name, shape in architecture.expert_matrices.items()}
-    needs = Needs(architecture.config.experts, shapes, architecture.experts_have_biases, len(architecture.layers))
     layers = architecture.moe_layers
     for index in layers:
+        experts = architecture.experts_of(index)
+        needs = Needs(experts.count, experts.matrices, architecture.experts_have_biases, len(architecture.layers))
         GgufLayer(file, index, needs)  # which raises unless the layer fits the model
     note = check_for_plan(file, model)
     routed = [_expert_bytes(blocks[index]) for index in layers]

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from support.models import checkpoints
+from support.models.gguf_files import write_gguf
 from support.planning import invoke, plan
 
 WIDTH = 1024
@@ -60,3 +62,14 @@ def test_a_layer_with_one_expert_left_in_16_bits_counts_in_16_bits(tmp_path):
     assert report["ram"]["parts"]["experts"] == pytest.approx(weights * (2 + 33 / 64), rel=0.001)
     assert report["format"] == "int4+bf16" and "1 layers are not all stored alike" in report["notes"][0]
     assert plan(model, "--vram 0 --quantize int4")["ram"]["parts"]["experts"] < 1.1 * weights
+
+
+def test_a_gguf_file_is_held_to_each_layers_own_sizes(tmp_path):
+    tensors = {}
+    for layer, (experts, rows, _) in enumerate(LAYERS):
+        for name, shape in (("gate", (rows, WIDTH)), ("up", (rows, WIDTH)), ("down", (WIDTH, rows))):
+            blocks = np.zeros((experts, shape[0], shape[1] // 32 * 18), np.uint8)
+            tensors[f"blk.{layer}.ffn_{name}_exps.weight"] = blocks, "Q4_0"
+    path = write_gguf(tmp_path / "experts.gguf", tensors, layers=len(LAYERS))
+    report = plan(written(tmp_path, SPELLINGS["blocks"]), f"--vram 0 --gguf {path}")
+    assert report["expert_bytes"] == sum(blocks.nbytes for blocks, _ in tensors.values())
