@@ -69,8 +69,8 @@ class PackedLayers:
         )
         tier = tier_for_linear([quantizing.preview(source, self._format_name)], self._options)
         self._packed.append(CpuLinear([quantize(source, self._format_name, tier, self._options)], tier, self._options))
-        if not keeps_weight:  # an empty one stays, since models read its type and its device
-            module.weight = torch.nn.Parameter(values.new_empty(0), requires_grad=False)
+        if not keeps_weight:  # an empty one stays, since models read its type, its device and its sizes
+            module.weight = torch.nn.Parameter(values.new_empty(0, 0), requires_grad=False)
         return self._packed[-1]
 
     def report(self) -> None:
