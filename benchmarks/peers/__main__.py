@@ -39,7 +39,7 @@ def main(
     """Time one layer in moe-plugin and its peers.
 
     --ggml replaces the libggml-cpu.so that was built for this CPU. --ik-ggml adds the libggml.so of ik_llama.cpp.
-    --shape dense-4096x2048 times one dense product of a GGUF type, beside llama.cpp alone.
+    --shape dense times one dense product of a GGUF type, beside llama.cpp alone.
     """
     with reporting_errors(as_json=False):
         candidate_tiers(isa)

@@ -12,7 +12,7 @@ from peers.ggml import Ggml
 from peers.workload import DISTINCT, Call, Workload
 
 FORMATS = ("q4_k", "q6_k", "q8_0")
-SHAPES = {"dense-4096x2048": Shape(64, 1, 2048, 4096)}  # Qwen3-30B's q projection
+SHAPES = {"dense": Shape(64, 1, 2048, 4096)}  # Qwen3-30B's q projection
 
 
 class DenseWorkload(Workload):
