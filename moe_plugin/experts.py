@@ -10,12 +10,13 @@ import torch
 
 from moe_plugin.arguments import check_has_data, check_is_readable, check_options
 from moe_plugin.backends import registry
-from moe_plugin.backends.base import Options
+from moe_plugin.backends.base import Layer, Options
 from moe_plugin.backends.building import build_layer
 from moe_plugin.core.activation import Activation
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Weight
 from moe_plugin.host.memory import require_memory
+from moe_plugin.packed_layer import PackedLayer
 from moe_plugin.util.checks import (
     FLOAT_DTYPES,
     check_tensor,
@@ -26,7 +27,7 @@ _ID_DTYPES = (torch.int32, torch.int64)
 _WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
 
-class Experts:
+class Experts(PackedLayer):
     """The routed experts of one layer, packed and ready to run. The caller may free its tensors afterwards.
 
     Args:
@@ -40,6 +41,8 @@ class Experts:
         device_experts: the ids of those that a GPU holds, by default all. The rest run on the CPU.
         weight_on_input: multiply an expert's input by the route's weight, instead of its output.
     """
+
+    _layer: Layer
 
     def __init__(
         self,
@@ -73,16 +76,6 @@ class Experts:
         self._layer = build_layer(backend, definition, Options(precision, isa, threads), held if backend.is_gpu else [])
         self._width = definition.width
 
-    @property
-    def nbytes(self) -> int:
-        """Bytes of weights held, on all devices."""
-        return self._layer.nbytes
-
-    @property
-    def kernel(self) -> str:
-        """The kernel's name, such as "int4/avx2/fast", "int4/sm_89/fast" or, split, "int4/sm_89+avx2/fast"."""
-        return self._layer.kernel
-
     def __call__(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Return the layer's `[T, H]` output, in x's dtype and on x's device.
 
@@ -107,12 +100,6 @@ class Experts:
 
     def __repr__(self) -> str:
         return f"<Experts {self._layer.kernel}, {self.nbytes} bytes>"
-
-    def __copy__(self) -> "Experts":
-        return self  # nothing in it ever changes
-
-    def __deepcopy__(self, memo: object) -> "Experts":
-        return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Experts cannot be pickled: build them in the process that calls them, or before it forks")

@@ -11,12 +11,13 @@ from moe_plugin.backends.cpu.linear import CpuLinear
 from moe_plugin.backends.cpu.selection import tier_for_linear
 from moe_plugin.core.weight import Weight
 from moe_plugin.host.memory import require_memory
+from moe_plugin.packed_layer import PackedLayer
 from moe_plugin.util.checks import FLOAT_DTYPES, check_tensor, shape_error
 
 _MAX_OUTPUTS = 1 << 24  # as for one Weight
 
 
-class Linear:
+class Linear(PackedLayer):
     """A dense layer, `x @ W.T + bias`, that runs on the CPU still packed. The caller may free its tensors afterwards.
 
     Args:
@@ -24,6 +25,8 @@ class Linear:
             as q, k and v do. Their outputs then lie side by side.
         precision, threads, isa: as for `Experts`.
     """
+
+    _layer: CpuLinear
 
     def __init__(
         self,
@@ -40,16 +43,6 @@ class Linear:
         self._layer = CpuLinear(weights, tier_for_linear(weights, options), options)
         self._inputs = weights[0]._shape[2]
 
-    @property
-    def nbytes(self) -> int:
-        """Bytes of weights held."""
-        return self._layer.nbytes
-
-    @property
-    def kernel(self) -> str:
-        """The kernel's name, such as "q4_k+q6_k/avx2/fast"."""
-        return self._layer.kernel
-
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """Return the `[..., N]` outputs for `[..., K]` inputs, in x's dtype and on x's device."""
         check_tensor("x", x, FLOAT_DTYPES)
@@ -63,12 +56,6 @@ class Linear:
 
     def __repr__(self) -> str:
         return f"<Linear {self.kernel}, {self.nbytes} bytes>"
-
-    def __copy__(self) -> "Linear":
-        return self  # nothing in it ever changes
-
-    def __deepcopy__(self, memo: object) -> "Linear":
-        return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Linear cannot be pickled: build it in the process that calls it, or before that forks")

@@ -26,8 +26,8 @@ MAX_WIDTH = 16384  # a wider layer is checked at this width
 
 _SIZE = 256  # the intermediate size, and the least width: a whole number of every format's blocks
 # Routes to each expert: enough to take every variant of the decode path, and the prefill path.
-_ROUTE_COUNTS = (*range(1, 11), 21)
-CHECK_TOKENS = sum(_ROUTE_COUNTS) // 2 + 1
+ROUTE_COUNTS = (*range(1, 11), 21)
+CHECK_TOKENS = sum(ROUTE_COUNTS) // 2 + 1
 
 Decoded = dict[Weight, list[torch.Tensor]]  # each expert's matrix in float64
 
@@ -142,6 +142,14 @@ def require_agreement(
 check_for = functools.lru_cache(maxsize=16)(KernelCheck)
 
 
+def random_inputs(tokens: int, width: int, generator: torch.Generator) -> torch.Tensor:
+    """Return inputs for a check, of which some rows have an outlier."""
+    x = torch.randn(tokens, width, generator=generator, dtype=torch.float32)
+    x[1::8] /= 8
+    x[1::8, 37] = 16  # so large that its neighbours get a second term
+    return x
+
+
 def _random_layer(choice: KernelChoice, generator: torch.Generator) -> tuple[LayerDefinition, Decoded]:
     decoded: Decoded = {}
 
@@ -149,7 +157,7 @@ def _random_layer(choice: KernelChoice, generator: torch.Generator) -> tuple[Lay
         """The experts are overlapping runs of one matrix's rows, since decoding is most of the check's time."""
         if encoding is None:
             return None
-        starts = range(0, TILE_ROWS * len(_ROUTE_COUNTS), TILE_ROWS)
+        starts = range(0, TILE_ROWS * len(ROUTE_COUNTS), TILE_ROWS)
         whole = samples.random_weight(encoding, 1, starts[-1] + rows, columns, generator)
         values = reference.dequantize(whole, 0)
         weight = samples.runs_of_rows(whole, starts, rows)
@@ -166,12 +174,10 @@ def _random_layer(choice: KernelChoice, generator: torch.Generator) -> tuple[Lay
 def _random_batches(
     layer: LayerDefinition, decoded: Decoded, dtypes: Sequence[torch.dtype], generator: torch.Generator
 ) -> dict[torch.dtype, CheckedBatch]:
-    routes = [expert for expert, count in enumerate(_ROUTE_COUNTS) for _ in range(count)]
+    routes = [expert for expert, count in enumerate(ROUTE_COUNTS) for _ in range(count)]
     ids = torch.tensor([*routes, -1, layer.experts]).view(-1, 2)
-    x = torch.randn(len(ids), layer.width, generator=generator, dtype=torch.float32)
+    x = random_inputs(len(ids), layer.width, generator)
     weights = 0.5 + torch.rand(ids.shape, generator=generator, dtype=torch.float32)
-    x[1::8] /= 8
-    x[1::8, 37] = 16  # so large that its neighbours get a second term
     x[-1] = math.nan
     weights[-1] = math.nan
 

@@ -8,13 +8,19 @@ from typing import Self
 import torch
 
 from moe_plugin.backends.base import Options
-from moe_plugin.backends.kernel_check import EVERY_DTYPE, checked_width, fitted, require_agreement
+from moe_plugin.backends.kernel_check import (
+    EVERY_DTYPE,
+    ROUTE_COUNTS,
+    checked_width,
+    fitted,
+    random_inputs,
+    require_agreement,
+)
 from moe_plugin.core import reference, samples
 from moe_plugin.core.formats import TILE_ROWS
 from moe_plugin.core.weight import Encoding, Weight
 
 _ROWS = 7 * TILE_ROWS  # a whole strip, and a part of one
-_TOKEN_COUNTS = (*range(1, 11), 21)  # enough to take every variant of the decode path, and the prefill path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +49,13 @@ class MatrixCheck:
         generator = torch.Generator().manual_seed(0)
         with torch.device("cpu"):
             self.weight = samples.random_weight(choice.encoding, 1, _ROWS, choice.columns, generator)
-            self._x = torch.randn(sum(_TOKEN_COUNTS), choice.columns, generator=generator, dtype=torch.float32)
+            self._x = random_inputs(sum(ROUTE_COUNTS), choice.columns, generator)
             self._values = reference.dequantize(self.weight, 0)
-        self._x[1::8] /= 8
-        self._x[1::8, 37] = 16  # so large that its neighbours get a second term
 
     def verify(self, multiply: Callable[[torch.Tensor], torch.Tensor], kernel: str, remedy: str) -> None:
         """Raise FailedCheckError unless calls of each size agree with float64. The dtypes take turns."""
         bias = self.weight._expert(0).bias
-        for rows, dtype in zip(self._x.split(_TOKEN_COUNTS), itertools.cycle(self._choice.dtypes)):
+        for rows, dtype in zip(self._x.split(ROUTE_COUNTS), itertools.cycle(self._choice.dtypes)):
             x = rows.to(dtype)
             expected = x.double() @ self._values.T + (0 if bias is None else bias)
             case = f"for {len(x)} tokens of {dtype}"

@@ -108,11 +108,6 @@ class Architecture:
         """The projections that come before an MLP's activation."""
         return ("up",) if self.config.activation == "relu2" else ("gate", "up")
 
-    @property
-    def expert_matrices(self) -> dict[str, tuple[int, int]]:
-        """The rows and columns of each projection, in the layer with the largest experts."""
-        return {f"{name}_proj": shape for name, shape in self.experts_of(len(self.layers)).matrices.items()}
-
     def experts_of(self, index: int) -> ExpertShape:
         """Return the shape of a layer's experts. One that follows the model's layers is taken to have the largest."""
         config = self.config

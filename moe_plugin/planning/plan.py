@@ -307,7 +307,7 @@ def _with_a_gpu(
     else:
         split = Split.FIXED
     largest = max(map(request.expert_bytes_on_a_rank, routed, request.shapes))
-    rows, columns = work.model.expert_matrices["up_proj"]
+    rows, columns = work.model.experts_of(len(work.model.layers)).matrices["up"]  # the largest of any layer
     on_device, pinned = gpu.planned_bytes((max(rows // request.ranks, 1), columns), largest, chunk, split)
     cards = Gpus(request, routed, work, placement, on_device).cards()
     absent = sum(card.absent_bytes for card in cards)

@@ -39,13 +39,13 @@ class PackedLayers:
     def __init__(self, format_name: str, options: Options) -> None:
         self._format_name = format_name
         self._options = options
-        self._taken = 0
         self._packed: list[CpuLinear] = []
 
     def take_over(self, model: torch.nn.Module, methods: EngineMethods) -> None:
         """Give our method to each layer that may be quantized. The model has not read its checkpoint yet."""
         modules: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))
         paths_to = Counter(id(module) for _, module in modules)
+        has_taken_any = False
         for path, module in modules:
             if not _may_be_packed(path, module, methods):
                 continue
@@ -53,8 +53,8 @@ class PackedLayers:
             is_needed = paths_to[id(module)] > 1 or methods.draft_takes_the_heads_weight
             pack = functools.partial(self._pack, path, keeps_weight=names.is_head(path) and is_needed)
             module.quant_method = _method_class(methods.base)(module.quant_method, pack)
-            self._taken += 1
-        if not self._taken:
+            has_taken_any = True
+        if not has_taken_any:
             raise PluginError(
                 "moe-plugin: --moe-dense takes 16-bit dense weights, and this model's are already quantized. "
                 "Drop the flag."
@@ -118,7 +118,7 @@ def _method_class(base: Any) -> Any:
                 return
             self._linear = linear = self._pack(layer)
             self._outputs = linear.outputs
-            # A buffer is an input of a compiled graph, so a cached graph serves the next process too.
+            # A buffer is an input of a compiled graph, so no process's handle is frozen into one.
             layer.register_buffer("packed_handle", linear.handle, persistent=False)
 
         def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
