@@ -3,13 +3,13 @@
 from typing import Self
 
 from moe_plugin.backends.base import Layer
-from moe_plugin.backends.cpu.linear import CpuLinear
+from moe_plugin.backends.linear import PackedLinear
 
 
 class PackedLayer:
     """A layer of packed weights. It never changes, so a copy of it is the layer itself."""
 
-    _layer: Layer | CpuLinear
+    _layer: Layer | PackedLinear
 
     @property
     def nbytes(self) -> int:

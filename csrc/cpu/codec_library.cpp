@@ -81,6 +81,33 @@ void multiply(const Product& product) {
   }
 }
 
+// Returns the weights of kLanes rows in one column of a step.
+template <class Any>
+MOE_INLINE F32 weights_at(Block block, int step, int column) {
+  if constexpr (IntegerCodec<Any>) {
+    const int group = column / Any::kCodes.group;
+    const I32 code = (I32)(Any::codes(block, step, column / 4) >> 8 * (column % 4) & 255);
+    const F32 scaled = Any::scale(block, step, group) * to_float(code - Any::kCodes.zero);
+    if constexpr (Any::kCodes.offset) return scaled + Any::offset(block, step, group);
+    return scaled;
+  } else {
+    return Any::weight(block, step, column);
+  }
+}
+
+void decode_row(const Layout& layout, const uint8_t* tile, int row, float* out) {
+  constexpr int kColumns = IntegerCodec<Codec> ? kIntegerStep : kFloatStep;
+  const int lane = row % kLanes;
+  const float row_scale = scale_rows<Codec>({tile, row - lane, &layout}, splat(1))[lane];
+  Cursor cursor = Cursor::at<Codec>(tile, layout, kColumns);
+  for (int first = 0; first < layout.columns; first += kColumns, cursor.advance()) {
+    const Block block{cursor.block, row - lane, &layout};
+    MOE_ROLLED
+    for (int column = 0; column < std::min(kColumns, layout.columns - first); ++column)
+      out[first + column] = row_scale * weights_at<Codec>(block, cursor.step, column)[lane];
+  }
+}
+
 }  // namespace
 
 MOE_EXPORT const CodecKernels moe_kernels{
@@ -94,6 +121,7 @@ MOE_EXPORT const CodecKernels moe_kernels{
     .encode = encode,
     .encode_refined = refining_encoder<Codec>(),
     .multiply = multiply,
+    .decode_row = decode_row,
 };
 
 }  // namespace moe

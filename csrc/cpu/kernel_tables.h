@@ -64,6 +64,8 @@ struct CodecKernels {
   void (*encode_refined)(float* values, int steps, const RefinementRule&, uint8_t* encoded, uint8_t* flags,
                          uint8_t* terms);
   void (*multiply)(const Product&);
+  // Writes the weights of one of a tile's rows, without the matrix's multiplier.
+  void (*decode_row)(const Layout&, const uint8_t* tile, int row, float* out);
 };
 
 // Turns the output of a Product into one projected row: (sum of `terms` consecutive rows) * factor + bias.

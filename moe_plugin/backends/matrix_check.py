@@ -60,3 +60,8 @@ class MatrixCheck:
             expected = x.double() @ self._values.T + (0 if bias is None else bias)
             case = f"for {len(x)} tokens of {dtype}"
             require_agreement(kernel, multiply(x), expected, self._choice.precision, case, remedy)
+
+    def verify_rows(self, rows: Callable[[torch.Tensor, torch.dtype], torch.Tensor], kernel: str, remedy: str) -> None:
+        """Raise FailedCheckError unless the rows that an embedding would look up agree with float64."""
+        ids = torch.arange(_ROWS - 1, 0, -3, device="cpu")
+        require_agreement(kernel, rows(ids, torch.float32), self._values[ids], "precise", "for an embedding", remedy)

@@ -36,6 +36,19 @@ def test_decode_and_prefill_agree_with_float64(case, isa, precision):
         assert same_bits(linear(x[:tokens]), together[:tokens])
 
 
+@pytest.mark.parametrize("case", formats.TABLE)
+def test_rows_are_looked_up_as_an_embedding_needs(case, isa):
+    dense = random_dense([case, "bf16"], [40, 5], 512)
+    layer = dense.linear(isa=isa)._layer
+    ids = torch.tensor([44, 0, 39, 17, 40, 17, 8])
+    expected = dense.expected(torch.eye(512)).T[ids.numpy()]
+    assert relative_error(layer.rows(ids, torch.float32), expected) <= 1e-6
+    assert same_bits(layer.rows(ids.int(), torch.bfloat16), layer.rows(ids, torch.float32).bfloat16())
+    for missing in (-1, 45):
+        with pytest.raises(IndexError, match=f"45 tokens has no token {missing}"):
+            layer.rows(torch.tensor([3, missing]), torch.float32)
+
+
 @pytest.mark.parametrize("tokens", [1, 97, 770])
 def test_parts_of_mixed_formats_lie_side_by_side(tokens, isa, precision):
     dense = random_dense(MIXED, [70, 5, 33, 16], 96, bias=True)

@@ -64,16 +64,30 @@ Tensor linear(Tensor x, Tensor handle, int64_t outputs) {
   return out;
 }
 
+// Returns some rows of a linear layer's weights, in fp32. `ids` has one column.
+Tensor rows(Tensor ids, Tensor handle, int64_t columns) {
+  const Matrix numbers = view_of(ids, true);
+  Tensor out = torch::stable::new_empty(ids, {ids.size(0), columns}, ScalarType::Float);
+
+  Process process;
+  const Linear& layer = process.linears().at(value_of(handle));
+  require(ids.size(1) == 1 && columns == layer.inputs());
+  layer.decode_rows(numbers, ids.size(0), static_cast<float*>(out.mutable_data_ptr()), process.pool());
+  return out;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(moe_plugin, library) {
   library.def("experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor handle) -> Tensor");
   library.def("linear(Tensor x, Tensor handle, int outputs) -> Tensor");
+  library.def("rows(Tensor ids, Tensor handle, int columns) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(moe_plugin, CPU, library) {
   library.impl("experts", TORCH_BOX(&experts));
   library.impl("linear", TORCH_BOX(&linear));
+  library.impl("rows", TORCH_BOX(&rows));
 }
 
 }  // namespace moe

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <stdexcept>
+#include <string>
 
 namespace moe {
 namespace {
@@ -146,6 +148,29 @@ void Linear::forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, 
   }
   if (tokens > 0 && !is_large_batch)
     read_ahead_.note(bytes_, std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
+}
+
+void Linear::decode_rows(const Matrix& ids, int64_t count, float* out, Pool& pool) const {
+  pool.run(thread_group_, count, [&](int index, int) {
+    const uint8_t* const id = ids.at(index);
+    decode_row(ids.type == Dtype::kI32 ? load<int32_t>(id) : load<int64_t>(id), out + int64_t{index} * inputs());
+  });
+}
+
+void Linear::decode_row(int64_t row, float* out) const {
+  for (const Part& part : parts_) {
+    const int64_t row_of_part = row - part.first_output;
+    for (const MatrixSlice& slice : part.product.matrix().slices) {
+      if (row_of_part < slice.part.first_row || row_of_part >= slice.part.first_row + slice.part.rows) continue;
+      const uint8_t* const tile = slice.tiles(0, row_of_part);
+      part.product.kernels()->decode_row(part.product.layout(), tile, row_of_part % kTileRows, out);
+      const float multiplier = slice.multiplier(0);
+      std::for_each_n(out, inputs(), [multiplier](float& weight) { weight *= multiplier; });
+      return;
+    }
+  }
+  throw std::out_of_range("an embedding of " + std::to_string(outputs_) + " tokens has no token " +
+                          std::to_string(row));
 }
 
 }  // namespace moe

@@ -36,8 +36,13 @@ class Linear {
   // Writes a contiguous row of `out`, in the type of `x`, for each token.
   void forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, PassMemory& memory) const;
 
+  // Writes the weights of each row that the first column of `ids` names. Throws if there is no such row.
+  void decode_rows(const Matrix& ids, int64_t count, float* out, Pool& pool) const;
+
  private:
   class Call;
+
+  void decode_row(int64_t row, float* out) const;
 
   struct Part {
     MatrixProduct product;

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moe_plugin.backends.base import Layer, Options
+from moe_plugin.backends.linear import PackedLinear
 from moe_plugin.backends.native import libraries, runtime
 from moe_plugin.backends.packing.matrix import layout_fields, pack_matrix
 from moe_plugin.core.weight import Weight
@@ -16,15 +17,19 @@ from moe_plugin.jit import loading
 from moe_plugin.storage.matrix import PackedMatrix
 
 
-class CpuLinear:
-    """Packs weights of one matrix each, which take the same inputs. Their outputs lie side by side."""
+class CpuLinear(PackedLinear):
+    """A linear layer in RAM, packed from weights of one matrix each."""
+
+    handle: torch.Tensor
 
     def __init__(self, weights: Sequence[Weight], tier: Tier, options: Options) -> None:
+        super().__init__()
         loading.load(libraries.needed_for(tier, (weight._encoding.codec for weight in weights)))  # all at once
         matrices = [pack_matrix(weight, tier, options) for weight in weights]
         formats = dict.fromkeys(weight._format.name for weight in weights)
         self.kernel = f"{'+'.join(formats)}/{tier.name}/{options.precision}"
         self.outputs = sum(matrix.layout.rows for matrix in matrices)
+        self._inputs = matrices[0].layout.columns
         self.nbytes = sum(bank.size for matrix in matrices for bank in matrix.banks)
 
         api = runtime.on_cores(options.cores)
@@ -40,12 +45,13 @@ class CpuLinear:
         handle = c_int64()
         api.moe_create_linear(spec, handle)
         weakref.finalize(self, _destroy, api, handle.value, matrices).atexit = False
-        self.handle = torch.tensor([handle.value], device="cpu")
-        self._op = torch.ops.moe_plugin.linear.default
+        self.register_buffer("handle", torch.tensor([handle.value], device="cpu"), persistent=False)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        """Return the outputs for a matrix of inputs on the CPU."""
-        return self._op(x, self.handle, self.outputs)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.ops.moe_plugin.linear.default(x, self.handle, self.outputs)
+
+    def rows(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return torch.ops.moe_plugin.rows.default(ids[:, None], self.handle, self._inputs).to(dtype)
 
 
 def _native_part(api: Any, matrix: PackedMatrix, tier: Tier) -> Any:

@@ -74,6 +74,7 @@ def _check_matrices(choices: Sequence[MatrixChoice], tier: Tier, cores: Cores) -
         check = MatrixCheck(choice)
         layer = CpuLinear([check.weight], tier, Options(choice.precision, threads=2, cores=cores, poison=True))
         check.verify(layer, layer.kernel, _REMEDY)
+        check.verify_rows(layer.rows, layer.kernel, _REMEDY)
 
 
 def _check(choice: KernelChoice, tier: Tier, cores: Cores) -> None:

@@ -19,6 +19,9 @@ class Runtime(Library):
     def on_load(self) -> None:
         torch.library.register_fake("moe_plugin::experts", lambda x, *_: x.new_empty(x.shape))
         torch.library.register_fake("moe_plugin::linear", lambda x, _, outputs: x.new_empty(x.shape[0], outputs))
+        torch.library.register_fake(
+            "moe_plugin::rows", lambda ids, _, columns: ids.new_empty(ids.shape[0], columns, dtype=torch.float32)
+        )
 
 
 RUNTIME_SOURCES = (
