@@ -19,6 +19,7 @@ def build(
 ) -> None:
     """Compile kernels ahead of time, such as for a container image. This machine need not be able to run them."""
     from moe_plugin.backends import registry
+    from moe_plugin.core.quantizing import TARGETS
     from moe_plugin.jit import cache, toolchain
     from moe_plugin.util.checks import check_choice
 
@@ -30,6 +31,8 @@ def build(
         if any(names and option != backend.build_option for option, names in targets.items()):
             raise ValueError("--isa goes with --device cpu, and --arch with --device cuda; run the command for each")
         chosen = chosen_formats(formats or ["all"], backend.runs)
+        # `int4` names a target of quantizing too, whose format is another.
+        chosen += [TARGETS[format.name] for format in chosen if format.name in TARGETS]
         codecs = [codec for format in chosen for codec in format.codecs]
         codecs += [format.recoded_codec for format in chosen if format.recoded_codec and backend.recodes]
         wanted = backend.libraries_for(isa or arch or [], codecs)

@@ -80,6 +80,11 @@ def test_build_makes_only_what_was_asked_for():
     assert [path.split("/")[-2].split("-")[0] for path in paths] == ["runtime", "portable", "portable_Q8_0", "store"]
 
 
+def test_building_int4_covers_what_quantizing_to_int4_writes():
+    paths = json.loads(invoke(f"build --format int4 --isa {candidate_tiers()[0].name} --json").stdout)["libraries"]
+    assert any("_Iq4Nl-" in path for path in paths)
+
+
 def test_bench_covers_every_format(monkeypatch):
     monkeypatch.setitem(workload.SHAPES, "granite-1b", workload.Shape(4, 2, 256, 256))
     monkeypatch.setattr(bench, "_SECONDS_PER_ROUND", 0.001)

@@ -109,7 +109,7 @@ def test_granite_with_zeroed_experts_fails_the_same_check(granite, tmp_path):
 @pytest.mark.exhaustive(except_on="vllm")
 def test_the_demo_answers_with_int4_experts():
     result = python(ROOT / "examples/ask_granite.py", ENGINE, "What is the capital of France?")
-    assert "Paris" in result.stdout and "format int4, kernel int4/" in result.stderr
+    assert "Paris" in result.stdout and "format iq4_nl, kernel iq4_nl/" in result.stderr
     assert all(re.match("moe-plugin: (?!warning)", line) for line in result.stderr.splitlines()[1:])
 
 

@@ -124,7 +124,7 @@ def test_a_token_may_use_one_expert_twice(backend):
 
 
 @pytest.mark.parametrize(
-    "case", ["int8", "q2_0", "iq2_k", "iq2_ks", "iq5_k", "iq6_k", "q8_0", "iq4_nl", "q5_0", "q6_k", "int4"]
+    "case", ["int8", "q2_0", "q6_0", "iq2_k", "iq2_ks", "iq5_k", "iq6_k", "q8_0", "iq4_nl", "q5_0", "q6_k", "int4"]
 )
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_integer_sums_cannot_overflow(case, byte, backend, precision):

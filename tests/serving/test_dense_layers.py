@@ -44,7 +44,9 @@ def loaded(layers, format="int8", methods=METHODS):
     return packed
 
 
-@pytest.mark.parametrize(("format", "least", "most"), [("int8", 0.003, 0.012), ("int4", 0.05, 0.1)])
+@pytest.mark.parametrize(
+    ("format", "least", "most"), [("int8", 0.003, 0.012), ("int6", 0.015, 0.025), ("int4", 0.05, 0.1)]
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_layer_is_rounded_and_its_weight_is_freed(format, least, most, dtype):
     module = layer(dtype=dtype)

@@ -92,10 +92,10 @@ def test_the_engines_dtype_does_not_round_the_checkpoint():
     assert experts.kernel.startswith("fp16/") and checkpoint.layer.error(experts, *checkpoint.layer.batch(5)) <= 2e-4
 
 
-@pytest.mark.parametrize(("format", "bound"), [("int8", 0.015), ("int4", 0.2)])
-def test_quantizing_while_loading(format, bound, log):
+@pytest.mark.parametrize(("target", "format", "bound"), [("int8", "int8", 0.015), ("int4", "iq4_nl", 0.16)])
+def test_quantizing_while_loading(target, format, bound, log):
     checkpoint = Checkpoint("bf16")
-    experts = checkpoint.serve(quantize=format, precision="precise", threads=3)
+    experts = checkpoint.serve(quantize=target, precision="precise", threads=3)
     assert TOLERANCE["precise"] < checkpoint.layer.error(experts, *checkpoint.layer.batch(9)) <= bound
     (line,) = (message for message in log.messages if "took over" in message)
     assert line.startswith(

@@ -54,6 +54,10 @@ def q2_0(b, c):
     return half(b) * (bits(b, 2, 2 * c, 2) - 1)
 
 
+def q6_0(b, c):
+    return half(b) * (nibble(b, 10, c, 16) + 16 * bits(b, 2 + c % 8, c // 8 % 2 * 4 + c // 16 * 2, 2) - 32)
+
+
 def iq2_k(b, c):
     return half(b) * (bits(b, 4, c // 16 * 4, 4) - 8) * (TWO[two_bits(b, 12, c)] + 5 * bits(b, 2, c // 16, 1))
 
@@ -114,6 +118,7 @@ def iq2_kl(b, c):
 # A block's columns and bytes, the type of the scale before a row if there is one, and the decoder.
 TYPES = {
     "q2_0": (64, 18, None, q2_0),
+    "q6_0": (32, 26, None, q6_0),
     "iq2_k": (256, 76, None, iq2_k),
     "iq3_k": (256, 110, None, iq3_k),
     "iq4_k": (256, 144, None, iq4_k),

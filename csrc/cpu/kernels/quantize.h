@@ -1,79 +1,163 @@
-// Rounds weights to int4 or int8 in groups of 32. Each lane works on a group of its own.
+// Rounds weights to 8, 6 or 4 bits in groups of 32. Each lane works on a group of its own.
 #pragma once
 
 #include <algorithm>
-#include <initializer_list>
+#include <iterator>
 
 #include "cpu/kernels/conversions.h"
 
 namespace moe {
 
-// Rounds up to kLanes groups at once.
-class Quantizer {
- public:
-  static constexpr int kGroup = 32;
+inline constexpr int kGroup = 32;
+using GroupValues = F32[kGroup];
+using GroupCodes = U32[kGroup];
 
-  Quantizer(const float* values, int groups, int bits) : groups_(groups), bits_(bits), lowest_(-(1 << (bits - 1))) {
-    for (int group = 0; group < groups; ++group) {
-      for (int i = 0; i < kGroup; ++i) values_[i][group] = values[group * kGroup + i];
+MOE_INLINE F32 inverse_of(F32 scale) { return magnitude(scale) < 0x1p-120f ? F32{} : 1.0f / scale; }
+
+// Returns the nearest number from `lowest` to `highest`. NaN gives the highest.
+MOE_INLINE F32 clamped(F32 value, float lowest, float highest) {
+  value = value < highest ? value : splat(highest);
+  return value > lowest ? value : splat(lowest);
+}
+
+// Returns a word whose bytes are the codes of a quad of columns.
+MOE_INLINE U32 quad_of(const GroupCodes& codes, int first) {
+  return codes[first] | codes[first + 1] << 8 | codes[first + 2] << 16 | codes[first + 3] << 24;
+}
+
+// Each target has:
+//   kWords               the words that a group's codes take
+//   code(value)          the code of the level that is nearest to a value, in units of the scale
+//   word(codes, index)   one of those words
+// One whose scale is searched for has `level(code)` too, and kReaches: where a group's largest value is tried.
+
+// The codes of `int8`.
+struct EightBits {
+  static constexpr int kWords = 8;
+  static MOE_INLINE U32 code(F32 value) { return (U32)(clamped(value, -128, 127) + kRounder) & 255; }
+  static MOE_INLINE U32 word(const GroupCodes& codes, int index) { return quad_of(codes, 4 * index); }
+};
+
+// The codes of `q6_0`: two words of their top two bits, and four of their nibbles.
+struct SixBits {
+  static constexpr int kWords = 6;
+  static constexpr float kReaches[] = {-32.2f, -31.8f, -31.4f, -31.0f, -30.5f, -30.0f};
+  static MOE_INLINE U32 code(F32 value) { return (U32) __builtin_convertvector(clamped(value + 32.5f, 0, 63), I32); }
+  static MOE_INLINE F32 level(U32 code) { return to_float(code) - 32; }
+  static MOE_INLINE U32 word(const GroupCodes& codes, int index) {
+    if (index >= 2) {
+      return (quad_of(codes, 4 * index - 8) & 0x0f0f0f0f) | (quad_of(codes, 4 * index + 8) & 0x0f0f0f0f) << 4;
     }
+    const auto top_bits = [&](int first) { return quad_of(codes, first + 4 * index) >> 4 & 0x03030303; };
+    return top_bits(0) | top_bits(16) << 2 | top_bits(8) << 4 | top_bits(24) << 6;
   }
+};
 
-  void write(uint8_t* codes, uint16_t* scales) const {
-    const U32 scale = round_to_bf16(choose_scale());
-    const F32 inverse = inverse_of(as_float(scale));
-    const int per_word = 32 / bits_, words = kGroup / per_word;
-    const float zero_point = bits_ == 4 ? 8 : 0;
-    for (int index = 0; index < words; ++index) {
-      U32 word{};
-      for (int i = 0; i < per_word; ++i) {
-        const U32 code = (U32)(nearest(values_[index * per_word + i] * inverse) + zero_point + kRounder);
-        word |= (code & ((1 << bits_) - 1)) << i * bits_;
+// The codes of `iq4_nl`, whose 16 levels lie closer together near zero, where most weights are.
+struct FourBits {
+  static constexpr int kWords = 4;
+  // On Granite's experts, twice as many would lower the error by only 0.3%.
+  static constexpr float kReaches[] = {-129, -137, -123, -109, 112, 120};
+  // The levels, raised by 127.
+  static constexpr uint8_t kLevels[] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
+
+  // This curve passes each integer within a tenth of a step of the midpoint between two levels.
+  static MOE_INLINE U32 code(F32 value) {
+    const F32 inside = clamped(value, -127, 113);
+    const F32 slope = multiply_add(magnitude(inside), splat(-2.3007e-4f), splat(0.089725f));
+    return (U32) __builtin_convertvector(multiply_add(inside, slope, splat(8.3666f)), I32);
+  }
+  static MOE_INLINE F32 level(U32 code) { return to_float((I32)look_up_bytes(kLevels, code) - 127); }
+  static MOE_INLINE U32 word(const GroupCodes& codes, int index) {
+    return quad_of(codes, 4 * index) | quad_of(codes, 4 * index + 16) << 4;
+  }
+};
+
+// Returns the scale that leaves the least squared error, of those that are fitted to the codes at each reach. The
+// values are relative to their group's largest.
+template <class Target>
+MOE_INLINE F32 best_scale(const GroupValues& values) {
+  constexpr int kTries = std::size(Target::kReaches);
+  constexpr int kAtOnce = 2;  // so that no sum waits for the one before it
+  F32 best{};
+  F32 best_gain{};
+  MOE_ROLLED
+  for (int first = 0; first < kTries; first += kAtOnce) {
+    F32 along[kAtOnce] = {};
+    F32 length[kAtOnce] = {};
+    for (const F32 value : values) {
+      for (int i = 0; i < kAtOnce; ++i) {
+        const F32 level = Target::level(Target::code(value * Target::kReaches[first + i]));
+        along[i] = multiply_add(level, value, along[i]);
+        length[i] = multiply_add(level, level, length[i]);
       }
-      for (int group = 0; group < groups_; ++group) store<uint32_t>(codes + 4 * (group * words + index), word[group]);
     }
-    for (int group = 0; group < groups_; ++group) scales[group] = scale[group] >> 16;
-  }
-
- private:
-  static F32 inverse_of(F32 scale) { return magnitude(scale) < 0x1p-120f ? F32{} : 1.0f / scale; }
-  // Returns the nearest integer within the codes' range.
-  F32 nearest(F32 value) const { return at_least(at_most(value, -lowest_ - 1), lowest_) + kRounder - kRounder; }
-
-  // Returns each group's scale. The range reaches one further below zero than above, so the scale takes the sign that
-  // puts the largest value there. For int4, a few nearby scales are tried, each refitted by least squares, and the best
-  // is kept.
-  F32 choose_scale() const {
-    F32 extreme{};
-    for (const F32 value : values_) extreme = (I32)magnitude(value) > (I32)magnitude(extreme) ? value : extreme;
-    F32 best = extreme / lowest_, best_gain{};
-    if (bits_ == 8) return best;
-    for (const float reach : {8.0f, 7.0f, 7.35f, 7.7f, 8.35f, 8.7f, 9.1f}) {
-      const F32 inverse = inverse_of(extreme / -reach);
-      F32 along{}, length{};
-      for (const F32 value : values_) {
-        const F32 code = nearest(value * inverse);
-        along = multiply_add(code, value, along);
-        length = multiply_add(code, code, length);
-      }
-      const F32 scale = along / length, gain = scale * along;  // how much of the squared length the codes explain
+    for (int i = 0; i < kAtOnce; ++i) {
+      const F32 scale = along[i] * inverse_of(length[i]);
+      const F32 gain = scale * along[i];  // how much of the squared length the codes explain
       best = gain > best_gain ? scale : best;
       best_gain = gain > best_gain ? gain : best_gain;
     }
-    return best;
   }
+  return best;
+}
 
-  F32 values_[kGroup] = {};
-  const int groups_, bits_;
-  const float lowest_;
-};
+// Chooses the codes, and returns the bits of their scale in fp16. A scale of least squares would shrink every weight a
+// little, and that adds up over a row where the other errors cancel. So the last one keeps the weights' gain at 1.
+template <class Target>
+MOE_INLINE U32 round_groups(GroupValues& values, F32 extreme, GroupCodes& codes) {
+  const F32 to_relative = inverse_of(extreme);
+  for (F32& value : values) value *= to_relative;
+  const F32 inverse = inverse_of(best_scale<Target>(values));
+  F32 along{};
+  F32 length{};
+  for (int i = 0; i < kGroup; ++i) {
+    codes[i] = Target::code(values[i] * inverse);
+    along = multiply_add(Target::level(codes[i]), values[i], along);
+    length = multiply_add(values[i], values[i], length);
+  }
+  uint16_t halves[kLanes];
+  store_f16(halves, extreme * length * inverse_of(along));
+  return load_u16(halves);
+}
 
-// Writes the codes of any number of groups, and a bf16 scale for each.
-inline void quantize(const float* values, int groups, int bits, uint8_t* codes, uint16_t* scales) {
+// Eight bits need no search, and their scale is in bf16. The range reaches one further below zero than above, so the
+// scale takes the sign that puts the largest value there.
+template <>
+MOE_INLINE U32 round_groups<EightBits>(GroupValues& values, F32 extreme, GroupCodes& codes) {
+  const U32 scale = round_to_bf16(extreme / -128.0f);
+  const F32 inverse = inverse_of(as_float(scale));
+  for (int i = 0; i < kGroup; ++i) codes[i] = EightBits::code(values[i] * inverse);
+  return scale >> 16;
+}
+
+template <class Target>
+void quantize_to(const float* from, int groups, uint8_t* out, uint16_t* scales) {
+  GroupValues values = {};
   for (int first = 0; first < groups; first += kLanes) {
-    const Quantizer quantizer(values + first * Quantizer::kGroup, std::min(kLanes, groups - first), bits);
-    quantizer.write(codes + first * Quantizer::kGroup * bits / 8, scales + first);
+    const int count = std::min(kLanes, groups - first);
+    for (int lane = 0; lane < count; ++lane) {
+      for (int i = 0; i < kGroup; ++i) values[i][lane] = from[(first + lane) * kGroup + i];
+    }
+    F32 extreme{};  // as an integer, NaN is the largest, so it reaches the scale
+    for (const F32 value : values) extreme = (I32)magnitude(value) > (I32)magnitude(extreme) ? value : extreme;
+    GroupCodes codes;
+    const U32 scale = round_groups<Target>(values, extreme, codes);
+    U32 words[Target::kWords];
+    for (int index = 0; index < Target::kWords; ++index) words[index] = Target::word(codes, index);
+    for (int lane = 0; lane < count; ++lane) {
+      scales[first + lane] = scale[lane];
+      for (int index = 0; index < Target::kWords; ++index)
+        store<uint32_t>(out + 4 * ((first + lane) * Target::kWords + index), words[index][lane]);
+    }
   }
+}
+
+// Writes the codes of any number of groups, and a scale for each.
+inline void quantize(const float* values, int groups, int bits, uint8_t* codes, uint16_t* scales) {
+  if (bits == 8) return quantize_to<EightBits>(values, groups, codes, scales);
+  if (bits == 6) return quantize_to<SixBits>(values, groups, codes, scales);
+  quantize_to<FourBits>(values, groups, codes, scales);
 }
 
 }  // namespace moe

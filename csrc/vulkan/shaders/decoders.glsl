@@ -16,6 +16,7 @@
 #include "decoders/value_indices.glsl"
 // After the above, which they use.
 #include "decoders/ik_blocks.glsl"
+#include "decoders/ik_integers.glsl"
 #include "decoders/ik_rows.glsl"
 
 #ifndef ROW_SCALE_BYTES

@@ -1,6 +1,7 @@
 """The GGUF types of Iwan Kawrakow's ik_llama.cpp, whose tables of values these are. The gguf package has none of them.
 
-A weight is its group's scale times a value from a table. One bit of the group shifts the whole table by a constant.
+In most, a weight is its group's scale times a value from a table. One bit of the group shifts the whole table by a
+constant.
 """
 
 import functools
@@ -109,6 +110,11 @@ def _decode_iq2_kl(blocks: np.ndarray) -> np.ndarray:
     return scales[..., None] * _PAIRS[indices].reshape(*scales.shape, -1)
 
 
+def _decode_q6_0(blocks: np.ndarray) -> np.ndarray:
+    top_bits = fields(blocks[:, 2:10], 2, run=8).reshape(-1, 2, 2, 8).swapaxes(1, 2).reshape(-1, 32)
+    return leading_scale(blocks) * (fields(blocks[:, 10:], 4, run=16) + 16 * top_bits - 32)
+
+
 def _codebook(bits: int) -> bytes:
     """Return the values, repeated to fill the tables that csrc/formats/gguf/value_indices.h loads."""
     values = _VALUES[bits]
@@ -132,6 +138,7 @@ def _format(
 
 
 IK_FORMATS = (
+    block_format("q6_0", Codec("gguf/ik_integers.h", "Q6_0"), 32, 26, _decode_q6_0),
     _format("iq2_k", 12, _in_block(lambda scales: fields(scales, 4) - 8)),
     _format("iq3_k", 14, _in_block(_signed_odd)),
     _format("iq4_k", 16, _in_block(_six_bits)),

@@ -43,7 +43,7 @@ class Settings(BaseSettings):
         "outputs are reproducible and the GPU's experts take no RAM.",
     )
     quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
-    dense: Literal["int8", "int4"] | None = Field(
+    dense: Literal["int8", "int6", "int4"] | None = Field(
         None,
         description="For an engine on a CPU: quantize the 16-bit dense layers and the head while loading, and run them "
         "on the plugin's kernels.",

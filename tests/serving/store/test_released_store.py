@@ -85,6 +85,19 @@ def test_a_folders_store_is_served_and_then_known_by_content(released, of_folder
     assert is_served_as_it_is(released, write_folder(tmp_path / "copy", FILES), of_folder)
 
 
+def test_what_it_rounded_to_int4_stays_so_and_a_lost_layer_is_rounded_anew(released, tmp_path):
+    model = released.work / "model"
+    store = shutil.copytree(released.work / "in-int4", tmp_path / "store")
+    then = json.loads((released.work / "in-int4.json").read_text())
+    now = Start(model, quantize="int4").outputs
+    before = layers_in(store)
+    start = Start(model, store, quantize="int4")
+    assert start.found == LAYERS and start.outputs == then != now and layers_in(store) == before
+    next(iter(before)).unlink()
+    start = Start(model, store, quantize="int4")
+    assert start.found == LAYERS - 1 and start.outputs == [now[0], *then[1:]]
+
+
 @pytest.mark.parametrize("cache", ["kept", "copied", "deleted"])
 @pytest.mark.parametrize("has_new_card", [False, True])
 def test_a_hubs_store_is_served_whole(released, hub, of_hub, cache, has_new_card):

@@ -7,7 +7,7 @@ from support import formats
 
 CODECS = [codec for format in FORMATS.values() for codec in format.codecs]
 # These are many, and differ little. The best tier runs them all, and elsewhere they need --exhaustive.
-COMMON = [codec for codec in CODECS if codec.header not in ("narrow_groups.h", "gguf/ik_blocks.h", "gguf/ik_rows.h")]
+COMMON = [codec for codec in CODECS if not codec.header.startswith(("narrow_groups.h", "gguf/ik_"))]
 ON_GPUS = [*COMMON, FORMATS["iq5_ks"].codec]  # which has a scale for each row, and a long codebook
 # Sanitizers are for the runtime. The interpreter checks the bounds and the alignment of each kind of codec.
 UNDER_SANITIZERS = [FORMATS[name].codec for name in ("bf16", "int4", "mxfp4")]

@@ -24,11 +24,11 @@ from support.checkpoints import DIALECTS
 from support.stores import Model
 
 
-def start(name, store):
+def start(name, store, quantize=None):
     is_folder = Path(name).is_dir()
     if not is_folder:
         hf_hub_download(name, "config.json")
-    loader = Loader(Settings(placement="cpu", store=store), location=Location(name))
+    loader = Loader(Settings(placement="cpu", store=store, quantize=quantize), location=Location(name))
     served = {}
     for layer in range(LAYERS):
         sizes = WIDTH, WIDTH, tuple(range(EXPERTS)), EXPERTS
@@ -49,6 +49,8 @@ work = Path(sys.argv[1])
 assert Path(moe_plugin.__file__).is_relative_to(work)
 outputs = start("made-up/model", work / "of-hub")
 start(str(work / "model"), work / "of-folder")
+in_int4 = start(str(work / "model"), work / "in-int4", "int4")
+(work / "in-int4.json").write_text(json.dumps(in_int4))
 for dialect in DIALECTS if sys.argv[2] == "True" else ():
     (work / "dialects" / dialect).mkdir(parents=True)
     Model(work / "dialects" / dialect, dialect).serve()

@@ -20,11 +20,14 @@ from support.serving.start_files import EXPERTS, LAYERS, WIDTH
 class Start:
     """`found` counts the layers that the store had, and `outputs` has those of every expert of `layers`."""
 
-    def __init__(self, model, store=None, revision=None, download_folder=None, layers=range(LAYERS), until=None):
+    def __init__(
+        self, model, store=None, revision=None, download_folder=None, layers=range(LAYERS), until=None, quantize=None
+    ):
         name = str(model)
         if not Path(name).is_dir():
             hf_hub_download(name, "config.json", revision=revision)
-        loader = Loader(Settings(placement="cpu", store=store), location=Location(name, revision, download_folder))
+        settings = Settings(placement="cpu", store=store, quantize=quantize)
+        loader = Loader(settings, location=Location(name, revision, download_folder))
         served = {layer: _declare(loader, layer) for layer in layers}
         self.found = sum(layer.is_in_store for layer in served.values())
         loader.note_model(torch.nn.Module())

@@ -46,12 +46,13 @@ mat4 weights(uint step, uint quad) {
 vec4 scale(uint step, uint half_step) { return vec4(1); }
 #endif
 
+// One of the four quads that SixBitQuads packed into three words.
+uvec4 six_bit_quad(uint at, uint index) {
+  return (index < 3 ? u32(at + 4 * index) : ((u32(at + 8) >> 2 ^ u32(at + 4)) >> 2 ^ u32(at)) >> 2) & 0x3f3f3f3fu;
+}
+
 #ifdef Q6_K
 uint block_bytes() { return 210; }
-mat4 weights(uint step, uint quad) {
-  const uint at = 18 + 24 * step + quad / 4 * 12;
-  const uvec4 word = quad % 4 < 3 ? u32(at + quad % 4 * 4) : ((u32(at + 8) >> 2 ^ u32(at + 4)) >> 2 ^ u32(at)) >> 2;
-  return centred(word & 0x3f3f3f3fu, 32);
-}
+mat4 weights(uint step, uint quad) { return centred(six_bit_quad(18 + 24 * step + quad / 4 * 12, quad % 4), 32); }
 vec4 scale(uint step, uint half_step) { return f16(0) * (vec4(u8(2 + 2 * step + half_step) ^ 128) - 128); }
 #endif

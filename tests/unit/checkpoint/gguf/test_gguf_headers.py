@@ -172,7 +172,7 @@ def test_what_is_not_read_may_be_of_any_type(path):
     assert file.tensors["token_embd.weight"].type_name == "type 9999" and file.layer_counts == {2, 3}
 
 
-@pytest.mark.parametrize(("type_id", "name"), [(212, "Q4_K_R4"), (153, "IQ2_KT"), (133, "Q6_0"), (9999, "type 9999")])
+@pytest.mark.parametrize(("type_id", "name"), [(335, "IQ2_BN_R4"), (397, "Q8_K_R16"), (9999, "type 9999")])
 def test_experts_of_a_type_without_a_kernel_are_refused_by_name(path, type_id, name):
     with pytest.raises(GgufError, match=f"holds {DOWN} as {name}, which is an unsupported type"):
         GgufFile(write_gguf(path, TENSORS | {DOWN: (BANK[0], type_id, 256)}))
@@ -200,7 +200,7 @@ def published(hub, tmp_path):
         write_gguf(folder / f"{name}.gguf", TENSORS, texts={"general.name": name})
     large = TENSORS | {"output.weight": np.zeros(2 << 20, np.float32)}
     write_gguf(folder / "UD-Q2_K_XL/m-UD-Q2_K_XL.gguf", large, texts={"general.name": "split"}, split_max_tensors=3)
-    write_gguf(folder / "m-IQ2_KT.gguf", large | {DOWN: (BANK[0], 153, 256)})
+    write_gguf(folder / "m-IQ2_BN.gguf", large | {DOWN: (BANK[0], 135, 256)})
     hub.publish(REPOSITORY, folder)
     return folder
 
@@ -216,8 +216,8 @@ def test_a_quantization_is_chosen_by_its_tag(published, tag, name):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        (f"{REPOSITORY}:Q8_0", "Choose one of BF16, F16, IQ2_K, IQ2_KT, Q2_K, Q4_K_M, UD-Q2_K_XL, UD-Q4_K_M"),
-        (f"{REPOSITORY}:IQ2_KT", "as IQ2_KT, which is an unsupported type"),
+        (f"{REPOSITORY}:Q8_0", "Choose one of BF16, F16, IQ2_BN, IQ2_K, Q2_K, Q4_K_M, UD-Q2_K_XL, UD-Q4_K_M"),
+        (f"{REPOSITORY}:IQ2_BN", "as IQ2_BN, which is an unsupported type"),
         ("no/such:Q4_K_M", "is not given by Hugging Face"),
     ],
 )

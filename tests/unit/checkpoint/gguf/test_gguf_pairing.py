@@ -247,10 +247,10 @@ def test_a_file_with_nothing_dense_is_told_by_an_expert(pair, log):
 
 
 def test_a_router_that_cannot_be_read_needs_something_else_to_vouch_for_the_file(pair):
-    pair.in_file |= {f"blk.{n}.ffn_gate_inp.weight": (np.zeros((EXPERTS, 208), np.uint8), 133, WIDTH) for n in (0, 1)}
+    pair.in_file |= {f"blk.{n}.ffn_gate_inp.weight": (np.zeros((EXPERTS, 68), np.uint8), 135, WIDTH) for n in (0, 1)}
     pair.write().serve()
     pair.in_file = {name: tensor for name, tensor in pair.in_file.items() if "_exps" in name or "gate_inp" in name}
-    pair.assert_refused("as Q6_0, which cannot be read")
+    pair.assert_refused("as IQ2_BN, which cannot be read")
 
 
 def test_a_plan_from_a_config_alone_says_so_and_refuses_awq(pair, tmp_path):

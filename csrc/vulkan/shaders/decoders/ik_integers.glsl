@@ -1,0 +1,5 @@
+#ifdef Q6_0
+uint block_bytes() { return 26; }
+mat4 weights(uint step, uint quad) { return centred(six_bit_quad(2 + quad / 4 * 12, quad % 4), 32); }
+vec4 scale(uint step, uint half_step) { return f16(0); }
+#endif
