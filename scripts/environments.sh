@@ -107,36 +107,50 @@ build_vllm_kernels() {
   rm -rf "$work"
 }
 
-# llama.cpp's ggml is built for this very CPU, since generic builds are several times slower.
+fetch_llama_cpp() {
+  step "Fetching llama.cpp's source"
+  rm -rf "$LLAMA_CPP_SOURCE"
+  "$cache/tools/bin/python" -m unearth --no-binary --download "$LLAMA_CPP_SOURCE" "$llama_cpp_source" >/dev/null
+  tar -xzf "$LLAMA_CPP_SOURCE"/*.tar.gz -C "$LLAMA_CPP_SOURCE" --strip-components=3 --wildcards '*/vendor/llama.cpp/*'
+  rm "$LLAMA_CPP_SOURCE"/*.tar.gz
+}
+
+# The tests make GGUF files with its converter, and the benchmarks build it.
+use_llama_cpp() {
+  export LLAMA_CPP_SOURCE=$cache/llama.cpp
+  once llama.cpp "$llama_cpp_source" fetch_llama_cpp
+}
+
+# build_llama_cpp TARGET...: for this very CPU, since generic builds are several times slower.
+build_llama_cpp() {
+  local cmake=$cache/peers/packages/cmake/data/bin/cmake
+  "$cmake" -S "$LLAMA_CPP_SOURCE" -B "$cache/peers/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+    -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF >/dev/null
+  "$cmake" --build "$cache/peers/build" --target "$@" >/dev/null
+}
+
 create_peers() {
   step "Installing the peers, and compiling ggml (about 3 minutes on two cores)"
-  local work=$cache/peers
-  rm -rf "$work"
-  uv pip install -q -p "$cache/core" --no-deps --target "$work/packages" "${peer_packages[@]}" cmake
-  "$cache/tools/bin/python" -m unearth --no-binary --download "$work/source" "$llama_cpp_source" >/dev/null
-  tar -xzf "$work"/source/*.tar.gz -C "$work/source" --strip-components=1
-  local cmake=$work/packages/cmake/data/bin/cmake
-  "$cmake" -S "$work/source/vendor/llama.cpp" -B "$work/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
-    -DLLAMA_BUILD_COMMON=OFF -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$work/build/bin" >/dev/null
-  "$cmake" --build "$work/build" --target ggml-cpu >/dev/null
+  rm -rf "$cache/peers"
+  uv pip install -q -p "$cache/core" --no-deps --target "$cache/peers/packages" "${peer_packages[@]}" cmake
+  build_llama_cpp ggml-cpu
 }
 
 # Two of llama.cpp's quantizers, without the rest of ggml, which only their error messages need.
 create_quantizers() {
   step "Compiling llama.cpp's quantizers"
-  local work=$cache/quantizers
-  rm -rf "$work"
-  "$cache/tools/bin/python" -m unearth --no-binary --download "$work" "$llama_cpp_source" >/dev/null
-  tar -xzf "$work"/*.tar.gz -C "$work" --strip-components=4 --wildcards '*/vendor/llama.cpp/ggml/*'
+  local work ggml=$LLAMA_CPP_SOURCE/ggml
+  work=$(mktemp -d)
   printf 'void ggml_%s() { __builtin_abort(); }\n' abort type_name type_size >"$work/abort.c"
   echo '{ global: quantize_row_q5_0_ref; quantize_iq4_nl; local: *; };' >"$work/exports"
-  gcc -O1 -shared -fPIC -ffunction-sections -I"$work"/{include,src} "$work/src/ggml-quants.c" "$work/abort.c" \
+  gcc -O1 -shared -fPIC -ffunction-sections -I"$ggml"/{include,src} "$ggml/src/ggml-quants.c" "$work/abort.c" \
     -Wl,--gc-sections,--version-script="$work/exports" -lm -o "$cache/quantizers.so"
-  rm -rf "$work"
+  rm -r "$work"
 }
 
 # enter NAME EXTRAS [uv arguments]
 enter() {
+  use_llama_cpp
   export VIRTUAL_ENV=$cache/$1 PATH=$cache/$1/bin:$PATH
   uv pip install -q -e "$root[$2]" "${@:3}"
 }

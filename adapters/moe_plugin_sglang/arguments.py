@@ -7,8 +7,8 @@ from typing import Any
 
 from moe_plugin.engines import workload
 from moe_plugin.engines.sglang import SGLANG
-from moe_plugin.serving.dense import dense_weights
-from moe_plugin.serving.frontend import refusals, sizing
+from moe_plugin.serving.dense import config as dense_config
+from moe_plugin.serving.frontend import gguf_model, refusals, sizing
 from moe_plugin_sglang import hooks
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 
@@ -30,6 +30,20 @@ class Arguments:
 
     def store(self, settings: dict[str, Any]) -> None:
         setattr(self._server, _SETTINGS, settings)
+
+    @property
+    def model(self) -> str:
+        return self._server.model_path
+
+    def serve_gguf_model(self, model: gguf_model.GgufModel) -> None:
+        server = self._server
+        overrides = {"eos_token_id": model.stop_tokens or None} | json.loads(server.json_model_override_args)
+        self._set(
+            served_model_name=server.served_model_name or server.model_path.replace(":", "-"),  # a colon names a LoRA
+            tokenizer_path=server.tokenizer_path or str(model.tokenizer),
+            json_model_override_args=json.dumps(overrides),
+            model_path=model.original,
+        )
 
     def check_engine(self) -> None:
         private.check_release()
@@ -60,7 +74,7 @@ class Arguments:
         self._set(disable_shared_experts_fusion=True, **PLAIN_BACK_ENDS | {"moe_runner_backend": "auto"})
 
     def adapt_to_the_model(self) -> None:
-        """Hide a quantization that SGLang lacks. On CUDA, take the plan's sizes where the user has set none."""
+        """Change the config as the dense weights need. On CUDA, take the plan's sizes where the user has set none."""
         if not self.settings:
             return
         capability = None if self.is_on_cpu() else self.compute_capability()
@@ -72,10 +86,12 @@ class Arguments:
             config = private("get_config")(server.model_path, server.trust_remote_code, server.revision, overrides)
         except (OSError, ValueError):  # SGLang may yet find the model elsewhere, or will say why not
             return
-        changes = dense_weights.overrides(config) if server.quantization is None else None
+        changes = {}
+        if server.quantization is None:
+            changes = dense_config.overrides(config, self.settings["gguf"], server.model_path, server.revision)
         if changes:
             for key, value in changes.items():
-                overrides[key] = (overrides[key] | value) if value and key in overrides else value
+                overrides[key] = (overrides[key] | value) if isinstance(value, dict) and key in overrides else value
             self._set(json_model_override_args=json.dumps(overrides))
         if capability is None:
             return

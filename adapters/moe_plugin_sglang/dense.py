@@ -1,4 +1,4 @@
-"""Dense weights that SGLang quantizes to fp8. It would hold them all on the GPU in 16 bits until the last is read."""
+"""SGLang's dense layers: those that the plugin packs, and those that SGLang quantizes to fp8."""
 
 import contextlib
 import inspect
@@ -7,11 +7,55 @@ from typing import Any
 
 import torch
 
-from moe_plugin_sglang import hooks
+from moe_plugin.serving.dense.layers import EngineMethods
+from moe_plugin.serving.loading.loader import Loader
+from moe_plugin_sglang import hooks, lora
+from moe_plugin_sglang.names import private
+
+_NAME = "_moe_plugin_prefix"  # an attribute of each linear layer, since SGLang does not keep it
+
+
+def naming_layers() -> contextlib.AbstractContextManager[None]:
+    """Have each linear layer that is built keep its name."""
+
+    def init(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        stock(layer, *args, **kwargs)
+        setattr(layer, _NAME, inspect.signature(stock).bind(layer, *args, **kwargs).arguments.get("prefix", ""))
+
+    return hooks.adding("LinearBase.__init__", init)
+
+
+def _name_of(layer: Any) -> str:
+    return getattr(layer, _NAME, "")
+
+
+@contextlib.contextmanager
+def declaring(loader: Loader, config: Any, is_draft: bool, is_dummy: bool) -> Iterator[None]:
+    """Let the loader declare the weights of unquantized layers, if it is to pack them.
+
+    A quantization config of our own would not do, since many models give their head and embedding none.
+    """
+    has_draft = private("get_spec")().speculative_algorithm not in (None, "NGRAM")
+    methods = EngineMethods(
+        private("QuantizeMethodBase"),
+        private("UnquantizedLinearMethod"),
+        private("UnquantizedEmbeddingMethod"),
+        _name_of,
+        reads_vocabulary=has_draft or lora.is_enabled(),
+    )
+    dense = loader.begin_model(config, methods, is_draft, is_dummy)
+    with contextlib.ExitStack() as stack:
+        if dense:
+            stack.enter_context(hooks.adding("UnquantizedLinearMethod.create_weights", dense.create_weights))
+            stack.enter_context(hooks.adding("UnquantizedEmbeddingMethod.create_weights", dense.create_weights))
+        yield
 
 
 class DenseInRam:
-    """The linear layers whose 16-bit weights wait in RAM. Each goes to the GPU when it is to be quantized."""
+    """The linear layers that SGLang is to quantize to fp8, whose 16-bit weights wait in RAM until then.
+
+    SGLang would hold them all on the GPU until the last is read.
+    """
 
     def __init__(self) -> None:
         self._layers: set[Any] = set()
@@ -30,15 +74,10 @@ class DenseInRam:
 
         These hooks can go once SGLang quantizes each layer as it is read.
         """
-        prefixes: dict[Any, str] = {}
-
-        def init(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
-            stock(layer, *args, **kwargs)
-            prefixes[layer] = inspect.signature(stock).bind(layer, *args, **kwargs).arguments.get("prefix", "")
 
         def create_weights(stock: Callable[..., None], method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
             # Latent attention copies from kv_b_proj while loading, and the copy must be on the GPU.
-            waits = not method.is_checkpoint_fp8_serialized and not prefixes.get(layer, "").endswith("kv_b_proj")
+            waits = not method.is_checkpoint_fp8_serialized and not _name_of(layer).endswith("kv_b_proj")
             with torch.device("cpu") if waits else contextlib.nullcontext():
                 stock(method, layer, *args, **kwargs)
             if waits:
@@ -51,7 +90,6 @@ class DenseInRam:
             stock(method, layer)
 
         with (
-            hooks.adding("LinearBase.__init__", init),
             hooks.adding("Fp8LinearMethod.create_weights", create_weights),
             hooks.adding("Fp8LinearMethod.process_weights_after_loading", quantize),
         ):

@@ -31,6 +31,8 @@ TARGETS = (
     "loader.download_weights_from_hf",
     "FusedMoE.__init__",
     "LinearBase.__init__",
+    "UnquantizedLinearMethod.create_weights",
+    "UnquantizedEmbeddingMethod.create_weights",
     "Fp8LinearMethod.create_weights",
     "Fp8LinearMethod.process_weights_after_loading",
     "LoRAAdapter._process_weight",

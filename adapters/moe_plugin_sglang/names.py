@@ -9,6 +9,10 @@ from moe_plugin.engines.sglang import SGLANG
 _MOE = "sglang.srt.layers.moe"
 _QUANTIZATION = "sglang.srt.layers.quantization"
 _EXECUTOR = "sglang.srt.model_executor"
+_DENSE_METHOD = (
+    "apply(layer,x,bias,...) "
+    "create_weights(layer,input_size_per_partition,output_partition_sizes,input_size,output_size,params_dtype,...)"
+)
 
 # With any other back end, the layer pads its sizes and models take paths that only that back end has.
 PLAIN_BACK_ENDS = {
@@ -63,7 +67,8 @@ _NAMES = {
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
         "enable_lora lora_paths max_lora_rank max_device_loras enable_memory_saver enable_weights_cpu_backup "
-        "model_path json_model_override_args quantization trust_remote_code revision download_dir "
+        "model_path tokenizer_path served_model_name "
+        "json_model_override_args quantization trust_remote_code revision download_dir "
         "enable_deterministic_inference rl_on_policy_target enable_hierarchical_cache "
         "enable_unified_cache_external_linker "
         f"{' '.join([*CONFLICTS, *GRAPHS_OFF])}",
@@ -140,8 +145,10 @@ _NAMES = {
         "create_weights(layer,...) process_weights_after_loading(layer) is_checkpoint_fp8_serialized",
     ),
     "QuantizeMethodBase": (f"{_QUANTIZATION}.base_config", "apply process_weights_after_loading"),
-    "UnquantizedLinearMethod": (f"{_QUANTIZATION}.unquant", "apply(layer,x,bias,...)"),
-    "UnquantizedEmbeddingMethod": (f"{_QUANTIZATION}.unquant", "apply(layer,x,bias,...)"),
+    "UnquantizedLinearMethod": (f"{_QUANTIZATION}.unquant", _DENSE_METHOD),
+    "UnquantizedEmbeddingMethod": (f"{_QUANTIZATION}.unquant", f"{_DENSE_METHOD} embedding"),
+    "VocabParallelEmbedding": ("sglang.srt.layers.vocab_parallel_embedding", "weight_loader"),
+    "ParallelLMHead": ("sglang.srt.layers.vocab_parallel_embedding", ""),
     "LinearBase": ("sglang.srt.layers.linear", "quant_method"),
     "Mxfp4Config": (f"{_QUANTIZATION}.mxfp4", "is_checkpoint_mxfp4_serialized"),
     "ModelOptFp4Config": (f"{_QUANTIZATION}.modelopt_quant", "is_checkpoint_nvfp4_serialized"),

@@ -14,14 +14,14 @@ from moe_plugin.engines import workload
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.model import read_config
 from moe_plugin.serving.dense import dense_weights
-from moe_plugin.serving.dense.packed_layers import EngineMethods
+from moe_plugin.serving.dense.method import DenseMethod
 from moe_plugin.serving.engine_device import DraftVram, EngineDevice
 from moe_plugin.serving.frontend import refusals
 from moe_plugin.serving.loading import tensor_stream
 from moe_plugin.serving.loading.downloads import sparing_experts
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.budget import Needs
-from moe_plugin_sglang import hooks, lora, strict_models
+from moe_plugin_sglang import dense, hooks, lora, strict_models
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.dense import DenseInRam
 from moe_plugin_sglang.layers import read_quantization
@@ -201,7 +201,9 @@ class Worker:
             configs[:] = model_config, load_config
             describe_model.cache_clear()
             unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
-            model = stock(model_config, load_config, *args, **kwargs)
+            is_draft = self._runner.is_draft_worker
+            with dense.declaring(loader, model_config.hf_config, is_draft, load_config.load_format == "dummy"):
+                model = stock(model_config, load_config, *args, **kwargs)
             shards = []
             for path, layer in model.named_modules():
                 if isinstance(layer, fused_moe) and not layer.is_shared_fused_moe:
@@ -213,11 +215,11 @@ class Worker:
                 lora.leave_out_the_experts(model, method)
                 self._lora_needs = lora.needs(model, model_config.dtype.itemsize)
             strict_models.excuse_the_experts(model)
+            if not is_draft:
+                loader.take_over_dense_weights(model)
             if dense_weights.is_hidden(model_config.hf_config):
                 dense_weights.expand_while_loading(model, describe_model(True)["quantization"], model_config.dtype)
             tensor_stream.correct_while_loading(model, _location_of(model_config, load_config), shards)
-            if not self._runner.is_draft_worker:
-                loader.take_over_dense_layers(model, _dense_methods())
             declared(model)
             return model
 
@@ -226,7 +228,7 @@ class Worker:
 
             SGLang would move our stand-ins to the GPU, and quantized dense weights back to RAM.
             """
-            is_ours = isinstance(module.quant_method, method) or module in self._dense
+            is_ours = isinstance(module.quant_method, (method, DenseMethod)) or module in self._dense
             return contextlib.nullcontext() if is_ours else stock(module, target_device)
 
         def download(stock: Callable[..., str], *args: Any, **kwargs: Any) -> str:
@@ -235,20 +237,12 @@ class Worker:
         with (
             hooks.adding("loader.download_weights_from_hf", download),
             hooks.adding("FusedMoE.__init__", init),
+            dense.naming_layers(),
             self._dense.keeping(self._runner.device),
             hooks.adding("loader._initialize_model", build),
             hooks.adding("loader.device_loading_context", stage),
         ):
             yield
-
-
-def _dense_methods() -> EngineMethods:
-    return EngineMethods(
-        private("QuantizeMethodBase"),
-        private("UnquantizedLinearMethod"),
-        private("UnquantizedEmbeddingMethod"),
-        draft_takes_the_heads_weight=private("get_spec")().speculative_algorithm not in (None, "NGRAM"),
-    )
 
 
 def _location_of(model_config: Any, load_config: Any) -> Location:

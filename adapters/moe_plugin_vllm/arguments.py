@@ -10,8 +10,9 @@ from unittest.mock import patch
 import torch
 
 from moe_plugin.engines.vllm import ONLINE, VLLM
+from moe_plugin.serving.dense import config as dense_config
 from moe_plugin.serving.dense import dense_weights
-from moe_plugin.serving.frontend import refusals, sizing
+from moe_plugin.serving.frontend import gguf_model, refusals, sizing
 from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
@@ -27,6 +28,7 @@ class Arguments:
 
     _engine: Any
     numa_flag: str = "--numa-bind"
+    _has_read_a_config: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -34,6 +36,19 @@ class Arguments:
 
     def store(self, settings: dict[str, Any]) -> None:
         self._engine.additional_config = {**self._engine.additional_config, _CONFIG_KEY: settings}
+
+    @property
+    def model(self) -> str:
+        return self._engine.model
+
+    def serve_gguf_model(self, model: gguf_model.GgufModel) -> None:
+        engine = self._engine
+        engine.served_model_name = engine.served_model_name or engine.model
+        if engine.tokenizer in (None, engine.model):
+            engine.tokenizer = str(model.tokenizer)
+        if engine.generation_config == "auto":
+            engine.generation_config = str(model.tokenizer)
+        engine.model = model.original
 
     def check_engine(self) -> None:
         private.check_release()
@@ -99,11 +114,17 @@ class Arguments:
             yield
 
     def _read_config(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Return the config of a model or its draft, with any quantization that vLLM lacks hidden."""
+        """Return the config of a model or its draft, with the changes that its dense weights need."""
         config = stock(*args, **kwargs)
-        if self._engine.quantization in (None, ONLINE):
-            # Older releases want an instance, of which it uses only the methods.
-            object.__new__(private("ModelConfig"))._apply_dict_overrides(config, dense_weights.overrides(config))
+        engine = self._engine
+        is_draft = self._has_read_a_config
+        self._has_read_a_config = True
+        if engine.quantization is None and not is_draft:
+            changes = dense_config.overrides(config, self.settings["gguf"], engine.model, engine.revision)
+        else:
+            changes = dense_weights.overrides(config) if engine.quantization in (None, ONLINE) else {}
+        # Older releases want an instance, of which it uses only the methods.
+        object.__new__(private("ModelConfig"))._apply_dict_overrides(config, changes)
         return config
 
     def _set_batch_sizes(self, stock: Callable[..., None], usage: Any, model: Any, parallel: Any) -> None:

@@ -1,7 +1,9 @@
 """Takes over vLLM's MoE layers while a worker builds and loads its model, and then any draft."""
 
 import contextlib
+import functools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ from unittest.mock import patch
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.names import experts_module
 from moe_plugin.serving.dense import dense_weights
-from moe_plugin.serving.dense.packed_layers import EngineMethods
+from moe_plugin.serving.dense.layers import EngineMethods
 from moe_plugin.serving.frontend import refusals
 from moe_plugin.serving.loading import downloads, tensor_stream
 from moe_plugin.serving.loading.loader import Loader
@@ -69,13 +71,17 @@ class Loading:
         class PluginLoader(stock):
             def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
                 loading._begin(model_config, self.load_config)
-                model = super().create_model(vllm_config, model_config, prefix)
+                with loading._declaring_dense_layers():
+                    model = super().create_model(vllm_config, model_config, prefix)
                 loading._finish_declaring(model)
                 return model
 
             def load_weights(self, model: Any, model_config: Any) -> None:
                 """Read the checkpoint, and drop the stand-in parameters at once, so that vLLM's next steps see none."""
+                if loading._loader.reads_whole_file:  # vLLM starts its clock at the checkpoint's first file
+                    self.counter_before_loading_weights = time.perf_counter()
                 super().load_weights(model, model_config)
+                loading._loader.complete()
                 for _, layer in _moe_layers(model):
                     layer.quant_method.process_weights_after_loading(layer)
 
@@ -103,6 +109,30 @@ class Loading:
         self._building = _Building(model_config, self._has_built_a_model, load_config.load_format == "dummy", location)
         self._quantizations: dict[int, Any] = {}  # by the id of vLLM's config, which all its layers share
 
+    @contextlib.contextmanager
+    def _declaring_dense_layers(self) -> Iterator[None]:
+        """Let the loader declare the weights of unquantized layers, if it is to pack them.
+
+        A quantization config of our own would not do, since many models give their head and embedding none.
+        """
+        building = self._building
+        model_config = building.model_config
+        methods = EngineMethods(
+            private("QuantizeMethodBase"),
+            private("UnquantizedLinearMethod"),
+            private("UnquantizedEmbeddingMethod"),
+            name_of=lambda layer: layer.prefix,
+            reads_vocabulary=model_config.head_dtype != model_config.dtype,
+        )
+        dense = self._loader.begin_model(model_config.hf_config, methods, building.is_draft, building.is_dummy)
+        with contextlib.ExitStack() as stack:
+            if dense:
+                stock_methods: list[Any] = [methods.linear, methods.embedding]
+                for method in stock_methods:
+                    wrapper = functools.partialmethod(_call, dense.create_weights, method.create_weights)
+                    stack.enter_context(patch.object(method, "create_weights", wrapper))
+            yield
+
     def _method_for(self, layer: Any, quant_config: Any) -> Any:
         """Return the plugin's method for a layer, or raise if vLLM is to quantize its experts."""
         building = self._building
@@ -127,15 +157,14 @@ class Loading:
             layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
         model_config = self._building.model_config
         location = self._building.location
+        if not self._building.is_draft:
+            self._loader.take_over_dense_weights(model)
         if dense_weights.is_hidden(model_config.hf_config):
             quantization = read_quantization(model_config, None, location)
             dense_weights.expand_while_loading(model, quantization, model_config.dtype)
         tensor_stream.correct_while_loading(model, location, [layer.quant_method.served.shard for _, layer in layers])
         if any(layer.quant_method.has_unknown_format for _, layer in layers):
             _withhold_experts(model)
-        if not self._building.is_draft:
-            methods = map(private, ("QuantizeMethodBase", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"))
-            self._loader.take_over_dense_layers(model, EngineMethods(*methods))
         self._declared(model)
 
     def _without_unread_experts(self, name: str, revision: Any, load_config: Any) -> str:
@@ -148,6 +177,10 @@ class Loading:
 
         model = Location(name, revision, load_config.download_dir)
         return downloads.instead_of(self._loader, model, load_config.load_format, has_mistral_files)
+
+
+def _call(method: Any, wrapper: Callable[..., None], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    wrapper(stock, method, *args, **kwargs)
 
 
 def _moe_layers(model: Any) -> list[tuple[str, Any]]:

@@ -10,6 +10,11 @@ _MOE = "vllm.model_executor.layers.fused_moe"
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
 _LOADERS = "vllm.model_executor.model_loader"
 _LATENT_ATTENTION = "vllm.model_executor.layers.attention.mla_attention"
+_VOCABULARY = "vllm.model_executor.layers.vocab_parallel_embedding"
+_DENSE_METHOD = (
+    "apply(layer,x,bias) "
+    "create_weights(layer,input_size_per_partition,output_partition_sizes,input_size,output_size,params_dtype,...)"
+)
 
 # Engine arguments that would bypass the plugin or move its weights, with the one value of each that does not.
 CONFLICTS = {
@@ -35,6 +40,7 @@ _NAMES = {
         "add_cli_args(parser) from_cli_args(args) create_engine_config additional_config compilation_config "
         "kernel_config numa_bind numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype "
         "_set_default_max_num_seqs_and_batched_tokens_args(usage_context,model_config,parallel_config) "
+        "model tokenizer revision served_model_name generation_config "
         f"quantization get_batch_defaults {' '.join(CONFLICTS)}",
     ),
     "get_world_group": ("vllm.distributed", "()"),
@@ -56,7 +62,7 @@ _NAMES = {
     "LoadConfig": ("vllm.config", "load_format download_dir"),
     "ModelConfig": (
         "vllm.config",
-        "model revision is_moe hf_config hf_text_config dtype max_model_len original_max_model_len "
+        "model revision is_moe hf_config hf_text_config dtype head_dtype max_model_len original_max_model_len "
         "enable_sleep_mode enforce_eager _apply_dict_overrides(config,overrides)",
     ),
     "model": ("vllm.config", "get_config"),
@@ -97,8 +103,11 @@ _NAMES = {
     "FusedMoEParallelConfig": (_MOE, "use_all2all_kernels all2all_backend"),
     "get_moe_padding_mask": (f"{_MOE}.router.base_router", "(num_tokens)"),
     "QuantizeMethodBase": (f"{_QUANTIZATION}.base_config", "apply process_weights_after_loading tie_weights"),
-    "UnquantizedLinearMethod": ("vllm.model_executor.layers.linear", "apply(layer,x,bias)"),
-    "UnquantizedEmbeddingMethod": ("vllm.model_executor.layers.vocab_parallel_embedding", "apply(layer,x,bias)"),
+    "UnquantizedLinearMethod": ("vllm.model_executor.layers.linear", _DENSE_METHOD),
+    "LinearBase": ("vllm.model_executor.layers.linear", "prefix"),
+    "VocabParallelEmbedding": (_VOCABULARY, "prefix use_fused_embedding weight_loader"),
+    "ParallelLMHead": (_VOCABULARY, ""),
+    "UnquantizedEmbeddingMethod": (_VOCABULARY, f"{_DENSE_METHOD} embedding"),
     "QuantizationConfig": (_QUANTIZATION, "online_quantization_config"),
     "OnlineQuantizationConfig": (f"{_QUANTIZATION}.online.base", "resolve_quant_method_cls(layer_cls,prefix)"),
     "LoRAConfig": ("vllm.config", "max_loras max_lora_rank lora_dtype target_modules"),

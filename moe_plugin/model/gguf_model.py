@@ -6,17 +6,15 @@ import re
 from typing import Any
 
 from moe_plugin.checkpoint.gguf.file import BLOCK, GgufError, GgufIndex, GgufTensor
-from moe_plugin.checkpoint.gguf.hub import REPOSITORY
 from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
 from moe_plugin.checkpoint.gguf.source import portable, read_index
 from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.gguf_original import origins
 from moe_plugin.model.gguf_pairing import check_for_plan
 from moe_plugin.model.model import Model, read_model
 from moe_plugin.model.sizes import ExpertBytes, WeightSizes
 
 PLACEHOLDER = "HF_MODEL"
-_ON_HUB = re.compile(rf"(?:https?://(?:huggingface|hf)\.co/)?({REPOSITORY})/?")
-_SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.source.url")
 _KEYS = {
     "max_position_embeddings": "context_length",
     "num_experts_per_tok": "expert_used_count",
@@ -63,7 +61,7 @@ def read_gguf_model(text: str) -> Model:
     """Return the model that a GGUF file names as its base, with the file's experts, or else one from the file alone."""
     file = read_index(portable(text))
     problem = ""
-    for name, note in _origins(file).items():
+    for name, note in origins(file).items():
         try:
             model = _with_experts(read_model(name), file)
         except (ValueError, GgufError) as error:
@@ -76,40 +74,6 @@ def read_gguf_model(text: str) -> Model:
     except ValueError as error:
         raise ValueError(f"{error} {problem}".rstrip()) from None
     return dataclasses.replace(model, notes=(*model.notes, problem)) if problem else model
-
-
-def _origins(file: GgufIndex) -> dict[str, str]:
-    """Return the models that the file may have been made from, the likeliest first, each with a note for the plan.
-
-    llama.cpp copies `base_model` from the card of the model that it converts, where it means that model's parent.
-    Some quantizers overwrite it with the model itself. The file's own name tells the two apart.
-    """
-
-    def repository(key: str) -> str | None:
-        match = _ON_HUB.fullmatch(str(file.field(key)))
-        return match[1] if match else None
-
-    def letters(text: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", text.lower())
-
-    sure = "The file's metadata names {} as its base model, from which the engine takes all but the experts."
-    source = next(filter(None, map(repository, _SOURCE_KEYS)), None)
-    if source:
-        return {source: sure.format(source)}
-    base = repository("general.base_model.0.repo_url")
-    if not base:
-        return {}
-    owner, _, title = base.partition("/")
-    general_name = str(file.field("general.name", ""))
-    if letters(general_name) in ("", letters(title), letters(base)):
-        return {base: sure.format(base)}
-    sibling = f"{owner}/{'-'.join(general_name.split())}"
-    differs = f"The file calls itself {general_name!r}, and names {base} as its base model"
-    notes = {}
-    if re.fullmatch(REPOSITORY, sibling):
-        notes[sibling] = f"{differs}. So it is taken to be made from {sibling}; if it is not, give MODEL --gguf FILE."
-    notes[base] = f"{differs}. If it is a fine-tune of that, serve the fine-tune instead: give MODEL --gguf FILE."
-    return notes
 
 
 def _from_headers(file: GgufIndex) -> Model:

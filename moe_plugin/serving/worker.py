@@ -15,7 +15,7 @@ from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend import batch_invariance, hosts
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
-from moe_plugin.serving.loading.stand_in import StandIn
+from moe_plugin.serving.stand_in import StandIn
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from moe_plugin.util.log import log

@@ -21,6 +21,11 @@ def require(program):
     return program
 
 
+def llama_cpp_source():
+    """The scripts fetch it."""
+    return Path(os.environ.get("LLAMA_CPP_SOURCE") or lacking("llama.cpp's source"))
+
+
 def run(*command, check=True, cwd=None, **environment):
     result = subprocess.run(
         list(map(str, command)),

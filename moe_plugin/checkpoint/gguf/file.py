@@ -30,7 +30,7 @@ from moe_plugin.core.formats import Format
 from moe_plugin.util.errors import PluginError
 
 BLOCK = re.compile(r"blk\.([0-9]{1,18})\.(.+)")
-_EXPERTS = re.compile(r"blk\.(?P<block>[0-9]{1,18})\.ffn_(?P<projection>gate|up|down|gate_up)_exps\.(?P<kind>\w+)")
+EXPERTS = re.compile(r"blk\.(?P<block>[0-9]{1,18})\.ffn_(?P<projection>gate|up|down|gate_up)_exps\.(?P<kind>\w+)")
 _ONE_EXPERT = re.compile(r"blk\.[0-9]+\.ffn_(gate|up|down)\.[0-9]+\.weight")
 _GPT_OSS = re.compile(r"gpt.?oss|openai.?moe")
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -45,6 +45,7 @@ class GgufError(PluginError):
 
     def __init__(self, name: Path | str, problem: str) -> None:
         super().__init__(f"{self.PREFIX}{name} {problem}")
+        self.problem = problem
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PluginError, self.args
@@ -91,7 +92,7 @@ class GgufTensor:
 class GgufIndex:
     """What the headers of a file's parts say. Everything that can be wrong with the file itself is found here.
 
-    Only the tensors of experts are judged, since no other is served. `reads` has a way to read each part.
+    Only the tensors of experts are judged here, since no other need be served. `reads` has a way to read each part.
     """
 
     def __init__(self, name: str, headers: Sequence[Header], reads: Sequence[Read] = ()) -> None:
@@ -199,7 +200,7 @@ class GgufIndex:
                 f"has a tensor for each expert, such as {name}, which is a layout that llama.cpp gave up in 2024. "
                 "Choose a newer file, or convert the model again."
             )
-        experts = list(filter(None, map(_EXPERTS.fullmatch, self.tensors)))
+        experts = list(filter(None, map(EXPERTS.fullmatch, self.tensors)))
         if not experts:
             problem = f"holds {self.description}, which has no routed experts. Choose the file of an MoE model."
             raise NoExpertsError(self.name, problem)
@@ -216,7 +217,7 @@ class GgufIndex:
 
     def check_experts(self, is_read: Callable[[int], bool]) -> None:
         """Raise unless the experts of the blocks that `is_read` accepts have supported types, and the right sizes."""
-        for match in map(_EXPERTS.fullmatch, self.tensors):
+        for match in map(EXPERTS.fullmatch, self.tensors):
             if match and is_read(int(match["block"])):
                 if not self._is_supported(match):
                     raise self.error(

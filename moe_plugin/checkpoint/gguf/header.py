@@ -4,8 +4,8 @@ The gguf package's reader needs a local file, rejects the types of forks, and bu
 """
 
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 Read = Callable[[int, int], bytes]  # from one offset to another
@@ -59,8 +59,22 @@ class TensorEntry:
 
 
 @dataclass(frozen=True)
+class Strings:
+    """An array of strings, which is decoded only if it is iterated over. Most uses of a header need no vocabulary."""
+
+    data: bytes = field(repr=False)
+
+    def __iter__(self) -> Iterator[str]:
+        position = 0
+        while position < len(self.data):
+            start = position + _LENGTH.size
+            position = start + _LENGTH.unpack_from(self.data, position)[0]
+            yield self.data[start:position].decode(errors="replace")
+
+
+@dataclass(frozen=True)
 class Header:
-    fields: dict[str, Any]  # in which an array of strings or arrays, or a long one of numbers, is None
+    fields: dict[str, Any]  # in which an array of arrays, or a long one of numbers, is None
     tensors: list[TensorEntry]
     alignment: int
 
@@ -145,12 +159,14 @@ class _Cursor:
             return self.numbers(_code(kind))[0]
         return self._array(depth=1)
 
-    def _array(self, depth: int) -> list[Any] | None:
-        """Return a short array of numbers. Skip any other, and return None."""
+    def _array(self, depth: int) -> list[Any] | Strings | None:
+        """Return an array of strings, or a short one of numbers. Skip any other, and return None."""
         kind, count = self.numbers("IQ")
         if kind == _STRING:
+            start = self.position
             self._skip_strings(count)
-        elif kind == _ARRAY:
+            return Strings(bytes(self._buffer[start : self.position]))
+        if kind == _ARRAY:
             self._skip_arrays(count, depth + 1)
         elif count <= _LONGEST_KEPT_ARRAY:
             return list(self.numbers(f"{count}{_code(kind)}"))

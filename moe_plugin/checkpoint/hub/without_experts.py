@@ -17,7 +17,7 @@ from moe_plugin.checkpoint.hub import published, views
 from moe_plugin.checkpoint.hub.excerpt import CONNECTIONS, Excerpt, Transfer
 from moe_plugin.checkpoint.hub.file import HubError, HubFile, NoRangesError
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.names import draft_layer, is_surely_routed, surely_routed_layer
+from moe_plugin.checkpoint.names import draft_layer, is_encoder, is_surely_routed, surely_routed_layer
 from moe_plugin.checkpoint.safetensors_header import DamagedHeaderError, Header
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
@@ -43,6 +43,7 @@ class WithoutExperts:
 
     `stem` is that of the weights' files. `draft_layers` counts the MoE layers of a draft that reads this checkpoint.
     `lacking_layers` numbers the layers that a store is to pack again. Their experts are kept only until `release`.
+    With `is_encoder_only`, a GGUF file has the rest of the model, and only a vision or audio encoder is fetched.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class WithoutExperts:
         stem: str = "model",
         draft_layers: int = 0,
         lacking_layers: frozenset[int] = frozenset(),
+        is_encoder_only: bool = False,
     ) -> None:
         self._location = location
         self._commit = commit
@@ -60,6 +62,9 @@ class WithoutExperts:
         self._lacking_layers = lacking_layers
         self._root = location.cache / views.FOLDER
         name = f"{stem}-with-{draft_layers}-draft-layers" if draft_layers else stem
+        self._is_encoder_only = is_encoder_only
+        if is_encoder_only:
+            name = f"{stem}-encoder"
         self._index_name = weight_files.index_name(stem)
         self._lasting_view = self._root / commit / name
         # Each rank may lack other layers, and ends its loading in its own time.
@@ -98,7 +103,8 @@ class WithoutExperts:
             ) from error
         self._tidy()
         but = ", but for those that the store lacks" if self._lacking_layers else ""
-        log.info("%s is read without its routed experts%s, from %s", self._location.name, but, view)
+        part = "for its encoder alone" if self._is_encoder_only else f"without its routed experts{but}"
+        log.info("%s is read %s, from %s", self._location.name, part, view)
         return view
 
     def release(self) -> None:
@@ -180,6 +186,8 @@ class WithoutExperts:
 
     def _kinds_of_part(self, model_layers: int, layers: frozenset[int]) -> dict[str, Callable[[str], bool]]:
         """Return a test of a tensor's name for each kind of part that a file is cut into."""
+        if self._is_encoder_only:
+            return {"encoder": is_encoder}
         kinds: dict[str, Callable[[str], bool]] = {"dense": lambda name: not is_surely_routed(name)}
         if self._draft_layers:
             kinds["draft"] = lambda name: bool(draft_layer(name, model_layers))

@@ -1,1 +1,1 @@
-"""A model's dense weights: expanded for an engine that has no kernel for them, or quantized onto our own kernels."""
+"""The dense weights of a model: taken from a GGUF file or quantized while loading, and kept packed or expanded."""

@@ -5,13 +5,14 @@ from typing import Any, Protocol
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.engine_gpu import EngineGpu
-from moe_plugin.checkpoint.gguf.source import settle
+from moe_plugin.checkpoint.gguf.source import names_gguf, portable, settle
 from moe_plugin.host import openmp
 from moe_plugin.host.tiers import candidate_tiers
 from moe_plugin.jit import cache
 from moe_plugin.serving.engine_device import WITHOUT_CUDA_KERNELS
-from moe_plugin.serving.frontend import batch_invariance
-from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.frontend import batch_invariance, gguf_model
+from moe_plugin.serving.frontend.gguf_model import GgufModel
+from moe_plugin.serving.frontend.settings import EXPAND, Settings
 from moe_plugin.util.errors import BuildError, PluginError
 from moe_plugin.util.log import log
 
@@ -30,6 +31,13 @@ class Arguments(Protocol):
 
     def store(self, settings: dict[str, Any]) -> None:
         """Replace the plugin's settings."""
+
+    @property
+    def model(self) -> str:
+        """The model, as the user has named it."""
+
+    def serve_gguf_model(self, model: GgufModel) -> None:
+        """Load this in place of the GGUF file that the user has named, and keep that name for clients."""
 
     def check_engine(self) -> None:
         """Raise PluginError if the plugin cannot attach to the installed release."""
@@ -77,14 +85,13 @@ def configure(arguments: Arguments) -> None:
         raise PluginError(
             f"moe-plugin: --moe-placement cannot be combined with {', '.join(conflicts)}. Drop one of them."
         )
-    if settings.dense and not arguments.is_on_cpu():
-        raise PluginError(
-            "moe-plugin: --moe-dense has kernels only for an engine that runs on a CPU. Drop it. To shrink the dense "
-            "weights on a GPU, use the command that `moe-plugin plan MODEL --dense fp8` prints."
-        )
+    if settings.dense not in (None, EXPAND) and not arguments.is_on_cpu() and arguments.compute_capability() is None:
+        raise PluginError("moe-plugin: --moe-dense has kernels only for an engine on a CPU or on CUDA. Drop it.")
     flag = arguments.batch_invariance_flag()
     if flag:
         batch_invariance.require_possible(settings, flag)
+    if names_gguf(arguments.model):
+        settings = _with_model_as_gguf(arguments, settings)
     if settings.gguf:
         settings = settings.model_copy(update={"gguf": settle(settings.gguf)})
     arguments.store(settings.model_dump(mode="json"))
@@ -97,6 +104,15 @@ def configure(arguments: Arguments) -> None:
             "workers are not bound to NUMA nodes, so that experts can use every core (%s overrides this)",
             arguments.numa_flag,
         )
+
+
+def _with_model_as_gguf(arguments: Arguments, settings: Settings) -> Settings:
+    """Replace the model, which is a GGUF file, with its original, and return settings that name the file."""
+    name = arguments.model
+    if settings.gguf:
+        raise PluginError(f"moe-plugin: the model {name} is a GGUF file already. Drop --moe-gguf.")
+    arguments.serve_gguf_model(gguf_model.resolve(name))
+    return settings.model_copy(update={"gguf": portable(name)})
 
 
 def _configure_graphs(arguments: Arguments, settings: Settings) -> None:

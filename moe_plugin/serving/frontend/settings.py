@@ -20,6 +20,8 @@ from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.paths import absolute_path
 
+EXPAND = "expand"  # the value of --moe-dense that keeps the plugin's kernels away from dense layers
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="MOE_PLUGIN_", env_ignore_empty=True, extra="forbid", frozen=True)
@@ -43,16 +45,16 @@ class Settings(BaseSettings):
         "outputs are reproducible and the GPU's experts take no RAM.",
     )
     quantize: Literal["int8", "int4"] | None = Field(None, description="Quantize 16-bit experts while loading.")
-    dense: Literal["int8", "int6", "int4"] | None = Field(
+    dense: Literal["int8", "int6", "int4", "expand"] | None = Field(
         None,
-        description="For an engine on a CPU: quantize the 16-bit dense layers and the head while loading, and run them "
-        "on the plugin's kernels.",
+        description="Quantize the 16-bit dense layers and the head while loading, and run them on the plugin's "
+        "kernels. Or expand a GGUF file's to 16 bits, and leave their products to torch.",
     )
     gguf: str | None = Field(
         None,
-        description="Take the experts from this GGUF file, or from the parts that it is one of: a path, or a name on "
+        description="Take the weights from this GGUF file, or from the parts that it is one of: a path, or a name on "
         "Hugging Face such as OWNER/REPO[@REVISION]:Q4_K_M. The model must be the one that the file was made from. "
-        "Its own experts are then not downloaded.",
+        "Only what the file lacks is then downloaded.",
     )
     recode: Literal["auto", "on", "off"] = Field(
         "auto",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from moe_plugin.checkpoint.contents import have_same_bits
-from moe_plugin.serving.loading.stand_in import StandIn
+from moe_plugin.serving.stand_in import StandIn
 from moe_plugin.util.checks import FLOAT_DTYPES
 from moe_plugin.util.errors import PluginError
 

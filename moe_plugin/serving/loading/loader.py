@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -14,12 +15,15 @@ from moe_plugin.backends.base import Layer, Options
 from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.gguf.source import open_file
+from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
 from moe_plugin.checkpoint.hub import published
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.serving.dense.packed_layers import EngineMethods, PackedLayers
+from moe_plugin.engines.workload import UNLOADED
+from moe_plugin.serving.dense import from_gguf
+from moe_plugin.serving.dense.layers import DenseLayers, EngineMethods
 from moe_plugin.serving.engine_device import EngineDevice
-from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.frontend.settings import EXPAND, Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
 from moe_plugin.serving.loading.conversion import Conversion, NotFiniteError
 from moe_plugin.serving.loading.destinations import Destination, MemoryDestination, StoreDestination
@@ -30,6 +34,7 @@ from moe_plugin.serving.loading.summary import log_summary
 from moe_plugin.serving.store.layers import DoubtfulFetchError, StoredLayers
 from moe_plugin.serving.store.paging import Paging
 from moe_plugin.serving.telemetry.progress import Progress
+from moe_plugin.util.budget import Needs
 from moe_plugin.util.errors import PluginError
 
 
@@ -43,14 +48,15 @@ class Loader:
     ) -> None:
         self._settings = settings
         self._options = options or settings.options()
-        self._engine = engine or EngineDevice()
+        self._dense: DenseLayers | None = None
+        self._engine = self._counting_dense_layers(engine or EngineDevice())
         self._conversion = Conversion(settings, self._options)
         self._placer = Placer(settings, self._engine)
         self._sources = Sources(open_file(settings.gguf) if settings.gguf else None, location)
         # A draft stays out of the store, since engines do not say which of a checkpoint's layers it has.
         self._for_drafts = MemoryDestination(settings, self._options, self._engine, self._placer)
         self._for_model = self._open_store(location) or self._for_drafts
-        self._dense = PackedLayers(settings.dense, self._options) if settings.dense else None
+        self._dense_weights: DenseWeights | None = None  # of the model that the engine is building, if a file has them
         self._progress: Progress | None = None
         self._has_every_expert = False  # of the model that the engine has declared last
 
@@ -61,6 +67,19 @@ class Loader:
         self._unplaced: dict[int, DeclaredLayer] = {}
         self._unfinished: dict[int, LayerSource] = {}
         self._built: dict[int, Layer] = {}
+
+    def _counting_dense_layers(self, engine: EngineDevice) -> EngineDevice:
+        """Return the engine, with the packed dense layers among what it will yet allocate on its GPU."""
+
+        def needs() -> Needs:
+            stated = engine.needs()
+            return {**stated, UNLOADED: stated.get(UNLOADED, 0) + self._dense_bytes} if self._dense_bytes else stated
+
+        return dataclasses.replace(engine, needs=needs)
+
+    @property
+    def _dense_bytes(self) -> int:
+        return self._dense.expected_bytes if self._dense else 0
 
     def _open_store(self, location: Location | None) -> Destination | None:
         settings = self._settings
@@ -76,6 +95,27 @@ class Loader:
 
     def reads_gguf(self, shard: LayerShard) -> bool:
         return self._sources.reads_gguf(shard)
+
+    def begin_model(self, config: Any, methods: EngineMethods, is_draft: bool, is_dummy: bool) -> DenseLayers | None:
+        """Return what is to declare the dense layers of the model that the engine is about to build, if anything.
+
+        `config` is the model's, from transformers. A draft keeps the engine's own layers, and the original's weights.
+        """
+        self._dense_weights = None
+        if is_draft:
+            return None
+        if from_gguf.is_marked(config) and not is_dummy:
+            self._dense_weights = self._sources.take_whole_file(config.to_dict())
+        elif self._settings.dense in (None, EXPAND):
+            return None
+        file_bytes = from_gguf.bytes_per_weight(self._dense_weights) if self._dense_weights else None
+        self._dense = DenseLayers(self._settings.dense, file_bytes, self._options, self._engine, methods, is_dummy)
+        return self._dense
+
+    @property
+    def reads_whole_file(self) -> bool:
+        """Whether the model that the engine is building gets its dense weights from the GGUF file too."""
+        return self._dense_weights is not None
 
     def declare(self, shard: LayerShard, tensors: Mapping[str, torch.Tensor]) -> ServedLayer:
         """Take on a layer. It gets a stand-in, in `parameters`, for each of these meta tensors."""
@@ -96,10 +136,12 @@ class Loader:
                 "Choose a Mixture-of-Experts model, or drop --moe-placement."
             )
 
-    def take_over_dense_layers(self, model: torch.nn.Module, methods: EngineMethods) -> None:
-        """Take on the dense layers of a declared model that is no draft, if the settings ask for that."""
+    def take_over_dense_weights(self, model: torch.nn.Module) -> None:
+        """Take on the dense layers of a model that has been built and is no draft, and have it load the file's."""
         if self._dense:
-            self._dense.take_over(model, methods)
+            self._dense.note_model(model)
+        if self._dense_weights:
+            from_gguf.feed_while_loading(model, self._dense_weights)
 
     def note_model(self, model: torch.nn.Module) -> None:
         """Note whether a model that the engine has declared has left any routed experts to the engine."""
@@ -118,6 +160,8 @@ class Loader:
             raise PluginError(
                 "moe-plugin: --moe-quantize takes 16-bit experts, and these are already quantized. Drop the flag."
             )
+        if not (self._engine.is_cuda or self._engine.is_rocm):
+            dense_bytes += self._dense_bytes
         self._note_placed(self._destination_of(layers[0].shard).place(layers, dense_bytes))
         unread = [layer.source_bytes for layer in layers if not layer.is_in_store]
         self._progress = Progress(len(unread), sum(unread)) if unread else None
@@ -156,12 +200,15 @@ class Loader:
 
     def complete(self) -> None:
         """Build every layer, now that the engine has read its checkpoint. Raise if any lacks a tensor."""
+        if self._dense:
+            self._dense.finish()
         for number, source in self._unfinished.items():
             source.check(self.layers[number].router)
             with self._explaining_bad_weights(source):
                 source.finish(functools.partial(self._pack, number))
         self._unfinished.clear()
         self._sources.release()
+        self._dense_weights = None
         self.after_reading.close()
         self._place_the_rest()
         self._built.update(self._for_model.complete(self.placed))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,12 +14,13 @@ from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.gguf.experts import GgufExperts
 from moe_plugin.checkpoint.gguf.file import GgufFile
 from moe_plugin.checkpoint.gguf.pairing import Pairing
+from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.serving.loading.collector import Collector, Spare
 from moe_plugin.serving.loading.served_layer import Router
-from moe_plugin.serving.loading.stand_in import discarding
+from moe_plugin.serving.stand_in import discarding
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -109,16 +111,18 @@ class DummySource(LayerSource):
 class GgufSource(LayerSource):
     """Reads the experts from a GGUF file, and discards those of the engine's checkpoint."""
 
-    def __init__(self, shard: LayerShard, file: GgufFile, pairing: Pairing) -> None:
+    def __init__(self, shard: LayerShard, file: GgufFile, pairing: Pairing | None) -> None:
         self._experts = GgufExperts(shard, file)
         super().__init__(shard, self._experts.definition)
         self._parts = list(file.parts)
         self._pairing = pairing
 
     def check(self, router: Router) -> None:
-        if not self.shard.is_dummy:
+        if self.shard.is_dummy:
+            return
+        if self._pairing:
             self._pairing.check(self._experts.layer, router.weight, self.shard.quantization)
-            self._experts.take_over_scale(router.scale)
+        self._experts.take_over_scale(router.scale)
 
     def finish(self, deliver: Deliver) -> None:
         deliver(Weights(self._experts.definition))
@@ -146,16 +150,23 @@ class Sources:
 
     def __init__(self, gguf: GgufFile | None, location: Location | None) -> None:
         self.gguf_parts = gguf.parts if gguf else ()
-        self._gguf = (gguf, Pairing(gguf, location)) if gguf else None
+        self._gguf = gguf
+        self._pairing = Pairing(gguf, location) if gguf else None
         self._location = location
         self._spare: Spare = {}
+
+    def take_whole_file(self, config: Mapping[str, Any]) -> DenseWeights:
+        """Return the GGUF file's dense weights. Its experts then meet no weight of the original, and need no check."""
+        assert self._gguf
+        self._pairing = None
+        return DenseWeights(self._gguf, config)
 
     def reads_gguf(self, shard: LayerShard) -> bool:
         return self._gguf is not None and not shard.is_draft
 
     def of(self, shard: LayerShard) -> LayerSource:
         if self._gguf and self.reads_gguf(shard):
-            return GgufSource(shard, *self._gguf)
+            return GgufSource(shard, self._gguf, self._pairing)
         experts = CheckpointExperts(shard)
         experts.check()
         if shard.is_dummy:
@@ -165,4 +176,5 @@ class Sources:
     def release(self) -> None:
         """Unmap the GGUF file, and free the buffers of the last layer."""
         self._gguf = None
+        self._pairing = None
         self._spare.clear()

@@ -17,6 +17,6 @@ ON_VLLM = [exhaustive_row(name, 1) for name in ("gpt-oss", "nemotron", "qwen3.5"
 def test_logprobs_agree(architecture, ranks, tiny):
     model = tiny(architecture)
     result = engine.run(model.folder, PROMPT, moe={"dense": "int8", "precision": "precise"}, tp=ranks)
-    counts = re.findall(r"packed (\d+) dense layers: kernel int8/\w+/precise", result.log)
+    counts = re.findall(r"packed (\d+) dense layers: kernel \S*int8\S*/precise", result.log)
     assert len(counts) == ranks and min(map(int, counts)) >= 3
     assert disagreement(result.logprobs, model.logprobs) <= AGREEMENT

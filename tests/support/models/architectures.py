@@ -130,6 +130,28 @@ ARCHITECTURES = {
             "moe_intermediate_size": 256,
         },
     ),
+    "granite": (
+        "GraniteMoeConfig",
+        {**_GQA, "num_local_experts": 8, "tie_word_embeddings": True, "attention_multiplier": 0.125},
+    ),
+    "granite-hybrid": (
+        "GraniteMoeHybridConfig",
+        {
+            "num_hidden_layers": 2,
+            "num_key_value_heads": 2,
+            "layer_types": ["mamba", "attention"],
+            "num_local_experts": 8,
+            "shared_intermediate_size": 128,
+            "mamba_n_heads": 8,
+            "mamba_d_state": 64,
+            "mamba_chunk_size": 32,
+            "attention_multiplier": 0.125,
+        },
+    ),
+    "glm-flash": (
+        "Glm4MoeLiteConfig",
+        {**_LATENT, "first_k_dense_replace": 1, "n_routed_experts": 8, "moe_intermediate_size": 256, "q_lora_rank": 64},
+    ),
     "hunyuan": ("HunYuanMoEV1Config", {**_GQA, "num_experts": 8, "moe_topk": 4}),
     "hunyuan3": ("HYV3Config", {**_GQA, "num_experts": 8, "moe_intermediate_size": 256}),
     "dense": ("Qwen3Config", _GQA),

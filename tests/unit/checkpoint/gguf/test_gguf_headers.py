@@ -58,7 +58,7 @@ def test_it_agrees_with_the_gguf_package(path):
     texts = {"list": [1, 2, 3], "reals": [0.5], "flags": [True], "words": ["a", "bc"], "text": "größe"}
     write_gguf(path, TENSORS | {"odd": np.ones(3, np.float32), "last": np.ones((2, 5), np.float16)}, texts=texts)
     ours, theirs = GgufFile(path), gguf.GGUFReader(path)
-    assert {key: ours.field(key) for key in texts} == texts | {"words": None}
+    assert {key: ours.field(key) for key in texts} | {"words": list(ours.field("words"))} == texts
     for tensor in theirs.tensors:
         own = ours.tensors[tensor.name]
         assert (own.entry.start, own.nbytes, own.type_name) == (
@@ -259,8 +259,8 @@ def test_a_file_that_is_uploaded_again_is_downloaded_again(hub, published):
 @pytest.mark.parametrize(
     ("own_name", "key", "named", "planned", "note"),
     [
-        ("Tiny A3B", "base_model.0", "org/Tiny-A3B", "org/Tiny-A3B", "names org/Tiny-A3B as its base model, from"),
-        ("Hf", "source", "org/Tiny-A3B", "org/Tiny-A3B", "names org/Tiny-A3B as its base model, from"),
+        ("Tiny A3B", "base_model.0", "org/Tiny-A3B", "org/Tiny-A3B", "names org/Tiny-A3B as its base model."),
+        ("Hf", "source", "org/Tiny-A3B", "org/Tiny-A3B", "names org/Tiny-A3B as its base model."),
         ("Tiny A3B", "base_model.0", "org/Tiny-A3B-Base", "org/Tiny-A3B", "taken to be made from org/Tiny-A3B;"),
         ("Tuned", "base_model.0", "org/Tiny-A3B", "org/Tiny-A3B", "If it is a fine-tune of that"),
         ("Gone", "base_model.0", "org/Gone", "HF_MODEL", "names org/Gone as its base model, which cannot"),

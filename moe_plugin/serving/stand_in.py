@@ -16,6 +16,7 @@ Writer = Callable[[torch.Tensor, torch.Tensor], None]
 
 _aten = torch.ops.aten
 _WRITES = (_aten.copy_.default, _aten.fill_.Tensor)
+_FILLS = (_aten.fill_.Scalar, _aten.zero_.default)
 
 
 class StandIn(torch.Tensor):
@@ -48,6 +49,10 @@ class StandIn(torch.Tensor):
         if isinstance(target, StandIn) and operation in _WRITES:
             target._writer(target._region, args[1])
             return target
+        if isinstance(target, StandIn) and operation in _FILLS:
+            number = args[1] if len(args) > 1 else 0
+            target._writer(target._region, torch.tensor(number, dtype=torch.float32, device="cpu"))
+            return target
         if isinstance(target, StandIn) and operation.is_view:
             views = operation(target._region, *args[1:], **(kwargs or {}))
             if isinstance(views, torch.Tensor):
@@ -56,7 +61,7 @@ class StandIn(torch.Tensor):
         if operation is _aten._to_copy.default and kwargs.get("device") == target._region.device:
             return operation(target._region, **kwargs)  # a meta tensor, which has no values either
         raise PluginError(
-            f"moe-plugin: the engine used {operation} on expert weights, which it may only fill from a checkpoint. "
+            f"moe-plugin: the engine used {operation} on packed weights, which it may only fill from a checkpoint. "
             "Use the default load format and no offloading option, or serve this model without --moe-placement."
         )
 

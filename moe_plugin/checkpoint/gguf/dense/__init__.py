@@ -1,0 +1,1 @@
+"""Reads the tensors of a GGUF file that are not routed experts, and leaves its matrices quantized."""

@@ -1,0 +1,77 @@
+"""A GGUF file's dense weights, under the names and in the arrangement that the original checkpoint has."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
+from moe_plugin.checkpoint.gguf.dense.reader import Reader
+from moe_plugin.checkpoint.gguf.families import FAMILIES
+from moe_plugin.checkpoint.gguf.file import BLOCK, EXPERTS, GgufError, GgufIndex
+from moe_plugin.checkpoint.gguf.whole.metadata import language_config, layer_count
+
+# Factors that an engine derives from the config, and scales for rounding that the plugin does not do.
+_NOT_NEEDED = re.compile(r"rope_freqs\.weight|.*\.(input|k|v)_scale")
+
+
+def is_whole(file: GgufIndex, config: Mapping[str, Any]) -> bool:
+    """Return whether a file has dense weights, and the model is of a family for which they can be served."""
+    is_known = any(config.get("model_type") in family.names for family in FAMILIES)
+    is_written_as_known = any(file.architecture in family.architectures for family in FAMILIES)
+    return is_known and is_written_as_known and "token_embd.weight" in file.tensors
+
+
+class DenseWeights:
+    """The weights of a file that `is_whole`, but for its routed experts. `config` is the original's."""
+
+    def __init__(self, file: GgufIndex, config: Mapping[str, Any]) -> None:
+        self._file = file
+        self._config = language_config(config)
+        model_type = config["model_type"]
+        family = next(family for family in FAMILIES if model_type in family.names)
+        if file.architecture not in family.architectures:
+            raise file.error(f"holds {file.description}, and the model is a {model_type}.")
+        self._family = family(model_type, self._config)
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the head is the embedding."""
+        return "output.weight" not in self._file.tensors
+
+    @property
+    def digest(self) -> str:
+        """A name for the types and shapes of the file's tensors, which decide how a model's layers are built."""
+        kinds = sorted((name, tensor.type_name, tensor.shape) for name, tensor in self._file.tensors.items())
+        return hashlib.sha256(repr(kinds).encode()).hexdigest()[:16]
+
+    def outline(self) -> dict[str, torch.Tensor]:
+        """Return the tensors with no values, from the headers. Raise if one is lacking, or if one is left over."""
+        reader = Reader(self._file, reads_data=False)
+        layers = layer_count(self._config)
+        try:
+            tensors = dict(self._family.tensors(reader, layers))
+        except GgufError:
+            raise
+        except (ValueError, LookupError, TypeError, RuntimeError) as error:  # torch's, for sizes that do not agree
+            raise self._file.error(f"does not fit the model's config ({error}).") from error
+        for name in self._file.tensors:
+            block = BLOCK.fullmatch(name)
+            is_draft = block and int(block[1]) >= layers
+            if not (name in reader.claimed or is_draft or EXPERTS.fullmatch(name) or _NOT_NEEDED.fullmatch(name)):
+                raise self._file.error(f"has {name}, for which the model has no place.")
+        return tensors
+
+    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in self._family.tensors(Reader(self._file, reads_data=True), layer_count(self._config)):
+            yield name, _in_its_first_type(tensor)
+
+
+def _in_its_first_type(tensor: torch.Tensor) -> torch.Tensor:
+    """Return in bf16 a tensor that the converter has widened from that. Engines warn of each that is wider."""
+    if isinstance(tensor, FileMatrix) or tensor.dtype != torch.float32:
+        return tensor
+    narrow = tensor.bfloat16()
+    return narrow if narrow.float().equal(tensor) else tensor

@@ -1,0 +1,62 @@
+"""Feeds a model its dense weights from a GGUF file. The original checkpoint gives only a vision or audio encoder."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from moe_plugin.checkpoint import names
+from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
+from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
+from moe_plugin.model.config import HIDDEN_QUANTIZATION, quantization_config_of
+from moe_plugin.serving.dense.dense_weights import Named
+
+# The key of a config that says so to the workers. Its value also keeps an engine from reusing a graph that it has
+# compiled for a file of other types.
+_MARK = "moe_plugin_gguf"
+
+
+def overrides(config: Any, weights: DenseWeights) -> dict[str, Any]:
+    """Return the changes to a transformers config with which an engine builds the model that the file holds.
+
+    The original's quantization is hidden from the engine, and kept for a draft, which still reads the original.
+    """
+    changes: dict[str, Any] = {"tie_word_embeddings": weights.is_tied}
+    quantization = quantization_config_of(config)
+    if quantization:
+        changes["quantization_config"] = None
+    text = config.get_text_config()
+    nested = {key: dict(changes) for key, value in vars(config).items() if value is text}
+    hidden = {HIDDEN_QUANTIZATION: quantization} if quantization else {}
+    return {_MARK: weights.digest, **changes, **hidden, **nested}
+
+
+def is_marked(config: Any) -> bool:
+    """Return whether `overrides` has been applied to this config."""
+    return bool(getattr(config, _MARK, None))
+
+
+def bytes_per_weight(weights: DenseWeights) -> float:
+    """Return what a weight of the file's large matrices takes on average."""
+    matrices = {name: tensor for name, tensor in weights.outline().items() if tensor.dim() == 2}
+    packed = [tensor for name, tensor in matrices.items() if not names.is_read_by_attention(name)]
+    size = sum(tensor.stored_bytes if isinstance(tensor, FileMatrix) else 2 * tensor.numel() for tensor in packed)
+    return size / sum(tensor.numel() for tensor in packed)
+
+
+def has_encoder(model: torch.nn.Module) -> bool:
+    return any(names.is_encoder(name) for name, _ in model.named_parameters())
+
+
+def feed_while_loading(model: Any, weights: DenseWeights) -> None:
+    """Have a model load the file's weights. An engine downloads a checkpoint only once its tensors are asked for."""
+    stock = model.load_weights
+    tensors = iter(weights)  # which lets go of the file once it is exhausted
+    needs_original = has_encoder(model)
+
+    def load_weights(original: Iterable[Named], *args: Any, **kwargs: Any) -> Any:
+        encoder = (named for named in original if names.is_encoder(named[0])) if needs_original else ()
+        return stock(itertools.chain(encoder, tensors), *args, **kwargs)
+
+    model.load_weights = load_weights
