@@ -24,6 +24,7 @@ PARTS = (
     Part("layers", "A graph of hybrid layers, with gaps for attention", 35),
     Part("placement", "Experts that follow a change of topic, and stay after a prompt", 25),
     Part("kernels", "The GPU's kernels, beside its copy bandwidth and torch", 45),
+    Part("dense", "Packed linear layers, beside torch in bf16", 25),
     Part("prefill", "The pipelined kernel, beside the plain one, the peak and vLLM's", 30),
     Part("streaming", "A long prompt's streamed experts, beside PCIe", 25),
     Part("page-tables", "The VRAM that pinning takes", 20),

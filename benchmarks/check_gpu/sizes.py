@@ -22,6 +22,10 @@ class Sizes:
     hand_off_widths: tuple[int, ...]
     kernels: tuple[tuple[str, str, Shape], ...]  # a model, a format and its shape
     kernel_tokens: tuple[int, ...]
+    dense_formats: tuple[str, ...]
+    dense_shapes: tuple[tuple[int, int], ...]  # rows and columns
+    dense_tokens: tuple[int, ...]
+    dense_bytes: int  # of the packed matrices that take turns
     peak_size: int  # of a square matrix
     prompt_tokens: int
     prompt_attention_us: float
@@ -47,6 +51,10 @@ FULL = Sizes(
         ("Kimi-K2", "int4", _KIMI),
     ),
     kernel_tokens=(1, 16, 4096),
+    dense_formats=("q4_k", "q6_k", "q8_0"),
+    dense_shapes=((1024, 2048), (2048, 4096), (5120, 2048)),  # a shared expert, and Qwen3-30B's o and qkv
+    dense_tokens=(1, 8, 64, 512),
+    dense_bytes=192 << 20,
     peak_size=8192,
     prompt_tokens=4096,
     prompt_attention_us=2000,
@@ -69,6 +77,10 @@ TINY = Sizes(
     hand_off_widths=(64,),
     kernels=(("tiny", "int4", _SMALL),),
     kernel_tokens=(1, 17),
+    dense_formats=("int4",),
+    dense_shapes=((32, 64),),
+    dense_tokens=(1, 17),
+    dense_bytes=2000,
     peak_size=32,
     prompt_tokens=20,
     prompt_attention_us=80,

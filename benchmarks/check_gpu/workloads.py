@@ -63,5 +63,11 @@ def medians(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str,
 def errors(name: str, definition: LayerDefinition, out: torch.Tensor, *batch: torch.Tensor) -> list[Problem]:
     """A wrong answer may well be a fast one. Only the first tokens are checked, since float64 is slow."""
     actual, *inputs = (tensor[:8].cpu() for tensor in (out, *batch))
-    error, allowed = reference.relative_error(actual, reference.forward(definition, *inputs)), TOLERANCE["fast"]
+    return differences(name, actual, reference.forward(definition, *inputs))
+
+
+def differences(name: str, actual: torch.Tensor, expected: torch.Tensor) -> list[Problem]:
+    """Return a problem if the output is not within the tolerance of float64's."""
+    error = reference.relative_error(actual.cpu(), expected)
+    allowed = TOLERANCE["fast"]
     return [] if error <= allowed else [Problem(f"{name}: an error of {error:.2g}, where {allowed} is allowed")]

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 from moe_plugin.backends.base import Backend, Layer, Options, Split
+from moe_plugin.backends.linear import PackedLinear
+from moe_plugin.core.weight import Weight
 
 
 class EngineGpu(Backend):
@@ -22,6 +24,17 @@ class EngineGpu(Backend):
     @abstractmethod
     def pinnable_bytes(self, options: Options) -> int:
         """Return how much more RAM it may pin."""
+
+    @abstractmethod
+    def keeps_packed(self, weights: Sequence[Weight], options: Options, in_ram: bool = False) -> bool:
+        """Check and time the kernels of a linear layer, and return whether `build_linear` will keep it packed.
+
+        Meta tensors will do.
+        """
+
+    @abstractmethod
+    def build_linear(self, weights: Sequence[Weight], options: Options, in_ram: bool = False) -> PackedLinear:
+        """Return a linear layer. `in_ram` is for an embedding, which is never multiplied and can stay in pinned RAM."""
 
     @abstractmethod
     def finish_loading(self) -> None:

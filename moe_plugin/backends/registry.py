@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from moe_plugin.backends.base import Backend
@@ -26,10 +27,10 @@ def engine_gpu_class() -> type[EngineGpu]:
     return found
 
 
-def open_backend(argument: str, device: object) -> Backend:
+def open_backend(argument: str, device: object, gpus: Sequence[str] = GPUS) -> Backend:
     """Return the back end of a device such as `cuda:1`. An error names the value as `argument`."""
-    match = re.fullmatch(rf"{HOST}|(?:{'|'.join(GPUS)})(?::(\d+))?", str(device))
+    match = re.fullmatch(rf"{HOST}|(?:{'|'.join(gpus)})(?::(\d+))?", str(device))
     if not match:
-        choices = [HOST, *(f"{name}{index}" for name in GPUS for index in ("", ":N"))]
+        choices = [HOST, *(f"{name}{index}" for name in gpus for index in ("", ":N"))]
         raise ValueError(f"{argument}: expected {listed(choices)}, got {device!r}")
     return backend_class(match[0]).open(int(match[1]) if match[1] else None)

@@ -6,14 +6,18 @@ import torch
 
 from moe_plugin.core.activation import ACTIVATIONS
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.core.weight import Weight
+from moe_plugin.core.weight import Encoding, ExpertMatrix, Weight
 
 
 def dequantize(weight: Weight, expert: int) -> torch.Tensor:
     """Return one expert's matrix in float64."""
-    format = weight._format
-    block = weight._encoding.block
-    matrix = weight._expert(expert)
+    return dequantize_matrix(weight._encoding, weight._expert(expert))
+
+
+def dequantize_matrix(encoding: Encoding, matrix: ExpertMatrix) -> torch.Tensor:
+    """Return a matrix, or any rows of one, in float64."""
+    format = encoding.format
+    block = encoding.block
     values = format.decode(matrix.data.contiguous())
     if format.scales and block and matrix.scale is not None:
         block_of_column = torch.arange(values.shape[1], device="cpu") // block[1]

@@ -113,6 +113,10 @@ class Dense:
     def linear(self, **options):
         return Linear(self.weights(), **options)
 
+    @property
+    def matrix(self):
+        return np.concatenate([sample.matrix(0) for sample in self.samples])
+
     def inputs(self, tokens):
         columns = self.samples[0].values.shape[2]
         return torch.from_numpy(np.random.default_rng(0).standard_normal((tokens, columns))).float()

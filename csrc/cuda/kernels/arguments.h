@@ -150,11 +150,16 @@ struct Product {
   }
 };
 
+struct LinearProduct;  // both are in linear/arguments.h
+struct Decoding;
+
 // What the library of one codec, for one compute capability, offers the runtime.
 struct CodecKernels {
   Encoding encoding, pipelined_encoding;
   int (*block_bytes)(int columns, Dtype scale_type);
   cudaError_t (*multiply)(const Product&, cudaStream_t);
+  cudaError_t (*multiply_linear)(const LinearProduct&, cudaStream_t);
+  cudaError_t (*decode)(const Decoding&, cudaStream_t);
 };
 
 // What the CPU is asked to do. A captured graph keeps it among its kernels' arguments.

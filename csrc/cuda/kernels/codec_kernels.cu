@@ -2,6 +2,8 @@
 #include "cuda/kernels/product/lanes.h"
 // Codecs are written in terms of the above.
 #include MOE_CODEC_HEADER
+#include "cuda/kernels/linear/decoding.h"
+#include "cuda/kernels/linear/products.h"
 #include "cuda/kernels/product/few_tokens.h"
 #include "cuda/kernels/product/many_tokens.h"
 #include "cuda/kernels/product/pipelined.h"
@@ -23,6 +25,13 @@ cudaError_t multiply(const Product& product, cudaStream_t stream) {
 
 }  // namespace
 
-CodecKernels codec_kernels() { return {Step::kEncoding, PipelinedStep::kEncoding, Codec::block_bytes, multiply}; }
+CodecKernels codec_kernels() {
+  return {.encoding = Step::kEncoding,
+          .pipelined_encoding = PipelinedStep::kEncoding,
+          .block_bytes = Codec::block_bytes,
+          .multiply = multiply,
+          .multiply_linear = launch_linear<Step>,
+          .decode = launch_decoding<Codec>};
+}
 
 }  // namespace moe::gpu

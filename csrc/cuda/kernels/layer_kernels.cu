@@ -1,6 +1,8 @@
 // The kernels that are the same for every format.
 #include "cuda/kernels/encode.h"
 #include "cuda/kernels/hand_off_kernels.h"
+#include "cuda/kernels/linear/arguments.h"
+#include "cuda/kernels/outputs.h"
 #include "cuda/kernels/remapping.h"
 #include "cuda/kernels/routes.h"
 #include "cuda/kernels/signals.h"
@@ -11,18 +13,30 @@ namespace {
 constexpr int kThreads = 256, kSortThreads = 1024;
 static_assert(kThreads == ChoiceBySpan::kThreads);
 
-// For a whole block to call, with its number among those of its token.
-MOE_DEVICE void encode_part(const Routes& routes, const SlotMap& map, const Matrix& x, int width, const Inputs& inputs,
-                            int part) {
-  const int token = blockIdx.x, row = row_of(routes, token), first = (part * kThreads + threadIdx.x) * kLanes;
-  if (!has_active_route(map, routes, row)) return;
+// Encodes one span of a row of `x` as that token's inputs. The whole block must call it.
+MOE_DEVICE void encode_span(const Matrix& x, int row, int width, int span, const Inputs& inputs, int token) {
+  const int first = (span * kThreads + threadIdx.x) * kLanes;
   const F32 values = each_lane([&](int lane) { return first + lane < width ? float_at(x, row, first + lane) : 0.0f; });
   const int step = first / kStepColumns;
   encode_step(inputs, ChoiceBySpan{inputs.rule}, token, min(step, inputs.steps - 1), values, step < inputs.steps);
 }
 
+// For a whole block to call, with its number among those of its token.
+MOE_DEVICE void encode_part(const Routes& routes, const SlotMap& map, const Matrix& x, int width, const Inputs& inputs,
+                            int part) {
+  const int token = blockIdx.x, row = row_of(routes, token);
+  if (has_active_route(map, routes, row)) encode_span(x, row, width, part, inputs, token);
+}
+
 __global__ void encode_kernel(const Routes routes, const Matrix x, int width, const Inputs inputs) {
   encode_part(routes, routes.map, x, width, inputs, blockIdx.y);
+}
+
+// Rows beyond the last token get that token again.
+__global__ void encode_linear_kernel(const __grid_constant__ LinearInputs all) {
+  const int token = blockIdx.x;
+  encode_span(all.x, min(token, all.tokens - 1), all.width, blockIdx.y / all.count, all.forms[blockIdx.y % all.count],
+              token);
 }
 
 // One block. The order that its atomics give varies, but no route's result depends on its place.
@@ -93,15 +107,6 @@ __global__ void send_kernel(const Routes routes, const Matrix x, int width, cons
   const bool has_route = has_active_route(routes.map, routes, row);
   if (has_route && word < words_in_row(x, width)) host.x[row * width + word] = word_at(x, row, word, width);
   if (also.ready) ring_if_last(also, host.done, routes.tokens * parts, has_route);
-}
-
-MOE_DEVICE void store_as(Dtype type, uint8_t* out, int64_t index, float value) {
-  const uint16_t bf16 = round_to_bf16(value) >> 16;
-  if (type == Dtype::kF32) {
-    reinterpret_cast<float*>(out)[index] = value;
-  } else {
-    reinterpret_cast<uint16_t*>(out)[index] = type == Dtype::kBF16 ? bf16 : __half_as_ushort(__float2half_rn(value));
-  }
 }
 
 // For one whole block to call.
@@ -209,6 +214,11 @@ cudaError_t admit(const Admission& swap, cudaStream_t stream) {
 cudaError_t encode_tokens(const Routes& routes, const Matrix& x, int width, const Inputs& inputs, cudaStream_t stream) {
   const dim3 blocks(routes.tokens, ceil_div(width, kThreads * kLanes));
   return launch(encode_kernel, blocks, kThreads, ChoiceBySpan::kSharedBytes, stream, routes, x, width, inputs);
+}
+
+cudaError_t encode_linear(const LinearInputs& all, cudaStream_t stream) {
+  const dim3 blocks(encoded_rows(all.tokens), ceil_div(all.width, kThreads * kLanes) * all.count);
+  return launch(encode_linear_kernel, blocks, kThreads, ChoiceBySpan::kSharedBytes, stream, all);
 }
 
 cudaError_t sort_routes(const Routes& routes, const Sorted& sorted, int group_routes, cudaStream_t stream) {

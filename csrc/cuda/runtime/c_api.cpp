@@ -5,6 +5,8 @@
 #include "cuda/runtime/forward.h"
 #include "cuda/runtime/graph.h"
 #include "cuda/runtime/hand_off/early_waits.h"
+#include "cuda/runtime/linear.h"
+#include "cuda/runtime/memory/pinned_memory.h"
 #include "cuda/runtime/memory/sleep.h"
 #include "cuda/runtime/streaming/uploads.h"
 
@@ -47,6 +49,14 @@ const char* while_awake(const Workspace& workspace, Function function) noexcept 
   });
 }
 
+template <class Function>
+const char* on_device(int device, Function function) noexcept {
+  return error_of([&] {
+    const OnDevice guard(device);
+    function();
+  });
+}
+
 std::vector<const void*> banks_of(std::span<Layer* const> layers) {
   std::vector<const void*> banks;
   for (const Layer* layer : layers) banks.push_back(layer->bank());
@@ -70,6 +80,11 @@ MOE_STRUCT(RouteFilter, is_padding, real_rows, expert_map, mapped_experts, rows_
 MOE_STRUCT(LayerCall, layer, batch);
 MOE_STRUCT(Keep, expert, evicted, slot, is_kept);
 MOE_STRUCT(SlotChange, layer, expert, slot);
+MOE_STRUCT(Layout, rows, columns, block_columns, scale_type, codebook);
+MOE_STRUCT(TilePlace, first_output, rows, multiplier);
+MOE_STRUCT(SectionSpec, kernels, layout, tile_bytes, tiles_offset, places_offset, codebook_offset, places_on_host,
+           tiles);
+MOE_STRUCT(CudaLinearSpec, sections, section_count, device, outputs, precise);
 
 MOE_API(moe_cuda_reproducible_tokens, int32_t* tokens) {
   return error_of([&] { *tokens = kReproducibleTokens; });
@@ -154,10 +169,7 @@ MOE_API(moe_cuda_replay_twice, const LayerCall* calls, size_t count) {
 }
 
 MOE_API(moe_cuda_probe_early_wait, int32_t device, bool in_graph, bool* passes_early) {
-  return error_of([&] {
-    const OnDevice guard(device);
-    *passes_early = wait_passes_early(in_graph);
-  });
+  return on_device(device, [&] { *passes_early = wait_passes_early(in_graph); });
 }
 
 MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* counts) {
@@ -170,10 +182,7 @@ MOE_API(moe_cuda_create_uploads, Layer* const* layers, size_t count, Uploads** u
 
 // This touches none of its layers, since they may have been destroyed first.
 MOE_API(moe_cuda_destroy_uploads, Uploads* uploads) {
-  return error_of([&] {
-    const OnDevice guard(uploads->device);
-    delete uploads;
-  });
+  return on_device(uploads->device, [&] { delete uploads; });
 }
 
 MOE_API(moe_cuda_read_all_counts, const Uploads* uploads, void* counts, size_t row_length) {
@@ -202,17 +211,11 @@ MOE_API(moe_cuda_bytes_to_save, int32_t device, Layer* const* refilled, size_t c
 }
 
 MOE_API(moe_cuda_release_memory, int32_t device, Layer* const* refilled, size_t count, int64_t* bytes) {
-  return error_of([&] {
-    const OnDevice guard(device);
-    *bytes = release_memory(device, banks_of({refilled, count}));
-  });
+  return on_device(device, [&] { *bytes = release_memory(device, banks_of({refilled, count})); });
 }
 
 MOE_API(moe_cuda_restore_memory, int32_t device) {
-  return error_of([&] {
-    const OnDevice guard(device);
-    restore_memory(device);
-  });
+  return on_device(device, [&] { restore_memory(device); });
 }
 
 MOE_API(moe_cuda_refill, const Layer* layer, const int32_t* experts) {
@@ -228,6 +231,41 @@ MOE_API(moe_cuda_time_copies, const Layer* layer, int32_t experts) {
     check(cudaStreamWaitEvent(workspace.copies.get(), buffer.emptied.get(), 0), "ordering copies");
     for (int slot = 0; slot < experts; ++slot) layer->copy_bank(slot, buffer.bank.get());
     check(cudaStreamSynchronize(workspace.copies.get()), "timing copies");
+  });
+}
+
+MOE_API(moe_cuda_linear_scratch, const CudaLinearSpec* spec, int64_t* row_bytes) {
+  return error_of([&] { *row_bytes = Linear(*spec, nullptr, nullptr).scratch_row_bytes(); });
+}
+
+MOE_API(moe_cuda_linear, const CudaLinearSpec* spec, const uint8_t* bytes, const float* bias, const Matrix* x,
+        int32_t tokens, uint8_t* scratch, uint8_t* out, cudaStream_t stream) {
+  return on_device(spec->device, [&] { Linear(*spec, bytes, stream).multiply(*x, tokens, bias, scratch, out); });
+}
+
+MOE_API(moe_cuda_decode_slab, const CudaLinearSpec* spec, const uint8_t* bytes, int32_t first, int32_t count,
+        uint8_t* out, Dtype type, cudaStream_t stream) {
+  return on_device(spec->device, [&] { Linear(*spec, bytes, stream).decode_slab(first, count, out, type); });
+}
+
+MOE_API(moe_cuda_decode_rows, const CudaLinearSpec* spec, const uint8_t* bytes, const Matrix* ids, int32_t count,
+        uint8_t* out, Dtype type, cudaStream_t stream) {
+  return on_device(spec->device, [&] { Linear(*spec, bytes, stream).decode_rows(*ids, count, out, type); });
+}
+
+MOE_API(moe_cuda_map_memory, int32_t device, size_t bytes, MappedMemory** memory, void** for_host, void** for_device) {
+  return on_device(device, [&] {
+    *memory = new MappedMemory(bytes);
+    *for_host = (*memory)->on_host<void>();
+    *for_device = (*memory)->on_device(*for_host);
+  });
+}
+
+// Waits for the device first, since work that is still queued may read the memory.
+MOE_API(moe_cuda_unmap_memory, int32_t device, MappedMemory* memory) {
+  return on_device(device, [&] {
+    succeeded(cudaDeviceSynchronize());
+    delete memory;
   });
 }
 

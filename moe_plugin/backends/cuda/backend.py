@@ -13,9 +13,12 @@ from moe_plugin.backends.base import Layer, LayerConfig, Options, Split
 from moe_plugin.backends.cuda import check, diagnosis, libraries, modes, pinning, rates, sleep, workspace
 from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
+from moe_plugin.backends.cuda.linear.choice import LinearChooser
 from moe_plugin.backends.cuda.workspace import Sizes, Workspace
 from moe_plugin.backends.kernel_check import KernelChoice
+from moe_plugin.backends.linear import PackedLinear
 from moe_plugin.core.formats import Codec
+from moe_plugin.core.weight import Weight
 from moe_plugin.jit import loading
 from moe_plugin.jit.cache import Library
 from moe_plugin.util.errors import PluginError
@@ -37,6 +40,7 @@ class CudaBackend(CudaDevice):
         self._workspaces: weakref.WeakValueDictionary[object, Workspace] = weakref.WeakValueDictionary()
         self._checked: dict[object, modes.Mode] = {}
         self._timings: dict[LayerConfig, tuple[float, float]] = {}  # seconds for an expert's copy and for a route
+        self._linears = LinearChooser(self)
 
     @staticmethod
     def open(index: int | None = None) -> "CudaBackend":
@@ -93,6 +97,12 @@ class CudaBackend(CudaDevice):
         copy_seconds, route_seconds = self._timings[config]
         break_even = rates.break_even(copy_seconds, route_seconds)
         return dataclasses.replace(builder, break_even_routes=break_even, route_seconds=route_seconds)
+
+    def keeps_packed(self, weights: Sequence[Weight], options: Options, in_ram: bool = False) -> bool:
+        return self._linears.keeps_packed(weights, options, in_ram)
+
+    def build_linear(self, weights: Sequence[Weight], options: Options, in_ram: bool = False) -> PackedLinear:
+        return self._linears.build(weights, options, in_ram)
 
     def options_on_host(self, options: Options) -> Options:
         """Return options that leave room for the engine's thread, which spins while it waits for CUDA.

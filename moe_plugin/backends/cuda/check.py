@@ -1,8 +1,10 @@
 """The check at start of a CUDA device. It runs what a server will: decode, prefill, streaming and a replayed graph."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 
@@ -26,13 +28,20 @@ def check_mode(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -> 
     """Raise FailedCheckError if such a layer would give a wrong number in that mode, or could not be launched."""
     prepare = functools.partial(_prepare, gpu, mode)
     parts = (gpu.reproducible_tokens, _LARGE_TOKENS) if mode.is_pipelined else (gpu.reproducible_tokens,)
-    try:
+    with failing_on_any_error(gpu, "--moe-prefill-kernel plain"):
         check_kernels(like, split, prepare, parts, _REMEDY)
         _check_graph(gpu, like, split, mode)
+
+
+@contextlib.contextmanager
+def failing_on_any_error(gpu: CudaDevice, safer_setting: str) -> Iterator[None]:
+    """Turn an error of a launch into a failed check. If CUDA cannot go on, the error advises that setting."""
+    try:
+        yield
     except (FailedCheckError, BuildError, OutOfMemoryError):
         raise
     except RuntimeError as error:  # ours or torch's
-        _require_usable_context(gpu, error)
+        _require_usable_context(gpu, error, safer_setting)
         raise FailedCheckError(f"{gpu.name} failed its start-up check: {error}") from error
 
 
@@ -77,12 +86,12 @@ def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -
     check.compare(layers[0], torch.cat(outputs).cpu(), torch.cat(expected), "in a replayed graph", _REMEDY)
 
 
-def _require_usable_context(gpu: CudaDevice, cause: RuntimeError) -> None:
+def _require_usable_context(gpu: CudaDevice, cause: RuntimeError, safer_setting: str) -> None:
     """Raise LostDeviceError if CUDA refuses all further work, the engine's too, as it does after some faults."""
     try:
         gpu.synchronize()
     except RuntimeError:
         raise LostDeviceError(
             f"a kernel faulted in the start-up check, and CUDA cannot go on in this process: {cause} Start again with "
-            "--moe-prefill-kernel plain, or failing that with CUDACXX set to another nvcc, and report it."
+            f"{safer_setting}, or failing that with CUDACXX set to another nvcc, and report it."
         ) from cause

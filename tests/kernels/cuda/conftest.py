@@ -21,6 +21,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(workspace, name, value)
     monkeypatch.setattr(pinning, "pinned", pinning.PinnedLayers())
     monkeypatch.setenv("MOE_PLUGIN_PIN", "1TiB")
+    monkeypatch.setenv("MOE_PLUGIN_DENSE_KERNEL", "packed")  # so that no timing decides what is tested
     monkeypatch.setattr(opened := gpu_module.BACKEND.open(), "_workspaces", type(opened._workspaces)())
     return opened
 

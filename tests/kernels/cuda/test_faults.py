@@ -4,9 +4,10 @@ import dataclasses
 
 import pytest
 
+from moe_plugin.backends.cuda.linear.choice import LinearChooser
 from moe_plugin.jit import cache
 from moe_plugin.util.errors import PluginError
-from support.oracle import TOLERANCE, random_layer, same_bits
+from support.oracle import TOLERANCE, random_dense, random_layer, same_bits
 from support.selection.marks import exhaustive_except
 from support.splits import split
 
@@ -19,6 +20,13 @@ FAULTS = {
     "a missing barrier": ("int4", "cuda/kernels/product/few_tokens.h", "  __syncthreads();\n", ""),
     "an unwritten route": ("int4", "cuda/kernels/product/group_block.h", "first < count;", "first < 1;"),
     "a missing barrier between chunks": ("bf16", _PIPELINED, "__syncthreads();  // every", "// every"),
+}
+_PRODUCTS = "cuda/kernels/linear/products.h"
+# A header and what to replace in it, the batch that this spoils, and the largest that our kernels may then take.
+LINEAR_FAULTS = {
+    "swapped tokens": (_PRODUCTS, "lane % 4 * 2 + index % 2;", "lane % 4 * 2 + 1 - index % 2;", 20, 16),
+    "a missing barrier": (_PRODUCTS, "    __syncthreads();\n", "", 1, 0),
+    "a wrong quad": ("cuda/kernels/linear/decoding.h", "2 * octet + 1)", "2 * octet)", 70, None),
 }
 # It waits for one batch too few, but for the last chunk: a copy that outlasts its kernel is an error of its own.
 _TOO_FEW = "left > Tile::kChunkBytes ? wait_for_copies<kStages - 1>() : wait_for_copies<0>()"
@@ -56,6 +64,21 @@ def test_a_faulty_kernel_is_noticed(fault, gpu, put_in, monkeypatch):
     gpu._checked.clear()
     with pytest.raises(PluginError, match=f"{case}/sm_80/fast failed its start-up check"):
         layer.experts(device="cuda")
+
+
+@pytest.mark.parametrize("fault", exhaustive_except(LINEAR_FAULTS, "swapped tokens"))
+def test_a_faulty_linear_kernel_is_noticed_and_left_out(fault, gpu, put_in, monkeypatch, caplog):
+    *change, tokens, most_tokens = LINEAR_FAULTS[fault]
+    dense = random_dense(["int4"], [48], 512)
+    x = dense.inputs(tokens)
+    dense.linear(device="cuda")  # loads all that is not to be broken
+    put_in(*change)
+    assert dense.error(dense.linear(device="cuda"), x) > 5 * TOLERANCE["fast"]  # on the sound kernel's check
+    monkeypatch.setattr(gpu, "_linears", LinearChooser(gpu))
+    linear = dense.linear(device="cuda")
+    assert getattr(linear._layer, "most_tokens", None) == most_tokens
+    assert "int4/sm_80/fast failed its start-up check" in caplog.text
+    assert dense.error(linear, x) <= TOLERANCE["fast"]
 
 
 def test_a_missing_wait_is_noticed_and_the_plain_kernel_takes_over(gpu, put_in, monkeypatch, caplog):

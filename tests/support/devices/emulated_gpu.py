@@ -14,6 +14,7 @@ import torch
 
 from moe_plugin.backends.cuda import libraries
 from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache
 from support.devices.sanitizers import SANITIZING
@@ -62,6 +63,7 @@ _COUNTERS = [
     "modelled_link_ns",
     "graph_nodes",
 ]
+_ENQUEUING = ("moe_cuda_forward", "moe_cuda_linear", "moe_cuda_decode_slab", "moe_cuda_decode_rows")
 TROUBLES = {"writes are lost": 1, "waits miss the CPU": 2, "waits fail": 3, "waits never end": 4}  # for waits_go_wrong
 # Reports every load and store to bus.cpp. The codecs' kernels would take too long with it, so one test adds it to them.
 COUNTING = (
@@ -132,13 +134,14 @@ class EmulatedGpu(CudaBackend):
 
         class Waiting:
             def __getattr__(_, name):
-                return getattr(runtime, name)
-
-            def moe_cuda_forward(_, *arguments):
-                runtime.moe_cuda_forward(*arguments)
-                self._keep_pace()
+                function = getattr(runtime, name)
+                return functools.partial(self._call_and_keep_pace, function) if name in _ENQUEUING else function
 
         return Waiting()
+
+    def _call_and_keep_pace(self, function, *arguments):
+        function(*arguments)
+        self._keep_pace()
 
     def _keep_pace(self):
         if not (self.is_capturing() or getattr(self._thread, "is_asynchronous", False)):
@@ -188,9 +191,16 @@ class EmulatedGpu(CudaBackend):
 
     def capture(self, function):
         graph = c_void_p()
+        pool = []  # torch keeps a graph's memory for it
+        allocate = CudaLinear._empty
+
+        def from_pool(*arguments):
+            pool.append(allocate(*arguments))
+            return pool[-1]
+
         self._cuda.emulated_begin_capture(self.stream())
         try:
-            with self._setting("is_capturing"):
+            with self._setting("is_capturing"), mock.patch.object(CudaLinear, "_empty", from_pool):
                 function()
         finally:
             status = self._cuda.emulated_end_capture(self.stream(), ctypes.byref(graph))
@@ -200,6 +210,7 @@ class EmulatedGpu(CudaBackend):
             assert self._cuda.emulated_replay(graph, self.stream()) == 0
             self._keep_pace()
 
+        replay.pool = pool
         return replay
 
 

@@ -12,9 +12,11 @@ from unittest import mock
 
 import torch
 
+from moe_plugin.backends.base import Options
 from moe_plugin.backends.cuda import libraries, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.backends.cuda.experts import CudaLayer
+from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache
 from support.devices.nvcc_builds import RUNTIME_ARCHITECTURE, NvccBuild
@@ -151,6 +153,31 @@ class InterpretedGpu(CudaBackend):
     def synchronize(self):
         if self._interpreter.cuda.cudaDeviceSynchronize() != 0:
             raise RuntimeError("a kernel has faulted")
+
+    def linear(self, weights, precision="fast", most_tokens=64, in_ram=False):
+        """Returns a linear layer that has had no check at start. Its kernels may use the tensors of its calls."""
+        options = Options(precision)
+        tier = tiers.candidate_tiers()[0]
+        interpreter = self._interpreter
+
+        class Lending(CudaLinear):
+            def _empty(self, *arguments):
+                return lent(super()._empty(*arguments))
+
+            def multiply(self, x):
+                return super().multiply(lent(x))
+
+            def look_up(self, ids, dtype):
+                return super().look_up(lent(ids), dtype)
+
+        def lent(tensor):
+            interpreter.lend(tensor)
+            return tensor
+
+        layer = Lending(self, weights, tier, options, most_tokens, in_ram)
+        if not in_ram:
+            lent(layer.packed)
+        return layer
 
     @contextlib.contextmanager
     def installed(self):

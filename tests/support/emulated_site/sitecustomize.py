@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 from pathlib import Path
 
@@ -26,4 +27,5 @@ class Finder(importlib.abc.MetaPathFinder):
         return spec
 
 
+os.environ.setdefault("MOE_PLUGIN_DENSE_KERNEL", "packed")  # emulated kernels would take hours to time
 sys.meta_path.insert(0, Finder())

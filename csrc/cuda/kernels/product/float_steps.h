@@ -46,16 +46,24 @@ class FloatStep {
   MOE_DEVICE void add_product(const Lane&, const uint8_t* input, F32& total) const {
     F32 sum{};
     MOE_UNROLL
+    for (int index = 0; index < kFragments; ++index) add_fragment(fragment(index), index, input, sum);
+    total = multiply_add(sum, scale_, total);
+  }
+
+  // Does the same for `count` inputs, `stride` bytes apart, and decodes the weights only once.
+  template <int kMost>
+  MOE_DEVICE void add_to_each(const Lane&, const uint8_t* inputs, int stride, int count, F32 (&totals)[kMost]) const {
+    MOE_ROLLED
     for (int index = 0; index < kFragments; ++index) {
       const Fragment weights = fragment(index);
-      const F32 values[2] = {load<F32>(input + 2 * index * sizeof(F32)),
-                             load<F32>(input + (2 * index + 1) * sizeof(F32))};
       MOE_UNROLL
-      for (int column = 0; column < kFloatStep; ++column) {
-        sum = multiply_add(weights.columns[column], splat(values[column / 4][column % 4]), sum);
+      for (int input = 0; input < kMost; ++input) {
+        if (input && input >= count) break;
+        F32 sum{};
+        add_fragment(weights, index, inputs + input * stride, sum);
+        totals[input] = multiply_add(sum, scale_, totals[input]);
       }
     }
-    total = multiply_add(sum, scale_, total);
   }
 
   // Adds the warp's strip times eight inputs, `stride` bytes apart, to `totals`. The order of columns is free, since
@@ -85,6 +93,15 @@ class FloatStep {
   }
 
  private:
+  static MOE_DEVICE void add_fragment(const Fragment& weights, int index, const uint8_t* input, F32& sum) {
+    const F32 values[2] = {load<F32>(input + 2 * index * sizeof(F32)),
+                           load<F32>(input + (2 * index + 1) * sizeof(F32))};
+    MOE_UNROLL
+    for (int column = 0; column < kFloatStep; ++column) {
+      sum = multiply_add(weights.columns[column], splat(values[column / 4][column % 4]), sum);
+    }
+  }
+
   Block block_;
   int step_;
   F32 scale_;

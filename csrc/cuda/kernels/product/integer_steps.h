@@ -85,24 +85,21 @@ class IntegerStep {
   // Adds this thread's rows times one input to `total`.
   MOE_DEVICE void add_product(const Lane& lane, const uint8_t* input, F32& total) const {
     U32 codes[8];
+    decode(lane, codes);
+    add_decoded(codes, input, total);
+  }
+
+  // Does the same for `count` inputs, `stride` bytes apart, and decodes the weights only once.
+  template <int kMost>
+  MOE_DEVICE void add_to_each(const Lane& lane, const uint8_t* inputs, int stride, int count,
+                              F32 (&totals)[kMost]) const {
+    U32 codes[8];
+    decode(lane, codes);
     MOE_UNROLL
-    for (int quad = 0; quad < 8; ++quad) codes[quad] = codes_in_any_order(lane, quad);
-    const auto add_term = [&](const uint8_t* term) {
-      const U32 quads[2] = {load<U32>(term), load<U32>(term + sizeof(U32))};
-      const Summary summary(term);
-      MOE_UNROLL
-      for (int group = 0; group < kGroups; ++group) {
-        I32 dot = I32{} + summary.start(group);
-        MOE_UNROLL
-        for (int quad = 8 / kGroups * group; quad < 8 / kGroups * (group + 1); ++quad) {
-          const uint32_t values = in_that_order(quads, quad);
-          dot = each_lane([&](int row) { return dot_bytes(codes[quad][row], values, dot[row]); });
-        }
-        scales_.add(group, dot, summary, total);
-      }
-    };
-    add_term(input);
-    if (has_second_term(input)) add_term(input + sizeof(ByteStep));
+    for (int index = 0; index < kMost; ++index) {
+      if (index && index >= count) break;
+      add_decoded(codes, inputs + index * stride, totals[index]);
+    }
   }
 
   // What a lane needs of the step for the tensor cores. Its four rows are its two of each of two products.
@@ -144,6 +141,30 @@ class IntegerStep {
   }
 
  private:
+  MOE_DEVICE void decode(const Lane& lane, U32 (&codes)[8]) const {
+    MOE_UNROLL
+    for (int quad = 0; quad < 8; ++quad) codes[quad] = codes_in_any_order(lane, quad);
+  }
+
+  MOE_DEVICE void add_decoded(const U32 (&codes)[8], const uint8_t* input, F32& total) const {
+    const auto add_term = [&](const uint8_t* term) {
+      const U32 quads[2] = {load<U32>(term), load<U32>(term + sizeof(U32))};
+      const Summary summary(term);
+      MOE_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        I32 dot = I32{} + summary.start(group);
+        MOE_UNROLL
+        for (int quad = 8 / kGroups * group; quad < 8 / kGroups * (group + 1); ++quad) {
+          const uint32_t values = in_that_order(quads, quad);
+          dot = each_lane([&](int row) { return dot_bytes(codes[quad][row], values, dot[row]); });
+        }
+        scales_.add(group, dot, summary, total);
+      }
+    };
+    add_term(input);
+    if (has_second_term(input)) add_term(input + sizeof(ByteStep));
+  }
+
   // Returns four codes of each row, in the order of columns that is cheapest to decode.
   // E2M1 nibbles are looked up as they lie, with two quads interleaved. It is cheaper to interleave the inputs too.
   // A permute gives the magnitudes of the positive numbers, and zero for the others.

@@ -20,16 +20,15 @@ class Cursor {
  public:
   // Rows beyond the matrix read those of an earlier tile, so that loops need no test. Their sums are dropped.
   MOE_DEVICE Cursor(const Projection& projection, const uint8_t* expert, int strip, int vector, int step, int stride)
-      : layout_(projection.layout),
-        row_(kept(vector % kVectorsPerTile * kLanes)),
-        block_bytes_(projection.block_bytes),
-        block_steps_(ceil_div(layout_.block_columns, kStepColumns)),
-        step_(step % block_steps_),
-        stride_steps_((stride - 1) % block_steps_ + 1),
-        stride_bytes_((stride - 1) / block_steps_ * block_bytes_) {
+      : Cursor(projection.layout, projection.block_bytes, vector, step, stride) {
     const bool second = vector >= kVectorsPerTile && strip * kStepColumns + kTileRows < layout_.rows;
-    tile_ = expert + projection.strips[strip].tiles + (second ? projection.tile_bytes : 0);
-    start_ = tile_ + kTileRows * kRowPrefix<Codec> + int64_t{step / block_steps_} * block_bytes_;
+    enter(expert + projection.strips[strip].tiles + (second ? projection.tile_bytes : 0), step);
+  }
+
+  // Moves along one vector of the tile at that address.
+  MOE_DEVICE Cursor(const Layout& layout, int block_bytes, const uint8_t* tile, int vector, int step, int stride)
+      : Cursor(layout, block_bytes, vector, step, stride) {
+    enter(tile, step);
   }
 
   MOE_DEVICE Block block() const { return {start_, row_, &layout_}; }
@@ -45,6 +44,20 @@ class Cursor {
   }
 
  private:
+  MOE_DEVICE Cursor(const Layout& layout, int block_bytes, int vector, int step, int stride)
+      : layout_(layout),
+        row_(kept(vector % kVectorsPerTile * kLanes)),
+        block_bytes_(block_bytes),
+        block_steps_(ceil_div(layout_.block_columns, kStepColumns)),
+        step_(step % block_steps_),
+        stride_steps_((stride - 1) % block_steps_ + 1),
+        stride_bytes_((stride - 1) / block_steps_ * block_bytes_) {}
+
+  MOE_DEVICE void enter(const uint8_t* tile, int step) {
+    tile_ = tile;
+    start_ = tile_ + kTileRows * kRowPrefix<Codec> + int64_t{step / block_steps_} * block_bytes_;
+  }
+
   Layout layout_;
   const uint8_t *tile_, *start_;
   int row_, block_bytes_, block_steps_, step_, stride_steps_, stride_bytes_;

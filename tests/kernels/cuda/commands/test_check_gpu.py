@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from moe_plugin.backends.cuda.experts import CudaLayer
+from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.tools import selftest
 from moe_plugin.tools.bench import cpu as bench
 from moe_plugin.tools.bench import gpu as gpu_bench
@@ -181,6 +182,7 @@ def tiny_part(gpu, emulator, monkeypatch):
 AIMS = {"hand-off": [25], "layers": [1.1] * 3, "kernels": [80], "streaming": [90], "page-tables": [3]}
 AIMS["prefill"] = [60, 1]
 AIMS["start"] = [3]
+AIMS["dense"] = [1]
 AIMS["placement"] = [95, 90, 6, 90, 1, 1.1] * 2
 
 
@@ -223,6 +225,13 @@ def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
         ),
     )
     assert any(isinstance(each, Problem) and re.search("an error of|differs", each.text) for each in tiny_part(name))
+
+
+def test_the_dense_benchmark_notices_a_wrong_answer(tiny_part, monkeypatch):
+    tiny_part("dense")  # so that the checks at start have passed
+    stock = CudaLinear.multiply
+    monkeypatch.setattr(CudaLinear, "multiply", lambda layer, x: stock(layer, x).flip(1))
+    assert any(isinstance(each, Problem) and "an error of" in each.text for each in tiny_part("dense"))
 
 
 def test_the_hand_off_is_timed_in_both_ways(tiny_part):

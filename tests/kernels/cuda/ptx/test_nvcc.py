@@ -48,7 +48,7 @@ def test_every_kernel_compiles_without_spills(nvcc, exhaustive):
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, name
         assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), name
         if library.codec:
-            assert len(targets) == 4, name
+            assert len(targets) == 7, name
             assert re.search(r"mma\.sync\.aligned\.m16n8k(8|16|32)", ptx), name
             assert all(word in ptx for word in ("cp.async.cg", "cp.async.wait_group", "ldmatrix")), name
             assert re.search(r"ld\.global(\.nc)?\.(v4\.|v2\.[bu]64)", ptx), name

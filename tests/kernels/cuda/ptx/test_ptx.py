@@ -18,7 +18,7 @@ from moe_plugin.util.errors import PluginError
 from support import formats
 from support.devices.interpreted_gpu import InterpretedGpu, interpreter
 from support.devices.nvcc_builds import ARCHITECTURES, RUNTIME_ARCHITECTURE, USUAL_CODECS, architectures_of
-from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.oracle import TOLERANCE, random_dense, random_layer, relative_error, same_bits
 from support.selection import shares
 
 INSTRUCTIONS = "cuda/kernels/instructions.h"
@@ -138,6 +138,8 @@ def test_recoded_grids_agree_with_float64(case):
     recoded = {name: sample.weight()._recoded() for name, sample in layer.samples.items()}
     for architecture in architectures_of(FORMATS[case].recoded_codec):
         assert_right(run_kernels(architecture, layer, **recoded), "fast")
+        dense = random_dense([case], [35], 512)
+        assert_linear_is_right(architecture, dense, "fast", [dense.weights()[0]._recoded()])
 
 
 @pytest.mark.exhaustive
@@ -154,6 +156,43 @@ def test_sm_89_converts_in_hardware_and_has_shorter_chunks_with_the_same_bits(ca
 def test_ragged_sizes_stay_aligned_and_in_bounds():
     layer = random_layer("fp8-1x32", 3, 203, 77, bias=True)
     assert_right(run_kernels(usual_architecture("fp8-1x32"), layer), "fast")
+
+
+def assert_linear_is_right(architecture, dense, precision, weights=None):
+    """Runs the three kernels of linear layers, in order and in disorder, and then looks up rows in pinned RAM."""
+    gpu = InterpretedGpu(architecture)
+    weights = weights or dense.weights()
+    layer = gpu.linear(weights, precision, most_tokens=40)
+    for symbol, tokens in {"linear_few": 10, "linear_many": 35, "decode_rows": 41}.items():
+        x = dense.inputs(tokens)
+        x[1::5] /= 8
+        x[1::5, 7] = 16
+        out = layer(x)
+        assert relative_error(out, dense.expected(x)) <= TOLERANCE[precision], symbol
+        with interpreter().disordered():
+            assert same_bits(layer(x), out), symbol
+        assert any(symbol in name for name in interpreter().take_trace())
+    embedding = gpu.linear(weights, in_ram=True)
+    ids = torch.tensor([layer.outputs - 1, 0, 34, layer.outputs, -1])
+    rows = embedding.rows(ids, torch.float32)
+    assert relative_error(rows[:3], dense.matrix[ids[:3]]) <= 1e-6 and rows[3:].isnan().all()
+    for dtype in (torch.bfloat16, torch.float16):
+        assert same_bits(embedding.rows(ids[:3].int(), dtype), rows[:3].to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [row(case, name, is_usual=USUAL.get(case) == name) for case in formats.TABLE for name in TOLERANCE],
+)
+def test_linear_layers_agree_with_float64(case, precision):
+    dense = random_dense([case] * 2, [35, 20], 512, bias=True)
+    for architecture in architectures_of(shares.codec_of(case)):
+        assert_linear_is_right(architecture, dense, precision)
+
+
+def test_a_ragged_linear_layer_stays_aligned_and_in_bounds():
+    dense = random_dense(["fp8-1x32"], [35], 203, bias=True)
+    assert_linear_is_right(usual_architecture("fp8-1x32"), dense, "fast")
 
 
 def inline_instructions_left_out(cases):
@@ -229,6 +268,9 @@ def test_two_swapped_operands_are_noticed(instruction, monkeypatch, tmp_path):
     case, kernel, old, new = SWAPS[instruction]
     gpu = with_edit(case, old, new, monkeypatch, tmp_path)
     assert run_kernel(gpu, KERNELS[kernel], layer_of(case)).error > 5 * TOLERANCE["fast"]
+    if kernel in ("decode", "plain"):  # whose instructions linear layers share
+        dense = random_dense([case], [32], 256)
+        assert dense.error(gpu.linear(dense.weights()), dense.inputs(2 if kernel == "decode" else 20)) > 0.1
 
 
 @pytest.mark.exhaustive

@@ -26,7 +26,11 @@ from support.splits import Graph
 # PLANTED names.
 _LAYER_KERNELS = "cuda/kernels/layer_kernels.cu"
 FAULTS = {
-    "bf16's sign": (_LAYER_KERNELS, "round_to_bf16(value) >> 16;", "round_to_bf16(ON ? -value : value) >> 16;"),
+    "bf16's sign": (
+        "cuda/kernels/outputs.h",
+        "round_to_bf16(value) >> 16;",
+        "round_to_bf16(ON ? -value : value) >> 16;",
+    ),
     "a kernel's ring": (_LAYER_KERNELS, "tally >> 32 ? also.ready", "tally >> 32 && !ON ? also.ready"),
     "the decode loop": ("cuda/kernels/product/few_tokens.h", "cursor.advance()", "ON ? void() : cursor.advance()"),
     "the pipelined launch": (

@@ -1,0 +1,1 @@
+"""Linear layers that stay packed on a CUDA device."""
