@@ -9,6 +9,9 @@ from moe_plugin.backends.base import Layer
 from moe_plugin.backends.cuda import libraries, pinning, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.backends.cuda.experts import CudaLayer
+from moe_plugin.backends.cuda.linear import timing
+from moe_plugin.backends.cuda.linear.choice import LinearChooser
+from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.backends.vulkan.backend import VulkanBackend
 from moe_plugin.host import memory
 from moe_plugin.serving.telemetry.monitor import Monitor
@@ -22,14 +25,19 @@ def install(card, runtime, ram_bytes, after_loading):
     stock_call = Layer.__call__
     stock_attach = Monitor.attach
 
-    def check_kernels(_, *arguments, **keywords):
-        """This compares numbers, so for once the kernels run."""
+    @contextlib.contextmanager
+    def running_kernels():
+        """The checks at start compare numbers, so for once the kernels run."""
         runtime.synchronize()
         runtime.gpu.controls.is_hollow = False
         try:
-            stock_check(runtime.gpu, *arguments, **keywords)
+            yield
         finally:
             runtime.gpu.controls.is_hollow = True
+
+    def check_kernels(_, *arguments, **keywords):
+        with running_kernels():
+            stock_check(runtime.gpu, *arguments, **keywords)
 
     def libraries_for(targets, codecs):
         """The front end compiles the runtime early, to learn whether it can."""
@@ -63,11 +71,40 @@ def install(card, runtime, ram_bytes, after_loading):
     CudaLayer.run, Monitor.attach = run, attach
     CudaBackend.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
     CudaBackend.libraries_for = staticmethod(libraries_for)
+    _follow_linear_layers(card, runtime, running_kernels)
     if card.is_amd:
         _beside_rocm(card)
     memory.available_bytes = pinning.ram_bytes = lambda: ram_bytes
     runtime.gpu.controls.page_table_bytes_per_gib = pinning.PAGE_TABLE_BYTES_PER_GIB
     return layers
+
+
+def _follow_linear_layers(card, runtime, running_kernels):
+    """Their checks run on the emulated GPU. Their timing runs on paper, at a small size, and its result is made up."""
+    stock_check = LinearChooser._check
+    stock_time = timing.time_kernels
+
+    def check(_, *arguments):
+        with running_kernels():
+            return stock_check(runtime.gpu._linears, *arguments)
+
+    def time_kernels(*arguments):
+        stock_time(*arguments)
+        return timing.Timing(speed_up=2, most_tokens=64)
+
+    def counting(method, name):
+        def counted(layer, *arguments):
+            if card.is_capturing:
+                card.events[f"{name} captured"] += 1
+            return method(layer, *arguments)
+
+        return counted
+
+    LinearChooser._check = check
+    timing.PART_SHAPE = (16, 256)
+    timing.time_kernels = time_kernels
+    CudaLinear.multiply = counting(CudaLinear.multiply, "packed dense layers")
+    CudaLinear.look_up = counting(CudaLinear.look_up, "packed embeddings")
 
 
 def _beside_rocm(card):

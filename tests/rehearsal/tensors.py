@@ -17,7 +17,7 @@ CUDA, _META, _CPU = torch.device("cuda", 0), torch.device("meta"), torch.device(
 _KNOWN_BYTES = 1 << 18
 _KNOWN_TYPES = (torch.bool, torch.int32, torch.int64, torch.float32)
 # Operations written in Python whose bodies must run, since they call the plugin or take much memory.
-_FOLLOWED = re.compile(r"^(vllm|sglang|moe_plugin_device)::.*(moe|expert|topk|attention|attn|mamba|gdn)")
+_FOLLOWED = re.compile(r"^moe_plugin_device::|^(vllm|sglang)::.*(moe|expert|topk|attention|attn|mamba|gdn)")
 
 _aten, _Key = torch.ops.aten, torch._C.DispatchKey
 # In inference mode these arrive whole, and their parts may cross between the devices.

@@ -1,4 +1,4 @@
-"""A linear layer whose weights are expanded to plain numbers, for a GPU that cannot multiply them packed."""
+"""A linear layer whose weights are expanded to plain numbers, for a device that cannot multiply them packed."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 import torch
 
+from moe_plugin.backends import registry
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.cpu.linear import CpuLinear
 from moe_plugin.backends.cpu.selection import tier_for_linear
+from moe_plugin.backends.engine_gpu import EngineGpu
+from moe_plugin.backends.gpu.expanded_linear import ExpandedLinear
 from moe_plugin.backends.linear import PackedLinear
-from moe_plugin.core import reference
-from moe_plugin.core.lazy_weight import LazyWeight
+from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.core.weight import Weight
+from moe_plugin.jit import loading
 from moe_plugin.serving.engine_device import EngineDevice
-
-_WEIGHTS_IN_BAND = 1 << 20  # which are decoded at once
+from moe_plugin.util.errors import BuildError
+from moe_plugin.util.log import log
 
 
 class DenseDevice:
@@ -29,7 +32,7 @@ class DenseDevice:
         return weights * self._dtype.itemsize
 
     def build(self, weights: Sequence[Weight], is_multiplied: bool) -> PackedLinear:
-        return ExpandedLinear(weights, self.device, self._dtype)
+        return ExpandedLinear(weights, self._dtype, self.device)
 
 
 class CpuDevice(DenseDevice):
@@ -44,40 +47,35 @@ class CpuDevice(DenseDevice):
         return CpuLinear(weights, tier_for_linear(weights, self._options), self._options)
 
 
+class CudaDevice(DenseDevice):
+    """An NVIDIA GPU. An embedding that no head shares stays in pinned RAM, since a token reads only one of its rows."""
+
+    def __init__(self, gpu: EngineGpu, dtype: torch.dtype, options: Options) -> None:
+        super().__init__(gpu.device, dtype)
+        self._gpu = gpu
+        self._options = dataclasses.replace(options, dtype=dtype)
+
+    def held_bytes(self, weights: int, packed_bytes: int, is_multiplied: bool) -> int:
+        return packed_bytes if is_multiplied else self._gpu.page_table_bytes(packed_bytes)
+
+    def build(self, weights: Sequence[Weight], is_multiplied: bool) -> PackedLinear:
+        is_plain = self._dtype.itemsize == 2 and all(weight._format.name in SOURCE_FORMATS for weight in weights)
+        if is_multiplied and is_plain:  # packing would save nothing
+            return super().build(weights, is_multiplied)
+        return self._gpu.build_linear(weights, self._options, in_ram=not is_multiplied)
+
+
 def open_device(device: torch.device, dtype: torch.dtype, engine: EngineDevice, options: Options) -> DenseDevice:
     """Return the best way to run dense layers on the engine's device."""
-    return CpuDevice(dtype, options) if device.type == "cpu" else DenseDevice(device, dtype)
-
-
-class ExpandedLinear(PackedLinear):
-    """A linear layer whose weights are plain floats."""
-
-    values: torch.Tensor
-
-    def __init__(self, weights: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__()
-        counts = [weight._shape[1] for weight in weights]
-        values = torch.empty(sum(counts), weights[0]._shape[2], dtype=dtype, device=device)
-        for weight, target in zip(weights, values.split(counts), strict=True):
-            _expand(weight, target)
-        self.register_buffer("values", values, persistent=False)
-        self.kernel = f"{str(dtype).removeprefix('torch.')}/torch"
-        self.outputs = len(values)
-        self.nbytes = values.nbytes
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(x, self.values)
-
-    def rows(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return torch.nn.functional.embedding(ids, self.values).to(dtype)
-
-
-def _expand(weight: Weight, target: torch.Tensor) -> None:
-    """Decode a weight that has no zero points, a band of rows at a time."""
-    matrix = weight._expert(0)
-    height = max(_WEIGHTS_IN_BAND // target.shape[1], 1)
-    for first in range(0, len(target), height):
-        rows = slice(first, first + height)
-        scale = None if matrix.scale is None else matrix.scale[rows]
-        band = dataclasses.replace(matrix, data=matrix.data[rows], scale=scale)
-        target[rows] = reference.dequantize(LazyWeight(weight, {0: band}.__getitem__), 0).to(target.dtype)
+    if device.type == "cpu":
+        return CpuDevice(dtype, options)
+    if engine.is_cuda:
+        try:
+            gpu = registry.engine_gpu_class().open(device.index)
+            loading.load(gpu.libraries(()))  # now, so that the budget knows if nothing compiles
+        except BuildError as error:
+            log.warning("dense layers are expanded, which takes more VRAM, since %s", error)
+        else:
+            assert isinstance(gpu, EngineGpu)
+            return CudaDevice(gpu, dtype, options)
+    return DenseDevice(device, dtype)
