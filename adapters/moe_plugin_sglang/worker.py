@@ -11,6 +11,7 @@ import torch
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.engines import sglang as rules
 from moe_plugin.engines import workload
+from moe_plugin.host.cores import Pipeline
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.model import read_config
 from moe_plugin.serving.dense import dense_weights
@@ -63,6 +64,12 @@ class Worker:
         rank = parallel.pp_rank * parallel.tp_size + parallel.tp_rank
         replica = (parallel.dp_rank or 0) % server.dp_size
         return replica * size + rank % size, server.dp_size * size
+
+    def pipeline(self) -> Pipeline:
+        parallel = private("get_parallel")()
+        return Pipeline(
+            max(parallel.tp_size * parallel.pp_size // self._runner.server_args.nnodes, 1), parallel.tp_size
+        )
 
     def spans_hosts(self) -> bool:
         return self._runner.server_args.nnodes > 1

@@ -8,6 +8,7 @@ from typing import Any
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.engines import vllm as rules
 from moe_plugin.engines import workload
+from moe_plugin.host.cores import Pipeline
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.loading.loader import Loader
@@ -47,6 +48,10 @@ class Worker:
         replicas = max(parallel.data_parallel_size_local, 1)
         replica = (parallel.data_parallel_rank_local or 0) % replicas
         return replica * size + self._local_rank % size, replicas * size
+
+    def pipeline(self) -> Pipeline:
+        parallel = self._config.parallel_config
+        return Pipeline(parallel.local_world_size, parallel.world_size // parallel.pipeline_parallel_size)
 
     def spans_hosts(self) -> bool:
         return self._config.parallel_config.nnodes > 1

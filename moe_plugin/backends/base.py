@@ -36,6 +36,7 @@ class Options:
     precision: str = "fast"
     isa: str | None = None
     threads: int | None = None
+    threads_are_default: bool = False  # a back end has set them, and not the user
     idle_while_decoding: int = 0  # of those threads
     cores: Cores = field(default_factory=process_cores)
     dtype: torch.dtype | None = None  # of the inputs, if that is known; otherwise the check at start tries each

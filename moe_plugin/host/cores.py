@@ -6,8 +6,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from moe_plugin.host import cgroups, numa, openmp
 
@@ -16,30 +17,41 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class Cores:
-    """The physical cores that a process may use, with its CPU quota and their NUMA nodes."""
+    """The physical cores that a process may use, with its CPU quota and their NUMA nodes and L3 caches."""
 
-    cores: tuple[tuple[int, ...], ...]  # the allowed CPUs of each physical core, one NUMA node after another
+    cores: tuple[tuple[int, ...], ...]  # the allowed CPUs of each physical core, in the order of nodes and then caches
     quota: float = math.inf  # CPUs' worth of time that the cgroup allows
     nodes: tuple[int, ...] = ()  # the node whose memory each core should use; empty where there is only one
+    caches: tuple[int, ...] = ()  # a number for each core's L3 cache; it may be empty where there is only one
+    stages: int = 1  # of a pipeline, which take turns on these cores
 
     @property
     def threads(self) -> int:
-        """The number of threads to run: one for each core, within the quota."""
+        """The number of threads to run: one for each core, within the quota.
+
+        Each other stage is left a core, since an engine may spin while it waits for its turn.
+        """
         # Rounded down: a pool that overruns its quota is frozen whole for the rest of the period.
-        return max(1, int(min(len(self.cores), self.quota, MAX_THREADS)))
+        return max(1, int(min(len(self.cores), self.quota, MAX_THREADS)) - (self.stages - 1))
+
+    @property
+    def _busy_threads(self) -> int:
+        """The threads that spin beside CUDA: each stage's engine, and each other stage's thread for the hand-off."""
+        return 2 * self.stages - 1
 
     @property
     def threads_beside_a_busy_one(self) -> int:
-        """The number to run while another thread is always busy.
+        """The number to run while the engine's thread is always busy.
 
         That is one fewer, unless a hyperthread or the quota has room for the busy thread.
         """
-        return max(1, int(min(self.threads, sum(map(len, self.cores)) - 1, self.quota - 1)))
+        cpus = min(sum(map(len, self.cores)), self.quota)
+        return max(1, int(min(self.threads, cpus - self._busy_threads)))
 
     @property
     def threads_beside_a_busy_core(self) -> int:
         """The number that leaves the busy thread a whole core. Two are kept even so, since one is half as fast."""
-        return min(self.threads_beside_a_busy_one, max(len(self.cores) - 1, 2))
+        return min(self.threads_beside_a_busy_one, max(len(self.cores) - self._busy_threads, 2))
 
     @property
     def by_node(self) -> dict[int | None, int]:
@@ -51,7 +63,14 @@ class Cores:
         start = len(self.cores) * index // count
         end = len(self.cores) * (index + 1) // count
         part = slice(start, max(end, start + 1))
-        return Cores(self.cores[part], self.quota / count, self.nodes[part])
+        return Cores(self.cores[part], self.quota / count, self.nodes[part], self.caches[part])
+
+
+class Pipeline(NamedTuple):
+    """How a replica's workers on one host form stages."""
+
+    workers: int = 1  # of the replica, on this host
+    workers_of_stage: int = 1  # on all hosts
 
 
 def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
@@ -63,9 +82,19 @@ def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
     quota = min(map(_quota, cgroups.folders(root, "cpu")), default=math.inf)
     node_of = numa.memory_node_of_cpus(root)
     if not all(cpus[0] in node_of for cpus in cores.values()):
-        return Cores(tuple(map(tuple, cores.values())), quota)
-    ordered = sorted(map(tuple, cores.values()), key=lambda cpus: node_of[cpus[0]])
-    return Cores(tuple(ordered), quota, tuple(node_of[cpus[0]] for cpus in ordered))
+        node_of = {}
+    cache_of = {cpus[0]: _l3_cache(root, cpus[0]) for cpus in cores.values()}
+    ordered = sorted(map(tuple, cores.values()), key=lambda cpus: (node_of.get(cpus[0], 0), cache_of[cpus[0]]))
+    nodes = tuple(node_of[cpus[0]] for cpus in ordered) if node_of else ()
+    return Cores(tuple(ordered), quota, nodes, tuple(cache_of[cpus[0]] for cpus in ordered))
+
+
+def _l3_cache(root: Path, cpu: int) -> int:
+    """Return the number of the first CPU that shares this one's L3 cache, or -1 if the system shows none."""
+    for cache in (root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"):
+        if cgroups.read(cache / "level") == "3":
+            return min(numa.numbers(cgroups.read(cache / "shared_cpu_list")), default=-1)
+    return -1
 
 
 def _quota(group: Path) -> float:
@@ -95,11 +124,26 @@ def process_cores() -> Cores:
     return _detect_once(frozenset(allowed_cpus()))
 
 
-def worker_cores(index: int, count: int) -> Cores:
+def worker_cores(index: int, count: int, pipeline: Pipeline) -> Cores:
     """Return one worker's part of the host's cores, or all that its launcher has already bound it to."""
     is_bound = allowed_cpus() < os.sched_getaffinity(os.getppid())
     cores = detect(allowed_cpus())
-    return cores.share(0, 1) if is_bound else cores.share(index, count)
+    return cores if is_bound else part_of_worker(cores, index, count, pipeline)
+
+
+def part_of_worker(cores: Cores, index: int, count: int, pipeline: Pipeline) -> Cores:
+    """Return the part for worker `index` of `count`, which are numbered by replica, then stage, then rank.
+
+    A request is in one stage at a time. So a replica's stages share its cores, and each stage's ranks divide them.
+    """
+    own = cores.share(index, count)
+    stages, left_over = divmod(pipeline.workers, pipeline.workers_of_stage)
+    if stages < 2 or left_over:
+        return own
+    replica = index // pipeline.workers
+    part = cores.share(replica * pipeline.workers_of_stage + index % pipeline.workers_of_stage, count // stages)
+    shared = replace(part, stages=stages)
+    return shared if shared.threads > own.threads else own
 
 
 def default_threads() -> int:

@@ -12,8 +12,8 @@ def memory_node_of_cpus(root: Path) -> dict[int, int]:
     The result is empty if there is nothing to choose between.
     """
     folder = root / "sys/devices/system/node"
-    online = _numbers(cgroups.read(folder / "online"))
-    usable = set(_numbers(cgroups.read(folder / "has_memory")) or online)
+    online = numbers(cgroups.read(folder / "online"))
+    usable = set(numbers(cgroups.read(folder / "has_memory")) or online)
     # The cgroup's cpuset, and then `numactl --membind`.
     for pattern, text in (
         (r"Mems_allowed_list:\s*(\S+)", cgroups.read(root / "proc/self/status")),
@@ -21,18 +21,18 @@ def memory_node_of_cpus(root: Path) -> dict[int, int]:
     ):
         match = re.search(pattern, text)
         if match:
-            usable &= set(_numbers(match[1]))
+            usable &= set(numbers(match[1]))
     if len(online) < 2 or not usable:
         return {}
     node_of: dict[int, int] = {}
     for node in online:
         distances = dict(zip(online, map(int, cgroups.read(folder / f"node{node}/distance").split()), strict=False))
         nearest = node if node in usable else min(sorted(usable), key=lambda other: distances.get(other, 255))
-        node_of |= dict.fromkeys(_numbers(cgroups.read(folder / f"node{node}/cpulist")), nearest)
+        node_of |= dict.fromkeys(numbers(cgroups.read(folder / f"node{node}/cpulist")), nearest)
     return node_of
 
 
-def _numbers(ranges: str) -> list[int]:
+def numbers(ranges: str) -> list[int]:
     """Return the numbers in a list such as 0-3,8."""
     pairs = re.findall(r"(\d+)(?:-(\d+))?", ranges)
     return [number for first, last in pairs for number in range(int(first), int(last or first) + 1)]

@@ -37,6 +37,9 @@ class Worker(Protocol):
     def place_on_host(self) -> tuple[int, int]:
         """Return this worker's index among those on its host, and their number."""
 
+    def pipeline(self) -> cores.Pipeline:
+        """Return how its replica's workers on this host form stages."""
+
     def spans_hosts(self) -> bool:
         """Return whether its ranks were started on several hosts, each with flags of its own."""
 
@@ -73,7 +76,7 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
         hosts.require_agreement(settings)
     batch = {"batch_tokens": engine.max_batch_tokens} if engine.max_batch_tokens else {}
     options = settings.options(
-        cores=cores.worker_cores(rank, ranks),
+        cores=cores.worker_cores(rank, ranks, worker.pipeline()),
         dtype=engine.dtype,
         ranks_on_host=ranks,
         may_sleep=worker.may_sleep(),

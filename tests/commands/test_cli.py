@@ -115,11 +115,11 @@ def test_bench_times_a_models_own_layers(small_model):
     assert result["tokens_per_s"] in [rate["tokens_per_s"] for rate in result["rates"]]
 
 
-def test_bench_leaves_out_the_threads_that_add_nothing(small_model, monkeypatch):
+def test_bench_keeps_for_prompts_the_threads_that_decoding_does_not_need(small_model, monkeypatch):
     monkeypatch.setattr(model, "default_threads", lambda: 32)
     monkeypatch.setattr(bench.CpuBench, "decode_seconds", lambda _, counts, __: [0.08 / min(n, 8) for n in counts])
     printed = invoke(f"bench {small_model}").stdout
-    assert "allow 33.3 tok/s" in printed and "Flags: --moe-threads 8." in printed
+    assert "allow 33.3 tok/s" in printed and "Flags: none are needed." in printed
     assert [model.thread_counts(most) for most in (1, 6, 12)] == [[1], [1, 2, 4, 6], [1, 2, 4, 6, 8, 9, 11, 12]]
 
 

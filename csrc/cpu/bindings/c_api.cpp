@@ -44,10 +44,22 @@ MOE_STRUCT(LinearSpec, tier, parts, part_count, threads, precise, poison);
 MOE_STRUCT(Plane, start, row_bytes);
 MOE_STRUCT(Source, data, scales, zero_points);
 
-MOE_API(moe_set_cores, const int32_t* core_of_cpu, int32_t cpus, const int32_t* node_of_core, int32_t cores) {
+MOE_API(moe_set_cores, const int32_t* core_of_cpu, int32_t cpus, const int32_t* node_of_core,
+        const int32_t* cache_of_core, int32_t cores) {
   return guarded([&](Process& process) {
-    process.pool().set_topology({{core_of_cpu, core_of_cpu + cpus}, {node_of_core, node_of_core + cores}});
+    process.pool().set_topology({{core_of_cpu, core_of_cpu + cpus},
+                                 {node_of_core, node_of_core + cores},
+                                 {cache_of_core, cache_of_core + cores}});
   });
+}
+
+MOE_API(moe_tune_decoding, int32_t threads) {
+  return guarded([&](Process& process) { process.pool().tune(threads); });
+}
+
+// It takes no lock, so it does not wait for a call that is under way.
+MOE_API(moe_read_decoding_threads, int32_t* threads) {
+  return error_of([&] { *threads = LayerCall::decoding_threads; });
 }
 
 MOE_API(moe_tile_bytes, const CodecKernels* kernels, const Layout* layout, int64_t* bytes) {
@@ -120,7 +132,7 @@ MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t va
     const Layer& layer = process.experts().at(handle);
     const PackedExperts& experts = layer.spec().experts;
     constexpr int64_t kPage = 4096;
-    const ThreadGroup& thread_group = layer.division(1).thread_group();
+    const ThreadGroup& thread_group = layer.division().thread_group();
     const int64_t pages = experts.slots * experts.expert_bytes() / thread_group.threads / kPage;
     *bytes_per_second = rate_of(process.pool(), thread_group, [&](int share, int index) {
       // The thread's run of pages, as if the slices' banks lay one after another.

@@ -141,11 +141,13 @@ Linear::Linear(const LinearSpec& spec, const Topology& topology)
 
 void Linear::forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, PassMemory& memory) const {
   const auto start = std::chrono::steady_clock::now();
+  const LayerCall layer_call(pool, thread_group_, tokens);
   const bool is_large_batch = tokens > kReproducibleTokens;
   for (int64_t first = 0; first < tokens; first += kTokensPerCall) {
     const int count = std::min<int64_t>(kTokensPerCall, tokens - first);
     Call(*this, x.from_row(first), count, out + first * outputs_ * size_of(x.type), is_large_batch).run(pool, memory);
   }
+  layer_call.note(bytes_);
   if (tokens > 0 && !is_large_batch)
     read_ahead_.note(bytes_, std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
 }

@@ -80,6 +80,8 @@ int64_t run_from_cache(const Layer& layer, ExpertCache& cache, const Batch& batc
 
 void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& workspace) {
   const auto start = std::chrono::steady_clock::now();
+  const ThreadGroup& thread_group = layer.division().thread_group();
+  const LayerCall call(pool, thread_group, batch.tokens, layer.spec().idle_while_decoding);
   const int64_t bytes_before = layer.work().bytes;
   int64_t waited = 0;
   if (ExpertCache* cache = layer.spec().experts.cache) {
@@ -91,12 +93,12 @@ void forward(const Layer& layer, const Batch& batch, Pool& pool, Workspace& work
     });
   }
   // Even after a batch with no route here, since the next may have one.
-  if (batch.awake_microseconds)
-    pool.stay_awake(layer.division(batch.tokens).thread_group(), Microseconds(batch.awake_microseconds));
+  if (batch.awake_microseconds) pool.stay_awake(thread_group, Microseconds(batch.awake_microseconds));
   const int64_t nanoseconds = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count() - waited;
   layer.work().nanoseconds += nanoseconds;
-  if (const int64_t bytes = layer.work().bytes - bytes_before; bytes > 0 && batch.tokens <= kReproducibleTokens)
-    layer.read_ahead().note(bytes, nanoseconds);
+  const int64_t bytes = layer.work().bytes - bytes_before;
+  call.note(bytes, waited);
+  if (bytes > 0 && batch.tokens <= kReproducibleTokens) layer.read_ahead().note(bytes, nanoseconds);
 }
 
 }  // namespace moe

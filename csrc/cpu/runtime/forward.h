@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "cpu/runtime/layer.h"
+#include "cpu/runtime/layer_call.h"
 #include "cpu/runtime/pages.h"
 #include "cpu/runtime/routing.h"
 

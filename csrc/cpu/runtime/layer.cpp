@@ -24,15 +24,13 @@ Division::Division(const PackedExperts& experts, ThreadGroup thread_group) : thr
 Layer::Layer(const CpuLayerSpec& spec, const Topology& topology)
     : spec_(spec),
       products_{product_of(spec, kGate), product_of(spec, kUp), product_of(spec, kDown)},
-      decoding_(spec.experts, topology.thread_group(spec.threads - spec.idle_while_decoding)),
-      prompts_(spec.experts, topology.thread_group(spec.threads)) {}
+      division_(spec.experts, topology.thread_group(spec.threads)) {}
 
 // With too few tasks, threads stand idle at the end of a phase. A prompt gains more than decoding does from long
 // strips.
 Cut Layer::cut(Role role, int64_t tasks_per_strip, int64_t tokens) const {
   const bool is_decoding = tokens <= kReproducibleTokens;
-  const int threads = division(tokens).thread_group().threads;
-  const int64_t rows_a_task = layout(role).rows * tasks_per_strip / ((is_decoding ? 12 : 4) * threads);
+  const int64_t rows_a_task = layout(role).rows * tasks_per_strip / ((is_decoding ? 12 : 4) * spec_.threads);
   if (rows_a_task >= kStripRows) return kWhole;
   return rows_a_task >= kStripRows / 2 || !is_decoding ? kHalves : kTiles;
 }

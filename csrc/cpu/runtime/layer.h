@@ -30,7 +30,7 @@ struct Work {
 // strips stay halves, and each of their tiles is a task.
 enum Cut { kWhole, kHalves, kTiles };
 
-// The threads of a call, and the strips that each of their shares takes.
+// The threads of a layer, and the strips that each of their shares takes.
 class Division {
  public:
   Division(const PackedExperts& experts, ThreadGroup thread_group);
@@ -51,7 +51,7 @@ class Layer {
   Layer(const CpuLayerSpec& spec, const Topology& topology);
 
   const CpuLayerSpec& spec() const { return spec_; }
-  const Division& division(int64_t tokens) const { return tokens <= kReproducibleTokens ? decoding_ : prompts_; }
+  const Division& division() const { return division_; }
   const MatrixProduct& product(Role role) const { return products_[role]; }
   const CodecKernels* kernels(Role role) const { return product(role).kernels(); }
   const Layout& layout(Role role) const { return product(role).layout(); }
@@ -68,7 +68,7 @@ class Layer {
  private:
   CpuLayerSpec spec_;
   MatrixProduct products_[3];  // by Role
-  Division decoding_, prompts_;
+  Division division_;
   mutable Work work_;
   mutable ReadAheadTrial read_ahead_;
 };

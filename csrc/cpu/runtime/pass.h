@@ -175,7 +175,7 @@ class Pass {
   float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
   float* sums_of(const Strip& strip) const { return sums_ + strip.first_row * down_inputs(); }
 
-  const Division& division() const { return layer_.division(batch_.tokens); }
+  const Division& division() const { return layer_.division(); }
   int strip_count(int share, Role role) const { return division().strips(role, cuts_[role], share).size(); }
 
   // Returns one of a share's strips. The index wraps around.

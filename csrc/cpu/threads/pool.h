@@ -1,6 +1,7 @@
 // The thread pool that runs the CPU's kernels.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "cpu/threads/team.h"
+#include "cpu/threads/thread_trial.h"
 #include "cpu/threads/topology.h"
 
 namespace moe {
@@ -20,14 +22,31 @@ namespace moe {
 // threads, and no cache line is written by all.
 class Pool {
  public:
+  // How many of a group's threads take part in a job. They are evenly spaced among its seats, and so among the L3
+  // caches. The others sleep, and no worker changes its cores.
+  struct Limit {
+    int eighths = 8;       // of each node's threads
+    int idle_threads = 0;  // at least this many of the largest share's are left out
+
+    int working_threads(const ThreadGroup& thread_group, int share) const;
+    int working_threads(const ThreadGroup& thread_group) const;
+  };
+
   Pool();
   ~Pool();
 
-  // Tells the pool which cores it has.
-  // A job with as many threads as cores is pinned to them. Any other shares the machine with someone, and its threads
-  // are only kept on their nodes.
+  // Tells the pool which cores it has. Each worker is pinned to those of its seat.
   void set_topology(Topology topology);
   const Topology& topology() const { return topology_; }
+
+  // Sets the limit for the jobs that follow.
+  void set_limit(Limit limit) { limit_ = limit; }
+  const Limit& limit() const { return limit_; }
+  // Lets groups of that many threads decode on fewer, where that proves faster.
+  void tune(int threads) { tuned_threads_ = threads; }
+  // Returns the trial for decoding batches of that size, or null if the group is not tuned. All layers share it, since
+  // a worker that only some of them used would have to be woken for each.
+  ThreadTrial* trial(const ThreadGroup& thread_group, int tokens);
 
   // Keeps the group's waking workers from sleeping for this long, unless they outnumber the cores. They give way to any
   // other thread.
@@ -56,13 +75,28 @@ class Pool {
   using Tables = std::vector<std::unique_ptr<Table>>;
   using Call = void (*)(const void*, int share, int task, int thread);
 
-  // What one share does in a job.
+  // A node's workers, and how its cores are dealt out to them.
+  struct Node {
+    int seats = 0;
+    std::vector<int> seat_of_core;
+    Tables tables;
+  };
+
+  // What one share does in a job. Its tasks are cut into a range for each thread that takes part.
   struct Part {
     int tasks = 0, first_task = 0;
-    int seats = 0, first_thread = 0;
+    int seats = 0, working = 0;  // all of the share's threads, and those within the limit
+    int ranges = 0, first_thread = 0;
     Tables* tables = nullptr;
 
-    int teams() const { return (seats + Team::kSize - 1) / Team::kSize; }
+    int seat_of(int range) const { return range * seats / working; }
+    // Returns a seat's range, or else that of the next seat which has one.
+    int range_at(int seat) const { return (seat * working + seats - 1) / seats; }
+    // Returns the range that the caller takes in place of a worker, if it is on that seat.
+    int range_of_caller(int seat) const { return std::max(std::min(range_at(seat), ranges - 1), 0); }
+    int teams() const { return ranges ? seat_of(ranges - 1) / Team::kSize + 1 : 0; }
+    int tables_of_ranges() const { return (ranges + Team::kSize - 1) / Team::kSize; }
+    uint32_t members_of_team(int team, int callers_range) const;
   };
 
   struct Seat {
@@ -74,15 +108,19 @@ class Pool {
     (*static_cast<const Function*>(function))(share, task, thread);
   }
 
-  Seat seat_of_caller(const ThreadGroup& thread_group) const;
+  Node& node_of(const Share& share);
+  Seat seat_of_caller(const ThreadGroup& thread_group);
   void divide(const ThreadGroup& thread_group, int tasks, int first_share);
   void run_parts(const ThreadGroup& thread_group, Seat caller, const void* function, Call call);
-  void start_workers(const ThreadGroup& thread_group, int share, int vacant_seat);
+  void start_workers(const ThreadGroup& thread_group, int share, int callers_range);
   bool drained(const Part& part) const;
-  void take_tasks(Seat seat, int thread) noexcept;
-  void take_range(int share, int seat, int thread);
+  void take_tasks(int share, int first_range, int thread) noexcept;
+  void take_range(int share, int range, int thread);
 
   Topology topology_;
+  Limit limit_;
+  int tuned_threads_ = 0;
+  ThreadTrial trials_[3];  // by size of batch
   std::exception_ptr error_;
 
   // What the workers read.
@@ -95,7 +133,7 @@ class Pool {
   std::atomic<bool> failed_{false};
 
   alignas(kApart) std::atomic<Moment> awake_until_{};
-  alignas(kApart) std::map<int, Tables> tables_;  // by node
+  alignas(kApart) std::map<int, Node> nodes_;
 };
 
 }  // namespace moe

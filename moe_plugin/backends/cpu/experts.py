@@ -27,7 +27,7 @@ class CpuLayer(Layer):
         super().__init__(builder, packed, [])
         config = self.config
         experts = to_native(packed)
-        api = runtime.on_cores(config.options.cores)
+        api = runtime.for_layer(config.options)
         self._api = api
         codecs = tuple(runtime.codec_kernels(config.tier, codec) for codec in config.codecs)
         spec = api.CpuLayerSpec(

@@ -32,7 +32,7 @@ class CpuLinear(PackedLinear):
         self._inputs = matrices[0].layout.columns
         self.nbytes = sum(bank.size for matrix in matrices for bank in matrix.banks)
 
-        api = runtime.on_cores(options.cores)
+        api = runtime.for_layer(options)
         parts = [_native_part(api, matrix, tier) for matrix in matrices]
         spec = api.LinearSpec(
             tier=runtime.tier_kernels(tier),

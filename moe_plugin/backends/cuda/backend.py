@@ -114,7 +114,7 @@ class CudaBackend(CudaDevice):
             return options
         threads = options.cores.threads_beside_a_busy_one
         idle = threads - options.cores.threads_beside_a_busy_core
-        return dataclasses.replace(options, threads=threads, idle_while_decoding=idle)
+        return dataclasses.replace(options, threads=threads, threads_are_default=True, idle_while_decoding=idle)
 
     def pinnable_bytes(self, options: Options) -> int:
         return pinning.pinned.left(pinning.limit_of(options))

@@ -1,6 +1,7 @@
 """The native runtime, with the process's one pool of threads, and the tables of kernels that it is handed."""
 
 import functools
+from collections.abc import Sequence
 from ctypes import c_int32
 from typing import Any
 
@@ -21,9 +22,29 @@ def on_cores(cores: Cores) -> Any:
     core_of = {cpu: index for index, cpus in enumerate(cores.cores) for cpu in cpus}
     table = [core_of.get(cpu, -1) for cpu in range(max(core_of) + 1)]
     nodes = cores.nodes or [-1] * len(cores.cores)
+    caches = cores.caches or [0] * len(cores.cores)
     api = loading.api(libraries.RUNTIME)
-    api.moe_set_cores((c_int32 * len(table))(*table), len(table), (c_int32 * len(nodes))(*nodes), len(nodes))
+    api.moe_set_cores(_array(table), len(table), _array(nodes), _array(caches), len(cores.cores))
     return api
+
+
+def _array(numbers: Sequence[int]) -> Any:
+    return (c_int32 * len(numbers))(*numbers)
+
+
+def for_layer(options: Options) -> Any:
+    """Return the runtime's API. Unless the user has fixed the number of threads, decoding may then use fewer."""
+    api = on_cores(options.cores)
+    if options.threads is None or options.threads_are_default:
+        api.moe_tune_decoding(options.thread_count)
+    return api
+
+
+def decoding_threads() -> int:
+    """Return how many threads were chosen for the latest decoding batch, or 0 before the first."""
+    threads = c_int32()
+    loading.api(libraries.RUNTIME).moe_read_decoding_threads(threads)
+    return threads.value
 
 
 def tier_kernels(tier: Tier) -> int:
@@ -36,5 +57,7 @@ def codec_kernels(tier: Tier, codec: Codec | None) -> int | None:
 
 def awake_microseconds(options: Options) -> int:
     """Return how long threads wait for a GPU's next layer before they sleep."""
+    if options.cores.stages > 1:  # the next stage needs the same cores
+        return 0
     # Waiting spends a cgroup's quota. With none left for the engine's own thread, the whole process would be frozen.
     return 0 if options.cores.quota < min(options.thread_count + 1, len(options.cores.cores)) else AWAKE_MICROSECONDS

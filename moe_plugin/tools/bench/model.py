@@ -15,7 +15,6 @@ from moe_plugin.tools.bench.workload import Shape, grouped
 from moe_plugin.util.log import format_bytes
 
 _TIMED_BYTES = 1 << 30  # of experts, or what two tokens read if that is more
-_AS_GOOD = 0.98  # of the best rate. Threads beyond those that reach it are better left to the engine.
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class ModelResult:
     bytes_a_token: int
     recoding_bytes: int
     rates: list[ThreadRate]
-    tokens_per_s: float  # with the flags
+    tokens_per_s: float  # with the flags, and the best count of threads
     flags: list[str]
 
     def describe(self, cpu: str) -> tuple[str, list[dict[str, str]], str]:
@@ -95,10 +94,9 @@ def bench_model(model: Model, precision: str, threads: int | None, isa: str | No
     recoded = tokens_per_s(True) if any(FORMATS[name].recoded_codec for name in formats) else []
     recodes = max(recoded, default=0) >= recoding.WORTHWHILE * max(plain)
     best = recoded if recodes else plain
-    chosen = next(index for index, rate in enumerate(best) if rate >= _AS_GOOD * max(best))
     flags = []
-    if counts[chosen] != default_threads():
-        flags += ["--moe-threads", str(counts[chosen])]
+    if counts[-1] != default_threads():  # never fewer than were asked for: prompts need all, and decoding drops some
+        flags += ["--moe-threads", str(counts[-1])]
     if recodes:
         flags += ["--moe-recode", "on"]
     if precision != "fast":
@@ -110,7 +108,7 @@ def bench_model(model: Model, precision: str, threads: int | None, isa: str | No
         for index, count in enumerate(counts)
     ]
     recoding_bytes = sum(layer.recoding for layer in routed)
-    return ModelResult(model.name, dict(formats), shape, int(read), recoding_bytes, rates, best[chosen], flags)
+    return ModelResult(model.name, dict(formats), shape, int(read), recoding_bytes, rates, max(best), flags)
 
 
 def _seconds_a_byte(

@@ -141,7 +141,7 @@ def test_a_scaling_factor_applied_never_or_twice_disagrees(factor, tiny, tmp_pat
 )
 def test_each_of_two_ranks_holds_only_its_share(architecture, dialect, ranks, share, tiny):
     reports = assert_agrees(tiny(architecture, dialect), **ranks).reports
-    threads = max(default_threads() // 2, 1)
+    threads = max(default_threads() - 1 if "pp" in ranks else default_threads() // 2, 1)
     assert len(reports) == 2 and all(re.search(share, line) and f" {threads} threads" in line for line in reports)
 
 

@@ -161,6 +161,7 @@ def test_a_worker_applies_its_settings_and_shares_the_budget(emulator, monkeypat
         location=lambda: Location("made-up"),
         may_hold_only_dense_layers=lambda: True,
         place_on_host=lambda: (0, 4),
+        pipeline=cores.Pipeline,
         spans_hosts=lambda: False,
         may_sleep=lambda: False,
         is_batch_invariant=lambda: False,

@@ -4,9 +4,12 @@ import ctypes
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from moe_plugin.backends.base import Options
+from moe_plugin.backends.native import runtime
 from moe_plugin.host import cores
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.processes import workers
@@ -49,6 +52,37 @@ def test_workers_are_kept_on_their_nodes_cpus(pretend, threads):
     layer.experts(threads=threads)(*layer.batch(9))
     masks = {frozenset(os.sched_getaffinity(int(worker.name))) for worker in workers()}
     assert masks and masks <= {frozenset([cpu]) for cpu in cpus} and (threads == 2 or len(masks) == 2)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_fewer_threads_than_cores_are_pinned_too(pretend_cores):
+    """Each of two caches has a real core. Whichever the caller is on, the worker gets the other."""
+    first, second, *_ = sorted(os.sched_getaffinity(0))
+    pretend_cores(cores.Cores(((first,), (2000,), (second,), (2001,)), caches=(0, 0, 1, 1)))
+    layer = random_layer("int4")
+    layer.experts(threads=2)(*layer.batch(9))
+    masks = {frozenset(os.sched_getaffinity(int(worker.name))) for worker in workers()}
+    assert masks and masks <= {frozenset([first]), frozenset([second])}
+
+
+def test_trying_fewer_threads_changes_no_bit(pretend):
+    """The first contest begins after 0.13 s of decoding. Whoever wins it, both sides have run by the end."""
+    layer = random_layer("q4_k", 4, 512, 768)
+    batch = layer.batch(1)
+    expected = layer.experts(threads=1)(*batch)
+    pretend(7, 12)
+    experts = layer.experts(threads=None)
+    while experts._layer.usage().cpu_nanoseconds < 0.5e9:
+        assert same_bits(experts(*batch), expected)
+    assert 5 <= runtime.decoding_threads() <= 19
+
+
+@pytest.mark.parametrize(("options", "tuned"), [({}, [9]), ({"threads": 9}, [])])
+def test_a_number_of_threads_that_the_user_gives_is_kept(options, tuned, monkeypatch):
+    calls = []
+    monkeypatch.setattr(runtime, "on_cores", lambda _: SimpleNamespace(moe_tune_decoding=calls.append))
+    runtime.for_layer(Options(cores=cores.Cores(tuple((cpu,) for cpu in range(9))), **options))
+    assert calls == tuned
 
 
 def test_the_system_is_asked_to_place_each_slice(pretend):

@@ -57,6 +57,37 @@ def test_one_thread_for_each_physical_core_in_the_mask(machine):
     assert found.cores == ((0, 4), (1,), (7,)) and found.threads == 3
 
 
+def test_the_cores_of_an_l3_cache_come_together(machine):
+    """Their numbers alternate, and the L3 is not the cache that the system lists last."""
+    files = {}
+    for cpu in range(6):
+        folder = f"devices/system/cpu/cpu{cpu}/cache"
+        files |= {f"{folder}/index2/level": 3, f"{folder}/index2/shared_cpu_list": ["0,2,4", "1,3,5"][cpu % 2]}
+        files |= {f"{folder}/index3/level": 4, f"{folder}/index3/shared_cpu_list": "0-5"}
+    found = cores.detect(range(1, 6), machine(V2, files))
+    assert found.cores == ((2,), (4,), (1,), (3,), (5,)) and found.caches == (0, 0, 1, 1, 1)
+    assert found.share(1, 2).caches == (1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("workers", "pipeline", "first_cores", "threads", "beside_cuda"),
+    [
+        (2, (2, 2), [0, 16], 16, 15),  # tensor parallelism alone
+        (2, (2, 1), [0, 0], 31, 29),
+        (4, (4, 2), [0, 16, 0, 16], 15, 13),  # two stages of two ranks
+        (4, (2, 1), [0, 0, 16, 16], 15, 13),  # two replicas of two stages
+        (2, (2, 4), [0, 16], 16, 15),  # half of a stage, whose other half is on another host
+        (3, (3, 2), [0, 10, 21], 10, 9),  # a stage and a half
+        (32, (32, 1), list(range(32)), 1, 1),  # with a core each, sharing gains nothing
+    ],
+)
+def test_a_pipelines_stages_share_their_cores(workers, pipeline, first_cores, threads, beside_cuda):
+    host = cores.Cores(tuple((cpu,) for cpu in range(32)))
+    parts = [cores.part_of_worker(host, index, workers, cores.Pipeline(*pipeline)) for index in range(workers)]
+    assert [part.cores[0][0] for part in parts] == first_cores
+    assert (parts[0].threads, parts[0].threads_beside_a_busy_one) == (threads, beside_cuda)
+
+
 def test_ranks_divide_the_cores_and_the_quota():
     host = cores.Cores(tuple((cpu,) for cpu in range(7)))
     assert [cpu for rank in range(3) for cpu in host.share(rank, 3).cores] == list(host.cores)
