@@ -32,6 +32,7 @@ def prompt_logprobs(model: Path, prompt: list[int]) -> list[float]:
     engine = Engine(
         model_path=str(model),
         skip_tokenizer_init=True,
+        log_level="info",  # at which the plugin says that it has taken over
         context_length=256,
         max_running_requests=2,
         max_total_tokens=512,

@@ -13,6 +13,7 @@ from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import log_through
 from moe_plugin_sglang import hooks, sleep
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.names import PLAIN_BACK_ENDS, private
@@ -57,6 +58,7 @@ def _resolve_once(stock: Callable[[Any], None], server: Any) -> None:
     """Configure the plugin, and then let SGLang resolve its options."""
     if getattr(server, "_resolution_finished", False):
         return
+    log_through("sglang")
     arguments = Arguments(server)
     frontend.configure(arguments)
     arguments.adapt_to_the_model()
@@ -67,6 +69,7 @@ def _resolve_once(stock: Callable[[Any], None], server: Any) -> None:
 
 def _load_model(stock: Callable[[Any], None], runner: Any) -> None:
     """Load a runner's model, with the plugin's experts if the plugin was asked for."""
+    log_through("sglang")
     worker = Worker(runner, _draft_vram)
     if worker.settings or Settings.resolve({}):  # the variable counts too, in case the options' hooks are missing
         private.check()

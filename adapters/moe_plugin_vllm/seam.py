@@ -8,6 +8,7 @@ from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.sleep import CANNOT_WAKE
 from moe_plugin.serving.telemetry import metrics
 from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import log_through
 from moe_plugin_vllm import worker_class
 from moe_plugin_vllm.arguments import Arguments, settings_of
 from moe_plugin_vllm.names import private
@@ -43,6 +44,7 @@ def _hook_arguments() -> None:
         return engine
 
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        log_through("vllm")
         frontend.configure(Arguments(self))
         if not settings_of(self):
             return stock_create(self, *args, **kwargs)

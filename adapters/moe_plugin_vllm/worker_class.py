@@ -14,6 +14,7 @@ from moe_plugin.serving.sleep import Sleeper
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
+from moe_plugin.util.log import log_through
 from moe_plugin_vllm import lora
 from moe_plugin_vllm.names import private
 from moe_plugin_vllm.worker import Worker
@@ -41,6 +42,7 @@ def with_plugin(base: Any) -> type:
         """A worker whose routed experts are the plugin's."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
+            log_through("vllm")
             private.check()
             super().__init__(*args, **kwargs)
             self._moe_monitor = Monitor()

@@ -30,6 +30,11 @@ _VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "NCCL_SOCKET_IFNAME": "lo",
     "TORCHDYNAMO_DISABLE": "1",
+    # So that the plugin's line about taking over is printed, however the user has set up the engine's log.
+    "SGLANG_LOGGING_CONFIG_PATH": "",
+    "VLLM_CONFIGURE_LOGGING": "1",
+    "VLLM_LOGGING_CONFIG_PATH": "",
+    "VLLM_LOGGING_LEVEL": "INFO",
     Settings.variable("placement"): "cpu",
 }
 

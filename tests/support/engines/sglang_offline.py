@@ -28,6 +28,7 @@ def prompt_logprobs(folder, tokens, tp=1, ep=1, pp=1, dtype="bfloat16", reload_f
         engine = Engine(
             model_path=folder,
             skip_tokenizer_init=True,
+            log_level="info",
             context_length=256,
             max_total_tokens=512,
             max_running_requests=2,
