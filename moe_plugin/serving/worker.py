@@ -112,7 +112,8 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     if worker.is_batch_invariant():
         batch_invariance.stop_streaming(layer.experts for layer in loader.layers)
     is_draft = all(layer.shard.is_draft for layer in loader.layers)
-    monitor.attach([layer.experts for layer in loader.layers], f"{rank}-draft" if is_draft else str(rank))
+    name = f"{rank}-draft" if is_draft else str(rank)
+    monitor.attach([layer.experts for layer in loader.layers], name, str(settings.placement))
 
 
 def _settings_of(worker: Worker) -> Settings:

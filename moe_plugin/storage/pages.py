@@ -20,6 +20,7 @@ class Pages:
 
     def __init__(self, size: int, node: int | None = None) -> None:
         self.size = size
+        self.node = node
         self.address = 0
         if not size:
             return

@@ -59,12 +59,12 @@ def install(card, runtime, ram_bytes, after_loading):
         layer.has_run = True
         card.events["layers captured" if card.is_capturing else "layers run outside graphs"] += 1
 
-    def attach(monitor, own, worker):
+    def attach(monitor, own, *arguments):
         layers.append(list(own))
         Layer.__call__ = call
         after_loading(own)
         _let_spinning_threads_wait()
-        stock_attach(monitor, own, worker)
+        stock_attach(monitor, own, *arguments)
 
     CudaBackend._check_kernels = check_kernels
     kernel_check.MAX_WIDTH = 256  # emulated kernels would take minutes at a real one

@@ -4,17 +4,19 @@ import gc
 import json
 import re
 import weakref
+from importlib import metadata
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from moe_plugin.host import page_placement
 from moe_plugin.serving.telemetry import metrics
 from moe_plugin.serving.telemetry import monitor as monitor_module
 from moe_plugin.serving.telemetry.monitor import Monitor
 from support.oracle import random_layer
 from support.serving import scraping
-from support.tools import ROOT, python
+from support.tools import ROOT, python, require, run
 
 
 @pytest.fixture
@@ -60,6 +62,17 @@ def test_metrics_count_traffic_and_neither_warm_up_nor_probes(worker, tmp_path):
     assert scraping.once(lambda now: now["cpu_read_bytes_per_second"], lambda: scrape(tmp_path))
 
 
+def test_metrics_say_what_runs_and_where_its_pages_are(worker, tmp_path, monkeypatch):
+    monkeypatch.setattr(page_placement, "measure", lambda _: page_placement.PagePlacement(0.5, 0.25))
+    experts, _, step = worker()
+    step()
+    values = scraping.once(lambda now: now.get("huge_page_ratio") and now["decode_threads"], lambda: scrape(tmp_path))
+    assert (values["own_node_ratio"], values["huge_page_ratio"]) == (0.5, 0.25)
+    assert values[f"info {experts.kernel} cpu {metadata.version('moe-plugin')}"] == 1
+    threads = experts._layer.config.options.thread_count
+    assert scraping.once(lambda now: now["decode_threads"] == threads, lambda: scrape(tmp_path))
+
+
 def test_an_engine_that_never_says_that_it_is_warm_is_counted_after_some_steps(worker):
     _, monitor, step = worker(most_warm_up_steps=3)
     for _ in range(5):
@@ -98,3 +111,10 @@ def test_every_metric_is_shown_and_no_other(path):
     text = (ROOT / path).read_text()
     assert set(re.findall(r"moe_plugin_(\w+)", text)) == set(metrics.HELP)
     assert not path.endswith(".json") or all(panel["targets"] for panel in json.loads(text)["panels"])
+
+
+def test_each_alert_fires_on_its_own_fault_and_on_no_healthy_server():
+    rules = ROOT / "examples/prometheus_alerts.yml"
+    assert set(re.findall(r"moe_plugin_(\w+)", rules.read_text())) <= set(metrics.HELP)
+    run(require("promtool"), "check", "rules", rules)
+    run("promtool", "test", "rules", ROOT / "tests/serving/alert_cases.yml")

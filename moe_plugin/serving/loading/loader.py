@@ -190,6 +190,7 @@ class Loader:
         definition = self._conversion.apply(self.placed[number], weights.definition)
         layer = self._conversion.fitted_to(self.placed[number], definition)
         self.placed[number] = layer
+        self._sources.make_room(self._options.cores, layer.host_bytes, layer.declared.source_bytes)
         converted = dataclasses.replace(weights, definition=definition)
         with self._explaining_bad_weights(self._unfinished[number]):
             built = self._destination_of(layer.declared.shard).put(layer, converted)
@@ -211,6 +212,8 @@ class Loader:
         self._dense_weights = None
         self.after_reading.close()
         self._place_the_rest()
+        unbuilt = (layer for number, layer in self.placed.items() if number not in self._built)
+        self._sources.make_room(self._options.cores, sum(layer.host_bytes for layer in unbuilt))
         self._built.update(self._for_model.complete(self.placed))
 
     def report(self) -> None:

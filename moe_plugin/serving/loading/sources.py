@@ -18,6 +18,8 @@ from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.host import page_cache
+from moe_plugin.host.cores import Cores
 from moe_plugin.serving.loading.collector import Collector, Spare
 from moe_plugin.serving.loading.served_layer import Router
 from moe_plugin.serving.stand_in import discarding
@@ -172,6 +174,17 @@ class Sources:
         if shard.is_dummy:
             return DummySource(shard, experts)
         return CheckpointSource(shard, experts, self._location, self._spare)
+
+    def make_room(self, cores: Cores, packed_bytes: int, source_bytes: int = 0) -> None:
+        """Drop the weights' files from the page cache, if a NUMA node has no room for its slices of that many bytes.
+
+        The `source_bytes` that are read meanwhile may be cached on any node.
+        """
+        shares = {node: count / len(cores.cores) for node, count in cores.by_node.items() if node is not None}
+        needed = {node: int(share * packed_bytes) + source_bytes for node, share in shares.items()}
+        if packed_bytes and page_cache.crowds_a_node(needed):
+            checkpoint = weight_files.find(self._location.folders() if self._location else [])
+            page_cache.evict([*checkpoint.paths.values(), *self.gguf_parts])
 
     def release(self) -> None:
         """Unmap the GGUF file, and free the buffers of the last layer."""

@@ -8,9 +8,11 @@ import os
 import tempfile
 import uuid
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 
 from moe_plugin.backends.usage import Usage
+from moe_plugin.host.page_placement import PagePlacement
 from moe_plugin.util.log import log
 
 _ENGINES_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -28,6 +30,10 @@ HELP = {
     "disk_read_bytes_total": "Bytes of experts that were read from the store into RAM.",
     "disk_wait_seconds_total": "Time that the CPU's experts waited for the store.",
     "expert_bytes": "Bytes of weights held, by device.",
+    "own_node_ratio": "The share of the experts in RAM that is on its own NUMA node.",
+    "huge_page_ratio": "The share of the experts in RAM that is in huge pages.",
+    "decode_threads": "Threads that were chosen for the latest decoding batch.",
+    "info": "Always 1. Its labels give the plugin's version, the kernels and the placement.",
 }
 
 
@@ -103,6 +109,18 @@ class Publisher:
             if recent.cpu_bytes:
                 self._set("cpu_read_bytes_per_second", recent.cpu_bytes_per_second)
             self._last = usage
+
+    def publish_info(self, kernel: str, placement: str) -> None:
+        self._set("info", 1, version=metadata.version("moe-plugin"), kernel=kernel, placement=placement)
+
+    def publish_pages(self, pages: PagePlacement) -> None:
+        """Write the shares that are known."""
+        for metric, share in (("own_node_ratio", pages.on_own_node), ("huge_page_ratio", pages.in_huge_pages)):
+            if share is not None:
+                self._set(metric, share)
+
+    def publish_decode_threads(self, threads: int) -> None:
+        self._set("decode_threads", threads)
 
     def _set(self, metric: str, value: float, **labels: str) -> None:
         from prometheus_client.mmap_dict import mmap_key

@@ -11,9 +11,11 @@ from typing import ParamSpec, TypeVar, cast
 
 from moe_plugin.backends.base import Backend, Layer
 from moe_plugin.backends.gpu.layer import GpuLayer
+from moe_plugin.backends.native import runtime
 from moe_plugin.backends.usage import Usage
 from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.telemetry.metrics import Publisher
+from moe_plugin.serving.telemetry.page_report import PageReport
 from moe_plugin.util.log import format_bytes, log
 
 PUBLISH_SECONDS = 1.0
@@ -38,7 +40,7 @@ class Monitor:
         self._counted = Usage()
         self._start = Usage()
 
-    def attach(self, layers: Sequence[Layer], worker: str) -> None:
+    def attach(self, layers: Sequence[Layer], worker: str, placement: str = "cpu") -> None:
         """Start to follow these layers, and to report on them from a thread."""
         if not layers:
             return
@@ -47,7 +49,10 @@ class Monitor:
         adapting = [layer for layer in layers if layer.adapts and layer.device_experts]
         if adapting:
             self._mover = Mover(cast(list[GpuLayer], adapting))
-        arguments = (weakref.ref(self), Publisher(worker, self.held()), worker)
+        held = self.held()
+        publisher = Publisher(worker, held)
+        publisher.publish_info(",".join(sorted({layer.kernel for layer in layers})), placement)
+        arguments = (weakref.ref(self), publisher, PageReport(layers, held["cpu"]), worker)
         threading.Thread(target=_report, args=arguments, name="moe-plugin reports", daemon=True).start()
 
     def watching(
@@ -130,7 +135,7 @@ class Monitor:
             self._start = now
 
 
-def _report(reference: weakref.ref[Monitor], publisher: Publisher, worker: str) -> None:
+def _report(reference: weakref.ref[Monitor], publisher: Publisher, page_report: PageReport, worker: str) -> None:
     """Publish and log a monitor's figures for as long as it exists.
 
     It runs on its own thread, since no step follows the last of a request, and it keeps no layer alive.
@@ -144,8 +149,12 @@ def _report(reference: weakref.ref[Monitor], publisher: Publisher, worker: str) 
         usage = monitor.usage()
         held = monitor.held()
         now = time.monotonic()
+        pages = page_report.update(held["cpu"])
         del monitor
         publisher.publish(usage, held)
+        publisher.publish_decode_threads(runtime.decoding_threads())
+        if pages:
+            publisher.publish_pages(pages)
         if now - logged_at >= LOG_SECONDS:
             recent = usage - logged
             if recent.routes:

@@ -107,9 +107,9 @@ def _redirected(log, settings, function, *arguments, **options):
             os.dup2(file.fileno(), stream.fileno())
     stock_attach = Monitor.attach
 
-    def attach(monitor, layers, worker):
+    def attach(monitor, layers, *arguments):
         print(*(f"packed: {digest}" for digest in packed_digests(layers)), flush=True)
-        stock_attach(monitor, layers, worker)
+        stock_attach(monitor, layers, *arguments)
 
     Monitor.attach = attach
     return function(*arguments, **options)
