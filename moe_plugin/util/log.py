@@ -29,10 +29,14 @@ if not _has_users_level:
 
 
 def log_through(engine: str) -> None:
-    """Give the plugin's lines the level and the handlers of the engine's logger, which has that name."""
-    log.parent = logging.getLogger(engine)
+    """Give the plugin's lines the level and the handlers of the engine's logger, which has that name.
+
+    An engine may set up its logger only after it has read its options. Until then, the plugin prints as it does alone.
+    """
+    parent = logging.getLogger(engine)
+    log.parent = parent
     log.disabled = False  # a configuration file disables the loggers that it does not name, but for their children
-    if log.level == logging.INFO and not _has_users_level:
+    if parent.hasHandlers() and log.level == logging.INFO and not _has_users_level:
         log.setLevel(logging.NOTSET)
 
 

@@ -9,6 +9,7 @@ from support.tools import python
 PROGRAM = """
 import logging.config
 from moe_plugin.util.log import log, log_through
+log_through("engine")
 log.info("before")
 logging.config.dictConfig({{
     "version": 1,
