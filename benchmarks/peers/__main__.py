@@ -19,7 +19,7 @@ from peers.freetoken import FreeToken
 from peers.ggml import Ggml, IkGgml
 from peers.plugin import Plugin
 from peers.race import OURS, Result, race
-from peers.workload import FORMATS, SHAPES, Workload, installed
+from peers.workload import FORMATS, IK_FORMATS, SHAPES, Workload, installed
 
 Library = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, resolve_path=True)]
 
@@ -38,16 +38,18 @@ def main(
 ) -> None:
     """Time one layer in moe-plugin and its peers.
 
-    --ggml replaces the libggml-cpu.so that was built for this CPU. --ik-ggml adds the libggml.so of ik_llama.cpp.
+    --ggml replaces the libggml-cpu.so that was built for this CPU. --ik-ggml adds the libggml.so of ik_llama.cpp,
+    and lets --format name its types q6_0 and iq1_kt to iq4_kt.
     --shape dense times one dense product of a GGUF type, beside llama.cpp alone.
     """
     with reporting_errors(as_json=False):
         candidate_tiers(isa)
         if ik_ggml:
             IkGgml.require(ik_ggml)
-        for option, chosen, known in (("--format", formats, FORMATS), ("--shape", shapes, SHAPES | dense.SHAPES)):
-            for name in chosen or ():
-                check_choice(option, name, known)
+        for name in formats or ():
+            check_choice("--format", name, FORMATS + IK_FORMATS if ik_ggml else FORMATS)
+        for name in shapes or ():
+            check_choice("--shape", name, SHAPES | dense.SHAPES)
     sizes, count = tokens or [1, 4, 8, 64, 512], threads or default_threads()
     torch.set_num_threads(1)  # OpenMP's threads would not survive the forks
 
@@ -63,7 +65,8 @@ def main(
         if workload.format == "int4":
             yield f"{OURS} precise", partial(Plugin, workload, count, "precise", isa)
         for repack in (False, True):
-            yield "llama.cpp", partial(Ggml, workload, count, ggml, repack)
+            if workload.format not in IK_FORMATS:
+                yield "llama.cpp", partial(Ggml, workload, count, ggml, repack)
             if ik_ggml:
                 yield "ik_llama.cpp", partial(IkGgml, workload, count, ik_ggml, repack)
         for name in kt.CLASSES.get(workload.format, ()):
@@ -75,6 +78,8 @@ def main(
     for shape in shapes or SHAPES:
         is_dense = shape in dense.SHAPES
         for format in formats or (dense.FORMATS if is_dense else FORMATS):
+            if is_dense and format in IK_FORMATS:
+                continue
             workload = dense.DenseWorkload(format, dense.SHAPES[shape]) if is_dense else Workload(format, SHAPES[shape])
             with contextlib.ExitStack() as stack:
                 contenders = [

@@ -11,7 +11,8 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from moe_plugin import Activation, Weight
-from moe_plugin.core import reference, samples
+from moe_plugin.checkpoint.gguf.types import TYPE_NAMES
+from moe_plugin.core import formats, reference, samples
 from moe_plugin.core.formats.description import random_bytes, unpack_nibbles
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.tools.bench.workload import Shape
@@ -31,6 +32,8 @@ FORMATS = (
     "iq2_xxs",
     "bf16",
 )
+# Only ik_llama.cpp has these, so they run only when they are named.
+IK_FORMATS = ("q6_0", "iq1_kt", "iq2_kt", "iq3_kt", "iq4_kt")
 # Kimi-K2 has 384 experts. With 24, the copies of all contenders fit 20 GiB, and are still far beyond any cache.
 SHAPES = {"qwen3-30b-a3b": Shape(128, 8, 2048, 768), "kimi-k2": Shape(24, 8, 7168, 2048)}
 DISTINCT = 2  # experts with values of their own; the others are copies
@@ -94,11 +97,12 @@ class Workload:
         out = reference.forward(self.definition(), x, ids % DISTINCT, weights)
         return dict(zip(token_counts, out.split([len(head[0]) for head in heads]), strict=True))
 
-    def as_gguf(self) -> tuple[GGMLQuantizationType, list[torch.Tensor]]:
-        """The same values as GGUF blocks."""
+    def as_gguf(self) -> tuple[int, list[torch.Tensor]]:
+        """Return the type's id, and the same values as GGUF blocks."""
         if self.format in ("int4", "fp8"):
             raise UnsupportedError
-        return GGMLQuantizationType[self.format.upper()], [
+        type_id = next(number for number, name in TYPE_NAMES.items() if name == self.format.upper())
+        return type_id, [
             own.data.view(torch.uint8) if own.scale is None else _fp4_blocks(own.data, own.scale)
             for own in self.projections
         ]
@@ -122,6 +126,8 @@ def _random(format: str, rows: int, columns: int, generator: torch.Generator) ->
         return Projection(uniform(-200, 200, rows, columns).to(torch.float8_e4m3fn), scale)
     if format == "bf16":
         return Projection(uniform(-0.035, 0.035, rows, columns).bfloat16())
+    if format in IK_FORMATS:
+        return Projection(_random_ik_rows(formats.FORMATS[format], rows, columns, generator))
     nibbles = random_bytes((DISTINCT, rows, columns // 2), generator)
     if format == "int4":
         return Projection(nibbles, uniform(0.003, 0.006, rows, columns // 32).bfloat16())
@@ -131,6 +137,17 @@ def _random(format: str, rows: int, columns: int, generator: torch.Generator) ->
         return Projection(nibbles, uniform(0.016, 0.03, rows, columns // 16).to(torch.float8_e4m3fn))
     runs = _quantized_runs(format)
     return Projection(runs[torch.randint(len(runs), (DISTINCT, rows, columns // 256), generator=generator)].flatten(-2))
+
+
+def _random_ik_rows(format: formats.Format, rows: int, columns: int, generator: torch.Generator) -> torch.Tensor:
+    """Return random blocks, under scales that make the weights about as large as the other formats'."""
+    data = format.sample((DISTINCT, rows, format.row_bytes(columns)), generator)
+    factor = 0.02 / format.decode(data[0, :16]).std()
+    if format.row_prefix_bytes:
+        data[..., :4].view(torch.float32).mul_(factor)
+    else:
+        data.unflatten(-1, (-1, format.unit_bytes))[..., :2].view(torch.float16).mul_(factor)
+    return data
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_plugin.core.formats import FORMATS, STEP_COLUMNS, TILE_ROWS, Codec, Format
+from moe_plugin.core.formats import FORMATS, INTERLEAVED, STEP_COLUMNS, TILE_ROWS, Codec, Format
 from moe_plugin.util.checks import (
     FLOAT_DTYPES,
     check_choice,
@@ -104,10 +104,16 @@ class Weight:
         global_scale: PerExpert | None = None,
         bias: PerExpert | None = None,
     ) -> None:
-        check_choice("format", format, FORMATS)
-        self._format = FORMATS[format]
+        check_choice("format", format, [*FORMATS, *INTERLEAVED])
+        self._interleaving = INTERLEAVED.get(format)
+        self._format = self._interleaving.format if self._interleaving else FORMATS[format]
         self._data = _split(f"{format} data", data, self._format.dtypes, "[E, N, stored K]", 2)
         self._shape = self._logical_shape()
+        if self._interleaving and not self._interleaving.fits(*self._shape[1:]):
+            raise ValueError(
+                f"{format} data: expected N to be a multiple of {self._interleaving.rows} and K of "
+                f"{self._interleaving.columns}, got {list(self._shape)}"
+            )
         self._scale = self._zero_point = self._global_scale = self._bias = None
         if self._format.scales:
             block = self._checked_block(block)
@@ -133,7 +139,7 @@ class Weight:
         return other
 
     def _expert(self, index: int) -> ExpertMatrix:
-        """Return one expert's matrix, with a row of scales for each of its rows."""
+        """Return one expert's matrix, in plain rows and with a row of scales for each."""
         scale = zero_point = bias = None
         if self._scale:
             assert self._encoding.block
@@ -147,6 +153,8 @@ class Weight:
             bias = self._bias[index].to("cpu", torch.float32).clone(memory_format=torch.contiguous_format)
         global_scale = float(self._global_scale[index]) if self._global_scale else 1.0
         data = _with_contiguous_rows(self._data[index]).view(torch.uint8)
+        if self._interleaving:
+            data = self._interleaving.undo(data)
         return ExpertMatrix(data, scale, zero_point, global_scale, bias)
 
     @property

@@ -1,6 +1,7 @@
 """--moe-gguf, on files written by the gguf package."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from moe_plugin.core.routes import localize
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import PluginError
-from support import formats
+from support import formats, interleaved
 from support.models.gguf_files import TYPE_IDS, write_gguf
 from support.oracle import TOLERANCE, Layer, random_layer, relative_error, same_bits
 
@@ -139,6 +140,45 @@ def test_tensor_parallel_ranks_hold_whole_blocks_and_add_the_bias_once(down, ran
     batch = layer.batch(7)
     assert relative_error(sum(shard(*batch) for shard in shards), layer.expected(*batch)) <= 2e-4
     assert sum(shard.nbytes for shard in shards) <= 1.01 * serve(path).nbytes
+
+
+@pytest.fixture
+def interleaved_cases(monkeypatch):
+    """Lets `gguf_layer` take the interleaved types."""
+    for name, (type_id, *_) in interleaved.TYPES.items():
+        monkeypatch.setitem(formats.TABLE, name, (1, functools.partial(interleaved.sample, name=name)))
+        monkeypatch.setitem(TYPE_IDS, name.upper(), type_id)
+
+
+@pytest.mark.usefixtures("interleaved_cases")
+@pytest.mark.parametrize(
+    ("cases", "ranks", "is_fused"),
+    [
+        (("q4_k_r4", "iq5_ks_r4", "iq4_ks_r4"), 3, False),
+        (("iq1_s_r4", "iq1_s_r4", "iq1_m_r4"), 4, True),
+        (("bf16_r16", "q8_k_r8", "q8_0_r8"), 2, False),
+        (("mxfp4_r8", "q4_0", "bf16_r16"), 2, False),
+        (("iq2_xxs_r4", "iq2_xxs_r4", "iq4_k_r4"), 1, True),
+    ],
+)
+def test_interleaved_rows_are_undone_in_each_ranks_share(cases, ranks, is_fused, path):
+    layer, tensors = gguf_layer(cases, scaled=() if is_fused else ("gate", "up", "down"))
+    if is_fused:
+        (gate, *kind), (up, *_) = (tensors.pop(f"blk.1.ffn_{name}_exps.weight") for name in ("gate", "up"))
+        tensors["blk.1.ffn_gate_up_exps.weight"] = (np.concatenate([gate, up], axis=1), *kind)
+    write_gguf(path, tensors)
+    spec = dataclasses.replace(SPEC, intermediate=INTERMEDIATE // ranks, tp_size=ranks)
+    shards = [serve(path, dataclasses.replace(spec, tp_rank=rank)) for rank in range(ranks)]
+    batch = layer.batch(7)
+    assert relative_error(sum(shard(*batch) for shard in shards), layer.expected(*batch)) <= 2e-4
+
+
+def test_a_share_that_would_cut_a_group_of_interleaved_rows_is_refused(path):
+    up = (np.zeros((EXPERTS, 48, 2 * WIDTH), np.uint8), interleaved.TYPES["bf16_r16"][0], WIDTH)
+    down = np.zeros((EXPERTS, WIDTH, 24), np.float16)
+    write_gguf(path, {"blk.1.ffn_gate_up_exps.weight": up, "blk.1.ffn_down_exps.weight": down})
+    with pytest.raises(PluginError, match="BF16_R16, whose groups of rows cannot be cut into runs of 8"):
+        serve(path, dataclasses.replace(SPEC, intermediate=24))
 
 
 def test_expert_parallel_ranks_hold_only_their_experts(path):

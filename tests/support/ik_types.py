@@ -4,6 +4,7 @@ Each decoder takes the bytes of many blocks as `b[offset]`, and gives the value 
 """
 
 import numpy as np
+from gguf.quants import IQ1_S
 
 
 def _running_sum(first, steps):
@@ -115,6 +116,55 @@ def iq2_kl(b, c):
     return (nibble(b, 2, c // 32, 4) + 16 * bits(b, 0, c // 32 * 2, 2) - 32) * THREE[PAIRS[index, c % 2]]
 
 
+def q8_k_r1(b, c):
+    return half(b) * b[2 + c].astype(np.int8)
+
+
+def point(index, c, is_lowered):
+    IQ1_S.init_grid()
+    return IQ1_S.grid.reshape(2048, 8)[index, c % 8] + np.where(is_lowered, -0.125, 0.125)
+
+
+def iq1_s_r1(b, c):
+    extra = b[4] + 256 * b[5]
+    return (2 * bits(b, 5, 4, 3) + 1) * point(b[c // 8] + 256 * (extra >> c // 8 * 3 & 7), c, b[5] >= 128)
+
+
+def iq1_m_r1(b, c):
+    index = b[c // 8] + 256 * bits(b, 4, c // 8 * 4, 3)
+    return bits(b, 6, c // 16 * 4, 4) * point(index, c, bits(b, 4, c // 8 * 4 + 3, 1))
+
+
+def trellis(index, position):
+    state = index.astype(np.int64) + 4096
+    state = state * pow(0xCBAC1FED, position + 1, 2**32) % 2**32
+    return sum(state >> shift & 63 for shift in (0, 8, 16, 24)) - 126
+
+
+def iq1_kt(b, c):
+    index = b[8 + c // 8] + 256 * nibble(b, 40, c // 8, 16) + 4096 * bits(b, c // 32, 4 + c // 8 % 4, 1)
+    return FOUR[b[c // 32] % 16] * trellis(index, c % 8)
+
+
+def of_whole_index(b, c):
+    return trellis(b[4 + c // 8 * 2] + 256 * b[5 + c // 8 * 2], c % 8)
+
+
+def iq2_kt(b, c):
+    return 1.05 * FOUR[nibble(b, 0, c // 32, 4)] * of_whole_index(b, c)
+
+
+def iq3_kt(b, c):
+    return 1.01 * nibble(b, 0, c // 32, 4) * abs(of_whole_index(b, c)) * (-1) ** top_bit(b, 68, c)
+
+
+def iq4_kt(b, c):
+    byte, *others = b[c // 32 * 4 :][:4]
+    top = (others[0] + 256 * others[1] + 65536 * others[2]) >> c // 4 % 8 * 3 & 7
+    index = b[32 + c // 4] + 256 * nibble(b, 96, c // 4, 32) + 4096 * top + 32768 * (byte % 2)
+    return (byte // 2 - 64) * trellis(index, c % 4)
+
+
 # A block's columns and bytes, the type of the scale before a row if there is one, and the decoder.
 TYPES = {
     "q2_0": (64, 18, None, q2_0),
@@ -130,6 +180,13 @@ TYPES = {
     "iq5_ks": (256, 168, np.float32, iq5_ks),
     "iq4_kss": (256, 128, np.float32, iq4_kss),
     "iq2_kl": (256, 86, np.float16, iq2_kl),
+    "q8_k_r1": (256, 258, None, q8_k_r1),
+    "iq1_s_r1": (32, 6, np.float16, iq1_s_r1),
+    "iq1_m_r1": (32, 7, np.float16, iq1_m_r1),
+    "iq1_kt": (256, 56, np.float32, iq1_kt),
+    "iq2_kt": (256, 68, np.float32, iq2_kt),
+    "iq3_kt": (256, 100, np.float32, iq3_kt),
+    "iq4_kt": (256, 128, np.float32, iq4_kt),
 }
 
 

@@ -29,4 +29,15 @@ struct Q6_0 : GgufBlock<26> {
   static MOE_INLINE F32 scale(Block block, int, int) { return block.f16(0); }
 };
 
+// Block: scale, 256 bytes raised by 128.
+struct Q8KR1 : GgufBlock<258> {
+  static constexpr Codes kCodes{.max = 255, .zero = 128};
+  static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
+    out.copy<uint16_t>(0, stored(source), 2);
+    pack_signed_bytes(stored(source) + 2, 256, out, 2);
+  }
+  static MOE_INLINE U32 codes(Block block, int step, int quad) { return block.skip(32 * step).u32(2 + 4 * quad); }
+  static MOE_INLINE F32 scale(Block block, int, int) { return block.f16(0); }
+};
+
 }  // namespace moe

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from moe_plugin.checkpoint.gguf.file import GgufFile
+from moe_plugin.checkpoint.gguf.file import GgufFile, GgufTensor
 from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.core.formats import Format
@@ -42,22 +42,21 @@ class GgufExperts:
         tensor = self._tensors.tensor(projection, kind)
         if not tensor:
             return None
-        values = self._file.rows(tensor) if kind == "weight" else self._file.values(tensor).float()
+        values = self._file.stored_rows(tensor) if kind == "weight" else self._file.values(tensor).float()
         if kind == "scale" or "gate_up" not in tensor.entry.name:
             return values
         gate, up = values.chunk(2, dim=1)
         return up if projection == "up" else gate
 
-    def _format(self, projection: str) -> Format:
+    def _matrices(self, projection: str) -> GgufTensor:
         tensor = self._tensors.tensor(projection, "weight")
-        assert tensor and tensor.format
-        return tensor.format
+        assert tensor
+        return tensor
 
     def _share(self) -> slice:
         """Return this rank's part of the intermediate size. Parts may be unequal, so that no block of down is cut."""
         shard = self._shard
-        down = self._tensors.tensor("down", "weight")
-        assert down and down.format
+        down = self._matrices("down")
         blocks = runs_of(down)
         unit = down.shape[-1] // blocks
         if blocks < shard.tp_size:
@@ -66,6 +65,12 @@ class GgufExperts:
                 f"too few for {shard.tp_size} ranks. "
                 f"Use a tensor parallel size of at most {blocks}, or expert parallelism."
             )
+        for tensor in map(self._matrices, shard.projections):
+            if tensor is not down and tensor.interleaving and unit % tensor.interleaving.rows:
+                raise self._file.error(
+                    f"holds {tensor.entry.name} as {tensor.type_name}, whose groups of rows cannot be cut into runs of "
+                    f"{unit}. Choose a file whose rows are not interleaved."
+                )
         first_block = blocks * shard.tp_rank // shard.tp_size
         end_block = blocks * (shard.tp_rank + 1) // shard.tp_size
         return slice(first_block * unit, end_block * unit)
@@ -75,24 +80,34 @@ class GgufExperts:
         share = self._share()
         data, bias, scale = (self._values(projection, kind) for kind in ("weight", "bias", "scale"))
         assert data is not None
-        format = self._format(projection)
-        if projection != "down":
-            return self._of_this_rank(format, data[:, share], None if bias is None else bias[:, share], scale)
-        if shard.tp_rank != 0:
-            bias = None  # the ranks' outputs are summed
-        # Some formats start each row with a scale, which every rank's part of the row needs.
-        prefix = format.row_bytes(0)
-        start = format.row_bytes(share.start)
-        stop = format.row_bytes(share.stop)
+        format = self._matrices(projection).format
+        interleaving = self._matrices(projection).interleaving
+        assert format
+        # The window has the share's shape, but not yet its bytes if those must be rearranged.
+        if projection == "down":
+            start = format.row_bytes(share.start)
+            stop = format.row_bytes(share.stop)
+            bias = bias if shard.tp_rank == 0 else None  # the ranks' outputs are summed
+        else:
+            start = format.row_prefix_bytes
+            stop = data.shape[2]
+            data = data[:, share]
+            bias = None if bias is None else bias[:, share]
+        prefix = format.row_prefix_bytes  # a scale, which every rank's part of the row needs
         window = self._of_this_rank(format, data[:, :, start - prefix : stop], bias, scale)
-        if not (prefix and share.start):
+        if not interleaving and (not prefix or start == prefix):
             return window
+        together = interleaving.rows if interleaving else 1
 
-        def with_prefix(index: int) -> ExpertMatrix:
-            rows = data[shard.expert_ids[index]]
-            return replace(window._expert(index), data=torch.cat([rows[:, :prefix], rows[:, start:stop]], dim=1))
+        def rearranged(index: int) -> ExpertMatrix:
+            stored = data[shard.expert_ids[index]]
+            if stop - start + prefix < stored.shape[1]:
+                groups = stored.view(-1, together * stored.shape[1])
+                parts = [groups[:, : together * prefix], groups[:, together * start : together * stop]]
+                stored = torch.cat(parts, dim=1).view(len(stored), -1)
+            return replace(window._expert(index), data=interleaving.undo(stored) if interleaving else stored)
 
-        return LazyWeight(window, with_prefix)
+        return LazyWeight(window, rearranged)
 
     def _of_this_rank(
         self, format: Format, data: torch.Tensor, bias: torch.Tensor | None, scale: torch.Tensor | None

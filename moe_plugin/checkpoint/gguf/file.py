@@ -26,7 +26,7 @@ from moe_plugin.checkpoint.gguf.header import (
     malformed,
     read_header,
 )
-from moe_plugin.core.formats import Format
+from moe_plugin.core.formats import Format, Interleaving
 from moe_plugin.util.errors import PluginError
 
 BLOCK = re.compile(r"blk\.([0-9]{1,18})\.(.+)")
@@ -72,8 +72,13 @@ class GgufTensor:
 
     @property
     def format(self) -> Format | None:
-        """The format that its type is served in, or None if there is none."""
+        """The format that its type is served in, or None if there is none. It describes plain rows."""
         return gguf_types.format_of(self.type_name)
+
+    @property
+    def interleaving(self) -> Interleaving | None:
+        """How its rows are interleaved in the file, or None if they are plain."""
+        return gguf_types.interleaving_of(self.type_name)
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -144,6 +149,8 @@ class GgufIndex:
         """Return whether a tensor's type is known, and its size agrees with that type."""
         if not (tensor.dtype or tensor.format) or not tensor.shape or 0 in tensor.shape:
             return False
+        if tensor.interleaving and not (len(tensor.shape) > 1 and tensor.interleaving.fits(*tensor.shape[-2:])):
+            return False
         entry = tensor.entry
         spare = entry.available_bytes - tensor.nbytes
         is_contested = entry.type_id >= gguf_types.FIRST_CONTESTED_ID
@@ -155,9 +162,13 @@ class GgufIndex:
         """Read and decode up to that many rows of a tensor that can be decoded. They are returned in float64."""
         rows = math.prod(tensor.shape[:-1])
         count = min(count, rows)
+        interleaving = tensor.interleaving
+        rows_read = count + -count % interleaving.rows if interleaving else count
         start = tensor.entry.start
-        data = self._reads[tensor.part](start, start + tensor.nbytes // rows * count)
-        stored = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(count, -1)
+        data = self._reads[tensor.part](start, start + tensor.nbytes // rows * rows_read)
+        stored = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(rows_read, -1)
+        if interleaving:
+            stored = interleaving.undo(stored)[:count]
         if tensor.dtype:
             return stored.view(tensor.dtype).double()
         assert tensor.format
@@ -275,7 +286,12 @@ class GgufFile(GgufIndex):
         super().__init__(str(path), headers, [file.read for file in self._files])
 
     def rows(self, tensor: GgufTensor) -> torch.Tensor:
-        """Return a mapping of a tensor, with rows of bytes. Nothing is read yet."""
+        """Return a tensor as plain rows of bytes. They are a mapping, or a copy if the file has them interleaved."""
+        stored = self.stored_rows(tensor)
+        return tensor.interleaving.undo(stored.flatten(0, -2)).view(stored.shape) if tensor.interleaving else stored
+
+    def stored_rows(self, tensor: GgufTensor) -> torch.Tensor:
+        """Return a mapping of a tensor's bytes, in rows that may be interleaved. Nothing is read yet."""
         start = tensor.entry.start
         return self._files[tensor.part].mapping[start : start + tensor.nbytes].view(*tensor.shape[:-1], -1)
 

@@ -2,7 +2,7 @@
 
 from gguf import GGMLQuantizationType
 
-from moe_plugin.core.formats import FORMATS, Format
+from moe_plugin.core.formats import FORMATS, INTERLEAVED, Format, Interleaving
 
 # Forks number their own types from about here, so an id from here on is believed only if the tensor's size agrees.
 FIRST_CONTESTED_ID = 40
@@ -29,4 +29,10 @@ def type_name(type_id: int) -> str:
 
 def format_of(name: str) -> Format | None:
     """Return the format that the type of this name is served in, or None if there is none."""
-    return FORMATS.get(_FORMAT_NAMES.get(name, name.lower()))
+    interleaving = interleaving_of(name)
+    return interleaving.format if interleaving else FORMATS.get(_FORMAT_NAMES.get(name, name.lower()))
+
+
+def interleaving_of(name: str) -> Interleaving | None:
+    """Return how the type of this name interleaves its rows, or None if it does not."""
+    return INTERLEAVED.get(name.lower())

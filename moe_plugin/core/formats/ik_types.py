@@ -115,6 +115,33 @@ def _decode_q6_0(blocks: np.ndarray) -> np.ndarray:
     return leading_scale(blocks) * (fields(blocks[:, 10:], 4, run=16) + 16 * top_bits - 32)
 
 
+def _decode_q8_k(blocks: np.ndarray) -> np.ndarray:
+    return leading_scale(blocks) * blocks[:, 2:].view(np.int8)
+
+
+def _points(indices: np.ndarray, is_lowered: np.ndarray) -> np.ndarray:
+    """Return these points of IQ1_S's grid, each shifted up or down by its constant."""
+    quants.IQ1_S.init_grid()
+    grid = np.reshape(quants.IQ1_S.grid, quants.IQ1_S.grid_shape)
+    return grid[indices] + quants.IQ1_S.delta * (1 - 2 * is_lowered[..., None])
+
+
+def _decode_iq1_s(blocks: np.ndarray) -> np.ndarray:
+    extra = blocks[:, 4:].copy().view(np.uint16).astype(np.int32)
+    indices = blocks[:, :4] | (extra >> np.arange(0, 12, 3) & 7) << 8
+    return (2 * (extra >> 12 & 7) + 1)[..., None] * _points(indices, extra >> 15)
+
+
+def _decode_iq1_m(blocks: np.ndarray) -> np.ndarray:
+    extra = fields(blocks[:, 4:6], 4)
+    scales = fields(blocks[:, 6:], 4).repeat(2, axis=1)
+    return scales[..., None] * _points(blocks[:, :4] | (extra & 7) << 8, extra >> 3)
+
+
+def _iq1_codec(struct: str) -> Codec:
+    return Codec("gguf/ik_grids.h", struct, lambda: codebooks.of_grid(quants.IQ1_S))
+
+
 def _codebook(bits: int) -> bytes:
     """Return the values, repeated to fill the tables that csrc/formats/gguf/value_indices.h loads."""
     values = _VALUES[bits]
@@ -157,4 +184,8 @@ IK_FORMATS = (
         _decode_iq2_kl,
         torch.float16,
     ),
+    # ik_llama.cpp has these only with their rows interleaved.
+    block_format("q8_k_r1", Codec("gguf/ik_integers.h", "Q8KR1"), 256, 258, _decode_q8_k),
+    block_format("iq1_s_r1", _iq1_codec("Iq1SR1"), 32, 6, _decode_iq1_s, torch.float16),
+    block_format("iq1_m_r1", _iq1_codec("Iq1MR1"), 32, 7, _decode_iq1_m, torch.float16),
 )

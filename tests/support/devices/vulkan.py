@@ -17,6 +17,7 @@ VALIDATION = {
     "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
 }
 WITHOUT_SHADER = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+WITHOUT_SHADER += ("iq1_s_r1", "iq1_m_r1", "iq1_kt", "iq2_kt", "iq3_kt", "iq4_kt")
 
 INTEGRATED, DISCRETE, SOFTWARE = 1, 2, 4
 TIMEOUT, OUT_OF_DEVICE_MEMORY, DEVICE_LOST = 2, -2, -4

@@ -4,6 +4,7 @@ import numpy as np
 # From ggml.h of llama.cpp and of ik_llama.cpp, for the types that the gguf package lacks.
 TYPE_IDS = {"Q2_0": 42, "IQ2_K": 137, "IQ3_K": 138, "IQ4_K": 139, "IQ5_K": 140, "IQ6_K": 141, "IQ4_KS": 144}
 TYPE_IDS |= {"IQ2_KS": 145, "IQ4_KSS": 146, "IQ5_KS": 152, "IQ3_KS": 156, "IQ2_KL": 157, "Q6_0": 133}
+TYPE_IDS |= {"IQ1_KT": 158, "IQ2_KT": 153, "IQ3_KT": 154, "IQ4_KT": 155}
 
 
 def write_gguf(path, tensors, layers=2, architecture="qwen3moe", sizes=None, texts=None, **options):
