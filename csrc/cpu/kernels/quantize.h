@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 #include "cpu/kernels/conversions.h"
 
@@ -25,16 +26,23 @@ MOE_INLINE U32 quad_of(const GroupCodes& codes, int first) {
   return codes[first] | codes[first + 1] << 8 | codes[first + 2] << 16 | codes[first + 3] << 24;
 }
 
+// Returns the whole part of a number that is not negative, or `highest` if that is less.
+MOE_INLINE U32 whole_part(F32 value, int highest) {
+  const I32 whole = __builtin_convertvector(value, I32);
+  return (U32)(whole < highest ? whole : I32{} + highest);
+}
+
 // Each target has:
 //   kWords               the words that a group's codes take
-//   code(value)          the code of the level that is nearest to a value, in units of the scale
 //   word(codes, index)   one of those words
-// One whose scale is searched for has `level(code)` too, and kReaches: where a group's largest value is tried.
+// One whose scale is searched for works on values from -1 to 1, relative to their group's largest. It also has:
+//   kReaches             the levels at which that value is tried. The first is the furthest that it may ever go.
+//   code(value, reach)   the code of the level that is nearest to value * reach
+//   level(code)
 
 // The codes of `int8`.
 struct EightBits {
   static constexpr int kWords = 8;
-  static MOE_INLINE U32 code(F32 value) { return (U32)(clamped(value, -128, 127) + kRounder) & 255; }
   static MOE_INLINE U32 word(const GroupCodes& codes, int index) { return quad_of(codes, 4 * index); }
 };
 
@@ -42,7 +50,7 @@ struct EightBits {
 struct SixBits {
   static constexpr int kWords = 6;
   static constexpr float kReaches[] = {-32.2f, -31.8f, -31.4f, -31.0f, -30.5f, -30.0f};
-  static MOE_INLINE U32 code(F32 value) { return (U32) __builtin_convertvector(clamped(value + 32.5f, 0, 63), I32); }
+  static MOE_INLINE U32 code(F32 value, F32 reach) { return whole_part(multiply_add(value, reach, splat(32.5f)), 63); }
   static MOE_INLINE F32 level(U32 code) { return to_float(code) - 32; }
   static MOE_INLINE U32 word(const GroupCodes& codes, int index) {
     if (index >= 2) {
@@ -56,16 +64,15 @@ struct SixBits {
 // The codes of `iq4_nl`, whose 16 levels lie closer together near zero, where most weights are.
 struct FourBits {
   static constexpr int kWords = 4;
-  // On Granite's experts, twice as many would lower the error by only 0.3%.
-  static constexpr float kReaches[] = {-129, -137, -123, -109, 112, 120};
+  // On Granite's experts, three times as many would lower the error by only 0.7%.
+  static constexpr float kReaches[] = {-135, -125, -109, 114};
   // The levels, raised by 127.
   static constexpr uint8_t kLevels[] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
 
   // This curve passes each integer within a tenth of a step of the midpoint between two levels.
-  static MOE_INLINE U32 code(F32 value) {
-    const F32 inside = clamped(value, -127, 113);
-    const F32 slope = multiply_add(magnitude(inside), splat(-2.3007e-4f), splat(0.089725f));
-    return (U32) __builtin_convertvector(multiply_add(inside, slope, splat(8.3666f)), I32);
+  static MOE_INLINE U32 code(F32 value, F32 reach) {
+    const F32 slope = multiply_add(magnitude(value), -2.3007e-4f * magnitude(reach) * reach, 0.089725f * reach);
+    return whole_part(multiply_add(value, slope, splat(8.3666f)), 15);
   }
   static MOE_INLINE F32 level(U32 code) { return to_float((I32)look_up_bytes(kLevels, code) - 127); }
   static MOE_INLINE U32 word(const GroupCodes& codes, int index) {
@@ -73,8 +80,7 @@ struct FourBits {
   }
 };
 
-// Returns the scale that leaves the least squared error, of those that are fitted to the codes at each reach. The
-// values are relative to their group's largest.
+// Returns the scale that leaves the least squared error, of those that are fitted to the codes at each reach.
 template <class Target>
 MOE_INLINE F32 best_scale(const GroupValues& values) {
   constexpr int kTries = std::size(Target::kReaches);
@@ -87,7 +93,7 @@ MOE_INLINE F32 best_scale(const GroupValues& values) {
     F32 length[kAtOnce] = {};
     for (const F32 value : values) {
       for (int i = 0; i < kAtOnce; ++i) {
-        const F32 level = Target::level(Target::code(value * Target::kReaches[first + i]));
+        const F32 level = Target::level(Target::code(value, splat(Target::kReaches[first + i])));
         along[i] = multiply_add(level, value, along[i]);
         length[i] = multiply_add(level, level, length[i]);
       }
@@ -107,12 +113,15 @@ MOE_INLINE F32 best_scale(const GroupValues& values) {
 template <class Target>
 MOE_INLINE U32 round_groups(GroupValues& values, F32 extreme, GroupCodes& codes) {
   const F32 to_relative = inverse_of(extreme);
-  for (F32& value : values) value *= to_relative;
-  const F32 inverse = inverse_of(best_scale<Target>(values));
+  for (F32& value : values) {
+    value *= to_relative;
+    value = value == value ? value : F32{};  // `extreme` takes NaN and infinity to the scale
+  }
+  const F32 reach = clamped(inverse_of(best_scale<Target>(values)), Target::kReaches[0], -Target::kReaches[0]);
   F32 along{};
   F32 length{};
   for (int i = 0; i < kGroup; ++i) {
-    codes[i] = Target::code(values[i] * inverse);
+    codes[i] = Target::code(values[i], reach);
     along = multiply_add(Target::level(codes[i]), values[i], along);
     length = multiply_add(values[i], values[i], length);
   }
@@ -127,18 +136,23 @@ template <>
 MOE_INLINE U32 round_groups<EightBits>(GroupValues& values, F32 extreme, GroupCodes& codes) {
   const U32 scale = round_to_bf16(extreme / -128.0f);
   const F32 inverse = inverse_of(as_float(scale));
-  for (int i = 0; i < kGroup; ++i) codes[i] = EightBits::code(values[i] * inverse);
+  for (int i = 0; i < kGroup; ++i) codes[i] = (U32)(clamped(values[i] * inverse, -128, 127) + kRounder) & 255;
   return scale >> 16;
+}
+
+// Gives each lane one of `count` groups. Any further lanes repeat the last.
+template <int... kLane>
+MOE_INLINE void transpose(const float* from, int count, GroupValues& values, std::integer_sequence<int, kLane...>) {
+  const float* const groups[] = {from + std::min(kLane, count - 1) * kGroup...};
+  for (int i = 0; i < kGroup; ++i) values[i] = F32{groups[kLane][i]...};
 }
 
 template <class Target>
 void quantize_to(const float* from, int groups, uint8_t* out, uint16_t* scales) {
-  GroupValues values = {};
   for (int first = 0; first < groups; first += kLanes) {
     const int count = std::min(kLanes, groups - first);
-    for (int lane = 0; lane < count; ++lane) {
-      for (int i = 0; i < kGroup; ++i) values[i][lane] = from[(first + lane) * kGroup + i];
-    }
+    GroupValues values;
+    transpose(from + first * kGroup, count, values, std::make_integer_sequence<int, kLanes>());
     F32 extreme{};  // as an integer, NaN is the largest, so it reaches the scale
     for (const F32 value : values) extreme = (I32)magnitude(value) > (I32)magnitude(extreme) ? value : extreme;
     GroupCodes codes;
