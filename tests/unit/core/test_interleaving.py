@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moe_plugin import Weight
+from moe_plugin.checkpoint.gguf.dense.reader import Reader
 from moe_plugin.checkpoint.gguf.file import GgufError, GgufFile
 from moe_plugin.core import reference
 from moe_plugin.core.formats import INTERLEAVED, interleaving
@@ -60,6 +61,20 @@ def test_a_file_gives_plain_rows(name, tmp_path):
     for count in (1, 19, 100):
         np.testing.assert_array_equal(file.first_rows(tensor, count), expected[:count])
     np.testing.assert_array_equal(tensor.format.decode(file.rows(tensor).flatten(0, 1)), expected)
+
+
+@pytest.mark.parametrize("name", ["q6_k_r4", "iq4_ks_r4", "iq1_s_r4", "bf16_r16"])
+def test_single_rows_of_a_dense_matrix_can_be_picked(name, tmp_path):
+    data = interleaved.random_bytes(name, (32, 512))
+    type_id = interleaved.TYPES[name][0]
+    tensors = {DOWN: (data[None], type_id, 512), "output.weight": (data, type_id, 512)}
+    matrix = Reader(GgufFile(write_gguf(tmp_path / "model.gguf", tensors)), reads_data=True).take("output.weight")
+    rows = torch.tensor([17, 2, 31, 3, 16])
+    share = matrix.index_select(0, rows)[:, 256:]
+    expected = decoded(name, data)[rows.numpy(), 256:]
+    (weight,), _ = share.packable()
+    np.testing.assert_array_equal(reference.dequantize(weight, 0), expected)
+    np.testing.assert_array_equal(share.decoded(torch.float64), expected)
 
 
 def test_a_file_with_part_of_a_group_is_refused(tmp_path):
