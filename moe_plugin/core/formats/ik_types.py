@@ -122,7 +122,7 @@ def _decode_q8_k(blocks: np.ndarray) -> np.ndarray:
 def _points(indices: np.ndarray, is_lowered: np.ndarray) -> np.ndarray:
     """Return these points of IQ1_S's grid, each shifted up or down by its constant."""
     quants.IQ1_S.init_grid()
-    grid = np.reshape(quants.IQ1_S.grid, quants.IQ1_S.grid_shape)
+    grid = np.asarray(quants.IQ1_S.grid).reshape(quants.IQ1_S.grid_shape)
     return grid[indices] + quants.IQ1_S.delta * (1 - 2 * is_lowered[..., None])
 
 
