@@ -23,7 +23,7 @@ from support.systemd import first_notification
 from support.tools import ROOT, require, run
 
 pytestmark = pytest.mark.exhaustive
-ANSWER_TOKENS = 1000
+ANSWER_TOKENS = 400  # which outlast the five seconds that SGLang may take to notice a stop
 
 
 def base_image(folder):
