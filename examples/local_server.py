@@ -24,6 +24,12 @@ SMALL = {
     "vllm": ("--max-model-len", 1024, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 2**28),
     "sglang": ("--context-length", 1024, "--max-running-requests", 4, "--max-total-tokens", 2048),
 }
+# What Granite needs for tool calls. SGLang reads its calls only where one is required, and so follows a grammar.
+AGENT_FLAGS = {
+    "vllm": ("--enable-auto-tool-choice", "--tool-call-parser", "granite", "--enable-prompt-tokens-details"),
+    "sglang": ("--tool-call-parser", "pythonic", "--enable-cache-report", "--grammar-backend", "xgrammar"),
+}
+FIRST_CHOICE = {"vllm": "auto", "sglang": "required"}
 # On a CPU, vLLM otherwise runs attention and dense layers on one thread.
 ALL_CORES = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))}
 

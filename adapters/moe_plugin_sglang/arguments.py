@@ -13,6 +13,7 @@ from moe_plugin_sglang import hooks
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 
 _SETTINGS = "_moe_plugin"  # an attribute of ServerArgs, which is pickled with it
+_USUAL_STEPS = 3  # of a draft
 # With it, models scale their routes and layers pad their weights for AITER's kernel.
 _AITER = "AITER (SGLANG_USE_AITER=0 turns it off)"
 
@@ -104,6 +105,7 @@ class Arguments:
         server = self._server
         chunk = server.chunked_prefill_size
         context = server.max_total_tokens or server.context_length
+        has_mtp = server.speculative_algorithm in ("EAGLE", "NEXTN") and not server.speculative_draft_model_path
         asked = sizing.Server(
             SGLANG,
             config,
@@ -115,6 +117,8 @@ class Arguments:
             "fp8" if server.kv_cache_dtype.startswith("fp8") else None,
             server.pp_size,
             spans_hosts=server.nnodes > 1,
+            takes_images=not (getattr(server, "language_model_only", False) or config.get("language_model_only")),
+            draft_tokens=(server.speculative_num_steps or _USUAL_STEPS) if has_mtp else 0,
         )
         flags = sizing.planned_flags(asked, self.settings)
         if server.mamba_full_memory_ratio != type(server)(model_path=server.model_path).mamba_full_memory_ratio:

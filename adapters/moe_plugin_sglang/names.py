@@ -66,6 +66,7 @@ _NAMES = {
         "max_total_tokens max_running_requests mem_fraction_static swa_full_tokens_ratio disable_hybrid_swa_memory "
         "mamba_full_memory_ratio max_mamba_cache_size kv_cache_dtype speculative_algorithm "
         "speculative_draft_model_path speculative_num_draft_tokens chunked_prefill_size context_length tp_size "
+        "speculative_num_steps mamba_ssm_dtype "
         "enable_lora lora_paths max_lora_rank max_device_loras enable_memory_saver enable_weights_cpu_backup "
         "model_path tokenizer_path served_model_name "
         "json_model_override_args quantization trust_remote_code revision download_dir "
@@ -95,7 +96,7 @@ _NAMES = {
     ),
     "ModelConfig": (
         "sglang.srt.configs.model_config",
-        "model_path revision hf_config hf_text_config context_len dtype is_fp4_experts",
+        "model_path revision hf_config hf_text_config context_len dtype is_fp4_experts is_multimodal",
     ),
     "Scheduler": ("sglang.srt.managers.scheduler", "handle_freeze_gc(recv_req)"),
     "TokenizerControlMixin": ("sglang.srt.managers.tokenizer_control_mixin", "release_memory_occupation(obj)"),

@@ -148,10 +148,12 @@ class Worker:
             stage=parallel.pp_rank if parallel.pp_size > 1 else 0,
             item_bytes=config.dtype.itemsize,
             cache_item_bytes=1 if private("get_model")().kv_cache_dtype.startswith("fp8") else config.dtype.itemsize,
+            state_item_bytes=2 if self._runner.server_args.mamba_ssm_dtype in ("bfloat16", "float16") else 4,
             uses_graphs=uses_graphs,
             is_on_gpu=is_on_gpu,
             draft=self._draft(model),
-            draft_tokens=private("get_spec")().speculative_num_draft_tokens or 0,
+            draft_tokens=(private("get_spec")().speculative_num_draft_tokens or 1) - 1,
+            takes_images=config.is_multimodal,
         )
         window_ratio = 1 if schedule.disable_hybrid_swa_memory else schedule.swa_full_tokens_ratio
         size = rules.cache_bytes(work, window_ratio, schedule.mamba_full_memory_ratio, schedule.max_mamba_cache_size)

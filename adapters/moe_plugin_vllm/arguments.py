@@ -151,6 +151,8 @@ class Arguments:
             "fp8" if engine.kv_cache_dtype in FP8_CACHES else None,
             parallel.pipeline_parallel_size,
             spans_hosts=parallel.nnodes > 1 or parallel.data_parallel_size_local < parallel.data_parallel_size,
+            takes_images=takes_images(model),
+            draft_tokens=_mtp_tokens(engine.speculative_config or {}),
         )
         planned = sizing.planned_flags(server, self.settings)
         if not planned:
@@ -170,6 +172,18 @@ class Arguments:
         if is_automatic:
             engine.numa_bind = False
         return is_automatic
+
+
+def takes_images(model_config: Any) -> bool:
+    """Return whether a server takes images or video, which --language-model-only and --limit-mm-per-prompt rule out."""
+    media = model_config.multimodal_config
+    return not media or any(map(media.get_limit_per_prompt, ("image", "video")))
+
+
+def _mtp_tokens(speculative: dict[str, Any]) -> int:
+    """Return how many tokens --speculative-config has the model's own MTP layers guess."""
+    is_mtp = str(speculative.get("method")).endswith("mtp")
+    return (speculative.get("num_speculative_tokens") or 1) if is_mtp else 0
 
 
 def batch_invariance_flag() -> str | None:

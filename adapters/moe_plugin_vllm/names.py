@@ -41,7 +41,7 @@ _NAMES = {
         "kernel_config numa_bind numa_bind_nodes numa_bind_cpus max_num_batched_tokens max_num_seqs kv_cache_dtype "
         "_set_default_max_num_seqs_and_batched_tokens_args(usage_context,model_config,parallel_config) "
         "model tokenizer revision served_model_name generation_config "
-        f"quantization get_batch_defaults {' '.join(CONFLICTS)}",
+        f"quantization speculative_config get_batch_defaults {' '.join(CONFLICTS)}",
     ),
     "get_world_group": ("vllm.distributed", "()"),
     "GroupCoordinator": ("vllm.distributed", "cpu_group"),
@@ -58,12 +58,13 @@ _NAMES = {
     "CompilationConfig": ("vllm.config", f"cudagraph_mode {' '.join(PROMPT_CAPTURE_SIZES)}"),
     "SchedulerConfig": ("vllm.config", "max_num_batched_tokens max_num_seqs disable_hybrid_kv_cache_manager"),
     "CacheConfig": ("vllm.config", "cache_dtype kv_cache_memory_bytes"),
-    "SpeculativeConfig": ("vllm.config", "method draft_model_config draft_load_config"),
+    "SpeculativeConfig": ("vllm.config", "method draft_model_config draft_load_config num_speculative_tokens"),
+    "MultiModalConfig": ("vllm.config", "get_limit_per_prompt(modality)"),
     "LoadConfig": ("vllm.config", "load_format download_dir"),
     "ModelConfig": (
         "vllm.config",
         "model revision is_moe hf_config hf_text_config dtype head_dtype max_model_len original_max_model_len "
-        "enable_sleep_mode enforce_eager _apply_dict_overrides(config,overrides)",
+        "enable_sleep_mode enforce_eager multimodal_config _apply_dict_overrides(config,overrides)",
     ),
     "model": ("vllm.config", "get_config"),
     "ParallelConfig": (

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moe_plugin.checkpoint.location import Location
@@ -13,8 +13,8 @@ from moe_plugin.model.architecture import Architecture
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.budget import Needs
-from moe_plugin_vllm import lora
-from moe_plugin_vllm.arguments import FP8_CACHES, batch_invariance_flag, settings_of
+from moe_plugin_vllm import lora, memory
+from moe_plugin_vllm.arguments import FP8_CACHES, batch_invariance_flag, settings_of, takes_images
 from moe_plugin_vllm.loading import Loading
 from moe_plugin_vllm.names import private
 
@@ -108,34 +108,57 @@ class Worker:
     def _model(self) -> Architecture:
         return Architecture.parse(self._config.model_config.hf_config.to_dict())
 
-    def _needs(self, uses_graphs: bool, is_on_gpu: bool = True) -> Needs:
-        """Return what vLLM will yet allocate on its device, beside the weights."""
+    def _workload(self, uses_graphs: bool = True, is_on_gpu: bool = True) -> workload.Workload:
         config = self._config
-        cache = config.cache_config
-        scheduler = config.scheduler_config
         parallel = config.parallel_config
+        speculative = config.speculative_config
         model = self._model()
         item_bytes = config.model_config.dtype.itemsize
         stages = parallel.pipeline_parallel_size
-        work = workload.Workload(
+        return workload.Workload(
             model,
             context=config.model_config.max_model_len,
-            batch_tokens=scheduler.max_num_batched_tokens,
-            requests=scheduler.max_num_seqs,
+            batch_tokens=config.scheduler_config.max_num_batched_tokens,
+            requests=config.scheduler_config.max_num_seqs,
             ranks=parallel.tensor_parallel_size,
             partition=rules.VLLM.partition(model, stages),
             stage=parallel.rank % parallel.world_size * stages // parallel.world_size,
             item_bytes=item_bytes,
-            cache_item_bytes=1 if cache.cache_dtype in FP8_CACHES else item_bytes,
+            cache_item_bytes=1 if config.cache_config.cache_dtype in FP8_CACHES else item_bytes,
             uses_graphs=uses_graphs,
             is_on_gpu=is_on_gpu,
             draft=self._draft(model),
+            draft_tokens=speculative.num_speculative_tokens if speculative else 0,
+            takes_images=takes_images(config.model_config),
         )
-        if cache.kv_cache_memory_bytes:  # which overrides the utilization
-            return {**rules.needs(work, cache.kv_cache_memory_bytes), **self._lora_needs}
-        size = rules.cache_bytes(work, frees_windows=not scheduler.disable_hybrid_kv_cache_manager)
+
+    def _needs(self, uses_graphs: bool, is_on_gpu: bool = True) -> Needs:
+        """Return what vLLM will yet allocate on its device, beside the weights."""
+        work = self._workload(uses_graphs, is_on_gpu)
+        fixed = self._config.cache_config.kv_cache_memory_bytes
+        if fixed:  # which overrides the utilization
+            return {**rules.needs(work, fixed, adds_states=False), **self._lora_needs}
         withheld = self._worker.init_snapshot.free_memory - self._worker.requested_memory if is_on_gpu else 0
-        return {**rules.needs(work, size, withheld), **self._lora_needs}
+        # Elsewhere the number of requests may be vLLM's own default, of hundreds.
+        adds_states = private("current_platform").is_cuda()
+        return {**rules.needs(work, self._cache_bytes(work), withheld, adds_states), **self._lora_needs}
+
+    def _cache_bytes(self, work: workload.Workload) -> int:
+        """Return the size of the KV cache for one request: vLLM's own figure if it has one, or else the plugin's."""
+        frees_windows = not self._config.scheduler_config.disable_hybrid_kv_cache_manager
+        size = rules.cache_bytes(work, frees_windows)
+        asked = memory.least_cache_bytes(self._config, self._worker) if work.is_on_gpu else None
+        if not asked:
+            return size
+        # A draft has not been built yet.
+        return asked + max(size - rules.cache_bytes(replace(work, draft=None), frees_windows), 0)
+
+    def keep_room_for_later_chunks(self) -> None:
+        """Keep vLLM's KV cache from taking the room in which latent attention unpacks it."""
+        with contextlib.suppress(ValueError):  # of a config that only vLLM understands
+            work = self._workload()
+            if work.unpacking_bytes:
+                memory.keep_free(self._worker.model_runner, work.running_needs()[workload.ACTIVATIONS])
 
     def _draft(self, target: Architecture) -> Architecture | None:
         """Return the draft model for speculative decoding, if there is one."""
@@ -150,8 +173,7 @@ class Worker:
         self, loader: Loader, declared: Callable[[Any], None]
     ) -> contextlib.AbstractContextManager[None]:
         def measure_and_declare(model: Any) -> None:
-            # Weights that vLLM quantizes while loading have no memory yet. None will take more than a byte.
-            self._unloaded_bytes = sum(parameter.numel() for parameter in model.parameters() if parameter.is_meta)
+            self._unloaded_bytes = memory.unloaded_bytes(model)
             self._lora_needs = lora.needs(model, self._config.lora_config)
             declared(model)
 

@@ -61,6 +61,7 @@ def with_plugin(base: Any) -> type:
                 self._moe_sleeper.add(self._moe_monitor)
 
         def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+            Worker(self.vllm_config, self.local_rank, self).keep_room_for_later_chunks()
             return self._moe_monitor.ending_warm_up(super().compile_or_warm_up_model)(*args, **kwargs)
 
         def execute_model(self, *args: Any, **kwargs: Any) -> Any:

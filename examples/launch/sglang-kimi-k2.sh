@@ -3,4 +3,5 @@
 # before the KV cache. Hot experts fill what is left.
 # Arguments go to the server, such as --tp-size 2.
 exec sglang serve --model-path moonshotai/Kimi-K2-Thinking --host 127.0.0.1 \
+  --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 \
   --moe-placement hybrid --context-length 32768 --trust-remote-code "$@"

@@ -3,4 +3,5 @@
 # before the KV cache. Hot experts fill what is left.
 # Arguments go to the server, such as --tp-size 2.
 exec sglang serve --model-path Qwen/Qwen3-30B-A3B-FP8 --host 127.0.0.1 \
+  --tool-call-parser qwen --reasoning-parser qwen3 \
   --moe-placement hybrid --context-length 32768 "$@"

@@ -3,4 +3,5 @@
 # before the KV cache. Hot experts fill what is left.
 # Arguments go to the server, such as --tensor-parallel-size 2.
 exec vllm serve moonshotai/Kimi-K2-Thinking --host 127.0.0.1 \
+  --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 \
   --moe-placement hybrid --max-model-len 32768 --trust-remote-code "$@"

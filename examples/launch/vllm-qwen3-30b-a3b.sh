@@ -3,4 +3,5 @@
 # before the KV cache. Hot experts fill what is left.
 # Arguments go to the server, such as --tensor-parallel-size 2.
 exec vllm serve Qwen/Qwen3-30B-A3B-FP8 --host 127.0.0.1 \
+  --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 \
   --moe-placement hybrid --max-model-len 32768 "$@"

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from collections import Counter
 from importlib import metadata
 from typing import Any
@@ -14,15 +15,17 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.cli.output import print_json
 from moe_plugin.cli.plan_text import print_plan
 from moe_plugin.core.formats import FORMATS
-from moe_plugin.engines import ENGINES
+from moe_plugin.engines import ENGINES, parsers
 from moe_plugin.engines.workload import CONTEXT_BYTES
 from moe_plugin.host.memory import available_bytes
 from moe_plugin.model.gguf_model import read_gguf_model, with_gguf_experts
-from moe_plugin.model.model import Model, read_model
+from moe_plugin.model.model import Model, read_chat_template, read_model
 from moe_plugin.planning import refusals, speed
-from moe_plugin.planning.plan import Plan, make_plan, plan_for_any_parallelism
+from moe_plugin.planning.advice import advice
+from moe_plugin.planning.choice import make_plan, plan_for_any_parallelism
+from moe_plugin.planning.plan import Plan
 from moe_plugin.planning.remedies import remedies
-from moe_plugin.planning.request import Request, Store
+from moe_plugin.planning.request import PACKED_DENSE, Request, Store
 from moe_plugin.storage.store import drive, entry, upkeep
 from moe_plugin.tools.bench.cpu import decode_gb_per_s
 from moe_plugin.tools.bench.workload import grouped
@@ -40,6 +43,8 @@ def read_and_plan(
     vram: str | None,
     ram: str | None,
     context: str | None,
+    requests: int | None,
+    text_only: bool,
     tp: int,
     pp: int,
     engine: str | None,
@@ -56,9 +61,10 @@ def read_and_plan(
     check_choice("--engine", engine, ENGINES)
     if quantize:
         check_choice("--quantize", quantize, ("int8", "int4"))
-    for flag, value in (("--dense", dense), ("--kv-cache", kv_cache)):
-        if value:
-            check_choice(flag, value, ("fp8",))
+    if dense:
+        check_choice("--dense", dense, (*PACKED_DENSE, "fp8"))
+    if kv_cache:
+        check_choice("--kv-cache", kv_cache, ("fp8",))
     ram_bytes = available_bytes() if ram is None else parse_size("--ram", ram)
     gpus = _gpus(vram, tp * pp)
     tokens = None if context is None else _tokens(context)
@@ -77,8 +83,12 @@ def read_and_plan(
         kv_cache=kv_cache,
         store=on_disk,
         drafts=draft,
+        requests=requests,
         stages=pp,
         recodes=recode,
+        takes_images=not text_only,
+        parsers=parsers.choose(engine, found.architecture, found.name, read_chat_template(found.name)),
+        shared_memory=_free_shared_memory() if ram is None else None,
     )
     return plan_for_any_parallelism(request) if len(request.gpus) > request.workers else make_plan(request)
 
@@ -133,6 +143,13 @@ def _free_vram(index: int) -> int:
     try:
         return registry.engine_gpu_class().open(index).free_bytes() + CONTEXT_BYTES
     except PluginError:
+        return 0
+
+
+def _free_shared_memory() -> int:
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
         return 0
 
 
@@ -210,6 +227,8 @@ def _report(plan: Plan) -> dict[str, Any]:
         "adapt": plan.adapts,
         "gpu_experts": min(plan.gpu_experts),
         "prefill_chunk": plan.work.batch_tokens,
+        "requests": plan.work.requests,
+        "draft_tokens": plan.work.draft_tokens,
         "ram": _sums(plan.ram),
         "vram": _sums(plan.vram),
         "gpus": [
@@ -221,7 +240,7 @@ def _report(plan: Plan) -> dict[str, Any]:
         "decode_estimate": estimate,
         "prefill_estimate": prefill,
         "command": shlex.join(plan.command),
-        "notes": notes,
+        "notes": [*notes, *advice(plan)],
     }
 
 

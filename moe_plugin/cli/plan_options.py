@@ -14,15 +14,19 @@ def plan(
     ] = None,
     ram: Annotated[str | None, typer.Option(help="Such as 768GiB. By default, what is available.")] = None,
     context: Annotated[str | None, typer.Option(help="Tokens, such as 8192 or 128k. By default, up to 32k.")] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="At once, sharing the context. By default, up to 16.")
+    ] = None,
+    text_only: Annotated[bool, typer.Option("--text-only", help="Keep no memory for images.")] = False,
     tp: Annotated[int, typer.Option(min=1, max=1024, help="The tensor parallel size.")] = 1,
     pp: Annotated[int, typer.Option(min=1, max=1024, help="The pipeline parallel size.")] = 1,
     engine: Annotated[str | None, typer.Option(help="vllm or sglang. By default, the installed one.")] = None,
     quantize: Annotated[str | None, typer.Option(help="int8 or int4, as --moe-quantize.")] = None,
     gguf: Annotated[str | None, typer.Option(help="MODEL's experts in GGUF, as --moe-gguf.")] = None,
-    dense: Annotated[str | None, typer.Option(help="fp8, for the engine to quantize 16-bit dense weights.")] = None,
+    dense: Annotated[str | None, typer.Option(help="int8, int6 or int4, as --moe-dense, or the engine's fp8.")] = None,
     kv_cache: Annotated[str | None, typer.Option(help="fp8, for a KV cache of half the size.")] = None,
     store: Annotated[str | None, typer.Option(help="A folder for experts on disk, as --moe-store.")] = None,
-    draft: Annotated[bool, typer.Option("--draft", help="Also load the layers that predict further tokens.")] = False,
+    draft: Annotated[bool, typer.Option("--draft", help="Speculate with the model's own MTP layers.")] = False,
     recode: Annotated[bool, typer.Option("--recode", help="As --moe-recode on.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -31,6 +35,21 @@ def plan(
 
     with reporting_errors(as_json):
         made = read_and_plan(
-            model, vram, ram, context, tp, pp, engine, quantize, gguf, dense, kv_cache, store, draft, recode
+            model,
+            vram=vram,
+            ram=ram,
+            context=context,
+            requests=requests,
+            text_only=text_only,
+            tp=tp,
+            pp=pp,
+            engine=engine,
+            quantize=quantize,
+            gguf=gguf,
+            dense=dense,
+            kv_cache=kv_cache,
+            store=store,
+            draft=draft,
+            recode=recode,
         )
     show(made, as_json)

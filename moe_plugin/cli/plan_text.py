@@ -25,7 +25,8 @@ def print_plan(plan: Plan, report: dict[str, Any]) -> None:
         budgets["disk"] = plan.disk
     print(
         "{model}, from its {basis}\n{moe_layers} MoE layers of {experts} experts in {format}: ".format(**report)
-        + f"{format_bytes(report['expert_bytes'])} as stored. Context: {report['context']} tokens.\n"
+        + f"{format_bytes(report['expert_bytes'])} as stored. Context: {report['context']} tokens, for "
+        + ("one request.\n" if report["requests"] == 1 else f"up to {report['requests']} requests together.\n")
     )
     Console().print(_table(budgets, report["guessed"]))
     if plan.fits:
@@ -60,7 +61,7 @@ def _decode_speed(plan: Plan, estimate: Estimate) -> str:
     disk = estimate.measured_disk_gb_per_s
     if disk:
         rates.append(f"{disk:.1f} GB/s measured on that drive, if no expert is hotter than another")
-    bound = "about" if disk else "up to"
+    bound = "about" if disk or plan.work.draft else "up to"
     return (
         f"Decode speed, an estimate: {bound} {estimate.tokens_per_s:.1f} tokens/s for one request, from "
         f"{' and '.join(rates)}."

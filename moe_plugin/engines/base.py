@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from moe_plugin.engines.parsers import Parsers
 from moe_plugin.engines.workload import Workload
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.config import Config
 from moe_plugin.util.budget import Budget, Needs
 
 Flags = dict[str, object]  # an engine's flags and their values; one whose value is None is left out
+ON = ""  # the value of a flag that takes none
 
 
 class Engine(ABC):
@@ -31,7 +33,7 @@ class Engine(ABC):
     splits_latent_prompts_on_cpu = True  # into chunks, for a model with latent attention
     keeps_dense_weights_in_ram = False  # until all have been read, if it is to quantize them
     rotary_item_bytes = 2  # of an element of the rotary tables, on a GPU
-    draft_tokens = 0  # by default, the speculative tokens of a request for which it keeps Mamba states
+    keeps_prompts_in_shared_memory = False  # if it keeps them in RAM at all, so /dev/shm must have room
     finds_transformers_class_by_type = False  # and not only by name, for a model that it has no code for
     runs_its_own_experts: tuple[str, ...] = ()  # prefixes of the model classes that bypass its MoE layer
     lacks_drafts_of: tuple[str, ...] = ()  # prefixes of the model classes whose MTP layers it has no code for
@@ -61,6 +63,14 @@ class Engine(ABC):
         """Return all the engine's flags that a plan needs, the sizes among them."""
 
     @abstractmethod
+    def agent_flags(self, parsers: Parsers) -> Flags:
+        """Return the flags with which it answers tool calls, and tells a client what its prefix cache has saved."""
+
+    @abstractmethod
+    def prompts_in_ram_flags(self, size: int, ranks: int) -> Flags:
+        """Return the flags with which it keeps so many bytes of its prefix cache in RAM, for all ranks together."""
+
+    @abstractmethod
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
         """Return why the adapter would not take over experts whose format and activation it has, or None."""
 
@@ -75,8 +85,11 @@ class Engine(ABC):
             counts = [least + 1 if stop - extra <= index < stop else least for index in range(stages)]
         return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
-    def loads_towers(self, config: Config) -> bool:
+    def loads_towers(self, model: Architecture, takes_images: bool) -> bool:
         """Return whether it loads the model's vision and audio encoders."""
+        return takes_images
+
+    def may_keep_prompts_in_ram(self, model: Architecture) -> bool:
         return True
 
     def keeps_tables_in_ram(self, config: Config) -> bool:

@@ -5,12 +5,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from moe_plugin.engines.base import Engine, Flags
+from moe_plugin.engines.base import ON, Engine, Flags
+from moe_plugin.engines.parsers import Parsers
 from moe_plugin.engines.workload import (
     ACTIVATIONS,
     CONTEXT_BYTES,
     GRAPHS,
     KV_CACHE,
+    MARGIN,
     MARGIN_BYTES,
     PAGE_TOKENS,
     WITHHELD,
@@ -21,6 +23,20 @@ from moe_plugin.model.config import Config
 from moe_plugin.util.budget import Budget, Needs
 
 _STATES = 5  # Mamba states for each request, with its checkpoints
+# SGLang sizes its cache before the model runs, so only the weights can turn out larger. The usual margin is withheld.
+_CACHE_MARGIN_BYTES = 192 << 20
+# These build no encoder if their config has language_model_only.
+_TOWERS_ARE_OPTIONAL = (
+    "DeepseekV4",
+    "Gemma4",
+    "HYV4Flash",
+    "KimiK3",
+    "MiniMaxM3",
+    "Qwen3VL",
+    "Qwen3_5",
+    "Qwen4",
+    "Step5",
+)
 _INDEX_BYTES = 64  # of SGLang's tables for each token that its cache holds, which it allocates beside the cache
 # These hand routed_scaling_factor to their experts, and off CUDA the adapter does not know if they apply it too.
 _UNKNOWN_SCALING = ("Bailing", "Beam", "Dots3", "HYV4Flash", "LLaDA2", "MiMoV2", "MiniCPM5", "Nemotron4")
@@ -38,7 +54,6 @@ class Sglang(Engine):
     partition_variable = "SGLANG_PP_LAYER_PARTITION"
     balance_variable = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
     rotary_item_bytes = 4
-    draft_tokens = 4
     lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 
@@ -46,7 +61,7 @@ class Sglang(Engine):
         # The cache takes whatever the experts leave, so its tables may have to index all of the room.
         for_a_token = max(stage.cache_bytes(1, 0) for stage in work.of_each_stage)
         tables = max(room, 0) // max(for_a_token, 4 * _INDEX_BYTES) * _INDEX_BYTES
-        withheld = sum(work.running_needs().values()) + MARGIN_BYTES + tables
+        withheld = sum(_running_needs(work).values()) + MARGIN_BYTES + tables
         return needs(work, cache_bytes(work, states=mamba_states(work)), withheld)
 
     def sizing_flags(self, work: Workload, vram: Budget) -> Flags:
@@ -67,17 +82,38 @@ class Sglang(Engine):
         with_fp8 = (config.quantization_config or _NOTHING_COMPRESSED) | {
             "linear_fp8_config": {"activation_scheme": "dynamic"}
         }
-        overrides = json.dumps({"quantization_config": with_fp8}, separators=(",", ":")) if has_fp8_dense else None
+        overrides: dict[str, object] = {"quantization_config": with_fp8} if has_fp8_dense else {}
+        if config.vision and not work.takes_images:  # its flag of that name is refused for most models
+            overrides["language_model_only"] = True
+        draft = {
+            "--speculative-algorithm": "EAGLE",
+            "--speculative-num-steps": work.draft_tokens,
+            "--speculative-eagle-topk": 1,
+            "--speculative-num-draft-tokens": work.draft_tokens + 1,
+        }
         return {
             "--context-length": work.context,
             **self.sizing_flags(work, vram),
             **({} if work.is_on_gpu else {"--device": "cpu", "--max-total-tokens": work.context}),
-            "--json-model-override-args": overrides,
+            "--json-model-override-args": json.dumps(overrides, separators=(",", ":")) if overrides else None,
             "--kv-cache-dtype": "fp8_e4m3" if work.cache_item_bytes == 1 else None,
-            "--speculative-algorithm": "EAGLE" if work.draft else None,
+            **(draft if work.draft else {}),
             # Qwen's tables stay in RAM by default.
             "--engram-config": '{"placement":"cpu"}' if config.engram_num_embeddings and work.is_on_gpu else None,
         }
+
+    def agent_flags(self, parsers: Parsers) -> Flags:
+        return {
+            "--tool-call-parser": parsers.tools or None,
+            "--reasoning-parser": parsers.reasoning or None,
+            "--enable-cache-report": ON,
+        }
+
+    def prompts_in_ram_flags(self, size: int, ranks: int) -> Flags:
+        return {"--enable-hierarchical-cache": ON, "--hicache-size": max(size // ranks // 10**9, 1)}
+
+    def may_keep_prompts_in_ram(self, model: Architecture) -> bool:
+        return not model.config.delta_heads  # with KDA attention, that would cost the quick hand-off
 
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
         name, config = model.class_name, model.config
@@ -95,8 +131,10 @@ class Sglang(Engine):
             return f"SGLang does not load MXFP8 checkpoints on sm_{capability}. Use vLLM, or a GPU from sm_100 on."
         return None
 
-    def loads_towers(self, config: Config) -> bool:
-        return not config.model_type.startswith("llama4")  # without --enable-multimodal
+    def loads_towers(self, model: Architecture, takes_images: bool) -> bool:
+        if model.config.model_type.startswith("llama4"):  # without --enable-multimodal
+            return False
+        return takes_images or not model.class_name.startswith(_TOWERS_ARE_OPTIONAL)
 
     def keeps_tables_in_ram(self, config: Config) -> bool:
         return super().keeps_tables_in_ram(config) and not (config.ple_layer_ids and config.dtype == "float16")
@@ -107,7 +145,7 @@ class Sglang(Engine):
             return None
         return (
             "SGLang can quantize the dense weights alone only in a 16-bit checkpoint, or in one of compressed-tensors "
-            "that it has kernels for. Drop --dense, or use --engine vllm."
+            "that it has kernels for. Use --dense int8, or --engine vllm."
         )
 
 
@@ -138,9 +176,16 @@ def _pool_bytes(work: Workload, window_ratio: float, state_ratio: float, states:
     size = work.cache_bytes(tokens, int(window_ratio * tokens))
     if not work.state_bytes:
         return size
-    verified = (work.requests + 1) * work.draft_tokens
+    verified = (work.requests + 1) * (work.draft_tokens + 1) if work.draft_tokens else 0
     state_bytes = ((states or _STATES * work.requests) + 1 + verified) * work.state_bytes
     return size + state_bytes if states else int(max(size, state_bytes / state_ratio) * (1 + state_ratio))
+
+
+def _running_needs(work: Workload) -> Needs:
+    """Return the activations, kernels and graphs. On most cards, SGLang's later chunks do not unpack a latent cache."""
+    running = work.running_needs(uses_flashinfer=True)
+    absorbed = work.chunk_bytes(max(layer.mixer.absorbed for layer in work.model.layers)) if work.is_on_gpu else 0
+    return {**running, ACTIVATIONS: max(running[ACTIVATIONS], absorbed)}
 
 
 def needs(work: Workload, cache_bytes: int, withheld: int) -> Needs:
@@ -148,6 +193,6 @@ def needs(work: Workload, cache_bytes: int, withheld: int) -> Needs:
 
     `withheld` is what --mem-fraction-static leaves for activations and graphs.
     """
-    running = work.running_needs()
+    running = _running_needs(work)
     spare = max(withheld - sum(running.values()), 0)
-    return {**work.common_needs(), KV_CACHE: cache_bytes, **running, WITHHELD: spare}
+    return work.with_weights({KV_CACHE: cache_bytes, **running, WITHHELD: spare, MARGIN: _CACHE_MARGIN_BYTES})

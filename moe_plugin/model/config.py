@@ -153,7 +153,9 @@ class Config(BaseModel):
     window: Annotated[
         int, Field(lt=1 << 31), _Largest, _named("sliding_window", "attention_chunk_size", "window_size")
     ] = 0
-    partial_rotary_factor: Annotated[float, Field(ge=0, le=1)] = 1
+    partial_rotary_factor: Annotated[
+        float, Field(ge=0, le=1), _named("partial_rotary_factor", "rope_parameters.partial_rotary_factor")
+    ] = 1
     q_lora_rank: _Size = 0
     kv_lora_rank: _Size = 0
     qk_nope_head_dim: _Size = 0

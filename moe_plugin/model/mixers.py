@@ -7,6 +7,7 @@ from moe_plugin.model.config import Config, Heads
 
 _CONVOLUTION_INPUTS = 3  # that a state keeps
 _INDEX_SCALE_BYTES = 4
+_CHUNKED_COPIES = 7.5  # of the values, that the kernels of a chunked recurrence hold at once, by a rehearsal
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Mixer:
     """
 
     outputs: int = 0  # of all its matrices, for a token
+    scratch: int = 0  # the most that it holds at once for a token, if that is more than twice its outputs
     guessed_weights: int = 0  # for a model whose tensors are unknown
     heads: int = 1  # of the KV cache
     kept: int = 0  # in the KV cache, for each head and token
@@ -24,6 +26,7 @@ class Mixer:
     index_bytes: int = 0  # for each token, on every rank, whatever the cache's type
     state: int = 0  # of fp32, for each request
     unpacked: int = 0  # what a cached token becomes during a prefill
+    absorbed: int = 0  # what it holds at once for a token, if a prefill reads the cache without unpacking it
     rearranged: int = 0  # weights that the engine keeps a second copy of
     rotated: int = 0  # of a head, by position
     uncompressed: int = 0  # of fp32, for each token that waits to be compressed
@@ -78,6 +81,7 @@ def latent_attention(config: Config, index: int) -> Mixer:
         kept=cached,
         index_bytes=_index_bytes(config, index, config.index_head_dim + _INDEX_SCALE_BYTES),  # in fp8
         unpacked=unpacked,
+        absorbed=rank + queries + cached + heads * (cached + 2 * config.kv_lora_rank) + values,
         rotated=config.qk_rope_head_dim,
         rearranged=unpacked * config.kv_lora_rank,
     )
@@ -129,7 +133,8 @@ def recurrence(config: Config) -> Mixer:
     convolved = inner + 2 * config.state_groups * config.state_size
     inputs = inner + convolved + config.state_heads
     state = inner * config.state_size + _CONVOLUTION_INPUTS * convolved // 2
-    return Mixer(outputs=inputs + hidden, guessed_weights=hidden * (inputs + inner), state=state)
+    scratch = inputs + convolved + int(_CHUNKED_COPIES * inner)
+    return Mixer(outputs=inputs + hidden, scratch=scratch, guessed_weights=hidden * (inputs + inner), state=state)
 
 
 def delta_attention(config: Config) -> Mixer:

@@ -22,6 +22,8 @@ _CONFIG = "config.json"
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _INDEX = "model.safetensors.index.json"
 _WHOLE = "model.safetensors"
+_TEMPLATE = "chat_template.jinja"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _QUANTIZERS_CONFIGS = (_MODELOPT_CONFIG, "quantize_config.json")
 
 
@@ -85,6 +87,22 @@ def read_config(name: str) -> dict[str, Any]:
     return _config_in(_locate(name)[0])
 
 
+def read_chat_template(name: str) -> str:
+    """Return the chat template of a folder or a Hugging Face name. It is empty if none can be read."""
+    for file in (_TEMPLATE, _TOKENIZER_CONFIG):
+        with contextlib.suppress(OSError, ValueError, HubError):
+            path = Path(name, file) if Path(name).is_dir() else _fetch(name, file)
+            if path:
+                return path.read_text() if file == _TEMPLATE else str(read_json(path).get("chat_template") or "")
+    return ""
+
+
+def _fetch(name: str, file: str) -> Path | None:
+    """Return a small file of a model on the hub, or None if it has none of that name."""
+    path = if_there(lambda: hub.hf_hub_download(name, file))
+    return Path(path) if path else None
+
+
 def _config_in(folder: Path) -> dict[str, Any]:
     """Return a folder's config, with any part of it that an older quantizer has written to a file of its own."""
     values = read_json(folder / _CONFIG)
@@ -125,7 +143,7 @@ def _locate(name: str) -> tuple[Path, bool]:
 def _fetch_config(name: str) -> Path:
     try:
         validate_repo_id(name)
-        path = if_there(lambda: hub.hf_hub_download(name, _CONFIG))
+        path = _fetch(name, _CONFIG)
     except errors.HFValidationError:
         raise ValueError(
             f"{name!r} does not exist. Give a folder, a .gguf file or a Hugging Face name such as Qwen/Qwen3-30B-A3B."
@@ -134,7 +152,7 @@ def _fetch_config(name: str) -> Path:
         raise ValueError(f"{name} is no folder, and {error} Or give a folder that holds its {_CONFIG}.") from None
     if not path:
         raise ValueError(f"{name} has no {_CONFIG} on Hugging Face. For GGUF, add a tag such as :Q4_K_M.")
-    return Path(path)
+    return path
 
 
 def _first_sentence(error: BaseException) -> str:

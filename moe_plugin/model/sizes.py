@@ -12,7 +12,7 @@ from moe_plugin.checkpoint import names as tensor_names
 from moe_plugin.checkpoint.dialects.base import Dialect
 from moe_plugin.checkpoint.dialects.plain import Plain
 from moe_plugin.checkpoint.rules.quantization import Quantization, UnsupportedError
-from moe_plugin.core.quantizing import SOURCE_FORMATS
+from moe_plugin.core.quantizing import GROUP, SOURCE_FORMATS
 from moe_plugin.model import guess, skeleton
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.skeleton import Shapes
@@ -22,6 +22,20 @@ EXPERTS = "experts"
 DENSE = "dense weights"
 TOWERS = "vision tower"
 TABLES = "n-gram tables"
+
+
+def quantized_bytes(size: int, format: str) -> int:
+    """Return what so many bytes of 16-bit weights take in a format such as `int4`, with a scale for each group."""
+    bits = int(format.removeprefix("int")) + 16 / GROUP
+    return int(size * bits / 16)
+
+
+def format_for_draft(bits: float) -> str | None:
+    """Return the format that a draft's 16-bit experts are rounded to, beside experts of so many bits a weight.
+
+    The model checks each of a draft's tokens, so this changes no output.
+    """
+    return "int4" if bits < 8 else None
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,7 @@ class WeightSizes:
     towers: int = 0  # the vision and audio encoders
     tables: int = 0  # of n-grams
     dense_formats: frozenset[str] = frozenset()  # other than 16 bits
+    quantized: frozenset[str] = frozenset()  # the dense tensors that an engine holds in those formats
     guessed: tuple[str, ...] = ()  # the parts whose sizes are guesses
     moe_layers: tuple[int, ...] = ()  # where the tensors show experts
     draft: tuple[ExpertBytes, ...] = ()  # the routed experts of the MTP layers
@@ -89,11 +104,7 @@ class WeightSizes:
         config = model.config
         quantization = config.quantization
         parts = _Parts.of(model, shapes)
-        linear = list(filter(tensor_names.may_be_quantized, parts.dense))
-        # Rules for every linear module pass over the output layer, which is quantized only where it is named.
-        rules = config.quantization_config
-        if rules.get("lm_head") is True or "lm_head" in str(rules.get("quantized_layers")):
-            linear.append("lm_head.weight")
+        linear = _linear_layers(model, parts.dense)
         dialects = {name: _dense_dialect(quantization, name) for name in linear if len(shapes.get(name, ())) == 2}
         dense = {name: 2 * math.prod(shapes[name]) for name in parts.dense}
         if not quantization.expands_dense_weights:
@@ -106,6 +117,7 @@ class WeightSizes:
             towers=2 * sum(math.prod(shapes[name]) for name in parts.towers),
             tables=guess.qwen_table_bytes(config, sum(math.prod(shapes[name]) for name in parts.tables)),
             dense_formats=_formats(dialects.values()),
+            quantized=_held_quantized(quantization, dialects),
             guessed=(DENSE,) if None in dialects.values() else (),
             moe_layers=tuple(parts.modules),
             draft=_draft_bytes(model, [*parts.modules.values()], quantization),
@@ -125,13 +137,14 @@ class WeightSizes:
             return None
         divisor = 2 if config.dtype == "float32" else 1  # the engine loads fp32 in 16 bits
         dense = {name: tensors[name] // divisor for name in parts.dense}
-        linear = filter(tensor_names.may_be_quantized, parts.dense)
+        dialects = {name: _dense_dialect(quantization, name) for name in _linear_layers(model, parts.dense)}
         sizes = cls(
             routed=[],
             dense=_expanded(quantization, dense) if quantization.expands_dense_weights else dense,
             towers=sum(tensors[name] for name in parts.towers) // divisor,
             tables=sum(tensors[name] for name in parts.tables) // divisor,
-            dense_formats=_formats(_dense_dialect(quantization, name) for name in linear),
+            dense_formats=_formats(dialects.values()),
+            quantized=_held_quantized(quantization, dialects),
         )
         routed = _stored_experts(model, parts.routed, tensors)
         if not routed:
@@ -153,6 +166,25 @@ class WeightSizes:
         dense = {name: size // 2 if tensor_names.may_be_quantized(name) else size for name, size in self.dense.items()}
         return dataclasses.replace(self, dense=dense)
 
+    def with_dense_packed(self, format: str) -> Self:
+        """Return the sizes with --moe-dense, which rounds the projections and the head that are in 16 bits."""
+        rounded = {name: size for name, size in self.dense.items() if _may_be_packed(name)}
+        if not any(map(tensor_names.is_head, self.dense)):  # a tied head becomes a copy of the embedding
+            rounded["lm_head.weight"] = self.embedding_bytes
+        packed = {name: quantized_bytes(size, format) for name, size in rounded.items() if name not in self.quantized}
+        if not packed:
+            raise ValueError("--dense takes 16-bit dense weights, and this model's are already quantized. Drop it.")
+        return dataclasses.replace(self, dense=self.dense | packed)
+
+    @functools.cached_property
+    def embedding_bytes(self) -> int:
+        return sum(size for name, size in self.dense.items() if tensor_names.is_embedding(name))
+
+    @functools.cached_property
+    def head_bytes(self) -> int:
+        """The bytes of an output layer that has a weight of its own."""
+        return sum(size for name, size in self.dense.items() if tensor_names.is_head(name))
+
     def dense_on_a_rank(self, ranks: int, layers: range | None = None) -> int:
         """Return the bytes of dense weights on one tensor-parallel rank, of all layers or of a pipeline stage's.
 
@@ -168,17 +200,17 @@ class WeightSizes:
                     divided += size
         return replicated + divided // ranks
 
-    def read_for_a_token(self, model: Architecture, ranks: int) -> int:
+    def read_for_a_token(self, ranks: int) -> int:
         """Return the bytes of dense weights that a rank reads to decode a token."""
-        looked_up = sum(size for name, size in self.dense.items() if tensor_names.is_embedding(name))
-        return self.dense_on_a_rank(ranks) - (0 if model.config.tie_word_embeddings else looked_up // ranks)
+        only_looked_up = self.embedding_bytes if self.head_bytes else 0
+        return self.dense_on_a_rank(ranks) - only_looked_up // ranks
 
     @functools.cached_property
     def _dense_by_layer(self) -> Counter[tuple[int | None, bool]]:
         """The bytes of dense weights, by layer and by whether every rank has the whole of them."""
         sizes = Counter[tuple[int | None, bool]]()
         for name, size in self.dense.items():
-            sizes[tensor_names.layer(name), tensor_names.is_on_every_rank(name)] += size
+            sizes[_place_of(name)] += size
         return sizes
 
 
@@ -228,6 +260,39 @@ def _has_the_configs_experts(model: Architecture, shapes: Shapes) -> bool:
     expected = sum(model.experts_of(index).weights for index in parts.modules)
     built = sum(math.prod(shapes[name]) for name in parts.routed if "bias" not in name)
     return bool(parts.modules) and built == expected
+
+
+def _linear_layers(model: Architecture, dense: Iterable[str]) -> list[str]:
+    """Return the dense tensors that a checkpoint may have quantized.
+
+    Rules for every linear module pass over the output layer, which is quantized only where it is named.
+    """
+    rules = model.config.quantization_config
+    names_the_head = rules.get("lm_head") is True or "lm_head" in str(rules.get("quantized_layers"))
+    return [
+        name for name in dense if tensor_names.may_be_quantized(name) or (names_the_head and tensor_names.is_head(name))
+    ]
+
+
+@functools.cache
+def _place_of(name: str) -> tuple[int | None, bool]:
+    """Return a tensor's layer, and whether every rank has the whole of it."""
+    return tensor_names.layer(name), tensor_names.is_on_every_rank(name)
+
+
+@functools.cache
+def _may_be_packed(name: str) -> bool:
+    """Return whether --moe-dense rounds a tensor, if it is in 16 bits."""
+    if tensor_names.is_head(name):
+        return name.endswith(".weight")
+    return tensor_names.may_be_quantized(name) and not tensor_names.is_read_by_attention(name)
+
+
+def _held_quantized(quantization: Quantization, dialects: Mapping[str, Dialect | None]) -> frozenset[str]:
+    """Return those of these dense tensors that an engine holds quantized, as the checkpoint has them."""
+    if quantization.expands_dense_weights:
+        return frozenset()
+    return frozenset(name for name, dialect in dialects.items() if not isinstance(dialect, Plain))
 
 
 def _dense_dialect(quantization: Quantization, tensor: str) -> Dialect | None:

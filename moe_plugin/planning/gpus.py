@@ -10,10 +10,9 @@ from moe_plugin.engines.workload import (
     BUFFERS,
     CONTEXT,
     CONTEXT_BYTES,
-    MARGIN,
-    MARGIN_BYTES,
     PAGE_TABLES,
     Workload,
+    with_margin,
 )
 from moe_plugin.model.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
 from moe_plugin.planning import pipeline
@@ -34,7 +33,7 @@ class Card:
     gpu_experts: list[int]  # how many it holds of each of those layers that has experts
     vram: Budget
     absent_bytes: int  # of its share of their experts, that it does not hold
-    held_bytes_for_a_token: float  # of experts that a token reads on it, if routes are even
+    held_bytes_for_a_token: float  # of the model's experts that a token reads on it, if routes are even
     absent_bytes_for_a_token: float  # likewise, of those that it does not hold
 
 
@@ -120,7 +119,7 @@ class Gpus:
     def _needs(self, stages: list[range]) -> list[Needs]:
         """Return each stage's needs, all but the experts.
 
-        All but the experts, by stage. The cache holds as many tokens on each, so the fullest GPU bounds it.
+        The cache holds as many tokens on each, so the fullest GPU bounds it.
         """
         request = self.request
         weights = list(map(self._weights, stages))
@@ -132,16 +131,16 @@ class Gpus:
                 CONTEXT: CONTEXT_BYTES,
                 BUFFERS: self.buffer_bytes,
                 PAGE_TABLES: self._page_table_bytes(layers),
-                **request.engine.planned_needs(work, room),
-                MARGIN: MARGIN_BYTES,
+                **with_margin(request.engine.planned_needs(work, room)),
             }
             for layers, sizes, work in zip(stages, weights, works, strict=True)
         ]
 
     def _card(self, vram: int, layers: range, others: Needs) -> Card:
         """Return a GPU of that size, with the experts that the placement puts there beside its other needs."""
+        places = self._places(layers)
         routed = self._routed(layers)
-        shapes = [self.request.shapes[place] for place in self._places(layers)]
+        shapes = [self.request.shapes[place] for place in places]
         sizes = list(map(self.request.expert_bytes_on_a_rank, routed, shapes))
         counts = [0 if self.placement == "cpu" else shape.count for shape in shapes]
         if self.placement == "hybrid" and routed:
@@ -149,11 +148,12 @@ class Gpus:
         absent = 0
         absent_for_a_token = 0.0
         held_for_a_token = 0.0
-        for layer, shape, size, count in zip(routed, shapes, sizes, counts, strict=True):
+        for place, layer, shape, size, count in zip(places, routed, shapes, sizes, counts, strict=True):
             lacking = layer.packed_bytes * (shape.count - count) // shape.count
             absent += lacking
-            absent_for_a_token += shape.share_of_a_token * lacking
-            held_for_a_token += shape.share_of_a_token * count * size
+            if place < len(self.request.model.weights.routed):  # and so no draft's
+                absent_for_a_token += shape.share_of_a_token * lacking
+                held_for_a_token += shape.share_of_a_token * count * size
         expert_bytes = sum(count * size for count, size in zip(counts, sizes, strict=True))
         budget = Budget(vram, {EXPERTS: expert_bytes, **others})
         ranks = self.request.ranks

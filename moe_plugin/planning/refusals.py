@@ -161,10 +161,10 @@ def _check_engine(request: Request) -> None:
     config = request.model.architecture.config
     quantization = config.quantization_config
     if not request.gpus:
-        if request.dense or request.kv_cache:
-            raise ValueError("--dense and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
+        if request.has_fp8_dense or request.kv_cache:
+            raise ValueError("--dense fp8 and --kv-cache are for an engine on a GPU. Give --vram, or drop them.")
         return
-    problem = request.engine.refusal_of_fp8_dense(config) if request.dense else None
+    problem = request.engine.refusal_of_fp8_dense(config) if request.has_fp8_dense else None
     problem = problem or request.engine.refusal_on_gpu(config.model_type, quantization, None)
     if problem:
         raise ValueError(problem)

@@ -1,13 +1,17 @@
 """What a plan is asked for."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from moe_plugin.core.quantizing import TARGETS
 from moe_plugin.engines.base import Engine
+from moe_plugin.engines.parsers import Parsers
 from moe_plugin.model.architecture import ExpertShape
 from moe_plugin.model.model import Model
 from moe_plugin.model.sizes import ExpertBytes, WeightSizes
+
+PACKED_DENSE = tuple(TARGETS)  # from the largest on, as --moe-dense takes them
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,18 @@ class Request:
     context: int
     ranks: int = 1  # of tensor parallelism
     quantize: str | None = None
-    dense: str | None = None  # the type that the engine quantizes 16-bit dense weights to while loading
+    dense: str | None = None  # what 16-bit dense weights become while loading: the engine's fp8, or the plugin's int6
     kv_cache: str | None = None  # its type, if that is not the model's
     store: Store | None = None
     drafts: bool = False  # for speculative decoding, with the model's own MTP layers
-    chunk: int | None = None  # by default, the plan chooses this and the next
+    chunk: int | None = None  # by default, the plan chooses this and the next two
     requests: int | None = None
+    draft_tokens: int | None = None
     stages: int = 1  # of pipeline parallelism
     recodes: bool = False
+    takes_images: bool = True  # if the model has a vision encoder
+    parsers: Parsers = field(default_factory=Parsers)
+    shared_memory: int | None = None  # what /dev/shm has free, if the plan is for this machine
 
     @property
     def workers(self) -> int:
@@ -55,7 +63,14 @@ class Request:
     @functools.cached_property
     def weights(self) -> WeightSizes:
         """The sizes of the weights as the engine will hold them."""
-        return self.model.weights.with_dense_in_fp8() if self.dense else self.model.weights
+        weights = self.model.weights
+        if self.has_fp8_dense:
+            return weights.with_dense_in_fp8()
+        return weights.with_dense_packed(self.dense) if self.dense else weights
+
+    @property
+    def has_fp8_dense(self) -> bool:
+        return self.dense == "fp8"
 
     @property
     def routed(self) -> list[ExpertBytes]:
@@ -81,4 +96,4 @@ class Request:
     @property
     def tower_bytes(self) -> int:
         """The bytes of vision and audio encoders on each rank. They count whole, since some are not divided."""
-        return self.weights.towers if self.engine.loads_towers(self.model.architecture.config) else 0
+        return self.weights.towers if self.engine.loads_towers(self.model.architecture, self.takes_images) else 0

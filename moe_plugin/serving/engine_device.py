@@ -15,9 +15,10 @@ WITHOUT_CUDA_KERNELS = (
 
 @dataclass
 class DraftVram:
-    """VRAM that a model leaves for the experts of its draft, which is loaded after it."""
+    """VRAM that a model leaves for the experts of its draft, which is loaded after it, and their format there."""
 
     size: int = 0
+    format: str | None = None  # that 16-bit ones are rounded to, so that they are no larger than the model's
 
 
 @dataclass(frozen=True)

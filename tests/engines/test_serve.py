@@ -14,7 +14,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from typer.testing import CliRunner
 
-from local_server import GRANITE, DidNotStartError, serving
+import agent
+from local_server import FIRST_CHOICE, GRANITE, DidNotStartError, serving
 from moe_plugin.cli import app
 from moe_plugin.host.cores import default_threads
 from support.devices import vulkan
@@ -59,11 +60,19 @@ def assert_granite_agrees(logprobs, expected):
     assert abs(np.mean(logprobs) - expected.mean()) <= 0.03
 
 
+def assert_the_agent_succeeds(report):
+    """The port is only in the file, and nearly all of the first prompt is cached, in whole blocks, for the second."""
+    (first, uncached), (_, cached), *_ = (map(int, pair) for pair in re.findall(r"(\d+) tokens, (\d+) of", report))
+    assert uncached < 64 and cached >= first - 128 >= 256
+    assert re.search(r"Files read: settings.toml.*Answer: .*8417", report, re.DOTALL)
+
+
 @pytest.mark.exhaustive(except_on="sglang")
-def test_granite_starts_as_planned_agrees_streams_and_shuts_down(serve, granite):
+def test_granite_starts_as_planned_agrees_streams_serves_an_agent_and_shuts_down(serve, granite):
     _, tokens, expected = granite
     plan = json.loads(CliRunner().invoke(app, ["plan", GRANITE, "--vram", "0", "--context", "8k", "--json"]).stdout)
     words, parts = shlex.split(plan["command"]), plan["ram"]["parts"]
+    words += ["--grammar-backend", "xgrammar"] * (ENGINE == "sglang")  # its default, which the set-up with no GPU drops
     with serve(*words[words.index(GRANITE) :], command=words[: words.index(GRANITE)]) as server:
         assert_granite_agrees(server.prompt_logprobs(tokens), expected)
 
@@ -80,6 +89,8 @@ def test_granite_starts_as_planned_agrees_streams_and_shuts_down(serve, granite)
             assert all(
                 city in text for city, text in zip(capitals.values(), executor.map(complete, capitals), strict=True)
             )
+
+        assert_the_agent_succeeds(str(agent.run(f"{server.url}/v1", FIRST_CHOICE[ENGINE], max_tokens=60)))
 
         processes = server.processes()
         listening = [c.laddr.ip for each in processes for c in each.net_connections() if c.status == "LISTEN"]
@@ -107,8 +118,9 @@ def test_granite_with_zeroed_experts_fails_the_same_check(granite, tmp_path):
 
 
 @pytest.mark.exhaustive(except_on="vllm")
-def test_the_demo_answers_with_int4_experts():
-    result = python(ROOT / "examples/ask_granite.py", ENGINE, "What is the capital of France?")
+def test_the_demo_answers_and_serves_an_agent_with_int4_experts():
+    result = python(ROOT / "examples/ask_granite.py", ENGINE, "--agent", "What is the capital of France?")
+    assert_the_agent_succeeds(result.stdout)
     assert "Paris" in result.stdout and "format iq4_nl, kernel iq4_nl/" in result.stderr
     assert all(re.match("moe-plugin: (?!warning)", line) for line in result.stderr.splitlines()[1:])
 

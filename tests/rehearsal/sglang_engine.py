@@ -158,6 +158,7 @@ def adapt(card):
     from sglang.kernels.ops.memory import small_copy
     from sglang.srt import utils
     from sglang.srt.managers.utils import GenerationBatchResult
+    from sglang.srt.mem_cache.pool_host import common as host_pools
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
     from sglang.srt.plugins import load_plugins
@@ -183,6 +184,9 @@ def adapt(card):
         lambda result: result.lengths,
         lambda result, given: setattr(result, "lengths", None if given is None else torch.ones_like(given)),
     )
+    # The prefix cache in RAM gets addresses, and is never touched or pinned.
+    host_pools.HostTensorAllocator.allocate = lambda _, dims, dtype, device: torch.empty(dims, dtype=dtype)
+    host_pools._cuda_host_register = lambda *_, **__: None
     full_cuda_graph_backend._upload_cuda_graph = lambda *_: None
     card.charge(ModelRunner, "load_model", purposes.DENSE)
     card.charge(ModelRunner, "init_lora_manager", purposes.LORA)

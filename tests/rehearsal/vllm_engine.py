@@ -1,6 +1,7 @@
 """vLLM's CUDA worker and its engine core, in this process."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 
@@ -17,6 +18,7 @@ VARIABLES = {
     "VLLM_PLUGINS": "moe_plugin",
 }
 _GRANULE = 2 << 20
+_OFFLOADED_GIB = 0.25
 # Inductor and these warm-ups compile kernels. Dynamo still traces the model, and vLLM still splits the graph.
 _WITHOUT_COMPILERS = {"enable_jit_warmup": False, "enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False}
 
@@ -76,6 +78,7 @@ def adapt(card):
     from vllm.config import ModelConfig
     from vllm.model_executor.models import registry
     from vllm.utils import extensible_tensor, vmm_driver
+    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
     from vllm.v1.worker.gpu_worker import Worker
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
@@ -89,7 +92,10 @@ def adapt(card):
         cumem = importlib.import_module("vllm.device_allocator.cumem")
         cumem.cumem_available, cumem.CuMemAllocator.get_instance = True, SleepingAllocator
     vmm_driver.CudaVmmDriver = lambda: VirtualMemory(card)
-    extensible_tensor.uint8_tensor_from_ptr = lambda _, size, __: tensors.uncounted([size], [1], torch.uint8)
+    # Layers that share memory are told by their addresses.
+    at_address = functools.cache(lambda _, size: tensors.uncounted([size], [1], torch.uint8))
+    extensible_tensor.uint8_tensor_from_ptr = lambda address, size, _: at_address(address, size)
+    CPUOffloadingSpec._uses_shared_region = lambda _: False  # so /dev/shm needs no room
     card.charge(Worker, "load_model", purposes.DENSE)
     card.charge(LoRAModelRunnerMixin, "load_lora_model", purposes.LORA)
     stock_profile = Worker.determine_available_memory
@@ -170,13 +176,18 @@ _RESULTS = {
 class Server:
     def __init__(self, folder, flags, has_weights, scratch):
         from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
         from vllm.usage.usage_lib import UsageContext
         from vllm.utils.argparse_utils import FlexibleArgumentParser
         from vllm.v1.engine.llm_engine import LLMEngine
 
         own = ["--skip-tokenizer-init", *([] if has_weights else ["--load-format", "dummy"])]
-        parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--model", folder, *own, *flags])
+        parsed = make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", folder, *own, *flags])
+        validate_parsed_serve_args(parsed)
         arguments = AsyncEngineArgs.from_cli_args(parsed)
+        arguments.reasoning_parser = ""  # which needs the tokenizer
+        if arguments.kv_offloading_size:  # it would take this machine's RAM
+            arguments.kv_offloading_size = _OFFLOADED_GIB
         arguments.compilation_config.backend = "eager"
         vars(arguments.kernel_config).update(_WITHOUT_COMPILERS)
         self._engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)

@@ -291,3 +291,15 @@ def test_a_number_that_is_not_finite_is_named(dialect, suffix, value, settings):
     checkpoint.tensors["down", 1, suffix][7, 1] = value
     with pytest.raises(PluginError, match=r"down projection of expert 1 of model.layers.7.* is NaN or infinite"):
         checkpoint.serve(**settings)
+
+
+@pytest.mark.parametrize(("dialect", "format"), [("ct-int4", "iq4_nl"), ("fp8", "bf16")])
+def test_a_drafts_16_bit_experts_are_rounded_beside_smaller_ones(dialect, format):
+    loader = Loader(Settings(placement="cpu"))
+    for checkpoint, is_draft in ((Checkpoint(dialect), False), (Checkpoint("bf16"), True)):
+        served = loader.declare(dataclasses.replace(checkpoint.shard, is_draft=is_draft), checkpoint.declare())
+        loader.prepare()
+        checkpoint.load(served)
+    loader.report()
+    assert served.experts.kernel.startswith(f"{format}/")
+    assert checkpoint.layer.error(served.experts, *checkpoint.layer.batch(5)) <= 0.25

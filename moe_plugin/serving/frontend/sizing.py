@@ -1,14 +1,14 @@
 """Gives a `hybrid` server the sizes that `moe-plugin plan` would print. The engines' defaults suit experts on GPUs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moe_plugin.engines.base import Engine
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.model import Model
 from moe_plugin.model.sizes import WeightSizes
-from moe_plugin.planning.plan import make_plan
+from moe_plugin.planning.choice import make_plan
 from moe_plugin.planning.request import Request
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.util.log import log
@@ -31,6 +31,8 @@ class Server:
     kv_cache: str | None = None
     stages: int = 1
     spans_hosts: bool = False
+    takes_images: bool = True
+    draft_tokens: int = 0  # that the model's own MTP layers guess
 
 
 def takes_planned_sizes(settings: Mapping[str, Any]) -> bool:
@@ -47,6 +49,7 @@ def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]
     Every host works these out for itself, and its ranks must get what the others' get. So with several, none may
     depend on a GPU.
     """
+    chosen = Settings.parse(settings)
     try:
         architecture = Architecture.parse(server.config)
         request = Request(
@@ -56,13 +59,19 @@ def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]
             (_AMPLE_VRAM if server.spans_hosts else server.vram,) * server.ranks * server.stages,
             server.context or architecture.config.longest_context,
             server.ranks,
-            Settings.parse(settings).quantize,
+            chosen.quantize,
+            chosen.dense,
             kv_cache=server.kv_cache,
             chunk=server.chunk,
             requests=server.requests,
+            drafts=bool(server.draft_tokens),
+            draft_tokens=server.draft_tokens,
             stages=server.stages,
+            takes_images=server.takes_images,
         )
         plan = make_plan(request, checks_request=False)
+        if not (plan.fits or server.requests):
+            plan = make_plan(replace(request, requests=1), checks_request=False)
     except ValueError as error:
         log.info("the engine keeps its own sizes, since the model's config cannot be planned from: %s", error)
         return {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 from moe_plugin.backends.base import Options
@@ -13,6 +14,8 @@ from moe_plugin.core.finite import part_not_finite
 from moe_plugin.core.formats import Format
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import ExpertMatrix, Weight
+from moe_plugin.model.sizes import format_for_draft
+from moe_plugin.serving.engine_device import DraftVram
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
 from moe_plugin.serving.loading import recoding
@@ -24,27 +27,37 @@ class NotFiniteError(Exception):
 
 
 class Conversion:
-    def __init__(self, settings: Settings, options: Options) -> None:
+    def __init__(self, settings: Settings, options: Options, draft: DraftVram) -> None:
         self._settings = settings
         self._options = options
+        self._draft = draft
+
+    def _format_of(self, shard: LayerShard) -> str | None:
+        """Return the format that a layer is rounded to, if it is in 16 bits."""
+        return self._settings.quantize or (self._draft.format if shard.is_draft else None)
 
     def declare(self, number: int, shard: LayerShard, preview: LayerDefinition) -> DeclaredLayer:
         """Describe a layer as it will be packed, and compile and check its CPU kernels. No weight is read."""
         is_quantizable = all(weight._format.name in quantizing.SOURCE_FORMATS for weight in preview.weights)
         definition = preview
-        if is_quantizable and self._settings.quantize:
+        format = self._format_of(shard)
+        if is_quantizable and format:
             _require_whole_groups(shard, preview)
-            definition = _converted(preview, self._settings.quantize, quantizing.preview)
+            definition = _converted(preview, format, quantizing.preview)
         config = configure(definition, self._options)
+        if not shard.is_draft and _has_whole_groups(preview):
+            weights = sum(math.prod(weight._shape[1:]) for weight in preview.weights)
+            self._draft.format = format_for_draft(8 * config.expert_bytes / weights)
         if self._settings.recode == "on":
             config = recoding.recoded(config)
         return DeclaredLayer(number, shard, config, preview.source_bytes, is_quantizable)
 
     def apply(self, layer: PlacedLayer, definition: LayerDefinition) -> LayerDefinition:
         """Return the weights to pack. Packing them raises NotFiniteError if a number is not finite."""
-        if layer.declared.is_quantizable and self._settings.quantize:
+        format = self._format_of(layer.declared.shard)
+        if layer.declared.is_quantizable and format:
             rounding = functools.partial(quantize, tier=layer.config.tier, options=layer.config.options)
-            definition = _converted(definition, self._settings.quantize, rounding)
+            definition = _converted(definition, format, rounding)
         definition = dataclasses.replace(definition, inspect=functools.partial(_require_finite, layer.declared.shard))
         is_recoded = any(encoding and encoding.is_recoded for encoding in layer.config.encodings)
         return definition.recoded() if is_recoded else definition
@@ -63,9 +76,13 @@ def _converted(source: LayerDefinition, format: str, convert: Callable[[Weight, 
     return dataclasses.replace(source, gate=gate, up=convert(source.up, format), down=convert(source.down, format))
 
 
+def _has_whole_groups(definition: LayerDefinition) -> bool:
+    return all(size % quantizing.GROUP == 0 for size in definition.up._shape[1:])
+
+
 def _require_whole_groups(shard: LayerShard, definition: LayerDefinition) -> None:
     _, intermediate, width = definition.up._shape
-    if width % quantizing.GROUP or intermediate % quantizing.GROUP:
+    if not _has_whole_groups(definition):
         raise PluginError(
             f"moe-plugin: --moe-quantize needs sizes that are multiples of {quantizing.GROUP}, but {shard.name} "
             f"is {width} x {intermediate} on this rank. Drop the flag, or change the tensor parallel size."

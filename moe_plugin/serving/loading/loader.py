@@ -50,7 +50,7 @@ class Loader:
         self._options = options or settings.options()
         self._dense: DenseLayers | None = None
         self._engine = self._counting_dense_layers(engine or EngineDevice())
-        self._conversion = Conversion(settings, self._options)
+        self._conversion = Conversion(settings, self._options, self._engine.draft_vram)
         self._placer = Placer(settings, self._engine)
         self._sources = Sources(open_file(settings.gguf) if settings.gguf else None, location)
         # A draft stays out of the store, since engines do not say which of a checkpoint's layers it has.

@@ -8,7 +8,7 @@ from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend, Options, Split
 from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.backends.kernel_check import FailedCheckError
-from moe_plugin.engines.workload import BUFFERS, MARGIN, MARGIN_BYTES, PAGE_TABLES, certain_needs
+from moe_plugin.engines.workload import BUFFERS, PAGE_TABLES, certain_needs, with_margin
 from moe_plugin.serving.engine_device import WITHOUT_CUDA_KERNELS, EngineDevice
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
@@ -55,7 +55,7 @@ class Placer:
             return "Free some of its memory."
         return (
             f"Lower {self._engine.flags_for_room}, or run `moe-plugin plan` on the model, which lists what would fit: "
-            "dense weights or a KV cache in fp8, or more GPUs."
+            "smaller dense weights, a KV cache in fp8, or more GPUs."
         )
 
     @property
@@ -146,7 +146,7 @@ class Placer:
             draft_layers = 0
         else:
             engine, draft_layers = self._needs_of_the_engine()
-            budget = Budget(free_at_first, {**ours, **engine, MARGIN: MARGIN_BYTES})
+            budget = Budget(free_at_first, {**ours, **with_margin(engine)})
         # A draft's layers get their share as if they were like the model's last, as MTP layers are.
         sizes = _expert_sizes(layers)
         limits = [len(layer.shard.expert_ids) for layer in layers]

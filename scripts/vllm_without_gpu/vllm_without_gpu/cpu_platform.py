@@ -22,8 +22,8 @@ class WheelOnCpuPlatform(CpuPlatform):
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        # The only runner that needs no Triton; upstream selects it on Arm.
-        return True
+        # The only runner that needs no Triton; upstream selects it on Arm. Only the other can speculate.
+        return not os.environ.get("TRITON_INTERPRET")
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -186,7 +186,7 @@ def as_a_draft(tensors, family):
     ],
 )
 def test_a_layer_that_predicts_further_tokens_packs_what_it_would_as_the_models_last(family, draft, tmp_path):
-    """Neither engine runs a draft on a CPU, so its CUDA mode loads it."""
+    """The engine's CUDA mode loads it."""
 
     def layers(count):
         return {"num_hidden_layers": count} | ({} if family == "glm" else {"layer_types": QWEN_LAYERS[:count]})

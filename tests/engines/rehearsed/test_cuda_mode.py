@@ -117,13 +117,24 @@ def test_the_users_own_sizes_stand(model):
 
 
 @pytest.mark.exhaustive
-def test_kimi_starts_on_24_gib_by_the_plans_remedy(model, plan):
+def test_kimi_starts_on_24_gib_with_dense_weights_in_fp8(model, plan):
     folder = model("kimi-k2.5")
-    (remedy,) = [each for each in plan(folder, "--vram 24G")["remedies"] if "--dense fp8" in each]
-    planned = plan(folder, f"--vram 24G {remedy.partition(': ')[2]}")
+    planned = plan(folder, "--vram 24G --dense fp8")
     report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}")
     assert planned["fits"] and report.context == planned["context"] >= 16384
     assert_agree_on_vram(planned, report)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not IS_VLLM, reason="only vLLM measures its activations")
+def test_vllm_keeps_room_for_the_later_chunks_of_latent_attention(model):
+    """Without it, the second chunk would run out of memory. vLLM's own nvfp4 counts at 4.5 bits a weight."""
+    flags = f"--moe-placement hybrid {CONTEXT} 32768 {CHUNK} 8192 {REQUESTS} 1 {FEW_GRAPHS}"
+    report = rehearse(model("kimi-k2.5", 3), f"{flags} --quantization-config.linear nvfp4_weight_only", vram_gib=13)
+    attention = 7168 * (1536 + 576 + 8192) + 1536 * 12288 + 512 * 16384
+    unloaded = float(re.search(r"([\d.]+) MiB dense weights yet to load", report.log)[1]) * 2**20
+    assert unloaded == pytest.approx((3 * attention + 3 * 7168 * (18432 + 2 * 2048)) * 4.5 / 8, rel=0.01)
+    assert report.vram["activations"] > 1.75 * GIB
 
 
 @pytest.mark.exhaustive
@@ -147,6 +158,19 @@ def test_the_plans_command_with_a_draft(model, plan):
     report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}", vram_gib=13)
     own, drafts = [count for counts in report.gpu_experts for count in counts]
     assert min(own, drafts) == pytest.approx(planned["gpu_experts"], rel=0.1)
+
+
+@pytest.mark.exhaustive
+def test_an_agents_command_leaves_little_unused(model, plan):
+    text = MODELS["qwen3.5"][1]["text_config"] | {"mtp_num_hidden_layers": 1}
+    folder = model("qwen3.5", 8, text_config=text)
+    planned = plan(folder, "--vram 7G --quantize int4 --requests 1 --text-only --draft")
+    report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}", vram_gib=7)
+    parts = planned["vram"]["parts"]
+    kept_free = parts["kept free by the engine"] if IS_VLLM else 0  # which is vLLM's own rule
+    assert report.vram["never used"] - kept_free + report.vram["KV cache"] - parts["KV cache"] <= GIB
+    assert report.context == 32768 and min(map(min, report.gpu_experts)) > 0
+    assert_agree_on_vram(planned, report)
 
 
 @pytest.mark.exhaustive(except_on="sglang")
@@ -177,7 +201,7 @@ def test_sleep_gives_the_plugins_vram_back_and_graphs_replay_after_it(model):
 
 @pytest.mark.exhaustive(except_on="sglang")
 def test_every_request_has_its_mamba_states(model):
-    report = rehearse(model("qwen3-next", 4), QUICK, vram_gib=8)
+    report = rehearse(model("qwen3-next", 4), f"{QUICK} {REQUESTS} 16", vram_gib=8)
     assert report.requests == 16 and 0 < report.gpu_experts[0][0] < 512
 
 

@@ -99,7 +99,7 @@ def test_the_printed_command_takes_what_was_planned(row, tmp_path, monkeypatch):
     if "--gguf" in flags:
         write_experts(tmp_path / "experts.gguf")
     if row in REFUSED:
-        assert "Drop --dense, or use --engine vllm" in invoke(model, flags).stderr
+        assert "Use --dense int8, or --engine vllm" in invoke(model, flags).stderr
         return
     planned = plan(model, flags)
     assert planned["fits"]

@@ -163,6 +163,7 @@ def test_the_runners_steps_are_watched(monkeypatch):
 def test_auto_follows_sglangs_own_options(tmp_path):
     model = write_config(tmp_path / "target", "qwen3", architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16")
     runner = SimpleNamespace(model_config=ModelConfig(str(model), context_length=32768), pre_model_load_memory=24)
+    runner.server_args = SimpleNamespace(mamba_ssm_dtype=None)
 
     def needs(**options):
         with runtime_context.get_context().override_server_args(mem_fraction_static=0.75, **options):
@@ -170,7 +171,7 @@ def test_auto_follows_sglangs_own_options(tmp_path):
 
     usual = needs(chunked_prefill_size=4096)
     assert usual["KV cache"] == pytest.approx(3 << 30, rel=0.01) and usual["draft model"] == 0
-    assert sum(usual.values()) - usual["KV cache"] == 6 << 30
+    assert sum(usual.values()) - usual["KV cache"] - usual["margin"] == 6 << 30
     assert needs(max_total_tokens=131072, kv_cache_dtype="fp8_e4m3")["KV cache"] == pytest.approx(6 << 30, rel=0.01)
     draft = write_config(tmp_path / "draft", "granite")
     drafting = needs(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))

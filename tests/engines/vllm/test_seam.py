@@ -181,10 +181,12 @@ def test_auto_follows_vllms_own_options(tmp_path):
     assert needs()["KV cache"] == pytest.approx(3 << 30, rel=0.01) and needs()["kept free by the engine"] == 6 << 30
 
     config.cache_config.cache_dtype = "fp8"
-    config.speculative_config = SimpleNamespace(method="ngram", draft_model_config=config.model_config)
+    config.speculative_config = SimpleNamespace(
+        method="ngram", draft_model_config=config.model_config, num_speculative_tokens=3
+    )
     assert needs()["KV cache"] == pytest.approx(3 << 29, rel=0.01) and needs()["draft model"] == 0
-    config.speculative_config = SimpleNamespace(method="mtp", draft_model_config=object())
-    assert needs()["draft model"] == 2 * 2048 * (2 * 151936 + 2 * 4096 + 2 * 512 + 128 + 2 * 2048)
+    config.speculative_config = SimpleNamespace(method="mtp", draft_model_config=object(), num_speculative_tokens=1)
+    assert needs()["draft model"] == 2 * 2048 * (2 * 4096 + 2 * 512 + 128 + 2 * 2048)
     config.cache_config.kv_cache_memory_bytes = 12345
     assert needs()["KV cache"] == 12345 and needs()["kept free by the engine"] < 6 << 30
 

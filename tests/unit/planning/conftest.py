@@ -12,6 +12,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(command.drive, "is_in_ram", lambda _: False)
     monkeypatch.setattr(command.entry, "free_bytes", lambda _: 200 * GIB)
     monkeypatch.setattr(command, "_free_vram", lambda _: 0)
+    monkeypatch.setattr(command, "_free_shared_memory", lambda: 1024 * GIB)
     monkeypatch.setattr(command, "available_bytes", lambda: 2048 * GIB)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 

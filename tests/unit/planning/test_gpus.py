@@ -99,7 +99,7 @@ def test_three_cards_make_a_pipeline_and_a_stage_may_lack_experts(folder):
 @pytest.mark.exhaustive
 def test_the_remedy_for_unequal_cards_works(folder):
     model = folder("kimi-k2.5")
-    size = int(plan(model, "--vram 24G,8G")["remedies"][0].removeprefix("at least ").split()[0])
+    size = int(re.search(r"at least (\d+)", str(plan(model, "--vram 24G,8G")["remedies"]))[1])
     assert [plan(model, f"--vram 24G,{each}G")["fits"] for each in (size - 1, size)] == [False, True]
 
 

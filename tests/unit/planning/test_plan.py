@@ -175,9 +175,9 @@ def test_the_placement_suits_the_machine(machine_flags, flags, folder):
 
 
 def test_the_prefill_chunk_is_large_unless_vram_is_short(folder):
-    roomy, tight = (plan(folder("kimi-k2.5"), f"--vram {size} --engine sglang") for size in ("96G", "31G"))
-    assert "--chunked-prefill-size 16384" in roomy["command"]
-    assert tight["fits"] and tight["prefill_chunk"] < 16384
+    roomy, tight = (plan(folder("kimi-k2.5"), f"--vram {size} --engine sglang") for size in ("96G", "29G"))
+    assert f"--chunked-prefill-size {roomy['prefill_chunk']}" in roomy["command"]
+    assert tight["fits"] and tight["prefill_chunk"] < 8192 <= roomy["prefill_chunk"]
 
 
 def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(folder):
@@ -185,13 +185,13 @@ def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(folder):
     report = plan(model, small)
     assert not report["fits"] and report["ram"]["short"] == report["ram"]["needed"] - 32 * GIB > 0
     assert f"lacks {report['ram']['short'] / GIB:.2f} GiB of RAM" in invoke(model, small).stdout
-    ram, store, vram, *others = report["remedies"]
-    assert store.endswith("--store DIR, with 54.00 GiB free") and plan(model, f"{small} --store {model}")["fits"]
+    store, quantize, ram, vram, *others = report["remedies"]
+    assert store.endswith("with 54.00 GiB free: --store DIR") and plan(model, f"{small} --store {model}")["fits"]
     for flag, remedy in (("--ram", ram), ("--vram", vram)):
         size = int(remedy.split()[0])
         assert [plan(model, f"{small} {flag} {each}G")["fits"] for each in (size - 1, size)] == [False, True]
-    assert others and all(plan(model, f"{small} {remedy.split(': ')[1]}")["fits"] for remedy in others)
-    context = int(plan(model, "--vram 7G")["remedies"][1].removeprefix("a shorter context: --context "))
+    assert all(plan(model, f"{small} {remedy.split(': ')[1]}")["fits"] for remedy in (quantize, *others))
+    context = int(re.search(r"'a shorter context: --context (\d+)", str(plan(model, "--vram 7G")["remedies"]))[1])
     assert [plan(model, f"--vram 7G --context {each}")["fits"] for each in (context, 2 * context)] == [True, False]
     assert "of RAM together with" in plan(folder("kimi-k3"), small)["remedies"][0]
 
@@ -243,7 +243,7 @@ def test_dense_weights_and_a_cache_in_fp8(engine, dense, cache, folder):
     assert before["dense weights"] - after["dense weights"] == 61 * attention + 3 * 7168 * (18432 + 60 * 2048)
     assert before["KV cache"] == 2 * after["KV cache"]
     assert dense in smaller["command"] and cache in smaller["command"] and "fp8" not in usual["command"]
-    (remedy,) = [each for each in usual["remedies"] if "--dense fp8" in each]
+    remedy = next(each for each in usual["remedies"] if "--dense" in each)
     assert not usual["fits"] and plan(model, f"{machine} {remedy.split(': ')[1]}")["fits"]
 
 
@@ -265,7 +265,8 @@ def test_pinning_takes_vram_and_a_vision_tower_is_counted(folder):
 
 
 def test_sglang_gets_mamba_states_for_every_request(folder):
-    assert "--max-mamba-cache-size 80" in plan(folder("nemotron-nano"), "--vram 24G --engine sglang")["command"]
+    report = plan(folder("nemotron-nano"), "--vram 24G --engine sglang --requests 16")
+    assert "--max-mamba-cache-size 80" in report["command"]
     assert "--max-mamba" not in plan(folder("qwen3"), "--vram 24G --engine sglang")["command"]
 
 
@@ -374,7 +375,7 @@ def test_recoding_is_counted_for_the_tensors_that_have_it(tmp_path):
         ({}, "--tp 3", "--tp 3 does not divide the model's 32 attention heads"),
         ({}, "--tp 4", "768 rows, in blocks of 128. Use 1 or 2"),
         ({}, "--quantize int4", "these are fp8. Drop it"),
-        ({}, "--dense int4", "--dense: expected fp8"),
+        ({}, "--dense int2", "--dense: expected int8, int6, int4 or fp8"),
         ({}, "--kv-cache fp8", "are for an engine on a GPU"),
         ({}, "--vram 24G --dense fp8", "these have fp8. Drop it"),
         ({"quantization_config": GPTQ}, "--vram 24G --dense fp8 --engine sglang", "only in a 16-bit checkpoint, or"),

@@ -180,7 +180,7 @@ def test_headers_place_each_tensor(folder):
     save_file({name: torch.zeros(size, dtype=torch.uint8) for name, size in sizes.items()}, model / "model.safetensors")
     parts = plan(model)["ram"]["parts"]
     assert [parts[name] for name in ("dense weights", "experts", "n-gram tables", "vision tower")] == [1, 3000, 20, 400]
-    assert plan(model, "--draft")["ram"]["parts"]["experts"] == 53000
+    assert plan(model, "--draft")["ram"]["parts"]["experts"] == 3000 + int(50000 * 4.5 / 16)  # rounded to int4
 
     save_file({name: torch.zeros(1) for name in list(sizes)[:2]}, model / "model.safetensors")
     assert "lacks the layers that predict further tokens" in invoke(model, "--draft").stderr
