@@ -22,6 +22,7 @@ EXPERTS = "experts"
 DENSE = "dense weights"
 TOWERS = "vision tower"
 TABLES = "n-gram tables"
+EMBEDDING = "embedding"  # where it is apart from the dense weights
 
 
 def quantized_bytes(size: int, format: str) -> int:
@@ -62,6 +63,7 @@ class WeightSizes:
     tables: int = 0  # of n-grams
     dense_formats: frozenset[str] = frozenset()  # other than 16 bits
     quantized: frozenset[str] = frozenset()  # the dense tensors that an engine holds in those formats
+    has_packed_dense: bool = False  # the plugin holds the dense layers, and not the engine
     guessed: tuple[str, ...] = ()  # the parts whose sizes are guesses
     moe_layers: tuple[int, ...] = ()  # where the tensors show experts
     draft: tuple[ExpertBytes, ...] = ()  # the routed experts of the MTP layers
@@ -166,15 +168,21 @@ class WeightSizes:
         dense = {name: size // 2 if tensor_names.may_be_quantized(name) else size for name, size in self.dense.items()}
         return dataclasses.replace(self, dense=dense)
 
-    def with_dense_packed(self, format: str) -> Self:
+    def with_dense_packed(self, format: str, packs_head: bool = True) -> Self:
         """Return the sizes with --moe-dense, which rounds the projections and the head that are in 16 bits."""
         rounded = {name: size for name, size in self.dense.items() if _may_be_packed(name)}
         if not any(map(tensor_names.is_head, self.dense)):  # a tied head becomes a copy of the embedding
             rounded["lm_head.weight"] = self.embedding_bytes
+        if not packs_head:
+            rounded = {name: size for name, size in rounded.items() if not tensor_names.is_head(name)}
         packed = {name: quantized_bytes(size, format) for name, size in rounded.items() if name not in self.quantized}
         if not packed:
             raise ValueError("--dense takes 16-bit dense weights, and this model's are already quantized. Drop it.")
-        return dataclasses.replace(self, dense=self.dense | packed)
+        return dataclasses.replace(self, dense=self.dense | packed, has_packed_dense=True)
+
+    def without_embedding(self) -> Self:
+        dense = {name: size for name, size in self.dense.items() if not tensor_names.is_embedding(name)}
+        return dataclasses.replace(self, dense=dense)
 
     @functools.cached_property
     def embedding_bytes(self) -> int:

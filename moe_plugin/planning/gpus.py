@@ -104,7 +104,7 @@ class Gpus:
         in_ram = 0 if self.placement == "gpu" else sum(layer.packed_bytes for layer in self._routed(layers))
         if request.store:
             in_ram = in_ram * min(request.ram, whole) // whole
-        tables = request.tables_in_ram * len(layers) // len(self.work.model.layers)
+        tables = (request.tables_in_ram + request.embedding_in_ram) * len(layers) // len(self.work.model.layers)
         return registry.engine_gpu_class().page_table_bytes((in_ram + tables) // request.ranks)
 
     def _weights(self, layers: range) -> Needs:

@@ -62,11 +62,26 @@ class Request:
 
     @functools.cached_property
     def weights(self) -> WeightSizes:
-        """The sizes of the weights as the engine will hold them."""
+        """The sizes of the weights as the engine's device will hold them."""
+        return self._quantized_weights.without_embedding() if self.embedding_in_ram else self._quantized_weights
+
+    @functools.cached_property
+    def _quantized_weights(self) -> WeightSizes:
         weights = self.model.weights
         if self.has_fp8_dense:
             return weights.with_dense_in_fp8()
-        return weights.with_dense_packed(self.dense) if self.dense else weights
+        return weights.with_dense_packed(self.dense, self._may_pack_vocabulary) if self.dense else weights
+
+    @property
+    def _may_pack_vocabulary(self) -> bool:
+        return not (self.drafts and self.engine.drafts_take_weights)
+
+    @property
+    def embedding_in_ram(self) -> int:
+        """The bytes of an embedding that stays in pinned RAM, as it does beside a GPU with packed dense layers."""
+        weights = self._quantized_weights
+        is_in_ram = self.gpus and weights.has_packed_dense and self._may_pack_vocabulary and weights.head_bytes
+        return weights.embedding_bytes if is_in_ram else 0
 
     @property
     def has_fp8_dense(self) -> bool:

@@ -14,7 +14,16 @@ from moe_plugin.engines.workload import (
     Workload,
     ram_needs,
 )
-from moe_plugin.model.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes, format_for_draft, quantized_bytes
+from moe_plugin.model.sizes import (
+    DENSE,
+    EMBEDDING,
+    EXPERTS,
+    TABLES,
+    TOWERS,
+    ExpertBytes,
+    format_for_draft,
+    quantized_bytes,
+)
 from moe_plugin.planning.gpus import Gpus, Placement
 from moe_plugin.planning.plan import Plan
 from moe_plugin.planning.request import Request
@@ -130,6 +139,7 @@ def with_a_gpu(
     absent = sum(card.absent_bytes for card in cards)
     needs = {
         EXPERTS: sum(layer.packed_bytes for layer in routed) if adapts else absent,
+        EMBEDDING: request.embedding_in_ram,
         TABLES: request.tables_in_ram,
         BUFFERS: request.workers * pinned,
         **_host_needs(request, routed),

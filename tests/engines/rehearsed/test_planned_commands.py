@@ -40,6 +40,8 @@ ROWS = {
     "dense beside gptq": ("qwen3", 2, only_experts_in("gptq"), SMALL_CARD, "--dense fp8"),
     "dense beside a hidden scheme": ("qwen3", 2, only_experts_in("gptq-zero"), SMALL_CARD, "--dense fp8"),
     "dense beside mxfp4": ("gpt-oss", 2, {"vocab_size": 1024}, "--vram 6G --context 4096", "--dense fp8"),
+    "dense packed": ("qwen3", 2, {}, "--vram 6G --context 4096", "--dense int6"),
+    "text-only": ("qwen3.5", 4, {}, "--vram 12G --context 4096", "--text-only"),
     "vram": ("qwen3", 4, {}, "--vram 9G --context 4096", "--vram 7G"),
     "ram": ("qwen3", 8, {}, "--vram 12G --context 4096", "--ram 10G"),
     "context": ("qwen3", 8, LONG, "--vram 12G --context 4096", "--context 128k"),
