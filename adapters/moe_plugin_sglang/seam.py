@@ -14,7 +14,7 @@ from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log_through
-from moe_plugin_sglang import hooks, sleep
+from moe_plugin_sglang import drafts, hooks, sleep
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.names import PLAIN_BACK_ENDS, private
 from moe_plugin_sglang.worker import Worker
@@ -78,6 +78,8 @@ def _load_model(stock: Callable[[Any], None], runner: Any) -> None:
         stock(runner)
         return
     hooks.add("forward_batch_info.enable_num_token_non_padded", _count_padded_rows)
+    if runner.server_args.speculative_algorithm in ("EAGLE", "NEXTN"):
+        drafts.share_early()
     monitor = Monitor(_MOST_WARM_UP_STEPS)
     with taking_over(worker, monitor):
         stock(runner)

@@ -22,7 +22,7 @@ from moe_plugin.serving.loading import tensor_stream
 from moe_plugin.serving.loading.downloads import sparing_experts
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.budget import Needs
-from moe_plugin_sglang import dense, hooks, lora, strict_models
+from moe_plugin_sglang import dense, drafts, hooks, lora, strict_models
 from moe_plugin_sglang.arguments import Arguments
 from moe_plugin_sglang.dense import DenseInRam
 from moe_plugin_sglang.layers import read_quantization
@@ -158,7 +158,8 @@ class Worker:
         window_ratio = 1 if schedule.disable_hybrid_swa_memory else schedule.swa_full_tokens_ratio
         size = rules.cache_bytes(work, window_ratio, schedule.mamba_full_memory_ratio, schedule.max_mamba_cache_size)
         withheld = 2**30 * self._runner.pre_model_load_memory * (1 - schedule.mem_fraction_static)
-        return {**rules.needs(work, size, int(withheld)), **self._lora_needs}
+        shares_early = not work.draft or drafts.can_share_early()
+        return {**rules.needs(work, size, int(withheld), shares_early), **self._lora_needs}
 
     def _draft(self, target: Architecture) -> Architecture | None:
         """Return the draft model for speculative decoding, if there is one."""

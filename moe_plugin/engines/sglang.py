@@ -55,6 +55,7 @@ class Sglang(Engine):
     balance_variable = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
     rotary_item_bytes = 4
     drafts_take_weights = True
+    ram_beside_prompts = 10 << 30
     lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 
@@ -189,11 +190,13 @@ def _running_needs(work: Workload) -> Needs:
     return {**running, ACTIVATIONS: max(running[ACTIVATIONS], absorbed)}
 
 
-def needs(work: Workload, cache_bytes: int, withheld: int) -> Needs:
+def needs(work: Workload, cache_bytes: int, withheld: int, shares_early: bool = True) -> Needs:
     """Return what a rank will allocate beside the weights.
 
-    `withheld` is what --mem-fraction-static leaves for activations and graphs.
+    `withheld` is what --mem-fraction-static leaves for activations and graphs. `shares_early` says that a draft of one
+    layer frees its embedding and head before the cache is sized.
     """
     running = _running_needs(work)
     spare = max(withheld - sum(running.values()), 0)
-    return work.with_weights({KV_CACHE: cache_bytes, **running, WITHHELD: spare, MARGIN: _CACHE_MARGIN_BYTES})
+    later = {KV_CACHE: cache_bytes, **running, WITHHELD: spare, MARGIN: _CACHE_MARGIN_BYTES}
+    return work.with_weights(later, shares_early and work.model.config.predicting_layers <= 1)

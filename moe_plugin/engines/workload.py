@@ -134,17 +134,17 @@ class Workload:
         joining = 2 * self.draft.config.hidden_size**2 * self.item_bytes
         return weights.dense_on_a_rank(self.ranks) - shared + joining
 
-    def with_weights(self, later: Needs) -> Needs:
+    def with_weights(self, later: Needs, frees_copies_first: bool = True) -> Needs:
         """Return the needs that come once the weights are loaded, after those for the weights that are not declared.
 
-        A draft is built with an embedding and heads of its own, and frees them before the later needs arise.
+        A draft is built with an embedding and heads of its own, and usually frees them before the later needs arise.
         """
         rearranged = sum(layer.mixer.rearranged for layer in self.cached_layers)
         copies = (1 + len(self.draft.layers)) * self._shared_with_draft if self.draft else 0
         return {
             "rearranged weights": rearranged * self.item_bytes // self.ranks,
             DRAFT: self.draft_bytes,
-            DRAFT_LOADING: max(copies - sum(later.values()), 0),
+            DRAFT_LOADING: max(copies - sum(later.values()), 0) if frees_copies_first else copies,
             **later,
         }
 

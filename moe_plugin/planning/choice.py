@@ -160,7 +160,7 @@ def _with_prompts_in_ram(plan: Plan) -> Plan:
     if not plan.cards or request.stages > 1 or not engine.may_keep_prompts_in_ram(request.model.architecture):
         return plan
     on_gpus = sum(card.vram.needs[KV_CACHE] + card.vram.needs.get(STATES, 0) + card.vram.left for card in plan.cards)
-    room = plan.ram.left // 2
+    room = (plan.ram.left - engine.ram_beside_prompts) // 2
     if engine.keeps_prompts_in_shared_memory and request.shared_memory is not None:
         room = min(room, request.shared_memory // 2)
     size = min(-(-_MOST_PROMPTS * on_gpus >> 30), room >> 30) << 30

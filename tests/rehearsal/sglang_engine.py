@@ -158,7 +158,6 @@ def adapt(card):
     from sglang.kernels.ops.memory import small_copy
     from sglang.srt import utils
     from sglang.srt.managers.utils import GenerationBatchResult
-    from sglang.srt.mem_cache.pool_host import common as host_pools
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
     from sglang.srt.plugins import load_plugins
@@ -174,6 +173,7 @@ def adapt(card):
         from sglang.kernels.ops.memory import small_field_copy
         from sglang.kernels.ops.sampling import softmax_jit
 
+        _leave_host_pools_hollow()
         small_field_copy.cached_small_field_copy = small_copy.try_small_copy
         for is_usable in (softmax_jit.can_softmax, softmax_jit.can_softmax_sample):  # they would ask the driver
             gpu_libraries.replace_everywhere(is_usable, lambda *_, **__: False)
@@ -184,15 +184,21 @@ def adapt(card):
         lambda result: result.lengths,
         lambda result, given: setattr(result, "lengths", None if given is None else torch.ones_like(given)),
     )
-    # The prefix cache in RAM gets addresses, and is never touched or pinned.
-    host_pools.HostTensorAllocator.allocate = lambda _, dims, dtype, device: torch.empty(dims, dtype=dtype)
-    host_pools._cuda_host_register = lambda *_, **__: None
     full_cuda_graph_backend._upload_cuda_graph = lambda *_: None
     card.charge(ModelRunner, "load_model", purposes.DENSE)
     card.charge(ModelRunner, "init_lora_manager", purposes.LORA)
     card.charge(ModelRunner, "alloc_memory_pool", purposes.KV_CACHE)
     stock_attention = ModelRunner.init_attention_backends
     ModelRunner.init_attention_backends = lambda runner: card.load_kernels() or stock_attention(runner)
+
+
+def _leave_host_pools_hollow():
+    """The prefix cache in RAM gets addresses, and is never touched or pinned."""
+    from sglang.srt.mem_cache.pool_host import base, common
+
+    base.available_host_memory_bytes = lambda *_, **__: 1 << 50
+    common.HostTensorAllocator.allocate = lambda _, dims, dtype, device: torch.empty(dims, dtype=dtype)
+    common._cuda_host_register = lambda *_, **__: None
 
 
 def fill_stand_ins_with(fill):

@@ -148,6 +148,12 @@ def test_ram_that_is_to_spare_keeps_prompts(engine, flag, folder):
     assert tight["adapt"] and flag.split()[0] not in tight["command"] and vram(tight) == vram(roomy)
 
 
+def test_sglang_keeps_no_prompts_in_the_ram_that_it_wants_free(folder):
+    flags = "--vram 16G --context 8k --ram 43G --engine"
+    assert "--kv-offloading-size" in plan(folder("qwen3-fp8"), f"{flags} vllm")["command"]
+    assert "--hicache-size" not in plan(folder("qwen3-fp8"), f"{flags} sglang")["command"]
+
+
 def test_vllm_keeps_no_more_prompts_than_shared_memory_holds(folder, monkeypatch):
     monkeypatch.setattr(command, "_free_shared_memory", lambda: 64 << 20)
     model = folder("qwen3-fp8")
