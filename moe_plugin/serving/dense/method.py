@@ -55,11 +55,13 @@ class DenseMethod:
         if x.dim() == 2:
             out = layer.packed_product.forward(x)
         else:
-            out = layer.packed_product.forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+            out = layer.packed_product.forward(x.reshape(-1, x.shape[-1]))
+            out = out.view(*x.shape[:-1], out.shape[1])
         return out if bias is None else out + bias
 
     def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
-        return layer.packed_table.rows(ids.flatten(), layer.weight.dtype).unflatten(0, ids.shape)
+        rows = layer.packed_table.rows(ids.flatten(), layer.weight.dtype)
+        return rows.view(*ids.shape, rows.shape[1])  # vLLM's compiler breaks a call that takes a whole shape
 
 
 @functools.cache

@@ -1,0 +1,38 @@
+"""Packed dense layers in each engine's CUDA-mode Python. See tests/rehearsal."""
+
+import re
+
+import pytest
+
+from support.engines.engine import ENGINE
+from support.engines.rehearsals import CONTEXT, rehearse
+from support.models.servable_configs import write_servable
+
+FEW_GRAPHS = {
+    "vllm": "--max-num-seqs 2 --max-cudagraph-capture-size 4",
+    "sglang": "--max-running-requests 2 --cuda-graph-max-bs-prefill 4",
+}[ENGINE]
+FLAGS = f"--moe-placement hybrid --moe-dense int8 {CONTEXT} 256 {FEW_GRAPHS}"
+VOCABULARY = 8192
+WIDTH = 2048
+ATTENTION = (5120 + 4096) * WIDTH  # weights
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_servable(tmp_path / "qwen3", "qwen3", 1, vocab_size=VOCABULARY, bos_token_id=1, eos_token_id=2)
+
+
+def budgeted(report):
+    return float(re.search(r"([\d.]+) MiB dense weights yet to load", report.log)[1]) * 2**20
+
+
+@pytest.mark.exhaustive(except_on="vllm")
+def test_quantized_layers_are_captured_and_budgeted_and_the_embedding_is_in_ram(folder):
+    report = rehearse(folder, FLAGS)
+    assert re.search(r"packed 4 dense layers: kernel \S*int8\S*/sm_89/fast", report.log)
+    assert report.events["packed dense layers captured"] >= 2 and report.events["packed embeddings captured"] >= 1
+    packed = (ATTENTION + VOCABULARY * WIDTH) * 34 / 32
+    assert budgeted(report) == pytest.approx(packed, rel=0.03)
+    rest = report.vram["dense weights"] - packed  # rotary tables, norms and the router
+    assert 0 <= rest < 2 * VOCABULARY * WIDTH
