@@ -1,7 +1,7 @@
 """Builds the linear layers of the device on which an engine runs its model."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -26,6 +26,13 @@ class DenseDevice:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self._dtype = dtype
+
+    def prepare(self, previews: Iterable[Weight], is_multiplied: bool) -> None:
+        """Get ready for weights like these, which are on the meta device."""
+
+    def pinned_bytes(self, packed_bytes: int) -> int:
+        """Return the RAM that an embedding will take beside a GPU."""
+        return 0
 
     def held_bytes(self, weights: int, packed_bytes: int, is_multiplied: bool) -> int:
         """Return how much of this device's memory a layer will take. Unless it is multiplied, it is an embedding."""
@@ -54,15 +61,30 @@ class CudaDevice(DenseDevice):
         super().__init__(gpu.device, dtype)
         self._gpu = gpu
         self._options = dataclasses.replace(options, dtype=dtype)
+        self._expands = {True: False, False: False}  # any layer that is multiplied, and any that is not
+
+    def prepare(self, previews: Iterable[Weight], is_multiplied: bool) -> None:
+        for weight in previews:
+            if not (is_multiplied and self._is_plain([weight])):
+                is_packed = self._gpu.keeps_packed([weight], self._options, in_ram=not is_multiplied)
+                self._expands[is_multiplied] |= not is_packed
+
+    def pinned_bytes(self, packed_bytes: int) -> int:
+        return 0 if self._expands[False] else packed_bytes
 
     def held_bytes(self, weights: int, packed_bytes: int, is_multiplied: bool) -> int:
+        if self._expands[is_multiplied]:  # which layers have the format at fault is not known yet
+            return super().held_bytes(weights, packed_bytes, is_multiplied)
         return packed_bytes if is_multiplied else self._gpu.page_table_bytes(packed_bytes)
 
     def build(self, weights: Sequence[Weight], is_multiplied: bool) -> PackedLinear:
-        is_plain = self._dtype.itemsize == 2 and all(weight._format.name in SOURCE_FORMATS for weight in weights)
-        if is_multiplied and is_plain:  # packing would save nothing
+        if is_multiplied and self._is_plain(weights):
             return super().build(weights, is_multiplied)
         return self._gpu.build_linear(weights, self._options, in_ram=not is_multiplied)
+
+    def _is_plain(self, weights: Sequence[Weight]) -> bool:
+        """Return whether packing would save nothing."""
+        return self._dtype.itemsize == 2 and all(weight._format.name in SOURCE_FORMATS for weight in weights)
 
 
 def open_device(device: torch.device, dtype: torch.dtype, engine: EngineDevice, options: Options) -> DenseDevice:

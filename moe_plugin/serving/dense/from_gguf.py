@@ -1,7 +1,7 @@
 """Feeds a model its dense weights from a GGUF file. The original checkpoint gives only a vision or audio encoder."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
 from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
+from moe_plugin.core.weight import Weight
 from moe_plugin.model.config import HIDDEN_QUANTIZATION, quantization_config_of
 from moe_plugin.serving.dense.dense_weights import Named
 
@@ -43,6 +44,16 @@ def bytes_per_weight(weights: DenseWeights) -> float:
     packed = [tensor for name, tensor in matrices.items() if not names.is_read_by_attention(name)]
     size = sum(tensor.stored_bytes if isinstance(tensor, FileMatrix) else 2 * tensor.numel() for tensor in packed)
     return size / sum(tensor.numel() for tensor in packed)
+
+
+def previews(weights: DenseWeights) -> Iterator[Weight]:
+    """Yield a weight on the meta device for each type and width that the file's quantized matrices have."""
+    found = {}
+    for name, tensor in weights.outline().items():
+        if isinstance(tensor, FileMatrix) and not names.is_read_by_attention(name):
+            parts, _ = tensor.packable()
+            found.update({(part._format.name, part._shape[2]): part for part in parts})
+    yield from found.values()
 
 
 def has_encoder(model: torch.nn.Module) -> bool:

@@ -6,7 +6,7 @@ to which the engine's loader writes this rank's share as it always does.
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -160,6 +160,24 @@ class DenseLayers:
             if self._quantizes_to and not taken.looking_up:
                 taken.pieces.on_arrival = self._quantized
 
+    def prepare(self, stored: Iterable[Weight] | None) -> None:
+        """Check the device's kernels before any weight is read. `stored` previews a GGUF file's matrices."""
+        if not self._device or self._device.device.type == "cpu":
+            return
+        previews = list(stored or ())
+        self._device.prepare(previews, is_multiplied=True)
+        for taken in self._waiting:
+            source = taken.pieces.preview()
+            if self._quantizes_to and taken.multiplying:
+                self._device.prepare([quantizing.preview(source, self._quantizes_to)], is_multiplied=True)
+            if self._has_own_table(taken):
+                alike = [weight for weight in previews if weight._shape[2] == source._shape[2]]
+                self._device.prepare(alike or [source], is_multiplied=False)
+
+    def _has_own_table(self, taken: _Taken) -> bool:
+        """Return whether it is an embedding whose bytes no head will share."""
+        return bool(taken.looking_up and (self._quantizes_to or not taken.multiplying))
+
     def _quantized(self, weight: Weight) -> Weight:
         """Return 16-bit weights in the format of --moe-dense, and others as they are."""
         if not self._quantizes_to or weight._format.name not in quantizing.SOURCE_FORMATS:
@@ -175,14 +193,24 @@ class DenseLayers:
         """The memory of the engine's device that the layers will take, once they are built."""
         return sum(map(self._expected_bytes, self._waiting))
 
+    @property
+    def pinned_bytes(self) -> int:
+        """The RAM that embeddings will take beside a GPU."""
+        tables = sum(self._stored_bytes(taken) for taken in self._waiting if self._has_own_table(taken))
+        return self._device.pinned_bytes(tables) if self._device else 0
+
+    def _stored_bytes(self, taken: _Taken) -> int:
+        rows, columns = taken.pieces.shape
+        return int(rows * columns * (self._file_bytes or 2))
+
     def _expected_bytes(self, taken: _Taken) -> int:
         assert self._device
         rows, columns = taken.pieces.shape
         held = functools.partial(self._device.held_bytes, rows * columns)
-        as_stored = int(rows * columns * (self._file_bytes or 2))
+        as_stored = self._stored_bytes(taken)
         if not (self._quantizes_to and taken.multiplying):
             return held(as_stored, bool(taken.multiplying))
-        source = Weight("bf16", torch.empty(1, rows, columns, dtype=torch.bfloat16, device="meta"))
+        source = taken.pieces.preview()
         product = held(quantizing.preview(source, self._quantizes_to)._source_bytes, True)
         return product + held(as_stored, False) if taken.looking_up else product
 

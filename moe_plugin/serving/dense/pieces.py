@@ -43,6 +43,11 @@ class Pieces:
         """Return what the engine's loader is to write the weight to."""
         return StandIn(torch.empty(self.shape, dtype=dtype, device="meta"), self._write)
 
+    def preview(self) -> Weight:
+        """Return the weight as 16-bit values will make it, on the meta device."""
+        values = torch.empty(1, *self.shape, dtype=self._dtype, device="meta")
+        return Weight("fp16" if self._dtype == torch.float16 else "bf16", values)
+
     def fill(self, values: torch.Tensor) -> None:
         self._write(torch.empty(self.shape, device="meta"), values)
 

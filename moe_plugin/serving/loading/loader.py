@@ -140,6 +140,7 @@ class Loader:
         """Take on the dense layers of a model that has been built and is no draft, and have it load the file's."""
         if self._dense:
             self._dense.note_model(model)
+            self._dense.prepare(from_gguf.previews(self._dense_weights) if self._dense_weights else None)
         if self._dense_weights:
             from_gguf.feed_while_loading(model, self._dense_weights)
 
@@ -162,6 +163,8 @@ class Loader:
             )
         if not (self._engine.is_cuda or self._engine.is_rocm):
             dense_bytes += self._dense_bytes
+        elif self._dense:
+            dense_bytes += self._dense.pinned_bytes
         self._note_placed(self._destination_of(layers[0].shard).place(layers, dense_bytes))
         unread = [layer.source_bytes for layer in layers if not layer.is_in_store]
         self._progress = Progress(len(unread), sum(unread)) if unread else None

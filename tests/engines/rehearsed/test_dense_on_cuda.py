@@ -6,6 +6,7 @@ import pytest
 
 from support.engines.engine import ENGINE
 from support.engines.rehearsals import CONTEXT, rehearse
+from support.models import converted
 from support.models.servable_configs import write_servable
 
 FEW_GRAPHS = {
@@ -32,7 +33,20 @@ def test_quantized_layers_are_captured_and_budgeted_and_the_embedding_is_in_ram(
     report = rehearse(folder, FLAGS)
     assert re.search(r"packed 4 dense layers: kernel \S*int8\S*/sm_89/fast", report.log)
     assert report.events["packed dense layers captured"] >= 2 and report.events["packed embeddings captured"] >= 1
+    assert report.log.index("dense layers in int8 decode") < report.log.index("room for experts")
     packed = (ATTENTION + VOCABULARY * WIDTH) * 34 / 32
     assert budgeted(report) == pytest.approx(packed, rel=0.03)
     rest = report.vram["dense weights"] - packed  # rotary tables, norms and the router
     assert 0 <= rest < 2 * VOCABULARY * WIDTH
+
+
+@pytest.mark.exhaustive
+def test_a_gguf_files_types_are_checked_before_the_budget_is_made(tmp_path):
+    (tmp_path / "original").mkdir()
+    original = converted.original(tmp_path / "original", "qwen3")
+    converted.convert({tmp_path / "bf16.gguf": (original,)})
+    path = converted.rewritten(tmp_path / "bf16.gguf", tmp_path / "mixed.gguf", converted.in_mixed_types)
+    report = rehearse(original, f"--moe-placement hybrid --moe-gguf {path} {CONTEXT} 256 {FEW_GRAPHS}")
+    assert report.log.rindex("times as fast as expanded ones") < report.log.index("room for experts")
+    assert re.search(r"packed \d+ dense layers: kernel \S*q5_0\S*/sm_89/fast", report.log)
+    assert report.events["packed dense layers captured"] > 0

@@ -38,3 +38,11 @@ def test_with_no_compiler_or_on_rocm_the_budget_counts_expanded_weights(gpu, mon
     device = opened(is_cuda=True)
     assert device.held_bytes(100, 50, is_multiplied=True) == device.held_bytes(100, 50, is_multiplied=False) == 200
     assert "dense layers are expanded, which takes more VRAM, since there is no nvcc" in log.text
+
+
+def test_a_format_that_steps_down_is_budgeted_in_16_bits(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "keeps_packed", lambda weights, options, in_ram: in_ram)
+    device = opened(is_cuda=True)
+    for is_multiplied in (True, False):
+        device.prepare(random_dense(["q4_k"], [20], 256).weights(), is_multiplied)
+    assert device.held_bytes(100, 50, is_multiplied=True) == 200 and device.pinned_bytes(50) == 50
