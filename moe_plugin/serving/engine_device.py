@@ -36,5 +36,6 @@ class EngineDevice:
     ram_needs: Callable[[], Needs] = dict  # what it will yet take of RAM, beside its weights
     takes_free_ram: bool = False  # for its KV cache, so the experts' RAM must be in use by then
     draft_vram: DraftVram = field(default_factory=DraftVram)
+    is_batch_invariant: bool = False  # a request's numbers must not depend on its batch
     dtype: torch.dtype | None = None  # of its activations
     turn_off_graphs: Callable[[], None] = lambda: None  # while the model loads; every rank then captures none

@@ -71,7 +71,9 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
     rank, ranks = worker.place_on_host()
     settings = _settings_of(worker)
     wants_no_graphs = threading.Event()
-    engine = dataclasses.replace(worker.engine_device(), turn_off_graphs=wants_no_graphs.set)
+    engine = dataclasses.replace(
+        worker.engine_device(), turn_off_graphs=wants_no_graphs.set, is_batch_invariant=worker.is_batch_invariant()
+    )
     if worker.spans_hosts():
         hosts.require_agreement(settings)
     batch = {"batch_tokens": engine.max_batch_tokens} if engine.max_batch_tokens else {}

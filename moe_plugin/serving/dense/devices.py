@@ -91,7 +91,9 @@ def open_device(device: torch.device, dtype: torch.dtype, engine: EngineDevice, 
     """Return the best way to run dense layers on the engine's device."""
     if device.type == "cpu":
         return CpuDevice(dtype, options)
-    if engine.is_cuda:
+    if engine.is_batch_invariant:
+        log.info("dense layers are expanded, since the last bits of our GPU kernels depend on the size of the batch")
+    elif engine.is_cuda:
         try:
             gpu = registry.engine_gpu_class().open(device.index)
             loading.load(gpu.libraries(()))  # now, so that the budget knows if nothing compiles

@@ -35,6 +35,7 @@ def test_quantized_weights_stay_packed_and_an_embedding_stays_in_ram(gpu):
 def test_with_no_compiler_or_on_rocm_the_budget_counts_expanded_weights(gpu, monkeypatch, log):
     monkeypatch.setattr(gpu, "libraries", mock.Mock(side_effect=BuildError("there is no nvcc")))
     assert type(opened(is_rocm=True)) is DenseDevice and not log.text
+    assert type(opened(is_cuda=True, is_batch_invariant=True)) is DenseDevice and "nvcc" not in log.text
     device = opened(is_cuda=True)
     assert device.held_bytes(100, 50, is_multiplied=True) == device.held_bytes(100, 50, is_multiplied=False) == 200
     assert "dense layers are expanded, which takes more VRAM, since there is no nvcc" in log.text
