@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -165,6 +166,18 @@ class Arguments:
         ):
             stock(usage, model, parallel)
         sizing.report({f"--{name.replace('_', '-')}": getattr(engine, name) for name in unset})
+
+    def keep_a_lone_cpu_worker_in_the_engine(self) -> None:
+        """Have a server on a CPU run its one worker in the engine's own process, as it does on a GPU.
+
+        Otherwise that process spins while the worker computes, and takes a core from it. The variable changes nothing
+        else in a server, but `LLM` would lose its process too.
+        """
+        engine = self._engine
+        ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size * engine.data_parallel_size
+        is_bound_by_the_user = private("envs").VLLM_CPU_OMP_THREADS_BIND not in ("auto", "nobind")
+        if self.is_on_cpu() and ranks == 1 and not (engine.distributed_executor_backend or is_bound_by_the_user):
+            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
     def turn_off_automatic_numa_binding(self) -> bool:
         engine = self._engine

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.names import experts_module
 from moe_plugin.serving.dense import dense_weights
-from moe_plugin.serving.dense.layers import EngineMethods
+from moe_plugin.serving.dense.layers import OPAQUE, EngineMethods
 from moe_plugin.serving.frontend import refusals
 from moe_plugin.serving.loading import downloads, tensor_stream
 from moe_plugin.serving.loading.loader import Loader
@@ -80,7 +80,8 @@ class Loading:
                 """Read the checkpoint, and drop the stand-in parameters at once, so that vLLM's next steps see none."""
                 if loading._loader.reads_whole_file:  # vLLM starts its clock at the checkpoint's first file
                     self.counter_before_loading_weights = time.perf_counter()
-                super().load_weights(model, model_config)
+                with _expecting_opaque_weights():
+                    super().load_weights(model, model_config)
                 loading._loader.complete()
                 for _, layer in _moe_layers(model):
                     layer.quant_method.process_weights_after_loading(layer)
@@ -181,6 +182,21 @@ class Loading:
 
 def _call(method: Any, wrapper: Callable[..., None], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     wrapper(stock, method, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _expecting_opaque_weights() -> Iterator[None]:
+    """Keep vLLM from warning, for each packed layer, that its parameter's dtype is not the checkpoint's."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (isinstance(record.args, tuple) and record.args and record.args[-1] is OPAQUE)
+
+    logger = logging.getLogger(private("AutoWeightsLoader").__module__)
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _moe_layers(model: Any) -> list[tuple[str, Any]]:

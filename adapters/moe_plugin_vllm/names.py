@@ -43,6 +43,7 @@ _NAMES = {
         "model tokenizer revision served_model_name generation_config "
         f"quantization speculative_config get_batch_defaults {' '.join(CONFLICTS)}",
     ),
+    "UsageContext": ("vllm.usage.usage_lib", "OPENAI_API_SERVER"),
     "get_world_group": ("vllm.distributed", "()"),
     "GroupCoordinator": ("vllm.distributed", "cpu_group"),
     "WorkerBase": (
@@ -51,7 +52,11 @@ _NAMES = {
     ),
     "Worker": ("vllm.v1.worker.gpu_worker", "init_snapshot requested_memory reload_weights sleep wake_up(tags)"),
     "EngineCore": ("vllm.v1.engine.core", "sleep(level) vllm_config"),
-    "envs": ("vllm", "VLLM_ROCM_USE_AITER VLLM_ROCM_USE_AITER_MOE VLLM_BATCH_INVARIANT VLLM_USE_MODELSCOPE"),
+    "envs": (
+        "vllm",
+        "VLLM_ROCM_USE_AITER VLLM_ROCM_USE_AITER_MOE VLLM_BATCH_INVARIANT VLLM_USE_MODELSCOPE "
+        "VLLM_CPU_OMP_THREADS_BIND VLLM_ENABLE_V1_MULTIPROCESSING",
+    ),
     "MemorySnapshot": ("vllm.utils.mem_utils", "free_memory"),
     "current_platform": ("vllm.platforms", "is_cpu is_cuda is_rocm get_device_capability get_device_total_memory"),
     "CUDAGraphMode": ("vllm.config", "NONE"),
@@ -77,6 +82,7 @@ _NAMES = {
     "get_model_loader": (_LOADERS, "(load_config)"),
     "register_model_loader": (_LOADERS, "(load_format)"),
     "BaseModelLoader": (_LOADERS, "create_model(vllm_config,model_config,prefix) load_weights(model,model_config)"),
+    "AutoWeightsLoader": ("vllm.model_executor.models.utils", ""),
     "DefaultModelLoader": (
         _LOADERS,
         "_prepare_weights(model_name_or_path,subfolder,revision,fall_back_to_pt,allow_patterns_overrides)",

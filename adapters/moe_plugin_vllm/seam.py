@@ -52,6 +52,9 @@ def _hook_arguments() -> None:
         address = getattr(self, "_moe_plugin_metrics_address", None)
         if address:
             metrics.serve(*address)
+        usage = args[0] if args else kwargs.get("usage_context")
+        if usage is private("UsageContext").OPENAI_API_SERVER:
+            Arguments(self).keep_a_lone_cpu_worker_in_the_engine()
         with Arguments(self).adapting_to_the_model():
             config = stock_create(self, *args, **kwargs)
         config.parallel_config.worker_cls = worker_class.subclass_name(config.parallel_config.worker_cls)

@@ -1,4 +1,4 @@
-"""Undoes OpenMP's binding of the calling thread.
+"""Finds the process's OpenMP runtime, and undoes its binding of the calling thread.
 
 With OMP_PROC_BIND or its like, importing torch binds the main thread to one CPU. Every thread and process that it
 starts inherits that, and would take it for the user's own mask.
@@ -7,7 +7,16 @@ starts inherits that, and would take it for the user's own mask.
 import ctypes
 import os
 
+_ENTRY_POINTS = ("GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num")
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+
+
+def entry_points() -> list[int]:
+    """Return the addresses of the functions with which our pool can use torch's threads, if there are any."""
+    runtime = ctypes.CDLL(None)
+    if not all(hasattr(runtime, name) for name in _ENTRY_POINTS):
+        return []
+    return [ctypes.cast(runtime[name], ctypes.c_void_p).value or 0 for name in _ENTRY_POINTS]
 
 
 def release_thread() -> None:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from moe_plugin.backends import registry
+from moe_plugin.backends.native import runtime
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.host import cores
 from moe_plugin.serving.engine_device import EngineDevice
@@ -109,6 +110,8 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
         ) from error
     require_layers()  # again, for loaders that build the model their own way
     loader.report()
+    if not (engine.is_cuda or engine.is_rocm):
+        runtime.share_torchs_threads(options.cores)
     if engine.flag_for_no_graphs and _on_any_rank(wants_no_graphs.is_set(), worker.loading_group()):
         worker.turn_off_graphs()
     if worker.is_batch_invariant():

@@ -53,6 +53,15 @@ MOE_API(moe_set_cores, const int32_t* core_of_cpu, int32_t cpus, const int32_t* 
   });
 }
 
+// It takes the addresses of the three functions of an OpenMp.
+MOE_API(moe_share_threads, void* parallel, void* max_threads, void* thread_number) {
+  return guarded([&](Process& process) {
+    process.pool().share_threads_with({reinterpret_cast<decltype(OpenMp::parallel)>(parallel),
+                                       reinterpret_cast<int (*)()>(max_threads),
+                                       reinterpret_cast<int (*)()>(thread_number)});
+  });
+}
+
 MOE_API(moe_tune_decoding, int32_t threads) {
   return guarded([&](Process& process) { process.pool().tune(threads); });
 }

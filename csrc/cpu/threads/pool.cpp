@@ -141,13 +141,17 @@ void Pool::divide(const ThreadGroup& thread_group, int tasks, int first_share) {
   }
 }
 
+void Pool::add_tables(const Share& share, Part& part) {
+  part.tables = &node_of(share).tables;
+  while (int(part.tables->size()) < part.teams())
+    part.tables->push_back(std::make_unique<Table>(*this, part.tables->size() * Team::kSize));
+}
+
 void Pool::start_workers(const ThreadGroup& thread_group, int share, int callers_range) {
   Part& part = parts_[share];
   Node& node = node_of(thread_group.shares[share]);
-  part.tables = &node.tables;
   for (int index = 0; index < part.teams(); ++index) {
     const int first_seat = index * Team::kSize;
-    if (index == int(part.tables->size())) part.tables->push_back(std::make_unique<Table>(*this, first_seat));
     Table& table = *(*part.tables)[index];
     table.share = share;
     table.needed = part.members_of_team(index, callers_range);
@@ -162,27 +166,56 @@ void Pool::start_workers(const ThreadGroup& thread_group, int share, int callers
 }
 
 void Pool::run_parts(const ThreadGroup& thread_group, Seat caller, const void* function, Call call) {
-  const int shares = parts_.size();
-  int teams = 0, most_tasks = 0;
-  int callers_range = 0;
-  for (int share = 0; share < shares; ++share) {
+  int most_tasks = 0;
+  for (int share = 0; share < int(parts_.size()); ++share) {
     Part& part = parts_[share];
     part.seats = thread_group.shares[share].threads;
     part.working = limit_.working_threads(thread_group, share);
     part.ranges = std::min(part.working, part.tasks);
     part.first_thread = thread_group.shares[share].first_thread;
-    if (share == caller.share) callers_range = part.range_of_caller(caller.index);
-    start_workers(thread_group, share, share == caller.share ? callers_range : kNoRange);
-    teams += part.teams();
+    add_tables(thread_group.shares[share], part);
     most_tasks = std::max(most_tasks, part.tasks);
+  }
+  function_ = function;
+  call_ = call;
+  fits_openmp(thread_group) ? run_on_openmp() : run_on_workers(thread_group, caller);
+
+  first_number_ += most_tasks + 1;
+  if (failed_) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+}
+
+// vLLM leaves one core out of its threads, for its other processes.
+bool Pool::fits_openmp(const ThreadGroup& thread_group) const {
+  if (!openmp_.parallel || parts_.size() > 1 || parts_[0].ranges < 2) return false;
+  return openmp_.max_threads() >= std::max(thread_group.threads - 1, 2);
+}
+
+// The team keeps its size, since a change would end or start threads. A range with no thread is taken by the others.
+void Pool::run_on_openmp() {
+  const auto work = [](void* data) {
+    Pool& pool = *static_cast<Pool*>(data);
+    const int range = pool.openmp_.thread_number();
+    if (range < pool.parts_[0].ranges) pool.take_tasks(0, range, range);
+  };
+  openmp_.parallel(work, this, 0, 0);
+}
+
+void Pool::run_on_workers(const ThreadGroup& thread_group, Seat caller) {
+  const int shares = parts_.size();
+  const int callers_range = parts_[caller.share].range_of_caller(caller.index);
+  int teams = 0;
+  for (int share = 0; share < shares; ++share) {
+    start_workers(thread_group, share, share == caller.share ? callers_range : kNoRange);
+    teams += parts_[share].teams();
   }
   const auto each_table = [&](auto action) {
     for (const Part& part : parts_) {
       for (int index = 0; index < part.teams(); ++index) action(*(*part.tables)[index]);
     }
   };
-  function_ = function;
-  call_ = call;
   // Waking takes longer the more teams there are, so they stay up longer. With too few cores, waiting only hinders.
   const bool crowded = thread_group.threads > topology_.cores();
   const Microseconds busy_time = crowded ? Microseconds{0} : kSpinTime;
@@ -198,12 +231,6 @@ void Pool::run_parts(const ThreadGroup& thread_group, Seat caller, const void* f
   }
   each_table([](Table& table) { table.team.withdraw_invitations(); });
   each_table([&](Table& table) { wait_until([&] { return !table.team.working(); }, busy_time, Microseconds::max()); });
-
-  first_number_ += most_tasks + 1;
-  if (failed_) {
-    failed_ = false;
-    std::rethrow_exception(std::exchange(error_, nullptr));
-  }
 }
 
 bool Pool::drained(const Part& part) const {

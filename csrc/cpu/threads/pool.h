@@ -9,6 +9,7 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/threads/openmp.h"
 #include "cpu/threads/team.h"
 #include "cpu/threads/thread_trial.h"
 #include "cpu/threads/topology.h"
@@ -38,6 +39,10 @@ class Pool {
   // Tells the pool which cores it has. Each worker is pinned to those of its seat.
   void set_topology(Topology topology);
   const Topology& topology() const { return topology_; }
+
+  // Runs jobs on the caller's OpenMP threads where those are about as many as the job's, and on one NUMA node. They
+  // spin between an engine's own operations, and would take the cores from our workers.
+  void share_threads_with(OpenMp openmp) { openmp_ = openmp; }
 
   // Sets the limit for the jobs that follow.
   void set_limit(Limit limit) { limit_ = limit; }
@@ -112,12 +117,17 @@ class Pool {
   Seat seat_of_caller(const ThreadGroup& thread_group);
   void divide(const ThreadGroup& thread_group, int tasks, int first_share);
   void run_parts(const ThreadGroup& thread_group, Seat caller, const void* function, Call call);
+  bool fits_openmp(const ThreadGroup& thread_group) const;
+  void run_on_openmp();
+  void run_on_workers(const ThreadGroup& thread_group, Seat caller);
+  void add_tables(const Share& share, Part& part);
   void start_workers(const ThreadGroup& thread_group, int share, int callers_range);
   bool drained(const Part& part) const;
   void take_tasks(int share, int first_range, int thread) noexcept;
   void take_range(int share, int range, int thread);
 
   Topology topology_;
+  OpenMp openmp_;
   Limit limit_;
   int tuned_threads_ = 0;
   ThreadTrial trials_[3];  // by size of batch

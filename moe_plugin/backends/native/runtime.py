@@ -8,6 +8,7 @@ from typing import Any
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.native import libraries
 from moe_plugin.core.formats import Codec
+from moe_plugin.host import openmp
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
@@ -38,6 +39,13 @@ def for_layer(options: Options) -> Any:
     if options.threads is None or options.threads_are_default:
         api.moe_tune_decoding(options.thread_count)
     return api
+
+
+def share_torchs_threads(cores: Cores) -> None:
+    """Run the kernels on torch's own threads from now on, where they suit a job. It is for an engine on the CPU."""
+    entry_points = openmp.entry_points()
+    if entry_points:
+        on_cores(cores).moe_share_threads(*entry_points)
 
 
 def decoding_threads() -> int:

@@ -31,7 +31,7 @@ from moe_plugin.util.log import format_bytes, log
 _EMBEDDING = "VocabParallelEmbedding"
 _HEAD = "ParallelLMHead"
 # Models read a weight's dtype to choose kernels of their own, which take the weight itself. None has one for this.
-_OPAQUE = torch.int32
+OPAQUE = torch.int32
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class DenseLayers:
     def _declare(self, layer: Any, shape: tuple[int, int], dtype: torch.dtype) -> None:
         device = self._open_device(dtype).device
         pieces = Pieces(self._methods.name_of(layer), shape, dtype)
-        declared_dtype = dtype if type(layer.quant_method) is self._methods.embedding else _OPAQUE
+        declared_dtype = dtype if type(layer.quant_method) is self._methods.embedding else OPAQUE
         if self._is_dummy:  # such loaders fill parameters in ways that a stand-in cannot follow
             weight = torch.empty(0, shape[1], dtype=declared_dtype, device=device)
         else:

@@ -15,7 +15,7 @@ from moe_plugin.host import cores, tiers
 from moe_plugin.host.cores import process_cores
 from moe_plugin.util.errors import PluginError
 from support.oracle import random_layer, same_bits
-from support.processes import workers
+from support.processes import in_fresh_process, workers
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
@@ -174,3 +174,22 @@ def test_an_input_whose_storage_is_freed(name):
     batch[name] = resized(batch[name].clone(), 0)
     with pytest.raises(TypeError, match=f"{name}: expected a tensor with storage"):
         layer.experts()(**batch)
+
+
+def _on_torchs_threads(torch_threads):
+    """Returns whether sharing threads keeps the bits, and how many workers of its own the pool then needs."""
+    layer = random_layer("int4")
+    experts = layer.experts(threads=3)
+    batches = [layer.batch(tokens) for tokens in (1, 5, 70)]
+    expected = [experts(*batch) for batch in batches]
+    torch.set_num_threads(torch_threads)
+    pool.on_cores.cache_clear()  # which ends the workers
+    pool.share_torchs_threads(process_cores())
+    agrees = all(same_bits(experts(*batch), out) for batch, out in zip(batches, expected, strict=True))
+    return agrees, len(workers())
+
+
+@pytest.mark.parametrize(("torch_threads", "is_shared"), [(1, False), (2, True), (5, True)])
+def test_an_engines_threads_run_the_kernels_if_they_are_enough(torch_threads, is_shared):
+    agrees, own_workers = in_fresh_process(_on_torchs_threads, torch_threads)
+    assert agrees and (own_workers == 0) == is_shared
