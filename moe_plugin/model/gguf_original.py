@@ -15,6 +15,7 @@ from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights, is_whole
 from moe_plugin.checkpoint.hub.file import HubError, asking_the_hub
 from moe_plugin.model.model import read_json
 
+_MODELOPT_CONFIG = "hf_quant_config.json"
 _ON_HUB = re.compile(rf"(?:https?://(?:huggingface|hf)\.co/)?({REPOSITORY})/?")
 _SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.source.url")
 
@@ -52,6 +53,31 @@ class Original:
         tokenizer.check_vocabulary(file, self.folder)
         weights.outline()
         return weights
+
+
+class NotWholeError(Exception):
+    """A file has dense weights, but the model's own must be served. The text says why."""
+
+
+def dense_weights_beside(file: GgufIndex, model: str, revision: str | None = None) -> DenseWeights | None:
+    """Return the dense weights of a file that is given beside a model, or None if it has none.
+
+    After a NotWholeError the model's own are served, once they have been found to agree with the file's.
+    """
+    if "token_embd.weight" not in file.tensors:
+        return None
+    try:
+        original = Original.fetch(model, revision)
+        weights = original.dense_weights_in(file)
+    except GgufError as error:
+        raise NotWholeError(f"the GGUF file {error.problem}") from None
+    except ValueError as error:  # an engine may find the model elsewhere, or will say why not
+        raise NotWholeError(str(error)) from None
+    if not weights:
+        raise NotWholeError(f"the plugin cannot read those of {file.description} from a GGUF file.")
+    if (original.folder / _MODELOPT_CONFIG).is_file():
+        raise NotWholeError(f"an engine would apply its {_MODELOPT_CONFIG} to the GGUF file's.")
+    return weights
 
 
 def find_original(file: GgufIndex) -> tuple[Original, str]:
