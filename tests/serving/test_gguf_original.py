@@ -90,7 +90,8 @@ def test_beside_a_model_such_a_file_gives_only_its_experts(original, write, capl
 
 
 def test_the_config_follows_the_file(original, write):
-    config = transformers.AutoConfig.from_pretrained(original, quantization_config={"quant_method": "fp8"})
+    config = transformers.AutoConfig.from_pretrained(original)
+    config.quantization_config = {"quant_method": "fp8"}
     tied = write(change=lambda tensors: {name: tensors[name] for name in tensors if name != "output.weight"})
     config.update(dense_config.overrides(config, str(tied), str(original), None))
     assert from_gguf.is_marked(config) and config.tie_word_embeddings and config.quantization_config is None

@@ -44,4 +44,4 @@ def test_a_file_is_served_alone_with_its_own_template_and_stop_token(tmp_path):
         assert reply["choices"][0]["finish_reason"] == "stop"
         assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (len("a\\n1"), 1)
         assert not list(hub.cache.glob("*/snapshots/*/*.safetensors"))
-        assert sum(hub.sent) < path.stat().st_size + (1 << 20) + 50_000  # its header is read before the rest
+        assert sum(hub.sent) < path.stat().st_size + 2 * (1 << 20) + 50_000  # its header is read twice before the rest
