@@ -18,7 +18,7 @@ from moe_plugin.core.formats import FORMATS
 from moe_plugin.engines import ENGINES, parsers
 from moe_plugin.engines.workload import CONTEXT_BYTES
 from moe_plugin.host.memory import available_bytes
-from moe_plugin.model.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.model.gguf_model import read_gguf_model, with_gguf
 from moe_plugin.model.model import Model, read_chat_template, read_model
 from moe_plugin.planning import refusals, speed
 from moe_plugin.planning.advice import advice
@@ -68,7 +68,7 @@ def read_and_plan(
     ram_bytes = available_bytes() if ram is None else parse_size("--ram", ram)
     gpus = _gpus(vram, tp * pp)
     tokens = None if context is None else _tokens(context)
-    found = read_any_model(model, gguf)
+    found = read_any_model(model, gguf, keeps_own_dense=dense == "fp8")
     usual_context = min(found.architecture.config.longest_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
     on_disk = _store(store, found, names_ram=ram is not None) if store else None
     request = Request(
@@ -153,13 +153,13 @@ def _free_shared_memory() -> int:
         return 0
 
 
-def read_any_model(model: str, gguf: str | None) -> Model:
-    """Read a checkpoint, a GGUF file, or a checkpoint with the experts of a GGUF file."""
+def read_any_model(model: str, gguf: str | None, keeps_own_dense: bool = False) -> Model:
+    """Read a checkpoint, a GGUF file, or a checkpoint with the weights of a GGUF file."""
     try:
         if gguf:
-            return with_gguf_experts(read_model(model), gguf)
+            return with_gguf(read_model(model), gguf, keeps_own_dense)
         if names_gguf(model):
-            return read_gguf_model(model)
+            return read_gguf_model(model, keeps_own_dense)
         return read_model(model)
     except GgufError as error:
         raise ValueError(str(error).removeprefix(GgufError.PREFIX)) from None

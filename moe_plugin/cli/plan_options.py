@@ -22,7 +22,7 @@ def plan(
     pp: Annotated[int, typer.Option(min=1, max=1024, help="The pipeline parallel size.")] = 1,
     engine: Annotated[str | None, typer.Option(help="vllm or sglang. By default, the installed one.")] = None,
     quantize: Annotated[str | None, typer.Option(help="int8 or int4, as --moe-quantize.")] = None,
-    gguf: Annotated[str | None, typer.Option(help="MODEL's experts in GGUF, as --moe-gguf.")] = None,
+    gguf: Annotated[str | None, typer.Option(help="MODEL's weights in GGUF, as --moe-gguf.")] = None,
     dense: Annotated[str | None, typer.Option(help="int8, int6 or int4, as --moe-dense, or the engine's fp8.")] = None,
     kv_cache: Annotated[str | None, typer.Option(help="fp8, for a KV cache of half the size.")] = None,
     store: Annotated[str | None, typer.Option(help="A folder for experts on disk, as --moe-store.")] = None,

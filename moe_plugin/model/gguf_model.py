@@ -1,15 +1,18 @@
-"""A model whose experts come from a GGUF file."""
+"""A model whose experts, or all of whose weights, come from a GGUF file."""
 
 import dataclasses
 import math
 import re
 from typing import Any
 
+from moe_plugin.checkpoint import names as tensor_names
+from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
 from moe_plugin.checkpoint.gguf.file import BLOCK, GgufError, GgufIndex, GgufTensor
 from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
 from moe_plugin.checkpoint.gguf.source import portable, read_index
+from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
 from moe_plugin.model.architecture import Architecture
-from moe_plugin.model.gguf_original import origins
+from moe_plugin.model.gguf_original import NotWholeError, dense_weights_beside, origins
 from moe_plugin.model.gguf_pairing import check_for_plan
 from moe_plugin.model.model import Model, read_model
 from moe_plugin.model.sizes import ExpertBytes, WeightSizes
@@ -36,12 +39,15 @@ _KEYS = {
 Blocks = dict[int, dict[str, GgufTensor]]  # by layer, and by name within it
 
 
-def with_gguf_experts(model: Model, text: str) -> Model:
-    """Return the model with the experts of the GGUF file that `text` names."""
-    return _with_experts(model, read_index(portable(text)))
+def with_gguf(model: Model, text: str, keeps_own_dense: bool = False) -> Model:
+    """Return the model with the weights that a server takes from the GGUF file that `text` names.
+
+    `keeps_own_dense` is for an engine that is to quantize the model's own dense weights.
+    """
+    return _with_file(model, read_index(portable(text)), keeps_own_dense)
 
 
-def _with_experts(model: Model, file: GgufIndex) -> Model:
+def _with_file(model: Model, file: GgufIndex, keeps_own_dense: bool) -> Model:
     blocks = _blocks(file, math.inf)
     architecture = model.architecture
     layers = architecture.moe_layers
@@ -49,26 +55,56 @@ def _with_experts(model: Model, file: GgufIndex) -> Model:
         experts = architecture.experts_of(index)
         needs = Needs(experts.count, experts.matrices, architecture.experts_have_biases, len(architecture.layers))
         GgufLayer(file, index, needs)  # which raises unless the layer fits the model
-    note = check_for_plan(file, model)
     routed = [_expert_bytes(blocks[index]) for index in layers]
     weights = dataclasses.replace(model.weights, routed=routed, moe_layers=tuple(layers))
-    notes = (*model.notes, note) if note else model.notes
+    notes = list(model.notes)
+    try:
+        dense = None if keeps_own_dense else dense_weights_beside(file, model.name)
+    except NotWholeError as reason:
+        dense = None
+        notes.append(f"The dense weights come from {model.name}, since {reason}")
+    if dense:
+        weights = _with_dense(weights, dense)
+    else:
+        notes += filter(None, [check_for_plan(file, model)])
     basis = f"{model.basis} and GGUF headers"
-    return dataclasses.replace(model, weights=weights, basis=basis, gguf=file.name, notes=notes)
+    return dataclasses.replace(model, weights=weights, basis=basis, gguf=file.name, notes=tuple(notes))
 
 
-def read_gguf_model(text: str) -> Model:
-    """Return the model that a GGUF file names as its base, with the file's experts, or else one from the file alone."""
+def _with_dense(sizes: WeightSizes, weights: DenseWeights) -> WeightSizes:
+    """Return the sizes with a file's dense weights. Those that an engine reads itself are held in 16 bits."""
+    dense = {}
+    packed = set()
+    for name, tensor in weights.outline().items():
+        if weights.is_tied and tensor_names.is_head(name):
+            continue
+        is_vocabulary = tensor_names.is_head(name) or tensor_names.is_embedding(name)
+        is_projection = tensor_names.may_be_quantized(name) and not tensor_names.is_read_by_attention(name)
+        dense[name] = 2 * tensor.numel()
+        if isinstance(tensor, FileMatrix) and (is_vocabulary or is_projection):
+            dense[name] = tensor.stored_bytes
+            packed.add(name)
+    if weights.is_tied and any(map(tensor_names.is_embedding, packed)):
+        packed.add("lm_head.weight")
+    formats = frozenset(["GGUF's types"] if packed else [])
+    return dataclasses.replace(
+        sizes, dense=dense, dense_formats=formats, quantized=frozenset(packed), has_packed_dense=True, guessed=()
+    )
+
+
+def read_gguf_model(text: str, keeps_own_dense: bool = False) -> Model:
+    """Return the model that a GGUF file names as its base, with the file's weights, or else one from the file alone."""
     file = read_index(portable(text))
     problem = ""
     for name, note in origins(file).items():
         try:
-            model = _with_experts(read_model(name), file)
+            model = _with_file(read_model(name), file, keeps_own_dense)
         except (ValueError, GgufError) as error:
             cause = str(error).removeprefix(GgufError.PREFIX)
             problem = f"The file names {name} as its base model, which cannot be planned with: {cause}"
         else:
-            return dataclasses.replace(model, notes=(note, *model.notes))
+            is_whole = model.weights.has_packed_dense
+            return dataclasses.replace(model, notes=(note, *model.notes), is_named_by_file=is_whole)
     try:
         model = _from_headers(file)
     except ValueError as error:
@@ -79,7 +115,7 @@ def read_gguf_model(text: str) -> Model:
 def _from_headers(file: GgufIndex) -> Model:
     """Return a model from the file's headers alone.
 
-    The engine reads the dense weights from another checkpoint, which is taken to be in 16 bits.
+    Its family is not known without a config, so the dense weights are taken to be the original's, in 16 bits.
     """
     blocks = _blocks(file, min(file.layer_counts, default=math.inf))  # less the MTP layers
     moe_layers = tuple(index for index, block in blocks.items() if "ffn_down_exps.weight" in block)
@@ -97,7 +133,7 @@ def _from_headers(file: GgufIndex) -> Model:
     tensors |= {f"layers.{index}.{name}": tensor for index, block in blocks.items() for name, tensor in block.items()}
     dense = {name: 2 * math.prod(tensor.shape) for name, tensor in tensors.items() if not _is_stacked_experts(name)}
     note = (
-        f"The engine takes all but the experts from the model that {file.description} was made from, here counted in "
+        f"The engine needs the model that {file.description} was made from, whose dense weights are here counted in "
         f"16 bits. Put its name in place of {PLACEHOLDER}, or run: moe-plugin plan {PLACEHOLDER} --gguf FILE"
     )
     return Model(

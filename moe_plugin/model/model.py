@@ -37,6 +37,7 @@ class Model:
     basis: str  # what the sizes come from
     gguf: str | None = None  # as --moe-gguf takes it
     notes: tuple[str, ...] = ()
+    is_named_by_file: bool = False  # an engine is given the GGUF file alone, and finds the model from that
 
 
 def read_model(name: str) -> Model:

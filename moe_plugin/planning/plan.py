@@ -75,7 +75,7 @@ class Plan:
             "--moe-adapt": "off" if self.placement == "hybrid" and not self.adapts else None,
             "--moe-quantize": request.quantize,
             "--moe-dense": None if request.has_fp8_dense else request.dense,
-            "--moe-gguf": model.gguf,
+            "--moe-gguf": None if model.is_named_by_file else model.gguf,
             "--moe-recode": "on" if request.recodes else None,
             "--moe-store": store.folder if store else None,
             "--moe-ram": f"{-(-self.ram.needs[EXPERTS] >> 20)}MiB" if store and store.names_ram else None,
@@ -90,7 +90,8 @@ class Plan:
         words = [str(word) for word in given if word != ON]
         variables = list(self._variables())
         prefix = ["env", *variables] if variables else []
-        return [*prefix, *engine.command, model.name, *words]
+        name = str(model.gguf) if model.is_named_by_file else model.name
+        return [*prefix, *engine.command, name, *words]
 
     @property
     def smallest_vram(self) -> Budget:

@@ -15,7 +15,7 @@ from moe_plugin.checkpoint.gguf.pairing import Pairing
 from moe_plugin.checkpoint.hub.without_experts import WithoutExperts
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.rules.quantization import Quantization
-from moe_plugin.model.gguf_model import read_gguf_model, with_gguf_experts
+from moe_plugin.model.gguf_model import read_gguf_model, with_gguf
 from moe_plugin.model.model import read_model
 from support.models.checkpoints import DIALECTS
 from support.models.gguf_files import write_gguf
@@ -96,7 +96,7 @@ class Pair:
             pairing.check(layer, router if layer else None, Quantization(self.quantization, torch.bfloat16))
 
     def plan(self):
-        return with_gguf_experts(read_model(str(self.folder)), str(self.path))
+        return with_gguf(read_model(str(self.folder)), str(self.path))
 
     def assert_refused(self, cause):
         self.write()
@@ -287,7 +287,7 @@ def test_a_plan_compares_on_the_hub_by_ranges(pair, tmp_path):
         pair.tensors[OUT] = nudged(pair.tensors[OUT], 0.05)
         publish(hub, pair)
         with pytest.raises(GgufError, match="another fine-tune"):
-            with_gguf_experts(read_model(NAME), f"{NAME}-GGUF:Q8_0")
+            with_gguf(read_model(NAME), f"{NAME}-GGUF:Q8_0")
         model = read_gguf_model(f"{NAME}-GGUF:Q8_0")
         assert model.name == "HF_MODEL" and "another fine-tune" in model.notes[-1]
 
@@ -304,4 +304,4 @@ def test_a_model_whose_experts_were_not_downloaded_is_compared_with_no_request(p
         assert not hub.requests
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         with pytest.raises(GgufError, match="rescaled its channels"):
-            with_gguf_experts(read_model(NAME), str(pair.path))
+            with_gguf(read_model(NAME), str(pair.path))
