@@ -84,10 +84,14 @@ def with_our_dense_layers(model: Any) -> Iterator[str]:
     """Do the same for each format of the attention's layers and the head."""
     layers = [model.lm_head, *(part for layer in model.model.layers for part in layer.self_attn.children())]
     yield "fp32"
-    for format_name in ("int8", "int4"):
+    for format_name in ("int8", "int6", "int4"):
         for layer in layers:
             layer.forward = quantized(layer, format_name)
         yield format_name
+
+
+def perplexity(logprobs: torch.Tensor, tokens: torch.Tensor) -> float:
+    return float((-logprobs[:, :-1].gather(-1, tokens[:, 1:, None]).mean()).exp())
 
 
 @torch.inference_mode()
@@ -101,13 +105,14 @@ def main() -> None:
     changes = with_our_dense_layers(model) if arguments.dense else with_our_experts(model)
     next(changes)
     expected = model(tokens).logits.log_softmax(-1)
+    print(f"{'fp32':8} perplexity {perplexity(expected, tokens):.3f}")
     for name in changes:
         actual = model(tokens).logits.log_softmax(-1)
         divergence = functional.kl_div(actual, expected, reduction="none", log_target=True).sum(-1).flatten()
         same = (actual.argmax(-1) == expected.argmax(-1)).float().mean()
         print(
             f"{name:8} KL: mean {divergence.mean():.1e}, 99th percentile {divergence.quantile(0.99):.1e};"
-            f" the same likeliest token {same:.1%}"
+            f" the same likeliest token {same:.1%}; perplexity {perplexity(actual, tokens):.3f}"
         )
 
 

@@ -26,7 +26,7 @@ def windows(count: int) -> list[list[int]]:
 def configurations(gguf_files: list[Path], is_dense: bool) -> dict[str, list[str]]:
     plugin = ["--moe-placement", "cpu"]
     if is_dense:
-        return {f"dense {format}": [*plugin, "--moe-dense", format] for format in ("int8", "int4")}
+        return {f"dense {format}": [*plugin, "--moe-dense", format] for format in ("int8", "int6", "int4")}
     if gguf_files:
         sources = {path.stem: ["--moe-gguf", str(path)] for path in gguf_files}
         plain = {}
@@ -42,7 +42,7 @@ def configurations(gguf_files: list[Path], is_dense: bool) -> dict[str, list[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gguf", nargs="*", type=Path, help="measure these files' experts instead")
+    parser.add_argument("gguf", nargs="*", type=Path, help="measure these files instead")
     parser.add_argument("--dense", action="store_true", help="measure --moe-dense instead, with 16-bit experts")
     parser.add_argument("--windows", type=int, default=16)
     arguments = parser.parse_args()

@@ -1,5 +1,6 @@
 """A model whose experts, or all of whose weights, come from a GGUF file."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -10,7 +11,7 @@ from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
 from moe_plugin.checkpoint.gguf.file import BLOCK, GgufError, GgufIndex, GgufTensor
 from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
 from moe_plugin.checkpoint.gguf.source import portable, read_index
-from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
+from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights, is_whole
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.gguf_original import NotWholeError, dense_weights_beside, origins
 from moe_plugin.model.gguf_pairing import check_for_plan
@@ -69,6 +70,18 @@ def _with_file(model: Model, file: GgufIndex, keeps_own_dense: bool) -> Model:
         notes += filter(None, [check_for_plan(file, model)])
     basis = f"{model.basis} and GGUF headers"
     return dataclasses.replace(model, weights=weights, basis=basis, gguf=file.name, notes=tuple(notes))
+
+
+def sizes_in_file(architecture: Architecture, file: GgufIndex) -> WeightSizes:
+    """Return the sizes of a model that is served from this file, without asking the hub or comparing any weight."""
+    sizes = WeightSizes.calculate(architecture)
+    blocks = _blocks(file, math.inf)
+    if all("ffn_down_exps.weight" in blocks.get(index, ()) for index in architecture.moe_layers):
+        sizes = dataclasses.replace(sizes, routed=[_expert_bytes(blocks[index]) for index in architecture.moe_layers])
+    if is_whole(file, architecture.values):
+        with contextlib.suppress(GgufError):  # the original's dense weights are then served
+            return _with_dense(sizes, DenseWeights(file, architecture.values))
+    return sizes
 
 
 def _with_dense(sizes: WeightSizes, weights: DenseWeights) -> WeightSizes:

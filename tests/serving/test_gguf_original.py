@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from moe_plugin.checkpoint.gguf.file import GgufFile
 from moe_plugin.checkpoint.hub.without_experts import WithoutExperts
 from moe_plugin.checkpoint.location import Location
+from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.gguf_model import sizes_in_file
 from moe_plugin.model.gguf_original import Original
 from moe_plugin.serving.dense import config as dense_config
 from moe_plugin.serving.dense import from_gguf
@@ -129,3 +131,7 @@ def test_a_plan_counts_the_dense_weights_as_the_file_has_them(hub, original, wri
     report = plan(path, "--vram 0 --ram 64GiB")
     assert 0.97 * in_file <= report["ram"]["parts"]["dense weights"] <= in_file
     assert str(path) in report["command"] and "--moe-gguf" not in report["command"]
+    architecture = Architecture.parse(json.loads((original / "config.json").read_text()))
+    for_a_server = sizes_in_file(architecture, GgufFile(path))
+    assert sum(for_a_server.dense.values()) == report["ram"]["parts"]["dense weights"]
+    assert sum(layer.packed_bytes for layer in for_a_server.routed) == report["expert_bytes"]

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from moe_plugin.checkpoint.gguf.source import open_file
 from moe_plugin.engines.base import Engine
 from moe_plugin.model.architecture import Architecture
+from moe_plugin.model.gguf_model import sizes_in_file
 from moe_plugin.model.model import Model
 from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.planning.choice import make_plan
 from moe_plugin.planning.request import Request
-from moe_plugin.serving.frontend.settings import Settings
+from moe_plugin.serving.frontend.settings import EXPAND, Settings
 from moe_plugin.util.log import log
 
 _ENOUGH_RAM = 1 << 60  # a worker checks that, and no size depends on it
@@ -52,15 +54,19 @@ def planned_flags(server: Server, settings: Mapping[str, Any]) -> dict[str, Any]
     chosen = Settings.parse(settings)
     try:
         architecture = Architecture.parse(server.config)
+        if chosen.gguf and chosen.dense != EXPAND:
+            sizes = sizes_in_file(architecture, open_file(chosen.gguf))
+        else:
+            sizes = WeightSizes.calculate(architecture)
         request = Request(
-            Model("", architecture, WeightSizes.calculate(architecture), "config"),
+            Model("", architecture, sizes, "config"),
             server.engine,
             _ENOUGH_RAM,
             (_AMPLE_VRAM if server.spans_hosts else server.vram,) * server.ranks * server.stages,
             server.context or architecture.config.longest_context,
             server.ranks,
             chosen.quantize,
-            chosen.dense,
+            None if chosen.dense == EXPAND or sizes.has_packed_dense else chosen.dense,
             kv_cache=server.kv_cache,
             chunk=server.chunk,
             requests=server.requests,
