@@ -1,4 +1,4 @@
-# Alerts on moe-plugin's metrics. Name this file under rule_files in prometheus.yml. See docs/monitoring.md.
+# Alerts on moe-plugin's metrics. Name this file under rule_files in prometheus.yml. See docs/operating.md.
 groups:
   - name: moe-plugin
     rules:

@@ -1,4 +1,4 @@
-# SGLang's official image, with moe-plugin and its kernels. See docs/deploying.md. From the repository's root:
+# SGLang's official image, with moe-plugin and its kernels. See docs/operating.md. From the repository's root:
 #   docker build -f examples/deploy/sglang.Dockerfile -t moe-sglang .
 ARG BASE=lmsysorg/sglang:v1.0.1
 FROM ${BASE}

@@ -1,4 +1,4 @@
-# vLLM's official image, with moe-plugin and its kernels. See docs/deploying.md. From the repository's root:
+# vLLM's official image, with moe-plugin and its kernels. See docs/operating.md. From the repository's root:
 #   docker build -f examples/deploy/vllm.Dockerfile -t moe-vllm .
 ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}

@@ -106,7 +106,7 @@ def test_importing_the_plugin_leaves_the_choice_of_prometheus_mode_to_the_engine
     assert python("-c", code).stdout.strip() == "False"
 
 
-@pytest.mark.parametrize("path", ["examples/grafana_dashboard.json", "docs/monitoring.md"])
+@pytest.mark.parametrize("path", ["examples/grafana_dashboard.json", "docs/operating.md"])
 def test_every_metric_is_shown_and_no_other(path):
     text = (ROOT / path).read_text()
     assert set(re.findall(r"moe_plugin_(\w+)", text)) == set(metrics.HELP)

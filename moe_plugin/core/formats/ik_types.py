@@ -2,6 +2,9 @@
 
 In most, a weight is its group's scale times a value from a table. One bit of the group shifts the whole table by a
 constant.
+
+IQ6_K's table is the one that ik_llama.cpp's quantizer and kernels use. Its `dequantize_row_iq6_k` alone evaluates the
+cubic that the table rounds, which differs by up to 0.4% of the largest value.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""ik_llama.cpp's `_KT` types, in which an index seeds a generator that gives the values of 4 or 8 columns."""
+"""ik_llama.cpp's `_KT` types, in which an index seeds a generator that gives the values of 4 or 8 columns.
+
+The factors of IQ2_KT and IQ3_KT are those of its kernels for x86, at 8337e4cd3. For IQ3_KT, some of its other kernels
+have 1.015 or 1.05.
+"""
 
 from collections.abc import Callable
 

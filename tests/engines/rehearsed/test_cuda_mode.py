@@ -58,8 +58,9 @@ def assert_agree_on_vram(planned, report):
     assert abs(report.vram["experts"] - parts.get("experts", 0)) <= 0.05 * total
 
 
-def test_the_readmes_command_fills_the_card_as_the_plan_would(model, plan):
-    (flags,) = re.findall(rf"^{ENGINE} serve .*-FP8 (.*)", (tools.ROOT / "README.md").read_text(), re.MULTILINE)
+def test_the_manuals_command_fills_the_card_as_the_plan_would(model, plan):
+    page = (tools.ROOT / "docs/first-server.md").read_text()
+    (flags,) = re.findall(rf"^{ENGINE} serve .*-FP8 (.*)", page, re.MULTILINE)
     report, planned = rehearse(folder := model("qwen3-fp8"), flags), plan(folder, "--vram 24G")
     assert 0 <= report.vram["never used"] <= 2 * GIB and report.context == 32768
     assert (report.prefill_chunk, report.requests) == (planned["prefill_chunk"], 16)

@@ -76,6 +76,6 @@ def test_a_bad_variable_is_named(monkeypatch):
 def test_every_setting_is_in_the_help_and_the_docs():
     parser = argparse.ArgumentParser()
     Settings.add_flags(parser)
-    docs = (Path(__file__).parents[4] / "docs/serving.md").read_text()
+    docs = (Path(__file__).parents[4] / "docs/flags.md").read_text()
     for field in Settings.model_fields:
         assert Settings.variable(field) in parser.format_help() and f"`{Settings.flag(field)}`" in docs
