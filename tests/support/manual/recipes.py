@@ -1,6 +1,6 @@
 """Generates the parts of the manual that `moe-plugin plan` prints. scripts/write-recipes writes them into the pages."""
 
-import contextlib
+import json
 import os
 import re
 import tempfile
@@ -17,6 +17,8 @@ from support.tools import ROOT
 PAGES = ("README.md", "docs/recipes.md")
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _FOR_ONE_USER = "--requests 1 --text-only"
+# A command must turn the vision encoder off. Its sizes then count for nothing.
+_WITH_VISION = {"vision_config": {"hidden_size": 1152}}
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,11 @@ class Checkpoint:
 
 QWEN3 = Checkpoint("Qwen/Qwen3-30B-A3B-FP8", "qwen3-fp8")
 QWEN35 = Checkpoint("Qwen/Qwen3.5-35B-A3B", "qwen3.5")
-GEMMA = Checkpoint("google/gemma-4-26B-A4B-it", "gemma4")
+GEMMA = Checkpoint("google/gemma-4-26B-A4B-it", "gemma4", _WITH_VISION)
 GPT_OSS = Checkpoint("openai/gpt-oss-120b", "gpt-oss")
-QWEN38 = Checkpoint("Qwen/Qwen3.8-Flash-Next", "qwen3.8")
+QWEN38 = Checkpoint("Qwen/Qwen3.8-Flash-Next", "qwen3.8", _WITH_VISION)
 MINIMAX = Checkpoint("MiniMaxAI/MiniMax-M2", "minimax-m2", {"quantization_config": FP8})
-KIMI = Checkpoint("moonshotai/Kimi-K2.5", "kimi-k2.5")
+KIMI = Checkpoint("moonshotai/Kimi-K2.5", "kimi-k2.5", _WITH_VISION)
 
 # For each size of card, the checkpoints and the options of their plans.
 RECIPES = {
@@ -63,17 +65,14 @@ def regenerated(page):
 
 def _sample():
     options = "--vram 16G --ram 60G"
-    with _published(QWEN3):
-        result = planning.invoke(QWEN3.name, f"{options} --engine vllm")
-    assert result.exit_code == 0, result.stderr
-    *lines, command = (line.rstrip() for line in result.stdout.splitlines() if "an estimate:" not in line)
+    printed = _plan(QWEN3, options)
+    *lines, command = (line.rstrip() for line in printed.splitlines() if "an estimate:" not in line)
     return "\n".join(["```console", f"$ moe-plugin plan {QWEN3.name} {options}", *lines, _wrapped(command), "```\n"])
 
 
 def _recipe(checkpoint, options, vram):
     options = f"--vram {vram} {options} {_FOR_ONE_USER}"
-    with _published(checkpoint):
-        plan = planning.plan(checkpoint.name, f"{options} --engine vllm")
+    plan = json.loads(_plan(checkpoint, f"{options} --json"))
     assert plan["fits"], (checkpoint.name, options, plan["remedies"])
     held = plan["experts"] if plan["placement"] == "gpu" else plan["gpu_experts"]
     return (
@@ -90,20 +89,20 @@ def _wrapped(command):
     return " \\\n  ".join(lines).replace("\0", " ")
 
 
-@contextlib.contextmanager
-def _published(checkpoint):
-    """Make the checkpoint's name mean a folder with its config, and keep this machine out of the plan."""
+def _plan(checkpoint, options):
+    """Return what `plan` prints for the checkpoint's config, under its name, and with no measurement of this CPU."""
     with (
-        tempfile.TemporaryDirectory() as root,
-        contextlib.chdir(root),
+        tempfile.TemporaryDirectory() as scratch,
         mock.patch.object(plan_command, "decode_gb_per_s", return_value=60.0),
         mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
         mock.patch.dict(os.environ, COLUMNS="120"),
     ):
-        folder = Path(checkpoint.name)
+        folder = Path(scratch).resolve() / checkpoint.name
         folder.parent.mkdir()
         write_config(folder, checkpoint.config, **checkpoint.changes)
-        yield
+        result = planning.invoke(folder, f"{options} --engine vllm")
+    assert result.exit_code == 0, result.stderr
+    return result.stdout.replace(str(folder), checkpoint.name)
 
 
 if __name__ == "__main__":
