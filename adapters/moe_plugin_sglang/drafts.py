@@ -4,8 +4,10 @@ SGLang does so only afterwards, unless it replicates the embedding. Their room, 
 patch can go once SGLang always shares them first.
 """
 
-import importlib
 from typing import Any
+
+from moe_plugin.util.errors import PluginError
+from moe_plugin_sglang.names import optional
 
 _HOOK = "_maybe_share_embed_before_pool_sizing"
 _SHARE = "_share_target_embed_and_head"
@@ -23,6 +25,6 @@ def share_early() -> None:
 
 def _worker_class() -> Any:
     try:
-        return importlib.import_module("sglang.srt.speculative.eagle_worker_v2").EagleDraftWorker
-    except (ImportError, AttributeError):
+        return optional("EagleDraftWorker")
+    except PluginError:
         return None

@@ -161,3 +161,6 @@ _IN_PREVIOUS_RELEASE = {
 }
 
 private = PrivateNames(SGLANG, _NAMES, _IN_PREVIOUS_RELEASE)
+
+# Names without which the plugin still serves. They are not checked at start.
+optional = PrivateNames(SGLANG, {"EagleDraftWorker": ("sglang.srt.speculative.eagle_worker_v2", "")}, {})

@@ -6,24 +6,9 @@ The plugin has sums of its own for all of this, so a release that lacks one of t
 import copy
 from typing import Any
 
-from moe_plugin.engines.private_names import PrivateNames
-from moe_plugin.engines.vllm import VLLM
 from moe_plugin.util.log import log
-from moe_plugin_vllm.names import private
+from moe_plugin_vllm.names import optional, private
 
-_PLANNING = "vllm.v1.core.kv_cache_planning"
-_optional = PrivateNames(
-    VLLM,
-    {
-        "get_kv_cache_layer_configs": ("vllm.v1.worker.gpu.attn_utils", ""),
-        "resolve_kv_cache_layout": ("vllm.v1.attention.backends.utils", ""),
-        "get_global_kv_cache_groups": (_PLANNING, ""),
-        "get_kv_cache_config_builder": (_PLANNING, ""),
-        "_max_memory_usage_bytes_from_groups": (_PLANNING, ""),
-        "_pool_bytes_per_block_from_builder": (_PLANNING, ""),
-    },
-    {},
-)
 # The bits of a weight with its scales, by the start of the name of the method that quantizes it while loading.
 _ONLINE_BITS = {"Nvfp4": 4.5, "Mxfp4": 4.25, "Int4": 4.75, "Mxfp8": 8.25, "Int8": 8.5}
 
@@ -39,12 +24,12 @@ def least_cache_bytes(stock_config: Any, worker: Any) -> int | None:
     config.cache_config = copy.copy(config.cache_config)
     try:
         private("current_platform").update_block_size_for_backend(config)
-        layers = _optional("get_kv_cache_layer_configs")(config)
-        _optional("resolve_kv_cache_layout")(config, [worker.get_supported_kv_cache_layouts()], layers.values())
-        groups = _optional("get_global_kv_cache_groups")(config, [layers])
-        pool = (_optional("get_kv_cache_config_builder")(config), config, groups)
-        held_back = _optional("_pool_bytes_per_block_from_builder")(*pool)
-        return _optional("_max_memory_usage_bytes_from_groups")(*pool) + held_back
+        layers = optional("get_kv_cache_layer_configs")(config)
+        optional("resolve_kv_cache_layout")(config, [worker.get_supported_kv_cache_layouts()], layers.values())
+        groups = optional("get_global_kv_cache_groups")(config, [layers])
+        pool = (optional("get_kv_cache_config_builder")(config), config, groups)
+        held_back = optional("_pool_bytes_per_block_from_builder")(*pool)
+        return optional("_max_memory_usage_bytes_from_groups")(*pool) + held_back
     except Exception as error:  # of any kind, since vLLM does not mean these to run so early
         log.debug("vLLM cannot tell the size of its KV cache yet: %r", error)
         return None

@@ -125,3 +125,18 @@ _NAMES = {
 }
 
 private = PrivateNames(VLLM, _NAMES, {})
+
+_PLANNING = "vllm.v1.core.kv_cache_planning"
+# Names without which the plugin still serves. They are not checked at start.
+optional = PrivateNames(
+    VLLM,
+    {
+        "get_kv_cache_layer_configs": ("vllm.v1.worker.gpu.attn_utils", ""),
+        "resolve_kv_cache_layout": ("vllm.v1.attention.backends.utils", ""),
+        "get_global_kv_cache_groups": (_PLANNING, ""),
+        "get_kv_cache_config_builder": (_PLANNING, ""),
+        "_max_memory_usage_bytes_from_groups": (_PLANNING, ""),
+        "_pool_bytes_per_block_from_builder": (_PLANNING, ""),
+    },
+    {},
+)

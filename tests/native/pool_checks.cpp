@@ -114,6 +114,7 @@ const CodecKernels noting_codec{
           const std::lock_guard lock(readings_mutex);
           readings.push_back({product.tiles, product.scratch, product.tile_count, std::this_thread::get_id()});
         },
+    .decode_row = nullptr,
 };
 
 constexpr int kExperts = 8;
