@@ -29,7 +29,7 @@ class Arguments:
 
     _engine: Any
     numa_flag: str = "--numa-bind"
-    _has_read_a_config: bool = False
+    _first_model: str = ""  # whose config vLLM has read
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -114,13 +114,12 @@ class Arguments:
         ):
             yield
 
-    def _read_config(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _read_config(self, stock: Callable[..., Any], model: str, *args: Any, **kwargs: Any) -> Any:
         """Return the config of a model or its draft, with the changes that its dense weights need."""
-        config = stock(*args, **kwargs)
+        config = stock(model, *args, **kwargs)
         engine = self._engine
-        is_draft = self._has_read_a_config
-        self._has_read_a_config = True
-        if engine.quantization is None and not is_draft:
+        self._first_model = self._first_model or model  # any other is a draft with a checkpoint of its own
+        if engine.quantization is None and model == self._first_model:
             changes = dense_config.overrides(config, self.settings["gguf"], engine.model, engine.revision)
         else:
             changes = dense_weights.overrides(config) if engine.quantization in (None, ONLINE) else {}

@@ -23,6 +23,9 @@ REFUSAL = r"moe-plugin: the LoRA adapter tuned-experts changes routed experts \(
         ("glm", {}),
         pytest.param("glm", {"tp": 2}, marks=pytest.mark.exhaustive),
         pytest.param("glm", {"ep": 2}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "glm", {"moe": {"dense": "int8", "precision": "precise"}}, marks=pytest.mark.exhaustive, id="dense"
+        ),
         pytest.param("deepseek", {}, marks=[pytest.mark.exhaustive, LATENT_ATTENTION]),
     ],
 )
