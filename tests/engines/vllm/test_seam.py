@@ -71,9 +71,10 @@ def platform(monkeypatch):
     return found
 
 
-def test_dense_layers_are_packed_only_on_a_cpu(platform):
-    with pytest.raises(PluginError, match="--moe-dense has kernels only for an engine that runs on a CPU"):
-        configure("--moe-placement hybrid --moe-dense int8")
+def test_dense_layers_are_not_quantized_on_a_gpu_without_cuda(platform, monkeypatch):
+    monkeypatch.setattr(seam.Arguments, "compute_capability", lambda _: None)
+    with pytest.raises(PluginError, match="--moe-dense has kernels only for an engine on a CPU or on CUDA"):
+        configure("--moe-placement cpu --moe-dense int8")
 
 
 def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(platform, monkeypatch):
