@@ -22,6 +22,12 @@ from support.swapping import restless_mover
 HELD = [0, 7, 3, 9]
 
 
+def collect_garbage():
+    """Frees every unreachable layer. That can take several passes, since a finalizer keeps its arguments alive."""
+    while gc.collect():
+        pass
+
+
 @pytest.fixture(scope="module")
 def layer():
     return random_layer("int4", 12, 64, 64, bias=True)
@@ -42,9 +48,10 @@ def build(layer, gpu, tmp_path):
         monitor, sleeper = Monitor(0), Sleeper()
         monitor.attach(layers, "0")
         sleeper.add(monitor)
+        collect_garbage()
         return layers, monitor, sleeper
 
-    gc.collect()
+    collect_garbage()
     yield build
     gpu.runtime.moe_cuda_restore_memory(gpu.index)
     gpu.runtime.moe_cuda_allow_sleep(False)
@@ -70,7 +77,7 @@ def test_graphs_give_the_same_bits_after_sleep(split, from_store, layer, build, 
 def test_all_but_the_small_tables_is_given_back_and_experts_in_ram_are_not_copied(build, emulator):
     copied = {}
     for split in (Split.ADAPTING, Split.FIXED):
-        gc.collect()
+        collect_garbage()
         others = emulator.device_bytes
         layers, monitor, sleeper = build(split)
         awake, copied[split], experts = emulator.device_bytes, -emulator.copied_bytes, monitor.held()["gpu"]

@@ -54,7 +54,8 @@ def test_every_kernel_compiles_without_spills(nvcc, exhaustive):
             assert re.search(r"ld\.global(\.nc)?\.(v4\.|v2\.[bu]64)", ptx), name
 
 
-def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc):
+def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc, empty_cache):
+    """The cache is its own, since a shared one may also hold what an engine's nvcc has built."""
     command = ("-m", "moe_plugin", "build", "--device", "cuda", "--arch", "8.9", "--arch", "sm_89", "--format", "mxfp4")
     paths = json.loads(python(*command, "--json").stdout)["libraries"]
     assert [path.split("/")[-2].split("-")[0] for path in paths] == ["sm_89", "sm_89_Mxfp4"]
