@@ -1,5 +1,6 @@
 """Runs a function in a fresh process, forked from one that has done the imports, which are most of a start."""
 
+import contextlib
 import multiprocessing
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +27,16 @@ def _reporting_errors(function, *arguments, **options):
         raise EngineError(f"{type(error).__name__}: {error}") from None
 
 
+def threads_named(name):
+    """The folders in /proc of this process's threads that have that name."""
+    found = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has just ended
+            if (task / "comm").read_text() == f"{name}\n":
+                found.append(task)
+    return found
+
+
 def workers():
     """This process's pool."""
-    return [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "moe-plugin\n"]
+    return threads_named("moe-plugin")

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from moe_plugin.host import cores
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.devices.sanitizers import SANITIZING
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
-from support.processes import workers
+from support.processes import threads_named, workers
 from support.splits import Graph, intercept, padded_batch, split
 
 
@@ -160,7 +159,7 @@ def test_a_stuck_cpu_that_wakes_later_cannot_undo_the_nan(memory, layer, gpu, em
 
 
 def host_threads():
-    return {task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "moe-doorbell\n"}
+    return set(threads_named("moe-doorbell"))
 
 
 def is_asleep(task):
