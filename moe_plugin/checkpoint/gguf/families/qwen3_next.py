@@ -16,6 +16,7 @@ from moe_plugin.checkpoint.gguf.families.base import (
     reordered,
     within,
 )
+from moe_plugin.checkpoint.gguf.families.qwen3 import full_attention
 
 
 class Qwen3Next(Family):
@@ -27,10 +28,7 @@ class Qwen3Next(Family):
         if block.has("ssm_out.weight"):
             tensors |= within("linear_attn", self.linear_attention(block))
         else:
-            has_bias = self.config.get("attention_bias", False)
-            attention = self.attention(block, has_bias, has_output_bias=has_bias)
-            attention |= self.norms(block, q_norm="attn_q_norm", k_norm="attn_k_norm")
-            tensors |= within("self_attn", attention)
+            tensors |= within("self_attn", full_attention(self, block))
         return tensors | within("mlp", _moe(block) if has_experts(block) else mlp(block))
 
     def norm(self, block: Reader, name: str) -> torch.Tensor:
