@@ -1,6 +1,7 @@
 """The pytest plugin that gives tests their tier or GPU, compiles its kernels, and poisons their memory."""
 
 import functools
+import gc
 import os
 
 import pytest
@@ -32,6 +33,11 @@ class Backend(dict):
 def _temporary_folders_are_on_a_drive(monkeypatch):
     """Many systems have them on a tmpfs, where a store would count as RAM."""
     monkeypatch.setattr("moe_plugin.storage.store.drive.is_in_ram", lambda _: False)
+
+
+def pytest_collection_finish():
+    """Keep the collector from walking all that was imported, which takes a fifth of a second each time."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,4 +1,3 @@
-import gc
 
 import pytest
 from torch.nn.functional import pad
@@ -6,6 +5,7 @@ from torch.nn.functional import pad
 from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.backends.cuda import pinning, workspace
 from support.devices.emulated_gpu import KNOBS
+from support.garbage import collect_garbage
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def gpu(monkeypatch):
 @pytest.fixture
 def emulator(gpu):
     """The emulated runtime's knobs and counters."""
-    gc.collect()
+    collect_garbage()
     before = {name: getattr(gpu.controls, name) for name in KNOBS}
     yield gpu.controls
     for name, value in before.items():

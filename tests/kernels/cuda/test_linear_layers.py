@@ -1,6 +1,5 @@
 """Linear layers on the GPU against float64, and the ways in which they step down."""
 
-import gc
 from unittest import mock
 
 import numpy as np
@@ -17,6 +16,7 @@ from moe_plugin.backends.native import runtime
 from moe_plugin.host.cores import Cores, process_cores
 from moe_plugin.util.errors import BuildError, OutOfMemoryError, PluginError
 from support import formats
+from support.garbage import collect_garbage
 from support.oracle import TOLERANCE, random_dense, relative_error, same_bits
 
 MIXED = ("q4_k", "bf16", "q6_k", "q4_k")
@@ -224,7 +224,7 @@ def test_the_ops_refuse_a_freed_layer_and_unsuitable_tensors(gpu):
     with pytest.raises(ValueError, match="unsuitable tensors"):
         layer.rows(ids.float(), torch.float32)
     del layer
-    gc.collect()
+    collect_garbage()
     with pytest.raises(RuntimeError, match="has been freed"):
         ops.linear(x, handle, 48)
 

@@ -1,7 +1,6 @@
 """The budget for pinned memory, what pinning costs, and the ring for experts beyond it."""
 
 import contextlib
-import gc
 import os
 import re
 from pathlib import Path
@@ -20,6 +19,7 @@ from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.serving.worker import taking_over
 from moe_plugin.util.errors import PluginError
 from support.devices.sanitizers import SANITIZING
+from support.garbage import collect_garbage
 from support.oracle import TOLERANCE, random_layer, same_bits
 from support.selection.marks import exhaustive_row
 from support.serving.loading import Checkpoint
@@ -53,7 +53,7 @@ def test_layers_are_pinned_until_the_budget_is_spent_and_freed_ones_give_theirs_
     assert [each._layer.is_pinned for each in others] == [True, False, False]
     assert (emulator.pinned_bytes - before) // first.nbytes == 1 and log.text.count("--moe-pin sets") == 1
     del others
-    gc.collect()
+    collect_garbage()
     assert split(layer, [])._layer.is_pinned
 
 
@@ -178,15 +178,22 @@ def test_a_worker_applies_its_settings_and_shares_the_budget(emulator, monkeypat
     assert layer.uses_host_functions
 
 
-def bytes_kept_from_children():
-    found = re.findall(r"^Size: +(\d+) kB$(?s:.*?)^VmFlags:(.*)$", Path("/proc/self/smaps").read_text(), re.MULTILINE)
-    return sum(1024 * int(size) for size, flags in found if "dc" in flags.split())
+def bytes_kept_from_children(bank):
+    """Only that memory is counted, since other layers may be freed at any time."""
+    smaps = Path("/proc/self/smaps").read_text()
+    kept = 0
+    for start, end, flags in re.findall(r"^([0-9a-f]+)-([0-9a-f]+) (?s:.*?)^VmFlags:(.*)$", smaps, re.MULTILINE):
+        if "dc" in flags.split():
+            kept += max(0, min(int(end, 16), bank.stop) - max(int(start, 16), bank.start))
+    return kept
 
 
 def test_only_what_is_pinned_is_kept_from_a_fork(layer, first):
-    before = bytes_kept_from_children()
+    (pages,) = first._layer.on_host.banks
+    bank = range(pages.address, pages.address + first.nbytes)
+    assert bytes_kept_from_children(bank) == first.nbytes
     first._layer.unpin()
-    assert 0 <= before - bytes_kept_from_children() - first.nbytes < os.sysconf("SC_PAGE_SIZE")
+    assert bytes_kept_from_children(bank) == 0
 
 
 @pytest.mark.skipif(bool(SANITIZING), reason="a sanitizer's own threads do not survive a fork")

@@ -1,6 +1,5 @@
 """Memory that is given back and restored under graphs. On the emulated GPU, touching it in between is a fault."""
 
-import gc
 
 import pytest
 
@@ -14,18 +13,13 @@ from moe_plugin.host import memory
 from moe_plugin.serving.sleep import Sleeper
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
+from support.garbage import collect_garbage
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.serving.stores import Paged
 from support.splits import Graph
 from support.swapping import restless_mover
 
 HELD = [0, 7, 3, 9]
-
-
-def collect_garbage():
-    """Frees every unreachable layer. That can take several passes, since a finalizer keeps its arguments alive."""
-    while gc.collect():
-        pass
 
 
 @pytest.fixture(scope="module")

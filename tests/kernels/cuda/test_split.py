@@ -1,6 +1,5 @@
 """Experts on both sides, and under graphs."""
 
-import gc
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from moe_plugin.backends.base import Split
 from moe_plugin.host import cores
 from moe_plugin.util.errors import PluginError
 from support.devices.sanitizers import SANITIZING
+from support.garbage import collect_garbage
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.splits import Graph, padded_batch, split
 
@@ -162,11 +162,11 @@ def test_layers_of_two_shapes_take_turns_with_the_scratch_on_two_streams(is_orde
 
 def test_a_layer_that_is_collected_during_a_capture_does_not_ruin_it(layer, gpu):
     experts, doomed, batch = split(layer, [1]), [split(layer, [2])], layer.batch(3)
-    gc.collect()  # the graphs of earlier tests, which torch cannot destroy during a capture
+    collect_garbage()  # the graphs of earlier tests, which torch cannot destroy during a capture
 
     def model(*inputs):
         doomed.clear()
-        gc.collect()
+        collect_garbage()
         return experts(*inputs)
 
     assert same_bits(Graph(gpu, model, batch)(*batch), experts(*batch))

@@ -1,7 +1,6 @@
 """Long prompts, whose busiest CPU experts pass through the GPU."""
 
 import dataclasses
-import gc
 import math
 
 import numpy as np
@@ -15,6 +14,7 @@ from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.tools.bench import workload
 from support.devices.sanitizers import SANITIZING
+from support.garbage import collect_garbage
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
 from support.selection.marks import exhaustive_row
 from support.splits import padded_batch, split
@@ -124,7 +124,7 @@ def test_a_layer_that_has_gone_is_not_fetched_for(layer, other, gpu, emulator, l
     second(*batch)
     assert streamed_experts(first, emulator, *batch) == own + 4
     del second
-    gc.collect()
+    collect_garbage()
     assert streamed_experts(first, emulator, *batch) == own
 
 

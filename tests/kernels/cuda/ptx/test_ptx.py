@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import itertools
 import os
 import re
@@ -18,6 +17,7 @@ from moe_plugin.util.errors import PluginError
 from support import formats
 from support.devices.interpreted_gpu import InterpretedGpu, interpreter
 from support.devices.nvcc_builds import ARCHITECTURES, RUNTIME_ARCHITECTURE, USUAL_CODECS, architectures_of
+from support.garbage import collect_garbage
 from support.oracle import TOLERANCE, random_dense, random_layer, relative_error, same_bits
 from support.selection import shares
 
@@ -68,7 +68,7 @@ class UncheckedGpu(InterpretedGpu):
 @pytest.fixture(autouse=True)
 def _reset():
     yield
-    gc.collect()
+    collect_garbage()
     interpreter().reset()
 
 

@@ -1,7 +1,6 @@
 """`--moe-gpu-experts auto`, and the plan that foresees it."""
 
 import dataclasses
-import gc
 import re
 
 import pytest
@@ -14,6 +13,7 @@ from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.loading.loader import Loader
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
+from support.garbage import collect_garbage
 from support.oracle import TOLERANCE
 from support.serving.loading import Checkpoint
 
@@ -41,7 +41,7 @@ def buffers_and_expert(checkpoint, gpu, emulator, **settings):
     layer = declared(checkpoint, ON_CUDA, gpu_experts=1, **settings).placed[0]
     sizes = emulator.device_bytes - before, layer.config.expert_bytes
     del layer
-    gc.collect()
+    collect_garbage()
     return sizes
 
 
