@@ -30,7 +30,7 @@ def _name_of(layer: Any) -> str:
 
 
 @contextlib.contextmanager
-def declaring(loader: Loader, config: Any, is_draft: bool, is_dummy: bool) -> Iterator[None]:
+def declaring(loader: Loader, config: Any, is_dummy: bool) -> Iterator[None]:
     """Let the loader declare the weights of unquantized layers, if it is to pack them.
 
     A quantization config of our own would not do, since many models give their head and embedding none.
@@ -43,7 +43,7 @@ def declaring(loader: Loader, config: Any, is_draft: bool, is_dummy: bool) -> It
         _name_of,
         reads_vocabulary=has_draft or lora.is_enabled(),
     )
-    dense = loader.begin_model(config, methods, is_draft, is_dummy)
+    dense = loader.begin_model(config, methods, is_dummy)
     with contextlib.ExitStack() as stack:
         if dense:
             stack.enter_context(hooks.adding("UnquantizedLinearMethod.create_weights", dense.create_weights))

@@ -176,6 +176,14 @@ class Worker:
         architectures = self._runner.model_config.hf_config.architectures or ()
         return name == self._runner.server_args.model_path and _COUNT_THEIR_EXPERTS.isdisjoint(architectures)
 
+    def _declaring(self, loader: Loader, config: Any, is_dummy: bool) -> contextlib.AbstractContextManager[None]:
+        """Tell the loader what SGLang is about to build, and return the context in which to build it."""
+        if not self._runner.is_draft_worker:
+            return dense.declaring(loader, config, is_dummy)
+        if self.model_name() == self._runner.server_args.model_path:  # of which SGLang builds only the MTP layers
+            loader.begin_mtp_draft(config, is_dummy)
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def replacing_moe_methods(self, loader: Loader, declared: Callable[[Any], None]) -> Iterator[None]:
         """Give every MoE layer the plugin's method, and see each model before its checkpoint is read.
@@ -211,8 +219,7 @@ class Worker:
             configs[:] = model_config, load_config
             describe_model.cache_clear()
             unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
-            is_draft = self._runner.is_draft_worker
-            with dense.declaring(loader, model_config.hf_config, is_draft, load_config.load_format == "dummy"):
+            with self._declaring(loader, model_config.hf_config, load_config.load_format == "dummy"):
                 model = stock(model_config, load_config, *args, **kwargs)
             shards = []
             for path, layer in model.named_modules():
@@ -225,8 +232,7 @@ class Worker:
                 lora.leave_out_the_experts(model, method)
                 self._lora_needs = lora.needs(model, model_config.dtype.itemsize)
             strict_models.excuse_the_experts(model)
-            if not is_draft:
-                loader.take_over_dense_weights(model)
+            loader.take_over_dense_weights(model, self._runner.is_draft_worker)
             if dense_weights.is_hidden(model_config.hf_config):
                 dense_weights.expand_while_loading(model, describe_model(True)["quantization"], model_config.dtype)
             tensor_stream.correct_while_loading(model, _location_of(model_config, load_config), shards)

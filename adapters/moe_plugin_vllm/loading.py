@@ -117,6 +117,10 @@ class Loading:
         A quantization config of our own would not do, since many models give their head and embedding none.
         """
         building = self._building
+        if building.is_draft:
+            self._begin_draft()
+            yield
+            return
         model_config = building.model_config
         methods = EngineMethods(
             private("QuantizeMethodBase"),
@@ -125,7 +129,7 @@ class Loading:
             name_of=lambda layer: layer.prefix,
             reads_vocabulary=model_config.head_dtype != model_config.dtype,
         )
-        dense = self._loader.begin_model(model_config.hf_config, methods, building.is_draft, building.is_dummy)
+        dense = self._loader.begin_model(model_config.hf_config, methods, building.is_dummy)
         with contextlib.ExitStack() as stack:
             if dense:
                 stock_methods: list[Any] = [methods.linear, methods.embedding]
@@ -133,6 +137,13 @@ class Loading:
                     wrapper = functools.partialmethod(_call, dense.create_weights, method.create_weights)
                     stack.enter_context(patch.object(method, "create_weights", wrapper))
             yield
+
+    def _begin_draft(self) -> None:
+        """Tell the loader of a draft that is made of the model's own MTP layers."""
+        model_config = self._config.model_config
+        is_mtp = getattr(self._config.speculative_config, "method", None) == "mtp"
+        if is_mtp and self._building.model_config.model == model_config.model:
+            self._loader.begin_mtp_draft(model_config.hf_config, self._building.is_dummy)
 
     def _method_for(self, layer: Any, quant_config: Any) -> Any:
         """Return the plugin's method for a layer, or raise if vLLM is to quantize its experts."""
@@ -158,8 +169,7 @@ class Loading:
             layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
         model_config = self._building.model_config
         location = self._building.location
-        if not self._building.is_draft:
-            self._loader.take_over_dense_weights(model)
+        self._loader.take_over_dense_weights(model, self._building.is_draft)
         if dense_weights.is_hidden(model_config.hf_config):
             quantization = read_quantization(model_config, None, location)
             dense_weights.expand_while_loading(model, quantization, model_config.dtype)

@@ -65,7 +65,7 @@ def _with_file(model: Model, file: GgufIndex, keeps_own_dense: bool) -> Model:
         dense = None
         notes.append(f"The dense weights come from {model.name}, since {reason}")
     if dense:
-        weights = _with_dense(weights, dense)
+        weights = _with_draft(_with_dense(weights, dense), file, dense)
     else:
         notes += filter(None, [check_for_plan(file, model)])
     basis = f"{model.basis} and GGUF headers"
@@ -80,8 +80,18 @@ def sizes_in_file(architecture: Architecture, file: GgufIndex) -> WeightSizes:
         sizes = dataclasses.replace(sizes, routed=[_expert_bytes(blocks[index]) for index in architecture.moe_layers])
     if is_whole(file, architecture.values):
         with contextlib.suppress(GgufError):  # the original's dense weights are then served
-            return _with_dense(sizes, DenseWeights(file, architecture.values))
+            dense = DenseWeights(file, architecture.values)
+            return _with_draft(_with_dense(sizes, dense), file, dense)
     return sizes
+
+
+def _with_draft(sizes: WeightSizes, file: GgufIndex, weights: DenseWeights) -> WeightSizes:
+    """Return the sizes with the experts of the file's MTP layers, if a draft would take those."""
+    if weights.why_no_draft():
+        return sizes
+    blocks = _blocks(file, math.inf)
+    with_experts = [blocks[index] for index in file.mtp_blocks if "ffn_down_exps.weight" in blocks[index]]
+    return dataclasses.replace(sizes, draft=tuple(map(_expert_bytes, with_experts)))
 
 
 def _with_dense(sizes: WeightSizes, weights: DenseWeights) -> WeightSizes:

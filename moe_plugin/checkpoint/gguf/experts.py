@@ -18,11 +18,10 @@ class GgufExperts:
     def __init__(self, shard: LayerShard, file: GgufFile) -> None:
         self._shard = shard
         self._file = file
-        if shard.layer_number is None:
-            raise file.error(f"cannot be matched with {shard.name}, which has no layer number. Drop the flag.")
-        self.layer = shard.layer_number
+        self.layer = _block_of(shard, file)
         shapes = {projection: shard.whole_shape(projection) for projection in shard.projections}
-        needs = Needs(shard.total_experts, shapes, shard.has_bias, shard.model_layers)
+        model_layers = None if shard.is_draft else shard.model_layers  # engines change the number in a draft's config
+        needs = Needs(shard.total_experts, shapes, shard.has_bias, model_layers)
         self._tensors = GgufLayer(file, self.layer, needs)
         self.definition = shard.define({projection: self._weight(projection) for projection in shard.projections})
 
@@ -127,3 +126,13 @@ class GgufExperts:
             bias=local.get("bias"),
             global_scale=local.get("global_scale"),
         )
+
+
+def _block_of(shard: LayerShard, file: GgufFile) -> int:
+    """Return the file's block that holds a layer. Some drafts number their layers from 0."""
+    number = shard.layer_number
+    if number is None:
+        raise file.error(f"cannot be matched with {shard.name}, which has no layer number. Drop the flag.")
+    if shard.is_draft and number not in file.mtp_blocks:
+        return file.mtp_blocks.start + number
+    return number

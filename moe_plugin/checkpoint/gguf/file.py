@@ -141,6 +141,11 @@ class GgufIndex:
         mtp_layers = self._count(f"{self.architecture}.nextn_predict_layers", 0)
         return {count for count in (blocks, blocks - mtp_layers) if count > 0}
 
+    @property
+    def mtp_blocks(self) -> range:
+        """The blocks of the layers for multi-token prediction, which follow the model's own."""
+        return range(min(self.layer_counts, default=0), max(self.layer_counts, default=0))
+
     def is_models_layer(self, block: int) -> bool:
         """Return whether a block is one of the model's own layers, and not an MTP layer."""
         return block < min(self.layer_counts, default=math.inf)

@@ -21,7 +21,7 @@ _MARK = "moe_plugin_gguf"
 def overrides(config: Any, weights: DenseWeights) -> dict[str, Any]:
     """Return the changes to a transformers config with which an engine builds the model that the file holds.
 
-    The original's quantization is hidden from the engine, and kept for a draft, which still reads the original.
+    The original's quantization is hidden from the engine, and kept for a draft that the file lacks.
     """
     changes: dict[str, Any] = {"tie_word_embeddings": weights.is_tied}
     quantization = quantization_config_of(config)
@@ -60,7 +60,7 @@ def has_encoder(model: torch.nn.Module) -> bool:
     return any(names.is_encoder(name) for name, _ in model.named_parameters())
 
 
-def feed_while_loading(model: Any, weights: DenseWeights) -> None:
+def feed_while_loading(model: Any, weights: Iterable[Named]) -> None:
     """Have a model load the file's weights. An engine downloads a checkpoint only once its tensors are asked for."""
     stock = model.load_weights
     tensors = iter(weights)  # which lets go of the file once it is exhausted

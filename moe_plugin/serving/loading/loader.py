@@ -6,7 +6,7 @@ Each layer's weights come from a source and go to a destination, and the loader 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,13 +14,13 @@ import torch
 from moe_plugin.backends.base import Layer, Options
 from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.checkpoint import names
-from moe_plugin.checkpoint.gguf.source import open_file
-from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
 from moe_plugin.checkpoint.hub import published
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
+from moe_plugin.core.weight import Weight
 from moe_plugin.engines.workload import UNLOADED
 from moe_plugin.serving.dense import from_gguf
+from moe_plugin.serving.dense.dense_weights import Named
 from moe_plugin.serving.dense.layers import DenseLayers, EngineMethods
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import EXPAND, Settings
@@ -52,11 +52,13 @@ class Loader:
         self._engine = self._counting_dense_layers(engine or EngineDevice())
         self._conversion = Conversion(settings, self._options, self._engine.draft_vram)
         self._placer = Placer(settings, self._engine)
-        self._sources = Sources(open_file(settings.gguf) if settings.gguf else None, location)
+        self._sources = Sources(settings.gguf, location)
         # A draft stays out of the store, since engines do not say which of a checkpoint's layers it has.
         self._for_drafts = MemoryDestination(settings, self._options, self._engine, self._placer)
         self._for_model = self._open_store(location) or self._for_drafts
-        self._dense_weights: DenseWeights | None = None  # of the model that the engine is building, if a file has them
+        # These are of the model that the engine is building, if a GGUF file has its dense weights.
+        self._file_tensors: Iterable[Named] | None = None
+        self._file_previews: Iterable[Weight] | None = None
         self._progress: Progress | None = None
         self._has_every_expert = False  # of the model that the engine has declared last
 
@@ -96,26 +98,35 @@ class Loader:
     def reads_gguf(self, shard: LayerShard) -> bool:
         return self._sources.reads_gguf(shard)
 
-    def begin_model(self, config: Any, methods: EngineMethods, is_draft: bool, is_dummy: bool) -> DenseLayers | None:
+    def begin_model(self, config: Any, methods: EngineMethods, is_dummy: bool) -> DenseLayers | None:
         """Return what is to declare the dense layers of the model that the engine is about to build, if anything.
 
-        `config` is the model's, from transformers. A draft keeps the engine's own layers, and the original's weights.
+        `config` is the model's, from transformers.
         """
-        self._dense_weights = None
-        if is_draft:
-            return None
+        file_bytes = None
         if from_gguf.is_marked(config) and not is_dummy:
-            self._dense_weights = self._sources.take_whole_file(config.to_dict())
+            weights = self._sources.take_whole_file(config.to_dict())
+            self._file_tensors = weights
+            self._file_previews = from_gguf.previews(weights)
+            file_bytes = from_gguf.bytes_per_weight(weights)
         elif self._settings.dense in (None, EXPAND):
             return None
-        file_bytes = from_gguf.bytes_per_weight(self._dense_weights) if self._dense_weights else None
         self._dense = DenseLayers(self._settings.dense, file_bytes, self._options, self._engine, methods, is_dummy)
         return self._dense
+
+    def begin_mtp_draft(self, config: Any, is_dummy: bool) -> None:
+        """Have the draft that the engine is about to build take its weights from the GGUF file, if the model does.
+
+        `config` is the model's. A draft keeps the engine's own dense layers, so it gets their weights expanded.
+        """
+        if from_gguf.is_marked(config):
+            tensors = self._sources.take_draft(config.to_dict())
+            self._file_tensors = None if is_dummy else tensors
 
     @property
     def reads_whole_file(self) -> bool:
         """Whether the model that the engine is building gets its dense weights from the GGUF file too."""
-        return self._dense_weights is not None
+        return self._file_tensors is not None
 
     def declare(self, shard: LayerShard, tensors: Mapping[str, torch.Tensor]) -> ServedLayer:
         """Take on a layer. It gets a stand-in, in `parameters`, for each of these meta tensors."""
@@ -136,13 +147,13 @@ class Loader:
                 "Choose a Mixture-of-Experts model, or drop --moe-placement."
             )
 
-    def take_over_dense_weights(self, model: torch.nn.Module) -> None:
-        """Take on the dense layers of a model that has been built and is no draft, and have it load the file's."""
-        if self._dense:
+    def take_over_dense_weights(self, model: torch.nn.Module, is_draft: bool) -> None:
+        """Take on the dense layers of a model that has been built, and have it load the GGUF file's weights."""
+        if self._dense and not is_draft:
             self._dense.note_model(model)
-            self._dense.prepare(from_gguf.previews(self._dense_weights) if self._dense_weights else None)
-        if self._dense_weights:
-            from_gguf.feed_while_loading(model, self._dense_weights)
+            self._dense.prepare(self._file_previews)
+        if self._file_tensors:
+            from_gguf.feed_while_loading(model, self._file_tensors)
 
     def note_model(self, model: torch.nn.Module) -> None:
         """Note whether a model that the engine has declared has left any routed experts to the engine."""
@@ -212,7 +223,8 @@ class Loader:
                 source.finish(functools.partial(self._pack, number))
         self._unfinished.clear()
         self._sources.release()
-        self._dense_weights = None
+        self._file_tensors = None
+        self._file_previews = None
         self.after_reading.close()
         self._place_the_rest()
         unbuilt = (layer for number, layer in self.placed.items() if number not in self._built)

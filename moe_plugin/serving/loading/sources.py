@@ -1,7 +1,7 @@
 """Where a layer's weights come from: the engine's checkpoint, a GGUF file, random numbers or the store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,18 @@ from moe_plugin.checkpoint.experts import CheckpointExperts
 from moe_plugin.checkpoint.gguf.experts import GgufExperts
 from moe_plugin.checkpoint.gguf.file import GgufFile
 from moe_plugin.checkpoint.gguf.pairing import Pairing
+from moe_plugin.checkpoint.gguf.source import open_file
 from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.host import page_cache
 from moe_plugin.host.cores import Cores
+from moe_plugin.serving.dense.dense_weights import Named
 from moe_plugin.serving.loading.collector import Collector, Spare
 from moe_plugin.serving.loading.served_layer import Router
 from moe_plugin.serving.stand_in import discarding
+from moe_plugin.util.log import log
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -150,9 +153,12 @@ class StoreSource(LayerSource):
 class Sources:
     """Chooses the source of each layer, and holds what the sources share."""
 
-    def __init__(self, gguf: GgufFile | None, location: Location | None) -> None:
+    def __init__(self, gguf_name: str | None, location: Location | None) -> None:
+        gguf = open_file(gguf_name) if gguf_name else None
         self.gguf_parts = gguf.parts if gguf else ()
+        self._gguf_name = gguf_name
         self._gguf = gguf
+        self._draft_reads_gguf = False
         self._pairing = Pairing(gguf, location) if gguf else None
         self._location = location
         self._spare: Spare = {}
@@ -163,8 +169,20 @@ class Sources:
         self._pairing = None
         return DenseWeights(self._gguf, config)
 
+    def take_draft(self, config: Mapping[str, Any]) -> Iterator[Named] | None:
+        """Return the dense weights of the GGUF file's MTP layers, or None if the original's must be read instead."""
+        assert self._gguf_name
+        self._gguf = self._gguf or open_file(self._gguf_name)  # which was released once the model had loaded
+        weights = self.take_whole_file(config)
+        reason = weights.why_no_draft()
+        if reason:
+            log.info("the draft's weights come from the original model, since the GGUF file %s", reason)
+            return None
+        self._draft_reads_gguf = True
+        return weights.of_the_draft()
+
     def reads_gguf(self, shard: LayerShard) -> bool:
-        return self._gguf is not None and not shard.is_draft
+        return self._gguf is not None and (self._draft_reads_gguf or not shard.is_draft)
 
     def of(self, shard: LayerShard) -> LayerSource:
         if self._gguf and self.reads_gguf(shard):

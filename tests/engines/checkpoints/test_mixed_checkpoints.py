@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from support.engines import engine, rehearsals
 from support.engines.engine import ENGINE
+from support.engines.rehearsals import MTP_FLAGS
 from support.models import checkpoints, tiny_models
+from support.models.drafts import as_a_draft
 from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
 from support.processes import EngineError
 from support.selection.marks import exhaustive_row
@@ -145,12 +147,6 @@ def test_an_expert_left_in_16_bits_is_served_and_stale_copies_are_passed_over(di
     assert formats_if_it_agrees(model, dtype=dtype, **ranks) == f"{checkpoints.DIALECTS[dialect][0]}, {plain}"
 
 
-DRAFT_FLAGS = {
-    "vllm": """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'""",
-    "sglang": "--speculative-algorithm EAGLE",
-}[ENGINE]
-
-
 LAST, QWEN_LAYERS = 3, ["linear_attention", "full_attention"] * 2
 
 
@@ -163,18 +159,6 @@ def in_fp8(source, folder, others=()):
     plain += ["in_proj_ba", "in_proj_qkvz", "out_proj", "self_attn", "shared_expert"] * (ENGINE == "sglang")
     config = config_of("fp8", modules_to_not_convert=plain)
     return tiny_models.reconfigured(source, folder, quantization_config=config, **dict(others))
-
-
-def as_a_draft(tensors, family):
-    """Turns a model's last layer into one that predicts a further token, under the names of its family."""
-    norm, table, last = tensors["model.norm.weight"], tensors["lm_head.weight"], f"model.layers.{LAST}."
-    if family == "glm":
-        added = {"enorm": norm, "hnorm": norm, "eh_proj": table.T, "embed_tokens": table}
-        added |= {"shared_head.norm": norm, "shared_head.head": table}
-        return tensors | {f"{last}{name}.weight": each for name, each in added.items()}
-    added = {"fc": table.T, "norm": norm, "pre_fc_norm_embedding": norm, "pre_fc_norm_hidden": norm}
-    renamed = {name.replace(last, "mtp.layers.0."): each for name, each in tensors.items()}
-    return renamed | {f"mtp.{name}.weight": each for name, each in added.items()}
 
 
 @pytest.mark.parametrize(
@@ -193,8 +177,8 @@ def test_a_layer_that_predicts_further_tokens_packs_what_it_would_as_the_models_
 
     dialects = {rf"layers\.{LAST}\..*\.experts\.": draft, r"\.experts\.": "fp8"}
     whole = tiny_models.build_mixed(tmp_path / "built", family, dialects, None, **layers(LAST + 1)).folder
-    renamed = tiny_models.rewritten(whole, tmp_path / "renamed", lambda tensors: as_a_draft(tensors, family))
+    renamed = tiny_models.rewritten(whole, tmp_path / "renamed", lambda tensors: as_a_draft(tensors, family, LAST))
     sizes = layers(LAST) | {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
     expected = rehearsals.packed_on_cuda(in_fp8(whole, tmp_path / "whole"), "bfloat16")
-    assert rehearsals.packed_on_cuda(in_fp8(renamed, tmp_path / "draft", sizes), "bfloat16", DRAFT_FLAGS) == expected
+    assert rehearsals.packed_on_cuda(in_fp8(renamed, tmp_path / "draft", sizes), "bfloat16", MTP_FLAGS) == expected
     assert len(set(expected)) == len(expected) >= LAST

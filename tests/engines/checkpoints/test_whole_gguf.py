@@ -5,12 +5,15 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
-from support.engines import engine
+from support.engines import engine, rehearsals
 from support.engines.engine import ENGINE
-from support.models import converted
-from support.models.tiny_models import AGREEMENT, PROMPT, disagreement
+from support.models import converted, drafts
+from support.models.tiny_models import AGREEMENT, PROMPT, disagreement, save
 from support.selection.marks import exhaustive_row
+
+QWEN_LAYERS = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +73,25 @@ def test_rows_in_another_order_disagree(served, tmp_path):
     folder, path, expected = served("qwen3")
     wrong = converted.rewritten(path.with_name("bf16.gguf"), tmp_path / "wrong.gguf", reversed_queries)
     assert disagreement(engine.run(folder, PROMPT, {"gguf": wrong}).logprobs, expected) > 3 * AGREEMENT
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        exhaustive_row("glm", {}, except_on="sglang"),
+        exhaustive_row("qwen3.5", QWEN_LAYERS),
+        exhaustive_row("qwen3-next", QWEN_LAYERS),
+    ],
+)
+def test_a_draft_loads_the_files_mtp_layer_and_packs_it_as_the_models_last(family, changes, tmp_path):
+    """The engine's CUDA mode loads it. The original has no weights to offer."""
+    whole = converted.original(tmp_path / "whole", family, **changes)
+    model = drafts.with_the_last_layer_as_a_draft(whole, tmp_path / "model", family)
+    converted.convert({folder / "bf16.gguf": (folder,) for folder in (whole, model)})
+    files = {}
+    for folder in (whole, model):
+        files[folder] = converted.rewritten(folder / "bf16.gguf", folder / "mixed.gguf", converted.in_mixed_types)
+        save(folder, {"nothing": torch.zeros(1)})
+    expected = rehearsals.packed_on_cuda(whole, "bfloat16", gguf=files[whole])
+    assert rehearsals.packed_on_cuda(model, "bfloat16", rehearsals.MTP_FLAGS, gguf=files[model]) == expected
+    assert len(set(expected)) == len(expected) >= 2

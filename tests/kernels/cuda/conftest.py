@@ -1,4 +1,3 @@
-
 import pytest
 from torch.nn.functional import pad
 

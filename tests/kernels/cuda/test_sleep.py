@@ -1,6 +1,5 @@
 """Memory that is given back and restored under graphs. On the emulated GPU, touching it in between is a fault."""
 
-
 import pytest
 
 from moe_plugin import Activation

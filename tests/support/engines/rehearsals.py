@@ -13,6 +13,10 @@ from support.processes import EngineError
 from support.tools import ROOT
 
 CONTEXT = {"vllm": "--max-model-len", "sglang": "--context-length"}[ENGINE]
+MTP_FLAGS = {
+    "vllm": """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'""",
+    "sglang": "--speculative-algorithm EAGLE",
+}[ENGINE]
 
 
 @functools.lru_cache(maxsize=2)
@@ -55,6 +59,8 @@ def rehearse(folder, flags, architecture=89, vram_gib=24, only_loads=0, fails_ch
     return SimpleNamespace(**report, log=text)
 
 
-def packed_on_cuda(folder, dtype, draft_flags="", architecture=89):
+def packed_on_cuda(folder, dtype, draft_flags="", architecture=89, gguf=None):
     flags = f"--moe-placement cpu {CONTEXT} 256 --dtype {dtype} {draft_flags}"
+    if gguf:
+        flags += f" --moe-gguf {gguf}"
     return rehearse(folder, flags, architecture, only_loads=1 + bool(draft_flags and ENGINE == "sglang")).packed

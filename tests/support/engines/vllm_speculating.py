@@ -21,7 +21,7 @@ _VARIABLES = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_ENABLE_
 def decode(prompt, new_tokens, runs):
     """Return the tokens of each run, and how many were drafted and accepted.
 
-    A run is a checkpoint's folder and a speculative config, or None.
+    A run is a checkpoint's folder, a speculative config or None, and optionally a GGUF file.
     """
     request = json.dumps([prompt, new_tokens, runs], default=str)
     command = [sys.executable, "-m", __name__, request]
@@ -31,7 +31,7 @@ def decode(prompt, new_tokens, runs):
     return [SimpleNamespace(**run) for run in json.loads(result.stdout.splitlines()[-1])]
 
 
-def _run(prompt, new_tokens, folder, draft):
+def _run(prompt, new_tokens, folder, draft, gguf=None):
     import vllm
 
     llm = vllm.LLM(
@@ -46,7 +46,7 @@ def _run(prompt, new_tokens, folder, draft):
         disable_log_stats=False,
         speculative_config=draft,
         kernel_config={"enable_jit_warmup": False},
-        additional_config={"moe_plugin": {"placement": "cpu"}},
+        additional_config={"moe_plugin": {"placement": "cpu", "gguf": gguf}},
     )
     with contextlib.ExitStack() as stack:
         stack.callback(llm.llm_engine.engine_core.shutdown)

@@ -70,8 +70,10 @@ def convert(jobs):
     """`jobs` maps each file to its original's folder and the converter's options. One process makes them all."""
     listed = []
     for path, (folder, *options) in jobs.items():
-        class_name = json.loads((folder / "config.json").read_text())["architectures"][0]
-        no_mtp = ["--no-mtp"] if re.match("Qwen3(Next|_5)|Glm|Nemotron", class_name) else []
+        config = json.loads((folder / "config.json").read_text())
+        class_name = config["architectures"][0]
+        expects_mtp = re.match("Qwen3(Next|_5)|Qwen4|Glm|Nemotron", class_name)
+        no_mtp = ["--no-mtp"] if expects_mtp and not config.get("mtp_num_hidden_layers") else []
         listed.append((class_name, [str(folder), "--outfile", str(path), "--outtype", "bf16", *no_mtp, *options]))
     command = [sys.executable, "-c", _CONVERT, str(llama_cpp_source()), json.dumps(listed)]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})

@@ -28,6 +28,7 @@ class Family(ABC):
 
     architectures: ClassVar[tuple[str, ...]]  # as files give them
     names: ClassVar[Mapping[str, Names]]  # by the `model_type` of the whole model
+    has_mtp: ClassVar[bool] = False  # `mtp_layer` is right for it
 
     def __init__(self, model_type: str, config: Mapping[str, Any]) -> None:
         self.config = config
@@ -36,10 +37,20 @@ class Family(ABC):
     def tensors(self, file: Reader, layers: int) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the original's tensors, but for the routed experts. Only one layer's are read at a time."""
         names = self._names
-        yield f"{names.body}.{names.embedding}.weight", self.vocabulary(file, "token_embd.weight")
+        yield from self._embedding_and_head(file)
         for index in range(layers):
             yield from within(f"{names.body}.layers.{index}", self.layer(file.block(index), index)).items()
         yield f"{names.body}.{names.norm}.weight", self.norm(file, "output_norm")
+
+    def draft_tensors(self, file: Reader, blocks: range) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the original's tensors that a draft loads: those of these MTP blocks, the embedding and the head."""
+        yield from self._embedding_and_head(file)
+        for index in blocks:
+            yield from self.mtp_layer(file.block(index), index, index - blocks.start).items()
+
+    def _embedding_and_head(self, file: Reader) -> Iterator[tuple[str, torch.Tensor]]:
+        names = self._names
+        yield f"{names.body}.{names.embedding}.weight", self.vocabulary(file, "token_embd.weight")
         if file.has("output.weight"):
             yield f"{names.head}.weight", self.vocabulary(file, "output.weight")
         elif not self.config.get("tie_word_embeddings"):
@@ -48,6 +59,19 @@ class Family(ABC):
     @abstractmethod
     def layer(self, block: Reader, index: int) -> Tensors:
         """Return a layer's tensors, by their names within it."""
+
+    def mtp_layer(self, block: Reader, index: int, number: int) -> Tensors:
+        """Return the tensors of the `number`th MTP layer, by their whole names. `index` is that of its block.
+
+        As DeepSeek's do, they follow the model's layers, and may have an embedding and a head of their own.
+        """
+        tensors = self.layer(block, index) | linear(block, "eh_proj", "nextn.eh_proj")
+        tensors |= self.norms(block, enorm="nextn.enorm", hnorm="nextn.hnorm")
+        tensors["shared_head.norm.weight"] = self.norm(block, "nextn.shared_head_norm")
+        for name, in_file in (("embed_tokens", "nextn.embed_tokens"), ("shared_head.head", "nextn.shared_head_head")):
+            if block.has(f"{in_file}.weight"):
+                tensors |= linear(block, name, in_file)
+        return within(f"{self._names.body}.layers.{index}", tensors)
 
     def vocabulary(self, file: Reader, name: str) -> torch.Tensor:
         """Return the embedding or the head."""

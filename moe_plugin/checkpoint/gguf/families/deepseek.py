@@ -30,6 +30,7 @@ class DeepSeek(Family):
         **dict.fromkeys(("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa"), Names()),
         "kimi_k25": Names("language_model.model", "language_model.lm_head"),
     }
+    has_mtp = True
 
     def layer(self, block: Reader, index: int) -> Tensors:
         return {
@@ -70,8 +71,9 @@ class DeepSeek(Family):
         """Return the indexer of sparse attention. A layer that shares an earlier one's may have none."""
         if not self.config.get("index_topk"):
             return {}
-        kinds = self.config.get("indexer_types")
-        if kinds and kinds[index] == "shared" and not block.has("indexer.proj.weight"):
+        kinds = self.config.get("indexer_types") or ()
+        may_share = index >= len(kinds) or kinds[index] == "shared"  # an MTP layer is not listed
+        if kinds and may_share and not block.has("indexer.proj.weight"):
             return {}
         return {name: block.take(f"indexer.{stored}") for name, stored in _INDEXER.items()}
 

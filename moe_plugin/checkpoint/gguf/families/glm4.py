@@ -15,6 +15,7 @@ from moe_plugin.checkpoint.gguf.families.deepseek import feed_forward
 class Glm4(Family):
     architectures = ("glm4moe",)
     names: ClassVar = {"glm4_moe": Names()}
+    has_mtp = True
 
     def layer(self, block: Reader, index: int) -> Tensors:
         attention = self.attention(block, self.config.get("attention_bias", False))

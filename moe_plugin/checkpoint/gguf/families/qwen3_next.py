@@ -22,6 +22,7 @@ from moe_plugin.checkpoint.gguf.families.qwen3 import full_attention
 class Qwen3Next(Family):
     architectures: ClassVar[tuple[str, ...]] = ("qwen3next",)
     names: ClassVar = {"qwen3_next": Names()}
+    has_mtp = True
 
     def layer(self, block: Reader, index: int) -> Tensors:
         tensors = self.norms(block, input_layernorm="attn_norm", post_attention_layernorm="post_attention_norm")
@@ -30,6 +31,19 @@ class Qwen3Next(Family):
         else:
             tensors |= within("self_attn", full_attention(self, block))
         return tensors | within("mlp", _moe(block) if has_experts(block) else mlp(block))
+
+    def mtp_layer(self, block: Reader, index: int, number: int) -> Tensors:
+        """Return an MTP layer. The first one's block also has what all of them share."""
+        tensors = within(f"layers.{number}", self.layer(block, index))
+        if number == 0:
+            tensors |= linear(block, "fc", "nextn.eh_proj")
+            tensors |= self.norms(
+                block,
+                pre_fc_norm_embedding="nextn.enorm",
+                pre_fc_norm_hidden="nextn.hnorm",
+                norm="nextn.shared_head_norm",
+            )
+        return within("mtp", tensors)
 
     def norm(self, block: Reader, name: str) -> torch.Tensor:
         return block.values(f"{name}.weight") - 1

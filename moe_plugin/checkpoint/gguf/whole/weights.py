@@ -68,6 +68,26 @@ class DenseWeights:
         for name, tensor in self._family.tensors(Reader(self._file, reads_data=True), layer_count(self._config)):
             yield name, _in_its_first_type(tensor)
 
+    def why_no_draft(self) -> str | None:
+        """Return why a draft cannot take the model's MTP layers from the file, or None if it can."""
+        blocks = self._file.mtp_blocks
+        if not blocks:
+            return "has no MTP layer."
+        if not self._family.has_mtp:
+            return "has MTP layers of a family whose drafts the plugin cannot read."
+        try:
+            dict(self._family.draft_tensors(Reader(self._file, reads_data=False), blocks))
+            self._file.check_experts(blocks.__contains__)
+        except GgufError as error:
+            return error.problem
+        return None
+
+    def of_the_draft(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield what a draft loads, but for its routed experts. `why_no_draft` must have found no reason."""
+        reader = Reader(self._file, reads_data=True)
+        for name, tensor in self._family.draft_tensors(reader, self._file.mtp_blocks):
+            yield name, _in_its_first_type(tensor)
+
 
 def _in_its_first_type(tensor: torch.Tensor) -> torch.Tensor:
     """Return in bf16 a tensor that the converter has widened from that. Engines warn of each that is wider."""
