@@ -99,7 +99,7 @@ def _with_dense(sizes: WeightSizes, weights: DenseWeights) -> WeightSizes:
     dense = {}
     packed = set()
     for name, tensor in weights.outline().items():
-        if weights.is_tied and tensor_names.is_head(name):
+        if tensor_names.is_ngram_table(name) or (weights.is_tied and tensor_names.is_head(name)):
             continue
         is_vocabulary = tensor_names.is_head(name) or tensor_names.is_embedding(name)
         is_projection = tensor_names.may_be_quantized(name) and not tensor_names.is_read_by_attention(name)

@@ -41,7 +41,7 @@ def is_marked(config: Any) -> bool:
 def bytes_per_weight(weights: DenseWeights) -> float:
     """Return what a weight of the file's large matrices takes on average."""
     matrices = {name: tensor for name, tensor in weights.outline().items() if tensor.dim() == 2}
-    packed = [tensor for name, tensor in matrices.items() if not names.is_read_by_attention(name)]
+    packed = [tensor for name, tensor in matrices.items() if _may_stay_packed(name)]
     size = sum(tensor.stored_bytes if isinstance(tensor, FileMatrix) else 2 * tensor.numel() for tensor in packed)
     return size / sum(tensor.numel() for tensor in packed)
 
@@ -50,10 +50,14 @@ def previews(weights: DenseWeights) -> Iterator[Weight]:
     """Yield a weight on the meta device for each type and width that the file's quantized matrices have."""
     found = {}
     for name, tensor in weights.outline().items():
-        if isinstance(tensor, FileMatrix) and not names.is_read_by_attention(name):
+        if isinstance(tensor, FileMatrix) and _may_stay_packed(name):
             parts, _ = tensor.packable()
             found.update({(part._format.name, part._shape[2]): part for part in parts})
     yield from found.values()
+
+
+def _may_stay_packed(name: str) -> bool:
+    return not (names.is_read_by_attention(name) or names.is_ngram_table(name))
 
 
 def has_encoder(model: torch.nn.Module) -> bool:

@@ -21,6 +21,7 @@ from moe_plugin.core.weight import Weight
 from moe_plugin.engines.workload import UNLOADED
 from moe_plugin.serving.dense import from_gguf
 from moe_plugin.serving.dense.dense_weights import Named
+from moe_plugin.serving.dense.expansion import expanding
 from moe_plugin.serving.dense.layers import DenseLayers, EngineMethods
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import EXPAND, Settings
@@ -106,7 +107,7 @@ class Loader:
         file_bytes = None
         if from_gguf.is_marked(config) and not is_dummy:
             weights = self._sources.take_whole_file(config.to_dict())
-            self._file_tensors = weights
+            self._file_tensors = expanding(weights, names.is_ngram_table, self._options)
             self._file_previews = from_gguf.previews(weights)
             file_bytes = from_gguf.bytes_per_weight(weights)
         elif self._settings.dense in (None, EXPAND):
@@ -121,7 +122,8 @@ class Loader:
         """
         if from_gguf.is_marked(config):
             tensors = self._sources.take_draft(config.to_dict())
-            self._file_tensors = None if is_dummy else tensors
+            if tensors and not is_dummy:
+                self._file_tensors = expanding(tensors, lambda _: True, self._options)
 
     @property
     def reads_whole_file(self) -> bool:

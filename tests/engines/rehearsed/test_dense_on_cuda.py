@@ -3,11 +3,13 @@
 import re
 
 import pytest
+import torch
 
 from support.engines.engine import ENGINE
 from support.engines.rehearsals import CONTEXT, rehearse
-from support.models import converted
+from support.models import converted, tiny_blocks
 from support.models.servable_configs import write_servable
+from support.models.tiny_models import save
 
 FEW_GRAPHS = {
     "vllm": "--max-num-seqs 2 --max-cudagraph-capture-size 4",
@@ -50,3 +52,17 @@ def test_a_gguf_files_types_are_checked_before_the_budget_is_made(tmp_path):
     assert report.log.rindex("times as fast as expanded ones") < report.log.index("room for experts")
     assert re.search(r"packed \d+ dense layers: kernel \S*q5_0\S*/sm_89/fast", report.log)
     assert report.events["packed dense layers captured"] > 0
+
+
+@pytest.mark.exhaustive
+def test_qwen3_8_loads_every_weight_from_its_file(tmp_path):
+    """Neither engine can run it on a CPU."""
+    original = converted.original(tmp_path / "original", "qwen3.8")
+    converted.convert({tmp_path / "bf16.gguf": (original,)})
+    path = converted.rewritten(tmp_path / "bf16.gguf", tmp_path / "mixed.gguf", converted.in_mixed_types)
+    save(original, {"nothing": torch.zeros(1)})
+    tiny_blocks.wrap_qwen3_8(original)
+    flags = f"--moe-placement hybrid --moe-gguf {path} {CONTEXT} 256 --language-model-only"
+    report = rehearse(original, flags, only_loads=1)
+    assert len(report.packed) == 2
+    assert re.search(r"packed \d+ dense layers: kernel \S*q5_0\S*/sm_89/fast", report.log)

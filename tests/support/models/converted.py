@@ -29,13 +29,16 @@ transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFas
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: "default"
 for class_name, arguments in jobs:
-    conversion.get_model_class(class_name).set_vocab = TextModel._set_vocab_gpt2
+    model_class = conversion.get_model_class(class_name)
+    model_class.set_vocab = TextModel._set_vocab_gpt2
+    model_class.no_mtp = False  # which an earlier job may have set
     sys.argv[1:] = arguments
     runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 # Each as its makers publish it, with every optional tensor.
 _CHANGES = {
     "glm": {"attention_bias": True, "use_qk_norm": True},
+    "qwen3.8": {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 3},
     "gemma4": {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 128},
 }
 
@@ -45,8 +48,9 @@ def original(folder, architecture, **changes):
     tensors = tiny_models._random_tensors(folder, architecture, _CHANGES.get(architecture, {}) | changes)
     generator = torch.Generator().manual_seed(1)
     for name, tensor in tensors.items():
-        if tensor.dim() == 1 and "per_expert_scale" not in name:
+        if tensor.dim() == 1 and tensor.is_floating_point() and "per_expert_scale" not in name:
             tensor += 0.1 * torch.randn(tensor.shape, generator=generator)
+            tensor[tensor.abs() < 2**-14] = 0  # the converter adds 1 to some norms, which would round these
     tiny_models.save(folder, tensors)
     tiny_models._configure(folder, **AS_PUBLISHED.get(architecture, {}))
     write_tokenizer(folder, (COMMON | ARCHITECTURES[architecture][1] | changes)["vocab_size"])

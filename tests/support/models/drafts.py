@@ -19,7 +19,7 @@ def as_a_draft(tensors, family, layer):
         return (0.04 * torch.randn(shape, generator=generator)).bfloat16()
 
     def norm():
-        return tensors["model.norm.weight"] + random(width)
+        return 1 + random(width)
 
     last = f"model.layers.{layer}."
     if not family.startswith("qwen"):
@@ -27,6 +27,13 @@ def as_a_draft(tensors, family, layer):
         added |= {"embed_tokens": random(*head.shape), "shared_head.head": random(*head.shape)}
         return tensors | {f"{last}{name}.weight": tensor for name, tensor in added.items()}
     added = {"fc": random(width, 2 * width), "norm": norm()}
+    if family == "qwen3.8":
+        added = {"fc_embedding": random(width, width), "fc_hidden": random(width, width)}
+        added["hyper_connection_mixer.hc_norm"] = 1 + random(4 * width)
+        for name in ("input_mix_weight_down", "input_mix_weight_up"):
+            added[f"hyper_connection_mixer.{name}"] = random(
+                *tensors[f"model.hyper_connection_mixer.{name}.weight"].shape
+            )
     added |= {"pre_fc_norm_embedding": norm(), "pre_fc_norm_hidden": norm()}
     renamed = {name.replace(last, "mtp.layers.0."): tensor for name, tensor in tensors.items()}
     return renamed | {f"mtp.{name}.weight": tensor for name, tensor in added.items()}

@@ -276,8 +276,13 @@ def qwen3_8(folder):
         )
         tensors |= {f"{prefix}.experts.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.experts.down_proj": down}
     save(folder, {name.replace("model.", "model.language_model."): tensor for name, tensor in tensors.items()})
+    wrap_qwen3_8(folder)
+    return model
+
+
+def wrap_qwen3_8(folder):
+    """Makes a language model's config that of a model which could have a vision tower."""
     text = json.loads((folder / "config.json").read_text())
     del text["architectures"]
     config = {"architectures": ["Qwen4ExpForConditionalGeneration"], "model_type": "qwen4_exp", "text_config": text}
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
-    return model

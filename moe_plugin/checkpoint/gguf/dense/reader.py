@@ -1,6 +1,7 @@
 """Hands out a GGUF file's dense tensors by name, and notes which have been claimed."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -28,12 +29,34 @@ class Reader:
     def take(self, name: str) -> torch.Tensor:
         """Return a tensor, which is a FileMatrix if it is a quantized matrix. Raise if it cannot be read."""
         tensor = self._claim(name)
-        rows = self._rows(tensor)
+        matrix = self._as_matrix(name, tensor, self._rows(tensor))
+        if isinstance(matrix, FileMatrix) and len(tensor.shape) != 2:
+            matrix = matrix.decoded(torch.float32)
+        return matrix.view(tensor.shape)
+
+    def in_shards(self, name: str, count: int) -> Iterator[torch.Tensor]:
+        """Yield a matrix in so many runs of rows. It may be far too large to be handled whole."""
+        tensor = self._claim(name)
+        self._scale_of(name)  # which claims it
+        for rows in self._rows(tensor).chunk(count):
+            if self.reads_data:
+                yield self._as_matrix(name, tensor, rows)
+            else:
+                yield torch.empty(len(rows), tensor.shape[-1], device="meta")
+
+    def integers(self, key: str) -> torch.Tensor:
+        """Return a list from the file's metadata. `key` follows the architecture's name."""
+        key = f"{self.file.architecture}.{key}"
+        values = self.file.field(key)
+        if not (isinstance(values, list) and all(type(value) is int for value in values)):
+            raise self.file.error(f"lacks the integers of {key}, which the model needs.")
+        return torch.tensor(values, device="cpu")
+
+    def _as_matrix(self, name: str, tensor: GgufTensor, rows: torch.Tensor) -> torch.Tensor:
         if tensor.dtype:
-            return self._floats(tensor, rows.view(tensor.dtype).view(tensor.shape))
+            return self._floats(tensor, rows.view(tensor.dtype))
         assert tensor.format
-        matrix = FileMatrix.of(StoredRows(tensor.format, rows, self._scale_of(name)), tensor.shape[-1])
-        return matrix if len(tensor.shape) == 2 else matrix.decoded(torch.float32).view(tensor.shape)
+        return FileMatrix.of(StoredRows(tensor.format, rows, self._scale_of(name)), tensor.shape[-1])
 
     def values(self, name: str) -> torch.Tensor:
         """Return a tensor in fp32, whatever its type."""

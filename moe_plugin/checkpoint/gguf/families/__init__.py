@@ -11,6 +11,7 @@ from moe_plugin.checkpoint.gguf.families.mixtral import Mixtral
 from moe_plugin.checkpoint.gguf.families.nemotron import Nemotron
 from moe_plugin.checkpoint.gguf.families.qwen3 import Qwen3
 from moe_plugin.checkpoint.gguf.families.qwen3_5 import Qwen35
+from moe_plugin.checkpoint.gguf.families.qwen3_8 import Qwen38
 from moe_plugin.checkpoint.gguf.families.qwen3_next import Qwen3Next
 
 FAMILIES: tuple[type[Family], ...] = (
@@ -24,5 +25,6 @@ FAMILIES: tuple[type[Family], ...] = (
     Nemotron,
     Qwen3,
     Qwen35,
+    Qwen38,
     Qwen3Next,
 )

@@ -40,7 +40,7 @@ class Family(ABC):
         yield from self._embedding_and_head(file)
         for index in range(layers):
             yield from within(f"{names.body}.layers.{index}", self.layer(file.block(index), index)).items()
-        yield f"{names.body}.{names.norm}.weight", self.norm(file, "output_norm")
+        yield from within(names.body, self.ending(file)).items()
 
     def draft_tensors(self, file: Reader, blocks: range) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the original's tensors that a draft loads: those of these MTP blocks, the embedding and the head."""
@@ -59,6 +59,10 @@ class Family(ABC):
     @abstractmethod
     def layer(self, block: Reader, index: int) -> Tensors:
         """Return a layer's tensors, by their names within it."""
+
+    def ending(self, file: Reader) -> Tensors:
+        """Return what stands between the last layer and the head."""
+        return {f"{self._names.norm}.weight": self.norm(file, "output_norm")}
 
     def mtp_layer(self, block: Reader, index: int, number: int) -> Tensors:
         """Return the tensors of the `number`th MTP layer, by their whole names. `index` is that of its block.
@@ -126,6 +130,14 @@ def linear(block: Reader, name: str, in_file: str, has_bias: bool = False) -> Te
 def mlp(block: Reader, ending: str = "", projections: tuple[str, ...] = ("gate", "up", "down")) -> Tensors:
     """Return a dense MLP, or with the ending "_shexp" the shared experts."""
     return {f"{name}_proj.weight": block.take(f"ffn_{name}{ending}.weight") for name in projections}
+
+
+def two_matrices(block: Reader, joined: str, apart: tuple[str, str], last_rows: int) -> list[torch.Tensor]:
+    """Return two matrices that have one input. The converter may have put the second under the first."""
+    if not block.has(f"{joined}.weight"):
+        return [block.take(f"{name}.weight") for name in apart]
+    both = block.take(f"{joined}.weight")
+    return list(both.split([len(both) - last_rows, last_rows]))
 
 
 def has_experts(block: Reader) -> bool:

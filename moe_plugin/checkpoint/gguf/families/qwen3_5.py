@@ -10,6 +10,7 @@ from moe_plugin.checkpoint.gguf.families.base import (
     Names,
     Tensors,
     reordered,
+    two_matrices,
 )
 from moe_plugin.checkpoint.gguf.families.qwen3_next import Qwen3Next
 
@@ -18,12 +19,15 @@ _BY_HEAD = ("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias")
 
 
 class Qwen35(Qwen3Next):
-    architectures = ("qwen35moe",)
+    architectures: ClassVar[tuple[str, ...]] = ("qwen35moe",)
     names: ClassVar = {"qwen3_5_moe": IN_A_WRAPPER, "qwen3_5_moe_text": Names()}
 
     def input_projections(self, block: Reader) -> Tensors:
-        in_file = {"qkv": "attn_qkv", "z": "attn_gate", "b": "ssm_beta", "a": "ssm_alpha"}
-        return {f"in_proj_{name}.weight": block.take(f"{stored}.weight") for name, stored in in_file.items()}
+        heads = self.config["linear_num_value_heads"]
+        channels = heads * self.config["linear_value_head_dim"]
+        qkv, z = two_matrices(block, "attn_qkv_gate", ("attn_qkv", "attn_gate"), channels)
+        b, a = two_matrices(block, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), heads)
+        return {"in_proj_qkv.weight": qkv, "in_proj_z.weight": z, "in_proj_b.weight": b, "in_proj_a.weight": a}
 
     def linear_attention(self, block: Reader) -> Tensors:
         tensors = super().linear_attention(block)

@@ -25,25 +25,31 @@ class Qwen3Next(Family):
     has_mtp = True
 
     def layer(self, block: Reader, index: int) -> Tensors:
-        tensors = self.norms(block, input_layernorm="attn_norm", post_attention_layernorm="post_attention_norm")
+        tensors = self.around_the_blocks(block)
         if block.has("ssm_out.weight"):
             tensors |= within("linear_attn", self.linear_attention(block))
         else:
-            tensors |= within("self_attn", full_attention(self, block))
+            tensors |= within("self_attn", self.full_attention(block))
         return tensors | within("mlp", _moe(block) if has_experts(block) else mlp(block))
+
+    def around_the_blocks(self, block: Reader) -> Tensors:
+        """Return what prepares the inputs of a layer's attention and of its MLP."""
+        return self.norms(block, input_layernorm="attn_norm", post_attention_layernorm="post_attention_norm")
+
+    def full_attention(self, block: Reader) -> Tensors:
+        return full_attention(self, block)
 
     def mtp_layer(self, block: Reader, index: int, number: int) -> Tensors:
         """Return an MTP layer. The first one's block also has what all of them share."""
         tensors = within(f"layers.{number}", self.layer(block, index))
         if number == 0:
-            tensors |= linear(block, "fc", "nextn.eh_proj")
-            tensors |= self.norms(
-                block,
-                pre_fc_norm_embedding="nextn.enorm",
-                pre_fc_norm_hidden="nextn.hnorm",
-                norm="nextn.shared_head_norm",
-            )
+            tensors |= self.norms(block, pre_fc_norm_embedding="nextn.enorm", pre_fc_norm_hidden="nextn.hnorm")
+            tensors |= self.around_the_mtp_layers(block)
         return within("mtp", tensors)
+
+    def around_the_mtp_layers(self, block: Reader) -> Tensors:
+        """Return the projection of their inputs, and what stands between them and the head."""
+        return linear(block, "fc", "nextn.eh_proj") | self.norms(block, norm="nextn.shared_head_norm")
 
     def norm(self, block: Reader, name: str) -> torch.Tensor:
         return block.values(f"{name}.weight") - 1

@@ -15,6 +15,7 @@ _KEYS = {
     "embedding_length": ("hidden_size",),
     "attention.head_count": ("num_attention_heads",),
     "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "attention.indexer.top_k": ("index_topk", "indexer_budget"),
     "expert_count": ("num_local_experts", "num_experts", "n_routed_experts"),
     "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
     "expert_group_count": ("n_group",),

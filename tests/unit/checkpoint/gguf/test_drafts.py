@@ -14,7 +14,7 @@ from support.models import converted, drafts
 
 QWEN = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "full_attention"]}
 LATENT = {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "sparse", "sparse"]}
-CASES = {"glm": {}, "glm-flash": LATENT, "glm5": LATENT, "qwen3-next": QWEN, "qwen3.5": QWEN}
+CASES = {"glm": {}, "glm-flash": LATENT, "glm5": LATENT, "qwen3-next": QWEN, "qwen3.5": QWEN, "qwen3.8": QWEN}
 LAYERS = 2
 
 

@@ -18,7 +18,10 @@ from support.models import converted, tiny_models
 # The architecture, changes to its config, and the converter's options.
 CASES = {
     **{name: (name, {}) for name in ("qwen3", "qwen3-next", "qwen3.5", "deepseek", "glm", "glm-flash", "glm5")},
-    **{name: (name, {}) for name in ("gpt-oss", "minimax-m2", "gemma4", "mixtral", "granite", "granite-hybrid")},
+    **{
+        name: (name, {})
+        for name in ("qwen3.8", "gpt-oss", "minimax-m2", "gemma4", "mixtral", "granite", "granite-hybrid")
+    },
     "nemotron": ("nemotron", {"n_groups": 2, "moe_latent_size": 128}),
     "granite fused": ("granite", {"attention_bias": True}, "--fuse-qkv"),
     "gemma4 fused": ("gemma4", {"attention_k_eq_v": False}, "--fuse-qkv"),
@@ -80,6 +83,7 @@ def test_quantized_matrices_stay_quantized_and_decode_as_the_gguf_package_has_th
     ("case", "model_type", "body", "head"),
     [
         ("qwen3.5", "qwen3_5_moe", "model.language_model.", "lm_head."),
+        ("qwen3.8", "qwen4_exp", "model.language_model.", "lm_head."),
         ("gemma4", "gemma4", "model.language_model.", "lm_head."),
         ("deepseek", "kimi_k25", "language_model.model.", "language_model.lm_head."),
     ],
@@ -139,6 +143,8 @@ def test_a_tensor_that_is_left_over_or_lacking_is_named(change, message, folders
         ("qwen3", {"attention_bias": True}, "lacks blk.0.attn_output.bias"),
         ("qwen3", {"model_type": "mixtral"}, "and the model is a mixtral"),
         ("qwen3-next", {"linear_num_value_heads": 8}, "does not fit the model's config"),
+        ("qwen3.8", {"indexer_budget": 1024}, "has 2048 for indexer_budget"),
+        ("qwen3.8", {"ple_embedding_dtype": "float8_e4m3fn"}, "one table of n-grams, which is served in 16 bits"),
         ("granite", {"logits_scaling": 6}, "has 1 for logits_scaling"),
     ],
 )
