@@ -42,6 +42,7 @@ def declaring(loader: Loader, config: Any, is_dummy: bool) -> Iterator[None]:
         private("UnquantizedEmbeddingMethod"),
         _name_of,
         reads_vocabulary=has_draft or lora.is_enabled(),
+        width=getattr(config.get_text_config(), "hidden_size", None),
     )
     dense = loader.begin_model(config, methods, is_dummy)
     with contextlib.ExitStack() as stack:

@@ -47,8 +47,8 @@ class ParallelLMHead(Layer):
 
 
 class Engine:
-    def __init__(self, choice=None, dtype=torch.bfloat16, reads_vocabulary=False, is_dummy=False):
-        methods = EngineMethods(Base, Plain, Embedding, lambda layer: layer.prefix, reads_vocabulary)
+    def __init__(self, choice=None, dtype=torch.bfloat16, reads_vocabulary=False, is_dummy=False, width=None):
+        methods = EngineMethods(Base, Plain, Embedding, lambda layer: layer.prefix, reads_vocabulary, width)
         self.dense = DenseLayers(choice, None, Options("precise"), EngineDevice(), methods, is_dummy)
         self.model = torch.nn.Module()
         self.dtype = dtype
@@ -249,3 +249,10 @@ def test_a_model_with_nothing_to_quantize_is_refused():
     engine.add("embed_tokens", kind=VocabParallelEmbedding)
     with pytest.raises(PluginError, match=r"already quantized\. Drop the flag"):
         engine.built()
+
+
+def test_a_table_with_no_name_is_left_to_the_engine_unless_it_has_the_models_width():
+    engine = Engine(width=64)
+    embedding = engine.add("embed_tokens", kind=VocabParallelEmbedding)
+    ngrams = engine.add("table", (480, 32), VocabParallelEmbedding)
+    assert type(ngrams.quant_method) is Embedding and type(embedding.quant_method) is not Embedding

@@ -23,7 +23,7 @@ struct Dot {
     return -kZero * (first_halves + second_halves);
   }
 
-  static MOE_INLINE Sum start(uint32_t seed) { return (Sum)(U32{} + seed); }
+  static MOE_INLINE Sum start(uint32_t seed) { return kZero == 0 ? Sum{} : (Sum)(U32{} + seed); }  // saves an addition
 
   // Returns `sum` plus the products of each lane's quad of codes with a quad of inputs.
   static MOE_INLINE Sum add(Sum sum, U32 codes, uint32_t inputs) {

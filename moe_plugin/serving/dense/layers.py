@@ -43,6 +43,7 @@ class EngineMethods:
     embedding: type  # of such an embedding or head
     name_of: Callable[[Any], str]  # a layer, while it is being built; empty if the model gives it none
     reads_vocabulary: bool = False  # something takes the head's or the embedding's own weight, so those must stay
+    width: int | None = None  # of the model, which tells its embedding from other tables where those have no names
 
 
 @dataclass
@@ -100,7 +101,7 @@ class DenseLayers:
         if not all(shape) or shape[1] % quantizing.GROUP or names.is_encoder(name):
             return False
         if type(layer.quant_method) is self._methods.embedding:
-            is_table = names.is_ngram_table(f".{name}.")
+            is_table = names.is_ngram_table(f".{name}.") or self._methods.width not in (None, shape[1])
             return type(layer).__name__ in (_EMBEDDING, _HEAD) and not (is_table or self._methods.reads_vocabulary)
         is_plain = type(layer.quant_method) is self._methods.linear
         is_projection = bool(name) and names.may_be_quantized(f".{name}.weight")
