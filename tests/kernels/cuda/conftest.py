@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from torch.nn.functional import pad
 
@@ -27,10 +29,12 @@ def gpu(monkeypatch):
 
 @pytest.fixture
 def emulator(gpu):
-    """The emulated runtime's knobs and counters."""
+    """The emulated runtime's knobs and counters. The collector is off, or it would change them at random times."""
     collect_garbage()
+    gc.disable()
     before = {name: getattr(gpu.controls, name) for name in KNOBS}
     yield gpu.controls
+    gc.enable()
     for name, value in before.items():
         setattr(gpu.controls, name, value)
     assert gpu.controls.forbidden_calls == 0 == gpu.controls.shared_host_reads

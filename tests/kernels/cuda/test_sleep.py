@@ -79,7 +79,7 @@ def test_all_but_the_small_tables_is_given_back_and_experts_in_ram_are_not_copie
         assert emulator.device_bytes - others < min(experts, (awake - others) / 100)
         sleeper.wake()
         assert emulator.device_bytes == awake
-        del layers, monitor
+        del layers, monitor, sleeper
     assert copied[Split.FIXED] - copied[Split.ADAPTING] >= experts
 
 
