@@ -40,7 +40,7 @@ def main(
 
     --ggml replaces the libggml-cpu.so that was built for this CPU. --ik-ggml adds the libggml.so of ik_llama.cpp,
     and lets --format name its types q6_0 and iq1_kt to iq4_kt.
-    --shape dense times one dense product of a GGUF type, beside llama.cpp alone.
+    --shape dense times one dense product of a GGUF type, beside llama.cpp and ik_llama.cpp alone.
     """
     with reporting_errors(as_json=False):
         candidate_tiers(isa)
@@ -60,6 +60,8 @@ def main(
             yield OURS, partial(dense.DensePlugin, workload, count, isa)
             for repack in (False, True):
                 yield "llama.cpp", partial(dense.DenseGgml, workload, count, ggml, repack)
+                if ik_ggml:
+                    yield "ik_llama.cpp", partial(dense.DenseIkGgml, workload, count, ik_ggml, repack)
             return
         yield OURS, partial(Plugin, workload, count, "fast", isa)
         if workload.format == "int4":

@@ -1,4 +1,4 @@
-"""One dense product, in moe-plugin and in llama.cpp. Calls go round many matrices, so that no cache holds them."""
+"""One dense product, ours and ggml's. Calls go round many matrices, so that no cache holds them."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Kind
 from moe_plugin import Linear, Weight
 from moe_plugin.core import reference
 from moe_plugin.tools.bench.workload import Shape
-from peers.ggml import Ggml
+from peers.ggml import Ggml, IkGgml
 from peers.workload import DISTINCT, Call, Workload
 
 FORMATS = ("q4_k", "q6_k", "q8_0")
@@ -88,3 +88,10 @@ class DenseGgml(Ggml):
             lambda: compute(self._backend, graphs[chosen[0, 0]]),
             lambda: ggml.contents(out, torch.float32).view(len(x), -1),
         )
+
+
+class DenseIkGgml(DenseGgml, IkGgml):
+    def __init__(self, workload: DenseWorkload, threads: int, library: Path, repack: bool) -> None:
+        super().__init__(workload, threads, library, repack)
+        if repack:
+            self._repack()

@@ -127,7 +127,11 @@ class IkGgml(Ggml):
         if workload.format == "nvfp4" or (repack and workload.format == "bf16"):
             raise UnsupportedError
         super().__init__(workload, threads, library, repack)
-        for tensor in self._weights if repack else ():
+        if repack:
+            self._repack()
+
+    def _repack(self) -> None:
+        for tensor in self._weights:
             before = ctypes.c_int.from_address(tensor).value
             self._ggml.native.iqk_repack_tensor(ctypes.c_void_p(tensor))
             if ctypes.c_int.from_address(tensor).value == before:
