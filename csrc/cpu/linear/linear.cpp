@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 namespace moe {
 namespace {
@@ -11,6 +13,13 @@ namespace {
 constexpr int kTokensPerCall = 8 * Routing::kMaxGroup;  // which bounds the scratch
 constexpr int kTokensPerEncoding = 4;
 constexpr int kLeastTasksOfThread = 8;  // with fewer, threads stand idle at the end
+
+// Returns the trial that all layers with these kernels and sizes share. A model has one such layer in each block, so
+// the trial ends within a token or two. The caller must hold the process's lock.
+ReadAheadTrial* shared_trial(const CodecKernels* kernels, int inputs, size_t bytes, int threads) {
+  static auto& trials = *new std::map<std::tuple<const CodecKernels*, int, size_t, int>, ReadAheadTrial>;
+  return &trials[{kernels, inputs, bytes, threads}];
+}
 
 }  // namespace
 
@@ -98,7 +107,7 @@ class Linear::Call {
                            .next_tiles = layer_.parts_[next.part].product.tiles(0, next.strip),
                            .scratch = kernel_scratch(thread),
                            .may_round_differently = is_large_batch_,
-                           .read_ahead = layer_.read_ahead_.next()});
+                           .read_ahead = layer_.read_ahead_->next()});
     for (int token = 0; token < count; ++token) {
       alignas(64) float values[kStripRows] = {};
       layer_.tier_.accumulate(part.product.projected(0, strip, sums, token, 1), 1, strip.rows, values);
@@ -137,6 +146,7 @@ Linear::Linear(const LinearSpec& spec, const Topology& topology)
       }
     }
   }
+  read_ahead_ = shared_trial(spec.parts[0].kernels, inputs(), bytes_, thread_group_.threads);
 }
 
 void Linear::forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, PassMemory& memory) const {
@@ -149,7 +159,7 @@ void Linear::forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, 
   }
   layer_call.note(bytes_);
   if (tokens > 0 && !is_large_batch)
-    read_ahead_.note(bytes_, std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
+    read_ahead_->note(bytes_, std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
 }
 
 void Linear::decode_rows(const Matrix& ids, int64_t count, float* out, Pool& pool) const {

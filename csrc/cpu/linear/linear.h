@@ -64,7 +64,7 @@ class Linear {
   TasksByShare tasks_[3];  // by Cut
   int outputs_ = 0;
   size_t bytes_ = 0;
-  mutable ReadAheadTrial read_ahead_;  // for the one call that has the pool
+  ReadAheadTrial* read_ahead_;  // for the one call that has the pool
 };
 
 }  // namespace moe
