@@ -37,6 +37,7 @@ def test_the_wheel_holds_the_sources_and_nothing_for_tests(repository, tmp_path)
     assert sources <= set(names)
 
 
+@pytest.mark.exhaustive
 def test_an_install_from_a_git_url_compiles_and_runs(repository, tmp_path):
     target = tmp_path / "site packages"
     python("-m", "pip", "install", "--no-deps", "--target", target, f"git+{repository.as_uri()}")

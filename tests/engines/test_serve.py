@@ -156,7 +156,7 @@ def test_hybrid_placement_on_an_emulated_gpu(serve, tiny):
     assert 2 * held == experts and re.search(r"kernel int4/sm_80\+\w+/fast", serve.log())
 
 
-@pytest.mark.exhaustive(except_on="sglang")
+@pytest.mark.exhaustive
 def test_hybrid_placement_on_vulkan_agrees_with_the_cpu_while_experts_move(serve, tiny):
     require("glslc")
     model = tiny("deepseek", "ct-int4")
@@ -172,7 +172,7 @@ def test_hybrid_placement_on_vulkan_agrees_with_the_cpu_while_experts_move(serve
     assert re.search(r"kernel int4/vulkan\+\w+/fast", serve.log()) and vulkan.complaints(serve.log()) == []
 
 
-@pytest.mark.exhaustive(except_on="sglang")
+@pytest.mark.exhaustive
 def test_without_the_flag_the_plugin_changes_nothing(serve, tiny):
     model = tiny("qwen3")
     with serve(model.folder, "--skip-tokenizer-init", MOE_PLUGIN_THREADS="many") as server:

@@ -20,13 +20,14 @@ def test_every_activation_has_an_oracle():
 
 
 @pytest.mark.parametrize(("name", "parameters"), VARIANTS)
-def test_from_zero_to_far_into_saturation(name, parameters, backend):
+def test_from_zero_to_far_into_saturation(name, parameters, backend, exhaustive):
     """Projections that only pick a column make the layer's output the activation itself."""
     magnitudes = np.concatenate([[0], np.geomspace(1e-8, 1e8, 161), np.linspace(0.01, 110, 1500)])
     gates = np.concatenate([magnitudes, -magnitudes])
-    x = torch.cartesian_prod(
-        *(torch.tensor(v, dtype=torch.float32) for v in (gates, gates[200::1000] if backend.is_gpu else gates[::41]))
-    )
+    ups = gates[200::1000] if backend.is_gpu else gates[::41]
+    if backend.is_emulated and not exhaustive:
+        gates = gates[::5]
+    x = torch.cartesian_prod(torch.tensor(gates, dtype=torch.float32), torch.tensor(ups, dtype=torch.float32))
     x = x.flip(1) if name == "relu2" else x
     pick = torch.eye(2, dtype=torch.float16)[None]
     experts = Experts(

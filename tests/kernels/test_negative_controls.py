@@ -116,7 +116,9 @@ def test_a_kernel_that_fails_its_check_is_not_used(fault, break_best_tier, log):
         exhaustive_row(
             "amx", ("bf16", "cpu/kernels/amx_matmul.h", "&inputs->high, &inputs->low", "&inputs->low, &inputs->low")
         ),
-        ("avx512_bf16", ("iq2_xxs", "formats/gguf/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")),
+        exhaustive_row(
+            "avx512_bf16", ("iq2_xxs", "formats/gguf/grid_points.h", "127 ? upper : lower", "127 ? lower : upper")
+        ),
         exhaustive_row("avx512_bf16", ("fp8", "formats/fp8.h", " | (word & 0x80808080)", "")),
     ],
 )

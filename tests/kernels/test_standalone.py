@@ -68,7 +68,7 @@ def runtime(tmp_path_factory):
     return build
 
 
-@pytest.fixture(scope="module", params=exhaustive_except(TARGETS, "neon_dot", "address", "thread"))
+@pytest.fixture(scope="module", params=exhaustive_except(TARGETS, "neon_dot", "address"))
 def target(request, runtime, exhaustive, tmp_path_factory):
     compiler, launcher = tools(request.param)
     _, tier, _ = TARGETS[request.param]
@@ -98,7 +98,7 @@ def target(request, runtime, exhaustive, tmp_path_factory):
     return {case: [*launcher, folder / case] for case in cases}
 
 
-@pytest.mark.parametrize("name", exhaustive_except(["address", "aarch64", "thread"], "address", "thread"))
+@pytest.mark.parametrize("name", exhaustive_except(["address", "aarch64", "thread"], "thread"))
 def test_the_pool_on_made_up_machines(name, runtime, tmp_path):
     compiler, launcher = tools(name)
     run(*compiler, ROOT / "tests/native/pool_checks.cpp", runtime(*compiler), "-o", tmp_path / "checks")

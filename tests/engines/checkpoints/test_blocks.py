@@ -37,16 +37,16 @@ def error(family, model, **options):
 ROWS = [
     exhaustive_row("kimi-k3", "ct-mxfp4", {}, except_on="vllm"),
     exhaustive_row("deepseek-v4", "fp4", {}, except_on="sglang"),
-    exhaustive_row("minimax-m3", "mxfp8", {}, except_on="vllm"),
-    exhaustive_row("deepseek-v4", "nvfp4", {}, except_on="sglang"),
+    exhaustive_row("minimax-m3", "mxfp8", {}),
+    exhaustive_row("deepseek-v4", "nvfp4", {}),
     exhaustive_row("qwen3.8", "bf16", {}, except_on="vllm"),
     exhaustive_row("step3.5", "fp8", {}, except_on="sglang"),
-    exhaustive_row("glm5", "fp8", {}, except_on="vllm"),
-    exhaustive_row("kimi-linear", "bf16", {}, except_on="sglang"),
+    exhaustive_row("glm5", "fp8", {}),
+    exhaustive_row("kimi-linear", "bf16", {}),
 ]
 if ENGINE == "sglang":
     ROWS += [
-        ("gpt-oss", "mxfp4", {}),
+        exhaustive_row("gpt-oss", "mxfp4", {}),
         ("gpt-oss", "mxfp4", {"tp": 2}),  # which adds its bias once
         exhaustive_row("gpt-oss", "mxfp4", {"ep": 2}),
         exhaustive_row("gpt-oss", "bf16", {}),
@@ -55,7 +55,7 @@ if ENGINE == "sglang":
         exhaustive_row("qwen3-next", "nvfp4", {}),
         ("qwen3.5", "fp8", {}),
         exhaustive_row("gemma4", "bf16", {}),
-        ("minimax-m2", "fp8", {}),
+        exhaustive_row("minimax-m2", "fp8", {}),
         exhaustive_row("hunyuan", "bf16", {}),
     ]
 
@@ -66,9 +66,9 @@ def test_the_block_agrees(family, dialect, ranks, block_of):
 
 
 FAULTS = [
-    exhaustive_row("kimi-k3", "ct-mxfp4", {"activation_situ_beta": 4.0}, except_on="vllm"),
+    exhaustive_row("kimi-k3", "ct-mxfp4", {"activation_situ_beta": 4.0}),
     exhaustive_row("deepseek-v4", "fp4", {"swiglu_limit": 100.0}, except_on="sglang"),
-    exhaustive_row("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}, except_on="vllm"),
+    exhaustive_row("kimi-k3", "ct-mxfp4", {"routed_scaling_factor": 1.0}),
     exhaustive_row("step3.5", "fp8", {"swiglu_limits": [0.0]}),
 ]
 if ENGINE == "sglang":

@@ -21,7 +21,7 @@ MODELS = [
     ("deepseek", "ct-int4"),
     ("gpt-oss", "mxfp4"),
     ("nemotron", "nvfp4"),
-    exhaustive_row("llama4", "bf16", except_on="vllm"),
+    exhaustive_row("llama4", "bf16"),
     exhaustive_row("deepseek", "fp8"),
     exhaustive_row("glm", "fp8", except_on="vllm"),
     exhaustive_row("mixtral", "bf16", except_on="sglang"),
@@ -31,16 +31,16 @@ MODELS = [
     exhaustive_row("qwen3.5", "fp8"),
     exhaustive_row("gemma4", "bf16", except_on="vllm"),
     exhaustive_row("minimax-m2", "fp8"),
-    exhaustive_row("hunyuan", "bf16", except_on="vllm"),
-    exhaustive_row("hunyuan3", "bf16", except_on="sglang"),
+    exhaustive_row("hunyuan", "bf16"),
+    exhaustive_row("hunyuan3", "bf16"),
     exhaustive_row("qwen3", "bf16"),
     exhaustive_row("qwen3", "ct-int4"),
     exhaustive_row("qwen3", "mxfp4"),
     exhaustive_row("qwen3", "gptq", except_on="sglang"),
     exhaustive_row("qwen3", "fp8"),
     exhaustive_row("qwen3", "awq", except_on="sglang"),
-    exhaustive_row("qwen3", "quark-fp8", except_on="vllm"),
-    exhaustive_row("qwen3", "modelopt-mxfp8", except_on="sglang"),
+    exhaustive_row("qwen3", "quark-fp8"),
+    exhaustive_row("qwen3", "modelopt-mxfp8"),
 ]
 # What the engine itself refuses, or cannot run on a CPU. test_blocks.py has those families.
 BEYOND_THE_ENGINE = {
@@ -93,7 +93,7 @@ def test_logprobs_agree_and_cuda_mode_packs_the_same_bytes(architecture, dialect
         assert rehearsals.packed_on_cuda(model.folder, dtype) == on_cpu.packed != []
 
 
-@pytest.mark.exhaustive(except_on="sglang")
+@pytest.mark.exhaustive
 def test_one_changed_scale_changes_the_bytes_that_cuda_mode_packs(tiny, tmp_path):
     folder, name = tiny("qwen3", "ct-int4").folder, "model.layers.1.mlp.experts.7.down_proj.weight_scale"
 
@@ -131,11 +131,13 @@ def test_a_scaling_factor_applied_never_or_twice_disagrees(factor, tiny, tmp_pat
 @pytest.mark.parametrize(
     ("architecture", "dialect", "ranks", "share"),
     runnable(
-        ("deepseek", "ct-int4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
-        ("deepseek", "fp8", {"ep": 2}, "2 MoE layers of 4 experts.* 1.5 MiB"),
-        ("gpt-oss", "mxfp4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),  # which adds its bias once
+        exhaustive_row("deepseek", "ct-int4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB", except_on="vllm"),
+        exhaustive_row("deepseek", "fp8", {"ep": 2}, "2 MoE layers of 4 experts.* 1.5 MiB", except_on="sglang"),
+        exhaustive_row(
+            "gpt-oss", "mxfp4", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"
+        ),  # which adds its bias once
         exhaustive_row("qwen3", "gptq", {"tp": 2}, "2 MoE layers of 8 experts.* 0.8 MiB"),
-        exhaustive_row("qwen3", "bf16", {"pp": 2}, "1 MoE layers of 8 experts.* 3.0 MiB", except_on="vllm"),
+        exhaustive_row("qwen3", "bf16", {"pp": 2}, "1 MoE layers of 8 experts.* 3.0 MiB"),
     ),
     ids=lambda value: "" if "MiB" in value else str(value),
 )

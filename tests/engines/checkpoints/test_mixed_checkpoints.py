@@ -60,7 +60,7 @@ BY_PROJECTION = {
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        exhaustive_row("gptq", {"tp": 2}, except_on="vllm"),
+        exhaustive_row("gptq", {"tp": 2}),
         exhaustive_row("compressed-tensors", {"ep": 2}, except_on="sglang"),
         *(pytest.param(name, {}, marks=pytest.mark.exhaustive) for name in BY_PROJECTION),
     ],
@@ -81,7 +81,7 @@ def quantized_throughout(folder, dialect):
 @pytest.mark.parametrize(
     ("dialect", "ranks"),
     [
-        exhaustive_row("gptq-zero", {"tp": 2}, except_on="vllm"),
+        exhaustive_row("gptq-zero", {"tp": 2}),
         exhaustive_row("quark-mxfp4", {}, except_on="sglang"),
         *(
             pytest.param(each, {}, marks=pytest.mark.exhaustive)
@@ -103,7 +103,7 @@ def test_dense_weights_that_the_engine_has_no_kernel_for_are_expanded(dialect, r
     assert rehearsals.packed_on_cuda(model.folder, "bfloat16")
 
 
-@pytest.mark.exhaustive(except_on="vllm")
+@pytest.mark.exhaustive
 def test_a_dense_weight_that_lacks_a_tensor_is_named(tmp_path):
     name = "model.layers.1.self_attn.o_proj.qzeros"
     whole = quantized_throughout(tmp_path / "whole", "gptq-zero").folder
@@ -164,8 +164,8 @@ def in_fp8(source, folder, others=()):
 @pytest.mark.parametrize(
     ("family", "draft"),
     [
-        exhaustive_row("glm", "fp8", except_on="vllm"),
-        exhaustive_row("qwen3-next", "bf16", except_on="sglang"),
+        exhaustive_row("glm", "fp8"),
+        exhaustive_row("qwen3-next", "bf16"),
         *(pytest.param(*row, marks=pytest.mark.exhaustive) for row in [("qwen3-next", "fp8"), ("qwen3.5", "bf16")]),
     ],
 )

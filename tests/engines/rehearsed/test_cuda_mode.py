@@ -14,7 +14,7 @@ from moe_plugin.cli import app
 from moe_plugin.cli import plan as command
 from support import tools
 from support.engines.engine import ENGINE
-from support.engines.rehearsals import CONTEXT, rehearse
+from support.engines.rehearsals import CONTEXT, MTP_FLAGS, rehearse
 from support.models.servable_configs import MODELS, write_servable
 from support.processes import EngineError
 from support.selection.marks import exhaustive_row
@@ -72,7 +72,7 @@ def test_the_manuals_command_fills_the_card_as_the_plan_would(model, plan):
     assert_agree_on_vram(planned, report)
 
 
-@pytest.mark.exhaustive(except_on="vllm")
+@pytest.mark.exhaustive
 def test_a_model_with_a_vision_encoder_starts_and_holds_it(model, plan):
     planned = plan(folder := model("qwen3.5", 4), "--vram 12G --context 4096")
     report = rehearse(folder, f"{QUICK} {REQUESTS} 2", vram_gib=12)
@@ -81,14 +81,9 @@ def test_a_model_with_a_vision_encoder_starts_and_holds_it(model, plan):
     assert report.events["graphs replayed"] > 0
 
 
-DRAFT = {
-    "vllm": """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'""",
-    "sglang": "--speculative-algorithm EAGLE",
-}[ENGINE]
-
-
 @pytest.mark.parametrize(
-    ("name", "layers", "flags"), [("granite", 1, ""), pytest.param("glm", 2, DRAFT, marks=pytest.mark.exhaustive)]
+    ("name", "layers", "flags"),
+    [exhaustive_row("granite", 1, "", except_on="sglang"), exhaustive_row("glm", 2, MTP_FLAGS)],
 )
 def test_a_worker_turns_graphs_off_when_no_hand_off_passes_its_check(name, layers, flags, model):
     folder = model(name, layers, moe_intermediate_size=128)
@@ -100,7 +95,7 @@ def test_a_worker_turns_graphs_off_when_no_hand_off_passes_its_check(name, layer
     assert report.events.keys() == {"stand-ins filled", "layers run outside graphs"}
 
 
-@pytest.mark.exhaustive(except_on="sglang")
+@pytest.mark.exhaustive
 def test_batch_invariance_keeps_graphs_and_streams_nothing(model):
     flags = f"--moe-placement cpu {CONTEXT} 4096 {FEW_GRAPHS} {REQUESTS} 2"
     if IS_VLLM:
@@ -110,7 +105,7 @@ def test_batch_invariance_keeps_graphs_and_streams_nothing(model):
     assert not report.streams and report.events["graphs replayed"] > 0
 
 
-@pytest.mark.exhaustive(except_on="vllm")
+@pytest.mark.exhaustive
 def test_the_users_own_sizes_stand(model):
     report = rehearse(model("granite", 1), f"{QUICK} {CHUNK} 1000")
     assert (report.prefill_chunk, report.requests) == (1000, 16)
@@ -148,7 +143,7 @@ def test_a_set_up_that_cannot_start_says_so_before_any_weight_is_read(model):
 
 @pytest.mark.exhaustive(except_on="sglang")
 def test_a_draft_has_its_share_of_the_gpu(model):
-    report = rehearse(model("glm", 2), f"{QUICK} {REQUESTS} 2 {DRAFT}", vram_gib=13)
+    report = rehearse(model("glm", 2), f"{QUICK} {REQUESTS} 2 {MTP_FLAGS}", vram_gib=13)
     own, drafts = [count for counts in report.gpu_experts for count in counts]
     assert 0 < own < 128 and abs(drafts - own) <= 2
 
@@ -183,7 +178,7 @@ def test_a_store_serves_from_a_part_of_the_ram(model, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
-@pytest.mark.exhaustive(except_on="sglang")
+@pytest.mark.exhaustive
 def test_auto_leaves_room_for_lora_adapters(model):
     slots = "--max-loras 16" if IS_VLLM else "--max-device-loras 16 --lora-target-modules qkv_proj o_proj down_proj"
     flags = f"{QUICK} {REQUESTS} 2 --enable-lora --max-lora-rank 512 {slots}"
@@ -193,6 +188,7 @@ def test_auto_leaves_room_for_lora_adapters(model):
     assert 0 < report.gpu_experts[0][0] < 128 and report.context == 4096 and report.events["graphs replayed"] > 0
 
 
+@pytest.mark.exhaustive(except_on="vllm")
 def test_sleep_gives_the_plugins_vram_back_and_graphs_replay_after_it(model):
     flags = "--enable-sleep-mode" if IS_VLLM else "--enable-memory-saver --enable-weights-cpu-backup"
     report = rehearse(model("qwen3", 2), f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 50% {flags}", vram_gib=12)
@@ -207,6 +203,7 @@ def test_every_request_has_its_mamba_states(model):
 
 
 @pytest.mark.skipif(IS_VLLM, reason="only SGLang asks for the types of a graph's nodes")
+@pytest.mark.exhaustive
 def test_a_layered_cache_under_kda_attention_gets_host_functions(model):
     folder = model("kimi-k3", 4, text_config=MODELS["kimi-k3"][1]["text_config"] | {"moe_intermediate_size": 32})
     flags = f"{QUICK} {REQUESTS} 2 --moe-gpu-experts 25% --enable-hierarchical-cache"
@@ -219,10 +216,7 @@ def test_a_layered_cache_under_kda_attention_gets_host_functions(model):
 # With as many layers as it takes to have every kind.
 FAMILIES = {"granite": 1, "qwen3": 1, "kimi-k2": 2, "kimi-k2.5": 2, "kimi-k3": 4, "deepseek-v4": 4, "glm": 2}
 FAMILIES |= {"gpt-oss": 2, "nemotron": 4, "mixtral": 1, "llama4": 4, "nemotron-w4a16": 4, "qwen3-w4a16": 1}
-BY_DEFAULT = {
-    "vllm": [(89, "gpt-oss"), (90, "deepseek-v4")],
-    "sglang": [(89, "gpt-oss"), (89, "nemotron-w4a16"), (100, "kimi-k3")],
-}[ENGINE]
+BY_DEFAULT = {"vllm": [(89, "gpt-oss")], "sglang": [(89, "nemotron-w4a16")]}[ENGINE]
 STARTS = [(sm, family) for sm in (89, 80, 86, 90, 100, 120) for family in FAMILIES]
 
 

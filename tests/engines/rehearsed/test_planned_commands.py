@@ -88,6 +88,7 @@ def disagreements(planned, report):
     }
 
 
+@pytest.mark.exhaustive(except_on="sglang")
 @pytest.mark.parametrize("row", exhaustive_except(ROWS, "dense of 16 bits"))
 def test_the_printed_command_takes_what_was_planned(row, tmp_path, monkeypatch):
     name, layers, changes, common, option = ROWS[row]

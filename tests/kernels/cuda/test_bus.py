@@ -74,6 +74,7 @@ def test_streamed_experts_are_copied_and_only_the_tokens_that_the_cpu_keeps_cros
     assert experts._layer.route_counts().streamed == 22
 
 
+@pytest.mark.exhaustive
 def test_a_word_that_every_warp_reads_is_noticed(layer, emulator, monkeypatch, tmp_path):
     """A plain load, and a copy whose size the compiler cannot know."""
     name, old = "cuda/kernels/layer_kernels.cu", "  float total = sum.earlier"

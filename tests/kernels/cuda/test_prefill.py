@@ -20,7 +20,7 @@ from support.splits import split
 USUAL_SCRATCH_BYTES = workspace.SCRATCH_BYTES
 KERNEL = "MOE_PLUGIN_PREFILL_KERNEL"
 COUNTS = (1, 33, 97, 128, 129, 0)  # of routes to each expert: every number of runs in a tile, and siblings
-USUAL = ("int4", "fp8", "bf16", "fp16", "nvfp4", "q4_k")
+USUAL = ("int4", "fp8", "bf16", "q4_k")
 CASES = exhaustive_except([case for case in formats.TABLE if shares.codec_of(case) in shares.ON_GPUS], *USUAL)
 
 

@@ -86,7 +86,7 @@ def other():
     return random_layer("int4", 12, 256, 256, bias=True, seed=1)
 
 
-@pytest.mark.parametrize("slow", [exhaustive_row(None), "copy_delay_us", "kernel_delay_us"])
+@pytest.mark.parametrize("slow", [exhaustive_row(None), "copy_delay_us", exhaustive_row("kernel_delay_us")])
 def test_what_is_fetched_ahead_changes_no_bit_whether_the_guess_is_right_or_wrong(
     layer, other, slow, gpu, emulator, lengthened
 ):

@@ -119,11 +119,13 @@ def _is_for_chosen_device(item, config):
 
 
 def _add_marks(item, config):
-    """Mark a test `cuda` if any GPU will do for it, and `exhaustive` if its device lacks a codec that it names."""
+    """Mark a test `cuda` if any GPU will do for it, and `exhaustive` if its tier or a codec that it names is."""
     if "gpu" in item.fixturenames and "emulator" not in item.fixturenames:
         item.add_marker("cuda")
     if item.path.is_relative_to(_PTX_TESTS):  # nvcc has codecs of its own, which these tests mark themselves
         return
+    if config.getoption("emulate") and tier_of(item) and tier_of(item).name in shares.SELDOM_EMULATED:
+        item.add_marker("exhaustive")
     named = set(shares.codecs_named_in(parameters_of(item).values()))
     if named and not named.issubset(codecs_on(tier_of(item), config)):
         item.add_marker("exhaustive")

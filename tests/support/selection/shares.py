@@ -13,6 +13,8 @@ ON_GPUS = [*COMMON, FORMATS["iq5_ks"].codec]  # which has a scale for each row, 
 UNDER_SANITIZERS = [FORMATS[name].codec for name in ("bf16", "int4", "mxfp4")]
 # Codecs are of one kind if they are in one header.
 KINDS = {codec.header: [other for other in COMMON if other.header == codec.header] for codec in COMMON}
+# Other tiers have these ones' vectors and dot products, so emulating them needs --exhaustive.
+SELDOM_EMULATED = ("avx_vnni", "avx512_vnni")
 # Tests that run on every tier use these whatever their parameters, so they are compiled in any case.
 _EVERYWHERE = ("bf16", "fp16", "fp8", "fp8-1x32", "int4", "int8", "mxfp4", "gguf_mxfp4")
 

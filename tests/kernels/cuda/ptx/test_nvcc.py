@@ -54,6 +54,7 @@ def test_every_kernel_compiles_without_spills(nvcc, exhaustive):
             assert re.search(r"ld\.global(\.nc)?\.(v4\.|v2\.[bu]64)", ptx), name
 
 
+@pytest.mark.exhaustive
 def test_build_needs_only_nvcc_and_what_it_builds_loads(nvcc, empty_cache):
     """The cache is its own, since a shared one may also hold what an engine's nvcc has built."""
     command = ("-m", "moe_plugin", "build", "--device", "cuda", "--arch", "8.9", "--arch", "sm_89", "--format", "mxfp4")
