@@ -9,7 +9,7 @@ import torch
 
 from moe_plugin.serving.dense.layers import EngineMethods
 from moe_plugin.serving.loading.loader import Loader
-from moe_plugin_sglang import hooks, lora
+from moe_plugin_sglang import drafts, hooks, lora
 from moe_plugin_sglang.names import private
 
 _NAME = "_moe_plugin_prefix"  # an attribute of each linear layer, since SGLang does not keep it
@@ -30,18 +30,17 @@ def _name_of(layer: Any) -> str:
 
 
 @contextlib.contextmanager
-def declaring(loader: Loader, config: Any, is_dummy: bool) -> Iterator[None]:
+def declaring(loader: Loader, server: Any, config: Any, is_dummy: bool) -> Iterator[None]:
     """Let the loader declare the weights of unquantized layers, if it is to pack them.
 
     A quantization config of our own would not do, since many models give their head and embedding none.
     """
-    has_draft = private("get_spec")().speculative_algorithm not in (None, "NGRAM")
     methods = EngineMethods(
         private("QuantizeMethodBase"),
         private("UnquantizedLinearMethod"),
         private("UnquantizedEmbeddingMethod"),
         _name_of,
-        reads_vocabulary=has_draft or lora.is_enabled(),
+        reads_vocabulary=drafts.needs_plain_vocabulary(server) or lora.is_enabled(),
         width=getattr(config.get_text_config(), "hidden_size", None),
     )
     dense = loader.begin_model(config, methods, is_dummy)

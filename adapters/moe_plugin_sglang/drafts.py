@@ -1,13 +1,14 @@
-"""Has a draft free its own embedding and head before SGLang sizes the KV cache.
+"""Has a draft take the model's embedding and head, packed or not, before SGLang sizes the KV cache.
 
-SGLang does so only afterwards, unless it replicates the embedding. Their room, of gigabytes, would never be used. This
-patch can go once SGLang always shares them first.
+SGLang frees the draft's own only afterwards, unless it replicates the embedding. Their room, of gigabytes, would never
+be used. This patch can go once SGLang always shares them first, and shares the layers and not only their weights.
 """
 
 from typing import Any
 
+from moe_plugin.serving.dense.method import follow_shared_weights
 from moe_plugin.util.errors import PluginError
-from moe_plugin_sglang.names import optional
+from moe_plugin_sglang.names import optional, private
 
 _HOOK = "_maybe_share_embed_before_pool_sizing"
 _SHARE = "_share_target_embed_and_head"
@@ -18,9 +19,25 @@ def can_share_early() -> bool:
     return all(hasattr(_worker_class(), name) for name in (_HOOK, _SHARE))
 
 
+def needs_plain_vocabulary(server: Any) -> bool:
+    """Return whether there is a draft that cannot take a packed embedding and head. Only plain MTP can."""
+    speculative = private("get_spec")()
+    if speculative.speculative_algorithm in (None, "NGRAM"):
+        return False
+    is_mtp = speculative.speculative_algorithm in ("EAGLE", "NEXTN")
+    is_in_the_model = speculative.speculative_draft_model_path in (None, server.model_path)
+    reads_them = speculative.speculative_token_map or speculative.enable_multi_layer_eagle or server.pp_size > 1
+    return bool(reads_them) or not (is_mtp and is_in_the_model and can_share_early())
+
+
 def share_early() -> None:
     if can_share_early():
-        setattr(_worker_class(), _HOOK, lambda worker: getattr(worker, _SHARE)())
+        setattr(_worker_class(), _HOOK, _share)
+
+
+def _share(worker: Any) -> None:
+    getattr(worker, _SHARE)()
+    follow_shared_weights(worker.draft_runner.model, worker.target_worker.model_runner.model)
 
 
 def _worker_class() -> Any:

@@ -179,7 +179,7 @@ class Worker:
     def _declaring(self, loader: Loader, config: Any, is_dummy: bool) -> contextlib.AbstractContextManager[None]:
         """Tell the loader what SGLang is about to build, and return the context in which to build it."""
         if not self._runner.is_draft_worker:
-            return dense.declaring(loader, config, is_dummy)
+            return dense.declaring(loader, self._runner.server_args, config, is_dummy)
         if self.model_name() == self._runner.server_args.model_path:  # of which SGLang builds only the MTP layers
             loader.begin_mtp_draft(config, is_dummy)
         return contextlib.nullcontext()

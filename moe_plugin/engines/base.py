@@ -33,7 +33,6 @@ class Engine(ABC):
     splits_latent_prompts_on_cpu = True  # into chunks, for a model with latent attention
     keeps_dense_weights_in_ram = False  # until all have been read, if it is to quantize them
     rotary_item_bytes = 2  # of an element of the rotary tables, on a GPU
-    drafts_take_weights = False  # of the model's embedding and head, and not those layers, so neither may be packed
     ram_beside_prompts = 0  # that must stay free beside a prefix cache in RAM, or it does not start
     keeps_prompts_in_shared_memory = False  # if it keeps them in RAM at all, so /dev/shm must have room
     finds_transformers_class_by_type = False  # and not only by name, for a model that it has no code for

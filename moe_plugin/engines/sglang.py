@@ -54,7 +54,6 @@ class Sglang(Engine):
     partition_variable = "SGLANG_PP_LAYER_PARTITION"
     balance_variable = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
     rotary_item_bytes = 4
-    drafts_take_weights = True
     ram_beside_prompts = 10 << 30
     lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")

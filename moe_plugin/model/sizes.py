@@ -168,13 +168,11 @@ class WeightSizes:
         dense = {name: size // 2 if tensor_names.may_be_quantized(name) else size for name, size in self.dense.items()}
         return dataclasses.replace(self, dense=dense)
 
-    def with_dense_packed(self, format: str, packs_head: bool = True) -> Self:
+    def with_dense_packed(self, format: str) -> Self:
         """Return the sizes with --moe-dense, which rounds the projections and the head that are in 16 bits."""
         rounded = {name: size for name, size in self.dense.items() if _may_be_packed(name)}
         if not any(map(tensor_names.is_head, self.dense)):  # a tied head becomes a copy of the embedding
             rounded["lm_head.weight"] = self.embedding_bytes
-        if not packs_head:
-            rounded = {name: size for name, size in rounded.items() if not tensor_names.is_head(name)}
         packed = {name: quantized_bytes(size, format) for name, size in rounded.items() if name not in self.quantized}
         if not packed:
             raise ValueError("--dense takes 16-bit dense weights, and this model's are already quantized. Drop it.")

@@ -70,17 +70,13 @@ class Request:
         weights = self.model.weights
         if self.has_fp8_dense:
             return weights.with_dense_in_fp8()
-        return weights.with_dense_packed(self.dense, self._may_pack_vocabulary) if self.dense else weights
-
-    @property
-    def _may_pack_vocabulary(self) -> bool:
-        return not (self.drafts and self.engine.drafts_take_weights)
+        return weights.with_dense_packed(self.dense) if self.dense else weights
 
     @property
     def embedding_in_ram(self) -> int:
         """The bytes of an embedding that stays in pinned RAM, as it does beside a GPU with packed dense layers."""
         weights = self._quantized_weights
-        is_in_ram = self.gpus and weights.has_packed_dense and self._may_pack_vocabulary and weights.head_bytes
+        is_in_ram = self.gpus and weights.has_packed_dense and weights.head_bytes
         return weights.embedding_bytes if is_in_ram else 0
 
     @property

@@ -11,6 +11,7 @@ from moe_plugin.backends.base import Options
 from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix, StoredRows
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.serving.dense.layers import DenseLayers, EngineMethods
+from moe_plugin.serving.dense.method import follow_shared_weights
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.util.errors import PluginError
 from support import formats
@@ -256,3 +257,19 @@ def test_a_table_with_no_name_is_left_to_the_engine_unless_it_has_the_models_wid
     embedding = engine.add("embed_tokens", kind=VocabParallelEmbedding)
     ngrams = engine.add("table", (480, 32), VocabParallelEmbedding)
     assert type(ngrams.quant_method) is Embedding and type(embedding.quant_method) is not Embedding
+
+
+def test_a_draft_that_takes_only_the_weights_of_the_embedding_and_the_head_computes_as_the_model_does():
+    engine = Engine("int8")
+    embedding = engine.add("embed_tokens", kind=VocabParallelEmbedding)
+    head = engine.add("lm_head", kind=ParallelLMHead)
+    engine.built()
+    for layer in (embedding, head):
+        layer.weight.data.copy_(random(48, 64))
+    engine.dense.finish()
+    draft = torch.nn.ModuleList([VocabParallelEmbedding(), ParallelLMHead(), Layer()])
+    draft[0].weight = embedding.weight
+    draft[1].weight = head.weight
+    follow_shared_weights(draft, engine.model)
+    assert draft[0](torch.tensor([3, 1])).equal(random(48, 64)[[3, 1]])
+    assert draft[1](random(2, 64)).equal(head(random(2, 64))) and not hasattr(draft[2], "quant_method")

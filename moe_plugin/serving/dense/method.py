@@ -64,6 +64,17 @@ class DenseMethod:
         return rows.view(*ids.shape, rows.shape[1])  # vLLM's compiler breaks a call that takes a whole shape
 
 
+def follow_shared_weights(draft: torch.nn.Module, model: torch.nn.Module) -> None:
+    """Give a draft's layers the packed matrices of those layers of the model whose empty weights they have taken."""
+    packed = [layer for layer in model.modules() if isinstance(getattr(layer, "quant_method", None), DenseMethod)]
+    for layer in list(draft.modules()):
+        for source in packed:
+            if getattr(layer, "weight", None) is source.weight:
+                for name in ("quant_method", "packed_product", "packed_table"):
+                    if hasattr(source, name):
+                        setattr(layer, name, getattr(source, name))
+
+
 @functools.cache
 def method_class(base: type) -> type[DenseMethod]:
     """Return the class of the method for an engine whose methods derive from `base`."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.engines.engine import ENGINE
-from support.engines.rehearsals import CONTEXT, rehearse
+from support.engines.rehearsals import CONTEXT, MTP_FLAGS, rehearse
 from support.models import converted, tiny_blocks
 from support.models.servable_configs import write_servable
 from support.models.tiny_models import save
@@ -70,3 +70,13 @@ def test_qwen3_8_loads_every_weight_from_its_file(tmp_path):
     report = rehearse(original, flags, only_loads=1)
     assert len(report.packed) == 2
     assert re.search(r"packed \d+ dense layers: kernel \S*q5_0\S*/sm_89/fast", report.log)
+
+
+@pytest.mark.exhaustive
+def test_a_draft_shares_the_packed_head_and_the_embedding_in_ram(tmp_path):
+    folder = write_servable(tmp_path / "glm", "glm", 2, moe_intermediate_size=128)
+    report = rehearse(folder, f"{FLAGS} {MTP_FLAGS}")
+    plain = rehearse(folder, FLAGS)
+    table = 2 * 151552 * 4096
+    assert report.vram["dense weights"] - plain.vram["dense weights"] < table / 2
+    assert report.events["packed embeddings captured"] > plain.events["packed embeddings captured"]

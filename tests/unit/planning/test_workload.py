@@ -87,15 +87,14 @@ def test_dense_weights_that_the_checkpoint_has_quantized_stay(folder):
     assert before - after == 151936 * 2048 * (16 + 16 - 4.5) / 8  # the embedding, and part of the head
 
 
-@pytest.mark.parametrize(
-    ("engine", "draft", "is_in_ram"), [("vllm", "--draft", True), ("sglang", "", True), ("sglang", "--draft", False)]
-)
-def test_the_embedding_is_in_ram_unless_a_draft_takes_its_weight(engine, draft, is_in_ram, folder):
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("draft", ["", "--draft"])
+def test_the_embedding_is_in_ram(engine, draft, folder):
     report = plan(folder("qwen3.5", **QWEN), f"{ONE_USER} --engine {engine} --quantize int4 --dense int4 {draft}")
     table = 2 * 248320 * 2048
-    assert report["ram"]["parts"].get("embedding", 0) == table * is_in_ram
-    assert (vram(report)["dense weights"] < 2 * table) == is_in_ram
-    assert (report["gpu_experts"] >= 0.55 * 256) == is_in_ram
+    assert report["ram"]["parts"]["embedding"] == table
+    assert vram(report)["dense weights"] < 2 * table
+    assert report["gpu_experts"] >= 0.55 * 256
 
 
 @pytest.mark.parametrize("engine", ENGINES)
