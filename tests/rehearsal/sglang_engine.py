@@ -245,6 +245,8 @@ class Server:
 
     def generate(self, prompts, new_tokens, most_steps):
         scheduler, steps = self._scheduler, itertools.count()
+        if max(map(len, prompts)) >= scheduler.max_req_input_len:  # of which SGLang would tell only its client
+            raise RuntimeError(f"the server takes prompts of fewer than {scheduler.max_req_input_len} tokens")
 
         def ingest_requests():
             if (step := next(steps)) == 0:

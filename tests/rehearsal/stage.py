@@ -60,7 +60,7 @@ class Stage:
                 self._engine.fill_stand_ins_with(functools.partial(hollow_checkpoint.fill, card))
             model = folder if has_weights else _without_own_code(Path(folder), Path(scratch))
             server = self._engine.Server(str(model), flags, has_weights, Path(scratch))
-            longest = min(server.context - 8, _LONGEST_PROMPT)
+            longest = min(server.context - 16, _LONGEST_PROMPT)
             server.generate([[5] * longest], 1, most_steps=longest // _LEAST_CHUNK + 16)
             asleep = self._sleep_and_wake(server) if server.may_sleep else None
             server.generate([[6 + each] * 4 for each in range(min(server.requests, 256))], 3, most_steps=64)

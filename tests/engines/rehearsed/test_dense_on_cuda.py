@@ -80,3 +80,14 @@ def test_a_draft_shares_the_packed_head_and_the_embedding_in_ram(tmp_path):
     table = 2 * 151552 * 4096
     assert report.vram["dense weights"] - plain.vram["dense weights"] < table / 2
     assert report.events["packed embeddings captured"] > plain.events["packed embeddings captured"]
+
+
+@pytest.mark.exhaustive
+def test_packed_layers_take_lora_adapters_and_replay_after_sleep(folder):
+    others = {
+        "vllm": "--enable-sleep-mode",
+        "sglang": "--enable-memory-saver --enable-weights-cpu-backup --lora-target-modules qkv_proj o_proj",
+    }[ENGINE]
+    report = rehearse(folder, f"{FLAGS} --enable-lora --max-lora-rank 16 {others}")
+    assert report.events["packed dense layers captured"] >= 2 and report.events["graphs replayed"] > 0
+    assert report.vram["LoRA adapters"] > 0 and report.asleep is not None
