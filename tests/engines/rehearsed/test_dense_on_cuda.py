@@ -16,9 +16,10 @@ FEW_GRAPHS = {
     "sglang": "--max-running-requests 2 --cuda-graph-max-bs-prefill 4",
 }[ENGINE]
 FLAGS = f"--moe-placement hybrid --moe-dense int8 {CONTEXT} 256 {FEW_GRAPHS}"
-TEXT_ONLY = {
+# A rehearsal cannot give SGLang pinned memory for its table of n-grams.
+FOR_QWEN3_8 = {
     "vllm": "--language-model-only",
-    "sglang": """--json-model-override-args '{"language_model_only": true}'""",
+    "sglang": """--json-model-override-args '{"language_model_only": true}' --no-ple-offload-embedding""",
 }[ENGINE]
 VOCABULARY = 8192
 WIDTH = 2048
@@ -66,7 +67,7 @@ def test_qwen3_8_loads_every_weight_from_its_file(tmp_path):
     path = converted.rewritten(tmp_path / "bf16.gguf", tmp_path / "mixed.gguf", converted.in_mixed_types)
     save(original, {"nothing": torch.zeros(1)})
     tiny_blocks.wrap_qwen3_8(original)
-    flags = f"--moe-placement cpu --moe-gguf {path} {CONTEXT} 256 {TEXT_ONLY}"
+    flags = f"--moe-placement cpu --moe-gguf {path} {CONTEXT} 256 {FOR_QWEN3_8}"
     report = rehearse(original, flags, only_loads=1)
     assert len(report.packed) == 2
     assert re.search(r"packed \d+ dense layers: kernel \S*q5_0\S*/sm_89/fast", report.log)
