@@ -78,8 +78,10 @@ def test_inputs_of_any_size(size, backend, precision):
 
 
 @pytest.mark.parametrize("case", formats.TABLE)
-def test_packed_stays_packed_at_real_shapes(case):
-    shapes = [(2048, 768), (7168, 2048), (2880, 2880), (2688, 1856), (1024, 512)]
+def test_packed_stays_packed_at_real_shapes(case, exhaustive):
+    shapes = [(2048, 768), (2688, 1856), (1024, 512)]
+    if exhaustive:
+        shapes += [(7168, 2048), (2880, 2880)]
     for width, intermediate in (shape for shape in shapes if not any(size % formats.unit(case) for size in shape)):
         # Sixteen rows are made and then repeated, since only their size matters.
         weights, stored = {}, 0

@@ -16,6 +16,7 @@ from moe_plugin.serving.loading import recoding as choice
 from moe_plugin.serving.loading.loader import Loader
 from support.models.gguf_files import write_gguf
 from support.oracle import TOLERANCE, random_layer, same_bits
+from support.selection.marks import exhaustive_except
 
 GRIDS = [name for name, format in FORMATS.items() if format.recoded_codec]
 SHARD = LayerShard(
@@ -33,7 +34,7 @@ def assert_changes_no_bit(case, **options):
         assert same_bits(recoded(*batch), stored(*batch)) and layer.error(recoded, *batch) <= TOLERANCE["fast"]
 
 
-@pytest.mark.parametrize("case", GRIDS)
+@pytest.mark.parametrize("case", exhaustive_except(GRIDS, "iq1_s", "iq2_xxs", "iq3_s"))
 def test_recoding_changes_no_bit(case):
     assert_changes_no_bit(case)
 

@@ -42,5 +42,5 @@ def share(turn):
 
 
 # The interpreter of PTX has the first turn. These further formats are widely used, or unlike the rest of their kind.
-_ALSO_ON_EMULATED_GPU = ("mxfp8", "nvfp4", "q8_0", "q4_k", "q6_k", "iq5_ks")
+_ALSO_ON_EMULATED_GPU = ("nvfp4", "q8_0", "q4_k", "iq5_ks")
 ON_EMULATED_GPU = list(dict.fromkeys([*share(1), *(FORMATS[name].codec for name in _ALSO_ON_EMULATED_GPU)]))

@@ -1,8 +1,25 @@
 import pytest
 
 from moe_plugin.cli import plan as command
+from moe_plugin.model import skeleton
 from support.models.published_configs import write_config
 from support.planning import GIB
+
+_build = skeleton._build
+_built = {}
+
+
+@pytest.fixture(autouse=True)
+def _each_model_is_built_once(monkeypatch):
+    """Building it is most of a plan's time, and many tests plan the same models."""
+
+    def build(*arguments):
+        key = repr(arguments)
+        if key not in _built:
+            _built[key] = _build(*arguments)
+        return dict(_built[key])
+
+    monkeypatch.setattr(skeleton, "_build", build)
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,7 @@ def small_selftest(monkeypatch):
         monkeypatch.setattr(selftest, name, value)
 
 
+@pytest.mark.exhaustive
 def test_selftest(gpu, small_selftest):
     result = invoke("selftest --device cuda --format int8 --json")
     report = json.loads(result.stdout)

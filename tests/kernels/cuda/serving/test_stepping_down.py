@@ -127,7 +127,7 @@ class Server:
         (["the decode loop"], {"width": WIDE}, ["no experts"]),
         exhaustive_row(["the decode loop"], {"width": WIDE, "placement": "cpu", "hand_off": "memory"}, ["no experts"]),
         (["bf16's sign"], {}, ["no experts", "no graphs"]),
-        (["graphs"], {"placement": "cpu"}, ["no experts", "no graphs"]),
+        exhaustive_row(["graphs"], {"placement": "cpu"}, ["no experts", "no graphs"]),
         (["every launch"], {"gpu_experts": 0}, ["no experts", "no graphs"]),
     ],
 )

@@ -16,6 +16,7 @@ from moe_plugin.serving.swapping.forecast import Forecast, Rates
 from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.swapping.policy import Swap
 from moe_plugin.util.errors import PluginError
+from support.selection.marks import exhaustive_row
 from support.tools import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -100,7 +101,7 @@ def test_uploads_cost_no_more_than_they_save_even_if_topics_end_too_soon(tokens_
     assert extra_reads(short_topics(tokens_a_topic), upload_reads, step_tokens) <= 0.05  # the allowance, and luck
 
 
-@pytest.mark.parametrize(("burst", "period"), [(6, 24), (16, 64), (24, 48), (12, 160)])
+@pytest.mark.parametrize(("burst", "period"), [(6, 24), exhaustive_row(16, 64), (24, 48), exhaustive_row(12, 160)])
 @pytest.mark.parametrize("upload_reads", [1, 3])
 def test_nor_do_they_if_bursts_interrupt_traffic_that_the_first_placement_serves(burst, period, upload_reads):
     routes = topic(1600, skew=0, experts=HELD)
