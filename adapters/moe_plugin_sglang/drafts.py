@@ -19,15 +19,21 @@ def can_share_early() -> bool:
     return all(hasattr(_worker_class(), name) for name in (_HOOK, _SHARE))
 
 
+def is_the_models_mtp(server: Any) -> bool:
+    """Return whether the server's draft is made of the model's own MTP layers."""
+    speculative = private("get_spec")()
+    is_in_the_model = speculative.speculative_draft_model_path in (None, server.model_path)
+    return is_in_the_model and speculative.speculative_algorithm in ("EAGLE", "NEXTN")
+
+
 def needs_plain_vocabulary(server: Any) -> bool:
     """Return whether there is a draft that cannot take a packed embedding and head. Only plain MTP can."""
     speculative = private("get_spec")()
     if speculative.speculative_algorithm in (None, "NGRAM"):
         return False
-    is_mtp = speculative.speculative_algorithm in ("EAGLE", "NEXTN")
-    is_in_the_model = speculative.speculative_draft_model_path in (None, server.model_path)
-    reads_them = speculative.speculative_token_map or speculative.enable_multi_layer_eagle or server.pp_size > 1
-    return bool(reads_them) or not (is_mtp and is_in_the_model and can_share_early())
+    if not (is_the_models_mtp(server) and can_share_early()):
+        return True
+    return bool(speculative.speculative_token_map or speculative.enable_multi_layer_eagle or server.pp_size > 1)
 
 
 def share_early() -> None:

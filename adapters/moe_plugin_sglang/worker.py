@@ -180,7 +180,7 @@ class Worker:
         """Tell the loader what SGLang is about to build, and return the context in which to build it."""
         if not self._runner.is_draft_worker:
             return dense.declaring(loader, self._runner.server_args, config, is_dummy)
-        if self.model_name() == self._runner.server_args.model_path:  # of which SGLang builds only the MTP layers
+        if drafts.is_the_models_mtp(self._runner.server_args):
             loader.begin_mtp_draft(config, is_dummy)
         return contextlib.nullcontext()
 

@@ -71,7 +71,7 @@ class Loading:
         class PluginLoader(stock):
             def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
                 loading._begin(model_config, self.load_config)
-                with loading._declaring_dense_layers():
+                with loading._declaring():
                     model = super().create_model(vllm_config, model_config, prefix)
                 loading._finish_declaring(model)
                 return model
@@ -117,10 +117,6 @@ class Loading:
         A quantization config of our own would not do, since many models give their head and embedding none.
         """
         building = self._building
-        if building.is_draft:
-            self._begin_draft()
-            yield
-            return
         model_config = building.model_config
         methods = EngineMethods(
             private("QuantizeMethodBase"),
@@ -138,12 +134,15 @@ class Loading:
                     stack.enter_context(patch.object(method, "create_weights", wrapper))
             yield
 
-    def _begin_draft(self) -> None:
-        """Tell the loader of a draft that is made of the model's own MTP layers."""
+    def _declaring(self) -> contextlib.AbstractContextManager[None]:
+        """Tell the loader what vLLM is about to build, and return the context in which to build it."""
+        if not self._building.is_draft:
+            return self._declaring_dense_layers()
         model_config = self._config.model_config
         is_mtp = getattr(self._config.speculative_config, "method", None) == "mtp"
         if is_mtp and self._building.model_config.model == model_config.model:
             self._loader.begin_mtp_draft(model_config.hf_config, self._building.is_dummy)
+        return contextlib.nullcontext()
 
     def _method_for(self, layer: Any, quant_config: Any) -> Any:
         """Return the plugin's method for a layer, or raise if vLLM is to quantize its experts."""

@@ -36,25 +36,29 @@ class Family(ABC):
 
     def tensors(self, file: Reader, layers: int) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the original's tensors, but for the routed experts. Only one layer's are read at a time."""
-        names = self._names
-        yield from self._embedding_and_head(file)
+        body = self._names.body
+        yield from self._embedding(file).items()
         for index in range(layers):
-            yield from within(f"{names.body}.layers.{index}", self.layer(file.block(index), index)).items()
-        yield from within(names.body, self.ending(file)).items()
+            yield from within(f"{body}.layers.{index}", self.layer(file.block(index), index)).items()
+        yield from within(body, self.ending(file)).items()
+        yield from self._head(file).items()
 
     def draft_tensors(self, file: Reader, blocks: range) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the original's tensors that a draft loads: those of these MTP blocks, the embedding and the head."""
-        yield from self._embedding_and_head(file)
+        """Yield the original's tensors that a draft loads: the embedding, those of these MTP blocks, and the head."""
+        yield from self._embedding(file).items()
         for index in blocks:
             yield from self.mtp_layer(file.block(index), index, index - blocks.start).items()
+        yield from self._head(file).items()
 
-    def _embedding_and_head(self, file: Reader) -> Iterator[tuple[str, torch.Tensor]]:
-        names = self._names
-        yield f"{names.body}.{names.embedding}.weight", self.vocabulary(file, "token_embd.weight")
-        if file.has("output.weight"):
-            yield f"{names.head}.weight", self.vocabulary(file, "output.weight")
-        elif not self.config.get("tie_word_embeddings"):
-            yield f"{names.head}.weight", self.vocabulary(file, "token_embd.weight")
+    def _embedding(self, file: Reader) -> Tensors:
+        return {f"{self._names.body}.{self._names.embedding}.weight": self.vocabulary(file, "token_embd.weight")}
+
+    def _head(self, file: Reader) -> Tensors:
+        """Return the head, or nothing if the engine ties it to the embedding."""
+        in_file = "output.weight" if file.has("output.weight") else "token_embd.weight"
+        if in_file == "token_embd.weight" and self.config.get("tie_word_embeddings"):
+            return {}
+        return {f"{self._names.head}.weight": self.vocabulary(file, in_file)}
 
     @abstractmethod
     def layer(self, block: Reader, index: int) -> Tensors:
