@@ -36,7 +36,7 @@ class Qwen38(Qwen35):
                 yield f"{module}.ple_embedding.ngram_embedding.shard_{index}.weight", shard
 
     def around_the_blocks(self, block: Reader) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for name, in_file in (("attn_hyper_connection", "hc_attn"), ("mlp_hyper_connection", "hc_ffn")):
             apart = (f"{in_file}_down", f"{in_file}_inject")
             streams = self.config.get("hc_count", _USUAL_STREAMS)
