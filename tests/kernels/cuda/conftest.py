@@ -5,6 +5,7 @@ from torch.nn.functional import pad
 
 from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.backends.cuda import pinning, workspace
+from moe_plugin.serving.telemetry import monitor
 from support.devices.emulated_gpu import KNOBS
 from support.garbage import collect_garbage
 
@@ -21,6 +22,8 @@ def gpu(monkeypatch):
     }.items():
         monkeypatch.setattr(workspace, name, value)
     monkeypatch.setattr(pinning, "pinned", pinning.PinnedLayers())
+    # A monitor's thread may be the last to hold its layers, and would free them while a test counts bytes.
+    monkeypatch.setattr(monitor, "_report", lambda *_: None)
     monkeypatch.setenv("MOE_PLUGIN_PIN", "1TiB")
     monkeypatch.setenv("MOE_PLUGIN_DENSE_KERNEL", "packed")  # so that no timing decides what is tested
     monkeypatch.setattr(opened := gpu_module.BACKEND.open(), "_workspaces", type(opened._workspaces)())
