@@ -12,7 +12,6 @@ from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.backends.native import libraries, runtime
 from moe_plugin.backends.vulkan import libraries as vulkan_libraries
 from moe_plugin.core.formats import FORMATS
-from moe_plugin.host import tiers as tiers_module
 from moe_plugin.host.cores import process_cores
 from moe_plugin.host.tiers import TIERS, candidate_tiers
 from moe_plugin.jit import cache
@@ -55,7 +54,6 @@ def _compiled(request):
     tiers = set(filter(None, map(tier_of, items)))
     if config.getoption("vulkan"):
         os.environ.update(vulkan.VALIDATION)
-        tiers_module.runnable_tiers = lambda: [TIERS["portable"]]  # every tier packs alike, and this compiles soonest
         codecs = [codec for each in FORMATS.values() if vulkan_libraries.has_shader(each) for codec in each.codecs]
         codecs = [codec for codec in codecs if codec in codecs_on(None, config)]
         cache.provide([*libraries.needed_for(candidate_tiers()[0], codecs), *vulkan_libraries.needed_for(codecs)])
