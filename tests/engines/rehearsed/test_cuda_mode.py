@@ -158,10 +158,11 @@ def test_the_plans_command_with_a_draft(model, plan):
 
 @pytest.mark.exhaustive
 def test_an_agents_command_leaves_little_unused(model, plan):
+    """On a much smaller card, the fixed margin that the cache takes up would be over 5% by itself."""
     text = MODELS["qwen3.5"][1]["text_config"] | {"mtp_num_hidden_layers": 1}
-    folder = model("qwen3.5", 8, text_config=text)
-    planned = plan(folder, "--vram 7G --quantize int4 --requests 1 --text-only --draft")
-    report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}", vram_gib=7)
+    folder = model("qwen3.5", 32, text_config=text)
+    planned = plan(folder, "--vram 16G --quantize int4 --requests 1 --text-only --draft")
+    report = rehearse(folder, f"{flags_of(planned)} {FEW_GRAPHS}", vram_gib=16)
     parts = planned["vram"]["parts"]
     kept_free = parts["kept free by the engine"] if IS_VLLM else 0  # which is vLLM's own rule
     assert report.vram["never used"] - kept_free + report.vram["KV cache"] - parts["KV cache"] <= GIB
