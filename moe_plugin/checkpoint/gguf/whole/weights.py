@@ -51,18 +51,22 @@ class DenseWeights:
         """Return the tensors with no values, from the headers. Raise if one is lacking, or if one is left over."""
         reader = Reader(self._file, reads_data=False)
         layers = layer_count(self._config)
-        try:
-            tensors = dict(self._family.tensors(reader, layers))
-        except GgufError:
-            raise
-        except (ValueError, LookupError, TypeError, RuntimeError) as error:  # torch's, for sizes that do not agree
-            raise self._file.error(f"does not fit the model's config ({error}).") from error
+        tensors = self._gathered(self._family.tensors(reader, layers))
         for name in self._file.tensors:
             block = BLOCK.fullmatch(name)
             is_draft = block and int(block[1]) >= layers
             if not (name in reader.claimed or is_draft or EXPERTS.fullmatch(name) or _NOT_NEEDED.fullmatch(name)):
                 raise self._file.error(f"has {name}, for which the model has no place.")
         return tensors
+
+    def _gathered(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """Return a family's tensors by name. Raise GgufError if the file's do not fit the config."""
+        try:
+            return dict(tensors)
+        except GgufError:
+            raise
+        except (ValueError, LookupError, TypeError, RuntimeError) as error:  # torch's, for sizes that do not agree
+            raise self._file.error(f"does not fit the model's config ({error}).") from error
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in self._family.tensors(Reader(self._file, reads_data=True), layer_count(self._config)):
@@ -76,7 +80,7 @@ class DenseWeights:
         if not self._family.has_mtp:
             return "has MTP layers of a family whose drafts the plugin cannot read."
         try:
-            dict(self._family.draft_tensors(Reader(self._file, reads_data=False), blocks))
+            self._gathered(self._family.draft_tensors(Reader(self._file, reads_data=False), blocks))
             self._file.check_experts(blocks.__contains__)
         except GgufError as error:
             return error.problem
