@@ -24,7 +24,7 @@ from moe_plugin.backends.cpu.experts import CpuLayer
 from moe_plugin.backends.native import runtime
 from moe_plugin.core import samples
 from moe_plugin.core.formats import FORMATS
-from moe_plugin.jit.c_api import matrix
+from moe_plugin.jit import c_api
 from moe_plugin.tools.bench.workload import SHAPES, random_layer
 
 
@@ -54,7 +54,9 @@ def main() -> None:
         time.sleep(2 * awake / 1e6)
         times = []
         for ids in routes * (256 // len(routes)):
-            batch = api.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), 1, top_k, True, stays)
+            batch = c_api.batch(api, x, ids, weights, out)
+            batch.has_float_output = True
+            batch.awake_microseconds = stays
             start = time.perf_counter() + arguments.pause_us / 1e6
             while time.perf_counter() < start:
                 os.sched_yield()

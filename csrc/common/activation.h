@@ -5,9 +5,9 @@
 
 namespace moe {
 
-// In the order of ACTIVATIONS in moe_plugin/core/activation.py.
 enum class ActivationKind : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kSitu, kRelu2, kSwigluStep };
 
+// An activation with its parameters, in the order in which its function takes them.
 struct Activation {
   ActivationKind kind;
   float parameters[2];

@@ -14,7 +14,7 @@
 
 namespace moe {
 
-// The type of a tensor's elements, in the order of DTYPES in moe_plugin/jit/c_api.py.
+// The type of a tensor's elements.
 enum class Dtype : int32_t { kF32, kBF16, kF16, kI32, kI64 };
 
 constexpr int size_of(Dtype type) {

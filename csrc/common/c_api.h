@@ -1,8 +1,9 @@
 // How a library offers its functions to Python. Each is stated once, here in C++: the library describes its own
-// signatures and structures, and moe_plugin/jit/c_api.py builds their ctypes forms from that when it is loaded.
+// signatures, structures and constants, and moe_plugin/jit/c_api.py builds their Python forms when it is loaded.
 #pragma once
 
 #include <exception>
+#include <initializer_list>
 #include <string>
 #include <type_traits>
 #include <typeinfo>
@@ -26,9 +27,10 @@ const char* error_of(Function function) noexcept {
 
 namespace api {
 
-// A line for each function and structure:
+// A line for each function, structure and table of constants:
 //   function NAME ARGUMENT_TYPE...
 //   struct NAME TYPE SIZE FIELD,FIELD... OFFSET:TYPE...
+//   table NAME KEY=NUMBER...
 inline std::string& description() {
   static std::string text;
   return text;
@@ -76,6 +78,22 @@ bool add_struct(const std::string& name, std::string names, const Struct& whole,
   return true;
 }
 
+// An integer or an enumerator, under the name by which Python asks for it.
+struct Constant {
+  Constant(const char* key, auto value) : key(key), value(int64_t(value)) {}
+
+  const char* key;
+  int64_t value;
+};
+
+inline bool add_table(const std::string& name, std::initializer_list<Constant> constants) {
+  description() += "table " + name;
+  for (const Constant& constant : constants)
+    description() += std::string(" ") + constant.key + "=" + std::to_string(constant.value);
+  description() += "\n";
+  return true;
+}
+
 }  // namespace api
 
 // Only one source file of a library may include this header.
@@ -101,9 +119,18 @@ MOE_EXPORT const char* moe_describe_api() { return api::description().c_str(); }
   };                                                                                                  \
   static const bool Type##_is_described = Type##Description{}.add()
 
-// The structures that every back end takes.
-#define MOE_COMMON_STRUCTS()                                             \
-  MOE_STRUCT(Activation, kind, parameters);                              \
-  MOE_STRUCT(Computation, activation, precise, weight_on_input, poison); \
-  MOE_STRUCT(Matrix, start, type, row_stride, column_stride);            \
+// Gives Python a dictionary of that name, from pairs such as {"float32", Dtype::kF32}.
+#define MOE_TABLE(name, ...) static const bool name##_is_described = moe::api::add_table(#name, {__VA_ARGS__})
+
+// The constants and the structures that every back end takes. Types of elements have torch's names.
+#define MOE_COMMON_API()                                                                            \
+  MOE_TABLE(dtypes, {"float32", Dtype::kF32}, {"bfloat16", Dtype::kBF16}, {"float16", Dtype::kF16}, \
+            {"int32", Dtype::kI32}, {"int64", Dtype::kI64});                                        \
+  MOE_TABLE(activations, {"silu", ActivationKind::kSilu}, {"gelu", ActivationKind::kGelu},          \
+            {"gelu_tanh", ActivationKind::kGeluTanh}, {"swiglu_oai", ActivationKind::kSwigluOai},   \
+            {"situ", ActivationKind::kSitu}, {"relu2", ActivationKind::kRelu2},                     \
+            {"swiglu_step", ActivationKind::kSwigluStep});                                          \
+  MOE_STRUCT(Activation, kind, parameters);                                                         \
+  MOE_STRUCT(Computation, activation, precise, weight_on_input, poison);                            \
+  MOE_STRUCT(Matrix, start, type, row_stride, column_stride);                                       \
   MOE_STRUCT(Batch, x, ids, weights, out, tokens, top_k, has_float_output, awake_microseconds)

@@ -17,7 +17,7 @@ class ExpertCache {
   // Returns the nanoseconds that the call has waited for the disk.
   virtual int64_t end() noexcept = 0;
 
-  // For copies to a GPU, from any thread. It holds the expert only if that is in RAM, and returns whether it is.
+  // Keeps an expert in RAM for a copy to a GPU, if it is there, and returns whether it is. Any thread may call it.
   virtual bool hold(int expert) noexcept = 0;
   virtual void release(int expert) noexcept = 0;
 

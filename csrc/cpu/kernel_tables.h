@@ -17,6 +17,7 @@ struct Plane {
   const uint8_t* row(int64_t index) const { return start + index * row_bytes; }
 };
 
+// A matrix as the checkpoint stores it. A plane that its format lacks is null.
 struct Source {
   Plane data;
   Plane scales;
@@ -58,7 +59,7 @@ struct CodecKernels {
   float output_factor;  // what `multiply` leaves out
   size_t (*tile_bytes)(const Layout&);
   void (*pack_tile)(const Layout&, const Source&, int tile, uint8_t* out);
-  // With `keep_remainder`, leaves in `values` what the encoding lost.
+  // Writes inputs in the form that `multiply` reads. With `keep_remainder`, it leaves in `values` what that lost.
   void (*encode)(float* values, int steps, uint8_t* out, bool keep_remainder);
   // Like `encode`, but gives some steps a second term, and consumes the values. Null unless the inputs share scales.
   void (*encode_refined)(float* values, int steps, const RefinementRule&, uint8_t* encoded, uint8_t* flags,
@@ -77,6 +78,12 @@ struct Projected {
   const float* bias;  // or null
 };
 
+// How many patterns `read_memory` has.
+inline constexpr int kReadPatterns = 6;
+
+// A kind of product whose highest rate can be measured.
+enum class Peak : int32_t { kFloats, kBytes, kBytesIntoHalfSums };
+
 // What a tier does whatever the format. Float buffers are padded to whole tiles.
 struct TierKernels {
   void (*to_floats)(const uint8_t* from, Dtype, int64_t stride, int count, float* out);
@@ -86,8 +93,8 @@ struct TierKernels {
   // Groups of 32 values into the checkpoint form of int4 or int8, with bf16 scales.
   void (*quantize)(const float* values, int groups, int bits, uint8_t* codes, uint16_t* scales);
   // The machine's limits: each returns how many bytes it read or operations it did.
-  int64_t (*read_memory)(const uint8_t* from, int64_t bytes, int variant);
-  int64_t (*multiply_in_registers)(int64_t rounds, int variant);
+  int64_t (*read_memory)(const uint8_t* from, int64_t bytes, int pattern);
+  int64_t (*multiply_in_registers)(int64_t rounds, Peak);
 };
 
 }  // namespace moe

@@ -54,7 +54,7 @@ MOE_API(moe_store_is_busy, Pager* pager, bool* is_busy) {
   return locked(pager, [&] { *is_busy = pager->is_busy(); });
 }
 
-// It fails with the first problem that reading in the background has met.
+// Fails with the first problem that reading in the background has met.
 MOE_API(moe_store_check_background, Pager* pager) {
   return locked(pager, [&] {
     if (!pager->problem().empty()) throw std::runtime_error(pager->problem());

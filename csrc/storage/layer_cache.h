@@ -11,6 +11,7 @@ namespace moe::storage {
 
 class Pager;
 
+// What Python gives to make a LayerCache.
 struct LayerCacheSpec {
   ExpertFile file;
   const Bank* banks;  // by slice
@@ -19,6 +20,7 @@ struct LayerCacheSpec {
   const float* scores;  // by expert: how busy it was in earlier runs
 };
 
+// Counters of a layer's reads from the store.
 struct DiskUsage {
   int64_t read_bytes, waited_nanoseconds, missed_routes, filled_slots;
 };

@@ -9,6 +9,7 @@
 
 namespace moe::storage {
 
+// What Python gives to make a Pager.
 struct PagerSpec {
   const LayerCacheSpec* layers;  // in the order in which they run
   int32_t layer_count, slices;

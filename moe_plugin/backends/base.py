@@ -12,12 +12,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from moe_plugin.backends.usage import Usage
-from moe_plugin.core.activation import ACTIVATIONS, Activation
+from moe_plugin.core.activation import Activation
 from moe_plugin.core.formats import Codec, Format
 from moe_plugin.core.routes import NO_FILTER, RouteFilter
 from moe_plugin.core.weight import Encoding
@@ -98,11 +98,12 @@ class Layer(ABC):
     """Runs one layer's experts. `device_experts` are the ids in a GPU's slots, and `on_host` is what stays in RAM."""
 
     always_poisons: ClassVar[bool] = False
-    bytes_in_store = 0  # of its experts in a store
     failed_check: str | None = None  # why it runs in a slower mode than it was asked to, if it does
     break_even_routes = math.inf  # to an expert of the CPU's, above which a prefill streams it to the GPU
 
-    def __init__(self, builder: "LayerBuilder", on_host: PackedExperts, device_experts: Sequence[int]) -> None:
+    def __init__(
+        self, builder: "LayerBuilder", on_host: PackedExperts, device_experts: Sequence[int], is_stored: bool
+    ) -> None:
         self.backend = builder.backend
         self.config = builder.config
         self.adapts = builder.split is Split.ADAPTING
@@ -113,6 +114,7 @@ class Layer(ABC):
         self.host_bytes = on_host.nbytes
         self.device_bytes = len(device_experts) * self.expert_bytes
         self.nbytes = self.host_bytes + self.device_bytes
+        self.bytes_in_store = self.experts * self.expert_bytes if is_stored else 0
         self._device = self.backend.device
         formats = dict.fromkeys(encoding.format.name for encoding in self.config.encodings if encoding)
         units = filter(None, (self.backend.label, self.config.tier.name if on_host.experts else ""))
@@ -128,12 +130,16 @@ class Layer(ABC):
         ids = route_filter.apply(ids)
         return self._forward(x.to(device), ids.to(device), weights.to(device), NO_FILTER).to(x.device)
 
-    def _computation(self) -> tuple[object, ...]:
-        """Return the fields of Computation, in csrc/common/packed_experts.h."""
+    def _computation(self, api: Any) -> Any:
+        """Return a runtime's structure that says what the layer does with its experts."""
         config = self.config
-        options = config.options
-        activation = list(ACTIVATIONS).index(config.activation.name), tuple(config.activation.parameters.values())
-        return activation, options.precision == "precise", config.weight_on_input, options.poison or self.always_poisons
+        activation = config.activation
+        return api.Computation(
+            activation=api.Activation(api.activations[activation.name], tuple(activation.parameters.values())),
+            precise=config.options.precision == "precise",
+            weight_on_input=config.weight_on_input,
+            poison=config.options.poison or self.always_poisons,
+        )
 
     @abstractmethod
     def _forward(

@@ -33,9 +33,7 @@ def build_from_store(
     if device_experts:
         (to_upload,) = page([file], [config.layout], Slots([len(device_experts)]), config.options.cores.by_node)
         to_upload.pager.fetch(0, device_experts)
-    layer = builder.build(on_host or config.allocate([]), to_upload, device_experts)
-    layer.bytes_in_store = layer.experts * layer.expert_bytes
-    return layer
+    return builder.build(on_host or config.allocate([]), to_upload, device_experts)
 
 
 def build_layer(

@@ -13,7 +13,7 @@ from moe_plugin.util.checks import check_choice, listed
 
 
 @dataclass(frozen=True)
-class Definition:
+class ActivationKind:
     """One kind of activation: its formula in plain torch, and the defaults of its parameters."""
 
     reference: Callable[..., torch.Tensor]  # takes gate, up and the parameters
@@ -38,15 +38,15 @@ def _situ(gate: torch.Tensor, up: torch.Tensor, beta: float, linear_beta: float)
     return beta * torch.tanh(gate / beta) * torch.sigmoid(gate) * linear_beta * torch.tanh(up / linear_beta)
 
 
-# In the order of ActivationKind in csrc/common/activation.h, and with parameters in the order its kernels take them.
+# The kernels take an activation's parameters in this order.
 ACTIVATIONS = {
-    "silu": Definition(_silu, {"limit": math.inf}),
-    "gelu": Definition(lambda gate, up: functional.gelu(gate) * up),
-    "gelu_tanh": Definition(lambda gate, up: functional.gelu(gate, approximate="tanh") * up),
-    "swiglu_oai": Definition(_swiglu_oai, {"alpha": 1.702, "limit": 7.0}),
-    "situ": Definition(_situ, {"beta": 4.0, "linear_beta": 25.0}),
-    "relu2": Definition(lambda _, up: functional.relu(up).square(), gated=False),
-    "swiglu_step": Definition(_swiglu_step, {"limit": 7.0}),
+    "silu": ActivationKind(_silu, {"limit": math.inf}),
+    "gelu": ActivationKind(lambda gate, up: functional.gelu(gate) * up),
+    "gelu_tanh": ActivationKind(lambda gate, up: functional.gelu(gate, approximate="tanh") * up),
+    "swiglu_oai": ActivationKind(_swiglu_oai, {"alpha": 1.702, "limit": 7.0}),
+    "situ": ActivationKind(_situ, {"beta": 4.0, "linear_beta": 25.0}),
+    "relu2": ActivationKind(lambda _, up: functional.relu(up).square(), gated=False),
+    "swiglu_step": ActivationKind(_swiglu_step, {"limit": 7.0}),
 }
 
 

@@ -1,7 +1,8 @@
-"""The ctypes form of a library's functions and structures, built from its own description: see csrc/common/c_api.h."""
+"""The ctypes form of a library's functions, structures and constants, as csrc/common/c_api.h describes them."""
 
 import ctypes
 import re
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,16 +11,15 @@ import torch
 
 from moe_plugin.util.errors import BuildError, OutOfMemoryError, PluginError
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64)
-
 # Pointers to these are to the data of tensors, which are passed by address. Those to other numbers are to results.
 _ADDRESSED = ("v", "c1", "u1", "u2", "f4")
 
 
 def bind(library: ctypes.CDLL) -> SimpleNamespace:
-    """Return the library's functions and structures, by name.
+    """Return the library's functions, structures and tables of constants, by name.
 
-    Each function raises PluginError in place of returning a message. A tuple will do for a nested structure.
+    Each function raises PluginError in place of returning a message. A tuple will do for a nested structure. A table is
+    a dictionary, and that of `dtypes` is keyed by torch's own.
     """
     library.moe_describe_api.restype = ctypes.c_char_p
     lines = [line.split() for line in library.moe_describe_api().decode().splitlines()]
@@ -33,7 +33,15 @@ def bind(library: ctypes.CDLL) -> SimpleNamespace:
         function.restype = ctypes.c_char_p
         function.errcheck = _raise_if_failed
         functions[name] = function
-    return SimpleNamespace(**functions, **{structure.__name__: structure for structure in structures.values()})
+    tables = {name: _table(name, entries) for name, *entries in (line[1:] for line in lines if line[0] == "table")}
+    classes = {structure.__name__: structure for structure in structures.values()}
+    return SimpleNamespace(**functions, **classes, **tables)
+
+
+def _table(name: str, entries: list[str]) -> dict[Any, int]:
+    """Return the dictionary of a table whose entries are KEY=NUMBER."""
+    pairs = (entry.split("=") for entry in entries)
+    return {getattr(torch, key) if name == "dtypes" else key: int(number) for key, number in pairs}
 
 
 def _structure(name: str, size: int, field_names: list[str], fields: list[str], structures: dict[str, Any]) -> Any:
@@ -77,6 +85,17 @@ def _raise_if_failed(message: bytes | None, *_: object) -> None:
     raise PluginError(message.decode())
 
 
-def matrix(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Return the fields of the C++ Matrix that views a tensor. The caller keeps the tensor alive."""
-    return tensor.data_ptr(), DTYPES.index(tensor.dtype), *tensor.stride()
+def matrix(api: Any, tensor: torch.Tensor) -> Any:
+    """Return the library's Matrix that views a tensor. The caller keeps the tensor alive."""
+    return api.Matrix(tensor.data_ptr(), api.dtypes[tensor.dtype], *tensor.stride())
+
+
+def batch(api: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Any:
+    """Return the library's Batch for one call of a layer. The caller keeps the tensors alive."""
+    return api.Batch(matrix(api, x), matrix(api, ids), matrix(api, weights), out.data_ptr(), *ids.shape)
+
+
+def array(kind: Any, values: Iterable[object]) -> Any:
+    """Return a ctypes array of the values."""
+    items = list(values)
+    return (kind * len(items))(*items)

@@ -41,7 +41,7 @@ def _open(path: Path) -> ctypes.CDLL:
 
 
 def api(library: Library) -> Any:
-    """Return the functions and structures of a back end's runtime."""
+    """Return the functions, structures and constants of a back end's runtime."""
     with _loading:
         load([library])
         return _bound(_loaded[library])

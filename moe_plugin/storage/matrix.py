@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, Self
 
-from moe_plugin.core.formats import TILE_ROWS
+from moe_plugin.core.formats import STEP_COLUMNS, TILE_ROWS
 from moe_plugin.core.weight import Encoding
 from moe_plugin.storage.pages import Pages
 
-SLICE_ROWS = 32  # slices are cut at multiples of this, which is a whole number of every codec's steps
+SLICE_ROWS = STEP_COLUMNS  # slices are cut at multiples of this, since their rows become the next matrix's columns
 _ALIGNMENT = 64
 _FLOAT_BYTES = 4
 

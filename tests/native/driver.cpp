@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <vector>
 
-#include "cpu/runtime/forward.h"
-#include "cpu/runtime/packing.h"
+#include "cpu/experts/forward.h"
+#include "cpu/product/packing.h"
 
 using namespace moe;
 

@@ -10,7 +10,7 @@
 #include <set>
 #include <stdexcept>
 
-#include "cpu/runtime/forward.h"
+#include "cpu/experts/forward.h"
 
 using namespace moe;
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/c_api.h"
-#include "cpu/runtime/packing.h"
+#include "cpu/product/packing.h"
 #include "cpu/runtime/process.h"
 
 namespace moe {
@@ -31,7 +31,16 @@ double rate_of(Pool& pool, const ThreadGroup& thread_group, Task task) {
 
 }  // namespace
 
-MOE_COMMON_STRUCTS();
+// A layer's Work at one moment.
+struct WorkDone {
+  int64_t routes, inactive_routes, bytes, nanoseconds;
+};
+
+MOE_COMMON_API();
+MOE_TABLE(constants, {"tile_rows", kTileRows}, {"step_columns", kStepColumns}, {"most_bytes_of_rows", kMostBytesOfRows},
+          {"read_patterns", kReadPatterns});
+MOE_TABLE(peaks, {"fp32", Peak::kFloats}, {"int8", Peak::kBytes}, {"int8_with_16_bit_sums", Peak::kBytesIntoHalfSums});
+MOE_STRUCT(WorkDone, routes, inactive_routes, bytes, nanoseconds);
 MOE_STRUCT(Layout, rows, columns, block_columns, scale_type, codebook);
 MOE_STRUCT(PackedRows, first_row, rows, has_bias, tile_bytes, tiles_offset, bias_offset, multiplier_offset);
 MOE_STRUCT(MatrixSlice, bank, slot_bytes, starts, part);
@@ -53,7 +62,7 @@ MOE_API(moe_set_cores, const int32_t* core_of_cpu, int32_t cpus, const int32_t* 
   });
 }
 
-// It takes the addresses of the three functions of an OpenMp.
+// Has the pool run its jobs on OpenMP's threads. It takes the addresses of the three functions of an OpenMp.
 MOE_API(moe_share_threads, void* parallel, void* max_threads, void* thread_number) {
   return guarded([&](Process& process) {
     process.pool().share_threads_with({reinterpret_cast<decltype(OpenMp::parallel)>(parallel),
@@ -66,7 +75,7 @@ MOE_API(moe_tune_decoding, int32_t threads) {
   return guarded([&](Process& process) { process.pool().tune(threads); });
 }
 
-// It takes no lock, so it does not wait for a call that is under way.
+// Reads how many threads the latest decoding batch had, without waiting for a call that is under way.
 MOE_API(moe_read_decoding_threads, int32_t* threads) {
   return error_of([&] { *threads = LayerCall::decoding_threads; });
 }
@@ -83,7 +92,7 @@ MOE_API(moe_pack, const Layout* layout, const MatrixSlice* slices, int32_t slice
   });
 }
 
-// For a GPU's runtime, which has no tensors.
+// Runs a layer of experts for a GPU's runtime, which has no tensors.
 MOE_API(moe_forward, int64_t handle, const Batch* batch) {
   return guarded(
       [&](Process& process) { forward(process.experts().at(handle), *batch, process.pool(), process.workspace()); });
@@ -111,15 +120,12 @@ MOE_API(moe_destroy_linear, int64_t handle) {
   return guarded([&](Process& process) { process.linears().remove(handle); });
 }
 
-// It takes no lock, so it does not wait for a call that is under way.
-MOE_API(moe_read_work, const Work* work, int64_t* counts) {
-  return error_of([&] {
-    for (const auto* count : {&work->routes, &work->inactive_routes, &work->bytes, &work->nanoseconds})
-      *counts++ = *count;
-  });
+// Reads a layer's counters, without waiting for a call that is under way.
+MOE_API(moe_read_work, const Work* work, WorkDone* done) {
+  return error_of([&] { *done = {work->routes, work->inactive_routes, work->bytes, work->nanoseconds}; });
 }
 
-// `codes` and `scales` are contiguous; `columns` is a multiple of 32.
+// Rounds a matrix to codes of that many bits. `codes` and `scales` are contiguous; `columns` is a multiple of 32.
 MOE_API(moe_quantize, const TierKernels* tier, int32_t threads, const Plane* from, int32_t type, int32_t rows,
         int32_t columns, int32_t bits, uint8_t* codes, uint16_t* scales) {
   return guarded([&](Process& process) {
@@ -136,7 +142,7 @@ MOE_API(moe_quantize, const TierKernels* tier, int32_t threads, const Plane* fro
 }
 
 // Reads the layer's own weights, so that the limit is measured on the very pages that the kernels read.
-MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t variant, double* bytes_per_second) {
+MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t pattern, double* bytes_per_second) {
   return guarded([&](Process& process) {
     const Layer& layer = process.experts().at(handle);
     const PackedExperts& experts = layer.spec().experts;
@@ -149,7 +155,7 @@ MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t va
       for (const PackedSlice& slice : experts.slices()) {
         const int64_t size = experts.slots * slice.expert_bytes / kPage;
         const int64_t from = std::max<int64_t>(first, 0), to = std::min(first + pages, size);
-        if (from < to) read += tier->read_memory(slice.bank + from * kPage, (to - from) * kPage, variant);
+        if (from < to) read += tier->read_memory(slice.bank + from * kPage, (to - from) * kPage, pattern);
         first -= size;
       }
       return read;
@@ -157,11 +163,10 @@ MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t va
   });
 }
 
-MOE_API(moe_measure_multiplying, const TierKernels* tier, int32_t threads, int32_t variant,
-        double* operations_per_second) {
+MOE_API(moe_measure_multiplying, const TierKernels* tier, int32_t threads, Peak peak, double* operations_per_second) {
   return guarded([&](Process& process) {
     *operations_per_second = rate_of(process.pool(), process.pool().topology().thread_group(threads),
-                                     [&](int, int) { return tier->multiply_in_registers(1 << 22, variant); });
+                                     [&](int, int) { return tier->multiply_in_registers(1 << 22, peak); });
   });
 }
 

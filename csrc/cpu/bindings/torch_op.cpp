@@ -31,8 +31,8 @@ Matrix view_of(const Tensor& tensor, bool integers) {
   return {static_cast<const uint8_t*>(tensor.const_data_ptr()), type, tensor.stride(0), tensor.stride(1)};
 }
 
-// The handle is a tensor so that compiled graphs take it as an input. An integer would be frozen into them, and they
-// are cached across processes.
+// Returns the number in a layer's handle. It is a tensor so that compiled graphs take it as an input. An integer would
+// be frozen into them, and they are cached across processes.
 int64_t value_of(const Tensor& handle) {
   require(handle.is_cpu() && handle.numel() == 1 && handle.scalar_type() == ScalarType::Long);
   return load<int64_t>(handle.const_data_ptr());
@@ -51,7 +51,8 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor handle) {
   return out;
 }
 
-// It is told the number of outputs so that a compiler, which has no layer, knows the result's shape.
+// Returns a linear layer's outputs. It is told their number so that a compiler, which has no layer, knows the result's
+// shape.
 Tensor linear(Tensor x, Tensor handle, int64_t outputs) {
   const Matrix inputs = view_of(x, false);
   Tensor out = torch::stable::new_empty(x, {x.size(0), outputs});
@@ -60,7 +61,7 @@ Tensor linear(Tensor x, Tensor handle, int64_t outputs) {
   const Linear& layer = process.linears().at(value_of(handle));
   require(x.size(1) == layer.inputs() && outputs == layer.outputs());
   layer.forward(inputs, x.size(0), static_cast<uint8_t*>(out.mutable_data_ptr()), process.pool(),
-                process.workspace().passes[0]);
+                process.workspace().passes[0].scratch);
   return out;
 }
 

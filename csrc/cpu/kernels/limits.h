@@ -2,8 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
-#include "formats/layout.h"
+#include "cpu/kernel_tables.h"
 
 namespace moe {
 
@@ -31,13 +32,12 @@ int64_t read_streams(const uint8_t* from, int64_t bytes) {
   return length * kStreams;
 }
 
-// Reads memory in one of several patterns, since the fastest differs between machines. They are in the order of
-// READ_PATTERNS in moe_plugin/backends/cpu/limits.py.
-inline int64_t read_memory(const uint8_t* from, int64_t bytes, int variant) {
-  constexpr int64_t (*kPatterns[])(const uint8_t*, int64_t) = {read_streams<1, 2048>, read_streams<2, 2048>,
-                                                               read_streams<4, 0>,    read_streams<4, 1024>,
-                                                               read_streams<8, 0>,    read_streams<8, 512>};
-  return kPatterns[variant](from, bytes);
+// Reads memory in one of several patterns, since the fastest differs between machines.
+inline int64_t read_memory(const uint8_t* from, int64_t bytes, int pattern) {
+  constexpr std::array kPatterns = {read_streams<1, 2048>, read_streams<2, 2048>, read_streams<4, 0>,
+                                    read_streams<4, 1024>, read_streams<8, 0>,    read_streams<8, 512>};
+  static_assert(kPatterns.size() == kReadPatterns);
+  return kPatterns[pattern](from, bytes);
 }
 
 // Repeats `step` on twelve independent sums, which hides every latency, and returns the number of operations.
@@ -66,11 +66,10 @@ int64_t run_dots(int64_t rounds) {
   return run_chains<Sum>(rounds, 4, [](Sum sum, U32 codes) { return Kind::add(sum, codes, 0x03050709); });
 }
 
-// Runs one kind of product, and returns the number of operations. The variants are in the order of PEAKS in
-// moe_plugin/backends/cpu/limits.py: fp32, bytes into 32-bit sums, bytes into 16-bit sums.
-inline int64_t multiply_in_registers(int64_t rounds, int variant) {
-  if (variant == 1) return run_dots<Dot<255, 128, 32>>(rounds);
-  if (variant == 2) return run_dots<Dot<15, 8, 32>>(rounds);
+// Runs one kind of product, and returns the number of operations.
+inline int64_t multiply_in_registers(int64_t rounds, Peak peak) {
+  if (peak == Peak::kBytes) return run_dots<Dot<255, 128, 32>>(rounds);
+  if (peak == Peak::kBytesIntoHalfSums) return run_dots<Dot<15, 8, 32>>(rounds);
   return run_chains<F32>(rounds, 1,
                          [](F32 sum, U32 factor) { return multiply_add(as_float(factor), as_float(factor), sum); });
 }

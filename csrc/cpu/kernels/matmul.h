@@ -43,6 +43,7 @@ MOE_INLINE void with_count(int count, Function function) {
   if constexpr (kMost > 1) with_count<kMost - 1>(count, function);
 }
 
+// Multiplies the packed tiles of one codec by encoded inputs.
 template <class Codec>
 class Matmul {
  public:

@@ -7,10 +7,12 @@
 #include <string>
 #include <tuple>
 
+#include "cpu/runtime/layer_call.h"
+
 namespace moe {
 namespace {
 
-constexpr int kTokensPerCall = 8 * Routing::kMaxGroup;  // which bounds the scratch
+constexpr int kTokensPerCall = 8 * kMaxGroup;  // which bounds the scratch
 constexpr int kTokensPerEncoding = 4;
 constexpr int kLeastTasksOfThread = 8;  // with fewer, threads stand idle at the end
 
@@ -32,10 +34,10 @@ class Linear::Call {
         tokens_(tokens),
         out_(out),
         is_large_batch_(is_large_batch),
-        groups_(ceil_div(tokens, Routing::kMaxGroup)),
+        groups_(ceil_div(tokens, kMaxGroup)),
         tasks_(layer.tasks_[cut()]) {}
 
-  void run(Pool& pool, PassMemory& memory) {
+  void run(Pool& pool, CallMemory& memory) {
     lay_out(memory);
     pool.run(layer_.thread_group_, ceil_div(tokens_, kTokensPerEncoding),
              [&](int task, int thread) { encode(task * kTokensPerEncoding, thread); });
@@ -53,41 +55,36 @@ class Linear::Call {
   }
 
   // Divides the scratch memory: encoded inputs for each codec, and for each thread its kernel's and then its floats.
-  void lay_out(PassMemory& memory) {
+  void lay_out(CallMemory& memory) {
     std::vector<size_t> offsets;
     size_t shared_bytes = 0;
+    size_t kernel_bytes = 0;
     inputs_.reserve(layer_.parts_.size());
     for (const Part& part : layer_.parts_) {
       const bool has_own_inputs = part.encoded_by == int(inputs_.size());
       inputs_.push_back(part.product.input_rows(rule_for_inputs(Activation{})));
       offsets.push_back(has_own_inputs ? shared_bytes : offsets[part.encoded_by]);
       if (has_own_inputs) shared_bytes += inputs_.back().bytes(tokens_);
-      kernel_bytes_ = std::max<size_t>(kernel_bytes_, part.product.kernels()->scratch_bytes);
+      kernel_bytes = std::max<size_t>(kernel_bytes, part.product.kernels()->scratch_bytes);
     }
     uint8_t* const shared = memory.shared.at_least(shared_bytes);
     for (size_t index = 0; index < inputs_.size(); ++index) inputs_[index].place(shared + offsets[index]);
 
-    const int threads = layer_.thread_group_.threads;
     const size_t floats = std::max(round_up(layer_.inputs(), kStepColumns), kMaxInputs * kStripRows);
-    const size_t needed = round_up<size_t>(kernel_bytes_ + floats * sizeof(float), 4096);
-    thread_scratch_ = memory.by_thread.at_least(threads * needed);
-    thread_bytes_ = memory.by_thread.size() / threads / 4096 * 4096;  // as for experts, so pages stay on their nodes
+    by_thread_ = ThreadScratch(memory.by_thread, layer_.thread_group_.threads, kernel_bytes, floats);
 
     if (!layer_.poison_) return;
     std::memset(shared, 0xff, shared_bytes);
     std::memset(out_, 0xff, size_t(tokens_) * layer_.outputs_ * size_of(x_.type));
-    for (int thread = 0; thread < threads; ++thread) std::memset(kernel_scratch(thread), 0xff, needed);
+    by_thread_.poison();
   }
-
-  uint8_t* kernel_scratch(int thread) const { return thread_scratch_ + thread * thread_bytes_; }
-  float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
 
   void encode(int first_token, int thread) const {
     for (int token = first_token; token < std::min(first_token + kTokensPerEncoding, tokens_); ++token) {
       for (int index = 0; index < int(inputs_.size()); ++index) {
         if (layer_.parts_[index].encoded_by != index) continue;
-        layer_.tier_.to_floats(x_.at(token), x_.type, x_.column_stride, layer_.inputs(), floats(thread));
-        inputs_[index].encode(token, 0, layer_.inputs(), floats(thread));
+        layer_.tier_.to_floats(x_.at(token), x_.type, x_.column_stride, layer_.inputs(), by_thread_.floats(thread));
+        inputs_[index].encode(token, 0, layer_.inputs(), by_thread_.floats(thread));
       }
     }
   }
@@ -100,12 +97,12 @@ class Linear::Call {
     const auto& [part_index, strip] = tasks[index % tasks.size()];
     const Task& next = tasks[(index + 1) % tasks.size()];
     const Part& part = layer_.parts_[part_index];
-    float* const sums = floats(thread);
+    float* const sums = by_thread_.floats(thread);
     part.product.multiply(0, strip, inputs_[part_index], count, [first](int token) { return first + token; },
                           {.out = sums,
                            .out_stride = strip.stride(),
                            .next_tiles = layer_.parts_[next.part].product.tiles(0, next.strip),
-                           .scratch = kernel_scratch(thread),
+                           .scratch = by_thread_.for_kernel(thread),
                            .may_round_differently = is_large_batch_,
                            .read_ahead = layer_.read_ahead_->next()});
     for (int token = 0; token < count; ++token) {
@@ -124,8 +121,7 @@ class Linear::Call {
   const int groups_;
   const TasksByShare& tasks_;
   std::vector<EncodedRows> inputs_;  // by part
-  uint8_t* thread_scratch_ = nullptr;
-  size_t thread_bytes_ = 0, kernel_bytes_ = 0;
+  ThreadScratch by_thread_;
 };
 
 Linear::Linear(const LinearSpec& spec, const Topology& topology)
@@ -149,7 +145,7 @@ Linear::Linear(const LinearSpec& spec, const Topology& topology)
   read_ahead_ = shared_trial(spec.parts[0].kernels, inputs(), bytes_, thread_group_.threads);
 }
 
-void Linear::forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, PassMemory& memory) const {
+void Linear::forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, CallMemory& memory) const {
   const auto start = std::chrono::steady_clock::now();
   const LayerCall layer_call(pool, thread_group_, tokens);
   const bool is_large_batch = tokens > kReproducibleTokens;

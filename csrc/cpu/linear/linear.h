@@ -3,7 +3,11 @@
 
 #include <vector>
 
-#include "cpu/runtime/forward.h"
+#include "common/batch.h"
+#include "cpu/product/product.h"
+#include "cpu/product/read_ahead_trial.h"
+#include "cpu/runtime/scratch.h"
+#include "cpu/threads/pool.h"
 
 namespace moe {
 
@@ -25,7 +29,8 @@ struct LinearSpec {
   bool poison;  // fill scratch and output with NaN before use
 };
 
-// Every output is computed whole by one thread, so neither the slices nor the threads change any result.
+// Packed matrices, with the threads that run them. Every output is computed whole by one thread, so neither the slices
+// nor the threads change any result.
 class Linear {
  public:
   Linear(const LinearSpec& spec, const Topology& topology);
@@ -34,7 +39,7 @@ class Linear {
   int outputs() const { return outputs_; }
 
   // Writes a contiguous row of `out`, in the type of `x`, for each token.
-  void forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, PassMemory& memory) const;
+  void forward(const Matrix& x, int64_t tokens, uint8_t* out, Pool& pool, CallMemory& memory) const;
 
   // Writes the weights of each row that the first column of `ids` names. Throws if there is no such row.
   void decode_rows(const Matrix& ids, int64_t count, float* out, Pool& pool) const;

@@ -6,8 +6,8 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "cpu/experts/forward.h"
 #include "cpu/linear/linear.h"
-#include "cpu/runtime/forward.h"
 
 namespace moe {
 

@@ -65,12 +65,15 @@ std::vector<const void*> banks_of(std::span<Layer* const> layers) {
 
 }  // namespace
 
+// One call of a layer, to be captured in a graph.
 struct LayerCall {
   Layer* layer;
   Batch batch;
 };
 
-MOE_COMMON_STRUCTS();
+MOE_COMMON_API();
+MOE_TABLE(constants, {"reproducible_tokens", kReproducibleTokens}, {"encoded_row_multiple", kEncodedRowMultiple});
+MOE_STRUCT(RouteTotals, resident, inactive, streamed);
 MOE_STRUCT(WorkspaceSpec, device, experts, width, intermediate, max_top_k, most_routes, scratch_bytes,
            shares_scratch_with, hand_off_tokens, hand_off_routes, load_bytes, piece_bytes, ring_bytes, patience_seconds,
            probe_seconds, may_use_memory_operations, may_use_host_functions);
@@ -86,10 +89,6 @@ MOE_STRUCT(SectionSpec, kernels, layout, tile_bytes, tiles_offset, places_offset
            tiles);
 MOE_STRUCT(CudaLinearSpec, sections, section_count, device, outputs, precise);
 
-MOE_API(moe_cuda_reproducible_tokens, int32_t* tokens) {
-  return error_of([&] { *tokens = kReproducibleTokens; });
-}
-
 MOE_API(moe_cuda_create_workspace, const WorkspaceSpec* spec, Workspace** workspace, bool* uses_host_functions) {
   return error_of([&] {
     const OnDevice guard(spec->device);
@@ -98,7 +97,7 @@ MOE_API(moe_cuda_create_workspace, const WorkspaceSpec* spec, Workspace** worksp
   });
 }
 
-// A workspace whose hand-off has failed is kept, since its worker may be stuck and still use its buffers.
+// Destroys a workspace, unless its hand-off has failed: its worker may then be stuck, and still use its buffers.
 MOE_API(moe_cuda_destroy_workspace, Workspace* workspace) {
   return on_device(*workspace, [&] {
     if (!workspace->hand_off || !workspace->hand_off->worker.has_failed()) delete workspace;
@@ -135,7 +134,7 @@ MOE_API(moe_cuda_can_pin, const Workspace* workspace, int64_t bytes, bool* can_p
   });
 }
 
-// Waits for the device first, since work that is still queued may need the layer, and the CPU's share of it.
+// Destroys a layer once the device is idle, since work that is still queued may need it, and the CPU's share of it.
 MOE_API(moe_cuda_destroy_layer, Layer* layer) {
   return on_device(layer->workspace(), [&] {
     {
@@ -172,15 +171,18 @@ MOE_API(moe_cuda_probe_early_wait, int32_t device, bool in_graph, bool* passes_e
   return on_device(device, [&] { *passes_early = wait_passes_early(in_graph); });
 }
 
-MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* counts) {
-  return in_own_process(layer->workspace(), [&] { layer->read_route_counts(counts); });
+MOE_API(moe_cuda_read_route_counts, const Layer* layer, int64_t* by_expert, RouteTotals* totals) {
+  return in_own_process(layer->workspace(), [&] {
+    layer->read_counts_by_expert(by_expert);
+    *totals = layer->route_totals();
+  });
 }
 
 MOE_API(moe_cuda_create_uploads, Layer* const* layers, size_t count, Uploads** uploads) {
   return error_of([&] { *uploads = new Uploads({layers, count}); });
 }
 
-// This touches none of its layers, since they may have been destroyed first.
+// Destroys the uploads without touching their layers, which may have been destroyed first.
 MOE_API(moe_cuda_destroy_uploads, Uploads* uploads) {
   return on_device(uploads->device, [&] { delete uploads; });
 }
@@ -261,7 +263,7 @@ MOE_API(moe_cuda_map_memory, int32_t device, size_t bytes, MappedMemory** memory
   });
 }
 
-// Waits for the device first, since work that is still queued may read the memory.
+// Frees mapped memory once the device is idle, since work that is still queued may read it.
 MOE_API(moe_cuda_unmap_memory, int32_t device, MappedMemory* memory) {
   return on_device(device, [&] {
     succeeded(cudaDeviceSynchronize());

@@ -142,15 +142,18 @@ RouteCounts Layer::route_counts() const {
   return {counts_.get(), counts_on_host_->on_device(counts_on_host_->on_host<RouteCounts::Count>()), device_map()};
 }
 
-void Layer::read_counts(int64_t* counts, int size) const {
-  for (int index = 0; index < size; ++index)
-    counts[index] =
-        counts_ ? __atomic_load_n(counts_on_host_->on_host<RouteCounts::Count>() + index, __ATOMIC_RELAXED) : 0;
+int64_t Layer::count_at(int index) const {
+  if (!counts_) return 0;
+  return __atomic_load_n(counts_on_host_->on_host<RouteCounts::Count>() + index, __ATOMIC_RELAXED);
 }
 
-void Layer::read_route_counts(int64_t* counts) const {
-  read_counts(counts, route_counts_size());
-  counts[route_counts_size()] = streamed_routes_;
+RouteTotals Layer::route_totals() const {
+  const int experts = workspace_.spec.experts;
+  return {.resident = count_at(experts), .inactive = count_at(experts + 1), .streamed = streamed_routes_};
+}
+
+void Layer::read_counts_by_expert(int64_t* counts) const {
+  for (int expert = 0; expert < workspace_.spec.experts; ++expert) counts[expert] = count_at(expert);
 }
 
 Remapping::Change Layer::change_for(int expert, int slot) const {

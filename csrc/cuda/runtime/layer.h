@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "common/route_totals.h"
 #include "cuda/kernels/remapping.h"
 #include "cuda/runtime/workspace.h"
 
@@ -63,9 +64,8 @@ class Layer {
 
   RouteCounts route_counts() const;
   void count_streamed(int routes) const { streamed_routes_ += routes; }
-  // Reads the counts of RouteCounts, and then the number of streamed routes.
-  void read_route_counts(int64_t* counts) const;
-  void read_counts_by_expert(int64_t* counts) const { read_counts(counts, workspace_.spec.experts); }
+  RouteTotals route_totals() const;
+  void read_counts_by_expert(int64_t* counts) const;
 
   // The rest is for swaps, in a layer whose every expert the CPU has. The caller holds the scratch's mutex.
 
@@ -76,7 +76,7 @@ class Layer {
   // Copies an expert into a slot that no map names, on the workspace's stream for uploads. A piece starts only while
   // the CPU rests.
   void upload_expert(int expert, int slot) const;
-  // After sleep, copies each slot's expert again, from RAM or the store, and waits. A vacant slot has kNoSlot.
+  // Copies each slot's expert again after sleep, from RAM or the store, and waits. A vacant slot has kNoSlot.
   void refill(const int32_t* experts) const;
   // Copies an expert from elsewhere on the GPU into the slot of the evicted one, and changes the maps.
   void admit(const uint8_t* from, int expert, int evicted, int slot, cudaStream_t stream);
@@ -86,7 +86,8 @@ class Layer {
   DeviceArray<T> upload(const T* values, size_t count) const;
   void copy_from(const PackedExperts& from, int slot, uint8_t* to, Ring* through) const;
   int route_counts_size() const { return workspace_.spec.experts + RouteCounts::kTotals; }
-  void read_counts(int64_t* counts, int size) const;
+  // Returns one of the counts of RouteCounts, as the GPU last copied it to the host.
+  int64_t count_at(int index) const;
   void start_counting();
   void describe(const CudaLayerSpec& spec, Role role);
 
@@ -100,7 +101,7 @@ class Layer {
   size_t expert_bytes_ = 0;
   const CodecKernels* kernels_[3] = {};
   Projection projections_[3] = {};
-  mutable std::atomic<uint64_t> streamed_routes_{0};
+  mutable std::atomic<int64_t> streamed_routes_{0};
 
   // These come before the device memory, since freeing that waits for the work that uses these.
   std::optional<MappedMemory> counts_on_host_;  // with no pinned memory at all, nothing is counted

@@ -4,7 +4,8 @@
 
 namespace moe::vulkan {
 
-MOE_COMMON_STRUCTS();
+MOE_COMMON_API();
+MOE_STRUCT(RouteTotals, resident, inactive, streamed);
 MOE_STRUCT(PhysicalDevice, name, type, lacks);
 MOE_STRUCT(Shader, code, bytes);
 MOE_STRUCT(WorkspaceSpec, device, buffer_bytes, receive, poison, activate, sum);
@@ -64,8 +65,11 @@ MOE_API(moe_vulkan_forward, Layer* layer, const Batch* batch) {
   return error_of([&] { layer->forward(*batch); });
 }
 
-MOE_API(moe_vulkan_route_counts, const Layer* layer, int64_t* counts) {
-  return error_of([&] { layer->route_counts(counts); });
+MOE_API(moe_vulkan_read_route_counts, const Layer* layer, int64_t* by_expert, RouteTotals* totals) {
+  return error_of([&] {
+    layer->read_counts_by_expert(by_expert);
+    *totals = layer->route_totals();
+  });
 }
 
 MOE_API(moe_vulkan_create_uploads, Layer* const* layers, size_t count, Uploads** uploads) {

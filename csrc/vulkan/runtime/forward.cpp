@@ -16,8 +16,11 @@ Layer::Shares Layer::divide(const Batch& batch) {
       const uint8_t* at = batch.ids.at(token, column);
       const int64_t id = batch.ids.type == Dtype::kI64 ? load<int64_t>(at) : load<int32_t>(at);
       const bool is_active = id >= 0 && id < experts;
-      ++counts_[is_active ? id : experts + 1];
-      if (!is_active) continue;
+      if (!is_active) {
+        ++inactive_routes_;
+        continue;
+      }
+      ++counts_[id];
       if (const int slot = device_slots_[id]; slot >= 0) {
         shares.on_device.push_back({token, place_of(slot).address(), load<float>(batch.weights.at(token, column))});
       } else {
@@ -26,13 +29,15 @@ Layer::Shares Layer::divide(const Batch& batch) {
       }
     }
   }
-  counts_[experts] += shares.on_device.size();
+  resident_routes_ += shares.on_device.size();
   return shares;
 }
 
-void Layer::route_counts(int64_t* counts) const { std::ranges::copy(counts_, counts); }
+RouteTotals Layer::route_totals() const {
+  return {.resident = resident_routes_, .inactive = inactive_routes_, .streamed = 0};
+}
 
-void Layer::counts_by_expert(int64_t* counts) const { std::copy_n(counts_.begin(), host_slots_.size(), counts); }
+void Layer::read_counts_by_expert(int64_t* counts) const { std::ranges::copy(counts_, counts); }
 
 void Layer::run_on_host(const Batch& batch, const Shares& shares) const {
   if (!shares.host_has_work) {

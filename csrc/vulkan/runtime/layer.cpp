@@ -25,7 +25,7 @@ Layer::Layer(const VulkanLayerSpec& spec)
       slots_(spec.slots),
       device_slots_(spec.device_slots, spec.device_slots + spec.experts),
       host_slots_(spec.host_slots, spec.host_slots + spec.experts),
-      counts_(spec.experts + 2) {
+      counts_(spec.experts) {
   expert_bytes_ = spec.to_upload->expert_bytes();
   if (expert_bytes_ > kMaxExpertBytes || std::max(sizes_.width, sizes_.intermediate) > kMaxRows ||
       sizes_.pass_routes() == 0) {

@@ -4,6 +4,7 @@
 #include <deque>
 #include <optional>
 
+#include "common/route_totals.h"
 #include "common/slot_change.h"
 #include "vulkan/runtime/workspace.h"
 
@@ -39,9 +40,8 @@ class Layer : public Object {
 
   // Runs a batch, and returns when the output is whole. `x` and `weights` are fp32, and x's columns are adjacent.
   void forward(const Batch& batch);
-  // Reads the counts of routes: to each expert, then those that ran on the device, then inactive ones.
-  void route_counts(int64_t* counts) const;
-  void counts_by_expert(int64_t* counts) const;
+  RouteTotals route_totals() const;
+  void read_counts_by_expert(int64_t* counts) const;
 
   // The rest is for swaps, in a layer whose every expert the CPU has.
 
@@ -77,7 +77,9 @@ class Layer : public Object {
   const bool poison_;
   const int slots_;
   std::vector<int32_t> device_slots_, host_slots_;  // under the workspace's mutex
-  std::vector<std::atomic<int64_t>> counts_;
+  std::vector<std::atomic<int64_t>> counts_;        // of routes, by expert
+  std::atomic<int64_t> resident_routes_ = 0;
+  std::atomic<int64_t> inactive_routes_ = 0;
   size_t expert_bytes_ = 0;
   size_t bank_slots_;  // the experts in each allocation
   std::deque<Buffer> banks_;

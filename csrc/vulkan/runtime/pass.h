@@ -18,6 +18,7 @@ inline constexpr uint32_t kGroupRoutes[] = {1, 8};
 // The dispatches of a pass whose sizes a job holds.
 enum Grid { kReceiving, kPoisoning, kGateOrUp, kActivating, kDownward, kSumming, kGrids };
 
+// GLSL's uvec4.
 struct Vector {
   uint32_t x, y, z, w;
 };

@@ -15,7 +15,7 @@ class Uploads : public Object {
   // Fills a row of `counts` for each layer with its routes to each expert.
   void read_route_counts(int64_t* counts, size_t row_length) const {
     for (size_t index = 0; index < layers_.size(); ++index)
-      layers_[index]->counts_by_expert(counts + index * row_length);
+      layers_[index]->read_counts_by_expert(counts + index * row_length);
   }
 
   void remap(std::span<const SlotChange> changes) const {

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
+#include "vulkan/device/resources.h"
 #include "vulkan/runtime/pass.h"
-#include "vulkan/runtime/resources.h"
 
 namespace moe::vulkan {
 

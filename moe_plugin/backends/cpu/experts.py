@@ -1,9 +1,7 @@
 """A layer that runs on the CPU, by itself or as the CPU's share of a GPU's layer."""
 
-import weakref
 from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
-from typing import Any
+from ctypes import c_void_p
 
 import torch
 
@@ -16,15 +14,17 @@ from moe_plugin.storage.packed import PackedExperts
 
 
 class CpuBuilder(LayerBuilder):
+    """Builds layers for the CPU, which needs no preparing."""
+
     def build(self, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]) -> "CpuLayer":
         return CpuLayer(self, on_host)
 
 
 class CpuLayer(Layer):
-    """Runs packed experts on the CPU. Its ids are slots, and a whole layer has each expert in its own number's."""
+    """Runs packed experts on the CPU. Its ids are slots. In a whole layer, an expert's slot is its id."""
 
     def __init__(self, builder: LayerBuilder, packed: PackedExperts) -> None:
-        super().__init__(builder, packed, [])
+        super().__init__(builder, packed, [], is_stored=packed.cache is not None)
         config = self.config
         experts = to_native(packed)
         api = runtime.for_layer(config.options)
@@ -34,14 +34,14 @@ class CpuLayer(Layer):
             tier=runtime.tier_kernels(config.tier),
             kernels=codecs,
             experts=experts,
-            computation=self._computation(),
+            computation=self._computation(api),
             threads=config.options.thread_count,
             idle_while_decoding=config.options.idle_while_decoding,
         )
         self.native = api.HostLayer()  # through which a GPU's runtime calls the layer
         self._work = c_void_p()
         api.moe_create_layer(spec, self.native, self._work)
-        weakref.finalize(self, _destroy, api, self.native.handle, (packed, experts)).atexit = False
+        runtime.destroy_with(self, api.moe_destroy_layer, self.native.handle, needs=(packed, experts))
         self._handle_tensor = torch.tensor([self.native.handle], device="cpu")
         self._op = torch.ops.moe_plugin.experts.default
 
@@ -51,16 +51,12 @@ class CpuLayer(Layer):
         return self._op(x, route_filter.apply(ids), weights, self._handle_tensor)
 
     def usage(self) -> Usage:
-        counts = (c_int64 * 4)()
-        self._api.moe_read_work(self._work, counts)
+        done = self._api.WorkDone()
+        self._api.moe_read_work(self._work, done)
         return Usage(
-            cpu_routes=counts[0],
-            inactive_routes=counts[1],
-            cpu_bytes=counts[2],
-            cpu_nanoseconds=counts[3],
+            cpu_routes=done.routes,
+            inactive_routes=done.inactive_routes,
+            cpu_bytes=done.bytes,
+            cpu_nanoseconds=done.nanoseconds,
             **self.on_host.disk_usage(),
         )
-
-
-def _destroy(api: Any, handle: int, needed_until_then: object) -> None:
-    api.moe_destroy_layer(handle)

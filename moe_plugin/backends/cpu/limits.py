@@ -4,11 +4,13 @@ from ctypes import c_double
 
 from moe_plugin.backends.base import LayerConfig
 from moe_plugin.backends.cpu.experts import CpuLayer
-from moe_plugin.backends.native import runtime
+from moe_plugin.backends.native import libraries, runtime
+from moe_plugin.jit import loading
 
-# Both in step with csrc/cpu/kernels/limits.h.
-READ_PATTERNS = 6
-PEAKS = ("fp32", "int8", "int8_with_16_bit_sums")
+
+def read_patterns() -> range:
+    """Return the numbers of the patterns in which memory can be read. Which is the fastest differs between machines."""
+    return range(loading.api(libraries.RUNTIME).constants["read_patterns"])
 
 
 def read_bandwidth(layer: CpuLayer, pattern: int) -> float:
@@ -19,9 +21,12 @@ def read_bandwidth(layer: CpuLayer, pattern: int) -> float:
     return rate.value
 
 
-def multiply_add_peak(config: LayerConfig, peak: str) -> float:
-    """Return the operations a second with the tier's instructions, counting a multiply-add as two."""
+def multiply_add_peaks(config: LayerConfig) -> dict[str, float]:
+    """Return the operations a second of each kind of product on the config's tier, counting a multiply-add as two."""
     api = runtime.on_cores(config.options.cores)
-    rate = c_double()
-    api.moe_measure_multiplying(runtime.tier_kernels(config.tier), config.options.thread_count, PEAKS.index(peak), rate)
-    return rate.value
+    rates = {}
+    for name, peak in api.peaks.items():
+        rate = c_double()
+        api.moe_measure_multiplying(runtime.tier_kernels(config.tier), config.options.thread_count, peak, rate)
+        rates[name] = rate.value
+    return rates

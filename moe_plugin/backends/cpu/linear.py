@@ -1,6 +1,5 @@
 """A linear layer that runs on the CPU."""
 
-import weakref
 from collections.abc import Sequence
 from ctypes import c_int64
 from typing import Any
@@ -14,6 +13,7 @@ from moe_plugin.backends.packing.matrix import layout_fields, pack_matrix
 from moe_plugin.core.weight import Weight
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
+from moe_plugin.jit.c_api import array
 from moe_plugin.storage.matrix import PackedMatrix
 
 
@@ -36,7 +36,7 @@ class CpuLinear(PackedLinear):
         parts = [_native_part(api, matrix, tier) for matrix in matrices]
         spec = api.LinearSpec(
             tier=runtime.tier_kernels(tier),
-            parts=(api.LinearPart * len(parts))(*parts),
+            parts=array(api.LinearPart, parts),
             part_count=len(parts),
             threads=options.thread_count,
             precise=options.precision == "precise",
@@ -44,7 +44,7 @@ class CpuLinear(PackedLinear):
         )
         handle = c_int64()
         api.moe_create_linear(spec, handle)
-        weakref.finalize(self, _destroy, api, handle.value, matrices).atexit = False
+        runtime.destroy_with(self, api.moe_destroy_linear, handle.value, needs=matrices)
         self.register_buffer("handle", torch.tensor([handle.value], device="cpu"), persistent=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -58,11 +58,7 @@ def _native_part(api: Any, matrix: PackedMatrix, tier: Tier) -> Any:
     layout = matrix.layout
     return api.LinearPart(
         layout=layout_fields(layout.encoding, layout.rows, layout.columns),
-        slices=(api.MatrixSlice * len(matrix.slices))(*matrix.slices),
+        slices=array(api.MatrixSlice, matrix.slices),
         slice_count=len(matrix.slices),
         kernels=runtime.codec_kernels(tier, layout.encoding.codec),
     )
-
-
-def _destroy(api: Any, handle: int, needed_until_then: object) -> None:
-    api.moe_destroy_linear(handle)

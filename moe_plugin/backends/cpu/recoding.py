@@ -1,6 +1,5 @@
 """Finds out whether the grid formats decode sooner on this machine once they are recoded."""
 
-import itertools
 import statistics
 
 import torch
@@ -10,25 +9,34 @@ from moe_plugin.backends.building import build_layer
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.core import samples
 from moe_plugin.core.layer_definition import LayerDefinition
+from moe_plugin.core.weight import Weight
+from moe_plugin.storage.matrix import MatrixLayout
 from moe_plugin.util.timing import seconds_per_call
 
 WORTHWHILE = 1.2  # times as fast
 TIMED_BYTES = 256 << 20  # more than most caches, so that RAM can be a limit
-_ROUNDS, _TOP_K = 9, 8
+_ROUNDS = 9
+_TOP_K = 8
 
 
 def speed_up(like: LayerConfig) -> float:
-    """At one token, on random experts of that layer's formats and size. Where RAM is the limit, it is below one."""
-    experts, generator = max(TIMED_BYTES // like.expert_bytes, _TOP_K), torch.Generator().manual_seed(0)
+    """Return how many times as fast one token decodes once experts like these are recoded.
+
+    It times random experts of that layer's formats and size. Where RAM is the limit, the result is below one.
+    """
+    experts = max(TIMED_BYTES // like.expert_bytes, _TOP_K)
+    generator = torch.Generator().manual_seed(0)
+
+    def random_weight(matrix: MatrixLayout) -> Weight:
+        return samples.random_weight(matrix.encoding, experts, matrix.rows, matrix.columns, generator, distinct=1)
+
     with torch.device("cpu"):
-        gate, up, down = (
-            samples.random_weight(each.encoding, experts, each.rows, each.columns, generator, 1) if each else None
-            for each in like.layout.projections
-        )
-        assert up and down
-        definition = LayerDefinition(gate, up, down, like.activation)
-        layers = [build_layer(CpuBackend.open(), each, like.options, []) for each in (definition, definition.recoded())]
-        x = torch.randn(1, like.layout.up.columns, generator=generator, dtype=torch.float32)
+        layout = like.layout
+        gate = random_weight(layout.gate) if layout.gate else None
+        definition = LayerDefinition(gate, random_weight(layout.up), random_weight(layout.down), like.activation)
+        as_stored = build_layer(CpuBackend.open(), definition, like.options, [])
+        recoded = build_layer(CpuBackend.open(), definition.recoded(), like.options, [])
+        x = torch.randn(1, like.width, generator=generator, dtype=torch.float32)
         routes, weights = samples.cycling_routes(1, experts, _TOP_K, generator)
 
     def seconds(layer: Layer) -> float:
@@ -38,6 +46,4 @@ def speed_up(like: LayerConfig) -> float:
 
         return seconds_per_call(decode)
 
-    return statistics.median(
-        seconds(stored) / seconds(recoded) for stored, recoded in itertools.repeat(layers, _ROUNDS)
-    )
+    return statistics.median(seconds(as_stored) / seconds(recoded) for _ in range(_ROUNDS))

@@ -17,6 +17,7 @@ from moe_plugin.backends.cuda.modes import Mode
 from moe_plugin.backends.gpu.check import check_kernels, experts_for_check
 from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
 from moe_plugin.backends.packing.experts import describe
+from moe_plugin.jit.c_api import array
 from moe_plugin.util.errors import BuildError, LostDeviceError, OutOfMemoryError
 
 _LARGE_TOKENS = 5 * CHECK_TOKENS  # which take the large tile, and reach into each quarter of it
@@ -82,7 +83,7 @@ def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -
             inputs.append((x, ids, weights))
             calls.append(layer.native_call(x, ids, weights, outputs[-1]))
     gpu.synchronize()
-    gpu.runtime.moe_cuda_replay_twice((gpu.runtime.LayerCall * len(calls))(*calls), len(calls))
+    gpu.runtime.moe_cuda_replay_twice(array(gpu.runtime.LayerCall, calls), len(calls))
     check.compare(layers[0], torch.cat(outputs).cpu(), torch.cat(expected), "in a replayed graph", _REMEDY)
 
 

@@ -3,7 +3,6 @@
 import functools
 import gc
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import c_int32
 from typing import Any
 
 import torch
@@ -37,15 +36,13 @@ class CudaDevice(EngineGpu):
 
     @functools.cached_property
     def runtime(self) -> Any:
-        """The functions and structures of csrc/cuda/runtime/c_api.cpp."""
+        """The functions, structures and constants of csrc/cuda/runtime/c_api.cpp."""
         return loading.api(self.libraries(())[0])
 
     @functools.cached_property
     def reproducible_tokens(self) -> int:
         """The most tokens in a batch whose outputs do not depend on each other. Such a batch never streams."""
-        tokens = c_int32()
-        self.runtime.moe_cuda_reproducible_tokens(tokens)
-        return tokens.value
+        return self.runtime.constants["reproducible_tokens"]
 
     def stream(self) -> int:
         """Return the handle of torch's current stream."""

@@ -14,14 +14,13 @@ from moe_plugin.backends.base import LayerBuilder, Split
 from moe_plugin.backends.cuda import lifetime, pinning, rates
 from moe_plugin.backends.cuda.uploads import CudaUploads
 from moe_plugin.backends.cuda.workspace import MAX_TOP_K, Workspace
-from moe_plugin.backends.gpu.layer import GpuLayer, RouteCounts
-from moe_plugin.backends.gpu.uploads import NO_SLOT, native_array
+from moe_plugin.backends.gpu.layer import GpuLayer
+from moe_plugin.backends.gpu.uploads import NO_SLOT
 from moe_plugin.backends.native.runtime import awake_microseconds
 from moe_plugin.backends.packing.matrix import codebook
 from moe_plugin.core.formats import Codec
 from moe_plugin.core.routes import NO_FILTER, RouteFilter
-from moe_plugin.jit import loading
-from moe_plugin.jit.c_api import matrix
+from moe_plugin.jit import c_api, loading
 from moe_plugin.storage.packed import PackedExperts
 
 LEAST_GAIN = 1 / 8  # for which streaming is worth its two waits for the GPU
@@ -48,7 +47,9 @@ class CudaBuilder(LayerBuilder):
 class CudaLayer(GpuLayer):
     """A layer whose calls are enqueued on torch's current stream, so that a CUDA graph can capture them."""
 
-    def __init__(self, builder: CudaBuilder, *experts: Any) -> None:
+    def __init__(
+        self, builder: CudaBuilder, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]
+    ) -> None:
         self._workspace = builder.workspace
         self.gpu = builder.workspace.gpu
         self.break_even_routes = builder.break_even_routes
@@ -57,7 +58,7 @@ class CudaLayer(GpuLayer):
         self.is_pipelined = builder.is_pipelined
         self.failed_check = builder.failed_check
         self._multiplies = builder.split is not Split.HAND_OFF_ONLY
-        super().__init__(builder, *experts)
+        super().__init__(builder, on_host, to_upload, device_experts, self.gpu.runtime)
 
     def _upload(self, **fields: Any) -> None:
         runtime = self.gpu.runtime
@@ -119,11 +120,8 @@ class CudaLayer(GpuLayer):
     def uses_host_functions(self) -> bool:
         return self._workspace.uses_host_functions
 
-    def route_counts(self) -> RouteCounts:
-        counts = np.empty(self.experts + 3, np.int64)
-        self.gpu.runtime.moe_cuda_read_route_counts(self._native, np.ctypeslib.as_ctypes(counts))
-        resident, inactive, streamed = counts[self.experts :].tolist()
-        return RouteCounts(counts[: self.experts], resident, inactive, streamed)
+    def _read_route_counts(self, by_expert: Any, totals: Any) -> None:
+        self.gpu.runtime.moe_cuda_read_route_counts(self._native, by_expert, totals)
 
     @property
     def upload_reads(self) -> int:
@@ -154,9 +152,10 @@ class CudaLayer(GpuLayer):
             ids = route_filter.apply(ids)
             route_filter = NO_FILTER
         out = x.new_empty(x.shape)
-        batch = self._native_batch(x, ids, weights, out)
+        batch = c_api.batch(self.gpu.runtime, x, ids, weights, out)
         break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
-        keeps, keep_count = self._keeps(ids, route_filter) if break_even else (None, 0)
+        keeps = self._keeps(ids, route_filter) if break_even else None
+        keep_count = len(keeps) if keeps else 0
         native_filter = self._native_filter(route_filter)
         stream = self.gpu.stream()
         self.gpu.runtime.moe_cuda_forward(self._native, batch, native_filter, break_even, keeps, keep_count, stream)
@@ -169,10 +168,7 @@ class CudaLayer(GpuLayer):
 
     def native_call(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Any:
         """Return a call of this layer for the runtime to make. The caller keeps the tensors alive."""
-        return self.gpu.runtime.LayerCall(self._native, self._native_batch(x, ids, weights, out))
-
-    def _native_batch(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Any:
-        return self.gpu.runtime.Batch(matrix(x), matrix(ids), matrix(weights), out.data_ptr(), *ids.shape)
+        return self.gpu.runtime.LayerCall(self._native, c_api.batch(self.gpu.runtime, x, ids, weights, out))
 
     def _native_filter(self, route_filter: RouteFilter) -> Any:
         native = self.gpu.runtime.RouteFilter()
@@ -185,18 +181,18 @@ class CudaLayer(GpuLayer):
             native.mapped_experts = len(route_filter.expert_map)
         return native
 
-    def _keeps(self, ids: torch.Tensor, route_filter: RouteFilter) -> tuple[Any, int]:
-        """Return a native array of the experts that should stay on the GPU if they are streamed, and its length.
+    def _keeps(self, ids: torch.Tensor, route_filter: RouteFilter) -> Any:
+        """Return a native array of the experts that should stay on the GPU if they are streamed, or None.
 
         This waits for the routes, as streaming is about to anyway.
         """
         if not self.chooser or self.gpu.is_capturing():
-            return None, 0
+            return None
         filtered_ids = route_filter.apply(ids).cpu().numpy()
         is_active = (filtered_ids >= 0) & (filtered_ids < self.experts)
         routes = np.bincount(filtered_ids[is_active], minlength=self.experts)
         keeps = [(expert, self.device_experts[slot], slot) for expert, slot in self.chooser.worth_keeping(routes)]
-        return native_array(self.gpu.runtime.Keep, keeps)
+        return c_api.array(self.gpu.runtime.Keep, keeps)
 
 
 def _kernels_can_read(route_filter: RouteFilter, ids: torch.Tensor) -> bool:

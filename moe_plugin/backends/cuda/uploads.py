@@ -9,7 +9,8 @@ import numpy as np
 from moe_plugin.backends.cuda import lifetime
 from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.gpu.layer import GpuLayer
-from moe_plugin.backends.gpu.uploads import SlotChange, Uploads, native_array
+from moe_plugin.backends.gpu.uploads import SlotChange, Uploads
+from moe_plugin.jit.c_api import array
 
 
 class CudaUploads(Uploads):
@@ -18,12 +19,12 @@ class CudaUploads(Uploads):
         self._gpu = gpu
         self._runtime = gpu.runtime
         self._native = c_void_p()
-        self._runtime.moe_cuda_create_uploads(*native_array(c_void_p, natives), self._native)
+        self._runtime.moe_cuda_create_uploads(array(c_void_p, natives), len(natives), self._native)
         lifetime.free_with(self, gpu, functools.partial(self._runtime.moe_cuda_destroy_uploads, self._native))
 
     def start(self, uploads: Sequence[SlotChange], first_number: int) -> None:
-        changes = native_array(self._runtime.SlotChange, uploads)
-        self._runtime.moe_cuda_start_uploads(self._native, *changes, first_number)
+        changes = array(self._runtime.SlotChange, uploads)
+        self._runtime.moe_cuda_start_uploads(self._native, changes, len(changes), first_number)
 
     def last_arrived(self) -> int:
         number = c_int64()
@@ -34,4 +35,5 @@ class CudaUploads(Uploads):
         self._runtime.moe_cuda_read_all_counts(self._native, counts.ctypes.data, counts.shape[1])
 
     def _remap(self, changes: Sequence[SlotChange]) -> None:
-        self._runtime.moe_cuda_remap(self._native, *native_array(self._runtime.SlotChange, changes), self._gpu.stream())
+        native_changes = array(self._runtime.SlotChange, changes)
+        self._runtime.moe_cuda_remap(self._native, native_changes, len(changes), self._gpu.stream())

@@ -1,1 +1,1 @@
-"""What the GPU back ends share: split layers, their torch op, and uploads of experts."""
+"""What the GPU back ends share: split layers, their torch ops, and uploads of experts."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from moe_plugin.backends.gpu.linear_op import GpuLinear
+from moe_plugin.backends.gpu.linear import GpuLinear
 from moe_plugin.core import reference
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.core.weight import Weight

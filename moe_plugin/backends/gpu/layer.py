@@ -12,11 +12,12 @@ import torch
 from moe_plugin.backends.base import Layer, LayerBuilder
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.experts import CpuLayer
-from moe_plugin.backends.gpu import op as gpu_op
+from moe_plugin.backends.gpu import ops
 from moe_plugin.backends.gpu.uploads import NO_SLOT, VACANT, Uploads
 from moe_plugin.backends.packing.experts import to_native
 from moe_plugin.backends.usage import Usage
 from moe_plugin.core.routes import RouteFilter
+from moe_plugin.jit.c_api import array
 from moe_plugin.storage.packed import PackedExperts
 
 
@@ -27,7 +28,7 @@ class RouteCounts:
     by_expert: np.ndarray  # wherever they ran
     resident: int
     inactive: int
-    streamed: int = 0
+    streamed: int
 
 
 class StreamedExpertChooser(Protocol):
@@ -46,41 +47,58 @@ class GpuLayer(Layer):
     top_k = 1  # of its latest call
 
     def __init__(
-        self, builder: LayerBuilder, on_host: PackedExperts, to_upload: PackedExperts, device_experts: Sequence[int]
+        self,
+        builder: LayerBuilder,
+        on_host: PackedExperts,
+        to_upload: PackedExperts,
+        device_experts: Sequence[int],
+        api: Any,
     ) -> None:
-        super().__init__(builder, on_host, device_experts)
+        """Build the CPU's share, and upload the GPU's through that runtime."""
+        super().__init__(builder, on_host, device_experts, is_stored=bool(on_host.cache or to_upload.cache))
+        self._api = api
         for_host = dataclasses.replace(self.config, options=self.backend.options_on_host(self.config.options))
         self.host = CpuLayer(CpuBackend.open().prepare(for_host), on_host) if on_host.experts else None
         every = range(self.experts)
         source = to_native(to_upload)
         slot_of = {expert: slot for slot, expert in enumerate(device_experts)}
-        maps = {
-            "uploaded_slots": to_upload.slots_of(device_experts),
-            "device_slots": [slot_of.get(expert, -1) for expert in every],
-            "host_slots": on_host.slots_of(-1 if expert in slot_of else expert for expert in every),
-        }
         self._upload(
-            computation=self._computation(),
+            computation=self._computation(api),
             to_upload=addressof(source),
             on_host=addressof(self.host.native) if self.host else None,
-            **{name: (c_int32 * len(slots))(*slots) for name, slots in maps.items()},
+            uploaded_slots=array(c_int32, to_upload.slots_of(device_experts)),
+            device_slots=array(c_int32, (slot_of.get(expert, NO_SLOT) for expert in every)),
+            host_slots=array(c_int32, on_host.slots_of(-1 if expert in slot_of else expert for expert in every)),
         )
         for expert in device_experts:
             on_host.note_on_gpu(expert, True)
-        self._handle_tensor = gpu_op.register(self)
+        self._handle_tensor = ops.register(self)
 
     def _forward(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
     ) -> torch.Tensor:
-        return gpu_op.experts(x, ids, weights, self._handle_tensor, *route_filter)
+        return ops.experts(x, ids, weights, self._handle_tensor, *route_filter)
 
-    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter) -> torch.Tensor:
-        """Run the layer. This is the body of its torch op."""
-        gpu_op.check(x, ids, weights, self.backend.device, self.config.width)
+    def run_experts(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
+    ) -> torch.Tensor:
+        """Check the tensors and run the layer. This is the body of its torch op."""
+        tokens, _ = ids.shape
+        are_on_device = x.device == ids.device == weights.device == self.backend.device
+        have_shapes = x.shape == (tokens, self.config.width) and weights.shape == ids.shape
+        have_types = x.is_floating_point() and weights.is_floating_point() and not ids.is_floating_point()
+        ops.require_suitable(are_on_device and have_shapes and have_types)
         if not ids.numel():
             return x.new_zeros(x.shape)
         self.top_k = ids.shape[1]
         return self._run(x, ids, weights, route_filter)
+
+    def route_counts(self) -> RouteCounts:
+        """Return the counts so far. Any thread may ask, and calls that are under way may be missing."""
+        by_expert = np.empty(self.experts, np.int64)
+        totals = self._api.RouteTotals()
+        self._read_route_counts(np.ctypeslib.as_ctypes(by_expert), totals)
+        return RouteCounts(by_expert, totals.resident, totals.inactive, totals.streamed)
 
     def usage(self) -> Usage:
         counts = self.route_counts()
@@ -113,8 +131,8 @@ class GpuLayer(Layer):
     ) -> torch.Tensor: ...
 
     @abstractmethod
-    def route_counts(self) -> RouteCounts:
-        """Return the counts so far. Any thread may ask, and calls that are under way may be missing."""
+    def _read_route_counts(self, by_expert: Any, totals: Any) -> None:
+        """Fill in a native array and a native RouteTotals."""
 
     @abstractmethod
     def uploads_for(self, layers: Sequence[Self]) -> Uploads:

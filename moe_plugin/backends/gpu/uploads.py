@@ -7,7 +7,7 @@ an expert or waits for a copy, a failed copy has touched nothing in use, and no 
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -62,8 +62,3 @@ class Uploads(ABC):
 
     @abstractmethod
     def _remap(self, changes: Sequence[SlotChange]) -> None: ...
-
-
-def native_array(kind: Any, items: Sequence[object]) -> tuple[Any, int]:
-    """Return a list as the two arguments of a native function: an array, and its length."""
-    return (kind * len(items))(*items), len(items)

@@ -15,7 +15,9 @@ from moe_plugin.jit.cache import COMMON_FLAGS, Library
 from moe_plugin.jit.preludes import Prelude
 
 
-class Runtime(Library):
+class CpuRuntime(Library):
+    """The library with the pool and the torch ops. Loading it tells torch's compiler the shapes of their results."""
+
     def on_load(self) -> None:
         torch.library.register_fake("moe_plugin::experts", lambda x, *_: x.new_empty(x.shape))
         torch.library.register_fake("moe_plugin::linear", lambda x, _, outputs: x.new_empty(x.shape[0], outputs))
@@ -26,10 +28,11 @@ class Runtime(Library):
 
 RUNTIME_SOURCES = (
     "cpu/linear/linear.cpp",
-    *(f"cpu/runtime/{name}.cpp" for name in ("forward", "layer", "pages", "process")),
+    *(f"cpu/experts/{name}.cpp" for name in ("forward", "layer")),
+    *(f"cpu/runtime/{name}.cpp" for name in ("pages", "process")),
     *(f"cpu/threads/{name}.cpp" for name in ("pool", "team", "topology")),
 )
-RUNTIME = Runtime(
+RUNTIME = CpuRuntime(
     "runtime",
     ("cpu/bindings/torch_op.cpp", "cpu/bindings/c_api.cpp", *RUNTIME_SOURCES),
     (*COMMON_FLAGS, toolchain.TORCH_TARGET_FLAG),

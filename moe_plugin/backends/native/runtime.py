@@ -1,7 +1,8 @@
 """The native runtime, with the process's one pool of threads, and the tables of kernels that it is handed."""
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable
 from ctypes import c_int32
 from typing import Any
 
@@ -12,6 +13,7 @@ from moe_plugin.host import openmp
 from moe_plugin.host.cores import Cores
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
+from moe_plugin.jit.c_api import array
 
 # Longer than a GPU's attention, and than most gaps between steps. After a longer pause, waking up adds little.
 AWAKE_MICROSECONDS = 5000
@@ -25,12 +27,10 @@ def on_cores(cores: Cores) -> Any:
     nodes = cores.nodes or [-1] * len(cores.cores)
     caches = cores.caches or [0] * len(cores.cores)
     api = loading.api(libraries.RUNTIME)
-    api.moe_set_cores(_array(table), len(table), _array(nodes), _array(caches), len(cores.cores))
+    api.moe_set_cores(
+        array(c_int32, table), len(table), array(c_int32, nodes), array(c_int32, caches), len(cores.cores)
+    )
     return api
-
-
-def _array(numbers: Sequence[int]) -> Any:
-    return (c_int32 * len(numbers))(*numbers)
 
 
 def for_layer(options: Options) -> Any:
@@ -39,6 +39,11 @@ def for_layer(options: Options) -> Any:
     if options.threads is None or options.threads_are_default:
         api.moe_tune_decoding(options.thread_count)
     return api
+
+
+def destroy_with(owner: object, destroy: Callable[[int], None], handle: int, needs: object) -> None:
+    """Destroy a native layer once its owner is gone. `needs` is kept alive until then."""
+    weakref.finalize(owner, lambda _: destroy(handle), needs).atexit = False
 
 
 def share_torchs_threads(cores: Cores) -> None:

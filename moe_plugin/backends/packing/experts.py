@@ -11,6 +11,7 @@ from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Encoding
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
+from moe_plugin.jit.c_api import array
 from moe_plugin.storage.layout import ExpertLayout
 from moe_plugin.storage.packed import PackedExperts
 
@@ -77,5 +78,4 @@ def to_native(packed: PackedExperts) -> Any:
         layout_fields(matrix.encoding, matrix.rows, matrix.columns) if matrix else ()
         for matrix in packed.layout.projections
     )
-    native_slices = (api.PackedSlice * len(slices))(*slices)
-    return api.PackedExperts(native_slices, len(slices), len(packed.experts), layouts, packed.cache)
+    return api.PackedExperts(array(api.PackedSlice, slices), len(slices), len(packed.experts), layouts, packed.cache)

@@ -11,7 +11,7 @@ from moe_plugin.core.formats import Codec
 from moe_plugin.core.weight import Encoding, ExpertMatrix, Weight
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
-from moe_plugin.jit.c_api import DTYPES
+from moe_plugin.jit.c_api import array
 from moe_plugin.storage.matrix import MatrixLayout, PackedMatrix
 
 
@@ -31,7 +31,7 @@ class MatrixPacker:
         layout = target.layout
         self._api = runtime.on_cores(options.cores)
         self._layout = self._api.Layout(*layout_fields(layout.encoding, layout.rows, layout.columns))
-        self._slices = (self._api.MatrixSlice * len(target.slices))(*target.slices)
+        self._slices = array(self._api.MatrixSlice, target.slices)
         self._kernels = runtime.codec_kernels(tier, layout.encoding.codec)
         self._threads = options.thread_count
 
@@ -52,7 +52,7 @@ def pack_matrix(weight: Weight, tier: Tier, options: Options) -> PackedMatrix:
 
 def layout_fields(encoding: Encoding, rows: int, columns: int) -> tuple[object, ...]:
     """Return the fields of a native Layout."""
-    scale_type = DTYPES.index(encoding.scale_dtype) if encoding.scale_dtype in DTYPES else 0
+    scale_type = loading.api(libraries.RUNTIME).dtypes.get(encoding.scale_dtype, 0)  # only scales of floats need one
     return rows, columns, encoding.block_columns(columns), scale_type, codebook(encoding.codec)
 
 

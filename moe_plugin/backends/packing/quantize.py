@@ -12,7 +12,6 @@ from moe_plugin.core.lazy_weight import LazyWeight
 from moe_plugin.core.quantizing import GROUP, TARGETS, preview
 from moe_plugin.core.weight import ExpertMatrix, Weight
 from moe_plugin.host.tiers import Tier
-from moe_plugin.jit.c_api import DTYPES
 
 
 def quantize(weight: Weight, target: str, tier: Tier, options: Options) -> Weight:
@@ -20,7 +19,7 @@ def quantize(weight: Weight, target: str, tier: Tier, options: Options) -> Weigh
     _, rows, columns = weight._shape
     api = runtime.on_cores(options.cores)
     pool = runtime.tier_kernels(tier), options.thread_count
-    source_type = DTYPES.index(weight._format.dtypes[0])
+    source_type = api.dtypes[weight._format.dtypes[0]]
     bits = int(target.removeprefix("int"))
 
     def convert(expert: int) -> ExpertMatrix:

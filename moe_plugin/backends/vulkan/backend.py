@@ -94,7 +94,8 @@ class VulkanBackend(Backend):
 
     @functools.cached_property
     def _workspace(self) -> Handle:
-        spec = runtime().WorkspaceSpec(self._handle.address, BUFFER_BYTES, *map(shader, libraries.STAGES))
+        stages = {name: shader(source) for name, source in libraries.STAGES.items()}
+        spec = runtime().WorkspaceSpec(device=self._handle.address, buffer_bytes=BUFFER_BYTES, **stages)
         return Handle("workspace", spec, needs=self._handle)
 
     def _buffer(self, size: int) -> Handle:

@@ -37,7 +37,7 @@ def _version(program: str) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Runtime(Library):
+class VulkanRuntime(Library):
     """The C++ runtime, which needs Vulkan's headers but does not link to its loader."""
 
     def compile(self, folder: Path, own_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Path:
@@ -78,9 +78,9 @@ class Shader(Library):
         return output
 
 
-RUNTIME = Runtime("vulkan", ("vulkan/runtime/library.cpp",), COMMON_FLAGS)
-# The shaders that every layer uses, in the order of WorkspaceSpec in csrc/vulkan/runtime/workspace.h.
-STAGES = tuple(Shader(f"vulkan_{name}", (f"{name}.comp",), ()) for name in ("receive", "poison", "activate", "sum"))
+RUNTIME = VulkanRuntime("vulkan", ("vulkan/runtime/library.cpp",), COMMON_FLAGS)
+# The shaders that every layer uses, by name.
+STAGES = {name: Shader(f"vulkan_{name}", (f"{name}.comp",), ()) for name in ("receive", "poison", "activate", "sum")}
 
 
 def has_shader(format: Format) -> bool:
@@ -102,7 +102,7 @@ def codec_shader(codec: Codec) -> Shader:
 
 
 def needed_for(codecs: Iterable[Codec]) -> list[Library]:
-    return [RUNTIME, *STAGES, *map(codec_shader, codecs)]
+    return [RUNTIME, *STAGES.values(), *map(codec_shader, codecs)]
 
 
 @functools.cache

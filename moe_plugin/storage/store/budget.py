@@ -7,7 +7,7 @@ from moe_plugin.util.budget import spread
 
 _RING_SHARE = 1 / 20
 _LEAST_RING_SLOTS = 2
-_MOST_BYTES_OF_ROWS = 2 << 30  # as in csrc/cpu/runtime/forward.cpp
+MOST_BYTES_OF_ROWS = 2 << 30  # that the runtime keeps for a batch; a plan needs it before anything is compiled
 _RESERVE_SHARE = 1 / 16
 _LEAST_RESERVE_BYTES = 512 << 20
 
@@ -76,7 +76,7 @@ def scratch_bytes(routes: int, width: int, intermediate: int, is_precise: bool =
     """Return the bytes that a batch keeps while absent experts are read: each route's hidden row and its output."""
     bytes_per_value = 8 if is_precise else 4
     rows = bytes_per_value * width * routes
-    return int(min(rows, _MOST_BYTES_OF_ROWS) * (1 + intermediate / width))
+    return int(min(rows, MOST_BYTES_OF_ROWS) * (1 + intermediate / width))
 
 
 def reserve_bytes(available: int) -> int:

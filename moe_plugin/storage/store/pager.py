@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from moe_plugin.host.cores import allowed_cpus
+from moe_plugin.jit.c_api import array
 from moe_plugin.storage.layout import PAGE_BYTES, ExpertLayout
 from moe_plugin.storage.packed import PackedExperts
 from moe_plugin.storage.pages import Pages
@@ -41,7 +42,7 @@ class _Banks:
     def __init__(self, slots: int, slot_bytes: Sequence[int], nodes: Iterable[int | None]) -> None:
         self.pages = [Pages(slots * size, node) for size, node in zip(slot_bytes, nodes, strict=True)]
         fields = ((pages.address, size) for pages, size in zip(self.pages, slot_bytes, strict=True))
-        self.native = _array(native.api().Bank, fields)
+        self.native = array(native.api().Bank, fields)
 
 
 class Pager:
@@ -68,7 +69,7 @@ class Pager:
             )
         ]
         spec = api.PagerSpec(
-            layers=_array(api.LayerCacheSpec, layers),
+            layers=array(api.LayerCacheSpec, layers),
             layer_count=len(files),
             slices=len(nodes),
             ring=self._ring.native,
@@ -76,7 +77,7 @@ class Pager:
             readers=READERS,
             piece_bytes=PIECE_BYTES,
             buffers=buffers.address,
-            cpus=_array(ctypes.c_int32, cpus),
+            cpus=array(ctypes.c_int32, cpus),
             cpu_count=len(cpus),
             patience_seconds=PATIENCE_SECONDS,
         )
@@ -100,7 +101,7 @@ class Pager:
             worth = np.where(np.isin(np.arange(len(scores)), on_gpu[layer]), -1, scores)
             hottest = np.argsort(-worth, stable=True)[:count]
             order += [(rank, layer, int(expert)) for rank, expert in enumerate(hottest)]
-        experts = _array(native.api().ExpertOfLayer, ((layer, expert) for _, layer, expert in sorted(order)))
+        experts = array(native.api().ExpertOfLayer, ((layer, expert) for _, layer, expert in sorted(order)))
         native.api().moe_store_start_filling(self.handle, experts, len(experts))
 
     def is_reading(self) -> bool:
@@ -205,16 +206,10 @@ def _native_file(file: LayerFile, shape: _Shape) -> Any:
         first_offset=PAGE_BYTES,
         record_bytes=file.record_bytes,
         experts=file.experts,
-        checksums=_array(ctypes.c_uint64, file.description.checksums),
-        moves=_array(native.api().Move, shape.moves),
+        checksums=array(ctypes.c_uint64, file.description.checksums),
+        moves=array(native.api().Move, shape.moves),
         move_count=len(shape.moves),
     )
-
-
-def _array(kind: Any, values: Iterable[object]) -> Any:
-    """Return a ctypes array of the values."""
-    items = list(values)
-    return (kind * len(items))(*items)
 
 
 def _destroy(api: Any, handle: ctypes.c_void_p, in_use: object) -> None:

@@ -24,7 +24,7 @@ _SECONDS_PER_ROUND = 0.1
 
 
 @dataclass(frozen=True)
-class Timing(Rates):
+class CpuTiming(Rates):
     """The rates at one number of tokens, also as shares of the CPU's read bandwidth and multiply-add peak."""
 
     share_of_read: float
@@ -33,6 +33,8 @@ class Timing(Rates):
 
 @dataclass(frozen=True)
 class CpuResult(Result):
+    """What `moe-plugin bench` reports of one layer on the CPU."""
+
     threads: int
     bytes_stored: int
     pack_gb_per_s: float
@@ -40,7 +42,7 @@ class CpuResult(Result):
     read_gb_per_s: float
     peak: str  # which of the peaks the shares refer to
     peaks_gop_per_s: dict[str, float]
-    timings: list[Timing]
+    timings: list[CpuTiming]
 
     def describe(self, shape: str, device: str) -> tuple[str, list[dict[str, str]], str]:
         peaks = ", ".join(f"{name.replace('_', ' ')} {rate:.0f}" for name, rate in self.peaks_gop_per_s.items())
@@ -75,6 +77,8 @@ def decode_gb_per_s(encoding: Encoding) -> float:
 
 
 class CpuBench(LayerBench):
+    """Times one layer on the CPU."""
+
     def run(self, token_counts: Sequence[int], rounds: int) -> CpuResult:
         del self._experts  # which was built while kernels were compiled and checked, so packing is timed again
         pack_seconds = seconds_per_call(self._pack)
@@ -83,19 +87,18 @@ class CpuBench(LayerBench):
         relevant_peak = "fp32" if self._definition.up._format.multiplies_floats else "int8"
         sweeps = {
             pattern: median(limits.read_bandwidth(layer, pattern) for _ in range(5))
-            for pattern in range(limits.READ_PATTERNS)
+            for pattern in limits.read_patterns()
         }
         pattern = max(sweeps, key=sweeps.__getitem__)
         reads = []
-        peaks: dict[str, list[float]] = {peak: [] for peak in limits.PEAKS}
+        peaks = []
         rows: dict[int, list[tuple[float, ...]]] = {tokens: [] for tokens in token_counts}
         for _ in range(rounds):
             reads.append(median(limits.read_bandwidth(layer, pattern) for _ in range(5)))
-            for peak, rates in peaks.items():
-                rates.append(limits.multiply_add_peak(layer.config, peak))
+            peaks.append(limits.multiply_add_peaks(layer.config))
             for tokens, row in rows.items():
                 seconds, read, operations = self._time_calls(tokens)
-                shares = (read / reads[-1], operations / peaks[relevant_peak][-1])
+                shares = (read / reads[-1], operations / peaks[-1][relevant_peak])
                 row.append((seconds * 1e3, read / 1e9, operations / 1e9, *shares))
         return CpuResult(
             kernel=self._experts.kernel,
@@ -107,8 +110,8 @@ class CpuBench(LayerBench):
             error=self._error(),
             read_gb_per_s=median(reads) / 1e9,
             peak=relevant_peak,
-            peaks_gop_per_s={peak: median(rates) / 1e9 for peak, rates in peaks.items()},
-            timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
+            peaks_gop_per_s={peak: median(rates[peak] for rates in peaks) / 1e9 for peak in peaks[0]},
+            timings=[CpuTiming(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
         )
 
     def decode_seconds(self, thread_counts: Sequence[int], rounds: int) -> list[float]:

@@ -25,7 +25,7 @@ Timer = Callable[[], float]
 
 
 @dataclass(frozen=True)
-class Timing(Rates):
+class GpuTiming(Rates):
     """The rates at one number of tokens, beside the GPU's copy bandwidth and, where it was timed, plain torch."""
 
     share_of_copy: float
@@ -35,9 +35,11 @@ class Timing(Rates):
 
 @dataclass(frozen=True)
 class GpuResult(Result):
+    """What `moe-plugin bench` reports of one layer on a GPU."""
+
     copy_gb_per_s: float  # read and written
     hand_off_us: float  # for a token's way to the CPU and back
-    timings: list[Timing]
+    timings: list[GpuTiming]
 
     def describe(self, shape: str, device: str) -> tuple[str, list[dict[str, str]], str]:
         rows = []
@@ -105,6 +107,8 @@ def without_the_cpus_work(layer: Layer, timer: Timer) -> float:
 
 
 class GpuBench(LayerBench):
+    """Times one layer on a GPU."""
+
     def __init__(self, gpu: Backend, *layer: Any) -> None:
         super().__init__(gpu, *layer)
         self._timer = Stopwatch(gpu).timer
@@ -140,7 +144,7 @@ class GpuBench(LayerBench):
             error=self._error(),
             copy_gb_per_s=median(bandwidths) / 1e9,
             hand_off_us=self._hand_off(rounds) * 1e6,
-            timings=[Timing(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
+            timings=[GpuTiming(tokens, *map(median, zip(*row, strict=True))) for tokens, row in rows.items()],
         )
 
     def _case(self, tokens: int) -> tuple[Timer, Timer | None, float]:

@@ -225,7 +225,7 @@ def test_the_ops_refuse_a_freed_layer_and_unsuitable_tensors(gpu):
         layer.rows(ids.float(), torch.float32)
     del layer
     collect_garbage()
-    with pytest.raises(RuntimeError, match="has been freed"):
+    with pytest.raises(RuntimeError, match="have been freed"):
         ops.linear(x, handle, 48)
 
 

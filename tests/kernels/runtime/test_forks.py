@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from moe_plugin import Experts, Weight
-from moe_plugin.backends.gpu import op as gpu_op
+from moe_plugin.backends.gpu import ops
 from moe_plugin.host.cores import default_threads
 from moe_plugin.jit import cache, loading
 from support.oracle import random_layer
@@ -76,10 +76,10 @@ def test_a_layer_that_a_child_builds_has_no_handle_of_its_parents(tmp_path):
 
 def test_a_gpus_handles_do_not_repeat_either(tmp_path):
     handle, layer = tmp_path / "handle", torch.nn.Identity()
-    assert status_of_child(lambda: handle.write_text(str(int(gpu_op.register(layer))))) == 0
-    gpu_op.register(layer)
+    assert status_of_child(lambda: handle.write_text(str(int(ops.register(layer))))) == 0
+    ops.register(layer)
     with pytest.raises(RuntimeError, match="belong to another process"):
-        gpu_op.experts(*random_layer("int4").batch(3), torch.tensor([int(handle.read_text())]))
+        ops.experts(*random_layer("int4").batch(3), torch.tensor([int(handle.read_text())]))
 
 
 def test_a_limit_on_address_space_is_a_memory_error():

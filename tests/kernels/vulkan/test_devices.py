@@ -60,12 +60,12 @@ def test_no_loader(afresh, monkeypatch):
 
 
 def test_without_glslc_only_cached_shaders_serve(monkeypatch, tmp_path):
-    built = cache.provide(libraries.STAGES)
+    built = cache.provide(list(libraries.STAGES.values()))
     monkeypatch.setattr(libraries, "_glslc", lambda: None)
-    assert [path.parent for path in cache.provide(libraries.STAGES)] == [path.parent for path in built]
+    assert [path.parent for path in cache.provide(list(libraries.STAGES.values()))] == [path.parent for path in built]
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path))
     with pytest.raises(BuildError, match=r"there is no glslc.* Install it"):
-        cache.provide(libraries.STAGES)
+        cache.provide(list(libraries.STAGES.values()))
 
 
 def test_no_headers(monkeypatch, tmp_path):

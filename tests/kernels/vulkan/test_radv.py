@@ -22,7 +22,7 @@ OLDER_FAMILIES = [pytest.param(name, marks=pytest.mark.exhaustive) for name in (
 def shaders():
     """The file of every shader, by name."""
     codecs = [codec for format in FORMATS.values() if libraries.has_shader(format) for codec in format.codecs]
-    wanted = [*libraries.STAGES, *map(libraries.codec_shader, codecs)]
+    wanted = [*libraries.STAGES.values(), *map(libraries.codec_shader, codecs)]
     return {shader.name: path for shader, path in zip(wanted, cache.provide(wanted), strict=True)}
 
 

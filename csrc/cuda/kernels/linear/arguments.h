@@ -22,8 +22,12 @@ struct Section {
   constexpr const uint8_t* tile(int index) const { return start + index * tile_bytes; }
 };
 
-// Returns the rows of encoded inputs that a call needs. The tensor cores read eight at a time.
-constexpr int encoded_rows(int tokens) { return tokens <= kReproducibleTokens ? tokens : round_up(tokens, 8); }
+inline constexpr int kEncodedRowMultiple = 8;  // the tensor cores read so many rows of inputs at a time
+
+// Returns the rows of encoded inputs that a call needs.
+constexpr int encoded_rows(int tokens) {
+  return tokens <= kReproducibleTokens ? tokens : round_up(tokens, kEncodedRowMultiple);
+}
 
 // A call's tokens, and each form in which a section takes them.
 struct LinearInputs {

@@ -82,7 +82,7 @@ class LinearBlock {
 using FewLinearBlock = LinearBlock<1, 8>;
 using ManyLinearBlock = LinearBlock<2, kGroupRoutes>;
 
-// For decoding. Each thread takes whole steps of four rows, and no token's result depends on another's.
+// Multiplies a few tokens. Each thread takes whole steps of four rows, and no token's result depends on another's.
 template <class Step>
 __global__ void __launch_bounds__(kResidentThreads, 1) linear_few(const __grid_constant__ LinearProduct product) {
   const FewLinearBlock block(product);
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kResidentThreads, 1) linear_few(const __grid_c
   block.finish();
 }
 
-// For larger batches, on the tensor cores. Each warp takes a run of steps of two tiles, which it fetches ahead into L2.
+// Multiplies a larger batch on the tensor cores. Each warp takes a run of steps of two tiles, and prefetches it to L2.
 template <class Step>
 __global__ void __launch_bounds__(kResidentThreads, 1) linear_many(const __grid_constant__ LinearProduct product) {
   constexpr int kStepsAhead = 4, kLineBytes = 128, kLinesAtOnce = kWarp / 2;

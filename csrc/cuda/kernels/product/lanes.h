@@ -27,6 +27,7 @@ MOE_INLINE To same_bits(From from) {
   return to;
 }
 
+// The rows that one thread works on, as a codec's vector.
 template <class T>
 struct alignas(16) Lanes {
   T lanes[kLanes];

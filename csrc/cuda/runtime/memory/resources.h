@@ -34,6 +34,7 @@ class OnDevice {
   CUcontext previous_ = nullptr;
 };
 
+// The deleter of an Owned.
 template <auto kRelease>
 struct Releasing {
   void operator()(auto handle) const { succeeded(kRelease(handle)); }

@@ -57,7 +57,7 @@ class LinearChooser:
             except OutOfMemoryError:
                 raise
             except PluginError as error:
-                size = format_bytes(LinearLayout(weights, tier).nbytes)
+                size = format_bytes(LinearLayout(gpu, weights, tier).nbytes)
                 log.warning("the embedding takes %s of VRAM, since %s", size, error)
         return CudaLinear(gpu, weights, tier, options, most_tokens)
 

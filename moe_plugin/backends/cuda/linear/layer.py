@@ -13,18 +13,17 @@ from moe_plugin.backends.base import Layer, Options
 from moe_plugin.backends.cuda import lifetime
 from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.cuda.linear.sections import LinearLayout, Section
-from moe_plugin.backends.gpu.linear_op import GpuLinear
+from moe_plugin.backends.gpu.linear import GpuLinear
 from moe_plugin.backends.packing.matrix import layout_fields
 from moe_plugin.core.formats import STEP_COLUMNS
 from moe_plugin.core.weight import Weight
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
-from moe_plugin.jit.c_api import DTYPES, matrix
+from moe_plugin.jit.c_api import array, matrix
 from moe_plugin.storage.matrix import round_up
 
 SLAB_BYTES = 32 << 20
 _SLAB_ROWS = 128  # a slab has a multiple of these, which suits the tiles of torch's matmul
-_ENCODED_ROWS = 8  # the kernels read inputs in multiples of this
 
 
 class CudaLinear(GpuLinear):
@@ -44,7 +43,7 @@ class CudaLinear(GpuLinear):
         most_tokens: int,
         in_ram: bool = False,
     ) -> None:
-        layout = LinearLayout(weights, tier)
+        layout = LinearLayout(gpu, weights, tier)
         super().__init__(layout.inputs, layout.outputs, gpu.device)
         self.most_tokens = most_tokens
         self.nbytes = layout.nbytes
@@ -59,7 +58,7 @@ class CudaLinear(GpuLinear):
         runtime = gpu.runtime
         sections = [self._native_section(section) for section in layout.sections]
         self._spec = runtime.CudaLinearSpec(
-            sections=(runtime.SectionSpec * len(sections))(*sections),
+            sections=array(runtime.SectionSpec, sections),
             section_count=len(sections),
             device=gpu.index,
             outputs=self.outputs,
@@ -118,11 +117,12 @@ class CudaLinear(GpuLinear):
             self._multiply_slabs(x, out)
         elif tokens:
             runtime = self._gpu.runtime
-            scratch = self._empty(round_up(tokens, _ENCODED_ROWS), self._scratch_row_bytes, torch.uint8)
+            encoded_rows = round_up(tokens, runtime.constants["encoded_row_multiple"])
+            scratch = self._empty(encoded_rows, self._scratch_row_bytes, torch.uint8)
             address = self._address()
             bias_offset = self._layout.bias_offset
             bias = None if bias_offset is None else address + bias_offset
-            inputs = runtime.Matrix(*matrix(x))
+            inputs = matrix(runtime, x)
             stream = self._gpu.stream()
             runtime.moe_cuda_linear(
                 self._spec, address, bias, inputs, tokens, scratch.data_ptr(), out.data_ptr(), stream
@@ -130,11 +130,12 @@ class CudaLinear(GpuLinear):
         return out
 
     def _multiply_slabs(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        """Decode the weights a slab of rows at a time, and have torch multiply each into its columns of `out`."""
         row_bytes = self._padded_inputs * x.element_size()
         height = min(max(SLAB_BYTES // row_bytes // _SLAB_ROWS, 1) * _SLAB_ROWS, self.outputs)
         slab = self._empty(height, self._padded_inputs, x.dtype)
         address = self._address()
-        slab_type = DTYPES.index(x.dtype)
+        slab_type = self._gpu.runtime.dtypes[x.dtype]
         stream = self._gpu.stream()
         bias = None
         if self._layout.bias_offset is not None:
@@ -153,13 +154,13 @@ class CudaLinear(GpuLinear):
                 torch.addmm(bias[first : first + count], x, weights, out=out[:, first : first + count])
 
     def look_up(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """An id that names no row gets NaN, since an error would have to wait for the GPU."""
+        """Return the rows. An id that names none gets NaN, since an error would have to wait for the GPU."""
         count = ids.shape[0]
         out = self._empty(count, self._padded_inputs, dtype)
         if count:
             runtime = self._gpu.runtime
-            native_ids = runtime.Matrix(*matrix(ids))
-            out_type = DTYPES.index(dtype)
+            native_ids = matrix(runtime, ids)
+            out_type = runtime.dtypes[dtype]
             stream = self._gpu.stream()
             runtime.moe_cuda_decode_rows(
                 self._spec, self._address(), native_ids, count, out.data_ptr(), out_type, stream

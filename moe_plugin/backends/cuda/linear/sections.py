@@ -14,14 +14,13 @@ import numpy as np
 import torch
 
 from moe_plugin.backends.base import Options
+from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.packing.matrix import codebook, lay_out_matrix, pack_matrix
 from moe_plugin.core.formats import TILE_ROWS
 from moe_plugin.core.weight import Encoding, Weight
 from moe_plugin.host.tiers import Tier
 from moe_plugin.storage.matrix import round_up
 
-# TilePlace, in csrc/cuda/kernels/linear/arguments.h.
-_PLACE = np.dtype([("first_output", np.int32), ("rows", np.int32), ("multiplier", np.float32)])
 _ALIGNMENT = 128
 _FLOAT_BYTES = 4
 
@@ -52,7 +51,8 @@ class Section:
 class LinearLayout:
     """The sections of a layer. Only shapes and formats are read, so meta tensors will do."""
 
-    def __init__(self, weights: Sequence[Weight], tier: Tier) -> None:
+    def __init__(self, gpu: CudaDevice, weights: Sequence[Weight], tier: Tier) -> None:
+        self._place_type = np.dtype(gpu.runtime.TilePlace)
         self._tier = tier
         self.inputs = weights[0]._shape[2]
         self._firsts = list(itertools.accumulate((weight._shape[1] for weight in weights), initial=0))
@@ -75,7 +75,7 @@ class LinearLayout:
     def _places_of(self, index: int) -> np.ndarray:
         first, end = self._firsts[index : index + 2]
         starts = np.arange(first, end, TILE_ROWS)
-        places = np.zeros(len(starts), _PLACE)
+        places = np.zeros(len(starts), self._place_type)
         places["first_output"] = starts
         places["rows"] = np.minimum(end - starts, TILE_ROWS)
         return places

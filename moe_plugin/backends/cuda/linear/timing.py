@@ -22,14 +22,14 @@ _CALLS = 4  # between two waits for the GPU
 
 
 @dataclass(frozen=True)
-class Timing:
+class LinearTiming:
     """What a format's kernels are good for, on one GPU."""
 
     speed_up: float  # of one token, over weights of 16 bits
     most_tokens: int  # in a batch that they multiply faster than torch does decoded slabs
 
 
-def time_kernels(gpu: CudaDevice, encoding: Encoding, tier: Tier, options: Options, most_tokens: int) -> Timing:
+def time_kernels(gpu: CudaDevice, encoding: Encoding, tier: Tier, options: Options, most_tokens: int) -> LinearTiming:
     """Return the timing of an encoding, whose kernels are known to be right for up to `most_tokens`."""
     rows, columns = PART_SHAPE
     dtype = options.dtype or torch.bfloat16
@@ -59,4 +59,4 @@ def time_kernels(gpu: CudaDevice, encoding: Encoding, tier: Tier, options: Optio
         if tokens > most_tokens or seconds_packed(tokens, True) >= seconds_packed(tokens, False):
             break
         best = tokens
-    return Timing(speed_up, best)
+    return LinearTiming(speed_up, best)

@@ -10,6 +10,10 @@
 namespace moe {
 
 inline constexpr int kStripRows = 64;  // four tiles: the most output rows of a task
+inline constexpr int kMaxGroup = 96;   // the most inputs of a task, which should stay in L2
+
+// How finely a matrix's rows are cut into tasks: whole strips, their halves, or single tiles.
+enum Cut { kWhole, kHalves, kTiles };
 
 // Consecutive rows of one slice of a matrix. It fits any matrix that has as many rows, and as many slices.
 struct Strip {

@@ -1,17 +1,14 @@
 // A layer's forward pass. A batch is cut into passes, whose experts are all in RAM or else arrive in waves.
-#include "cpu/runtime/forward.h"
+#include "cpu/experts/forward.h"
 
 #include <chrono>
 
-#include "cpu/runtime/pass.h"
+#include "cpu/experts/pass.h"
 
 namespace moe {
 namespace {
 
 constexpr int kMaxRoutes = 16384;  // in one pass, which bounds the scratch
-// Passes that run together read an absent expert once for all, but each keeps a row for each of its routes meanwhile.
-// moe_plugin/storage/store/budget.py leaves room for that.
-constexpr size_t kMostBytesOfRows = size_t{2} << 30;
 
 int64_t tokens_per_pass(const Batch& batch) { return std::max(kMaxRoutes / std::max(batch.top_k, 1), 1); }
 

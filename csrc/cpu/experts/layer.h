@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "common/packed_experts.h"
-#include "cpu/runtime/product.h"
-#include "cpu/runtime/read_ahead_trial.h"
+#include "cpu/product/product.h"
+#include "cpu/product/read_ahead_trial.h"
 #include "cpu/threads/pool.h"
 
 namespace moe {
@@ -25,10 +25,6 @@ struct CpuLayerSpec {
 struct Work {
   std::atomic<int64_t> routes, inactive_routes, bytes, nanoseconds;
 };
-
-// How finely a projection's rows are cut. A strip of activations is at least a step, so with kTiles the gate's and up's
-// strips stay halves, and each of their tiles is a task.
-enum Cut { kWhole, kHalves, kTiles };
 
 // The threads of a layer, and the strips that each of their shares takes.
 class Division {
@@ -60,7 +56,8 @@ class Layer {
   int terms(Role role) const { return product(role).terms(); }
   // Returns how finely to cut a matrix, so that every thread has enough tasks. The role is kUp or kDown.
   Cut cut(Role role, int64_t tasks_per_strip, int64_t tokens) const;
-  // Returns how many tasks share one strip.
+  // Returns how many tasks share one strip. A strip of activations is at least a step, so with kTiles the gate's and
+  // up's strips stay halves, and each of their tiles is a task.
   int parts_of_strip(Role role, Cut cut) const { return role == kUp && cut == kTiles ? 2 * (1 + gated()) : 1; }
   Work& work() const { return work_; }
   ReadAheadTrial& read_ahead() const { return read_ahead_; }  // for the one call that has the pool

@@ -1,4 +1,4 @@
-#include "vulkan/runtime/device.h"
+#include "vulkan/device/device.h"
 
 #include <algorithm>
 #include <stdexcept>

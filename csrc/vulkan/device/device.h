@@ -4,7 +4,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "vulkan/runtime/instance.h"
+#include "vulkan/device/instance.h"
 
 namespace moe::vulkan {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cpu/kernel_tables.h"
-#include "cpu/runtime/strips.h"
+#include "cpu/product/strips.h"
 #include "cpu/threads/pool.h"
 
 namespace moe {

@@ -1,4 +1,4 @@
-#include "cpu/runtime/layer.h"
+#include "cpu/experts/layer.h"
 
 #include <algorithm>
 #include <utility>

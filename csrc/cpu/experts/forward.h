@@ -3,17 +3,21 @@
 
 #include <deque>
 
-#include "cpu/runtime/layer.h"
+#include "cpu/experts/layer.h"
+#include "cpu/experts/routing.h"
 #include "cpu/runtime/layer_call.h"
-#include "cpu/runtime/pages.h"
-#include "cpu/runtime/routing.h"
+#include "cpu/runtime/scratch.h"
 
 namespace moe {
+
+// Passes that run together read an absent expert once for all, but each keeps a row for each of its routes meanwhile.
+// This bounds those rows.
+inline constexpr size_t kMostBytesOfRows = size_t{2} << 30;
 
 // The routing and the scratch of one pass.
 struct PassMemory {
   Routing routing;
-  Scratch shared, by_thread;
+  CallMemory scratch;
 };
 
 // Memory that outlives a call, so that a warm one allocates nothing. All layers share it.

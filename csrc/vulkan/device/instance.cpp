@@ -1,4 +1,4 @@
-#include "vulkan/runtime/instance.h"
+#include "vulkan/device/instance.h"
 
 #include <dlfcn.h>
 #include <unistd.h>

@@ -51,6 +51,7 @@ struct PhysicalDevice {
 // Throws, with the cause and a remedy, unless the result is success.
 void check(VkResult result, const char* doing);
 
+// The opened loader, with its list of physical devices.
 class Instance : public Object {
  public:
   explicit Instance(const char* loader);

@@ -1,4 +1,4 @@
-#include "vulkan/runtime/resources.h"
+#include "vulkan/device/resources.h"
 
 #include <algorithm>
 #include <cstring>

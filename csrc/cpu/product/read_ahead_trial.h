@@ -12,7 +12,10 @@ namespace moe {
 // repeated, since an engine's warm-up has the same routes in every call, and so finds its weights in a cache.
 class ReadAheadTrial {
  public:
-  static constexpr int kWays = 4, kRounds = 15, kCalls = kWays * kRounds, kPeriod = 1024;
+  static constexpr int kWays = 4;
+  static constexpr int kRounds = 15;
+  static constexpr int kCalls = kWays * kRounds;  // of a trial
+  static constexpr int kPeriod = 1024;            // calls from the start of one trial to the next
 
   ReadAhead next() const { return call_ < kCalls ? ReadAhead(call_ % kWays) : best_; }
 

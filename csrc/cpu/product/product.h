@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "cpu/runtime/encoded_rows.h"
-#include "cpu/runtime/strips.h"
+#include "cpu/product/encoded_rows.h"
+#include "cpu/product/strips.h"
 
 namespace moe {
 

@@ -5,14 +5,14 @@
 #include <atomic>
 #include <utility>
 
-#include "cpu/runtime/forward.h"
+#include "cpu/experts/forward.h"
 
 namespace moe {
 
 inline constexpr int kMaxTerms = 2;
 inline constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
 inline constexpr int kTileSumsOfRoute = 2 * kMaxTerms * kStepColumns;  // for a step of the gate and of up
-static_assert(Routing::kMaxGroup * kMaxTerms <= kMaxInputs);
+static_assert(kMaxGroup * kMaxTerms <= kMaxInputs);
 
 // The forward pass of a layer over a batch whose routes fit the scratch memory.
 class Pass {
@@ -35,7 +35,7 @@ class Pass {
         runs_in_waves || (group_count() > 1 && (reads_by_expert || layer.cut(kDown, 1, batch.tokens) != kWhole));
     // The sums are laid out by these strips, so they are the same in every wave.
     cuts_[kDown] = layer.cut(kDown, shared_sums_ && !runs_in_waves ? group_count() : 1, batch.tokens);
-    lay_out(memory);
+    lay_out(memory.scratch);
   }
 
   // Runs the whole pass.
@@ -130,15 +130,17 @@ class Pass {
   size_t down_inputs() const { return routing_.sorted.size() * layer_.terms(kDown); }
 
   // Divides the scratch memory among the buffers.
-  void lay_out(PassMemory& memory) {
-    size_t end = 0, offsets[3] = {};
+  void lay_out(CallMemory& memory) {
+    size_t end = 0;
+    size_t offsets[3] = {};
+    size_t kernel_bytes = 0;
     const auto reserve = [&](size_t bytes) { return std::exchange(end, end + round_up<size_t>(bytes, 64)); };
     for (const Role role : {kUp, kGate, kDown}) {
       if (role == kGate && shared_input_) continue;
       const RefinementRule rule = role == kDown ? kRuleForActivations : rule_for_inputs(spec_.computation.activation);
       inputs_[role] = layer_.product(role).input_rows(rule);
       offsets[role] = reserve(inputs_[role].bytes(role == kDown ? routing_.sorted.size() : batch_.tokens));
-      kernel_bytes_ = std::max<size_t>(kernel_bytes_, layer_.kernels(role)->scratch_bytes);
+      kernel_bytes = std::max<size_t>(kernel_bytes, layer_.kernels(role)->scratch_bytes);
     }
     const size_t weights_offset = reserve(routing_.place_of.size() * sizeof(float));
     const size_t sums_offset =
@@ -160,19 +162,14 @@ class Pass {
     const size_t floats =
         std::max({size_t(round_up(std::max(layer_.width(), batch_.top_k), kStepColumns)),
                   size_t{2} * kMaxInputs * kStripRows, shared_sums_ ? 0 : down_inputs() * kStripRows});
-    const size_t needed = round_up<size_t>(kernel_bytes_ + floats * sizeof(float), 4096);
-    thread_scratch_ = memory.by_thread.at_least(spec_.threads * needed);
-    // Spread over all that there is, so that each thread keeps the pages that it has placed on its node.
-    thread_bytes_ = memory.by_thread.size() / spec_.threads / 4096 * 4096;
+    by_thread_ = ThreadScratch(memory.by_thread, spec_.threads, kernel_bytes, floats);
 
     if (!spec_.computation.poison || groups_.empty()) return;
     std::memset(shared, 0xff, end);
-    for (int thread = 0; thread < spec_.threads; ++thread) std::memset(kernel_scratch(thread), 0xff, needed);
+    by_thread_.poison();
   }
 
   size_t output_bytes() const { return batch_.tokens * layer_.width() * size_of(batch_.out_type()); }
-  uint8_t* kernel_scratch(int thread) const { return thread_scratch_ + thread * thread_bytes_; }
-  float* floats(int thread) const { return reinterpret_cast<float*>(kernel_scratch(thread) + kernel_bytes_); }
   float* sums_of(const Strip& strip) const { return sums_ + strip.first_row * down_inputs(); }
 
   const Division& division() const { return layer_.division(); }
@@ -192,7 +189,7 @@ class Pass {
   void encode_tokens(int task, int thread) const {
     const int first = task * kTokensPerEncodeTask,
               end = std::min<int>(first + kTokensPerEncodeTask, routing_.tokens.size());
-    float* values = floats(thread);
+    float* values = by_thread_.floats(thread);
     for (int index = first; index < end; ++index) {
       const int token = routing_.tokens[index];
       const auto read = [&](const Matrix& from, int count) {
@@ -219,7 +216,7 @@ class Pass {
                                   {.out = out,
                                    .out_stride = out_stride,
                                    .next_tiles = next,
-                                   .scratch = kernel_scratch(thread),
+                                   .scratch = by_thread_.for_kernel(thread),
                                    .may_round_differently = batch_.tokens > kReproducibleTokens,
                                    .read_ahead = layer_.read_ahead().next()});
   }
@@ -238,7 +235,7 @@ class Pass {
     const Strip strip = strip_at(share, kUp, task);
     const Routing::Group& routes = group(task / per_group);
     const Role first_role = layer_.gated() ? kGate : kUp;
-    float* up_sums = floats(thread);
+    float* up_sums = by_thread_.floats(thread);
     float* gate_sums = layer_.gated() ? up_sums + kMaxInputs * kStripRows : up_sums;
     const uint8_t* next = tiles(strip_at(share, kUp, task + 1), group((task + 1) / per_group), first_role);
     if (layer_.gated()) multiply(kGate, strip, routes, tiles(strip, routes, kUp), gate_sums, thread, strip.stride());
@@ -297,9 +294,9 @@ class Pass {
     const Strip strip = strip_at(share, kDown, task), following = strip_at(share, kDown, task + 1);
     for (int index = 0; index < group_count(); ++index) {
       const uint8_t* next = tiles(index + 1 < group_count() ? strip : following, group(index + 1), kDown);
-      multiply_down(strip, group(index), next, floats(thread), thread);
+      multiply_down(strip, group(index), next, by_thread_.floats(thread), thread);
     }
-    sum_routes(strip, floats(thread), 0, batch_.tokens);
+    sum_routes(strip, by_thread_.floats(thread), 0, batch_.tokens);
   }
 
   MOE_INLINE void prefetch_sums(const Strip& strip, const float* sums, int place) const {
@@ -337,15 +334,14 @@ class Pass {
   std::vector<Routing::Group> wave_;
   const bool runs_in_waves_;
   bool shared_input_, shared_sums_;
-  Cut cuts_[3] = {};         // for kUp and kDown
-  EncodedRows inputs_[3];    // by Role; a row for each token, or for each sorted route in the case of kDown
-  float* weights_;           // by token * top_k + slot
-  float* sums_;              // by strip, sorted route and term, if they are shared
-  float* scalings_;          // by expert, if it runs in waves
-  float* tile_sums_;         // by group, step, projection, route and term, if tiles are tasks
-  int* tiles_done_;          // by group and step
-  uint8_t* thread_scratch_;  // for each thread the kernel's, then its floats
-  size_t thread_bytes_, kernel_bytes_ = 0;
+  Cut cuts_[3] = {};       // for kUp and kDown
+  EncodedRows inputs_[3];  // by Role; a row for each token, or for each sorted route in the case of kDown
+  float* weights_;         // by token * top_k + slot
+  float* sums_;            // by strip, sorted route and term, if they are shared
+  float* scalings_;        // by expert, if it runs in waves
+  float* tile_sums_;       // by group, step, projection, route and term, if tiles are tasks
+  int* tiles_done_;        // by group and step
+  ThreadScratch by_thread_;
 };
 
 }  // namespace moe

@@ -1,7 +1,7 @@
 // Vulkan's buffers and command buffers as objects.
 #pragma once
 
-#include "vulkan/runtime/device.h"
+#include "vulkan/device/device.h"
 
 namespace moe::vulkan {
 

@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "common/batch.h"
+#include "cpu/product/strips.h"
 
 namespace moe {
 
 // The active routes of a batch, sorted by expert. This is the only place that looks at an expert id.
 struct Routing {
   static constexpr int kInactive = -1;
-  static constexpr int kMaxGroup = 96;  // routes; their inputs should stay in L2
 
   // Consecutive sorted routes to one expert.
   struct Group {
@@ -42,11 +42,12 @@ struct Routing {
       }
       if (any_active) tokens.push_back(token);
     }
-    int placed = experts_used = 0;
+    int placed = 0;
+    experts_used = 0;
     for (int expert = 0; expert < experts; ++expert) {
       int left = next_place_[expert];
       next_place_[expert] = placed;
-      experts_used += left > 0;
+      if (left > 0) ++experts_used;
       while (left > 0) {
         const int count = ceil_div(left, ceil_div(left, kMaxGroup));
         groups.push_back({expert, placed, count});
@@ -59,7 +60,8 @@ struct Routing {
     for (size_t route = 0; route < place_of.size(); ++route) {
       const int expert = place_of[route];
       if (expert == kInactive) continue;
-      const int place = place_of[route] = next_place_[expert]++;
+      const int place = next_place_[expert]++;
+      place_of[route] = place;
       sorted[place] = route;
       expert_at[place] = expert;
     }
