@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from moe_plugin.backends.cuda import libraries, toolkit
+from moe_plugin.backends.cuda.compiling import libraries, toolkit
 from moe_plugin.core import samples
 from moe_plugin.core.formats import FORMATS, STEP_COLUMNS
 from moe_plugin.jit.cache import SOURCE_ROOT

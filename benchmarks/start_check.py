@@ -1,26 +1,21 @@
 """How long the CPU's check at start takes for one kind of layer, once its kernels are compiled."""
 
 import argparse
-import dataclasses
 import time
 
 import torch
 
-from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Options
+from moe_plugin.backends.checks.experts import check_for, usual_choice
 from moe_plugin.backends.cpu import selection
-from moe_plugin.core import samples
-from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.tiers import candidate_tiers
 
 
 def seconds_of_check(format_name: str, width: int) -> float:
-    encodings = (samples.usual_encoding(FORMATS[format_name]),) * 3
     options = Options(dtype=torch.bfloat16)
-    any_layer = kernel_check.check_for(kernel_check.usual_kernels()).definition
-    choice = dataclasses.replace(kernel_check.KernelChoice.of(any_layer, options, encodings), width=width)
+    choice = usual_choice(format_name, width, options)
     tiers = tuple(candidate_tiers())
-    kernel_check.check_for.cache_clear()
+    check_for.cache_clear()
     selection.first_sound_tier.cache_clear()
     start = time.perf_counter()
     selection.first_sound_tier(choice, tiers, options.cores)

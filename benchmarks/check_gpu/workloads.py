@@ -10,9 +10,9 @@ from check_gpu.findings import Problem
 from check_gpu.sizes import Sizes
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.building import build_layer
+from moe_plugin.backends.checks.tolerance import TOLERANCE
 from moe_plugin.backends.cuda.backend import CudaBackend
 from moe_plugin.backends.cuda.experts import CudaLayer
-from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core import reference
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition

@@ -16,6 +16,7 @@ from moe_plugin.util.checks import (
     listed,
     shape_error,
 )
+from moe_plugin.util.rounding import ceil_div
 
 PerExpert = torch.Tensor | Sequence[torch.Tensor]
 
@@ -226,7 +227,7 @@ class Weight:
         scales = self._format.scales
         experts, rows, columns = self._shape
         assert scales
-        expected = [experts, -(-rows // block[0]), -(-columns // block[1])]
+        expected = [experts, ceil_div(rows, block[0]), ceil_div(columns, block[1])]
         if scale is None:
             raise ValueError(f"{name}: expected a tensor of shape {expected}, got None")
         parts = _split(name, scale, scales.dtypes, expected, 2)

@@ -117,7 +117,8 @@ class Sglang(Engine):
         return not model.config.delta_heads  # with KDA attention, that would cost the quick hand-off
 
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
-        name, config = model.class_name, model.config
+        name = model.class_name
+        config = model.config
         if config.quantization_config.get("quant_method") == "mxfp4" and config.model_type != "gpt_oss":
             return "SGLang takes quant_method mxfp4 only for gpt-oss"
         if "MXFP4" in str(config.quantization_config.get("quant_algo")):

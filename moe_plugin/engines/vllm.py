@@ -10,6 +10,7 @@ from moe_plugin.engines.parsers import Parsers
 from moe_plugin.engines.workload import ACTIVATIONS, KV_CACHE, PAGE_TOKENS, STATES, WITHHELD, Workload
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.util.budget import Budget, Needs
+from moe_plugin.util.rounding import ceil_div
 
 ONLINE = "online"  # the method that quantizes while loading, and only what other flags name
 # vLLM leaves the larger of these unused, even with a utilization of 1.
@@ -72,7 +73,8 @@ class Vllm(Engine):
         return {"--kv-offloading-size": size >> 30}
 
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
-        name, config = model.class_name, model.config
+        name = model.class_name
+        config = model.config
         is_plain_silu = config.activation in ("", "silu", "swish") and not config.has_clamp
         if name and name not in self.model_classes and not is_plain_silu:
             return f"vLLM has {name} only through transformers, and would then take its activation for plain silu"
@@ -127,8 +129,8 @@ class _Blocks:
         page = work.state_bytes // recurrent + work.cache_bytes(PAGE_TOKENS, PAGE_TOKENS) // attending
         fewer, more = sorted((attending, recurrent))
         group = more if more < 1.5 * fewer else fewer
-        attending_groups = -(-attending // group)
-        return cls(group * page, attending_groups, -(-recurrent // group), attending_groups * group / attending)
+        attending_groups = ceil_div(attending, group)
+        return cls(group * page, attending_groups, ceil_div(recurrent, group), attending_groups * group / attending)
 
 
 def _further_states(work: Workload) -> int:

@@ -136,14 +136,14 @@ def part_of_worker(cores: Cores, index: int, count: int, pipeline: Pipeline) -> 
 
     A request is in one stage at a time. So a replica's stages share its cores, and each stage's ranks divide them.
     """
-    own = cores.share(index, count)
+    alone = cores.share(index, count)
     stages, left_over = divmod(pipeline.workers, pipeline.workers_of_stage)
     if stages < 2 or left_over:
-        return own
+        return alone
     replica = index // pipeline.workers
     part = cores.share(replica * pipeline.workers_of_stage + index % pipeline.workers_of_stage, count // stages)
     shared = replace(part, stages=stages)
-    return shared if shared.threads > own.threads else own
+    return shared if shared.threads > alone.threads else alone
 
 
 def default_threads() -> int:

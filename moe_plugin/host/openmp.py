@@ -20,7 +20,7 @@ def entry_points() -> list[int]:
 
 
 def release_thread() -> None:
-    """If OpenMP has bound this thread to one of its places, let it run on them all. OpenMP's own threads stay bound."""
+    """Let this thread run on all of OpenMP's places, if it is bound to one. OpenMP's own threads stay bound."""
     if not any(map(os.environ.get, _BINDING_VARIABLES)):
         return
     places = _places()

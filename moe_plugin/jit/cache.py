@@ -29,6 +29,7 @@ from moe_plugin.host.cores import default_threads
 from moe_plugin.jit import includes, preludes, toolchain
 from moe_plugin.util.errors import BuildError, MachineError
 from moe_plugin.util.log import log
+from moe_plugin.util.paths import nearest_existing
 
 CACHE_VARIABLE = "MOE_PLUGIN_CACHE_DIR"
 _LOCK_SECONDS = 900
@@ -56,7 +57,7 @@ class Library:
         return (*self.sources, *(name for flag, name in itertools.pairwise(self.flags) if flag == "-include"))
 
     def on_load(self) -> None:
-        """Called once in a process, when the library has been opened."""
+        """Do whatever must follow the opening of the library, which happens once in a process."""
 
     def compiler(self) -> str | None:
         """Return the versions of the tools that build the library, or None if one is missing."""
@@ -85,18 +86,14 @@ def cache_root() -> Path:
         ) from None
 
 
-def _nearest_folder() -> Path:
-    """Return the cache's folder, or the nearest one above it that exists."""
-    return next(folder for folder in (cache_root(), *cache_root().parents) if os.access(folder, os.F_OK))
-
-
 def is_writable() -> bool:
-    return _nearest_folder().is_dir() and os.access(_nearest_folder(), os.W_OK)
+    folder = nearest_existing(cache_root())
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def require_execution() -> None:
     """Raise if the cache's file system does not allow libraries to be loaded from it."""
-    if os.statvfs(_nearest_folder()).f_flag & os.ST_NOEXEC:
+    if os.statvfs(nearest_existing(cache_root())).f_flag & os.ST_NOEXEC:
         raise MachineError(
             f"the kernel cache {cache_root()} is on a file system that is mounted noexec. "
             f"Set {CACHE_VARIABLE} to a folder that allows execution."

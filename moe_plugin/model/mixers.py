@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from moe_plugin.model.config import Config, Heads
+from moe_plugin.util.rounding import ceil_div
 
 _CONVOLUTION_INPUTS = 3  # that a state keeps
 _INDEX_SCALE_BYTES = 4
@@ -93,7 +94,7 @@ def _index_bytes(config: Config, index: int, entry: int) -> int:
     lacks_one = config.indexer_types[index : index + 1] in (["shared"], [0]) or (
         "indexed_attention" in kinds and kinds[index] == "full_attention"
     )
-    return -(-entry // config.indexed_together) if config.index_head_dim and not lacks_one else 0
+    return ceil_div(entry, config.indexed_together) if config.index_head_dim and not lacks_one else 0
 
 
 def compressed_attention(config: Config, index: int, ratio: int) -> Mixer:
@@ -119,7 +120,7 @@ def compressed_attention(config: Config, index: int, ratio: int) -> Mixer:
     return Mixer(
         outputs=rank + queries + size + compressor + output_rank + hidden,
         guessed_weights=weights,
-        kept=-(-entry // ratio) if ratio else 0,
+        kept=ceil_div(entry, ratio) if ratio else 0,
         windowed=size,
         rotated=config.qk_rope_head_dim,
         uncompressed=0 if sources else compressor,

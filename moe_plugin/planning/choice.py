@@ -8,6 +8,7 @@ from moe_plugin.planning import refusals, speed, sums
 from moe_plugin.planning.plan import PROMPTS, Plan
 from moe_plugin.planning.request import Request
 from moe_plugin.util.budget import Budget
+from moe_plugin.util.rounding import ceil_div
 
 _REQUESTS = (16, 8, 4, 2, 1)  # at once. An engine's own default is meant for experts on GPUs, and costs VRAM.
 _SHARE_FOR_STATES = 1 / 32  # of a GPU, for the states of requests that the user has not asked for
@@ -163,7 +164,7 @@ def _with_prompts_in_ram(plan: Plan) -> Plan:
     room = (plan.ram.left - engine.ram_beside_prompts) // 2
     if engine.keeps_prompts_in_shared_memory and request.shared_memory is not None:
         room = min(room, request.shared_memory // 2)
-    size = min(-(-_MOST_PROMPTS * on_gpus >> 30), room >> 30) << 30
+    size = min(ceil_div(_MOST_PROMPTS * on_gpus, 2**30), room // 2**30) * 2**30
     if size < _LEAST_PROMPTS * on_gpus:
         return plan
     return dataclasses.replace(plan, ram=Budget(request.ram, {**plan.ram.needs, PROMPTS: size}))

@@ -9,6 +9,7 @@ from moe_plugin.model.sizes import EXPERTS, ExpertBytes
 from moe_plugin.planning.gpus import Card, Placement
 from moe_plugin.planning.request import Request
 from moe_plugin.util.budget import Budget
+from moe_plugin.util.rounding import ceil_div
 
 PROMPTS = "prefix cache in RAM"
 
@@ -78,7 +79,7 @@ class Plan:
             "--moe-gguf": None if model.is_named_by_file else model.gguf,
             "--moe-recode": "on" if request.recodes else None,
             "--moe-store": store.folder if store else None,
-            "--moe-ram": f"{-(-self.ram.needs[EXPERTS] >> 20)}MiB" if store and store.names_ram else None,
+            "--moe-ram": f"{ceil_div(self.ram.needs[EXPERTS], 2**20)}MiB" if store and store.names_ram else None,
             "--tensor-parallel-size": request.ranks if request.ranks > 1 else None,
             "--pipeline-parallel-size": request.stages if request.stages > 1 else None,
             **engine.flags(self.work, self.smallest_vram, request.has_fp8_dense),

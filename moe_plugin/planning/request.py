@@ -10,6 +10,7 @@ from moe_plugin.engines.parsers import Parsers
 from moe_plugin.model.architecture import ExpertShape
 from moe_plugin.model.model import Model
 from moe_plugin.model.sizes import ExpertBytes, WeightSizes
+from moe_plugin.util.rounding import ceil_div
 
 PACKED_DENSE = tuple(TARGETS)  # from the largest on, as --moe-dense takes them
 
@@ -97,7 +98,7 @@ class Request:
         return list(map(model.experts_of, [*self.model.weights.moe_layers, *drafts]))
 
     def expert_bytes_on_a_rank(self, layer: ExpertBytes, shape: ExpertShape) -> int:
-        return -(-layer.packed_bytes // (shape.count * self.ranks))
+        return ceil_div(layer.packed_bytes, shape.count * self.ranks)
 
     @property
     def tables_in_ram(self) -> int:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from moe_plugin.storage.matrix import MatrixLayout, PackedRows, bounds_of, round_up
+from moe_plugin.storage.matrix import MatrixLayout, PackedRows, bounds_of
+from moe_plugin.util.rounding import round_up
 
 PAGE_BYTES = 4096  # the unit of direct I/O
 

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 from moe_plugin.core.formats import STEP_COLUMNS, TILE_ROWS
 from moe_plugin.core.weight import Encoding
 from moe_plugin.storage.pages import Pages
+from moe_plugin.util.rounding import ceil_div, round_up
 
 SLICE_ROWS = STEP_COLUMNS  # slices are cut at multiples of this, since their rows become the next matrix's columns
 _ALIGNMENT = 64
@@ -77,7 +78,7 @@ class MatrixLayout:
 
     def _row_at(self, fraction: Fraction) -> int:
         """Return the row nearest to that fraction of the matrix at which a slice may start."""
-        units = round_up(self.rows, SLICE_ROWS) // SLICE_ROWS
+        units = ceil_div(self.rows, SLICE_ROWS)
         return min(int(units * fraction + Fraction(1, 2)) * SLICE_ROWS, self.rows)
 
 
@@ -111,7 +112,3 @@ def bounds_of(shares: list[int]) -> list[tuple[Fraction, Fraction]]:
     """Return the fractions of a whole at which each share starts and ends."""
     bounds = [Fraction(before, sum(shares)) for before in itertools.accumulate(shares, initial=0)]
     return list(itertools.pairwise(bounds))
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

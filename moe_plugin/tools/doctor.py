@@ -12,9 +12,9 @@ import torch
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend
+from moe_plugin.backends.checks.experts import usual_choice
 from moe_plugin.backends.cpu.selection import first_sound_tier
 from moe_plugin.backends.gpu.check import try_usual_kernels
-from moe_plugin.backends.kernel_check import usual_kernels
 from moe_plugin.engines import ENGINES, releases
 from moe_plugin.engines.base import Engine
 from moe_plugin.host import cgroups, cores, memory, tiers
@@ -148,7 +148,7 @@ def _cache() -> Finding:
 def _tier() -> Finding:
     candidates = tuple(tiers.candidate_tiers())
     try:
-        tier = first_sound_tier(usual_kernels(), candidates, cores.process_cores())
+        tier = first_sound_tier(usual_choice(), candidates, cores.process_cores())
     except PluginError as error:
         return Finding("tier", "no kernel is usable", "error", str(error))
     text = f"{tier.name}; its int4 kernel agrees with the reference"

@@ -10,8 +10,8 @@ import torch
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend
+from moe_plugin.backends.checks.tolerance import TOLERANCE
 from moe_plugin.backends.engine_gpu import EngineGpu
-from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core import reference, samples
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.formats import Format

@@ -1,1 +1,1 @@
-"""Errors, the log, argument checks, and amounts of memory."""
+"""Errors, the log, argument checks, amounts of memory, and other small helpers."""

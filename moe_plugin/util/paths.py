@@ -1,5 +1,6 @@
-"""Paths as people type them."""
+"""Paths as people type them, which need not exist yet."""
 
+import os
 from pathlib import Path
 
 
@@ -9,3 +10,8 @@ def absolute_path(typed: str | Path) -> Path:
         return Path(typed).expanduser().absolute()
     except RuntimeError:
         raise ValueError(f"{str(typed)!r} starts with the home folder of no user here. Give the full path.") from None
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, or else the nearest folder above it that does."""
+    return next(candidate for candidate in (path, *path.parents) if os.access(candidate, os.F_OK))

@@ -4,10 +4,11 @@ import contextlib
 import os
 from pathlib import Path
 
-from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer
-from moe_plugin.backends.cuda import libraries, pinning, toolkit
+from moe_plugin.backends.checks import matrix as matrix_check
+from moe_plugin.backends.cuda import pinning
 from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.compiling import libraries, toolkit
 from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.backends.cuda.linear import timing
 from moe_plugin.backends.cuda.linear.choice import LinearChooser
@@ -67,7 +68,7 @@ def install(card, runtime, ram_bytes, after_loading):
         stock_attach(monitor, own, *arguments)
 
     CudaBackend._check_kernels = check_kernels
-    kernel_check.MAX_WIDTH = 256  # emulated kernels would take minutes at a real one
+    matrix_check.MAX_WIDTH = 256  # emulated kernels would take minutes at a real one
     CudaLayer.run, Monitor.attach = run, attach
     CudaBackend.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
     CudaBackend.libraries_for = staticmethod(libraries_for)

@@ -21,8 +21,8 @@ _MOST_SECONDS = 800
 
 
 def _fail_every_check():
+    from moe_plugin.backends.checks.tolerance import FailedCheckError
     from moe_plugin.backends.cuda import check
-    from moe_plugin.backends.kernel_check import FailedCheckError
 
     def fail(*_):
         raise FailedCheckError("this rehearsal fails every check")

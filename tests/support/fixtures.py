@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from moe_plugin.backends import kernel_check
 from moe_plugin.backends.base import Layer, Options
+from moe_plugin.backends.checks import matrix as matrix_check
 from moe_plugin.backends.cuda import backend as gpu_module
 from moe_plugin.backends.native import libraries, runtime
 from moe_plugin.backends.vulkan import libraries as vulkan_libraries
@@ -93,7 +93,7 @@ def isa(request, monkeypatch):
 def backend(request, monkeypatch):
     is_emulated = bool(request.config.getoption("emulate"))
     if is_emulated or request.config.getoption("vulkan"):
-        monkeypatch.setattr(kernel_check, "MAX_WIDTH", 256)  # at a test's own width, the check would take longest
+        monkeypatch.setattr(matrix_check, "MAX_WIDTH", 256)  # at a test's own width, the check would take longest
     if request.config.getoption("vulkan"):
         return Backend("vulkan", is_emulated=True, device="vulkan")
     if request.param is None:

@@ -9,8 +9,9 @@ import torch
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
-from moe_plugin.backends.cuda import pinning, toolkit
+from moe_plugin.backends.cuda import pinning
 from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.compiling import toolkit
 from moe_plugin.backends.native import libraries
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host import cores, memory, tiers

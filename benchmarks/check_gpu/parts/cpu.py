@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
+from moe_plugin.backends.checks.tolerance import TOLERANCE
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.cores import default_threads
 from moe_plugin.tools.bench.cpu import CpuBench

@@ -7,8 +7,8 @@ import torch
 
 from check_gpu.findings import Figure, Finding, Problem
 from check_gpu.sizes import Sizes
+from moe_plugin.backends.checks.tolerance import TOLERANCE
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.kernel_check import TOLERANCE
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.tools.bench.gpu import GpuBench
 from moe_plugin.util.errors import PluginError

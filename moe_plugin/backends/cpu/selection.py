@@ -5,11 +5,12 @@ import functools
 from collections.abc import Callable, Sequence
 
 from moe_plugin.backends.base import LayerConfig, Options
+from moe_plugin.backends.checks.experts import CHECK_TOKENS, ExpertsChoice, check_for
+from moe_plugin.backends.checks.matrix import MatrixCheck, MatrixChoice
+from moe_plugin.backends.checks.tolerance import FailedCheckError
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.backends.cpu.experts import CpuLayer
 from moe_plugin.backends.cpu.linear import CpuLinear
-from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
-from moe_plugin.backends.matrix_check import MatrixCheck, MatrixChoice
 from moe_plugin.backends.packing.experts import describe, lay_out, pack
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.weight import Encoding, Weight
@@ -24,7 +25,7 @@ _REMEDY = "set CXX to another compiler, and report it with the output of `moe-pl
 
 def configure(definition: LayerDefinition, options: Options) -> LayerConfig:
     """Return a layer's config, with the CPU's kernels compiled and checked. Meta tensors will do."""
-    choice = KernelChoice.of(definition, options)
+    choice = ExpertsChoice.of(definition, options)
     tiers = tuple(candidate_tiers(options.isa))
     return describe(definition, first_sound_tier(choice, tiers, options.cores), options)
 
@@ -33,19 +34,19 @@ def reconfigure(config: LayerConfig, encodings: Sequence[Encoding | None]) -> La
     """Return the config of the same layer in other encodings, with its kernels compiled and checked."""
     options = config.options
     up = config.layout.up
-    choice = KernelChoice.of(config, options, encodings)
+    choice = ExpertsChoice.of(config, options, encodings)
     tier = first_sound_tier(choice, tuple(candidate_tiers(options.isa)), options.cores)
     return dataclasses.replace(config, layout=lay_out(encodings, up.rows, up.columns, tier), tier=tier)
 
 
 def tier_for_linear(weights: Sequence[Weight], options: Options) -> Tier:
     """Return the best tier that passes the check of each of these matrices. Meta tensors will do."""
-    choices = tuple(dict.fromkeys(MatrixChoice.of(weight, options) for weight in weights))
+    choices = tuple(dict.fromkeys(MatrixChoice.of_weight(weight, options) for weight in weights))
     return first_sound_tier_for_matrices(choices, tuple(candidate_tiers(options.isa)), options.cores)
 
 
 @functools.cache
-def first_sound_tier(choice: KernelChoice, tiers: tuple[Tier, ...], cores: Cores) -> Tier:
+def first_sound_tier(choice: ExpertsChoice, tiers: tuple[Tier, ...], cores: Cores) -> Tier:
     """Return the first tier that builds and passes the check at start."""
     return _first_passing(tiers, lambda tier: _check(choice, tier, cores))
 
@@ -77,8 +78,8 @@ def _check_matrices(choices: Sequence[MatrixChoice], tier: Tier, cores: Cores) -
         check.verify_rows(layer.rows, layer.kernel, _REMEDY)
 
 
-def _check(choice: KernelChoice, tier: Tier, cores: Cores) -> None:
+def _check(choice: ExpertsChoice, tier: Tier, cores: Cores) -> None:
     check = check_for(choice)
-    config = describe(check.definition, tier, Options(choice.precision, threads=2, cores=cores, poison=True))
+    config = describe(check.definition, tier, Options(choice.up.precision, threads=2, cores=cores, poison=True))
     layer = CpuLayer(CpuBackend.open().prepare(config), pack(check.definition, config, range(config.experts)))
     check.verify(layer, [CHECK_TOKENS, _FEW_TOKENS], _REMEDY)

@@ -10,12 +10,13 @@ from typing import cast
 import torch
 
 from moe_plugin.backends.base import Layer, LayerConfig, Options, Split
-from moe_plugin.backends.cuda import check, diagnosis, libraries, modes, pinning, rates, sleep, workspace
+from moe_plugin.backends.checks.experts import ExpertsChoice
+from moe_plugin.backends.cuda import check, diagnosis, modes, pinning, rates, sleep, workspace
+from moe_plugin.backends.cuda.compiling import libraries
 from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.linear.choice import LinearChooser
 from moe_plugin.backends.cuda.workspace import Sizes, Workspace
-from moe_plugin.backends.kernel_check import KernelChoice
 from moe_plugin.backends.linear import PackedLinear
 from moe_plugin.core.formats import Codec
 from moe_plugin.core.weight import Weight
@@ -147,7 +148,7 @@ class CudaBackend(CudaDevice):
         """Return the fastest mode that passes the check at start, which runs once for each kind of layer."""
         split = Split.FIXED if split is Split.ADAPTING else split  # they run the same kernels
         allowed = modes.allowed_modes(like, split)
-        key = KernelChoice.of(like, like.options), like.tier, split, allowed
+        key = ExpertsChoice.of(like, like.options), like.tier, split, allowed
         if key not in self._checked:
             self._checked[key] = modes.first_sound_mode(allowed, functools.partial(self._check_kernels, like, split))
         return self._checked[key]

@@ -10,12 +10,13 @@ import torch
 
 from moe_plugin.backends.base import LayerConfig, Split
 from moe_plugin.backends.building import pack_and_build
+from moe_plugin.backends.checks.experts import CHECK_TOKENS, ExpertsChoice, check_for
+from moe_plugin.backends.checks.tolerance import FailedCheckError
 from moe_plugin.backends.cuda import workspace
 from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.backends.cuda.experts import CudaBuilder, CudaLayer
 from moe_plugin.backends.cuda.modes import Mode
 from moe_plugin.backends.gpu.check import check_kernels, experts_for_check
-from moe_plugin.backends.kernel_check import CHECK_TOKENS, FailedCheckError, KernelChoice, check_for
 from moe_plugin.backends.packing.experts import describe
 from moe_plugin.jit.c_api import array
 from moe_plugin.util.errors import BuildError, LostDeviceError, OutOfMemoryError
@@ -61,7 +62,7 @@ def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -
 
     Nothing is poisoned but the outputs, since that would put nodes between those that a server's graph has.
     """
-    check = check_for(KernelChoice.of(like, like.options))
+    check = check_for(ExpertsChoice.of(like, like.options))
     config = describe(check.definition, like.tier, dataclasses.replace(like.options, poison=False))
     builder = _prepare(gpu, mode, config, split)
     layers = [
@@ -76,7 +77,7 @@ def _check_graph(gpu: CudaDevice, like: LayerConfig, split: Split, mode: Mode) -
     for tokens in (3, gpu.reproducible_tokens + 1):
         for layer in layers:
             assert isinstance(layer, CudaLayer)
-            batch = check.batch(check.choice.dtypes[0], tokens, first=sum(len(out) for out in outputs))
+            batch = check.batch(check.dtypes[0], tokens, first=sum(len(out) for out in outputs))
             x, ids, weights = (tensor.to(gpu.device) for tensor in batch[:3])
             outputs.append(torch.full_like(x, math.nan))
             expected.append(batch.expected)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moe_plugin.backends.cuda import libraries
+from moe_plugin.backends.cuda.compiling import libraries
 from moe_plugin.backends.engine_gpu import EngineGpu
 from moe_plugin.core.formats import Codec
 from moe_plugin.jit import loading

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from moe_plugin.backends.base import Backend
-from moe_plugin.backends.cuda import toolkit
+from moe_plugin.backends.cuda.compiling import toolkit
 from moe_plugin.backends.gpu.check import try_usual_kernels
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.findings import Finding

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from moe_plugin.backends.base import LayerConfig, Split
+from moe_plugin.backends.checks.tolerance import FailedCheckError
 from moe_plugin.backends.cuda import workspace
-from moe_plugin.backends.kernel_check import FailedCheckError
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.util.checks import check_choice
 from moe_plugin.util.log import log

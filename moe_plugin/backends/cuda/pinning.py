@@ -12,6 +12,7 @@ from moe_plugin.backends.base import Options
 from moe_plugin.host import memory
 from moe_plugin.util.amounts import parse_ram_budget
 from moe_plugin.util.log import format_bytes, log
+from moe_plugin.util.rounding import ceil_div
 
 PAGE_TABLE_BYTES_PER_GIB = 3 << 20  # eight bytes for each page of 4 KiB make 2 MiB, and up to 3 have been reported
 RESERVE_BYTES = 2 << 30  # that `auto` leaves to others, or a tenth of the limit if that is more
@@ -21,8 +22,7 @@ _VARIABLE = "MOE_PLUGIN_PIN"
 
 def page_table_bytes(pinned_bytes: int) -> int:
     """Return the VRAM that the driver takes to map that much host memory."""
-    gib = 1 << 30
-    return (pinned_bytes * PAGE_TABLE_BYTES_PER_GIB + gib - 1) // gib
+    return ceil_div(pinned_bytes * PAGE_TABLE_BYTES_PER_GIB, 2**30)
 
 
 def ram_bytes() -> int:

@@ -5,7 +5,6 @@ Every size is chosen here and passed to the runtime, so that the planner needs n
 
 import dataclasses
 import functools
-import math
 import os
 from ctypes import c_bool, c_void_p
 from typing import Self
@@ -16,6 +15,7 @@ from moe_plugin.backends.cuda.device import CudaDevice
 from moe_plugin.core.formats import STEP_COLUMNS
 from moe_plugin.util.checks import check_choice
 from moe_plugin.util.log import log
+from moe_plugin.util.rounding import round_up
 
 MAX_TOP_K = 1024
 HAND_OFF_METHODS = ("auto", "memory", "host-functions")
@@ -88,7 +88,7 @@ class Sizes:
 
 def _row_bytes(columns: int) -> int:
     """Return the bytes of a row of floats, padded to whole steps."""
-    return 4 * STEP_COLUMNS * math.ceil(columns / STEP_COLUMNS)
+    return 4 * round_up(columns, STEP_COLUMNS)
 
 
 def planned_bytes(shape: tuple[int, int], expert_bytes: int, batch_tokens: int, split: Split) -> tuple[int, int]:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_int64
 
 from moe_plugin.backends.base import Backend, LayerConfig, Split
+from moe_plugin.backends.checks.experts import ExpertsChoice
 from moe_plugin.backends.gpu import check as gpu_check
-from moe_plugin.backends.kernel_check import KernelChoice
 from moe_plugin.backends.vulkan import devices, libraries
 from moe_plugin.backends.vulkan.experts import VulkanBuilder
 from moe_plugin.backends.vulkan.native import Handle, runtime, shader
@@ -106,7 +106,7 @@ class VulkanBackend(Backend):
 
         Its whole batch takes the shader for groups of routes, and its tokens one by one take the other.
         """
-        key = KernelChoice.of(like, like.options), like.tier, split is Split.NONE
+        key = ExpertsChoice.of(like, like.options), like.tier, split is Split.NONE
         if key not in self._checked:
             cache.provide(self.libraries(filter(None, like.codecs)))
             gpu_check.check_kernels(like, split, self._builder, [1], _REMEDY)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from moe_plugin.core.weight import Weight
+from moe_plugin.util.rounding import ceil_div
 
 Tensors = Mapping[str, torch.Tensor]  # by suffix, such as weight_scale
 
@@ -32,7 +33,7 @@ class Stored:
     def shape(self, rows: int, columns: int) -> list[int]:
         """Return how many elements it has down and across, for a matrix of that size."""
         blocks = ((rows, self.rows), (columns, self.columns))
-        return [1 if block == ALL else -(-size // block) for size, block in blocks]
+        return [1 if block == ALL else ceil_div(size, block) for size, block in blocks]
 
 
 ONE_FLOAT = Stored(torch.float32, ALL, ALL)

@@ -9,6 +9,7 @@ import torch
 
 from moe_plugin.checkpoint.dialects.base import ALL, Dialect, Stored, Tensors
 from moe_plugin.core.weight import Weight
+from moe_plugin.util.rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Fp8(Dialect):
     def packed_bytes(self, rows: int, columns: int) -> int:
         """Return the packed size. A block of several rows has its scale in 16 bytes of each tile of 16 rows."""
         height, width = self.block
-        blocks_in_a_row = -(-columns // (width or columns))
+        blocks_in_a_row = ceil_div(columns, width or columns)
         scale_bytes = 4 if height == 1 else 1  # for each row and block
         return rows * (columns + scale_bytes * blocks_in_a_row)
 

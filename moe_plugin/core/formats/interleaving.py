@@ -9,6 +9,7 @@ import torch
 
 from moe_plugin.core.formats.description import Format
 from moe_plugin.host.cores import default_threads
+from moe_plugin.util.rounding import ceil_div
 
 NO_BIT = -1
 _BYTES_AT_ONCE = 1 << 18  # so that the work stays in a cache
@@ -76,7 +77,7 @@ class _Moves:
         rows, bits, _ = sources.shape
         self._rows = rows
         self._used_bytes = slice(lead, lead + bits // 8)
-        row_words = -(-self._used_bytes.stop // 4)
+        row_words = ceil_div(self._used_bytes.stop, 4)
         row, bit, term = np.nonzero(sources != NO_BIT)
         to_word, to_bit = np.divmod(32 * row_words * row + 8 * lead + bit, 32)
         from_word, from_bit = np.divmod(sources[row, bit, term], 32)

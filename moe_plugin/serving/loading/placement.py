@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from moe_plugin.backends import registry
 from moe_plugin.backends.base import Backend, Options, Split
+from moe_plugin.backends.checks.tolerance import FailedCheckError
 from moe_plugin.backends.engine_gpu import EngineGpu
-from moe_plugin.backends.kernel_check import FailedCheckError
 from moe_plugin.engines.workload import BUFFERS, PAGE_TABLES, certain_needs, with_margin
 from moe_plugin.serving.engine_device import WITHOUT_CUDA_KERNELS, EngineDevice
 from moe_plugin.serving.frontend.settings import Settings

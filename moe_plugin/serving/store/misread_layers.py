@@ -20,6 +20,7 @@ from moe_plugin.serving.layer_stages import DeclaredLayer
 from moe_plugin.storage.layout import PAGE_BYTES, ExpertLayout
 from moe_plugin.storage.matrix import MatrixLayout, PackedRows
 from moe_plugin.storage.store.layer_file import LayerFile, UnusableError
+from moe_plugin.util.rounding import ceil_div
 
 READ_RIGHTLY = "+"  # ends the recipe of a layer that a later release has packed
 
@@ -71,7 +72,7 @@ def _has_borrowed(file: LayerFile, projection: MatrixLayout, part: PackedRows) -
     """Return whether a zero point is 0 in a row that is not the last of its word, which left the next row's wrong."""
     bits = 4 if projection.encoding.format.name == "int4" else 8
     rows_in_a_word = 32 // bits
-    tiles = -(-projection.rows // TILE_ROWS)
+    tiles = ceil_div(projection.rows, TILE_ROWS)
     rows = np.arange(tiles * TILE_ROWS).reshape(tiles, 1, TILE_ROWS)
     can_borrow = (rows % rows_in_a_word < rows_in_a_word - 1) & (rows < projection.rows)
     fields = _zero_point_fields(projection, bits)

@@ -22,6 +22,7 @@ from moe_plugin.util.amounts import parse_ram_budget
 from moe_plugin.util.budget import Budget
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from moe_plugin.util.log import format_bytes, log
+from moe_plugin.util.rounding import ceil_div
 
 SAVE_SECONDS = 10.0
 _POLL_SECONDS = 0.2
@@ -93,7 +94,7 @@ class Paging:
             remedy = "Free memory, raise the container's limit or" if self._sums else "Raise it, or"
             raise OutOfMemoryError(
                 f"moe-plugin: --moe-ram {self._setting} {given}, but the experts of one step need "
-                f"{-(-least * ranks >> 20)} MiB. {remedy} use a checkpoint with fewer bits a weight."
+                f"{ceil_div(least * ranks, 2**20)} MiB. {remedy} use a checkpoint with fewer bits a weight."
             )
         if not self._sums:
             files = unwritten_bytes if self._is_store_in_ram else 0
@@ -163,7 +164,7 @@ def _demands(layers: Sequence[PlacedLayer]) -> list[Demand]:
         on_cpu = experts - layer.gpu_experts
         if on_cpu:
             most = experts if layer.adapts else on_cpu
-            for_a_token = -(-shard.top_k * experts // shard.total_experts)
+            for_a_token = ceil_div(shard.top_k * experts, shard.total_experts)
             demands.append(Demand(_slot_bytes(layer.declared), for_a_token, on_cpu, most, shard.is_routed_by_hash))
     return demands
 

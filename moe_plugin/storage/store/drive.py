@@ -11,6 +11,7 @@ from pathlib import Path
 
 from moe_plugin.storage.store.layer_file import use_direct_reads
 from moe_plugin.storage.store.pager import PIECE_BYTES, READERS
+from moe_plugin.util.paths import nearest_existing
 
 _SAMPLE_BYTES = 256 << 20
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
@@ -18,17 +19,13 @@ _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
 
 def is_in_ram(folder: Path) -> bool:
     """Return whether files in a folder, which need not exist yet, take RAM that the system cannot reclaim."""
-    device = _nearest_existing(folder).stat().st_dev
+    device = nearest_existing(folder).stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
         mount, _, file_system = line.partition(" - ")
         if mount.split()[2] == number:
             return file_system.split()[0] in _IN_RAM
     return False
-
-
-def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def read_rate(pieces: Sequence[tuple[int, int]], piece_bytes: int = PIECE_BYTES, threads: int = READERS) -> float:
@@ -49,7 +46,7 @@ def read_rate(pieces: Sequence[tuple[int, int]], piece_bytes: int = PIECE_BYTES,
 
 def gb_per_s(folder: Path) -> float:
     """Return how fast a folder's drive reads, by writing a file with no name and reading it in a random order."""
-    with tempfile.TemporaryFile(dir=_nearest_existing(folder), buffering=0) as file:
+    with tempfile.TemporaryFile(dir=nearest_existing(folder), buffering=0) as file:
         offsets = list(range(0, _SAMPLE_BYTES, PIECE_BYTES))
         noise = random.randbytes(PIECE_BYTES)
         file.writelines(noise for _ in offsets)

@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from moe_plugin.storage.store import layer_file
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes
+from moe_plugin.util.paths import nearest_existing
 
 EXPERTS = ".experts"
 SCORES = ".scores"
@@ -77,7 +78,7 @@ def possible_copies(layers: dict[str, layer_file.Description]) -> set[str]:
 
 def free_bytes(folder: Path) -> int:
     """Return the free space on the drive that has the folder, or will have it."""
-    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    return shutil.disk_usage(nearest_existing(folder)).free
 
 
 def require_room(store: Path, needed: int) -> None:

@@ -79,7 +79,7 @@ def test_many_parts_take_one_launch_for_each_format_and_allocate_nothing(emulato
 
 @pytest.mark.parametrize(("case", "rows", "columns"), [("fp8-1x32", 77, 203), ("bf16", 1, 1), ("int4", 20, 4160)])
 def test_ragged_and_wide_matrices(case, rows, columns, gpu, monkeypatch):
-    monkeypatch.setattr("moe_plugin.backends.kernel_check.MAX_WIDTH", 256)
+    monkeypatch.setattr("moe_plugin.backends.checks.matrix.MAX_WIDTH", 256)
     dense = random_dense([case], [rows], columns)
     linear = dense.linear(device="cuda")
     for tokens in (2, 17, THROUGH_TORCH):

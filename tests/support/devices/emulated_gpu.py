@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 
-from moe_plugin.backends.cuda import libraries
 from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.compiling import libraries
 from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.host import tiers
 from moe_plugin.jit import cache

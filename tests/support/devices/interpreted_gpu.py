@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 from moe_plugin.backends.base import Options
-from moe_plugin.backends.cuda import libraries, toolkit
 from moe_plugin.backends.cuda.backend import CudaBackend
+from moe_plugin.backends.cuda.compiling import libraries, toolkit
 from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.host import tiers

@@ -5,7 +5,7 @@ import itertools
 import os
 import zipfile
 
-from moe_plugin.backends.cuda import toolkit
+from moe_plugin.backends.cuda.compiling import toolkit
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.jit import cache
 from support.selection import shares

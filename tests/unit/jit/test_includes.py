@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_plugin.backends.cuda import libraries as cuda
+from moe_plugin.backends.cuda.compiling import libraries as cuda
 from moe_plugin.backends.native import libraries as cpu
 from moe_plugin.backends.vulkan import libraries as vulkan
 from moe_plugin.core.formats import FORMATS

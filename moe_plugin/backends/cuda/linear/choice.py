@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from moe_plugin.backends.base import Options
+from moe_plugin.backends.checks.matrix import MatrixCheck, MatrixChoice, fitted
+from moe_plugin.backends.checks.tolerance import FailedCheckError
 from moe_plugin.backends.cpu.selection import tier_for_linear
 from moe_plugin.backends.cuda import check
 from moe_plugin.backends.cuda.device import CudaDevice
@@ -14,9 +16,7 @@ from moe_plugin.backends.cuda.linear import timing
 from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.backends.cuda.linear.sections import LinearLayout
 from moe_plugin.backends.gpu.expanded_linear import ExpandedLinear
-from moe_plugin.backends.kernel_check import FailedCheckError, fitted
 from moe_plugin.backends.linear import PackedLinear
-from moe_plugin.backends.matrix_check import MatrixCheck, MatrixChoice
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.core.weight import Weight
 from moe_plugin.util.checks import check_choice
@@ -69,7 +69,7 @@ class LinearChooser:
             return None
         multiplies = setting != "torch" and not is_only_looked_up
         limits = []
-        for choice, weight in {MatrixChoice.of(weight, options): weight for weight in weights}.items():
+        for choice, weight in {MatrixChoice.of_weight(weight, options): weight for weight in weights}.items():
             key = choice, multiplies
             if key not in self._checked:
                 self._checked[key] = self._check(choice, weight, options, multiplies)
@@ -124,7 +124,6 @@ class LinearChooser:
     def _time(self, like: Weight, options: Options, checked_tokens: int) -> int | None:
         """Return the largest batch for which our kernels are the faster way, or None if 16 bits are faster still."""
         encoding = fitted(dataclasses.replace(like._encoding, has_bias=False), keeps_columns=False)
-        assert encoding
         key = encoding, options.precision, options.dtype, checked_tokens
         if key in self._timed:
             return self._timed[key]

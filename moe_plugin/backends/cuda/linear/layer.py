@@ -20,7 +20,7 @@ from moe_plugin.core.weight import Weight
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
 from moe_plugin.jit.c_api import array, matrix
-from moe_plugin.storage.matrix import round_up
+from moe_plugin.util.rounding import round_up
 
 SLAB_BYTES = 32 << 20
 _SLAB_ROWS = 128  # a slab has a multiple of these, which suits the tiles of torch's matmul

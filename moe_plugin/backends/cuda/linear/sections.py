@@ -19,7 +19,7 @@ from moe_plugin.backends.packing.matrix import codebook, lay_out_matrix, pack_ma
 from moe_plugin.core.formats import TILE_ROWS
 from moe_plugin.core.weight import Encoding, Weight
 from moe_plugin.host.tiers import Tier
-from moe_plugin.storage.matrix import round_up
+from moe_plugin.util.rounding import ceil_div, round_up
 
 _ALIGNMENT = 128
 _FLOAT_BYTES = 4
@@ -95,7 +95,7 @@ class LinearLayout:
                 packed = pack_matrix(weights[index], self._tier, options)
                 for piece in packed.slices:
                     part = piece.part
-                    tiles = -(-part.rows // TILE_ROWS)
+                    tiles = ceil_div(part.rows, TILE_ROWS)
                     slot = np.ctypeslib.as_array((ctypes.c_uint8 * part.end).from_address(piece.bank))
                     yield section.tiles_offset + tile * section.tile_bytes, slot[part.tiles_offset : part.bias_offset]
                     floats = slot[part.bias_offset :].view(np.float32)

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from moe_plugin.backends.cuda import libraries, nvcc_failures, toolkit
+from moe_plugin.backends.cuda.compiling import libraries, nvcc_failures, toolkit
 from moe_plugin.jit import c_api, cache, includes
 from moe_plugin.util.errors import BuildError, PluginError
 from support.devices.nvcc_builds import (

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from moe_plugin.backends.base import Options, Split
+from moe_plugin.backends.checks.tolerance import FailedCheckError
 from moe_plugin.backends.cuda.backend import CudaBackend
-from moe_plugin.backends.kernel_check import FailedCheckError
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.jit import cache
 from moe_plugin.serving.engine_device import EngineDevice

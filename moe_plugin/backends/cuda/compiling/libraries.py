@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from moe_plugin.backends.cuda import toolkit
+from moe_plugin.backends.cuda.compiling import toolkit
 from moe_plugin.core.formats import Codec
 from moe_plugin.jit import toolchain
 from moe_plugin.jit.cache import COMMON_FLAGS, SOURCE_ROOT, Library

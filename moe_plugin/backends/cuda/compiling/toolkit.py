@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from moe_plugin.backends.cuda import nvcc_failures
+from moe_plugin.backends.cuda.compiling import nvcc_failures
 from moe_plugin.jit import toolchain
 from moe_plugin.util.errors import BuildError
 

@@ -1,0 +1,1 @@
+"""Finds nvcc, and builds the CUDA libraries with it."""
