@@ -9,7 +9,7 @@ from moe_plugin.engines import workload
 from moe_plugin.engines.sglang import SGLANG
 from moe_plugin.serving.dense import config as dense_config
 from moe_plugin.serving.frontend import gguf_model, refusals, sizing
-from moe_plugin_sglang import hooks
+from moe_plugin_sglang import drafts, hooks
 from moe_plugin_sglang.names import CONFLICTS, GRAPHS_OFF, PLAIN_BACK_ENDS, private
 
 _SETTINGS = "_moe_plugin"  # an attribute of ServerArgs, which is pickled with it
@@ -102,10 +102,11 @@ class Arguments:
             self._take_planned_sizes(config.to_dict())
 
     def _take_planned_sizes(self, config: dict[str, Any]) -> None:
+        """Set each size that the user has left unset to the plan's."""
         server = self._server
         chunk = server.chunked_prefill_size
         context = server.max_total_tokens or server.context_length
-        has_mtp = server.speculative_algorithm in ("EAGLE", "NEXTN") and not server.speculative_draft_model_path
+        has_mtp = drafts.is_the_models_mtp(server, server)
         asked = sizing.Server(
             SGLANG,
             config,

@@ -43,7 +43,7 @@ def declaring(loader: Loader, server: Any, config: Any, is_dummy: bool) -> Itera
         reads_vocabulary=drafts.needs_plain_vocabulary(server) or lora.is_enabled(),
         width=getattr(config.get_text_config(), "hidden_size", None),
     )
-    dense = loader.begin_model(config, methods, is_dummy)
+    dense = loader.dense.begin_model(config, methods, is_dummy)
     with contextlib.ExitStack() as stack:
         if dense:
             stack.enter_context(hooks.adding("UnquantizedLinearMethod.create_weights", dense.create_weights))

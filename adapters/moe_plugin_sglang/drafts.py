@@ -12,6 +12,7 @@ from moe_plugin_sglang.names import optional, private
 
 _HOOK = "_maybe_share_embed_before_pool_sizing"
 _SHARE = "_share_target_embed_and_head"
+_SHARING_ALGORITHMS = ("EAGLE", "NEXTN")  # which also run a model's MTP layers
 
 
 def can_share_early() -> bool:
@@ -19,11 +20,10 @@ def can_share_early() -> bool:
     return all(hasattr(_worker_class(), name) for name in (_HOOK, _SHARE))
 
 
-def is_the_models_mtp(server: Any) -> bool:
-    """Return whether the server's draft is made of the model's own MTP layers."""
-    speculative = private("get_spec")()
+def is_the_models_mtp(server: Any, speculative: Any) -> bool:
+    """Return whether the draft is made of the model's own MTP layers. `speculative` has the options for drafts."""
     is_in_the_model = speculative.speculative_draft_model_path in (None, server.model_path)
-    return is_in_the_model and speculative.speculative_algorithm in ("EAGLE", "NEXTN")
+    return is_in_the_model and speculative.speculative_algorithm in _SHARING_ALGORITHMS
 
 
 def needs_plain_vocabulary(server: Any) -> bool:
@@ -31,13 +31,14 @@ def needs_plain_vocabulary(server: Any) -> bool:
     speculative = private("get_spec")()
     if speculative.speculative_algorithm in (None, "NGRAM"):
         return False
-    if not (is_the_models_mtp(server) and can_share_early()):
+    if not (is_the_models_mtp(server, speculative) and can_share_early()):
         return True
     return bool(speculative.speculative_token_map or speculative.enable_multi_layer_eagle or server.pp_size > 1)
 
 
-def share_early() -> None:
-    if can_share_early():
+def share_early(server: Any) -> None:
+    """Have the server's draft take them early, if it is of a kind that shares them."""
+    if server.speculative_algorithm in _SHARING_ALGORITHMS and can_share_early():
         setattr(_worker_class(), _HOOK, _share)
 
 

@@ -3,14 +3,14 @@
 import contextlib
 from typing import Any
 
-from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.rules.quantization import Quantization
+from moe_plugin.checkpoint.tensors import CheckpointTensors
 from moe_plugin.core.activation import Activation
 from moe_plugin.model.config import quantization_config_of
 from moe_plugin.model.model import read_config
-from moe_plugin.serving.dense import dense_weights
+from moe_plugin.serving.dense import hidden_quantization
 from moe_plugin.serving.frontend import refusals
 
 # The configs that load experts as the checkpoint stores them, each with the attribute, if any, that must say so.
@@ -37,12 +37,12 @@ def read_quantization(model_config: Any, is_quantized: bool, location: Location)
 
     SGLang's own methods pad, transpose or lack formats to suit the GPU at hand, so the dialects declare tensors.
     """
-    is_quantized |= dense_weights.is_hidden(model_config.hf_config)
+    is_quantized |= hidden_quantization.is_hidden(model_config.hf_config)
     values = quantization_config_of(model_config.hf_config) if is_quantized else {}
     if is_quantized and not values:  # the quantizer has a file of its own
         values = read_config(model_config.model_path).get("quantization_config") or {}
     stated = Quantization(values, model_config.dtype, expert_dtype="fp4" if model_config.is_fp4_experts else "fp8")
-    return stated.given(Contents(location).names()) if values else stated
+    return stated.given(CheckpointTensors(location).names()) if values else stated
 
 
 def _name_in_the_checkpoint(layer: Any, model_class: str, context: dict[str, Any]) -> str:

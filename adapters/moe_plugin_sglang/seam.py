@@ -78,8 +78,7 @@ def _load_model(stock: Callable[[Any], None], runner: Any) -> None:
         stock(runner)
         return
     hooks.add("forward_batch_info.enable_num_token_non_padded", _count_padded_rows)
-    if runner.server_args.speculative_algorithm in ("EAGLE", "NEXTN"):
-        drafts.share_early()
+    drafts.share_early(runner.server_args)
     monitor = Monitor(_MOST_WARM_UP_STEPS)
     with taking_over(worker, monitor):
         stock(runner)

@@ -14,7 +14,7 @@ from moe_plugin.engines import workload
 from moe_plugin.host.cores import Pipeline
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.model import read_config
-from moe_plugin.serving.dense import dense_weights
+from moe_plugin.serving.dense import hidden_quantization
 from moe_plugin.serving.dense.method import DenseMethod
 from moe_plugin.serving.engine_device import DraftVram, EngineDevice
 from moe_plugin.serving.frontend import refusals
@@ -109,15 +109,15 @@ class Worker:
 
     def engine_device(self) -> EngineDevice:
         graphs = private("get_exec")().graph.cuda_graph_config
-        uses_graphs = graphs and {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
+        uses_graphs = bool(graphs) and {graphs.decode.backend, graphs.prefill.backend} != {"disabled"}
         is_on_cpu = self._runner.device == "cpu"
         return EngineDevice(
             is_cuda=self._runner.device == "cuda" and private("utils").is_cuda(),
             is_rocm=self._runner.device == "cuda" and private("utils").is_hip(),
             dtype=self._runner.model_config.dtype,
-            flag_for_no_graphs="--disable-cuda-graph" if uses_graphs else None,
+            uses_graphs=uses_graphs,
             max_batch_tokens=private("max_prefill_buffer_tokens")(),
-            needs=lambda: {workload.UNLOADED: self._dense.quantized_bytes, **self._needs(bool(uses_graphs))},
+            needs=lambda: {workload.UNLOADED: self._dense.quantized_bytes, **self._needs(uses_graphs)},
             flags_for_room="--context-length or --max-total-tokens, --chunked-prefill-size or --max-running-requests",
             draft_layers=self._draft_moe_layers,
             ram_needs=lambda: workload.ram_needs(lambda: self._needs(False, is_on_gpu=False), not is_on_cpu),
@@ -180,8 +180,8 @@ class Worker:
         """Tell the loader what SGLang is about to build, and return the context in which to build it."""
         if not self._runner.is_draft_worker:
             return dense.declaring(loader, self._runner.server_args, config, is_dummy)
-        if drafts.is_the_models_mtp(self._runner.server_args):
-            loader.begin_mtp_draft(config, is_dummy)
+        if drafts.is_the_models_mtp(self._runner.server_args, private("get_spec")()):
+            loader.dense.begin_mtp_draft(config, is_dummy)
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -216,6 +216,7 @@ class Worker:
             stock(layer, *args, quant_method=quant_method, **kwargs)
 
         def build(stock: Callable[..., Any], model_config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+            """Build a model, check its MoE layers, and prepare the reading of its checkpoint."""
             configs[:] = model_config, load_config
             describe_model.cache_clear()
             unpadded.update(_undo_cpu_padding(model_config.hf_text_config))
@@ -232,9 +233,9 @@ class Worker:
                 lora.leave_out_the_experts(model, method)
                 self._lora_needs = lora.needs(model, model_config.dtype.itemsize)
             strict_models.excuse_the_experts(model)
-            loader.take_over_dense_weights(model, self._runner.is_draft_worker)
-            if dense_weights.is_hidden(model_config.hf_config):
-                dense_weights.expand_while_loading(model, describe_model(True)["quantization"], model_config.dtype)
+            is_hidden = hidden_quantization.is_hidden(model_config.hf_config)
+            hidden = describe_model(True)["quantization"] if is_hidden else None
+            loader.dense.take_over(model, self._runner.is_draft_worker, hidden)
             tensor_stream.correct_while_loading(model, _location_of(model_config, load_config), shards)
             declared(model)
             return model

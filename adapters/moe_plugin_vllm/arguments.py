@@ -12,7 +12,7 @@ import torch
 
 from moe_plugin.engines.vllm import ONLINE, VLLM
 from moe_plugin.serving.dense import config as dense_config
-from moe_plugin.serving.dense import dense_weights
+from moe_plugin.serving.dense import hidden_quantization
 from moe_plugin.serving.frontend import gguf_model, refusals, sizing
 from moe_plugin_vllm.names import CONFLICTS, PROMPT_CAPTURE_SIZES, private
 
@@ -122,7 +122,7 @@ class Arguments:
         if engine.quantization is None and model == self._first_model:
             changes = dense_config.overrides(config, self.settings["gguf"], engine.model, engine.revision)
         else:
-            changes = dense_weights.overrides(config) if engine.quantization in (None, ONLINE) else {}
+            changes = hidden_quantization.overrides(config) if engine.quantization in (None, ONLINE) else {}
         # Older releases want an instance, of which it uses only the methods.
         object.__new__(private("ModelConfig"))._apply_dict_overrides(config, changes)
         return config

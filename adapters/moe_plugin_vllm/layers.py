@@ -3,13 +3,13 @@
 import contextlib
 from typing import Any
 
-from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.rules.quantization import Quantization
+from moe_plugin.checkpoint.tensors import CheckpointTensors
 from moe_plugin.core.activation import Activation
 from moe_plugin.model.config import quantization_config_of
-from moe_plugin.serving.dense import dense_weights
+from moe_plugin.serving.dense import hidden_quantization
 from moe_plugin.serving.frontend import refusals
 from moe_plugin.util.errors import PluginError
 from moe_plugin_vllm.names import private
@@ -18,10 +18,10 @@ from moe_plugin_vllm.names import private
 def read_quantization(model_config: Any, quant_config: Any, location: Location) -> Quantization:
     """Return the checkpoint's rules for the layers that vLLM gives this config. Without one, they are in 16 bits."""
     text_config = model_config.hf_text_config
-    is_quantized = quant_config is not None or dense_weights.is_hidden(model_config.hf_config)
+    is_quantized = quant_config is not None or hidden_quantization.is_hidden(model_config.hf_config)
     values = quantization_config_of(model_config.hf_config) if is_quantized else {}
     stated = Quantization(values, model_config.dtype, text_config.model_type, getattr(text_config, "expert_dtype", ""))
-    return stated.given(Contents(location).names()) if values else stated
+    return stated.given(CheckpointTensors(location).names()) if values else stated
 
 
 def quantizes_while_loading(layer: Any, quant_config: Any, model_config: Any) -> bool:

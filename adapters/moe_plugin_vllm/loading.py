@@ -4,18 +4,19 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.names import experts_module
-from moe_plugin.serving.dense import dense_weights
+from moe_plugin.serving.dense import hidden_quantization
 from moe_plugin.serving.dense.layers import OPAQUE, EngineMethods
 from moe_plugin.serving.frontend import refusals
 from moe_plugin.serving.loading import downloads, tensor_stream
 from moe_plugin.serving.loading.loader import Loader
+from moe_plugin.serving.named_tensors import Named, change_while_loading
 from moe_plugin_vllm import lora
 from moe_plugin_vllm.layers import describe_layer, quantizes_while_loading, read_quantization
 from moe_plugin_vllm.method import method_class
@@ -69,6 +70,8 @@ class Loading:
         loading = self
 
         class PluginLoader(stock):
+            """A loader that hands the plugin each model that it builds."""
+
             def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
                 loading._begin(model_config, self.load_config)
                 with loading._declaring():
@@ -78,7 +81,7 @@ class Loading:
 
             def load_weights(self, model: Any, model_config: Any) -> None:
                 """Read the checkpoint, and drop the stand-in parameters at once, so that vLLM's next steps see none."""
-                if loading._loader.reads_whole_file:  # vLLM starts its clock at the checkpoint's first file
+                if loading._loader.dense.reads_whole_file:  # vLLM starts its clock at the checkpoint's first file
                     self.counter_before_loading_weights = time.perf_counter()
                 with _expecting_opaque_weights():
                     super().load_weights(model, model_config)
@@ -125,7 +128,7 @@ class Loading:
             name_of=lambda layer: layer.prefix,
             reads_vocabulary=model_config.head_dtype != model_config.dtype,
         )
-        dense = self._loader.begin_model(model_config.hf_config, methods, building.is_dummy)
+        dense = self._loader.dense.begin_model(model_config.hf_config, methods, building.is_dummy)
         with contextlib.ExitStack() as stack:
             if dense:
                 stock_methods: list[Any] = [methods.linear, methods.embedding]
@@ -141,7 +144,7 @@ class Loading:
         model_config = self._config.model_config
         is_mtp = getattr(self._config.speculative_config, "method", None) == "mtp"
         if is_mtp and self._building.model_config.model == model_config.model:
-            self._loader.begin_mtp_draft(model_config.hf_config, self._building.is_dummy)
+            self._loader.dense.begin_mtp_draft(model_config.hf_config, self._building.is_dummy)
         return contextlib.nullcontext()
 
     def _method_for(self, layer: Any, quant_config: Any) -> Any:
@@ -168,13 +171,12 @@ class Loading:
             layer.quant_method.served.find_router(model.get_submodule(".".join(path.split(".")[:-2])))
         model_config = self._building.model_config
         location = self._building.location
-        self._loader.take_over_dense_weights(model, self._building.is_draft)
-        if dense_weights.is_hidden(model_config.hf_config):
-            quantization = read_quantization(model_config, None, location)
-            dense_weights.expand_while_loading(model, quantization, model_config.dtype)
+        is_hidden = hidden_quantization.is_hidden(model_config.hf_config)
+        hidden = read_quantization(model_config, None, location) if is_hidden else None
+        self._loader.dense.take_over(model, self._building.is_draft, hidden)
         tensor_stream.correct_while_loading(model, location, [layer.quant_method.served.shard for _, layer in layers])
         if any(layer.quant_method.has_unknown_format for _, layer in layers):
-            _withhold_experts(model)
+            change_while_loading(model, _without_experts)
         self._declared(model)
 
     def _without_unread_experts(self, name: str, revision: Any, load_config: Any) -> str:
@@ -219,14 +221,6 @@ def _register(load_format: str, loader_class: type) -> None:
         register(load_format)(loader_class)
 
 
-def _withhold_experts(model: Any) -> None:
-    """Keep the checkpoint's routed experts from a model that has no parameters for them.
-
-    It is the model's own `load_weights` that is wrapped, since vLLM's loaders have no common source of tensors.
-    """
-    stock = model.load_weights
-
-    def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock(((name, tensor) for name, tensor in weights if not experts_module(name)), *args, **kwargs)
-
-    model.load_weights = load_weights
+def _without_experts(weights: Iterable[Named]) -> Iterable[Named]:
+    """Return the tensors less the routed experts, for a model that has no parameters for those."""
+    return ((name, tensor) for name, tensor in weights if not experts_module(name))

@@ -79,7 +79,7 @@ class Worker:
             is_cuda=private("current_platform").is_cuda(),
             is_rocm=private("current_platform").is_rocm(),
             dtype=self._config.model_config.dtype,
-            flag_for_no_graphs="--enforce-eager" if uses_graphs else None,
+            uses_graphs=uses_graphs,
             max_batch_tokens=self._config.scheduler_config.max_num_batched_tokens,
             needs=lambda: {workload.UNLOADED: self._unloaded_bytes, **self._needs(uses_graphs)},
             needs_whole_cache=self._knows_the_least_cache(),

@@ -17,13 +17,15 @@ class DamagedHeaderError(Exception):
 
 
 @dataclass(frozen=True)
-class Header:
+class SafetensorsHeader:
+    """What a file says before its tensors' bytes."""
+
     tensors: dict[str, Any]  # in the order of their bytes
     data_start: int  # in the file; the tensors' offsets count from here
     metadata: dict[str, Any]
 
 
-def parse(read: Callable[[int, int], bytes], size: int) -> Header:
+def parse(read: Callable[[int, int], bytes], size: int) -> SafetensorsHeader:
     """Return the header of a file of that size, whose tensors must fill it. `read` takes a start and a stop."""
     try:
         (length,) = struct.unpack("<Q", read(0, min(8, size)))
@@ -42,10 +44,10 @@ def parse(read: Callable[[int, int], bytes], size: int) -> Header:
             raise ValueError("its tensors do not fill it")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, struct.error) as error:
         raise DamagedHeaderError(str(error)) from None
-    return Header(tensors, 8 + length, metadata)
+    return SafetensorsHeader(tensors, 8 + length, metadata)
 
 
-def of_file(path: Path) -> Header:
+def of_file(path: Path) -> SafetensorsHeader:
     with path.open("rb") as file:
         return parse(lambda start, stop: os.pread(file.fileno(), stop - start, start), path.stat().st_size)
 

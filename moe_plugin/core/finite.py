@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from moe_plugin.core.formats import Format
-from moe_plugin.core.weight import ExpertMatrix
+from moe_plugin.core.weight import SourceMatrix
 
 # For each type, the smallest bit pattern, without the sign, that is NaN or infinity.
 _LIMITS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float8_e4m3fn: 0x7F}
 _ROW_SCALE_DTYPES = {2: torch.float16, 4: torch.float32}
 
 
-def part_not_finite(format: Format, matrix: ExpertMatrix) -> str | None:
+def part_not_finite(format: Format, matrix: SourceMatrix) -> str | None:
     """Return the name of the first part of the matrix that has NaN or infinity, or None if all are finite."""
     if not abs(matrix.global_scale) <= torch.finfo(torch.float32).max:
         return "global scale"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from moe_plugin.core.activation import ACTIVATIONS, Activation
 from moe_plugin.core.formats import Format
-from moe_plugin.core.weight import Encoding, ExpertMatrix, Weight
+from moe_plugin.core.weight import Encoding, SourceMatrix, Weight
 from moe_plugin.util.checks import shape_error
 
 PRECISIONS = ("fast", "precise")
@@ -22,7 +22,7 @@ class LayerDefinition:
     weight_on_input: bool = False
     # Called with the projection's name, the expert, the format and the matrix just after a matrix has been packed.
     # By then the packing threads have brought it into memory.
-    inspect: Callable[[str, int, Format, ExpertMatrix], None] | None = None
+    inspect: Callable[[str, int, Format, SourceMatrix], None] | None = None
 
     def __post_init__(self) -> None:
         for name, weight in (("gate", self.gate), ("up", self.up), ("down", self.down)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from moe_plugin.core.weight import ExpertMatrix, Weight
+from moe_plugin.core.weight import SourceMatrix, Weight
 
 
 class LazyWeight(Weight):
@@ -13,9 +13,9 @@ class LazyWeight(Weight):
 
     _is_meta = False
 
-    def __init__(self, preview: Weight, convert: Callable[[int], ExpertMatrix]) -> None:
+    def __init__(self, preview: Weight, convert: Callable[[int], SourceMatrix]) -> None:
         vars(self).update(vars(preview))
         self._convert = convert
 
-    def _expert(self, index: int) -> ExpertMatrix:
+    def _expert(self, index: int) -> SourceMatrix:
         return self._convert(index)

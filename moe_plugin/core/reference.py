@@ -6,7 +6,7 @@ import torch
 
 from moe_plugin.core.activation import ACTIVATIONS
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.core.weight import Encoding, ExpertMatrix, Weight
+from moe_plugin.core.weight import Encoding, SourceMatrix, Weight
 
 
 def dequantize(weight: Weight, expert: int) -> torch.Tensor:
@@ -14,7 +14,7 @@ def dequantize(weight: Weight, expert: int) -> torch.Tensor:
     return dequantize_matrix(weight._encoding, weight._expert(expert))
 
 
-def dequantize_matrix(encoding: Encoding, matrix: ExpertMatrix) -> torch.Tensor:
+def dequantize_matrix(encoding: Encoding, matrix: SourceMatrix) -> torch.Tensor:
     """Return a matrix, or any rows of one, in float64."""
     format = encoding.format
     block = encoding.block

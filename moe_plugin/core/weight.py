@@ -69,8 +69,8 @@ class Encoding:
 
 
 @dataclass(frozen=True)
-class ExpertMatrix:
-    """One expert's share of a Weight, on the CPU, with contiguous rows."""
+class SourceMatrix:
+    """One matrix of a Weight before it is packed: on the CPU, and with contiguous rows."""
 
     data: torch.Tensor  # uint8 [N, bytes]
     scale: torch.Tensor | None  # [N, blocks]
@@ -139,7 +139,7 @@ class Weight:
         other._encoding = self._encoding.recoded
         return other
 
-    def _expert(self, index: int) -> ExpertMatrix:
+    def _expert(self, index: int) -> SourceMatrix:
         """Return one expert's matrix, in plain rows and with a row of scales for each."""
         scale = zero_point = bias = None
         if self._scale:
@@ -156,7 +156,7 @@ class Weight:
         data = _with_contiguous_rows(self._data[index]).view(torch.uint8)
         if self._interleaving:
             data = self._interleaving.undo(data)
-        return ExpertMatrix(data, scale, zero_point, global_scale, bias)
+        return SourceMatrix(data, scale, zero_point, global_scale, bias)
 
     @property
     def _parts(self) -> list[list[torch.Tensor]]:

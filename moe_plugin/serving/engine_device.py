@@ -27,7 +27,7 @@ class EngineDevice:
 
     is_cuda: bool = False
     is_rocm: bool = False  # then a Vulkan device is likely to be its own card
-    flag_for_no_graphs: str | None = None  # if it will capture graphs
+    uses_graphs: bool = False
     max_batch_tokens: int | None = None
     needs: Callable[[], Needs] = dict  # what it will yet allocate on its GPU, once the model is declared
     needs_whole_cache: bool = False  # it does not start with less KV cache than that
@@ -39,3 +39,7 @@ class EngineDevice:
     is_batch_invariant: bool = False  # a request's numbers must not depend on its batch
     dtype: torch.dtype | None = None  # of its activations
     turn_off_graphs: Callable[[], None] = lambda: None  # while the model loads; every rank then captures none
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.is_cuda or self.is_rocm

@@ -110,11 +110,11 @@ def taking_over(worker: Worker, monitor: Monitor) -> Iterator[None]:
         ) from error
     require_layers()  # again, for loaders that build the model their own way
     loader.report()
-    if not (engine.is_cuda or engine.is_rocm):
+    if not engine.is_on_gpu:
         runtime.share_torchs_threads(options.cores)
-    if engine.flag_for_no_graphs and _on_any_rank(wants_no_graphs.is_set(), worker.loading_group()):
+    if engine.uses_graphs and _on_any_rank(wants_no_graphs.is_set(), worker.loading_group()):
         worker.turn_off_graphs()
-    if worker.is_batch_invariant():
+    if engine.is_batch_invariant:
         batch_invariance.stop_streaming(layer.experts for layer in loader.layers)
     is_draft = all(layer.shard.is_draft for layer in loader.layers)
     name = f"{rank}-draft" if is_draft else str(rank)

@@ -23,7 +23,7 @@ def run_while_one_rank_asks_for_no_graphs(folder):
         stock_prepare(loader, dense_bytes)
 
     Loader.prepare = prepare
-    worker_class.engine_device = lambda worker: dataclasses.replace(stock_device(worker), flag_for_no_graphs="--any")
+    worker_class.engine_device = lambda worker: dataclasses.replace(stock_device(worker), uses_graphs=True)
     worker_class.turn_off_graphs = lambda _: print(f"no graphs on rank {torch.distributed.get_rank()}", flush=True)
     return engine.offline.prompt_logprobs(folder, PROMPT, tp=2)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from moe_plugin import Activation
+from moe_plugin.backends import recoding
 from moe_plugin.backends.base import Options
-from moe_plugin.backends.cpu import recoding
 from moe_plugin.backends.cpu.selection import configure
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.rules.quantization import Quantization

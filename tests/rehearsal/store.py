@@ -6,7 +6,7 @@ import os
 from types import SimpleNamespace
 
 from moe_plugin.serving.store import layers as stored_layers
-from moe_plugin.serving.store.source import Source
+from moe_plugin.serving.store.loaded_files import LoadedFiles
 from moe_plugin.storage.store import entry, layer_file
 from moe_plugin.storage.store.pager import Pager
 
@@ -17,7 +17,7 @@ def install(folder, has_weights):
     Pager.start_filling = lambda *_: None
     if not has_weights:
         # There is no file to hash, or only a hollow GGUF file, which may be too large to read.
-        stored_layers.Source = lambda store, location, *_: Source(store, location, (), is_made_up=True)
+        stored_layers.LoadedFiles = lambda store, location, *_: LoadedFiles(store, location, (), is_made_up=True)
         _write_experts_as_holes()
 
 

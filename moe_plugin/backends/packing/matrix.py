@@ -8,7 +8,7 @@ import torch
 from moe_plugin.backends.base import Options
 from moe_plugin.backends.native import libraries, runtime
 from moe_plugin.core.formats import Codec
-from moe_plugin.core.weight import Encoding, ExpertMatrix, Weight
+from moe_plugin.core.weight import Encoding, SourceMatrix, Weight
 from moe_plugin.host.tiers import Tier
 from moe_plugin.jit import loading
 from moe_plugin.jit.c_api import array
@@ -35,7 +35,7 @@ class MatrixPacker:
         self._kernels = runtime.codec_kernels(tier, layout.encoding.codec)
         self._threads = options.thread_count
 
-    def pack(self, matrix: ExpertMatrix, slot: int) -> None:
+    def pack(self, matrix: SourceMatrix, slot: int) -> None:
         target = self._layout, self._slices, len(self._slices), slot
         source = self._api.Source(plane(matrix.data), plane(matrix.scale), plane(matrix.zero_point))
         bias = None if matrix.bias is None else matrix.bias.data_ptr()

@@ -10,7 +10,7 @@ from moe_plugin.backends.native import runtime
 from moe_plugin.backends.packing.matrix import plane
 from moe_plugin.core.lazy_weight import LazyWeight
 from moe_plugin.core.quantizing import GROUP, TARGETS, preview
-from moe_plugin.core.weight import ExpertMatrix, Weight
+from moe_plugin.core.weight import SourceMatrix, Weight
 from moe_plugin.host.tiers import Tier
 
 
@@ -22,7 +22,7 @@ def quantize(weight: Weight, target: str, tier: Tier, options: Options) -> Weigh
     source_type = api.dtypes[weight._format.dtypes[0]]
     bits = int(target.removeprefix("int"))
 
-    def convert(expert: int) -> ExpertMatrix:
+    def convert(expert: int) -> SourceMatrix:
         source = weight._expert(expert)
         codes = torch.empty(rows, columns * bits // 8, dtype=torch.uint8, device="cpu")
         scales = torch.empty(rows, columns // GROUP, dtype=torch.int16, device="cpu")

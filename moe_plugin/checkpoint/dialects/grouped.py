@@ -14,6 +14,8 @@ _GROUP_MULTIPLE = 16
 
 @dataclass(frozen=True)
 class GroupedIntegers(Dialect):
+    """The base of GPTQ, AWQ and compressed-tensors' packed integers."""
+
     bits: int
     group: int  # ALL, or in configs -1, for a whole row
     has_zero_points: bool

@@ -15,7 +15,7 @@ from moe_plugin.checkpoint.gguf import counterparts as gguf_counterparts
 from moe_plugin.checkpoint.gguf import samples as gguf_samples
 from moe_plugin.checkpoint.gguf.counterparts import Counterparts
 from moe_plugin.checkpoint.gguf.file import GgufIndex, GgufTensor
-from moe_plugin.checkpoint.gguf.original import Original
+from moe_plugin.checkpoint.gguf.original import OriginalTensors
 from moe_plugin.checkpoint.gguf.samples import PLAIN_DTYPES, Sample, Sampler
 from moe_plugin.checkpoint.rules.quantization import Quantization
 
@@ -59,7 +59,7 @@ class Findings:
 class Comparison:
     """Compares one GGUF file with one checkpoint."""
 
-    def __init__(self, file: GgufIndex, original: Original, quantization: Quantization) -> None:
+    def __init__(self, file: GgufIndex, original: OriginalTensors, quantization: Quantization) -> None:
         self._file = file
         self._original = original
         self._sampler = Sampler(original, quantization)

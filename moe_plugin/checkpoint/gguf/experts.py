@@ -9,7 +9,7 @@ from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.core.formats import Format
 from moe_plugin.core.lazy_weight import LazyWeight
-from moe_plugin.core.weight import ExpertMatrix, Weight
+from moe_plugin.core.weight import SourceMatrix, Weight
 
 
 class GgufExperts:
@@ -98,7 +98,7 @@ class GgufExperts:
             return window
         together = interleaving.rows if interleaving else 1
 
-        def rearranged(index: int) -> ExpertMatrix:
+        def rearranged(index: int) -> SourceMatrix:
             stored = data[shard.expert_ids[index]]
             if stop - start + prefix < stored.shape[1]:
                 groups = stored.view(-1, together * stored.shape[1])

@@ -74,6 +74,8 @@ class Strings:
 
 @dataclass(frozen=True)
 class Header:
+    """The metadata of one GGUF file, and the list of its tensors."""
+
     fields: dict[str, Any]  # in which an array of arrays, or a long one of numbers, is None
     tensors: list[TensorEntry]
     alignment: int

@@ -35,7 +35,7 @@ class UnreadableError(Exception):
     """The checkpoint's weights cannot be read. The text says why."""
 
 
-class Original(ABC):
+class OriginalTensors(ABC):
     """A checkpoint's tensors, by name. Several threads may read at once."""
 
     names: Collection[str]
@@ -52,7 +52,7 @@ class Original(ABC):
         """Return a tensor as it is stored, cut to that length in its first dimension."""
 
 
-def find(location: Location, may_fetch: bool) -> Original:
+def find(location: Location, may_fetch: bool) -> OriginalTensors:
     """Return the weights that an engine reads for this model. With `may_fetch`, they may still be on the hub."""
     folders = list(_folders(location))
     commit = location.commit()
@@ -80,7 +80,7 @@ def _folders(location: Location) -> Iterator[Path]:
         yield from sorted(location.cache.glob(f"{views.FOLDER}/{commit}/*/"))
 
 
-def _whole_in(folder: Path) -> Original | None:
+def _whole_in(folder: Path) -> OriginalTensors | None:
     """Return a folder's weights if they have one of the usual names and every file is there."""
     for name in _WHOLE_FILES:
         index = folder / f"{name}{_INDEX}"
@@ -93,7 +93,7 @@ def _whole_in(folder: Path) -> Original | None:
     return None
 
 
-def _any_in(folder: Path) -> Original | None:
+def _any_in(folder: Path) -> OriginalTensors | None:
     """Return a folder's weights under whatever names they have, as the engines do where there is no index."""
     paths = [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith(("adapter", "."))]
     if paths:
@@ -102,7 +102,7 @@ def _any_in(folder: Path) -> Original | None:
     return _Pickles(pickles) if pickles else None
 
 
-def _on_hub(repository: str, commit: str) -> Original:
+def _on_hub(repository: str, commit: str) -> OriginalTensors:
     """Return a repository's weights, to be read by HTTP ranges."""
 
     def remote(name: str) -> HubFile:
@@ -198,7 +198,7 @@ class _LazyFile:
         return data
 
 
-class _Safetensors(Original):
+class _Safetensors(OriginalTensors):
     """Weights in safetensors files. `files` has the file of each tensor."""
 
     def __init__(self, files: Mapping[str, _LazyFile]) -> None:
@@ -206,11 +206,13 @@ class _Safetensors(Original):
         self.names = files.keys()
 
     @classmethod
-    def of(cls, files: list[_LazyFile]) -> Original:
+    def of(cls, files: list[_LazyFile]) -> OriginalTensors:
         return cls({name: file for file in files for name in file.entries()})
 
     @classmethod
-    def indexed(cls, weight_map: Mapping[str, str], open_file: Callable[[str], _LocalFile | HubFile]) -> Original:
+    def indexed(
+        cls, weight_map: Mapping[str, str], open_file: Callable[[str], _LocalFile | HubFile]
+    ) -> OriginalTensors:
         files = {file: _LazyFile(functools.partial(open_file, file)) for file in set(weight_map.values())}
         return cls({name: files[file] for name, file in weight_map.items()})
 
@@ -232,7 +234,7 @@ class _Safetensors(Original):
         return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
 
 
-class _Pickles(Original):
+class _Pickles(OriginalTensors):
     """Weights in PyTorch's own files, which are mapped and not read."""
 
     def __init__(self, paths: list[Path]) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from moe_plugin.checkpoint.dialects.base import ALL, Dialect
 from moe_plugin.checkpoint.gguf.file import GgufIndex, GgufTensor
-from moe_plugin.checkpoint.gguf.original import Original
+from moe_plugin.checkpoint.gguf.original import OriginalTensors
 from moe_plugin.checkpoint.rules.quantization import Quantization, UnsupportedError
 from moe_plugin.core import reference
 from moe_plugin.core.formats import Format
@@ -30,6 +30,8 @@ _COLUMNS_OF_TRANSPOSED = 256  # where a matrix is stored by columns, only these 
 
 @dataclass(frozen=True)
 class Sample:
+    """Some of a tensor's values, with how far they may be from the true ones."""
+
     values: torch.Tensor  # a vector, or some rows of a matrix, in float64
     error: float = 0  # the most that quantization may have changed them by, in RMS
     shift: float = 0  # which was added to them after they had been rounded
@@ -96,7 +98,7 @@ def _error_of_blocks(values: torch.Tensor, bits: float) -> float:
 class Sampler:
     """Samples a checkpoint's matrices, in whichever dialect each is stored."""
 
-    def __init__(self, original: Original, quantization: Quantization) -> None:
+    def __init__(self, original: OriginalTensors, quantization: Quantization) -> None:
         self._original = original
         self._quantization = quantization
 

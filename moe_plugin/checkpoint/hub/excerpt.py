@@ -33,7 +33,7 @@ def is_intact(path: Path) -> bool:
         return False
 
 
-def _checksum(path: Path, header: safetensors_header.Header) -> str:
+def _checksum(path: Path, header: safetensors_header.SafetensorsHeader) -> str:
     checksum = zlib.crc32(json.dumps(header.tensors, sort_keys=True).encode())
     with path.open("rb") as file:
         file.seek(header.data_start)

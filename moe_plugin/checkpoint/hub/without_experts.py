@@ -18,7 +18,7 @@ from moe_plugin.checkpoint.hub.excerpt import CONNECTIONS, Excerpt, Transfer
 from moe_plugin.checkpoint.hub.file import HubError, HubFile, NoRangesError
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.names import draft_layer, is_encoder, is_surely_routed, surely_routed_layer
-from moe_plugin.checkpoint.safetensors_header import DamagedHeaderError, Header
+from moe_plugin.checkpoint.safetensors_header import DamagedHeaderError, SafetensorsHeader
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import format_bytes, log
 
@@ -34,7 +34,7 @@ class _CheckpointFile:
     """One of the checkpoint's safetensors files."""
 
     name: str
-    header: Header
+    header: SafetensorsHeader
     source: HubFile | Path  # which is a path if the cache has the whole file
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from moe_plugin.checkpoint.gguf.source import open_file
 from moe_plugin.model.gguf_original import NotWholeError, dense_weights_beside
-from moe_plugin.serving.dense import dense_weights, from_gguf
+from moe_plugin.serving.dense import from_gguf, hidden_quantization
 from moe_plugin.util.log import log
 
 
@@ -18,4 +18,4 @@ def overrides(config: Any, gguf: str | None, model: str, revision: str | None) -
     except NotWholeError as reason:
         log.warning("the dense weights come from %s, since %s", model, reason)
         weights = None
-    return from_gguf.overrides(config, weights) if weights else dense_weights.overrides(config)
+    return from_gguf.overrides(config, weights) if weights else hidden_quantization.overrides(config)

@@ -42,7 +42,9 @@ class DenseDevice:
         return ExpandedLinear(weights, self._dtype, self.device)
 
 
-class CpuDevice(DenseDevice):
+class DenseOnCpu(DenseDevice):
+    """The CPU, on which every dense layer stays packed."""
+
     def __init__(self, dtype: torch.dtype, options: Options) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self._options = options
@@ -54,7 +56,7 @@ class CpuDevice(DenseDevice):
         return CpuLinear(weights, tier_for_linear(weights, self._options), self._options)
 
 
-class CudaDevice(DenseDevice):
+class DenseOnCuda(DenseDevice):
     """An NVIDIA GPU. An embedding that no head shares stays in pinned RAM, since a token reads only one of its rows."""
 
     def __init__(self, gpu: EngineGpu, dtype: torch.dtype, options: Options) -> None:
@@ -90,7 +92,7 @@ class CudaDevice(DenseDevice):
 def open_device(device: torch.device, dtype: torch.dtype, engine: EngineDevice, options: Options) -> DenseDevice:
     """Return the best way to run dense layers on the engine's device."""
     if device.type == "cpu":
-        return CpuDevice(dtype, options)
+        return DenseOnCpu(dtype, options)
     if engine.is_batch_invariant:
         log.info("dense layers are expanded, since the last bits of our GPU kernels depend on the size of the batch")
     elif engine.is_cuda:
@@ -101,5 +103,5 @@ def open_device(device: torch.device, dtype: torch.dtype, engine: EngineDevice, 
             log.warning("dense layers are expanded, which takes more VRAM, since %s", error)
         else:
             assert isinstance(gpu, EngineGpu)
-            return CudaDevice(gpu, dtype, options)
+            return DenseOnCuda(gpu, dtype, options)
     return DenseDevice(device, dtype)

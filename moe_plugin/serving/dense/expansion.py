@@ -11,7 +11,7 @@ from moe_plugin.backends.base import Options
 from moe_plugin.backends.cpu.linear import CpuLinear
 from moe_plugin.backends.cpu.selection import tier_for_linear
 from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
-from moe_plugin.serving.dense.dense_weights import Named
+from moe_plugin.serving.named_tensors import Named
 
 _WEIGHTS_IN_BAND = 1 << 24  # which are packed and decoded at once
 

@@ -11,7 +11,7 @@ from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
 from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights
 from moe_plugin.core.weight import Weight
 from moe_plugin.model.config import HIDDEN_QUANTIZATION, quantization_config_of
-from moe_plugin.serving.dense.dense_weights import Named
+from moe_plugin.serving.named_tensors import Named, change_while_loading
 
 # The key of a config that says so to the workers. Its value also keeps an engine from reusing a graph that it has
 # compiled for a file of other types.
@@ -66,12 +66,11 @@ def has_encoder(model: torch.nn.Module) -> bool:
 
 def feed_while_loading(model: Any, weights: Iterable[Named]) -> None:
     """Have a model load the file's weights. An engine downloads a checkpoint only once its tensors are asked for."""
-    stock = model.load_weights
     tensors = iter(weights)  # which lets go of the file once it is exhausted
     needs_original = has_encoder(model)
 
-    def load_weights(original: Iterable[Named], *args: Any, **kwargs: Any) -> Any:
+    def replace(original: Iterable[Named]) -> Iterable[Named]:
         encoder = (named for named in original if names.is_encoder(named[0])) if needs_original else ()
-        return stock(itertools.chain(encoder, tensors), *args, **kwargs)
+        return itertools.chain(encoder, tensors)
 
-    model.load_weights = load_weights
+    change_while_loading(model, replace)

@@ -21,7 +21,7 @@ from moe_plugin.core import quantizing
 from moe_plugin.core.lazy_weight import LazyWeight
 from moe_plugin.core.weight import Weight
 from moe_plugin.serving.dense.devices import DenseDevice, open_device
-from moe_plugin.serving.dense.method import Product, method_class
+from moe_plugin.serving.dense.method import FittedLinear, method_class
 from moe_plugin.serving.dense.pieces import Pieces
 from moe_plugin.serving.engine_device import EngineDevice
 from moe_plugin.serving.frontend.settings import EXPAND
@@ -221,6 +221,7 @@ class DenseLayers:
             self._build(self._waiting.pop(0))
 
     def _build(self, taken: _Taken) -> None:
+        """Pack one weight, and give it to every layer of the engine's that uses it."""
         assert self._device
         layers = [*taken.multiplying, *taken.looking_up]
         weight = layers[0].weight
@@ -237,7 +238,7 @@ class DenseLayers:
             linear = self._device.build(weights, is_multiplied=True)
             self._built.append(linear)
             for layer in taken.multiplying:
-                layer.packed_product = Product(linear, matrix.inputs, matrix.padding, self._device.device)
+                layer.packed_product = FittedLinear(linear, matrix.inputs, matrix.padding, self._device.device)
         if taken.looking_up and (linear is None or weights != matrix.weights):  # an embedding is never quantized
             linear = self._device.build(matrix.weights, is_multiplied=False)
             self._built.append(linear)
@@ -251,7 +252,7 @@ class DenseLayers:
                 layer.weight = parameter
 
     def report(self) -> None:
-        self.finish()
+        """Log the kernels and the size of the layers that have been built."""
         if self._built:
             kernels = [linear.kernel.split("/", 1) for linear in self._built]
             formats = dict.fromkeys(name for joined, _ in kernels for name in joined.split("+"))

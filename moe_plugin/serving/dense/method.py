@@ -10,7 +10,7 @@ from moe_plugin.backends.linear import PackedLinear
 from moe_plugin.checkpoint.gguf.dense.matrix import NO_INPUT
 
 
-class Product(torch.nn.Module):
+class FittedLinear(torch.nn.Module):
     """A packed linear layer, fitted to the inputs and outputs that the engine's layer has."""
 
     inputs: torch.Tensor | None

@@ -14,6 +14,8 @@ from moe_plugin.util.errors import PluginError
 
 
 class _Region(NamedTuple):
+    """A rectangle of a weight."""
+
     first_row: int
     first_column: int
     rows: int
@@ -21,7 +23,7 @@ class _Region(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matrix:
+class WholeWeight:
     """A layer's whole weight."""
 
     weights: list[Weight]  # one under another
@@ -52,6 +54,7 @@ class Pieces:
         self._write(torch.empty(self.shape, device="meta"), values)
 
     def _write(self, view: torch.Tensor, values: torch.Tensor) -> None:
+        """Keep the values that the engine has written to a view of the stand-in."""
         if not view.numel():
             return
         is_zero = values.dim() == 0 and not values
@@ -70,7 +73,7 @@ class Pieces:
         else:
             self._pieces[region] = self.on_arrival(self._finite(self._as_weight(values)))
 
-    def assemble(self) -> Matrix:
+    def assemble(self) -> WholeWeight:
         """Return the weight, and forget its pieces. Raise unless every one of them has arrived."""
         pieces = sorted(self._pieces.items(), key=lambda item: item[0])
         self._pieces = {}
@@ -96,7 +99,7 @@ class Pieces:
                 weights.append(piece)
         if inputs is None and columns < self.shape[1]:  # the engine has padded the columns with zeros
             inputs = torch.arange(columns, device="cpu")
-        return Matrix(weights, inputs, padding)
+        return WholeWeight(weights, inputs, padding)
 
     def _require_whole(self, regions: list[_Region], with_values: list[_Region]) -> None:
         """Raise unless the regions tile the weight in bands of rows, with all values in the same first columns."""

@@ -24,6 +24,8 @@ EXPAND = "expand"  # the value of --moe-dense that keeps the plugin's kernels aw
 
 
 class Settings(BaseSettings):
+    """The values of the `--moe-*` flags, or else of their variables."""
+
     model_config = SettingsConfigDict(env_prefix="MOE_PLUGIN_", env_ignore_empty=True, extra="forbid", frozen=True)
 
     placement: Literal["cpu", "gpu", "hybrid"] | None = Field(

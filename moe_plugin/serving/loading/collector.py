@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from moe_plugin.checkpoint.contents import have_same_bits
+from moe_plugin.checkpoint.tensors import have_same_bits
 from moe_plugin.serving.stand_in import StandIn
 from moe_plugin.util.checks import FLOAT_DTYPES
 from moe_plugin.util.errors import PluginError
@@ -54,6 +54,7 @@ class Collector:
         return mask
 
     def _write(self, name: str, on_complete: OnComplete, view: torch.Tensor, value: torch.Tensor) -> None:
+        """Copy a value into the region that `view` covers, and hand the layer on if that completes it."""
         region = (tuple(view.shape), view.stride(), int(view.storage_offset()))
         with _bookkeeping:
             self._refuse_reloading(name)
@@ -97,6 +98,7 @@ class Collector:
             )
 
     def _destination(self, name: str, view: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """Return the tensor that a value is to be copied into, or raise if the value does not fit it."""
         declared = self._declared[name]
         fits = value.numel() == view.numel() and view.element_size() == declared.element_size()
         if not fits or not _keeps_its_meaning(name, value.dtype, view.dtype):

@@ -13,7 +13,7 @@ from moe_plugin.core import quantizing
 from moe_plugin.core.finite import part_not_finite
 from moe_plugin.core.formats import Format
 from moe_plugin.core.layer_definition import LayerDefinition
-from moe_plugin.core.weight import ExpertMatrix, Weight
+from moe_plugin.core.weight import SourceMatrix, Weight
 from moe_plugin.model.sizes import format_for_draft
 from moe_plugin.serving.engine_device import DraftVram
 from moe_plugin.serving.frontend.settings import Settings
@@ -27,6 +27,8 @@ class NotFiniteError(Exception):
 
 
 class Conversion:
+    """Applies --moe-quantize and --moe-recode: to a layer's description first, and later to its weights."""
+
     def __init__(self, settings: Settings, options: Options, draft: DraftVram) -> None:
         self._settings = settings
         self._options = options
@@ -89,7 +91,7 @@ def _require_whole_groups(shard: LayerShard, definition: LayerDefinition) -> Non
         )
 
 
-def _require_finite(shard: LayerShard, projection: str, expert: int, format: Format, matrix: ExpertMatrix) -> None:
+def _require_finite(shard: LayerShard, projection: str, expert: int, format: Format, matrix: SourceMatrix) -> None:
     """Refuse a number that is not finite. It would make every logit NaN, and every answer one repeated token."""
     part = part_not_finite(format, matrix)
     if part:

@@ -12,7 +12,7 @@ from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
 from moe_plugin.serving.loading import recoding
 from moe_plugin.serving.loading.placement import Placer
-from moe_plugin.serving.loading.sources import LayerSource, StoreSource, Weights
+from moe_plugin.serving.loading.sources import Delivery, LayerSource, StoreSource
 from moe_plugin.serving.store.layers import StoredLayers
 from moe_plugin.serving.store.paging import Paging
 
@@ -29,7 +29,7 @@ class Destination(ABC):
         """Place the layers, or raise if they would not fit. The engine's own weights will take `dense_bytes` of RAM."""
 
     @abstractmethod
-    def put(self, layer: PlacedLayer, weights: Weights) -> Layer | None:
+    def put(self, layer: PlacedLayer, delivery: Delivery) -> Layer | None:
         """Pack a layer's weights, and return the layer if it is ready to run."""
 
     def complete(self, placed: Mapping[int, PlacedLayer]) -> dict[int, Layer]:
@@ -78,8 +78,8 @@ class MemoryDestination(Destination):
             remedies.append("add --moe-adapt off, with which the GPU's experts take no RAM")
         return " or ".join(remedies)
 
-    def put(self, layer: PlacedLayer, weights: Weights) -> Layer:
-        definition = weights.definition
+    def put(self, layer: PlacedLayer, delivery: Delivery) -> Layer:
+        definition = delivery.definition
         require_memory(definition.source_bytes, f"moe-plugin: the experts of {layer.declared.shard.name}")
         return pack_and_build(layer.builder, definition, range(layer.gpu_experts))
 
@@ -114,8 +114,8 @@ class StoreDestination(Destination):
         self._store.prepare()
         return placed
 
-    def put(self, layer: PlacedLayer, weights: Weights) -> None:
-        self._store.write(layer.declared, weights.definition, weights.were_rounded)
+    def put(self, layer: PlacedLayer, delivery: Delivery) -> None:
+        self._store.write(layer.declared, delivery.definition, delivery.were_rounded)
 
     def complete(self, placed: Mapping[int, PlacedLayer]) -> dict[int, Layer]:
         files = self._store.complete()

@@ -55,7 +55,7 @@ def _view(loader: Loader, location: Location, stem: str) -> str | None:
     if layers is None or not commit:
         return None
     draft_layers = sum(layer.shard.is_draft for layer in loader.layers)
-    checkpoint = WithoutExperts(location, commit, stem, draft_layers, layers, loader.reads_whole_file)
+    checkpoint = WithoutExperts(location, commit, stem, draft_layers, layers, loader.dense.reads_whole_file)
     loader.after_reading.callback(checkpoint.release)
     view = checkpoint.provide()
     return str(view) if view else None

@@ -1,13 +1,9 @@
-"""Takes over a worker's MoE layers. Its methods are in the order in which an engine calls them.
-
-Each layer's weights come from a source and go to a destination, and the loader is the same for every kind of both.
-"""
+"""Takes over a worker's MoE layers."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -17,29 +13,29 @@ from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.hub import published
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.core.weight import Weight
-from moe_plugin.engines.workload import UNLOADED
-from moe_plugin.serving.dense import from_gguf
-from moe_plugin.serving.dense.dense_weights import Named
-from moe_plugin.serving.dense.expansion import expanding
-from moe_plugin.serving.dense.layers import DenseLayers, EngineMethods
 from moe_plugin.serving.engine_device import EngineDevice
-from moe_plugin.serving.frontend.settings import EXPAND, Settings
+from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.serving.layer_stages import DeclaredLayer, PlacedLayer
 from moe_plugin.serving.loading.conversion import Conversion, NotFiniteError
+from moe_plugin.serving.loading.dense_loader import DenseLoader
 from moe_plugin.serving.loading.destinations import Destination, MemoryDestination, StoreDestination
 from moe_plugin.serving.loading.placement import Placer
 from moe_plugin.serving.loading.served_layer import ServedLayer
-from moe_plugin.serving.loading.sources import IncompleteLayerError, LayerSource, Sources, Weights
+from moe_plugin.serving.loading.sources import Delivery, IncompleteLayerError, LayerSource, Sources
 from moe_plugin.serving.loading.summary import log_summary
 from moe_plugin.serving.store.layers import DoubtfulFetchError, StoredLayers
 from moe_plugin.serving.store.paging import Paging
 from moe_plugin.serving.telemetry.progress import Progress
-from moe_plugin.util.budget import Needs
 from moe_plugin.util.errors import PluginError
 
 
 class Loader:
+    """Builds a worker's layers while its engine loads. Its methods are in the order in which the engine calls them.
+
+    Each layer's weights come from a source and go to a destination, and the loader is the same for every kind of both.
+    `dense` looks after all the other weights.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -49,17 +45,14 @@ class Loader:
     ) -> None:
         self._settings = settings
         self._options = options or settings.options()
-        self._dense: DenseLayers | None = None
-        self._engine = self._counting_dense_layers(engine or EngineDevice())
+        self._sources = Sources(settings.gguf, location)
+        self.dense = DenseLoader(settings.dense, self._options, engine or EngineDevice(), self._sources)
+        self._engine = self.dense.counted_by_engine()
         self._conversion = Conversion(settings, self._options, self._engine.draft_vram)
         self._placer = Placer(settings, self._engine)
-        self._sources = Sources(settings.gguf, location)
         # A draft stays out of the store, since engines do not say which of a checkpoint's layers it has.
         self._for_drafts = MemoryDestination(settings, self._options, self._engine, self._placer)
         self._for_model = self._open_store(location) or self._for_drafts
-        # These are of the model that the engine is building, if a GGUF file has its dense weights.
-        self._file_tensors: Iterable[Named] | None = None
-        self._file_previews: Iterable[Weight] | None = None
         self._progress: Progress | None = None
         self._has_every_expert = False  # of the model that the engine has declared last
 
@@ -70,19 +63,6 @@ class Loader:
         self._unplaced: dict[int, DeclaredLayer] = {}
         self._unfinished: dict[int, LayerSource] = {}
         self._built: dict[int, Layer] = {}
-
-    def _counting_dense_layers(self, engine: EngineDevice) -> EngineDevice:
-        """Return the engine, with the packed dense layers among what it will yet allocate on its GPU."""
-
-        def needs() -> Needs:
-            stated = engine.needs()
-            return {**stated, UNLOADED: stated.get(UNLOADED, 0) + self._dense_bytes} if self._dense_bytes else stated
-
-        return dataclasses.replace(engine, needs=needs)
-
-    @property
-    def _dense_bytes(self) -> int:
-        return self._dense.expected_bytes if self._dense else 0
 
     def _open_store(self, location: Location | None) -> Destination | None:
         settings = self._settings
@@ -97,38 +77,8 @@ class Loader:
         return self._for_drafts if shard.is_draft else self._for_model
 
     def reads_gguf(self, shard: LayerShard) -> bool:
+        """Return whether a layer will come from a GGUF file, so that the checkpoint's format does not matter."""
         return self._sources.reads_gguf(shard)
-
-    def begin_model(self, config: Any, methods: EngineMethods, is_dummy: bool) -> DenseLayers | None:
-        """Return what is to declare the dense layers of the model that the engine is about to build, if anything.
-
-        `config` is the model's, from transformers.
-        """
-        file_bytes = None
-        if from_gguf.is_marked(config) and not is_dummy:
-            weights = self._sources.take_whole_file(config.to_dict())
-            self._file_tensors = expanding(weights, names.is_ngram_table, self._options)
-            self._file_previews = from_gguf.previews(weights)
-            file_bytes = from_gguf.bytes_per_weight(weights)
-        elif self._settings.dense in (None, EXPAND):
-            return None
-        self._dense = DenseLayers(self._settings.dense, file_bytes, self._options, self._engine, methods, is_dummy)
-        return self._dense
-
-    def begin_mtp_draft(self, config: Any, is_dummy: bool) -> None:
-        """Have the draft that the engine is about to build take its weights from the GGUF file, if the model does.
-
-        `config` is the model's. A draft keeps the engine's own dense layers, so it gets their weights expanded.
-        """
-        if from_gguf.is_marked(config):
-            tensors = self._sources.take_draft(config.to_dict())
-            if tensors and not is_dummy:
-                self._file_tensors = expanding(tensors, lambda _: True, self._options)
-
-    @property
-    def reads_whole_file(self) -> bool:
-        """Whether the model that the engine is building gets its dense weights from the GGUF file too."""
-        return self._file_tensors is not None
 
     def declare(self, shard: LayerShard, tensors: Mapping[str, torch.Tensor]) -> ServedLayer:
         """Take on a layer. It gets a stand-in, in `parameters`, for each of these meta tensors."""
@@ -137,25 +87,18 @@ class Loader:
         declared = self._conversion.declare(number, shard, source.preview)
         declared, source = self._destination_of(shard).add(declared, source)
         parameters = source.parameters(tensors, functools.partial(self._pack, number))
-        self.layers.append(ServedLayer(declared, parameters, self._built))
+        self.layers.append(ServedLayer(declared, parameters, source.is_checkpoint, self._built))
         self._unplaced[number] = declared
         self._unfinished[number] = source
         return self.layers[number]
 
     def require_layers(self, model: str) -> None:
+        """Raise unless the model of that name has declared a layer."""
         if not self.layers:
             raise PluginError(
                 f"moe-plugin: {model} has no MoE layer that the plugin can take over. "
                 "Choose a Mixture-of-Experts model, or drop --moe-placement."
             )
-
-    def take_over_dense_weights(self, model: torch.nn.Module, is_draft: bool) -> None:
-        """Take on the dense layers of a model that has been built, and have it load the GGUF file's weights."""
-        if self._dense and not is_draft:
-            self._dense.note_model(model)
-            self._dense.prepare(self._file_previews)
-        if self._file_tensors:
-            from_gguf.feed_while_loading(model, self._file_tensors)
 
     def note_model(self, model: torch.nn.Module) -> None:
         """Note whether a model that the engine has declared has left any routed experts to the engine."""
@@ -174,11 +117,7 @@ class Loader:
             raise PluginError(
                 "moe-plugin: --moe-quantize takes 16-bit experts, and these are already quantized. Drop the flag."
             )
-        if not (self._engine.is_cuda or self._engine.is_rocm):
-            dense_bytes += self._dense_bytes
-        elif self._dense:
-            dense_bytes += self._dense.pinned_bytes
-        self._note_placed(self._destination_of(layers[0].shard).place(layers, dense_bytes))
+        self._note_placed(self._destination_of(layers[0].shard).place(layers, dense_bytes + self.dense.ram_bytes))
         unread = [layer.source_bytes for layer in layers if not layer.is_in_store]
         self._progress = Progress(len(unread), sum(unread)) if unread else None
 
@@ -200,14 +139,14 @@ class Loader:
             return None
         return frozenset() if self._sources.gguf_parts else self._for_model.layers_to_fetch()
 
-    def _pack(self, number: int, weights: Weights) -> None:
+    def _pack(self, number: int, delivery: Delivery) -> None:
         """Pack the weights that a source has delivered."""
         self._place_the_rest()
-        definition = self._conversion.apply(self.placed[number], weights.definition)
+        definition = self._conversion.apply(self.placed[number], delivery.definition)
         layer = self._conversion.fitted_to(self.placed[number], definition)
         self.placed[number] = layer
         self._sources.make_room(self._options.cores, layer.host_bytes, layer.declared.source_bytes)
-        converted = dataclasses.replace(weights, definition=definition)
+        converted = dataclasses.replace(delivery, definition=definition)
         with self._explaining_bad_weights(self._unfinished[number]):
             built = self._destination_of(layer.declared.shard).put(layer, converted)
         if built:
@@ -217,16 +156,13 @@ class Loader:
 
     def complete(self) -> None:
         """Build every layer, now that the engine has read its checkpoint. Raise if any lacks a tensor."""
-        if self._dense:
-            self._dense.finish()
+        self.dense.finish()
         for number, source in self._unfinished.items():
             source.check(self.layers[number].router)
             with self._explaining_bad_weights(source):
                 source.finish(functools.partial(self._pack, number))
         self._unfinished.clear()
         self._sources.release()
-        self._file_tensors = None
-        self._file_previews = None
         self.after_reading.close()
         self._place_the_rest()
         unbuilt = (layer for number, layer in self.placed.items() if number not in self._built)
@@ -236,8 +172,7 @@ class Loader:
     def report(self) -> None:
         """Complete the loading, and log what was loaded."""
         self.complete()
-        if self._dense:
-            self._dense.report()
+        self.dense.report()
         if not self.layers:
             return
         backend = self._placer.backend

@@ -40,7 +40,7 @@ def declare(loader: Loader, shard: LayerShard, weight_loader: WeightLoader) -> t
     """
     stored = CheckpointExperts(shard)
     served = loader.declare(shard, stored.declared)
-    is_source = not loader.reads_gguf(shard)  # even if the store has the layer, which may be from an earlier release
+    is_checked = served.is_from_checkpoint  # even if the store has the layer, which may be from an earlier release
     parameters = {}
     for name, tensor in served.parameters.items():
         stem, suffix = name.split("_", 1)
@@ -58,13 +58,13 @@ def declare(loader: Loader, shard: LayerShard, weight_loader: WeightLoader) -> t
                 load = _checking_shape(load, shard, stem, suffix, stored.whole_dialects[stem])
             parameters[f"{'w2' if stem == 'w2' else 'w13'}_{spelling}"] = _parameter(
                 tensor,
-                load if is_source else _discard,
+                load if is_checked else _discard,
                 quant_method=_division(dialect, block),
                 is_transposed=dialect.rows_last,
             )
     if any(len(dialect.tensors) > 1 for dialect in stored.dialects.values()):
         for suffix in (*UNREAD, "weight_zero_point"):
-            unread = _without_values(suffix, _checking_unread(shard.name, suffix) if is_source else _discard)
+            unread = _without_values(suffix, _checking_unread(shard.name, suffix) if is_checked else _discard)
             parameters |= {name: parameter for name, parameter in unread.items() if name not in parameters}
     may_be_gptq = shard.expands_experts or any(isinstance(dialect, Gptq) for dialect in stored.dialects.values())
     if may_be_gptq and not shard.has_bias:

@@ -108,6 +108,7 @@ class Placer:
         return [PlacedLayer(layer, device.prepare(layer.config, Split.HAND_OFF_ONLY)) for layer in layers]
 
     def _place_on(self, device: Backend, layers: Sequence[DeclaredLayer]) -> list[PlacedLayer]:
+        """Give each layer its count of experts on the GPU, or raise if they do not fit."""
         adapts = self._settings.adapts
         trial: list[PlacedLayer] = []
         if self._settings.placement == "hybrid" and self._settings.gpu_experts == "auto":

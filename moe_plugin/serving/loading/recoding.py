@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from moe_plugin.backends import recoding
 from moe_plugin.backends.base import LayerConfig
-from moe_plugin.backends.cpu import recoding
 from moe_plugin.backends.cpu.selection import reconfigure
 from moe_plugin.host.memory import available_bytes
 from moe_plugin.serving.layer_stages import DeclaredLayer

@@ -34,9 +34,16 @@ class Router:
 class ServedLayer:
     """A layer that the loader has taken over. The engine writes to its `parameters`, and later calls its `experts`."""
 
-    def __init__(self, declared: DeclaredLayer, parameters: dict[str, torch.Tensor], built: dict[int, Layer]) -> None:
+    def __init__(
+        self,
+        declared: DeclaredLayer,
+        parameters: dict[str, torch.Tensor],
+        is_from_checkpoint: bool,
+        built: dict[int, Layer],
+    ) -> None:
         self.shard = declared.shard
         self.is_in_store = declared.is_in_store
+        self.is_from_checkpoint = is_from_checkpoint  # now, or when it was stored
         self.parameters = parameters
         self.router = Router()
         self._number = declared.number

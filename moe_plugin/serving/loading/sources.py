@@ -21,9 +21,9 @@ from moe_plugin.checkpoint.location import Location
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.host import page_cache
 from moe_plugin.host.cores import Cores
-from moe_plugin.serving.dense.dense_weights import Named
 from moe_plugin.serving.loading.collector import Collector, Spare
 from moe_plugin.serving.loading.served_layer import Router
+from moe_plugin.serving.named_tensors import Named
 from moe_plugin.serving.stand_in import discarding
 from moe_plugin.util.log import log
 
@@ -35,19 +35,20 @@ class IncompleteLayerError(Exception):
 
 
 @dataclass(frozen=True)
-class Weights:
+class Delivery:
     """A layer's weights, which are valid only until they have been packed."""
 
     definition: LayerDefinition
     were_rounded: bool = False  # from fp32, to the type that the engine declared
 
 
-Deliver = Callable[[Weights], None]
+Deliver = Callable[[Delivery], None]
 
 
 class LayerSource(ABC):
     """The source of one layer. It delivers the weights at most once: while the engine reads, or in `finish`."""
 
+    is_checkpoint = True  # its weights are those that the checkpoint describes
     holds_tensors = False  # it keeps the layer's tensors in RAM until the last has arrived
 
     def __init__(self, shard: LayerShard, preview: LayerDefinition, dialects: Sequence[Dialect] = ()) -> None:
@@ -86,7 +87,7 @@ class CheckpointSource(LayerSource):
 
     def parameters(self, declared: Tensors, deliver: Deliver) -> dict[str, torch.Tensor]:
         def on_complete(tensors: dict[str, torch.Tensor]) -> None:
-            deliver(Weights(self._experts.read(tensors), self._collector.has_rounded))
+            deliver(Delivery(self._experts.read(tensors), self._collector.has_rounded))
 
         return {
             name: self._collector.stand_in(name, on_complete) if name in self._experts.needed else discarding(tensor)
@@ -110,11 +111,13 @@ class DummySource(LayerSource):
         self._experts = experts
 
     def finish(self, deliver: Deliver) -> None:
-        deliver(Weights(self._experts.made_up()))
+        deliver(Delivery(self._experts.made_up()))
 
 
 class GgufSource(LayerSource):
     """Reads the experts from a GGUF file, and discards those of the engine's checkpoint."""
+
+    is_checkpoint = False
 
     def __init__(self, shard: LayerShard, file: GgufFile, pairing: Pairing | None) -> None:
         self._experts = GgufExperts(shard, file)
@@ -130,7 +133,7 @@ class GgufSource(LayerSource):
         self._experts.take_over_scale(router.scale)
 
     def finish(self, deliver: Deliver) -> None:
-        deliver(Weights(self._experts.definition))
+        deliver(Delivery(self._experts.definition))
 
     def files(self) -> list[Path]:
         return self._parts
@@ -141,6 +144,7 @@ class StoreSource(LayerSource):
 
     def __init__(self, original: LayerSource) -> None:
         super().__init__(original.shard, original.preview, original.dialects)
+        self.is_checkpoint = original.is_checkpoint
         self._original = original
 
     def check(self, router: Router) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from moe_plugin.checkpoint import names
-from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.serving.dense.dense_weights import Named, expanded
+from moe_plugin.checkpoint.tensors import CheckpointTensors
+from moe_plugin.serving.dense.hidden_quantization import expanded
+from moe_plugin.serving.named_tensors import Named, change_while_loading
 from moe_plugin.util.checks import listed
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log
@@ -17,7 +18,6 @@ from moe_plugin.util.log import log
 
 def correct_while_loading(model: Any, location: Location, shards: Sequence[LayerShard]) -> None:
     """Have a model get each tensor once, and in 16 bits the experts of any of its `shards` that are stored unalike."""
-    stock = model.load_weights
     unalike = [shard for shard in shards if shard.expands_experts]
     if unalike:
         log.warning(
@@ -26,33 +26,29 @@ def correct_while_loading(model: Any, location: Location, shards: Sequence[Layer
             len(unalike),
             unalike[0].name,
         )
-
-    def load_weights(weights: Iterable[Named], *args: Any, **kwargs: Any) -> Any:
-        weights = each_once(weights, Contents(location))
-        return stock(_with_expanded_experts(weights, unalike) if unalike else weights, *args, **kwargs)
-
-    model.load_weights = load_weights
+        change_while_loading(model, lambda weights: _with_expanded_experts(weights, unalike))
+    change_while_loading(model, lambda weights: each_once(weights, CheckpointTensors(location)))
 
 
-def each_once(weights: Iterable[Named], contents: Contents) -> Iterator[Named]:
+def each_once(weights: Iterable[Named], tensors: CheckpointTensors) -> Iterator[Named]:
     """Yield one copy of each tensor: the one that the index assigns, where several files hold it.
 
     Engines read every tensor of each file, so a shard that was reused from an older checkpoint would overwrite newer
-    ones. `contents` is first asked after a tensor has come, when the engine has downloaded the files.
+    ones. `tensors` is first asked after a tensor has come, when the engine has downloaded the files.
     """
     settled: set[str] = set()
     unindexed: set[str] = set()
     for name, tensor in weights:
-        if name not in contents.copies:
+        if name not in tensors.copies:
             yield name, tensor
-        elif name in unindexed and contents.copies_differ(name):
+        elif name in unindexed and tensors.copies_differ(name):
             raise PluginError(
                 f"moe-plugin: the checkpoint has differing copies of {name}, and no index says whether that in "
-                f"{listed([path.name for path in contents.copies[name]])} counts. Remove the stale one."
+                f"{listed([path.name for path in tensors.copies[name]])} counts. Remove the stale one."
             )
         elif name not in settled:
             settled.add(name)
-            indexed = contents.indexed_copy(name)
+            indexed = tensors.indexed_copy(name)
             if indexed is None:
                 unindexed.add(name)
             yield name, tensor if indexed is None else indexed.to(tensor.device)

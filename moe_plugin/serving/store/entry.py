@@ -12,8 +12,8 @@ from pathlib import Path
 from moe_plugin.checkpoint.hub.file import HubError
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.serving.store import unlabelled_entries
+from moe_plugin.serving.store.loaded_files import LoadedFiles, UndecidedError
 from moe_plugin.serving.store.share import Share
-from moe_plugin.serving.store.source import Source, UndecidedError
 from moe_plugin.storage.store import entry, privacy, upkeep
 from moe_plugin.storage.store.layer_file import Label, LayerFile, UnusableError
 from moe_plugin.storage.store.origin import Contents
@@ -28,18 +28,18 @@ class StoredEntry:
     Call `reserve` before a download, `settle` before a write, and `confirm` when loading ends.
     """
 
-    def __init__(self, store: Path, source: Source, share: Share) -> None:
+    def __init__(self, store: Path, loaded: LoadedFiles, share: Share) -> None:
         self._store = store
-        self._source = source
+        self._loaded = loaded
         self.share = share
         self.needed: list[str] = []  # the names of this worker's files
-        self.folder = share.folder(store, source.path)
-        self._record = Record(share=share.key(source.path))
+        self.folder = share.folder(store, loaded.path)
+        self._record = Record(share=share.key(loaded.path))
         self._is_settled = False
         self.was_found = self._find()
 
     def _find(self) -> bool:
-        """Take an entry that was packed from the source, and return whether there is one."""
+        """Take an entry that was packed from the loaded files, and return whether there is one."""
         undecided = None
         for folder in sorted(self._folders(), key=self._search_order):
             try:
@@ -59,9 +59,9 @@ class StoredEntry:
         """Return a sort key: first entries that were used at this path, which need no request, then the fullest."""
         record = Record.read(folder)
         if record:
-            is_familiar = any(origin.path == self._source.path for origin in record.origins)
+            is_familiar = any(origin.path == self._loaded.path for origin in record.origins)
         else:
-            is_familiar = folder == self.share.folder(self._store, self._source.path)
+            is_familiar = folder == self.share.folder(self._store, self._loaded.path)
         return not is_familiar, -len(entry.layer_paths(folder))
 
     def _folders(self) -> list[Path]:
@@ -71,11 +71,11 @@ class StoredEntry:
             return []
 
     def _record_if_matching(self, folder: Path) -> Record | None:
-        """Return an entry's record if the entry was packed from this source and share."""
+        """Return an entry's record if the entry was packed from the loaded files, for this share."""
         record = Record.read(folder)
         if record is None:
-            return unlabelled_entries.adopt(self._store, folder, self._source, self.share)
-        return record if record.share == self._record.share and self._source.matches(record, folder) else None
+            return unlabelled_entries.adopt(self._store, folder, self._loaded, self.share)
+        return record if record.share == self._record.share and self._loaded.matches(record, folder) else None
 
     def open(self, name: str) -> LayerFile | None:
         """Return a layer's file, or None if there is none. It raises UnusableError."""
@@ -112,14 +112,14 @@ class StoredEntry:
             place = Location.of(listing.checkpoint or "")
             if listing.share != self.share.text or self._has_another_share(folder, listing.checkpoint or ""):
                 continue
-            if listing.checkpoint == self._source.path:
+            if listing.checkpoint == self._loaded.path:
                 log.warning("%s was packed from a checkpoint that has changed since, and is kept as it is", folder)
-            elif self._source.commit and place.revision and place.name == self._source.location.name:
+            elif self._loaded.commit and place.revision and place.name == self._loaded.location.name:
                 log.warning(
                     "%s is now at commit %s, whose weights are not known to be in the store. To serve what it has, "
                     "with no download of experts, add --revision %s",
                     place.name,
-                    self._source.commit,
+                    self._loaded.commit,
                     place.revision,
                 )
 
@@ -131,7 +131,7 @@ class StoredEntry:
         """Take the first folder that is free, or has these contents. Ranks and servers thus agree on one."""
         self._record.contents = contents
         for attempt in itertools.count():
-            self.folder = self.share.folder(self._store, self._source.path, attempt)
+            self.folder = self.share.folder(self._store, self._loaded.path, attempt)
             if not self._is_free():
                 continue
             with self._locked():
@@ -154,51 +154,51 @@ class StoredEntry:
         """Fix the entry's folder and contents by the files that the engine is reading, now that they are downloaded."""
         if self._is_settled:
             return
-        self._source.look_again()
-        self._source.check_download(self.folder)
+        self._loaded.look_again()
+        self._loaded.check_download(self.folder)
         if self.was_found:
             self._require_match()
             try:
-                self._record.contents = self._record.contents or self._source.whole_contents(self.folder)
+                self._record.contents = self._record.contents or self._loaded.whole_contents(self.folder)
             except HubError as error:
-                raise PluginError(f"moe-plugin: {self._source.location.name} {error}") from error
+                raise PluginError(f"moe-plugin: {self._loaded.location.name} {error}") from error
         else:
             reserved = self.folder
-            contents = self._source.local_contents(reserved)
+            contents = self._loaded.local_contents(reserved)
             if not self._find():  # the download may have shown that the store has these weights after all
                 self._claim(contents)
             self._record.contents = self._record.contents or contents
             if self.folder != reserved:
                 self._remove_if_empty(reserved)
-        self._source.note_in(self._record, self.folder)
+        self._loaded.note_in(self._record, self.folder)
         self._is_settled = True
 
     def confirm(self) -> None:
         """Raise unless the entry is of the checkpoint that the engine has read. Then record that, if it can be."""
-        self._source.look_again()
+        self._loaded.look_again()
         self._require_match()
         with contextlib.suppress(OSError):
             privacy.restrict(self.folder, self._private_paths())
         if not os.access(self.folder, os.W_OK):
             return
         with contextlib.suppress(HubError):
-            self._record.contents = self._record.contents or self._source.whole_contents(self.folder)
+            self._record.contents = self._record.contents or self._loaded.whole_contents(self.folder)
         if self._record.contents is None:
             return
-        self._source.note_in(self._record, self.folder)
+        self._loaded.note_in(self._record, self.folder)
         if self._updated_record() != entry.read_note(self.folder / entry.RECORD, Record):
             with contextlib.suppress(PluginError):
                 self._update_record()
 
     def _require_match(self) -> None:
-        """Raise unless the source still has the weights that the entry was packed from."""
+        """Raise unless the loaded files still have the weights that the entry was packed from."""
         if self._record.contents is None:
             is_match = bool(self._record_if_matching(self.folder))
         else:
-            is_match = self._source.matches(self._record, self.folder)
+            is_match = self._loaded.matches(self._record, self.folder)
         if not is_match:
-            self._source.check_download(self.folder)
-            raise self._source.changed()
+            self._loaded.check_download(self.folder)
+            raise self._loaded.changed()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Record]:
@@ -225,7 +225,7 @@ class StoredEntry:
 
     def _private_paths(self) -> list[Path]:
         """Return the paths whose permissions limit who may read the entry."""
-        return [] if self.share.is_made_up else [Path(self._source.path), *self._source.files.paths.values()]
+        return [] if self.share.is_made_up else [Path(self._loaded.path), *self._loaded.files.paths.values()]
 
     def _updated_record(self) -> Record:
         """Return this worker's record, joined with what others have saved meanwhile."""

@@ -9,21 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from moe_plugin.backends.cpu.selection import reconfigure
 from moe_plugin.backends.packing.experts import records
 from moe_plugin.checkpoint import names
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.layer_definition import LayerDefinition
 from moe_plugin.core.quantizing import SOURCE_FORMATS
-from moe_plugin.core.weight import Encoding
 from moe_plugin.serving.layer_stages import DeclaredLayer
 from moe_plugin.serving.store.entry import StoredEntry
+from moe_plugin.serving.store.loaded_files import LoadedFiles
 from moe_plugin.serving.store.misread_layers import READ_RIGHTLY, MisreadLayers
 from moe_plugin.serving.store.share import Share
-from moe_plugin.serving.store.source import Source
 from moe_plugin.storage.store import entry, layer_file, native
 from moe_plugin.storage.store.layer_file import LAYOUT_VERSION, Description, LayerFile, StoredProjection, UnusableError
 from moe_plugin.util.errors import PluginError
@@ -47,12 +43,14 @@ class _Wanted:
 
 
 class StoredLayers:
+    """The layers that one worker needs of a store. Call `find` for each, then `prepare`, `write` and `complete`."""
+
     def __init__(self, store: Path, quantize: str | None, location: Location, gguf_parts: Sequence[Path]) -> None:
         self._store = store
         self._quantize = quantize
         self._location = location
         self._gguf_parts = gguf_parts
-        self._source: Source | None = None
+        self._loaded: LoadedFiles | None = None
         self._entries: dict[Share, StoredEntry] = {}  # several, if the layers differ in their experts
         self._wanted: dict[int, _Wanted] = {}  # by the layer's number, as are the files
         self._files: dict[int, LayerFile] = {}
@@ -62,13 +60,15 @@ class StoredLayers:
         self._misread = MisreadLayers(location)
         native.api()  # which compiles it, before any weight is read
 
-    def find(self, layer: DeclaredLayer, source: LayerDefinition, dialects: Sequence[object]) -> DeclaredLayer:
+    def find(self, layer: DeclaredLayer, preview: LayerDefinition, dialects: Sequence[object]) -> DeclaredLayer:
         """Take a layer on, and return it. If the store has it, it comes back with the config of that file."""
         # The type of 16-bit weights is the checkpoint's own, whichever the engine declares.
-        is_plain = all(weight._format.name in SOURCE_FORMATS for weight in source.weights)
-        shapes = [(weight._shape, weight._encoding.has_bias) for weight in source.weights]
+        is_plain = all(weight._format.name in SOURCE_FORMATS for weight in preview.weights)
+        shapes = [(weight._shape, weight._encoding.has_bias) for weight in preview.weights]
         recipe = entry.digest((shapes, () if is_plain else tuple(dialects)))
-        wanted = _Wanted(layer, self._entry_of(layer), self._file_name(layer), recipe, source.up._format.name, dialects)
+        wanted = _Wanted(
+            layer, self._entry_of(layer), self._file_name(layer), recipe, preview.up._format.name, dialects
+        )
         wanted.entry.needed.append(wanted.file_name)
         self._wanted[layer.number] = wanted
         try:
@@ -79,7 +79,7 @@ class StoredLayers:
         if not file:
             return layer
         self._files[layer.number] = file
-        config = reconfigure(layer.config, [_encoding(stored) for stored in file.description.projections])
+        config = reconfigure(layer.config, file.description.encodings())
         return dataclasses.replace(layer, config=config, is_in_store=True)
 
     def _file_name(self, layer: DeclaredLayer) -> str:
@@ -91,10 +91,10 @@ class StoredLayers:
 
     def _entry_of(self, layer: DeclaredLayer) -> StoredEntry:
         is_made_up = layer.shard.is_dummy and not self._gguf_parts
-        self._source = self._source or Source(self._store, self._location, self._gguf_parts, is_made_up)
+        self._loaded = self._loaded or LoadedFiles(self._store, self._location, self._gguf_parts, is_made_up)
         share = Share.of(layer.shard, self._quantize, is_made_up)
         if share not in self._entries:
-            self._entries[share] = StoredEntry(self._store, self._source, share)
+            self._entries[share] = StoredEntry(self._store, self._loaded, share)
         return self._entries[share]
 
     def _open(self, wanted: _Wanted) -> LayerFile | None:
@@ -146,19 +146,21 @@ class StoredLayers:
 
     def write(self, layer: DeclaredLayer, definition: LayerDefinition, was_rounded: bool) -> None:
         """Pack a layer into its file."""
-        assert self._source
+        assert self._loaded
         wanted = self._wanted[layer.number]
         stored = wanted.entry
-        self._source.require_unchanged()
+        self._loaded.require_unchanged()
         stored.settle()
         description = Description(
             layout_version=LAYOUT_VERSION,
             model=self._location.name + (" with made-up weights" if stored.share.is_made_up else ""),
             share=stored.share.text,
-            origin=self._source.origin(),
+            origin=self._loaded.origin(),
             recipe=wanted.recipe + READ_RIGHTLY,
             rounded_to=wanted.declared_format if was_rounded else None,
-            projections=tuple(map(_stored_projection, layer.config.encodings)),
+            projections=tuple(
+                StoredProjection.of(encoding) if encoding else None for encoding in layer.config.encodings
+            ),
             record_bytes=layer.config.layout.record_bytes,
             label=stored.label(wanted.file_name),
         )
@@ -175,7 +177,7 @@ class StoredLayers:
             layer_file.write(path, description, records(definition, layer.config))
             file = LayerFile(path)
             self._files[layer.number] = file
-            is_doubtful = self._source.is_read_by_ranges() and record.contradicts(path.name, file.description)
+            is_doubtful = self._loaded.is_read_by_ranges() and record.contradicts(path.name, file.description)
             record.note(path.name, file.description)
             if is_doubtful:
                 path.unlink()
@@ -211,19 +213,3 @@ class StoredLayers:
                 self._store,
             )
         return files
-
-
-def _stored_projection(encoding: Encoding | None) -> StoredProjection | None:
-    if encoding is None:
-        return None
-    scale_dtype = str(encoding.scale_dtype).removeprefix("torch.") if encoding.scale_dtype else None
-    return StoredProjection.model_validate(
-        vars(encoding) | {"format": encoding.format.name, "scale_dtype": scale_dtype}
-    )
-
-
-def _encoding(stored: StoredProjection | None) -> Encoding | None:
-    if stored is None:
-        return None
-    scale_dtype = getattr(torch, stored.scale_dtype) if stored.scale_dtype else None
-    return Encoding(FORMATS[stored.format], stored.block, scale_dtype, stored.has_zero_point, stored.has_bias)

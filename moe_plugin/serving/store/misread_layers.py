@@ -5,19 +5,17 @@ Where it took the wrong dialect, the layer's recipe shows that. These are the fa
 
 import mmap
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
-import torch
 
 from moe_plugin.backends.cpu.selection import reconfigure
 from moe_plugin.checkpoint import names
-from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.dialects.gptq import Gptq
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.core.formats import FORMATS, TILE_ROWS
+from moe_plugin.checkpoint.tensors import CheckpointTensors
+from moe_plugin.core.formats import TILE_ROWS
 from moe_plugin.serving.layer_stages import DeclaredLayer
-from moe_plugin.storage.layout import PAGE_BYTES, ExpertLayout
+from moe_plugin.storage.layout import PAGE_BYTES
 from moe_plugin.storage.matrix import MatrixLayout, PackedRows
 from moe_plugin.storage.store.layer_file import LayerFile, UnusableError
 from moe_plugin.util.rounding import ceil_div
@@ -26,8 +24,10 @@ READ_RIGHTLY = "+"  # ends the recipe of a layer that a later release has packed
 
 
 class MisreadLayers:
+    """Checks stored layers against the checkpoint that they were packed from."""
+
     def __init__(self, location: Location) -> None:
-        self._contents = Contents(location)
+        self._tensors = CheckpointTensors(location)
 
     def check(self, layer: DeclaredLayer, file: LayerFile, dialects: Sequence[object]) -> None:
         """Raise UnusableError if a file holds wrong numbers."""
@@ -39,7 +39,8 @@ class MisreadLayers:
         suspects = [index for index, dialect in enumerate(by_projection) if _is_v1_with_zero_points(dialect)]
         if not suspects:
             return
-        layout = _layout_of(file, layer)
+        # In the file, scales have the checkpoint's type, and not the declared one.
+        layout = reconfigure(layer.config, file.description.encodings()).layout
         for index in suspects:
             projection = layout.projections[index]
             if projection and _has_borrowed(file, projection, layout.slices([1])[0].parts[index]):
@@ -48,24 +49,13 @@ class MisreadLayers:
     def _has_stale_copies(self, layer: DeclaredLayer) -> bool:
         number = names.layer(layer.shard.name)
         return any(
-            names.experts_module(name) and names.layer(name) == number and self._contents.copies_differ(name)
-            for name in self._contents.copies
+            names.experts_module(name) and names.layer(name) == number and self._tensors.copies_differ(name)
+            for name in self._tensors.copies
         )
 
 
 def _is_v1_with_zero_points(dialect: object) -> bool:
     return isinstance(dialect, Gptq) and dialect.has_zero_points and dialect.zero_point_offset == 1
-
-
-def _layout_of(file: LayerFile, layer: DeclaredLayer) -> ExpertLayout:
-    """Return the layout of a file's records, in which scales have the checkpoint's type and not the declared one."""
-    encodings = []
-    for declared, stored in zip(layer.config.encodings, file.description.projections, strict=True):
-        if declared and stored:
-            scale_dtype = getattr(torch, stored.scale_dtype) if stored.scale_dtype else None
-            declared = replace(declared, format=FORMATS[stored.format], block=stored.block, scale_dtype=scale_dtype)
-        encodings.append(declared)
-    return reconfigure(layer.config, encodings).layout
 
 
 def _has_borrowed(file: LayerFile, projection: MatrixLayout, part: PackedRows) -> bool:

@@ -51,6 +51,7 @@ class Paging:
         return self._bytes(layers)
 
     def _measure(self, layers: Sequence[DeclaredLayer], dense_bytes: int, unwritten_bytes: int) -> Budget:
+        """Return this worker's share of the free RAM, with all that it needs beside the experts."""
         ranks = self._options.ranks_on_host
         shard = layers[0].shard
         available = memory.available_bytes()

@@ -29,7 +29,7 @@ _TRACE = np.float32(1e-12)  # a tiny number of routes that is added, so that no 
 _RIDGE = 0.05  # the spans resemble each other, and their weights would swing
 
 
-class Rates(NamedTuple):
+class RouteRates(NamedTuple):
     """The expected routes of each expert, and how uncertain they are."""
 
     routes: np.ndarray  # in a step, by layer and expert
@@ -160,10 +160,10 @@ class Forecast:
         self._memory = self._remembering(self._memory, new, self._even, top_k, steps)
         self._leads = self._memory.leads(self._even)
 
-    def rates(self) -> Rates:
+    def rates(self) -> RouteRates:
         return self._rates_of(self._memory, self._leads, self._even, self._top_k)
 
-    def rates_after_prompt(self, layer: int, routes: np.ndarray, top_k: int) -> Rates:
+    def rates_after_prompt(self, layer: int, routes: np.ndarray, top_k: int) -> RouteRates:
         """Return one layer's rates as they will be once these routes have been observed."""
         even = self._even[layer, None]
         new = np.zeros_like(self._even[layer, None])
@@ -192,11 +192,11 @@ class Forecast:
         tokens = counted * self._step_tokens
         return memory.after(routes * (tokens / total) + even * _TRACE, tokens, counted / brought)
 
-    def _rates_of(self, memory: _Memory, leads: np.ndarray, even: np.ndarray, top_k: int) -> Rates:
+    def _rates_of(self, memory: _Memory, leads: np.ndarray, even: np.ndarray, top_k: int) -> RouteRates:
         weights = self._span_weights.weights
         shares = even + np.einsum("a,ae->e", weights.astype(np.float32), leads).reshape(even.shape)
         noise = (weights / memory.tokens) @ memory.covariance @ (weights / memory.tokens) * self._step_tokens
-        return Rates(np.maximum(shares, 0) * (self._step_size * top_k), float(noise))
+        return RouteRates(np.maximum(shares, 0) * (self._step_size * top_k), float(noise))
 
 
 def _step_size_of(routes: np.ndarray, top_k: int, steps: int) -> float:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_plugin.backends.gpu.uploads import VACANT
-from moe_plugin.serving.swapping.forecast import Rates
+from moe_plugin.serving.swapping.forecast import RouteRates
 
 PAYBACK_STEPS = 64  # within which a swap must save more than it costs
 MARGIN = 1.0  # standard deviations of the counts' noise by which an expert must lead, or swaps would chase that noise
@@ -24,7 +24,7 @@ class Swap(NamedTuple):
     slot: int
 
 
-def propose(rates: Rates, slots: np.ndarray, is_open: np.ndarray, costs: np.ndarray) -> Iterator[Swap]:
+def propose(rates: RouteRates, slots: np.ndarray, is_open: np.ndarray, costs: np.ndarray) -> Iterator[Swap]:
     """Return the swaps that pay, the best first. No expert and no slot is in two of them.
 
     By layer, `slots` has the expert that is in each or on its way there, `is_open` whether that may be replaced, and

@@ -14,10 +14,13 @@ import uuid
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
+import torch
 from pydantic import BaseModel, ValidationError
 
+from moe_plugin.core.formats import FORMATS
+from moe_plugin.core.weight import Encoding
 from moe_plugin.storage.layout import PAGE_BYTES
 from moe_plugin.storage.store import native
 from moe_plugin.storage.store.origin import Contents, Origin
@@ -42,6 +45,20 @@ class StoredProjection(BaseModel, frozen=True):
     has_zero_point: bool
     has_bias: bool
 
+    @classmethod
+    def of(cls, encoding: Encoding) -> Self:
+        return cls(
+            format=encoding.format.name,
+            block=encoding.block,
+            scale_dtype=str(encoding.scale_dtype).removeprefix("torch.") if encoding.scale_dtype else None,
+            has_zero_point=encoding.has_zero_point,
+            has_bias=encoding.has_bias,
+        )
+
+    def encoding(self) -> Encoding:
+        scale_dtype = getattr(torch, self.scale_dtype) if self.scale_dtype else None
+        return Encoding(FORMATS[self.format], self.block, scale_dtype, self.has_zero_point, self.has_bias)
+
 
 class Label(BaseModel, frozen=True):
     """Which layer of which checkpoint a file is. It prevents mix-ups, and can replace the entry's lost record."""
@@ -65,6 +82,9 @@ class Description(BaseModel, frozen=True):
     record_bytes: int
     checksums: tuple[int, ...] = ()  # by expert
     label: Label | None = None  # release 0.1.0 wrote none
+
+    def encodings(self) -> list[Encoding | None]:
+        return [stored.encoding() if stored else None for stored in self.projections]
 
 
 class UnusableError(Exception):

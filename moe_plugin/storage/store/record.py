@@ -13,6 +13,8 @@ _MOST_ORIGINS = 8
 
 
 class Record(BaseModel):
+    """What is known of an entry beyond its layers' own files."""
+
     share: str  # a digest of the rank's share and of --moe-quantize
     contents: Contents | None = None  # unknown until the checkpoint has been downloaded
     commits: list[str] = []  # as NAME@COMMIT, those on the hub that are known to have these contents

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moe_plugin.backends.cpu import recoding
+from moe_plugin.backends import recoding
 from moe_plugin.backends.cpu.backend import CpuBackend
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.host.cores import default_threads

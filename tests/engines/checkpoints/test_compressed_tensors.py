@@ -11,7 +11,7 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from moe_plugin.checkpoint.rules.quantization import Quantization
-from moe_plugin.serving.dense.dense_weights import expanded
+from moe_plugin.serving.dense.hidden_quantization import expanded
 
 MATRICES = [
     f"model.layers.{layer}.mlp.experts.{expert}.{name}"

@@ -6,13 +6,13 @@ import torch
 from moe_plugin.core.finite import part_not_finite
 from moe_plugin.core.formats import FORMATS
 from moe_plugin.core.formats.description import random_bytes
-from moe_plugin.core.weight import ExpertMatrix
+from moe_plugin.core.weight import SourceMatrix
 
 SCALES = {dtype: format for format in FORMATS.values() if format.scales for dtype in format.scales.dtypes}
 
 
 def matrix(data=None, scale=None, global_scale=1.0, bias=None):
-    return ExpertMatrix(torch.zeros(1, 4, dtype=torch.uint8) if data is None else data, scale, None, global_scale, bias)
+    return SourceMatrix(torch.zeros(1, 4, dtype=torch.uint8) if data is None else data, scale, None, global_scale, bias)
 
 
 def random_rows(size):

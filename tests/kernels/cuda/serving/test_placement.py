@@ -13,7 +13,7 @@ from support.oracle import TOLERANCE
 from support.serving.loading import Checkpoint
 from support.splits import Graph
 
-ON_CUDA = EngineDevice(is_cuda=True, flag_for_no_graphs="--enforce-eager")
+ON_CUDA = EngineDevice(is_cuda=True, uses_graphs=True)
 EXPERT_BYTES = 3 * (64 * 64 * 9 // 16 + 64)
 
 

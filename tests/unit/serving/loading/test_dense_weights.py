@@ -6,7 +6,7 @@ import torch
 from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.sizes import WeightSizes
-from moe_plugin.serving.dense.dense_weights import expanded
+from moe_plugin.serving.dense.hidden_quantization import expanded
 from moe_plugin.util.errors import PluginError
 from support.models.checkpoints import DIALECTS
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from moe_plugin.backends.gpu.uploads import VACANT
 from moe_plugin.serving.swapping import ledger, policy
 from moe_plugin.serving.swapping import mover as mover_module
-from moe_plugin.serving.swapping.forecast import Forecast, Rates
+from moe_plugin.serving.swapping.forecast import Forecast, RouteRates
 from moe_plugin.serving.swapping.mover import Mover
 from moe_plugin.serving.swapping.policy import Swap
 from moe_plugin.util.errors import PluginError
@@ -232,7 +232,7 @@ def test_any_proposal_can_be_carried_out_and_gains(seed, experts, noise, cost):
     slots = generator.permuted(np.tile(np.arange(experts), (3, 1)), axis=1)[:, : generator.integers(1, experts + 1)]
     slots[generator.random(slots.shape) < 0.2] = VACANT
     is_open = generator.random(slots.shape) < 0.8
-    swaps = list(policy.propose(Rates(routes, noise), slots, is_open, np.full(3, cost)))
+    swaps = list(policy.propose(RouteRates(routes, noise), slots, is_open, np.full(3, cost)))
     assert len({swap[:2] for swap in swaps}) == len({swap[::2] for swap in swaps}) == len(swaps)
     for index, expert, slot in swaps:
         lost = 0 if slots[index, slot] == VACANT else routes[index, slots[index, slot]]
@@ -240,7 +240,7 @@ def test_any_proposal_can_be_carried_out_and_gains(seed, experts, noise, cost):
 
 
 def test_the_largest_gain_comes_first_and_a_dear_upload_needs_a_larger_one():
-    rates, slots = Rates(np.array([[0, 0.1, 0.05], [0, 0.3, 0]]), 0), np.zeros((2, 1), int)
+    rates, slots = RouteRates(np.array([[0, 0.1, 0.05], [0, 0.3, 0]]), 0), np.zeros((2, 1), int)
     assert list(policy.propose(rates, slots, slots == 0, np.ones(2))) == [Swap(1, 1, 0), Swap(0, 1, 0)]
     assert list(policy.propose(rates, slots, slots == 0, np.full(2, 9))) == [Swap(1, 1, 0)]
 

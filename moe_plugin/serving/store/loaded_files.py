@@ -22,7 +22,7 @@ class UndecidedError(PluginError):
     """The hub cannot say whether a new commit has the weights of an entry."""
 
 
-class Source:
+class LoadedFiles:
     """The files that the engine is loading. One on this machine is known by its hash, and any other by the hub's.
 
     A method that takes `folder` may have to read files for their hashes, and remembers them in that entry.

@@ -15,10 +15,9 @@ from moe_plugin.checkpoint.rules.quantization import Quantization
 from moe_plugin.core import reference
 from moe_plugin.model.config import HIDDEN_QUANTIZATION, quantization_config_of
 from moe_plugin.serving.frontend import refusals
+from moe_plugin.serving.named_tensors import Named
 from moe_plugin.util.errors import PluginError
 from moe_plugin.util.log import log
-
-Named = tuple[str, torch.Tensor]
 
 _FOR_THE_ENGINES_KERNELS = (*UNREAD, *ZERO_POINTS, "output_scale", "prob_output_scale")
 
@@ -43,12 +42,6 @@ def overrides(config: Any) -> dict[str, Any]:
 def is_hidden(config: Any) -> bool:
     """Return whether `overrides` has hidden this config's quantization from the engine."""
     return bool(getattr(config, HIDDEN_QUANTIZATION, None))
-
-
-def expand_while_loading(model: Any, quantization: Quantization, dtype: torch.dtype) -> None:
-    """Have a model get its quantized dense weights in that type."""
-    stock = model.load_weights
-    model.load_weights = lambda weights, *args, **kwargs: stock(expanded(weights, quantization, dtype), *args, **kwargs)
 
 
 def _is_dense(name: str) -> bool:

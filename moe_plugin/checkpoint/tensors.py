@@ -1,26 +1,25 @@
 """Which tensors a checkpoint's safetensors files hold, and which copy counts where several files hold one."""
 
-import contextlib
 import functools
-import json
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub as hub
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
+from moe_plugin.checkpoint import weight_files
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.weight_files import UNINDEXED_MTP
 from moe_plugin.util.log import log
 
 _WHOLE = "model.safetensors"
-_INDEXES = (f"{_WHOLE}.index.json", "consolidated.safetensors.index.json")
+_INDEXES = tuple(map(weight_files.index_name, weight_files.STEMS))
 _TIMEOUT_SECONDS = 10
 
 
-class Contents:
+class CheckpointTensors:
     """The tensors in a checkpoint's files, as they are when it is first asked.
 
     A file that cannot be read is passed over, and left for the engine to report.
@@ -66,16 +65,14 @@ class Contents:
         """The file of each tensor. Weights may be in another of the folders than their index."""
         index: dict[str, Path] = {}
         for path in (folder / name for folder in self._folders for name in _INDEXES):
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-                files = json.loads(path.read_bytes())["weight_map"]
-                paths = {file: self._find(file) for file in set(files.values())}
-                index = {name: paths[file] for name, file in files.items()} | index
+            files = weight_files.weight_map(path)
+            paths = {file: self._find(file) for file in set(files.values())}
+            index = {name: paths[file] for name, file in files.items()} | index
         return index
 
     def _find(self, file: str) -> Path:
         """Return a file's path in the first folder that has it, or else in the first folder."""
-        paths = [folder / file for folder in self._folders]
-        return next((path for path in paths if path.is_file()), paths[0])
+        return weight_files.first_in(self._folders, file) or self._folders[0] / file
 
     @functools.cached_property
     def _files_by_tensor(self) -> dict[str, list[Path]]:
@@ -86,9 +83,8 @@ class Contents:
             paths = {self._find(path.name) for folder in self._folders for path in folder.glob("*.safetensors")}
         files = defaultdict(list)
         for path in sorted(paths):
-            with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
-                for name in file.offset_keys():
-                    files[name].append(path)
+            for name in weight_files.tensors_in(path):
+                files[name].append(path)
         return dict(files)
 
     def _names_on_the_hub(self) -> Iterable[str]:
@@ -112,7 +108,7 @@ def _fetch_names(repository: str, commit: str, cache: str | None) -> Iterable[st
     except hub.errors.RemoteEntryNotFoundError:
         header = hub.parse_safetensors_file_metadata(repository, _WHOLE, revision=commit, timeout=_TIMEOUT_SECONDS)
         return header.tensors.keys()
-    return list(json.loads(Path(index).read_bytes())["weight_map"])
+    return weight_files.weight_map(Path(index)).keys()
 
 
 def _read(path: Path, name: str) -> torch.Tensor:

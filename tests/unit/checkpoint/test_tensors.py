@@ -7,8 +7,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save, save_file
 
-from moe_plugin.checkpoint.contents import Contents
 from moe_plugin.checkpoint.location import Location
+from moe_plugin.checkpoint.tensors import CheckpointTensors
 from moe_plugin.serving.loading.tensor_stream import each_once
 from moe_plugin.util.errors import PluginError
 from support.models.mock_hub import mock_hub
@@ -24,7 +24,7 @@ def loaded(folder, shards, index=None):
         files = {name: f"{file}.safetensors" for name, file in index.items()}
         (folder / INDEX).write_text(json.dumps({"weight_map": files}))
     read = [(name, torch.tensor(number)) for numbers in shards.values() for name, number in numbers.items()]
-    return sorted((name, int(tensor)) for name, tensor in each_once(read, Contents(Location(str(folder)))))
+    return sorted((name, int(tensor)) for name, tensor in each_once(read, CheckpointTensors(Location(str(folder)))))
 
 
 @pytest.mark.parametrize(("file", "value"), [("a", 1), ("b", 2)])
@@ -43,9 +43,9 @@ def test_copies_that_no_index_chooses_among_must_be_the_same(index, tmp_path):
 
 def test_names_come_from_the_files_if_all_are_there_and_else_from_the_index(tmp_path):
     loaded(tmp_path, {"a": {"x": 1, "unlisted": 2}, "b": {"y": 3}}, {"x": "a", "y": "b"})
-    assert set(Contents(Location(str(tmp_path))).names()) == {"x", "y", "unlisted"}
+    assert set(CheckpointTensors(Location(str(tmp_path))).names()) == {"x", "y", "unlisted"}
     (tmp_path / "b.safetensors").unlink()
-    assert set(Contents(Location(str(tmp_path))).names()) == {"x", "y"}
+    assert set(CheckpointTensors(Location(str(tmp_path))).names()) == {"x", "y"}
 
 
 @pytest.mark.parametrize("is_sharded", [True, False])
@@ -56,5 +56,5 @@ def test_names_are_known_before_the_engine_has_downloaded_any_weight(is_sharded,
     with mock_hub(tmp_path) as hub:
         hub.publish("made-up/model", files | {"config.json": b"{}"})
         hf_hub_download("made-up/model", "config.json")
-        assert list(Contents(Location("made-up/model")).names()) == ["x"]
+        assert list(CheckpointTensors(Location("made-up/model")).names()) == ["x"]
     assert not list(tmp_path.rglob("*.safetensors"))
