@@ -47,7 +47,7 @@ def check_files(words):
     for index, word in enumerate(words):
         if word.startswith(FOLDERS):
             assert (ROOT / word).exists(), f"there is no {word}"
-        if re.fullmatch(r"benchmarks/\w+\.py", word):
+        if re.fullmatch(r"benchmarks/[\w/]+\.py", word):
             for option in (later for later in words[index:] if later.startswith("--")):
                 assert f'"{option}"' in (ROOT / word).read_text(), f"{word} has no {option}"
 
@@ -87,7 +87,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
         ("`--moe-dense int5`", "int5"),
         ("```sh\nvllm serve MODEL --moe-dense int8\n```", "without --moe-placement"),
         ("`scripts/absent`", "no scripts/absent"),
-        ("`benchmarks/decode_speed.py vllm --absent`", "no --absent"),
+        ("`benchmarks/models/decode_speed.py vllm --absent`", "no --absent"),
         ("[a](docs/absent.md)", "no docs/absent.md"),
         ("[a](docs/flags.md#absent)", "no docs/flags.md#absent"),
     ],

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "device.h"
-#include "global_memory.h"
+#include "memory/global_memory.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // What tests/support/devices/interpreted_gpu.py calls, apart from CUDA's own functions.
 #include "device.h"
 #include "disorder.h"
-#include "global_memory.h"
+#include "memory/global_memory.h"
 
 #pragma GCC visibility push(default)
 extern "C" {

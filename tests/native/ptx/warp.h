@@ -5,8 +5,8 @@
 #include <bit>
 #include <span>
 
+#include "memory/shared_memory.h"
 #include "program.h"
-#include "shared_memory.h"
 
 namespace ptx {
 

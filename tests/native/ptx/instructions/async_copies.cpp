@@ -1,6 +1,6 @@
 // cp.async, from global to shared memory. A copy lands as late as it may, which is when its thread waits for it.
-#include "../global_memory.h"
 #include "../instruction_set.h"
+#include "../memory/global_memory.h"
 
 namespace ptx {
 namespace {

@@ -1,8 +1,8 @@
 // Loads, stores and atomics in every space of memory, and the conversions of addresses between those.
 #include <atomic>
 
-#include "../global_memory.h"
 #include "../instruction_set.h"
+#include "../memory/global_memory.h"
 
 namespace ptx {
 namespace {

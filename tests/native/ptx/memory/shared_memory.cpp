@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "disorder.h"
-#include "program.h"
+#include "../disorder.h"
+#include "../program.h"
 
 namespace ptx {
 

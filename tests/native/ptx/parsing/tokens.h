@@ -4,7 +4,7 @@
 #include <cctype>
 #include <string_view>
 
-#include "fault.h"
+#include "../fault.h"
 
 namespace ptx {
 

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "disorder.h"
-#include "fault.h"
+#include "../disorder.h"
+#include "../fault.h"
 
 namespace ptx {
 namespace {

@@ -2,8 +2,8 @@
 #include <cstring>
 #include <set>
 
-#include "global_memory.h"
-#include "program.h"
+#include "../memory/global_memory.h"
+#include "../program.h"
 #include "tokens.h"
 
 namespace ptx {
