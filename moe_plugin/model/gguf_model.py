@@ -9,7 +9,7 @@ from typing import Any
 from moe_plugin.checkpoint import names as tensor_names
 from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
 from moe_plugin.checkpoint.gguf.file import BLOCK, GgufError, GgufIndex, GgufTensor
-from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
+from moe_plugin.checkpoint.gguf.layer import ExpectedExperts, GgufLayer, runs_of
 from moe_plugin.checkpoint.gguf.source import portable, read_index
 from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights, is_whole
 from moe_plugin.model.architecture import Architecture
@@ -49,12 +49,15 @@ def with_gguf(model: Model, text: str, keeps_own_dense: bool = False) -> Model:
 
 
 def _with_file(model: Model, file: GgufIndex, keeps_own_dense: bool) -> Model:
+    """Return the model with the sizes of the weights that it will take from the file."""
     blocks = _blocks(file, math.inf)
     architecture = model.architecture
     layers = architecture.moe_layers
     for index in layers:
         experts = architecture.experts_of(index)
-        needs = Needs(experts.count, experts.matrices, architecture.experts_have_biases, len(architecture.layers))
+        needs = ExpectedExperts(
+            experts.count, experts.matrices, architecture.experts_have_biases, len(architecture.layers)
+        )
         GgufLayer(file, index, needs)  # which raises unless the layer fits the model
     routed = [_expert_bytes(blocks[index]) for index in layers]
     weights = dataclasses.replace(model.weights, routed=routed, moe_layers=tuple(layers))
@@ -105,7 +108,7 @@ def _with_dense(sizes: WeightSizes, weights: DenseWeights) -> WeightSizes:
         is_projection = tensor_names.may_be_quantized(name) and not tensor_names.is_read_by_attention(name)
         dense[name] = 2 * tensor.numel()
         if isinstance(tensor, FileMatrix) and (is_vocabulary or is_projection):
-            dense[name] = tensor.stored_bytes
+            dense[name] = tensor.source_bytes
             packed.add(name)
     if weights.is_tied and any(map(tensor_names.is_embedding, packed)):
         packed.add("lm_head.weight")

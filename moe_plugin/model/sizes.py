@@ -232,6 +232,7 @@ class _Parts:
 
     @classmethod
     def of(cls, model: Architecture, names: Iterable[str]) -> Self:
+        """Sort the names of a checkpoint's tensors by the part of the model that each belongs to."""
         parts = cls([], [], [], [], [])
         is_tied = model.config.tie_word_embeddings
         for name in names:

@@ -119,6 +119,7 @@ def _check_pipeline(request: Request) -> None:
 
 
 def _check_sizes(request: Request) -> None:
+    """Raise ValueError unless the context, the quantizing and the number of ranks suit the model's sizes."""
     model = request.model
     ranks = request.ranks
     config = model.architecture.config

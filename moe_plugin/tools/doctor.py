@@ -38,6 +38,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Report:
+    """All that `moe-plugin doctor` has found, and the placements that will work."""
+
     findings: list[Finding]
     placements: list[Placement]
 
@@ -182,6 +184,7 @@ def _engines() -> Iterator[tuple[Finding, str | None]]:
 
 
 def _engine(engine: Engine, version: str) -> tuple[Finding, str | None]:
+    """Return the finding on an installed engine, and its kind of device if it can serve with the plugin."""
     name = engine.distribution
     variable = engine.plugin_filter
     if "moe_plugin" not in map(str.strip, os.environ.get(variable, "moe_plugin").split(",")):

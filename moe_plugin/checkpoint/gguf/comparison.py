@@ -158,6 +158,7 @@ class Comparison:
         return [(in_file, Sample(values)), (in_file, Sample(values + 1, shift=1))]
 
     def _matrix_readings(self, kind: str, tensor: GgufTensor, module: str) -> list[tuple[Sample, Sample]]:
+        """Return samples of a matrix in the file and in the original, for each way that it may have been converted."""
         shape = self._sampler.shape(module)
         if not shape or len(shape) != 2 or 0 in shape or len(tensor.shape) < 2 or shape[1] != tensor.shape[-1]:
             return []

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from moe_plugin.checkpoint.gguf.file import GgufFile, GgufTensor
-from moe_plugin.checkpoint.gguf.layer import GgufLayer, Needs, runs_of
+from moe_plugin.checkpoint.gguf.layer import ExpectedExperts, GgufLayer, runs_of
 from moe_plugin.checkpoint.layer_shard import LayerShard
 from moe_plugin.core.formats import Format
 from moe_plugin.core.lazy_weight import LazyWeight
@@ -21,7 +21,7 @@ class GgufExperts:
         self.layer = _block_of(shard, file)
         shapes = {projection: shard.whole_shape(projection) for projection in shard.projections}
         model_layers = None if shard.is_draft else shard.model_layers  # engines change the number in a draft's config
-        needs = Needs(shard.total_experts, shapes, shard.has_bias, model_layers)
+        needs = ExpectedExperts(shard.total_experts, shapes, shard.has_bias, model_layers)
         self._tensors = GgufLayer(file, self.layer, needs)
         self.definition = shard.define({projection: self._weight(projection) for projection in shard.projections})
 
@@ -75,6 +75,7 @@ class GgufExperts:
         return slice(first_block * unit, end_block * unit)
 
     def _weight(self, projection: str) -> Weight:
+        """Return this rank's share of one projection."""
         shard = self._shard
         share = self._share()
         data, bias, scale = (self._values(projection, kind) for kind in ("weight", "bias", "scale"))

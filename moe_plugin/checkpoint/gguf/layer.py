@@ -10,7 +10,7 @@ _DIMENSIONS = {"weight": 3, "bias": 2, "scale": 1}
 
 
 @dataclass(frozen=True)
-class Needs:
+class ExpectedExperts:
     """What a model needs of a layer, on all its ranks together."""
 
     experts: int
@@ -25,7 +25,7 @@ class GgufLayer:
     A server and a plan both make one for each layer, so they refuse the same files.
     """
 
-    def __init__(self, file: GgufIndex, layer: int, needs: Needs) -> None:
+    def __init__(self, file: GgufIndex, layer: int, needs: ExpectedExperts) -> None:
         self._file = file
         self._block = f"blk.{layer}"
         self._needs = needs

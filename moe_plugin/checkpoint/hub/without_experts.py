@@ -231,6 +231,7 @@ class WithoutExperts:
             raise HubError(f"has a damaged safetensors file ({error}). Use another revision or mirror.") from None
 
     def _fetch(self, excerpts: list[Excerpt]) -> None:
+        """Download the excerpts, or raise if the drive has no room for them."""
         (self._root / views.PARTS).mkdir(exist_ok=True)
         transfer = Transfer(excerpts)
         started_at = time.monotonic()

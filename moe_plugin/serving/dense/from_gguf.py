@@ -42,7 +42,7 @@ def bytes_per_weight(weights: DenseWeights) -> float:
     """Return what a weight of the file's large matrices takes on average."""
     matrices = {name: tensor for name, tensor in weights.outline().items() if tensor.dim() == 2}
     packed = [tensor for name, tensor in matrices.items() if _may_stay_packed(name)]
-    size = sum(tensor.stored_bytes if isinstance(tensor, FileMatrix) else 2 * tensor.numel() for tensor in packed)
+    size = sum(tensor.source_bytes if isinstance(tensor, FileMatrix) else 2 * tensor.numel() for tensor in packed)
     return size / sum(tensor.numel() for tensor in packed)
 
 

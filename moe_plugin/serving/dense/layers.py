@@ -197,10 +197,10 @@ class DenseLayers:
     @property
     def pinned_bytes(self) -> int:
         """The RAM that embeddings will take beside a GPU."""
-        tables = sum(self._stored_bytes(taken) for taken in self._waiting if self._has_own_table(taken))
+        tables = sum(self._source_bytes(taken) for taken in self._waiting if self._has_own_table(taken))
         return self._device.pinned_bytes(tables) if self._device else 0
 
-    def _stored_bytes(self, taken: _Taken) -> int:
+    def _source_bytes(self, taken: _Taken) -> int:
         rows, columns = taken.pieces.shape
         return int(rows * columns * (self._file_bytes or 2))
 
@@ -208,7 +208,7 @@ class DenseLayers:
         assert self._device
         rows, columns = taken.pieces.shape
         held = functools.partial(self._device.held_bytes, rows * columns)
-        as_stored = self._stored_bytes(taken)
+        as_stored = self._source_bytes(taken)
         if not (self._quantizes_to and taken.multiplying):
             return held(as_stored, bool(taken.multiplying))
         source = taken.pieces.preview()

@@ -168,7 +168,7 @@ class Sources:
         self._spare: Spare = {}
 
     def take_whole_file(self, config: Mapping[str, Any]) -> DenseWeights:
-        """Return the GGUF file's dense weights. Its experts then meet no weight of the original, and need no check."""
+        """Return the GGUF file's dense weights. No weight then comes from the original, so the two are not compared."""
         assert self._gguf
         self._pairing = None
         return DenseWeights(self._gguf, config)

@@ -19,6 +19,8 @@ from moe_plugin.experts import Experts
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a layer that is timed."""
+
     experts: int
     top_k: int
     width: int

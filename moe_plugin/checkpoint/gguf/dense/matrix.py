@@ -67,7 +67,7 @@ class FileMatrix(torch.Tensor):
         return f"FileMatrix({list(self.shape)}, {'+'.join(source.format.name for source in self._sources)})"
 
     @property
-    def stored_bytes(self) -> int:
+    def source_bytes(self) -> int:
         """The bytes that its weights have in the file."""
         return sum(len(rows) * source.format.row_bytes(self.shape[1]) for source, rows in self._runs())
 

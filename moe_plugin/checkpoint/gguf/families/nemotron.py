@@ -25,6 +25,7 @@ class Nemotron(Family):
         return self.norms(block, norm="attn_norm") | within("mixer", self._mixer(block))
 
     def _mixer(self, block: Reader) -> Tensors:
+        """Return the tensors of a layer's one module, which is Mamba, attention, an MLP or a MoE block."""
         if block.has("ssm_in.weight"):
             return mamba(block, self.config.get("use_bias", False), self.config.get("use_conv_bias", True))
         if block.has("attn_output.weight"):

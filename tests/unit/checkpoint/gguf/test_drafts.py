@@ -55,6 +55,16 @@ def test_a_file_whose_mtp_layer_lacks_a_tensor_still_serves_the_model(folders, t
     assert "lacks blk.2.nextn.enorm.weight" in weights_of(folders["glm"], path).why_no_draft()
 
 
+def test_so_does_a_file_whose_mtp_layer_does_not_fit_the_config(folders, tmp_path):
+    def without_a_head(tensors):
+        return tensors | {"blk.2.attn_k_b.weight": tensors["blk.2.attn_k_b.weight"][1:]}
+
+    folder = folders["glm-flash"]
+    weights = weights_of(folder, converted.rewritten(folder / "bf16.gguf", tmp_path / "cut.gguf", without_a_head))
+    assert dict(weights).keys() == dict(weights_of(folder)).keys()
+    assert "does not fit the model's config" in weights.why_no_draft()
+
+
 def test_a_drafts_experts_are_counted_as_the_file_has_them(folders, tmp_path):
     folder = folders["qwen3.5"]
     file = GgufFile(converted.rewritten(folder / "bf16.gguf", tmp_path / "q8_0.gguf", converted.in_mixed_types))
