@@ -22,7 +22,7 @@ def install(card, runtime, ram_bytes, after_loading):
     """Returns a list that will hold the plugin's layers: the model's, and then a draft's."""
     layers = []
     stock_check = CudaBackend._check_kernels
-    stock_run = CudaLayer.run
+    stock_run = CudaLayer.run_experts
     stock_call = Layer.__call__
     stock_attach = Monitor.attach
 
@@ -69,7 +69,7 @@ def install(card, runtime, ram_bytes, after_loading):
 
     CudaBackend._check_kernels = check_kernels
     matrix_check.MAX_WIDTH = 256  # emulated kernels would take minutes at a real one
-    CudaLayer.run, Monitor.attach = run, attach
+    CudaLayer.run_experts, Monitor.attach = run, attach
     CudaBackend.libraries = lambda _, codecs: runtime.gpu.libraries(codecs)
     CudaBackend.libraries_for = staticmethod(libraries_for)
     _follow_linear_layers(card, runtime, running_kernels)
@@ -91,7 +91,7 @@ def _follow_linear_layers(card, runtime, running_kernels):
 
     def time_kernels(*arguments):
         stock_time(*arguments)
-        return timing.Timing(speed_up=2, most_tokens=64)
+        return timing.LinearTiming(speed_up=2, most_tokens=64)
 
     def counting(method, name):
         def counted(layer, *arguments):

@@ -30,7 +30,7 @@ def test_doctor_tries_the_device(monkeypatch):
     finding = next(VulkanBackend.examine())
     assert VulkanBackend.open().name in finding.found and "agree with the reference" in finding.found
     monkeypatch.setattr(VulkanBackend.open(), "_checked", set())
-    monkeypatch.setattr(VulkanLayer, "run", lambda _, x, *others: 0 * x)
+    monkeypatch.setattr(VulkanLayer, "run_experts", lambda _, x, *others: 0 * x)
     finding = next(VulkanBackend.examine())
     assert finding.status == "warning" and "failed its start-up check" in finding.remedy
 

@@ -18,7 +18,7 @@ from moe_plugin.backends.cuda.compiling import libraries, toolkit
 from moe_plugin.backends.cuda.experts import CudaLayer
 from moe_plugin.backends.cuda.linear.layer import CudaLinear
 from moe_plugin.host import tiers
-from moe_plugin.jit import cache
+from moe_plugin.jit import c_api, cache
 from support.devices.nvcc_builds import RUNTIME_ARCHITECTURE, NvccBuild
 from support.tools import ROOT, lacking
 
@@ -182,13 +182,13 @@ class InterpretedGpu(CudaBackend):
     @contextlib.contextmanager
     def installed(self):
         """Meanwhile device="cuda" means this GPU, whose kernels may use the tensors of a call and no others."""
-        native_batch = CudaLayer._native_batch
+        native_batch = c_api.batch
         native_filter = CudaLayer._native_filter
 
-        def lending_batch(layer, *tensors):
+        def lending_batch(api, *tensors):
             for tensor in tensors:
                 self._interpreter.lend(tensor)
-            return native_batch(layer, *tensors)
+            return native_batch(api, *tensors)
 
         def lending_filter(layer, route_filter):
             for tensor in (route_filter.is_padding, route_filter.real_rows, route_filter.expert_map):
@@ -198,7 +198,7 @@ class InterpretedGpu(CudaBackend):
 
         with (
             mock.patch.object(CudaBackend, "open", staticmethod(lambda index=None: self)),
-            mock.patch.object(CudaLayer, "_native_batch", lending_batch),
+            mock.patch.object(c_api, "batch", lending_batch),
             mock.patch.object(CudaLayer, "_native_filter", lending_filter),
         ):
             yield self

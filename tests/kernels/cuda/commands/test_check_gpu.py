@@ -211,7 +211,7 @@ def test_the_probe_tells_whether_waits_are_evaluated_early(is_early, tiny_part, 
     ),
 )
 def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
-    stock, alive = CudaLayer.run, []
+    stock, alive = CudaLayer.run_experts, []
 
     def kept(tensor):
         alive.append(tensor)
@@ -219,7 +219,7 @@ def test_a_benchmark_notices_a_wrong_answer(name, tiny_part, monkeypatch):
 
     monkeypatch.setattr(
         CudaLayer,
-        "run",
+        "run_experts",
         lambda layer, x, ids, weights, *rest: stock(
             layer, x, ids, kept(weights * 2 if x.shape[1] == 64 else weights), *rest
         ),

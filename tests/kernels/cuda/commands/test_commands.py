@@ -31,9 +31,9 @@ def test_selftest(gpu, small_selftest):
 
 
 def test_selftest_notices_a_graph_that_does_not_replay_and_a_wrong_result(gpu, small_selftest, monkeypatch):
-    capture, run = gpu.capture, CudaLayer.run
+    capture, run = gpu.capture, CudaLayer.run_experts
     monkeypatch.setattr(gpu, "capture", lambda function: (capture(function)(), lambda: None)[1])
-    monkeypatch.setattr(CudaLayer, "run", lambda *a: run(*a).mul_(1.01) if len(a[1]) == 40 else run(*a))
+    monkeypatch.setattr(CudaLayer, "run_experts", lambda *a: run(*a).mul_(1.01) if len(a[1]) == 40 else run(*a))
     result = invoke("selftest --device cuda --format int8")
     assert (
         result.exit_code == 1 and "graph FAILED" in result.stdout and "int8, precise: an error of 0.01" in result.stdout
@@ -45,7 +45,7 @@ def test_doctor_tries_the_gpu(gpu, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     assert "hand-off to the CPU agree" in next(gpu.examine()).found
     gpu._checked.clear()
-    monkeypatch.setattr(CudaLayer, "run", lambda _, x, *others: torch.zeros_like(x))
+    monkeypatch.setattr(CudaLayer, "run_experts", lambda _, x, *others: torch.zeros_like(x))
     finding = next(gpu.examine())
     assert finding.status == "warning" and "failed its start-up check" in finding.remedy
 
