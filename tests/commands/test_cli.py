@@ -85,19 +85,21 @@ def test_building_int4_covers_what_quantizing_to_int4_writes():
     assert any("_Iq4Nl-" in path for path in paths)
 
 
-def test_bench_covers_every_format(monkeypatch):
+def test_bench_covers_the_formats_that_are_asked_for(monkeypatch, exhaustive):
+    names = list(FORMATS) if exhaustive else ["bf16", "int4", "q4_k"]
+    options = "--format all" if exhaustive else " ".join(f"--format {name}" for name in names)
     monkeypatch.setitem(workload.SHAPES, "granite-1b", workload.Shape(4, 2, 256, 256))
     monkeypatch.setattr(bench, "_SECONDS_PER_ROUND", 0.001)
     command = "bench --shape granite-1b --tokens 1 --tokens 9 --rounds 1"
-    results = json.loads(invoke(f"{command} --format all --json").stdout)["results"]
-    assert [result["kernel"].split("/")[0] for result in results] == list(FORMATS)
+    results = json.loads(invoke(f"{command} {options} --json").stdout)["results"]
+    assert [result["kernel"].split("/")[0] for result in results] == names
     for result in results:
         assert result["error"] < 2e-2 and result["read_gb_per_s"] > 0
         for timing in result["timings"]:
             assert timing["gop_per_s"] * timing["ms"] * 1e6 == pytest.approx(timing["tokens"] * 2 * 6 * 256 * 256)
     assert "GB/s" in invoke(command).stdout
     narrow = json.loads(invoke(f"{command} --group 16 --zero-points --json").stdout)["results"][0]
-    usual = results[list(FORMATS).index("int4")]
+    usual = results[names.index("int4")]
     assert narrow["error"] < 2e-2 and narrow["bytes_held"] / usual["bytes_held"] == pytest.approx(11 / 9, rel=0.01)
 
 

@@ -15,6 +15,7 @@ from moe_plugin.core.routes import localize
 from support import formats
 from support.memory import resident_bytes
 from support.oracle import TOLERANCE, random_layer, same_bits
+from support.selection.marks import exhaustive_except
 
 KINDS = ["bf16", "fp8", "int4", "int8", "q4_k"]
 
@@ -79,9 +80,9 @@ def test_inputs_of_any_size(size, backend, precision):
 
 @pytest.mark.parametrize("case", formats.TABLE)
 def test_packed_stays_packed_at_real_shapes(case, exhaustive):
-    shapes = [(2048, 768), (2688, 1856), (1024, 512)]
+    shapes = [(1024, 512)]
     if exhaustive:
-        shapes += [(7168, 2048), (2880, 2880)]
+        shapes += [(2048, 768), (2688, 1856), (7168, 2048), (2880, 2880)]
     for width, intermediate in (shape for shape in shapes if not any(size % formats.unit(case) for size in shape)):
         # Sixteen rows are made and then repeated, since only their size matters.
         weights, stored = {}, 0
@@ -126,7 +127,14 @@ def assert_that_every_way_of_prefetching_gives_the_same_bits(layer, **options):
 
 
 @pytest.mark.parametrize("case", formats.TABLE)
-def test_every_way_of_prefetching_gives_the_same_bits(case, isa):
+def test_every_way_of_prefetching_gives_the_same_bits(case):
+    layer = random_layer(case, 2, 768, 256)
+    for precision in ("fast", "precise"):
+        assert_that_every_way_of_prefetching_gives_the_same_bits(layer, precision=precision)
+
+
+@pytest.mark.parametrize("case", exhaustive_except(formats.TABLE, "bf16", "fp8", "int4", "mxfp4"))
+def test_every_way_of_prefetching_gives_the_same_bits_on_every_tier(case, isa):
     layer = random_layer(case, 2, 768, 256)
     for precision in ("fast", "precise"):
         assert_that_every_way_of_prefetching_gives_the_same_bits(layer, isa=isa, precision=precision)

@@ -168,8 +168,8 @@ void workers_read_only_their_own_slice(Pool& pool, int threads, int width, int i
   readings.clear();
   forward(layer, {floats, routes, floats, x.data(), 1, kExperts}, pool, workspace);
 
-  const uint8_t* first_scratch = workspace.passes[0].by_thread.at_least(0);
-  const size_t scratch_stride = workspace.passes[0].by_thread.size() / threads / 4096 * 4096;
+  const uint8_t* first_scratch = workspace.passes[0].scratch.by_thread.at_least(0);
+  const size_t scratch_stride = workspace.passes[0].scratch.by_thread.size() / threads / 4096 * 4096;
   std::multiset<const uint8_t*> tiles;
   for (const Reading& reading : readings) {
     for (int tile = 0; tile < reading.tile_count; ++tile) tiles.insert(reading.tiles + tile * kTileBytes);

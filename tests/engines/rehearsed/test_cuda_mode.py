@@ -58,6 +58,7 @@ def assert_agree_on_vram(planned, report):
     assert abs(report.vram["experts"] - parts.get("experts", 0)) <= 0.05 * total
 
 
+@pytest.mark.exhaustive(except_on="vllm")  # test_planned_commands.py rehearses a smaller model on SGLang
 def test_the_manuals_command_fills_the_card_as_the_plan_would(model, plan):
     page = (tools.ROOT / "docs/first-server.md").read_text()
     (flags,) = re.findall(rf"^{ENGINE} serve .*-FP8 (.*)", page, re.MULTILINE)

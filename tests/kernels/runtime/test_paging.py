@@ -17,6 +17,7 @@ from moe_plugin.storage.store import entry, pager
 from moe_plugin.storage.store.layer_file import MAGIC
 from support import formats
 from support.oracle import TOLERANCE, random_layer, relative_error, same_bits
+from support.selection.marks import exhaustive_row
 from support.serving.scraping import once
 from support.serving.stores import Drive, Paged, flip_a_bit, settle
 from support.splits import padded_batch
@@ -36,7 +37,9 @@ def to(layer, *ids):
 
 
 @pytest.mark.parametrize("case", formats.TABLE)
-@pytest.mark.parametrize("nodes", [(), (0, 0, 1), (0, 1, 2)], ids=["one-node", "uneven", "three"])
+@pytest.mark.parametrize(
+    "nodes", [exhaustive_row(()), (0, 0, 1), exhaustive_row((0, 1, 2))], ids=["one-node", "uneven", "three"]
+)
 def test_every_format_gives_the_same_bits_from_disk(case, nodes, tmp_path, pretend_cores, monkeypatch):
     monkeypatch.setattr(pager, "PIECE_BYTES", 3 * PAGE_BYTES)
     unit = formats.unit(case)

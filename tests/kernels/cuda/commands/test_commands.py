@@ -30,6 +30,7 @@ def test_selftest(gpu, small_selftest):
     assert checks == ["decode", "prefill", "precise", "padding", "dtypes", "split", "graph", "streaming"]
 
 
+@pytest.mark.exhaustive  # test_stepping_down.py has a kernel that selftest must notice
 def test_selftest_notices_a_graph_that_does_not_replay_and_a_wrong_result(gpu, small_selftest, monkeypatch):
     capture, run = gpu.capture, CudaLayer.run_experts
     monkeypatch.setattr(gpu, "capture", lambda function: (capture(function)(), lambda: None)[1])
