@@ -8,7 +8,6 @@ import torch
 from moe_plugin.core import reference
 from moe_plugin.core.formats import TILE_ROWS, Format
 from moe_plugin.core.weight import Encoding, Weight
-from moe_plugin.util.rounding import ceil_div
 
 
 def usual_encoding(format: Format) -> Encoding:
@@ -32,7 +31,7 @@ def random_weight(
 
     parts = {"data": format.sample((count, rows, format.row_bytes(columns)), generator).view(format.dtypes[0])}
     if encoding.block and encoding.scale_dtype:
-        blocks = (ceil_div(rows, encoding.block[0]), ceil_div(columns, encoding.block[1]))
+        blocks = (math.ceil(rows / encoding.block[0]), math.ceil(columns / encoding.block[1]))
         scale = 0.5 + 2 * uniform(*blocks)
         if encoding.scale_dtype == torch.uint8:  # an E8M0 exponent
             scale = scale + 116
