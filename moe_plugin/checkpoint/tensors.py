@@ -1,5 +1,6 @@
 """Which tensors a checkpoint's safetensors files hold, and which copy counts where several files hold one."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -66,8 +67,9 @@ class CheckpointTensors:
         index: dict[str, Path] = {}
         for path in (folder / name for folder in self._folders for name in _INDEXES):
             files = weight_files.weight_map(path)
-            paths = {file: self._find(file) for file in set(files.values())}
-            index = {name: paths[file] for name, file in files.items()} | index
+            with contextlib.suppress(OSError):  # of a name that no file can have
+                paths = {file: self._find(file) for file in set(files.values())}
+                index = {name: paths[file] for name, file in files.items()} | index
         return index
 
     def _find(self, file: str) -> Path:

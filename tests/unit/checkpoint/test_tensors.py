@@ -58,3 +58,8 @@ def test_names_are_known_before_the_engine_has_downloaded_any_weight(is_sharded,
         hf_hub_download("made-up/model", "config.json")
         assert list(CheckpointTensors(Location("made-up/model")).names()) == ["x"]
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_an_index_that_names_an_impossible_file_is_left_for_the_engine_to_report(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "x" * 300}}))
+    assert CheckpointTensors(Location(str(tmp_path))).copies == {}
