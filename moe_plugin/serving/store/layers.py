@@ -130,8 +130,10 @@ class StoredLayers:
         for stored in dict.fromkeys(wanted.entry for wanted in missing):
             stored.reserve()
         # A file that is of no use is removed before it is replaced, and another server may have written some by now.
-        paths = [wanted.entry.folder / wanted.file_name for wanted in missing]
-        taken = sum(path.stat().st_size for path in paths if path.is_file())
+        taken = 0
+        for wanted in missing:
+            with contextlib.suppress(FileNotFoundError):
+                taken += (wanted.entry.folder / wanted.file_name).stat().st_size
         needed = self.unwritten_bytes()
         entry.require_room(self._store, needed - taken)
         log.info("packing %s of experts into %s", format_bytes(needed), self._store)

@@ -187,6 +187,8 @@ def verify(folder: Path, layers_at: LayersAt | None = None) -> Verdict:
             checked += file.nbytes
         except UnusableError as error:
             problems.append(f"{path} {error}. {_PACKED_AGAIN}")
+        except FileNotFoundError:  # a running server removes a file that it finds damaged
+            problems.append(f"{path} was removed while the entry was being checked. {_PACKED_AGAIN}")
         except PluginError as error:
             problems.append(str(error))
     return Verdict(folder.name, checked, problems)

@@ -25,13 +25,13 @@ from moe_plugin.serving.store import layers as stored_layers
 from moe_plugin.serving.store import paging
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.storage.layout import PAGE_BYTES
-from moe_plugin.storage.store import entry, layer_file
+from moe_plugin.storage.store import entry, layer_file, upkeep
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from support.models.checkpoints import DIALECTS
 from support.oracle import same_bits
 from support.processes import in_fresh_process
 from support.serving.scraping import once
-from support.serving.stores import Model, closed_entries, command, flip_a_bit, serve_until_killed, settle
+from support.serving.stores import Drive, Model, closed_entries, command, flip_a_bit, serve_until_killed, settle
 
 
 @pytest.fixture
@@ -159,18 +159,46 @@ def test_a_layer_of_another_layout_is_packed_again_but_not_pruned(model, monkeyp
     ids=["deleted", "empty", "halved", "a-byte-short", "longer", "start", "length", "checksums"],
 )
 def test_only_a_harmed_layer_is_packed_again(model, harm):
-    model.serve()
+    model.pack()
     harm(model.files[1])
     assert agree(model, model.serve()) and model.found == 2
 
 
-def test_a_damaged_expert_stops_one_start_and_the_next_mends_it(model, log):
-    model.serve()
+def test_a_damaged_expert_stops_one_start_and_the_next_mends_it(model):
+    model.pack()
     flip_a_bit(model.files[1], PAGE_BYTES + 1000)
     layers = model.serve()
     with pytest.raises(RuntimeError, match="expert 0 fails its checksum"):
         agree(model, layers)
     assert agree(model, model.serve()) and model.found == 2
+
+
+def test_damage_that_a_running_server_finds_costs_the_next_start_no_failure(model, monkeypatch):
+    drive = Drive(monkeypatch)
+    drive.running.clear()
+    running = model.serve()
+    flip_a_bit(model.files[1], PAGE_BYTES + 1000)
+    drive.running.set()
+    settle(running[0].on_host.pager)
+    assert agree(model, model.serve()) and model.found == 2
+
+
+def test_a_damaged_file_that_another_server_removes_during_a_start(model, monkeypatch):
+    model.pack()
+    damaged = model.files[1]
+    os.truncate(damaged, 5000)
+    loader = model.declare()
+
+    def stat_then_remove(path, stock=Path.stat, **options):
+        status = stock(path, **options)
+        if path == damaged:
+            path.unlink()
+        return status
+
+    with monkeypatch.context() as other_server:
+        other_server.setattr(Path, "stat", stat_then_remove)
+        loader.prepare()
+    assert agree(model, model.load(loader)) and model.found == 2
 
 
 @pytest.mark.parametrize(
@@ -326,6 +354,22 @@ def test_list_and_verify(model):
     first, second = report["entries"][0]["problems"]
     assert status == 1 and "is truncated or damaged" in first and "expert 2 fails its checksum" in second
     assert agree(model, model.serve()) and model.found == 1
+
+
+def test_verify_reports_a_file_that_a_server_removes_meanwhile_and_goes_on(model, monkeypatch):
+    model.pack()
+    second = model.files[1]
+
+    def check_then_remove(file, stock=upkeep.pager.check):
+        stock(file)
+        second.unlink(missing_ok=True)
+
+    monkeypatch.setattr(upkeep.pager, "check", check_then_remove)
+    status, report = command("verify", model.store)
+    (verdict,) = report["entries"]
+    (problem,) = verdict["problems"]
+    assert status == 1 and f"{second} was removed while" in problem
+    assert verdict["checked_bytes"] == 2 * layer_file.LayerFile(model.files[0]).nbytes
 
 
 def test_prune_spares_what_is_in_use_or_current_and_all_that_is_not_the_stores(model, tmp_path):

@@ -175,6 +175,10 @@ class Model:
         """Sets `found` to the number of layers that the store had."""
         return self.load(self.declare(**arguments))
 
+    def pack(self):
+        """Fills the store, and waits for that server's reads to end. It would remove a file that it found damaged."""
+        settle(self.serve()[0].on_host.pager)
+
 
 def serve_until_killed(folder, point, count):
     """The process kills itself at that call of os.fsync or of Path.replace on a layer's file, or at that expert."""
