@@ -168,7 +168,7 @@ class Worker:
             return None
         path = speculative.speculative_draft_model_path
         if path in (None, self.model_name()):
-            return target.predicting_layers()
+            return target.mtp_model()
         return Architecture.parse(read_config(path))
 
     def _loads_without_experts(self, name: str) -> bool:

@@ -167,7 +167,7 @@ class Worker:
         if draft is None or draft is self._config.model_config:  # as with n-grams
             return None
         is_in_the_target = speculative.method == "mtp" or draft.model == self.model_name()
-        return target.predicting_layers() if is_in_the_target else Architecture.parse(draft.hf_config.to_dict())
+        return target.mtp_model() if is_in_the_target else Architecture.parse(draft.hf_config.to_dict())
 
     def replacing_moe_methods(
         self, loader: Loader, declared: Callable[[Any], None]

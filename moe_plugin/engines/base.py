@@ -33,8 +33,8 @@ class Engine(ABC):
     splits_latent_prompts_on_cpu = True  # into chunks, for a model with latent attention
     keeps_dense_weights_in_ram = False  # until all have been read, if it is to quantize them
     rotary_item_bytes = 2  # of an element of the rotary tables, on a GPU
-    ram_beside_prompts = 0  # that must stay free beside a prefix cache in RAM, or it does not start
-    keeps_prompts_in_shared_memory = False  # if it keeps them in RAM at all, so /dev/shm must have room
+    ram_beside_prefix_cache = 0  # that must stay free, or the engine does not start
+    keeps_prefix_cache_in_shared_memory = False  # so /dev/shm must have room for a prefix cache in RAM
     finds_transformers_class_by_type = False  # and not only by name, for a model that it has no code for
     runs_its_own_experts: tuple[str, ...] = ()  # prefixes of the model classes that bypass its MoE layer
     lacks_drafts_of: tuple[str, ...] = ()  # prefixes of the model classes whose MTP layers it has no code for
@@ -65,11 +65,11 @@ class Engine(ABC):
 
     @abstractmethod
     def agent_flags(self, parsers: Parsers) -> Flags:
-        """Return the flags with which it answers tool calls, and tells a client what its prefix cache has saved."""
+        """Return the flags that turn on tool calls, and the count of cached tokens in each answer."""
 
     @abstractmethod
-    def prompts_in_ram_flags(self, size: int, ranks: int) -> Flags:
-        """Return the flags with which it keeps so many bytes of its prefix cache in RAM, for all ranks together."""
+    def prefix_cache_in_ram_flags(self, size: int, ranks: int) -> Flags:
+        """Return the flags for a prefix cache in RAM. `size` is its bytes, for all ranks together."""
 
     @abstractmethod
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
@@ -86,23 +86,23 @@ class Engine(ABC):
             counts = [least + 1 if stop - extra <= index < stop else least for index in range(stages)]
         return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
-    def loads_towers(self, model: Architecture, takes_images: bool) -> bool:
-        """Return whether it loads the model's vision and audio encoders."""
+    def loads_encoders(self, model: Architecture, takes_images: bool) -> bool:
+        """Return whether the engine loads the model's vision and audio encoders."""
         return takes_images
 
-    def may_keep_prompts_in_ram(self, model: Architecture) -> bool:
+    def may_keep_prefix_cache_in_ram(self, model: Architecture) -> bool:
         return True
 
     def keeps_tables_in_ram(self, config: Config) -> bool:
-        """Return whether it leaves a model's n-gram tables in pinned RAM, when it is started with `flags`."""
+        """Return whether the engine, started with `flags`, leaves a model's n-gram tables in pinned RAM."""
         return bool(config.engram_num_embeddings or config.ple_layer_ids)
 
     def refusal_of_fp8_dense(self, config: Config) -> str | None:
-        """Return why it cannot quantize this model's dense weights to fp8, or None."""
+        """Return why the engine cannot quantize this model's dense weights to fp8, or None."""
         return None
 
     def refusal_on_gpu(self, model_type: str, quantization: Mapping[str, Any], capability: int | None) -> str | None:
-        """Return why it cannot serve a model on an NVIDIA GPU of that compute capability, or None.
+        """Return why the engine cannot serve a model on an NVIDIA GPU of that compute capability, or None.
 
         This holds whoever runs the experts. The engine itself says so late, or obscurely.
         """

@@ -26,7 +26,7 @@ _STATES = 5  # Mamba states for each request, with its checkpoints
 # SGLang sizes its cache before the model runs, so only the weights can turn out larger. The usual margin is withheld.
 _CACHE_MARGIN_BYTES = 192 << 20
 # These build no encoder if their config has language_model_only.
-_TOWERS_ARE_OPTIONAL = (
+_ENCODERS_ARE_OPTIONAL = (
     "DeepseekV4",
     "Gemma4",
     "HYV4Flash",
@@ -54,7 +54,7 @@ class Sglang(Engine):
     partition_variable = "SGLANG_PP_LAYER_PARTITION"
     balance_variable = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
     rotary_item_bytes = 4
-    ram_beside_prompts = 10 << 30
+    ram_beside_prefix_cache = 10 << 30
     lacks_drafts_of = ("MiniMax",)
     runs_its_own_experts = ("Afmoe", "Dbrx", "DeepseekFor", "Ergo", "QuantMixtral", "XverseMoe")
 
@@ -110,10 +110,10 @@ class Sglang(Engine):
             "--enable-cache-report": ON,
         }
 
-    def prompts_in_ram_flags(self, size: int, ranks: int) -> Flags:
+    def prefix_cache_in_ram_flags(self, size: int, ranks: int) -> Flags:
         return {"--enable-hierarchical-cache": ON, "--hicache-size": max(size // ranks // 10**9, 1)}
 
-    def may_keep_prompts_in_ram(self, model: Architecture) -> bool:
+    def may_keep_prefix_cache_in_ram(self, model: Architecture) -> bool:
         return not model.config.delta_heads  # with KDA attention, that would cost the quick hand-off
 
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:
@@ -133,10 +133,10 @@ class Sglang(Engine):
             return f"SGLang does not load MXFP8 checkpoints on sm_{capability}. Use vLLM, or a GPU from sm_100 on."
         return None
 
-    def loads_towers(self, model: Architecture, takes_images: bool) -> bool:
+    def loads_encoders(self, model: Architecture, takes_images: bool) -> bool:
         if model.config.model_type.startswith("llama4"):  # without --enable-multimodal
             return False
-        return takes_images or not model.class_name.startswith(_TOWERS_ARE_OPTIONAL)
+        return takes_images or not model.class_name.startswith(_ENCODERS_ARE_OPTIONAL)
 
     def keeps_tables_in_ram(self, config: Config) -> bool:
         return super().keeps_tables_in_ram(config) and not (config.ple_layer_ids and config.dtype == "float16")
@@ -199,4 +199,4 @@ def needs(work: Workload, cache_bytes: int, withheld: int, shares_early: bool = 
     running = _running_needs(work)
     spare = max(withheld - sum(running.values()), 0)
     later = {KV_CACHE: cache_bytes, **running, WITHHELD: spare, MARGIN: _CACHE_MARGIN_BYTES}
-    return work.with_weights(later, shares_early and work.model.config.predicting_layers <= 1)
+    return work.with_weights(later, shares_early and work.model.config.mtp_layers <= 1)

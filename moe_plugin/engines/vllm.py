@@ -33,7 +33,7 @@ class Vllm(Engine):
     finds_transformers_class_by_type = True
     partition_variable = "VLLM_PP_LAYER_PARTITION"
     last_stages_without_extra_layer = 1
-    keeps_prompts_in_shared_memory = True
+    keeps_prefix_cache_in_shared_memory = True
     lacks_drafts_of = ("MiniMaxM2",)
     runs_its_own_experts = ("HfMoondream", "Inkling2", "MiniCPMFor", "Moondream3")
 
@@ -69,7 +69,7 @@ class Vllm(Engine):
             "--enable-prompt-tokens-details": ON,
         }
 
-    def prompts_in_ram_flags(self, size: int, ranks: int) -> Flags:
+    def prefix_cache_in_ram_flags(self, size: int, ranks: int) -> Flags:
         return {"--kv-offloading-size": size >> 30}
 
     def refusal_of_experts(self, model: Architecture, is_on_gpu: bool) -> str | None:

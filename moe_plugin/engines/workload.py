@@ -135,7 +135,7 @@ class Workload:
         return weights.dense_on_a_rank(self.ranks) - shared + joining
 
     def with_weights(self, later: Needs, frees_copies_first: bool = True) -> Needs:
-        """Return the needs that come once the weights are loaded, after those for the weights that are not declared.
+        """Return `later`, plus the needs for weights that the model does not declare: second copies, and a draft's.
 
         A draft is built with an embedding and heads of its own, and usually frees them before the later needs arise.
         """

@@ -56,7 +56,7 @@ class Architecture:
 
     config: Config
     layers: list[DecoderLayer]
-    values: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the whole config, if these are all its layers
+    values: Mapping[str, Any] = field(default_factory=dict, repr=False)  # config.json; empty in `mtp_model`
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -134,7 +134,7 @@ class Architecture:
         """The size of the rotary tables. Engines make one for each size of head, with every position of the model."""
         return self.config.longest_context * sum({layer.mixer.rotated for layer in self.layers})
 
-    def predicting_layers(self) -> "Architecture":
+    def mtp_model(self) -> "Architecture":
         """Return the MTP layers as a model of their own. Each has attention and the last layer's MLP."""
         config = self.config
         last = self.layers[-1]
@@ -142,7 +142,7 @@ class Architecture:
         layer = dataclasses.replace(last, mixer=attention)
         if config.model_type.startswith(_DRAFTS_WITHOUT_EXPERTS):
             layer = DecoderLayer(attention, config.dense_intermediate, is_moe=False)
-        return Architecture(config, [layer] * max(config.predicting_layers, 1))
+        return Architecture(config, [layer] * max(config.mtp_layers, 1))
 
 
 def _of_layer(sizes: list[int], index: int, layers: int, otherwise: int) -> int:

@@ -92,10 +92,7 @@ class Config(BaseModel):
     auto_map: dict[str, Any] = {}
     quantization_config: Annotated[dict[str, Any], _named(*_QUANTIZATION)] = {}
     expert_dtype: str = ""
-    # The number of MTP layers.
-    predicting_layers: Annotated[
-        _Layers, _named("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-    ] = 0
+    mtp_layers: Annotated[_Layers, _named("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")] = 0
     hc_mult: Annotated[_Positive, _named("hc_mult", "hc_count")] = 1  # residual streams
     vision: Annotated[Vision | None, _named("vision_config")] = None
 

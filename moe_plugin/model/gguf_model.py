@@ -50,7 +50,7 @@ def with_gguf(model: Model, text: str, keeps_own_dense: bool = False) -> Model:
 
 def _with_file(model: Model, file: GgufIndex, keeps_own_dense: bool) -> Model:
     """Return the model with the sizes of the weights that it will take from the file."""
-    blocks = _blocks(file, math.inf)
+    blocks = _blocks(file)
     architecture = model.architecture
     layers = architecture.moe_layers
     for index in layers:
@@ -78,7 +78,7 @@ def _with_file(model: Model, file: GgufIndex, keeps_own_dense: bool) -> Model:
 def sizes_in_file(architecture: Architecture, file: GgufIndex) -> WeightSizes:
     """Return the sizes of a model that is served from this file, without asking the hub or comparing any weight."""
     sizes = WeightSizes.calculate(architecture)
-    blocks = _blocks(file, math.inf)
+    blocks = _blocks(file)
     if all("ffn_down_exps.weight" in blocks.get(index, ()) for index in architecture.moe_layers):
         sizes = dataclasses.replace(sizes, routed=[_expert_bytes(blocks[index]) for index in architecture.moe_layers])
     if is_whole(file, architecture.values):
@@ -92,7 +92,7 @@ def _with_draft(sizes: WeightSizes, file: GgufIndex, weights: DenseWeights) -> W
     """Return the sizes with the experts of the file's MTP layers, if a draft would take those."""
     if weights.why_no_draft():
         return sizes
-    blocks = _blocks(file, math.inf)
+    blocks = _blocks(file)
     with_experts = [blocks[index] for index in file.mtp_blocks if "ffn_down_exps.weight" in blocks[index]]
     return dataclasses.replace(sizes, draft=tuple(map(_expert_bytes, with_experts)))
 
@@ -176,7 +176,7 @@ def _is_stacked_experts(name: str) -> bool:
     return bool(re.search(r"ffn_(gate|up|down|gate_up)_exps\.", name))
 
 
-def _blocks(file: GgufIndex, count: float) -> Blocks:
+def _blocks(file: GgufIndex, count: float = math.inf) -> Blocks:
     """Return the tensors of the first `count` layers, by layer."""
     blocks: Blocks = {}
     for name, tensor in file.tensors.items():

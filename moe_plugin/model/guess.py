@@ -33,7 +33,7 @@ def language_model(model: Architecture) -> Shapes:
     return shapes
 
 
-def tower_bytes(config: Config) -> int:
+def encoder_bytes(config: Config) -> int:
     """Return the size of the vision encoder, as a plain transformer whose output is merged a few patches at a time."""
     vision = config.vision
     if not vision:

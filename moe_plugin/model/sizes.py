@@ -20,7 +20,7 @@ from moe_plugin.model.skeleton import Shapes
 # The parts of a model, as a plan names them.
 EXPERTS = "experts"
 DENSE = "dense weights"
-TOWERS = "vision tower"
+ENCODERS = "vision tower"
 TABLES = "n-gram tables"
 EMBEDDING = "embedding"  # where it is apart from the dense weights
 
@@ -59,7 +59,7 @@ class WeightSizes:
 
     routed: list[ExpertBytes]  # for each MoE layer
     dense: dict[str, int]  # of the language model, by tensor
-    towers: int = 0  # the vision and audio encoders
+    encoders: int = 0  # of images and audio
     tables: int = 0  # of n-grams
     dense_formats: frozenset[str] = frozenset()  # other than 16 bits
     quantized: frozenset[str] = frozenset()  # the dense tensors that an engine holds in those formats
@@ -83,22 +83,22 @@ class WeightSizes:
                 return dataclasses.replace(sizes, guessed=(EXPERTS, *sizes.guessed))
             return sizes
         sizes = cls._of_shapes(model, shapes)
-        if config.vision and not sizes.towers:
-            return dataclasses.replace(sizes, towers=guess.tower_bytes(config), guessed=(*sizes.guessed, TOWERS))
+        if config.vision and not sizes.encoders:
+            return dataclasses.replace(sizes, encoders=guess.encoder_bytes(config), guessed=(*sizes.guessed, ENCODERS))
         return sizes
 
     @classmethod
     def guess(cls, model: Architecture) -> Self:
         """Return sizes that are guessed from the config alone."""
-        towers = guess.tower_bytes(model.config)
+        encoders = guess.encoder_bytes(model.config)
         tables = guess.table_bytes(model.config)
         guessed = [DENSE]
-        if towers:
-            guessed.append(TOWERS)
+        if encoders:
+            guessed.append(ENCODERS)
         if tables:
             guessed.append(TABLES)
         sizes = cls._of_shapes(model, guess.language_model(model))
-        return dataclasses.replace(sizes, towers=towers, tables=tables, guessed=tuple(guessed))
+        return dataclasses.replace(sizes, encoders=encoders, tables=tables, guessed=tuple(guessed))
 
     @classmethod
     def _of_shapes(cls, model: Architecture, shapes: Shapes) -> Self:
@@ -116,7 +116,7 @@ class WeightSizes:
         return cls(
             routed=[_expert_bytes(model, module, quantization) for module in parts.modules.values()],
             dense=dense,
-            towers=2 * sum(math.prod(shapes[name]) for name in parts.towers),
+            encoders=2 * sum(math.prod(shapes[name]) for name in parts.encoders),
             tables=guess.qwen_table_bytes(config, sum(math.prod(shapes[name]) for name in parts.tables)),
             dense_formats=_formats(dialects.values()),
             quantized=_held_quantized(quantization, dialects),
@@ -143,7 +143,7 @@ class WeightSizes:
         sizes = cls(
             routed=[],
             dense=_expanded(quantization, dense) if quantization.expands_dense_weights else dense,
-            towers=sum(tensors[name] for name in parts.towers) // divisor,
+            encoders=sum(tensors[name] for name in parts.encoders) // divisor,
             tables=sum(tensors[name] for name in parts.tables) // divisor,
             dense_formats=_formats(dialects.values()),
             quantized=_held_quantized(quantization, dialects),
@@ -226,7 +226,7 @@ class _Parts:
 
     routed: list[str]
     dense: list[str]
-    towers: list[str]
+    encoders: list[str]
     tables: list[str]
     draft: list[str]
 
@@ -239,7 +239,7 @@ class _Parts:
             if tensor_names.is_unread(name) or (is_tied and tensor_names.is_head(name)):
                 continue
             if tensor_names.is_encoder(name):
-                parts.towers.append(name)
+                parts.encoders.append(name)
             elif tensor_names.is_mtp(name, len(model.layers)):
                 parts.draft.append(name)
             elif tensor_names.is_ngram_table(name):
@@ -363,12 +363,12 @@ def _draft_bytes(model: Architecture, modules: list[str], quantization: Quantiza
     Checkpoints name such a layer in one of two ways, and often leave it out of their quantization, so the larger size
     counts.
     """
-    if not (modules and model.config.predicting_layers):
+    if not (modules and model.config.mtp_layers):
         return ()
     _, block = tensor_names.split_at_layer(modules[-1])
     names = (f"model.layers.{len(model.layers)}.{block}", f"mtp.layers.0.{block}")
     layer = max((_expert_bytes(model, name, quantization) for name in names), key=lambda experts: experts.packed_bytes)
-    return (layer,) * len(model.predicting_layers().moe_layers)
+    return (layer,) * len(model.mtp_model().moe_layers)
 
 
 def _stored_experts(model: Architecture, names: list[str], tensors: Mapping[str, int]) -> dict[str, ExpertBytes]:

@@ -46,7 +46,7 @@ def shapes_of(model: Architecture) -> Shapes:
         if name:
             try:
                 with _quietly():
-                    return _build(name, _harmless(level), model.config.experts)
+                    return _build(name, _safe_copy(level), model.config.experts)
             except Exception as error:  # of any kind, since it is a model's own code that meets a user's config
                 log.debug("transformers cannot build %s: %r", name, error)
     return {}
@@ -59,13 +59,13 @@ def _classes() -> dict[str, str]:
     return {**auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 
 
-def _harmless(values: Any) -> Any:
+def _safe_copy(values: Any) -> Any:
     """Return a copy of a config, without the keys that name code to fetch or run. Raise for an absurd count of layers.
 
     It is a copy since classes change what they are given.
     """
     if isinstance(values, list):
-        return list(map(_harmless, values))
+        return list(map(_safe_copy, values))
     if not isinstance(values, Mapping):
         return values
     if values.keys() == {"__float__"}:  # as transformers saves an infinity
@@ -73,7 +73,7 @@ def _harmless(values: Any) -> Any:
     for key, value in values.items():
         if re.search("(layers|depth|blocks)$", str(key)) and isinstance(value, int) and value > MOST_LAYERS:
             raise ValueError(f"{key} is {value}")
-    return {key: _harmless(value) for key, value in values.items() if not _DROPPED.fullmatch(str(key))}
+    return {key: _safe_copy(value) for key, value in values.items() if not _DROPPED.fullmatch(str(key))}
 
 
 def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:
@@ -86,7 +86,7 @@ def _build(class_name: str, values: dict[str, Any], experts: int) -> Shapes:
     if "text_config" in model_class.config_class.sub_configs and "text_config" not in values:
         values = {"text_config": values}
     config = model_class.config_class.from_dict(values, attn_implementation="eager")
-    with torch.device("meta"), _at_most(_MOST_TENSORS):
+    with torch.device("meta"), _limiting_tensors(_MOST_TENSORS):
         model = model_class(config)
     tensors = {
         name: tensor[:1] if _is_stacked(name) and len(tensor) >= experts else tensor
@@ -110,7 +110,7 @@ def _corrected(name: str) -> str:
 
 
 @contextlib.contextmanager
-def _at_most(tensors: int) -> Iterator[None]:
+def _limiting_tensors(tensors: int) -> Iterator[None]:
     """Raise once a build has made more than that many tensors, as an absurd count would keep it going."""
     left = iter(range(tensors))
 
@@ -124,7 +124,7 @@ def _at_most(tensors: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Silence transformers. Its advice is for those who run the model, and would spoil the output of --json."""
+    """Silence transformers. Its advice is for those who run the model, and would corrupt the output of --json."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()

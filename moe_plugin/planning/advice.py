@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from moe_plugin.planning import speed
 from moe_plugin.planning.choice import make_plan
-from moe_plugin.planning.plan import PROMPTS, Plan
+from moe_plugin.planning.plan import PREFIX_CACHE, Plan
 from moe_plugin.planning.remedies import roomy_store
 from moe_plugin.util.log import format_bytes
 
@@ -14,16 +14,17 @@ _WORTHWHILE_GAIN = 1.1
 
 
 def advice(plan: Plan) -> Iterator[str]:
+    """Yield the notes that follow a plan."""
     request = plan.request
     engine = request.engine
     if plan.fits:
         yield from _on_a_store(plan)
         yield from _on_a_draft(plan)
-    prompts = plan.ram.needs.get(PROMPTS)
-    if prompts and engine.keeps_prompts_in_shared_memory and request.shared_memory is None:
-        yield f"{engine.title} keeps the {PROMPTS} in /dev/shm, which needs {format_bytes(prompts)} free."
+    prefix_cache = plan.ram.needs.get(PREFIX_CACHE)
+    if prefix_cache and engine.keeps_prefix_cache_in_shared_memory and request.shared_memory is None:
+        yield f"{engine.title} keeps the {PREFIX_CACHE} in /dev/shm, which needs {format_bytes(prefix_cache)} free."
     if not request.parsers.tools:
-        yield (f"No parser is known for this model's tool calls. If {engine.title} has one, add --tool-call-parser.")
+        yield f"No parser is known for this model's tool calls. If {engine.title} has one, add --tool-call-parser."
 
 
 def _on_a_store(plan: Plan) -> Iterator[str]:

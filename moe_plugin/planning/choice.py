@@ -5,7 +5,7 @@ import dataclasses
 from moe_plugin.engines.workload import KV_CACHE, STATES, Workload
 from moe_plugin.model.sizes import ExpertBytes
 from moe_plugin.planning import refusals, speed, sums
-from moe_plugin.planning.plan import PROMPTS, Plan
+from moe_plugin.planning.plan import PREFIX_CACHE, Plan
 from moe_plugin.planning.request import Request
 from moe_plugin.util.budget import Budget
 from moe_plugin.util.rounding import ceil_div
@@ -14,9 +14,9 @@ _REQUESTS = (16, 8, 4, 2, 1)  # at once. An engine's own default is meant for ex
 _SHARE_FOR_STATES = 1 / 32  # of a GPU, for the states of requests that the user has not asked for
 _CHUNKS = (2048, 4096, 8192, 16384)
 _DRAFT_TOKENS = (1, 2, 3, 4)
-# The prefix cache in RAM holds at least and at most so many times what the GPUs' does.
-_LEAST_PROMPTS = 2
-_MOST_PROMPTS = 4
+# The size of the prefix cache in RAM, divided by the size of the GPUs' cache.
+_LEAST_PREFIX_CACHE_RATIO = 2
+_MOST_PREFIX_CACHE_RATIO = 4
 
 
 def make_plan(request: Request, checks_request: bool = True) -> Plan:
@@ -31,7 +31,7 @@ def make_plan(request: Request, checks_request: bool = True) -> Plan:
     else:
         plans = _on_the_cpu(request, routed)
     fitting = [plan for plan in plans if plan.fits_in_memory]
-    return _with_prompts_in_ram(min(fitting, key=_drawbacks)) if fitting else plans[0]
+    return _with_prefix_cache_in_ram(min(fitting, key=_drawbacks)) if fitting else plans[0]
 
 
 def can_fit(request: Request) -> bool:
@@ -66,11 +66,12 @@ def plan_for_any_parallelism(request: Request) -> Plan:
 
 
 def _drawbacks(plan: Plan) -> tuple[bool, float]:
-    """Return what ranks the plans that fit. Any that adapts comes before one that cannot."""
+    """Return a sort key for plans that fit, best first. A hybrid plan that cannot adapt comes after all others."""
     return plan.placement == "hybrid" and not plan.adapts, round(speed.turn_seconds(plan), 6)
 
 
 def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> list[Plan]:
+    """Return the plans for an engine with no GPU: one for each number of draft tokens."""
     has_latent_attention = request.model.architecture.config.kv_lora_rank > 0
     takes_whole_prompts = has_latent_attention and not request.engine.splits_latent_prompts_on_cpu
     chunk = max(request.context, _CHUNKS[0]) if takes_whole_prompts else _CHUNKS[0]
@@ -79,7 +80,10 @@ def _on_the_cpu(request: Request, routed: list[ExpertBytes]) -> list[Plan]:
 
 
 def _with_every_expert_on_a_gpu(request: Request, routed: list[ExpertBytes]) -> list[Plan]:
-    """Return those that fit. No chunk need be long, and requests take only what the experts leave."""
+    """Return the plans that fit with every expert on a GPU, for the most requests at which any does.
+
+    Only the shortest chunk is tried, since no expert is streamed.
+    """
     if sum(layer.packed_bytes for layer in routed) > sum(request.gpus):
         return []
     for requests in _request_counts(request):
@@ -92,7 +96,7 @@ def _with_every_expert_on_a_gpu(request: Request, routed: list[ExpertBytes]) -> 
 
 
 def _with_experts_in_ram(request: Request, routed: list[ExpertBytes]) -> list[Plan]:
-    """Return a plan for each choice of sizes, from the smallest on."""
+    """Return a plan with some or all experts on the CPU, for each choice of sizes. The smallest comes first."""
     plans = []
     for work in _workloads(request, _chunks(request), _usual_requests(request)):
         plan = sums.with_a_gpu(request, routed, work, "hybrid", adapts=True)
@@ -145,7 +149,7 @@ def _workloads(request: Request, chunks: list[int], requests: int) -> list[Workl
             cache_item_bytes=1 if request.kv_cache else 2,
             uses_graphs=is_on_gpu,
             is_on_gpu=is_on_gpu,
-            draft=model.predicting_layers() if request.drafts else None,
+            draft=model.mtp_model() if request.drafts else None,
             draft_tokens=tokens,
             takes_images=request.takes_images,
         )
@@ -154,17 +158,17 @@ def _workloads(request: Request, chunks: list[int], requests: int) -> list[Workl
     ]
 
 
-def _with_prompts_in_ram(plan: Plan) -> Plan:
+def _with_prefix_cache_in_ram(plan: Plan) -> Plan:
     """Return the plan with up to half of the RAM that is left as a second level of the engine's prefix cache."""
     request = plan.request
     engine = request.engine
-    if not plan.cards or request.stages > 1 or not engine.may_keep_prompts_in_ram(request.model.architecture):
+    if not plan.cards or request.stages > 1 or not engine.may_keep_prefix_cache_in_ram(request.model.architecture):
         return plan
     on_gpus = sum(card.vram.needs[KV_CACHE] + card.vram.needs.get(STATES, 0) + card.vram.left for card in plan.cards)
-    room = (plan.ram.left - engine.ram_beside_prompts) // 2
-    if engine.keeps_prompts_in_shared_memory and request.shared_memory is not None:
+    room = (plan.ram.left - engine.ram_beside_prefix_cache) // 2
+    if engine.keeps_prefix_cache_in_shared_memory and request.shared_memory is not None:
         room = min(room, request.shared_memory // 2)
-    size = min(ceil_div(_MOST_PROMPTS * on_gpus, 2**30), room // 2**30) * 2**30
-    if size < _LEAST_PROMPTS * on_gpus:
+    size = min(ceil_div(_MOST_PREFIX_CACHE_RATIO * on_gpus, 2**30), room // 2**30) * 2**30
+    if size < _LEAST_PREFIX_CACHE_RATIO * on_gpus:
         return plan
-    return dataclasses.replace(plan, ram=Budget(request.ram, {**plan.ram.needs, PROMPTS: size}))
+    return dataclasses.replace(plan, ram=Budget(request.ram, {**plan.ram.needs, PREFIX_CACHE: size}))

@@ -14,7 +14,7 @@ from moe_plugin.engines.workload import (
     Workload,
     with_margin,
 )
-from moe_plugin.model.sizes import DENSE, EXPERTS, TABLES, TOWERS, ExpertBytes
+from moe_plugin.model.sizes import DENSE, ENCODERS, EXPERTS, TABLES, ExpertBytes
 from moe_plugin.planning import pipeline
 from moe_plugin.planning.request import Request
 from moe_plugin.util.budget import Budget, Needs, spread
@@ -32,9 +32,10 @@ class Card:
     layers: range
     gpu_experts: list[int]  # how many it holds of each of those layers that has experts
     vram: Budget
-    absent_bytes: int  # of its share of their experts, that it does not hold
-    held_bytes_for_a_token: float  # of the model's experts that a token reads on it, if routes are even
-    absent_bytes_for_a_token: float  # likewise, of those that it does not hold
+    absent_bytes: int  # of this rank's experts that are not on the GPU
+    # The bytes of experts that one token reads if routes are even: those on the GPU, and the others.
+    held_bytes_for_a_token: float
+    absent_bytes_for_a_token: float
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Gpus:
         request = self.request
         return {
             DENSE: request.weights.dense_on_a_rank(request.ranks, layers if request.stages > 1 else None),
-            TOWERS: request.tower_bytes,
+            ENCODERS: request.encoder_bytes,
             TABLES: (request.weights.tables - request.tables_in_ram) // request.ranks,
             ROTARY: self.work.model.rotary_elements * request.engine.rotary_item_bytes,
         }

@@ -11,7 +11,7 @@ from moe_plugin.planning.request import Request
 from moe_plugin.util.budget import Budget
 from moe_plugin.util.rounding import ceil_div
 
-PROMPTS = "prefix cache in RAM"
+PREFIX_CACHE = "prefix cache in RAM"
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Plan:
         model = request.model
         store = request.store
         engine = request.engine
-        prompts = self.ram.needs.get(PROMPTS)
+        prefix_cache = self.ram.needs.get(PREFIX_CACHE)
         flags = {
             "--host": "127.0.0.1",
             "--moe-placement": self.placement,
@@ -83,7 +83,7 @@ class Plan:
             "--tensor-parallel-size": request.ranks if request.ranks > 1 else None,
             "--pipeline-parallel-size": request.stages if request.stages > 1 else None,
             **engine.flags(self.work, self.smallest_vram, request.has_fp8_dense),
-            **(engine.prompts_in_ram_flags(prompts, request.ranks) if prompts else {}),
+            **(engine.prefix_cache_in_ram_flags(prefix_cache, request.ranks) if prefix_cache else {}),
             **engine.agent_flags(request.parsers),
             "--trust-remote-code": ON if model.architecture.config.auto_map else None,
         }

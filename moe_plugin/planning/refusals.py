@@ -93,9 +93,9 @@ def _check_draft(request: Request) -> None:
     model = request.model
     if not request.drafts:
         return
-    has_experts = bool(model.architecture.predicting_layers().moe_layers)
+    has_experts = bool(model.architecture.mtp_model().moe_layers)
     config = model.architecture.config
-    if not config.predicting_layers:
+    if not config.mtp_layers:
         raise ValueError(f"{model.name} has no layers that predict further tokens. Drop --draft.")
     if model.architecture.class_name.startswith(request.engine.lacks_drafts_of):
         raise ValueError(f"{request.engine.title} cannot run the draft layers of {model.name}. Drop --draft.")

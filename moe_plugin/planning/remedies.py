@@ -32,6 +32,7 @@ class _Change:
 
 
 def remedies(plan: Plan) -> list[str]:
+    """Return the changes that would each make the plan fit, as text. The list is empty if it fits already."""
     if plan.fits:
         return []
     found = [*_flags(plan), *_other_experts(plan), *_hardware(plan)]
@@ -46,12 +47,14 @@ def roomy_store(plan: Plan) -> Store:
 
 
 def _fits(request: Request, **changes: Any) -> bool:
+    """Return whether the request fits once these fields are changed."""
     with contextlib.suppress(ValueError):  # of a change that the model does not allow
         return can_fit(dataclasses.replace(request, **changes))
     return False
 
 
 def _is_allowed(request: Request, change: _Change) -> bool:
+    """Return whether a server would accept the change for this model, whether or not it then fits."""
     try:
         can_fit(dataclasses.replace(request, **{change.field: change.value}))
     except ValueError:

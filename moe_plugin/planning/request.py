@@ -21,9 +21,9 @@ class Store:
 
     folder: Path
     room: int  # what is free on its drive, and what it already has of this model
-    names_ram: bool = False  # the command is to state the RAM for experts, since the plan is for less than is free
+    names_ram: bool = False  # the command must give --moe-ram, since the user gave --ram
     is_in_ram: bool = False  # as on a tmpfs
-    ram_in_use: int = 0  # by what it then has of this model, if the plan is for the RAM that is free
+    ram_in_use: int = 0  # on a tmpfs, the RAM that this model's files already take; zero if the user gave --ram
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,6 @@ class Request:
         return self.weights.tables if self.engine.keeps_tables_in_ram(self.model.architecture.config) else 0
 
     @property
-    def tower_bytes(self) -> int:
+    def encoder_bytes(self) -> int:
         """The bytes of vision and audio encoders on each rank. They count whole, since some are not divided."""
-        return self.weights.towers if self.engine.loads_towers(self.model.architecture, self.takes_images) else 0
+        return self.weights.encoders if self.engine.loads_encoders(self.model.architecture, self.takes_images) else 0

@@ -17,9 +17,9 @@ from moe_plugin.engines.workload import (
 from moe_plugin.model.sizes import (
     DENSE,
     EMBEDDING,
+    ENCODERS,
     EXPERTS,
     TABLES,
-    TOWERS,
     ExpertBytes,
     format_for_draft,
     quantized_bytes,
@@ -80,7 +80,7 @@ def on_the_cpu(request: Request, routed: list[ExpertBytes], work: Workload) -> P
     needs = {
         EXPERTS: sum(layer.packed_bytes for layer in routed),
         DENSE: request.ranks * request.weights.dense_on_a_rank(request.ranks),
-        TOWERS: request.ranks * request.tower_bytes,
+        ENCODERS: request.ranks * request.encoder_bytes,
         TABLES: request.weights.tables,
         **{name: request.ranks * size for name, size in engine.items()},
         **_host_needs(request, routed, request.ranks * (engine[KV_CACHE] + engine[ACTIVATIONS])),

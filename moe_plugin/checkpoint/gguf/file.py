@@ -97,7 +97,7 @@ class GgufTensor:
 class GgufIndex:
     """What the headers of a file's parts say. Everything that can be wrong with the file itself is found here.
 
-    Only the tensors of experts are judged here, since no other need be served. `reads` has a way to read each part.
+    Only the tensors of experts are judged here, since no other need be served. `reads` has a function for each part.
     """
 
     def __init__(self, name: str, headers: Sequence[Header], reads: Sequence[Read] = ()) -> None:

@@ -166,7 +166,7 @@ class HubName:
         return GgufIndex(str(self), [header for header, _ in parts], [read for _, read in parts])
 
     def _part(self, commit: str, name: str, number: int) -> tuple[Header, Read]:
-        """Return a part's header and a way to read it. The cache may have its bytes under another commit."""
+        """Return a part's header and its read function. The cache may have its bytes under another commit."""
         path = self._path(commit, name)
         if not path.is_file():
             file = HubFile.find(self.repository, name, commit)

@@ -72,7 +72,7 @@ class Stopwatch:
     def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
         """Return a function that measures the mean seconds of one of the calls, which take turns."""
         turns = itertools.cycle(calls)
-        calls_a_turn = 1
+        calls_per_turn = 1
         repeats = 1
         if isinstance(self._gpu, EngineGpu) and self._uses_graphs:
             for call in calls:
@@ -80,7 +80,7 @@ class Stopwatch:
             self._gpu.synchronize()
             replay = self._gpu.capture(lambda: self._in_graphs.extend((call, call()) for call in calls))
             turns = itertools.cycle([replay])
-            calls_a_turn = len(calls)
+            calls_per_turn = len(calls)
 
         def run_and_wait() -> None:
             for _ in range(repeats):
@@ -92,7 +92,7 @@ class Stopwatch:
             self._gpu.before_step()  # as a server does, or the first hand-off would wait for a poll
             seconds = seconds_per_call(run_and_wait) / repeats
             repeats = min(max(int(_SECONDS_PER_ROUND / seconds), 1), 1000)
-            return seconds / calls_a_turn
+            return seconds / calls_per_turn
 
         measure()
         return measure

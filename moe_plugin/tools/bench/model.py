@@ -86,7 +86,7 @@ def bench_model(model: Model, precision: str, threads: int | None, isa: str | No
         totals = [0.0] * len(counts)
         for name in formats:
             stored = share * sum(layer.source_bytes for layer in routed if layer.format == name)
-            for index, seconds in enumerate(_seconds_a_byte(name, is_recoded, shape, precision, isa, counts, rounds)):
+            for index, seconds in enumerate(_seconds_per_byte(name, is_recoded, shape, precision, isa, counts, rounds)):
                 totals[index] += stored * seconds
         return [1 / seconds for seconds in totals]
 
@@ -111,7 +111,7 @@ def bench_model(model: Model, precision: str, threads: int | None, isa: str | No
     return ModelResult(model.name, dict(formats), shape, int(read), recoding_bytes, rates, max(best), flags)
 
 
-def _seconds_a_byte(
+def _seconds_per_byte(
     name: str, is_recoded: bool, shape: Shape, precision: str, isa: str | None, counts: Sequence[int], rounds: int
 ) -> list[float]:
     """Return the seconds of decode for each byte of the checkpoint, at each count of threads.

@@ -1,4 +1,4 @@
-"""A quantized matrix of a GGUF file, in the guise of a tensor of floats.
+"""A quantized matrix of a GGUF file that behaves like a tensor of floats.
 
 Undoing the converter permutes and joins matrices, and an engine's loader then fuses and shards them. Both do so with
 torch's own operations, which here only rearrange the numbers of rows and columns. So what arrives at a layer says which

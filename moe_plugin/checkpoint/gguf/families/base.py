@@ -28,7 +28,7 @@ class Family(ABC):
 
     architectures: ClassVar[tuple[str, ...]]  # as files give them
     names: ClassVar[Mapping[str, Names]]  # by the `model_type` of the whole model
-    has_mtp: ClassVar[bool] = False  # `mtp_layer` is right for it
+    has_mtp: ClassVar[bool] = False  # whether `mtp_layer` can read this family's MTP layers
 
     def __init__(self, model_type: str, config: Mapping[str, Any]) -> None:
         self.config = config
@@ -65,7 +65,7 @@ class Family(ABC):
         """Return a layer's tensors, by their names within it."""
 
     def ending(self, file: Reader) -> Tensors:
-        """Return what stands between the last layer and the head."""
+        """Return the tensors between the last layer and the head, which are usually one norm's."""
         return {f"{self._names.norm}.weight": self.norm(file, "output_norm")}
 
     def mtp_layer(self, block: Reader, index: int, number: int) -> Tensors:

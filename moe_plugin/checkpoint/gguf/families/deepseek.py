@@ -5,15 +5,7 @@ from typing import ClassVar
 import torch
 
 from moe_plugin.checkpoint.gguf.dense.reader import Reader
-from moe_plugin.checkpoint.gguf.families.base import (
-    Family,
-    Names,
-    Tensors,
-    has_experts,
-    linear,
-    mlp,
-    within,
-)
+from moe_plugin.checkpoint.gguf.families.base import Family, Names, Tensors, has_experts, linear, mlp, within
 
 _INDEXER = {
     "k_norm.weight": "k_norm.weight",

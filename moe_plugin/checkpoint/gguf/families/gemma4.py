@@ -6,15 +6,7 @@ import torch
 
 from moe_plugin.checkpoint.gguf.dense.matrix import FileMatrix
 from moe_plugin.checkpoint.gguf.dense.reader import Reader
-from moe_plugin.checkpoint.gguf.families.base import (
-    IN_A_WRAPPER,
-    Family,
-    Names,
-    Tensors,
-    linear,
-    mlp,
-    within,
-)
+from moe_plugin.checkpoint.gguf.families.base import IN_A_WRAPPER, Family, Names, Tensors, linear, mlp, within
 
 _NORMS = {
     "input_layernorm": "attn_norm",

@@ -3,13 +3,7 @@
 from typing import ClassVar
 
 from moe_plugin.checkpoint.gguf.dense.reader import Reader
-from moe_plugin.checkpoint.gguf.families.base import (
-    Family,
-    Names,
-    Tensors,
-    linear,
-    within,
-)
+from moe_plugin.checkpoint.gguf.families.base import Family, Names, Tensors, linear, within
 
 
 class GptOss(Family):

@@ -5,13 +5,7 @@ from typing import ClassVar
 import torch
 
 from moe_plugin.checkpoint.gguf.dense.reader import Reader
-from moe_plugin.checkpoint.gguf.families.base import (
-    Family,
-    Names,
-    Tensors,
-    linear,
-    within,
-)
+from moe_plugin.checkpoint.gguf.families.base import Family, Names, Tensors, linear, within
 from moe_plugin.checkpoint.gguf.families.nemotron import mamba
 
 

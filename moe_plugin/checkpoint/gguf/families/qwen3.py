@@ -3,15 +3,7 @@
 from typing import ClassVar
 
 from moe_plugin.checkpoint.gguf.dense.reader import Reader
-from moe_plugin.checkpoint.gguf.families.base import (
-    Family,
-    Names,
-    Tensors,
-    has_experts,
-    linear,
-    mlp,
-    within,
-)
+from moe_plugin.checkpoint.gguf.families.base import Family, Names, Tensors, has_experts, linear, mlp, within
 
 
 class Qwen3(Family):

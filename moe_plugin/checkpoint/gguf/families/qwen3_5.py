@@ -5,13 +5,7 @@ from typing import ClassVar
 import torch
 
 from moe_plugin.checkpoint.gguf.dense.reader import Reader
-from moe_plugin.checkpoint.gguf.families.base import (
-    IN_A_WRAPPER,
-    Names,
-    Tensors,
-    reordered,
-    two_matrices,
-)
+from moe_plugin.checkpoint.gguf.families.base import IN_A_WRAPPER, Names, Tensors, reordered, two_matrices
 from moe_plugin.checkpoint.gguf.families.qwen3_next import Qwen3Next
 
 _BY_CHANNEL = ("in_proj_qkv.weight", "in_proj_z.weight", "conv1d.weight")  # whose last rows are the values' channels

@@ -69,7 +69,7 @@ class Qwen38(Qwen35):
         }
 
     def _ngram_layer(self, block: Reader) -> Tensors:
-        """Return all of it but its table."""
+        """Return the tensors of a layer's n-gram module, except for its table."""
         return {
             **{f"ple_embedding.{name}": block.integers(f"ple.{key}") for name, key in _HASH.items()},
             **linear(block, "key_proj", "ple_key"),

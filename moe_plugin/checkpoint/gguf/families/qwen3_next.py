@@ -33,7 +33,7 @@ class Qwen3Next(Family):
         return tensors | within("mlp", _moe(block) if has_experts(block) else mlp(block))
 
     def around_the_blocks(self, block: Reader) -> Tensors:
-        """Return what prepares the inputs of a layer's attention and of its MLP."""
+        """Return the tensors that come before a layer's attention and before its MLP, which here are two norms."""
         return self.norms(block, input_layernorm="attn_norm", post_attention_layernorm="post_attention_norm")
 
     def full_attention(self, block: Reader) -> Tensors:
@@ -48,7 +48,7 @@ class Qwen3Next(Family):
         return within("mtp", tensors)
 
     def around_the_mtp_layers(self, block: Reader) -> Tensors:
-        """Return the projection of their inputs, and what stands between them and the head."""
+        """Return the tensors that all MTP layers share: the projection before them, and the norm after them."""
         return linear(block, "fc", "nextn.eh_proj") | self.norms(block, norm="nextn.shared_head_norm")
 
     def norm(self, block: Reader, name: str) -> torch.Tensor:

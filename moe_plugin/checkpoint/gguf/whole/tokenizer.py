@@ -64,10 +64,10 @@ def adapted(file: GgufIndex, folder: Path) -> Path:
     if isinstance(template, str):  # transformers prefers this file to a template in the tokenizer's config
         contents[_TEMPLATE] = template.encode()
         contents.pop("chat_template.json", None)
-    return _kept(contents)
+    return _cached_folder(contents)
 
 
-def _kept(contents: dict[str, bytes]) -> Path:
+def _cached_folder(contents: dict[str, bytes]) -> Path:
     """Return a folder that has these files. It is named by them, so servers that start together may both make it."""
     digests = sorted((name, hashlib.sha256(data).hexdigest()) for name, data in contents.items())
     target = cache_root() / "tokenizers" / hashlib.sha256(repr(digests).encode()).hexdigest()[:32]

@@ -70,7 +70,7 @@ class DenseWeights:
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in self._family.tensors(Reader(self._file, reads_data=True), layer_count(self._config)):
-            yield name, _in_its_first_type(tensor)
+            yield name, _in_original_dtype(tensor)
 
     def why_no_draft(self) -> str | None:
         """Return why a draft cannot take the model's MTP layers from the file, or None if it can."""
@@ -90,11 +90,11 @@ class DenseWeights:
         """Yield what a draft loads, but for its routed experts. `why_no_draft` must have found no reason."""
         reader = Reader(self._file, reads_data=True)
         for name, tensor in self._family.draft_tensors(reader, self._file.mtp_blocks):
-            yield name, _in_its_first_type(tensor)
+            yield name, _in_original_dtype(tensor)
 
 
-def _in_its_first_type(tensor: torch.Tensor) -> torch.Tensor:
-    """Return in bf16 a tensor that the converter has widened from that. Engines warn of each that is wider."""
+def _in_original_dtype(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an fp32 tensor as bf16 if that loses nothing. The converter widens some, and engines warn of those."""
     if isinstance(tensor, FileMatrix) or tensor.dtype != torch.float32:
         return tensor
     narrow = tensor.bfloat16()
