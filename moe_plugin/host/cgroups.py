@@ -3,13 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-
-def read(path: Path) -> str:
-    """Return the contents of a kernel file, or an empty string if it is missing or hidden."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+from moe_plugin.host import system_files
 
 
 def folders(root: Path, controller: str) -> Iterator[Path]:
@@ -17,7 +11,7 @@ def folders(root: Path, controller: str) -> Iterator[Path]:
 
     A container sees its own group at the mount point whatever path it is told, so some of these may not exist.
     """
-    for line in read(root / "proc/self/cgroup").splitlines():
+    for line in system_files.read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_plugin.host import cgroups, numa, openmp
+from moe_plugin.host import cgroups, numa, openmp, system_files
 
 MAX_THREADS = 1024
 
@@ -77,7 +77,7 @@ def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
     """Return the cores that these CPUs belong to, as the files under `root` describe them."""
     cores: dict[str, list[int]] = {}
     for cpu in sorted(allowed_cpus):
-        siblings = cgroups.read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = system_files.read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or str(cpu), []).append(cpu)
     quota = min(map(_quota, cgroups.folders(root, "cpu")), default=math.inf)
     node_of = numa.memory_node_of_cpus(root)
@@ -92,16 +92,16 @@ def detect(allowed_cpus: Iterable[int], root: Path = Path("/")) -> Cores:
 def _l3_cache(root: Path, cpu: int) -> int:
     """Return the number of the first CPU that shares this one's L3 cache, or -1 if the system shows none."""
     for cache in (root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"):
-        if cgroups.read(cache / "level") == "3":
-            return min(numa.numbers(cgroups.read(cache / "shared_cpu_list")), default=-1)
+        if system_files.read(cache / "level") == "3":
+            return min(system_files.read_numbers(cache / "shared_cpu_list"), default=-1)
     return -1
 
 
 def _quota(group: Path) -> float:
     """Return the CPUs' worth of time that a control group allows, in either version of the hierarchy."""
-    fields = cgroups.read(group / "cpu.max").split() or [
-        cgroups.read(group / "cpu.cfs_quota_us"),
-        cgroups.read(group / "cpu.cfs_period_us"),
+    fields = system_files.read(group / "cpu.max").split() or [
+        system_files.read(group / "cpu.cfs_quota_us"),
+        system_files.read(group / "cpu.cfs_period_us"),
     ]
     return int(fields[0]) / int(fields[1]) if all(field.isdigit() for field in fields) else math.inf
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from moe_plugin.host import cgroups
+from moe_plugin.host import cgroups, system_files
 from moe_plugin.util.amounts import parse_size
 from moe_plugin.util.errors import OutOfMemoryError, PluginError
 from moe_plugin.util.log import format_bytes
@@ -20,12 +20,12 @@ EXTRA_VARIABLE = "MOE_PLUGIN_EXTRA_RAM"
 
 def _table(path: Path) -> dict[str, int]:
     """Return the numbers in a kernel file whose lines each start with a name and a number."""
-    return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, cgroups.read(path).splitlines())}
+    return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, system_files.read(path).splitlines())}
 
 
 def _zfs_cache_bytes(root: Path) -> int:
     """Return what ZFS would give back on demand. It is no page cache, so MemAvailable leaves it out."""
-    rows = map(str.split, cgroups.read(root / "proc/spl/kstat/zfs/arcstats").splitlines())
+    rows = map(str.split, system_files.read(root / "proc/spl/kstat/zfs/arcstats").splitlines())
     sizes = {row[0]: int(row[2]) for row in rows if row[0] in ("size", "c_min")}
     return max(sizes.get("size", 0) - sizes.get("c_min", 0), 0)
 
@@ -38,8 +38,8 @@ def available_bytes(root: Path = Path("/")) -> int:
     available = meminfo["MemAvailable"] * 1024 + _zfs_cache_bytes(root)
     for group in cgroups.folders(root, "memory"):
         for limit_file, usage_file, prefix in _CGROUP_FILES:
-            limit = cgroups.read(group / limit_file)
-            usage = cgroups.read(group / usage_file)
+            limit = system_files.read(group / limit_file)
+            usage = system_files.read(group / usage_file)
             if limit.isdigit() and usage.isdigit():
                 stat = _table(group / "memory.stat")
                 cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from moe_plugin.host import cgroups
+from moe_plugin.host import system_files
 
 _MADV_PAGEOUT = 21
 _RESERVE = 0.02  # of a node's memory, for the kernel's own reserve and for what else is allocated meanwhile
@@ -20,7 +20,7 @@ _RESERVE = 0.02  # of a node's memory, for the kernel's own reserve and for what
 def crowds_a_node(needed: Mapping[int, int], root: Path = Path("/")) -> bool:
     """Return whether one of these nodes lacks that many free bytes, and holds cached files."""
     for node, size in needed.items():
-        text = cgroups.read(root / f"sys/devices/system/node/node{node}/meminfo")
+        text = system_files.read(root / f"sys/devices/system/node/node{node}/meminfo")
         sizes = {name: int(kib) << 10 for name, kib in re.findall(r"(\S+): +(\d+) kB", text)}
         cached = sizes.get("Active(file)", 0) + sizes.get("Inactive(file)", 0)
         reserve = _RESERVE * sizes.get("MemTotal", 0)

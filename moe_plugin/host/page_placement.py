@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_plugin.host import cgroups
+from moe_plugin.host import system_files
 
 HUGE_PAGE_SETTINGS = "sys/kernel/mm/transparent_hugepage"
 _USUAL_HUGE_PAGE_BYTES = 2 << 20
@@ -58,7 +58,7 @@ def measure(regions: Sequence[Region], root: Path = Path("/")) -> PagePlacement:
 
 def _mappings(regions: Sequence[Region], root: Path) -> Iterator[_Mapping]:
     """Yield the mappings that hold some of the regions, and have pages in RAM."""
-    for entry in _SMAPS_ENTRY.finditer(_read(root / "proc/self/smaps")):
+    for entry in _SMAPS_ENTRY.finditer(system_files.read(root / "proc/self/smaps")):
         start = int(entry[1], 16)
         end = int(entry[2], 16)
         by_node = Counter[int | None]()
@@ -74,7 +74,8 @@ def _on_own_node(mappings: Iterable[_Mapping], root: Path) -> float | None:
 
     Where `mbind` is forbidden, regions of several nodes share a mapping. Then only a surplus on one node shows.
     """
-    lines = {int(line.split()[0], 16): line for line in _read(root / "proc/self/numa_maps").split("\n") if line}
+    text = system_files.read(root / "proc/self/numa_maps")
+    lines = {int(line.split()[0], 16): line for line in text.split("\n") if line}
     local = 0.0
     total = 0.0
     for mapping in mappings:
@@ -91,7 +92,7 @@ def _on_own_node(mappings: Iterable[_Mapping], root: Path) -> float | None:
 
 def _in_huge_pages(mappings: Iterable[_Mapping], root: Path) -> float | None:
     """Return the share in huge pages. A mapping's ends, which no huge page fits, do not count."""
-    page = int(cgroups.read(root / HUGE_PAGE_SETTINGS / "hpage_pmd_size") or _USUAL_HUGE_PAGE_BYTES)
+    page = int(system_files.read(root / HUGE_PAGE_SETTINGS / "hpage_pmd_size") or _USUAL_HUGE_PAGE_BYTES)
     huge = 0.0
     total = 0.0
     for mapping in mappings:
@@ -99,11 +100,3 @@ def _in_huge_pages(mappings: Iterable[_Mapping], root: Path) -> float | None:
         huge += mapping.huge_bytes * mapping.regions_share
         total += max(mapping.resident_bytes - ends, mapping.huge_bytes) * mapping.regions_share
     return huge / total if total else None
-
-
-def _read(path: Path) -> str:
-    """Return a list of mappings, whose files may have any bytes in their names."""
-    try:
-        return path.read_bytes().decode("ascii", errors="replace")
-    except OSError:
-        return ""

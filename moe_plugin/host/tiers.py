@@ -6,7 +6,7 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_plugin.host import cgroups
+from moe_plugin.host import system_files
 from moe_plugin.util.checks import check_choice, listed
 
 
@@ -54,7 +54,7 @@ TIERS = {
 @functools.cache
 def cpu_info() -> dict[str, str]:
     """Return the fields of the first CPU in /proc/cpuinfo."""
-    first_cpu = cgroups.read(Path("/proc/cpuinfo")).split("\n\n")[0]
+    first_cpu = system_files.read(Path("/proc/cpuinfo")).split("\n\n")[0]
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_cpu.splitlines())}
 
 

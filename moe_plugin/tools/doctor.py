@@ -17,7 +17,7 @@ from moe_plugin.backends.cpu.selection import first_sound_tier
 from moe_plugin.backends.gpu.check import try_usual_kernels
 from moe_plugin.engines import ENGINES, releases
 from moe_plugin.engines.base import Engine
-from moe_plugin.host import cgroups, cores, memory, tiers
+from moe_plugin.host import cores, memory, system_files, tiers
 from moe_plugin.jit import cache, toolchain
 from moe_plugin.serving.frontend.settings import Settings
 from moe_plugin.tools import engine_probe, engine_trial
@@ -123,7 +123,7 @@ def _threads() -> Finding:
 def _memory() -> Finding:
     text = f"{format_bytes(memory.available_bytes())} available"
     switch = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    if "[never]" in cgroups.read(switch):
+    if "[never]" in system_files.read(switch):
         return Finding("memory", f"{text}; no huge pages, so loading is slower", "warning", f"echo madvise > {switch}")
     return Finding("memory", text)
 

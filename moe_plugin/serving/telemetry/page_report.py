@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moe_plugin.backends.base import Layer
-from moe_plugin.host import cgroups, page_placement
+from moe_plugin.host import page_placement, system_files
 from moe_plugin.host.page_placement import PagePlacement, Region
 from moe_plugin.util.log import log
 
@@ -53,6 +53,6 @@ def _huge_page_remedy(root: Path) -> str:
     """Return the command that turns huge pages on, or lets the kernel make room for them, or else makes room."""
     for name, bad_choices in (("enabled", ["[never]"]), ("defrag", ["[never]", "[defer]"])):
         setting = f"{page_placement.HUGE_PAGE_SETTINGS}/{name}"
-        if set(cgroups.read(root / setting).split()) & set(bad_choices):
+        if set(system_files.read(root / setting).split()) & set(bad_choices):
             return f"echo madvise > /{setting}"
     return f"{_DROP_CACHES}; echo 1 > /proc/sys/vm/compact_memory"
