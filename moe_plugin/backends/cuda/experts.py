@@ -61,11 +61,10 @@ class CudaLayer(GpuLayer):
         super().__init__(builder, on_host, to_upload, device_experts, self.gpu.runtime)
 
     def _upload(self, **fields: Any) -> None:
-        runtime = self.gpu.runtime
         codecs = self.config.codecs if self._multiplies else []
         on_cpu = self.host or self
         self._native = c_void_p()
-        spec = runtime.CudaLayerSpec(
+        spec = self._runtime.CudaLayerSpec(
             workspace=self._workspace.handle,
             device_experts=len(self.device_experts),
             kernels=tuple(self._kernel_table(codec) if codec else None for codec in codecs),
@@ -75,8 +74,8 @@ class CudaLayer(GpuLayer):
             **fields,
         )
         torch.cuda.empty_cache()  # loading leaves freed memory there, and only torch's own requests would reclaim it
-        runtime.moe_cuda_create_layer(spec, self._native)
-        free = functools.partial(runtime.moe_cuda_destroy_layer, self._native)
+        self._runtime.moe_cuda_create_layer(spec, self._native)
+        free = functools.partial(self._runtime.moe_cuda_destroy_layer, self._native)
         lifetime.free_with(self, self.gpu, free, needs=(self.host, self._workspace))
         if self.host and self._multiplies:
             was_pinned = pinning.pinned.offer(self, pinning.limit_of(self.config.options))
@@ -90,19 +89,19 @@ class CudaLayer(GpuLayer):
     def pin(self) -> bool:
         """Pin all of the CPU's experts, or return False if the system refuses."""
         is_pinned = c_bool()
-        self.gpu.runtime.moe_cuda_pin_experts(self._native, is_pinned)
+        self._runtime.moe_cuda_pin_experts(self._native, is_pinned)
         self.is_pinned = is_pinned.value
         return self.is_pinned
 
     def unpin(self) -> None:
-        self.gpu.runtime.moe_cuda_unpin_experts(self._native)
+        self._runtime.moe_cuda_unpin_experts(self._native)
         self.is_pinned = False
         self._expect_slower_copies()
 
     def could_pin(self, size: int) -> bool:
         """Return whether the system would pin that many more bytes."""
         can_pin = c_bool()
-        self.gpu.runtime.moe_cuda_can_pin(self._workspace.handle, size, can_pin)
+        self._runtime.moe_cuda_can_pin(self._workspace.handle, size, can_pin)
         return can_pin.value
 
     def _expect_slower_copies(self) -> None:
@@ -121,7 +120,7 @@ class CudaLayer(GpuLayer):
         return self._workspace.uses_host_functions
 
     def _read_route_counts(self, by_expert: Any, totals: Any) -> None:
-        self.gpu.runtime.moe_cuda_read_route_counts(self._native, by_expert, totals)
+        self._runtime.moe_cuda_read_route_counts(self._native, by_expert, totals)
 
     @property
     def upload_reads(self) -> int:
@@ -140,7 +139,7 @@ class CudaLayer(GpuLayer):
     def copy_seconds(self, experts: int) -> float:
         """Return the seconds for each expert, when that many of the CPU's are copied as streaming would."""
         count = min(experts, self.on_host.slots)
-        return rates.least_seconds(lambda: self.gpu.runtime.moe_cuda_time_copies(self._native, count)) / count
+        return rates.least_seconds(lambda: self._runtime.moe_cuda_time_copies(self._native, count)) / count
 
     def _run(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, route_filter: RouteFilter
@@ -152,13 +151,13 @@ class CudaLayer(GpuLayer):
             ids = route_filter.apply(ids)
             route_filter = NO_FILTER
         out = x.new_empty(x.shape)
-        batch = c_api.batch(self.gpu.runtime, x, ids, weights, out)
+        batch = c_api.batch(self._runtime, x, ids, weights, out)
         break_even = self.break_even_routes if tokens > self.streams_above(top_k) else 0
         keeps = self._keeps(ids, route_filter) if break_even else None
         keep_count = len(keeps) if keeps else 0
         native_filter = self._native_filter(route_filter)
         stream = self.gpu.stream()
-        self.gpu.runtime.moe_cuda_forward(self._native, batch, native_filter, break_even, keeps, keep_count, stream)
+        self._runtime.moe_cuda_forward(self._native, batch, native_filter, break_even, keeps, keep_count, stream)
         for keep in keeps or ():
             if self.chooser and keep.is_kept:
                 self.note_move(keep.evicted, NO_SLOT)
@@ -168,10 +167,10 @@ class CudaLayer(GpuLayer):
 
     def native_call(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> Any:
         """Return a call of this layer for the runtime to make. The caller keeps the tensors alive."""
-        return self.gpu.runtime.LayerCall(self._native, c_api.batch(self.gpu.runtime, x, ids, weights, out))
+        return self._runtime.LayerCall(self._native, c_api.batch(self._runtime, x, ids, weights, out))
 
     def _native_filter(self, route_filter: RouteFilter) -> Any:
-        native = self.gpu.runtime.RouteFilter()
+        native = self._runtime.RouteFilter()
         if route_filter.is_padding is not None:
             native.is_padding = cast(route_filter.is_padding.data_ptr(), POINTER(c_bool))
         if route_filter.real_rows is not None:
@@ -192,7 +191,7 @@ class CudaLayer(GpuLayer):
         is_active = (filtered_ids >= 0) & (filtered_ids < self.experts)
         routes = np.bincount(filtered_ids[is_active], minlength=self.experts)
         keeps = [(expert, self.device_experts[slot], slot) for expert, slot in self.chooser.worth_keeping(routes)]
-        return c_api.array(self.gpu.runtime.Keep, keeps)
+        return c_api.array(self._runtime.Keep, keeps)
 
 
 def _kernels_can_read(route_filter: RouteFilter, ids: torch.Tensor) -> bool:

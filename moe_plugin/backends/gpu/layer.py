@@ -52,18 +52,18 @@ class GpuLayer(Layer):
         on_host: PackedExperts,
         to_upload: PackedExperts,
         device_experts: Sequence[int],
-        api: Any,
+        runtime: Any,
     ) -> None:
         """Build the CPU's share, and upload the GPU's through that runtime."""
         super().__init__(builder, on_host, device_experts, is_stored=bool(on_host.cache or to_upload.cache))
-        self._api = api
+        self._runtime = runtime
         for_host = dataclasses.replace(self.config, options=self.backend.options_on_host(self.config.options))
         self.host = CpuLayer(CpuBackend.open().prepare(for_host), on_host) if on_host.experts else None
         every = range(self.experts)
         source = to_native(to_upload)
         slot_of = {expert: slot for slot, expert in enumerate(device_experts)}
         self._upload(
-            computation=self._computation(api),
+            computation=self._computation(runtime),
             to_upload=addressof(source),
             on_host=addressof(self.host.native) if self.host else None,
             uploaded_slots=array(c_int32, to_upload.slots_of(device_experts)),
@@ -96,7 +96,7 @@ class GpuLayer(Layer):
     def route_counts(self) -> RouteCounts:
         """Return the counts so far. Any thread may ask, and calls that are under way may be missing."""
         by_expert = np.empty(self.experts, np.int64)
-        totals = self._api.RouteTotals()
+        totals = self._runtime.RouteTotals()
         self._read_route_counts(np.ctypeslib.as_ctypes(by_expert), totals)
         return RouteCounts(by_expert, totals.resident, totals.inactive, totals.streamed)
 

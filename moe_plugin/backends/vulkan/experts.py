@@ -43,7 +43,7 @@ class VulkanLayer(GpuLayer):
 
     def _upload(self, **fields: Any) -> None:
         shaders = tuple(shader(libraries.codec_shader(codec)) if codec else () for codec in self.config.codecs)
-        spec = self._api.VulkanLayerSpec(
+        spec = self._runtime.VulkanLayerSpec(
             workspace=self._workspace.address,
             experts=self.experts,
             slots=len(self.device_experts),
@@ -60,13 +60,13 @@ class VulkanLayer(GpuLayer):
         inputs = x.float().contiguous()
         weights = weights.float()
         out = inputs.new_empty(x.shape)
-        batch = c_api.batch(self._api, inputs, ids, weights, out)
+        batch = c_api.batch(self._runtime, inputs, ids, weights, out)
         batch.awake_microseconds = self._awake_microseconds
-        self._api.moe_vulkan_forward(self._native, batch)
+        self._runtime.moe_vulkan_forward(self._native, batch)
         return out.to(x.dtype)
 
     def _read_route_counts(self, by_expert: Any, totals: Any) -> None:
-        self._api.moe_vulkan_read_route_counts(self._native, by_expert, totals)
+        self._runtime.moe_vulkan_read_route_counts(self._native, by_expert, totals)
 
     def uploads_for(self, layers: Sequence[Self]) -> VulkanUploads:
         return VulkanUploads(layers, [layer._native for layer in layers])
