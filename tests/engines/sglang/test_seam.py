@@ -27,10 +27,12 @@ import moe_plugin_sglang
 from moe_plugin import Activation
 from moe_plugin.engines import releases
 from moe_plugin.serving.frontend import arguments as frontend
+from moe_plugin.serving.frontend import sizing
 from moe_plugin.serving.telemetry.monitor import Monitor
 from moe_plugin.util.errors import PluginError
 from moe_plugin_sglang import hooks, layers, seam
 from moe_plugin_sglang.method import _local_routes, method_class
+from moe_plugin_sglang.names import private
 from support.models.published_configs import write_config
 
 
@@ -95,6 +97,24 @@ def test_a_bad_value_is_refused_before_any_worker_starts():
 def on_cuda(monkeypatch):
     monkeypatch.setattr("sglang.srt.utils.is_cuda", lambda: True)
     monkeypatch.setattr("sglang.srt.utils.get_device_capability", lambda: (12, 0))
+
+
+@pytest.mark.parametrize(
+    ("flags", "draft_tokens"),
+    [
+        ("", 0),
+        ("--speculative-algorithm EAGLE --speculative-num-steps 2", 2),
+        ("--speculative-algorithm EAGLE --speculative-num-steps 2 --speculative-draft-model-path model", 2),
+        ("--speculative-algorithm EAGLE --speculative-num-steps 2 --speculative-draft-model-path another", 0),
+    ],
+)
+def test_default_sizes_count_a_draft_that_is_the_models_own_mtp(flags, draft_tokens, monkeypatch):
+    planned_flags = MagicMock(return_value={})
+    monkeypatch.setattr(sizing, "planned_flags", planned_flags)
+    monkeypatch.setitem(private._found, "get_device_memory_capacity", lambda _: 24 << 10)
+    server = prepare_server_args(["--model-path", "model", *flags.split()])
+    seam.Arguments(server)._take_planned_sizes({})
+    assert planned_flags.call_args.args[0].draft_tokens == draft_tokens
 
 
 def test_on_a_gpu_graphs_stay_on_and_numa_binding_is_turned_off(on_cuda, monkeypatch, caplog):
