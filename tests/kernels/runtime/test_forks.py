@@ -26,6 +26,7 @@ def status_of_child(function):
     if (child := os.fork()) == 0:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
+        torch.set_num_threads(1)  # or torch's own operations wait for the parent's OpenMP threads
         try:
             function()
             os._exit(0)
