@@ -16,7 +16,8 @@ MOE_INLINE F32 polynomial(F32 x, float constant, Rest... higher) {
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Zero where the result would be subnormal.
 MOE_INLINE F32 exp_of_negative(F32 x) {
-  const F32 rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  const F32 rounded = x * 1.44269504f + kRounder;
+  const F32 n = rounded - kRounder;
   const F32 r = (x - n * 0x1.62e4p-1f) - n * 0x1.7f7d1cp-20f;  // ln(2) in two parts, the first exact when multiplied
   const F32 power = as_float(((U32)rounded + 127) << 23);
   const F32 result = polynomial(r, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720) * power;

@@ -29,7 +29,7 @@ struct Batch {
 
   Dtype out_type() const { return has_float_output ? Dtype::kF32 : x.type; }
 
-  // Calls `function` with parts of nearly equal size.
+  // Cuts the batch into parts of nearly equal size, and calls `function` with each.
   template <class Function>
   void in_parts(int64_t max_tokens, int width, const Function& function) const {
     if (tokens == 0) return;

@@ -11,8 +11,8 @@ class ExpertCache {
  public:
   // Begins a call, given its routes to each expert. Returns whether all of those are in RAM, and so held until `end`.
   virtual bool begin(std::span<const int> routes, int64_t tokens) = 0;
-  // Otherwise they come in waves. This lets go of the last, and waits for the next, which is empty after the last.
-  // It throws if a read has failed or stalled.
+  // Returns the next wave of a call whose experts were not all in RAM, or an empty one once all have been returned.
+  // It releases the previous wave, and waits for the disk. It throws if a read has failed or stalled.
   virtual std::span<const int> next_wave() = 0;
   // Returns the nanoseconds that the call has waited for the disk.
   virtual int64_t end() noexcept = 0;

@@ -45,7 +45,8 @@ MOE_INLINE RoundedGroup rounded_group(float scale, int clipped_squares, int clip
 // The error that would stay if one group and all that are no coarser kept a single term, beside the ordinary inputs.
 // Both are energies, in units of that group's scale.
 struct ErrorBalance {
-  float error = 0, inputs = 0;
+  float error = 0;
+  float inputs = 0;
 
   MOE_INLINE void add(RoundedGroup other, float scale, int columns) {
     constexpr float kLargestRatio = 1e15f;  // whose square times any energy is finite

@@ -14,7 +14,7 @@ MOE_INLINE F32 to_float(U32 below_2_31) { return to_float((I32)below_2_31); }
 MOE_INLINE I32 larger(I32 a, I32 b) { return select(a > b, a, b); }
 MOE_INLINE F32 magnitude(F32 value) { return as_float((U32)value & 0x7fffffff); }
 
-// Both let a NaN through.
+// These two limit a value from one side. A NaN stays NaN.
 MOE_INLINE F32 at_most(F32 value, float limit) { return select(value > limit, splat(limit), value); }
 MOE_INLINE F32 at_least(F32 value, float limit) { return select(value < limit, splat(limit), value); }
 

@@ -36,7 +36,8 @@ constexpr float output_factor() {
 void pack_tile(const Layout& layout, const Source& source, int tile, uint8_t* out) {
   const Layout shape = layout;  // a copy, which the stores below cannot alias
   const size_t stride = block_bytes<Codec>(shape, shape.block_columns);
-  const int first_row = tile * kTileRows, rows = std::min(kTileRows, shape.rows - first_row);
+  const int first_row = tile * kTileRows;
+  const int rows = std::min(kTileRows, shape.rows - first_row);
   for (int row = 0; row < rows; ++row) {
     const int source_row = first_row + row;
     using Prefix = std::conditional_t<kRowPrefix<Codec> == 2, uint16_t, uint32_t>;

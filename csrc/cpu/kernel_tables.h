@@ -24,15 +24,19 @@ struct Source {
   Plane zero_points;
 };
 
-// From the start of an encoded row, where it has a byte for each step that says whether the step has a second term, and
-// where those terms are. Both are zero if no step can have one.
+// Where an encoded row keeps its second terms, as offsets from its start. Both are zero if no step can have one.
 struct Refinements {
-  size_t flags, terms;
+  size_t flags;  // a byte for each step, which says whether it has a second term
+  size_t terms;
 };
 
-// Where a kernel with few inputs has weights prefetched to, unless it leaves that to the hardware: along one tile after
-// another, or along several side by side. Where the last does not apply, it is kIntoL2.
-enum class ReadAhead : uint8_t { kIntoL1, kIntoL2, kByHardware, kSideBySide };
+// How a kernel with few inputs has its weights prefetched.
+enum class ReadAhead : uint8_t {
+  kIntoL1,
+  kIntoL2,
+  kByHardware,  // along one tile after another
+  kSideBySide,  // by the hardware, along several tiles at once; where that does not apply, as kIntoL2
+};
 
 // Consecutive tiles times encoded inputs: out[input * out_stride + row].
 struct Product {

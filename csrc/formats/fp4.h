@@ -9,7 +9,8 @@ namespace moe {
 
 // Returns 2^(exponent - 128), which is subnormal for the exponents 0 and 1.
 MOE_INLINE F32 half_of_e8m0(U32 exponent) {
-  const I32 normal = (I32)((exponent - 1) << 23), subnormal = (I32)((exponent + 1) << 21);
+  const I32 normal = (I32)((exponent - 1) << 23);
+  const I32 subnormal = (I32)((exponent + 1) << 21);
   return as_float((U32)larger(normal, subnormal));
 }
 
@@ -66,7 +67,8 @@ struct Nvfp4 {
 // ignored.
 struct GgufNvfp4 : GgufBlock<36> {
   static constexpr Codes kCodes = Nvfp4::kCodes;
-  static constexpr int kBlockSteps = 2, kQuadsApart = 2;
+  static constexpr int kBlockSteps = 2;
+  static constexpr int kQuadsApart = 2;
   static MOE_INLINE Block e2m1(Block block, int step) { return block.skip(4 + 16 * step); }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     for (int group = 0; group < 4; ++group) {

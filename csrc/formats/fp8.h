@@ -27,7 +27,8 @@ inline constexpr auto kE4m3AsBf16 = [] {
 // is one byte of its two halves.
 struct Fp8Codes {
   // The missing 2^120 is made up in two parts, so that large scales cannot overflow.
-  static constexpr float kScaleFactor = 0x1p100f, kOutputFactor = 0x1p20f;
+  static constexpr float kScaleFactor = 0x1p100f;
+  static constexpr float kOutputFactor = 0x1p20f;
 
   // Writes a block's codes, and returns whether any is NaN. The kernels never look for one, so the caller puts it into
   // the block's scale.

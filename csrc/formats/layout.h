@@ -42,7 +42,7 @@ struct BlockWriter {
     store(block + kTileRows * offset + row * sizeof(Field), value);
   }
 
-  // A field of 4 bytes for consecutive rows, from a vector.
+  // Writes a field of 4 bytes for consecutive rows, from a vector.
   template <class Vector>
   MOE_INLINE void put_lanes(int offset, Vector lanes) const {
     store(block + kTileRows * offset + 4 * row, lanes);
@@ -57,7 +57,7 @@ struct BlockWriter {
     if (done < bytes) std::memcpy(block + kTileRows * (offset + done) + row * kWidth, from + done, bytes - done);
   }
 
-  // The block's scale, in the checkpoint's type, at offset 0. Returns its width.
+  // Writes the block's scale at offset 0, in the checkpoint's type, and returns its width.
   MOE_INLINE int put_scale(const SourceBlock& source) const {
     const int width = size_of(source.scale_type);
     const uint8_t* scale = source.scales + source.index * width;

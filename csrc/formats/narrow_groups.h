@@ -16,7 +16,8 @@ struct NarrowGroups {
     return 2 * (size_of(scale_type) + kHasZeroPoint) + round_up(columns, kIntegerStep) * kBits / 8;
   }
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
-    const int width = size_of(source.scale_type), header = 2 * (width + kHasZeroPoint);
+    const int width = size_of(source.scale_type);
+    const int header = 2 * (width + kHasZeroPoint);
     const int groups = source.columns % kIntegerStep ? 1 : 2;
     for (int which = 0; which < groups; ++which) {
       SourceBlock group = source;

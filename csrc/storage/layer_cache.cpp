@@ -48,7 +48,8 @@ bool LayerCache::begin(std::span<const int> routes, int64_t tokens) {
   // A prompt that uses most of this layer's absent experts will use most of the next one's.
   const bool reads_ahead = is_prompt_ && next_layer_ && next_layer_->own_.free.empty() && 3 * unused <= missed;
   next_to_read_ahead_ = reads_ahead ? 0 : kNoExpert;
-  if ((has_misses_ = missed > 0)) pager_.pause_filling();
+  has_misses_ = missed > 0;
+  if (has_misses_) pager_.pause_filling();
   std::ranges::sort(unplaced_, std::greater(), [&](int expert) { return scores_[expert]; });
   clear_ring();
   start_reads();
@@ -59,7 +60,8 @@ bool LayerCache::begin(std::span<const int> routes, int64_t tokens) {
 void LayerCache::count(std::span<const int> routes, int64_t tokens) {
   if (tokens == 0) return;
   const float counted = std::min<int64_t>(tokens, kMostDecodeTokens);
-  const float kept = std::exp2(-counted / kHalfLifeTokens), weight = counted / tokens;
+  const float kept = std::exp2(-counted / kHalfLifeTokens);
+  const float weight = counted / tokens;
   for (int expert = 0; expert < file_.experts; ++expert) {
     if (!is_on_gpu_[expert]) scores_[expert] = std::max(scores_[expert] * kept + routes[expert] * weight, kLeastScore);
   }
@@ -75,15 +77,15 @@ void LayerCache::score_gpus_experts(const float* routes) {
 
 std::span<const int> LayerCache::next_wave() {
   std::unique_lock lock(pager_.mutex);
-  let_go(wave_);
+  drop_holds(wave_);
   for (;;) {
     start_reads();
     gather_wave();
     if (!wave_.empty() || (awaited_.empty() && unplaced_.empty())) return wave_;
     const auto start = std::chrono::steady_clock::now();
-    const bool has_landed = pager_.wait_for_a_landing(lock);
+    const bool has_arrived = pager_.wait_for_an_expert(lock);
     waited_nanoseconds_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
-    if (!has_landed) {
+    if (!has_arrived) {
       throw std::runtime_error("reading " + std::string(file_.path) + " has stalled for " +
                                std::to_string(int(pager_.patience_seconds())) +
                                " s. Check the drive, or put --moe-store on a local one, and restart the server.");
@@ -111,7 +113,7 @@ void LayerCache::gather_wave() {
 
 int64_t LayerCache::end() noexcept {
   const std::lock_guard lock(pager_.mutex);
-  for (std::vector<int>* experts : {&present_, &awaited_, &wave_}) let_go(*experts);
+  for (std::vector<int>* experts : {&present_, &awaited_, &wave_}) drop_holds(*experts);
   unplaced_.clear();
   if (has_misses_) pager_.resume_filling();
   usage_.waited_nanoseconds += waited_nanoseconds_;
@@ -125,7 +127,8 @@ void LayerCache::start_reads() {
     Slot* slot = own_.take();
     if (!slot && !is_prompt_) slot = evict();
     if (!slot && pager_.ring.free.empty()) clear_ring();
-    if (!slot && !(slot = pager_.ring.take())) break;
+    if (!slot) slot = pager_.ring.take();
+    if (!slot) break;
     load(*expert, *slot);
     ++slot->holds;
     awaited_.push_back(*expert);
@@ -181,7 +184,7 @@ void LayerCache::load(int expert, Slot& slot) {
   pager_.read(slot);
 }
 
-void LayerCache::land(Slot& slot, size_t bytes, uint64_t checksum, const std::string& error) {
+void LayerCache::finish_piece(Slot& slot, size_t bytes, uint64_t checksum, const std::string& error) {
   slot.checksum += checksum;
   if (error.empty()) usage_.read_bytes += bytes;
   if (slot.error.empty()) slot.error = error;
@@ -194,7 +197,8 @@ void LayerCache::land(Slot& slot, size_t bytes, uint64_t checksum, const std::st
 
 // A cable or RAM can garble the read of a sound file, which may be the only copy of these weights.
 void LayerCache::read_again_or_fail(Slot& slot) {
-  if (slot.failed_reads++ && slot.checksum != slot.failed_checksum) slot.do_failures_agree = false;
+  if (slot.failed_reads > 0 && slot.checksum != slot.failed_checksum) slot.do_failures_agree = false;
+  ++slot.failed_reads;
   slot.failed_checksum = std::exchange(slot.checksum, 0);
   const std::string expert = "expert " + std::to_string(slot.expert);
   if (slot.failed_reads < kReadAttempts) {
@@ -215,12 +219,12 @@ void LayerCache::vacate(Slot& slot) {
   slot.free_list->push_back(&slot);
 }
 
-void LayerCache::let_go(std::vector<int>& experts) {
-  for (const int expert : experts) let_go(*slot_of_[expert]);
+void LayerCache::drop_holds(std::vector<int>& experts) {
+  for (const int expert : experts) drop_hold(*slot_of_[expert]);
   experts.clear();
 }
 
-void LayerCache::let_go(Slot& slot) {
+void LayerCache::drop_hold(Slot& slot) {
   --slot.holds;
   if (slot.is_idle() && (!own_.owns(slot) || !slot.error.empty())) vacate(slot);
 }
@@ -228,12 +232,14 @@ void LayerCache::let_go(Slot& slot) {
 bool LayerCache::hold(int expert) noexcept {
   const std::lock_guard lock(pager_.mutex);
   Slot* slot = slot_of_[expert];
-  return slot && own_.owns(*slot) && !slot->is_loading() && slot->error.empty() && ++slot->holds;
+  const bool is_in_ram = slot && own_.owns(*slot) && !slot->is_loading() && slot->error.empty();
+  if (is_in_ram) ++slot->holds;
+  return is_in_ram;
 }
 
 void LayerCache::release(int expert) noexcept {
   const std::lock_guard lock(pager_.mutex);
-  let_go(*slot_of_[expert]);
+  drop_hold(*slot_of_[expert]);
 }
 
 DiskUsage LayerCache::usage() const {

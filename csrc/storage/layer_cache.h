@@ -49,7 +49,7 @@ class LayerCache final : public ExpertCache {
   // Starts to read an absent expert if a slot is free, and returns whether it did.
   bool fill(int expert);
   // Records the outcome of reading a piece. After an expert's last piece, it checks the checksum.
-  void land(Slot& slot, size_t bytes, uint64_t checksum, const std::string& error);
+  void finish_piece(Slot& slot, size_t bytes, uint64_t checksum, const std::string& error);
 
  private:
   static constexpr int kNoExpert = -1;
@@ -58,8 +58,8 @@ class LayerCache final : public ExpertCache {
   void load(int expert, Slot& slot);
   void read_again_or_fail(Slot& slot);
   void vacate(Slot& slot);
-  void let_go(std::vector<int>& experts);
-  void let_go(Slot& slot);  // ends one hold
+  void drop_holds(std::vector<int>& experts);  // and empties the list
+  void drop_hold(Slot& slot);
   void clear_ring();
   Slot* evict();  // returns the slot of the coldest idle expert, or null
   void start_reads();
@@ -79,7 +79,8 @@ class LayerCache final : public ExpertCache {
   // The experts of the call that is under way: those in RAM, being read, without a slot yet, and being computed. The
   // call holds all but the unplaced ones.
   std::vector<int> present_, awaited_, unplaced_, wave_;
-  bool is_prompt_ = false, has_misses_ = false;
+  bool is_prompt_ = false;
+  bool has_misses_ = false;
   int next_to_read_ahead_ = kNoExpert;
   int64_t waited_nanoseconds_ = 0;
 };

@@ -45,7 +45,7 @@ bool Pager::stop() {
   std::unique_lock lock(mutex);
   is_stopping_ = true;
   work_.notify_all();
-  return landing_.wait_for(lock, kTimeToStop, [&] { return !reading_; });
+  return arrival_.wait_for(lock, kTimeToStop, [&] { return !reading_; });
 }
 
 void Pager::start_filling(std::span<const ExpertOfLayer> order) {
@@ -68,11 +68,11 @@ void Pager::read(Slot& slot) {
 }
 
 // It counts its own naps and not the clock, so that a process that was paused is not taken for stuck.
-bool Pager::wait_for_a_landing(std::unique_lock<std::mutex>& lock) {
+bool Pager::wait_for_an_expert(std::unique_lock<std::mutex>& lock) {
   const uint64_t experts = experts_read_;
   for (double stalled = 0; stalled < spec_.patience_seconds;) {
     const uint64_t pieces = pieces_read_;
-    if (landing_.wait_for(lock, kNap, [&] { return experts_read_ != experts; })) return true;
+    if (arrival_.wait_for(lock, kNap, [&] { return experts_read_ != experts; })) return true;
     stalled = pieces_read_ == pieces ? stalled + kNap.count() : 0;
   }
   return false;
@@ -111,8 +111,8 @@ void Pager::serve(uint8_t* buffer) {
     ++pieces_read_;
     const bool is_last = slot->pieces_left == 1;
     experts_read_ += is_last;
-    layer.land(*slot, piece.bytes, checksum, error);
-    if (is_last || is_stopping_) landing_.notify_all();
+    layer.finish_piece(*slot, piece.bytes, checksum, error);
+    if (is_last || is_stopping_) arrival_.notify_all();
   }
 }
 

@@ -50,7 +50,7 @@ class Pager {
   // Queues the pieces of a slot's expert.
   void read(Slot& slot);
   // Waits until an expert has been read. Returns false if no piece at all has been read for `patience_seconds`.
-  bool wait_for_a_landing(std::unique_lock<std::mutex>& lock);
+  bool wait_for_an_expert(std::unique_lock<std::mutex>& lock);
 
   // Keeps the first failure of a read that no call was waiting for, which `problem` returns.
   void note(const std::string& problem);
@@ -64,11 +64,13 @@ class Pager {
   std::deque<LayerCache> layers_;
   std::deque<std::pair<Slot*, Piece>> queue_;
   std::deque<ExpertOfLayer> to_fill_;
-  int pauses_ = 0, reading_ = 0;
-  uint64_t pieces_read_ = 0, experts_read_ = 0;
+  int pauses_ = 0;
+  int reading_ = 0;
+  uint64_t pieces_read_ = 0;
+  uint64_t experts_read_ = 0;
   bool is_stopping_ = false;
   std::string problem_;
-  std::condition_variable work_, landing_;
+  std::condition_variable work_, arrival_;
   std::vector<std::thread> readers_;
 };
 

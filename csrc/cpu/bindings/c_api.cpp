@@ -151,10 +151,12 @@ MOE_API(moe_measure_reading, int64_t handle, const TierKernels* tier, int32_t pa
     const int64_t pages = experts.slots * experts.expert_bytes() / thread_group.threads / kPage;
     *bytes_per_second = rate_of(process.pool(), thread_group, [&](int share, int index) {
       // The thread's run of pages, as if the slices' banks lay one after another.
-      int64_t first = (thread_group.shares[share].first_thread + index) * pages, read = 0;
+      int64_t first = (thread_group.shares[share].first_thread + index) * pages;
+      int64_t read = 0;
       for (const PackedSlice& slice : experts.slices()) {
         const int64_t size = experts.slots * slice.expert_bytes / kPage;
-        const int64_t from = std::max<int64_t>(first, 0), to = std::min(first + pages, size);
+        const int64_t from = std::max<int64_t>(first, 0);
+        const int64_t to = std::min(first + pages, size);
         if (from < to) read += tier->read_memory(slice.bank + from * kPage, (to - from) * kPage, pattern);
         first -= size;
       }

@@ -10,7 +10,8 @@
 namespace moe {
 
 inline constexpr int kMaxTerms = 2;
-inline constexpr int kTokensPerEncodeTask = 4, kTokensPerSumTask = 64;
+inline constexpr int kTokensPerEncodeTask = 4;
+inline constexpr int kTokensPerSumTask = 64;
 inline constexpr int kTileSumsOfRoute = 2 * kMaxTerms * kStepColumns;  // for a step of the gate and of up
 static_assert(kMaxGroup * kMaxTerms <= kMaxInputs);
 
@@ -187,8 +188,8 @@ class Pass {
   }
 
   void encode_tokens(int task, int thread) const {
-    const int first = task * kTokensPerEncodeTask,
-              end = std::min<int>(first + kTokensPerEncodeTask, routing_.tokens.size());
+    const int first = task * kTokensPerEncodeTask;
+    const int end = std::min<int>(first + kTokensPerEncodeTask, routing_.tokens.size());
     float* values = by_thread_.floats(thread);
     for (int index = first; index < end; ++index) {
       const int token = routing_.tokens[index];
@@ -245,9 +246,11 @@ class Pass {
 
   // Computes one tile of the gate or of up. The thread that ends the last of a strip's goes on to the activations.
   void compute_hidden_tile(int share, int task, int thread) const {
-    const int parts = layer_.parts_of_strip(kUp, kTiles), per_group = strip_count(share, kUp);
+    const int parts = layer_.parts_of_strip(kUp, kTiles);
+    const int per_group = strip_count(share, kUp);
     const auto role_of = [&](int index) { return index % parts < parts - 2 ? kGate : kUp; };
-    const Strip strip = strip_at(share, kUp, task / parts), following = strip_at(share, kUp, (task + 1) / parts);
+    const Strip strip = strip_at(share, kUp, task / parts);
+    const Strip following = strip_at(share, kUp, (task + 1) / parts);
     const Routing::Group& routes = group(task / parts / per_group);
     const size_t place = size_t(routes.first) * hidden_steps() + strip.first_row / kStepColumns * routes.count;
     float* up_sums = tile_sums_ + place * kTileSumsOfRoute;
@@ -291,7 +294,8 @@ class Pass {
 
   // Computes one strip of every token's output.
   void compute_output(int share, int task, int thread) const {
-    const Strip strip = strip_at(share, kDown, task), following = strip_at(share, kDown, task + 1);
+    const Strip strip = strip_at(share, kDown, task);
+    const Strip following = strip_at(share, kDown, task + 1);
     for (int index = 0; index < group_count(); ++index) {
       const uint8_t* next = tiles(index + 1 < group_count() ? strip : following, group(index + 1), kDown);
       multiply_down(strip, group(index), next, by_thread_.floats(thread), thread);

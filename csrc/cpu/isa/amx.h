@@ -8,7 +8,8 @@
 
 namespace moe {
 
-inline constexpr int kAmxInputs = 16, kAmxSlots = 4;
+inline constexpr int kAmxInputs = 16;
+inline constexpr int kAmxSlots = 4;
 
 // Tells the compiler that the memory at these addresses is used here, which GCC's intrinsics do not.
 MOE_INLINE void amx_barrier(const void* first, const void* second = nullptr) {

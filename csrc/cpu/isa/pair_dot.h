@@ -33,7 +33,7 @@ struct Dot {
     } else {
       sum += (U32)widen_pairs(pairs);
     }
-    forget(sum);  // or the chain of sums becomes a tree, which needs more registers than there are
+    hide_from_optimizer(sum);  // or the chain of sums becomes a tree, which needs more registers than there are
     return sum;
   }
 

@@ -19,7 +19,8 @@ MOE_INLINE U32 load_u8(const void* from) { return __builtin_convertvector(load<B
 MOE_INLINE U32 load_u16(const void* from) { return __builtin_convertvector(load<Halves>(from), U32); }
 
 MOE_INLINE F32 load_f16(const void* from) {
-  const U32 half = load_u16(from), shifted = (half & 0x7fff) << 13;
+  const U32 half = load_u16(from);
+  const U32 shifted = (half & 0x7fff) << 13;
   const F32 subnormal = as_float(shifted + (113 << 23)) - 0x1p-14f;
   const U32 normal = shifted >= 0x7c00 << 13 ? shifted | 0x7f800000 : shifted + (112 << 23);
   return as_float((shifted < 1 << 23 ? (U32)subnormal : normal) | (half & 0x8000) << 16);
@@ -51,7 +52,8 @@ MOE_INLINE U32 gather_words(const uint8_t* table, U32 indices) {
 }
 
 MOE_INLINE U16 multiply_pairs(U32 codes, U32 inputs) {
-  const U16 even = (U16)((I16)((U16)inputs << 8) >> 8), odd = (U16)((I16)inputs >> 8);
+  const U16 even = (U16)((I16)((U16)inputs << 8) >> 8);
+  const U16 odd = (U16)((I16)inputs >> 8);
   return ((U16)codes & 0xff) * even + ((U16)codes >> 8) * odd;
 }
 MOE_INLINE I32 widen_pairs(U16 pairs) { return ((I32)((U32)pairs << 16) >> 16) + ((I32)pairs >> 16); }

@@ -33,7 +33,7 @@ MOE_INLINE U32 choose_bytes(U32 mask, U32 if_set, U32 otherwise) {
 
 // Makes the compiler forget what it knows of a value, at no cost.
 template <class Vector>
-MOE_INLINE void forget(Vector& value) {
+MOE_INLINE void hide_from_optimizer(Vector& value) {
 #if defined(__AVX512F__)
   asm volatile("" : "+v"(value));
 #elif defined(__x86_64__)

@@ -39,8 +39,8 @@ MOE_INLINE U32 permute_words(const uint8_t* table, U32 indices) {
   if constexpr (kBits == 5) {
     return (U32)_mm512_permutex2var_epi32(load<__m512i>(table), (__m512i)indices, load<__m512i>(table + 64));
   } else {
-    const U32 lower = permute_words<kBits - 1>(table, indices),
-              upper = permute_words<kBits - 1>(table + (2 << kBits), indices);
+    const U32 lower = permute_words<kBits - 1>(table, indices);
+    const U32 upper = permute_words<kBits - 1>(table + (2 << kBits), indices);
     return (indices & 1 << (kBits - 1)) != 0 ? upper : lower;
   }
 }

@@ -14,7 +14,8 @@ struct AmxIntegers {
   using Steps = IntegerSteps<Codec::kCodes>;
   using Unpacked = typename Steps::Unpacked;
   using Staged = typename Steps::Input;
-  static constexpr int kGroups = Steps::kGroups, kGroupBytes = Codec::kCodes.group;
+  static constexpr int kGroups = Steps::kGroups;
+  static constexpr int kGroupBytes = Codec::kCodes.group;
 
   // Returns whether AMX is the faster. A product costs about as much as eight inputs do with VNNI, however few it has.
   static bool suits(const Product& product) { return product.input_count >= 12; }
@@ -53,7 +54,8 @@ struct AmxIntegers {
 template <class Codec>
 struct AmxPairs {
   using Unpacked = UnpackedPairs<ScaledFloatCodec<Codec>>;
-  static constexpr int kGroups = 1, kGroupBytes = 2 * kPairStep;
+  static constexpr int kGroups = 1;
+  static constexpr int kGroupBytes = 2 * kPairStep;
 
   struct Staged {
     U32 high, low;
@@ -66,8 +68,8 @@ struct AmxPairs {
   }
 
   static MOE_INLINE void stage(const uint8_t* input, int step, Staged& out) {
-    const F32 first = load<F32>(input + 2 * step * sizeof(F32)),
-              second = load<F32>(input + (2 * step + 1) * sizeof(F32));
+    const F32 first = load<F32>(input + 2 * step * sizeof(F32));
+    const F32 second = load<F32>(input + (2 * step + 1) * sizeof(F32));
     const auto high = [](F32 value) { return as_float((U32)value & 0xffff0000); };
     out = {to_bf16(high(first), high(second)), to_bf16(first - high(first), second - high(second))};
   }
@@ -86,7 +88,8 @@ struct AmxPairs {
 template <class Codec, class Kind>
 class AmxMatmul {
   using Staged = typename Kind::Staged;
-  static constexpr int kStepBytes = kTileRows * Kind::Unpacked::kRowBytes, kPanelSteps = kPanelBytes / kStepBytes;
+  static constexpr int kStepBytes = kTileRows * Kind::Unpacked::kRowBytes;
+  static constexpr int kPanelSteps = kPanelBytes / kStepBytes;
   static_assert(kIntegerStep == kPairStep && kMaxInputs % kAmxInputs == 0);
 
  public:
@@ -105,13 +108,16 @@ class AmxMatmul {
   // Goes through the columns in stretches that fit the panel, and multiplies each tile's stretch by every input.
   void stretches() const {
     const Layout layout = *product_.layout;
-    const size_t stride = tile_bytes<Codec>(layout), all_bytes = product_.tile_count * stride;
-    const int all_steps = ceil_div(layout.columns, kPairStep), blocks = ceil_div(product_.input_count, kAmxInputs);
+    const size_t stride = tile_bytes<Codec>(layout);
+    const size_t all_bytes = product_.tile_count * stride;
+    const int all_steps = ceil_div(layout.columns, kPairStep);
+    const int blocks = ceil_div(product_.input_count, kAmxInputs);
     const int panel_steps = ceil_div(all_steps, ceil_div(all_steps, kPanelSteps));
     // The tiles are read side by side, so it is the next product's that are fetched meanwhile.
     Prefetcher prefetcher(product_.tiles, all_bytes, product_.next_tiles, all_bytes,
                           ceil_div<int>(stride, all_steps * Kind::kGroups * blocks));
-    Cursor start = Cursor::at<Codec>(product_.tiles, layout, kPairStep), cursor = start;
+    Cursor start = Cursor::at<Codec>(product_.tiles, layout, kPairStep);
+    Cursor cursor = start;
     for (int step = 0; step < all_steps; step += panel_steps, start = cursor) {
       const int steps = std::min(panel_steps, all_steps - step);
       stage(step, steps);
@@ -151,8 +157,10 @@ class AmxMatmul {
   // Multiplies the panel by kCount inputs. With `resume`, it adds to what the outputs hold.
   template <int kCount>
   __attribute__((noinline)) void pass(int tile, int first_input, bool resume, int steps, Prefetcher& shared) const {
-    // A product's sums are stored, and then used, this many products after it starts, since its latency is long.
-    constexpr int kStoreLag = 1, kUseLag = 4, kRing = 4;
+    // A product's latency is long, so its sums are stored and used only once later products have started.
+    constexpr int kStoreLag = 1;  // in products, as is the next
+    constexpr int kUseLag = 4;
+    constexpr int kRing = 4;  // products whose sums are in memory
     const auto output = [&](int i) {
       return product_.out + existing(first_input + i) * product_.out_stride + tile * kTileRows;
     };

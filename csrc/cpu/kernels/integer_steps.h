@@ -57,7 +57,8 @@ struct IntegerSteps {
   // Returns the smallest scale for a group at which the tier's dot product cannot overflow. Magnitudes are compared as
   // integers, where NaN is the largest, so that it reaches the output.
   static MOE_INLINE float choose_scale(const float* values) {
-    int32_t single = 0, pair = 0;
+    int32_t single = 0;
+    int32_t pair = 0;
     for (int i = 0; i < kCodes.group; ++i) single = std::max(single, std::bit_cast<int32_t>(values[i]) & 0x7fffffff);
     const float scale = std::bit_cast<float>(single) * (1.0f / 127);
     if constexpr (GroupDot::kPairLimit >= 254) return scale;
@@ -111,7 +112,8 @@ struct IntegerSteps {
     using Quad = uint32_t __attribute__((vector_size(16)));
     Quad sum{};
     for (int quad = 0; quad < kGroupQuads; ++quad) sum += load<Quad>(rounded + 4 * quad);
-    const int first = int16_t(sum[0] + sum[1]), second = int16_t(sum[2] + sum[3]);
+    const int first = int16_t(sum[0] + sum[1]);
+    const int second = int16_t(sum[2] + sum[3]);
     out.seeds[group] = GroupDot::seed(first, second);
     if constexpr (kCodes.offset) out.sums[group] = scale * float(first + second);
     return scale;

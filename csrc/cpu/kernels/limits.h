@@ -51,7 +51,7 @@ int64_t run_chains(int64_t rounds, int products_per_lane, Step step) {
   for (int64_t round = 0; round < rounds; ++round) {
     MOE_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
-      forget(operand);
+      hide_from_optimizer(operand);
       sums[chain] = step(sums[chain], operand);
     }
   }

@@ -75,7 +75,8 @@ class Matmul {
   static constexpr int kPassInputs = kPanelTiles == 1 ? Steps::kInputs : (3 * Steps::kInputs + 3) / 4;  // for registers
   static constexpr int kPrefetchLead = 6144;  // bytes, for a stream of integers or each of two of floats
   static constexpr int kMostSideBySide = 4;
-  static constexpr int kFlagsAtOnce = 32, kMostSecondTerms = 2;  // the latter, for one decoding of a step
+  static constexpr int kFlagsAtOnce = 32;
+  static constexpr int kMostSecondTerms = 2;  // that share one decoding of a step
   static constexpr bool kIsMemoryBound = !std::is_base_of_v<BoundByLookUps, Codec>;
 
   explicit Matmul(const Product& product)
@@ -159,7 +160,8 @@ class Matmul {
   // memory, which is faster than unrolling them.
   template <int kCount>
   __attribute__((noinline)) void side_by_side() const {
-    constexpr int kRun = kCount == 1 ? kKnownSteps<Codec> : 1, kFirstLines = 8;
+    constexpr int kRun = kCount == 1 ? kKnownSteps<Codec> : 1;
+    constexpr int kFirstLines = 8;
     const Layout layout = *product_.layout;
     const size_t stride = tile_bytes_;
     const int tiles = product_.tile_count;
@@ -194,7 +196,7 @@ class Matmul {
   // runs out of registers.
   static MOE_INLINE void end_step(F32 (&totals)[kVectorsPerTile][1]) {
     MOE_UNROLL
-    for (auto& total : totals) forget(total[0]);
+    for (auto& total : totals) hide_from_optimizer(total[0]);
     asm volatile("" ::: "memory");
   }
 
@@ -204,7 +206,8 @@ class Matmul {
 
   // Returns a bit for each step from `first_step` on at which the input has a second term.
   uint32_t second_terms_of(int index, int first_step) const {
-    constexpr uint64_t kLowBits = 0x0101010101010101, kGatherBits = 0x0102040810204080;
+    constexpr uint64_t kLowBits = 0x0101010101010101;
+    constexpr uint64_t kGatherBits = 0x0102040810204080;
     const uint8_t* flags = product_.inputs[index] + product_.refinements.flags + first_step;
     const int count = std::min(kFlagsAtOnce, steps_ - first_step);
     uint32_t bits = 0;
@@ -231,7 +234,8 @@ class Matmul {
     }
     const Cursor cursor = start_of(0);
     for (; any; any &= any - 1) {
-      const int bit = std::countr_zero(any), step = first_step + bit;
+      const int bit = std::countr_zero(any);
+      const int step = first_step + bit;
       const uint8_t* block = cursor.block + step / cursor.block_steps * cursor.block_bytes;
       for (int done = 0; done < counts[bit]; done += kMostSecondTerms) {
         with_count<kMostSecondTerms>(counts[bit] - done, [&]<int kCount>() {
@@ -289,7 +293,8 @@ class Matmul {
   template <int kTiles>
   void panels(int first_tile, int end_tile) const {
     const int panel_steps = ceil_div(steps_, ceil_div(steps_, kPanelBytes / (kTiles * kPanelStepBytes)));
-    const int inputs = product_.input_count, passes = ceil_div(inputs, kPassInputs);
+    const int inputs = product_.input_count;
+    const int passes = ceil_div(inputs, kPassInputs);
     const int step_bytes = kTiles * tile_bytes_ / steps_;
     // While the passes go over one panel, they fetch the weights of the next. Several tiles are read side by side
     // but fetched in order, which takes a lead of all of them.
@@ -297,7 +302,8 @@ class Matmul {
                                 (kTiles == 1 ? panel_steps : steps_) * step_bytes, ceil_div(step_bytes, passes));
     // Even shares: a pass with a single input would cost far more than its part.
     const int first_count = inputs > passes * (kPassInputs - 1) ? kPassInputs : kPassInputs - 1;
-    const int share = (inputs - first_count) / (passes - 1), larger_shares = (inputs - first_count) % (passes - 1);
+    const int share = (inputs - first_count) / (passes - 1);
+    const int larger_shares = (inputs - first_count) % (passes - 1);
     for (Stretch stretch{first_tile, 0, 0, {}, prefetcher}; stretch.tile < end_tile; stretch.tile += kTiles) {
       stretch.cursor = start_of(stretch.tile);
       for (stretch.first_step = 0; stretch.first_step < steps_; stretch.first_step += panel_steps) {
@@ -326,7 +332,8 @@ class Matmul {
     MOE_UNROLL
     for (int i = 0; i < kCount; ++i) {
       inputs[i] = input(first_input + i) + stretch.first_step;
-      const int next = first_input + kCount + i, wrapped = next - product_.input_count;
+      const int next = first_input + kCount + i;
+      const int wrapped = next - product_.input_count;
       next_inputs[i] = (wrapped < 0 ? input(next) : input(wrapped) + stretch.steps) + stretch.first_step;
       MOE_UNROLL
       for (int v = 0; v < kTiles * kVectorsPerTile; ++v) {

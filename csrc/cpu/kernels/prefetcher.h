@@ -22,7 +22,12 @@ class Prefetcher {
   // Prefetches the next `bytes_per_tick` bytes.
   MOE_INLINE void tick() {
     wrap();
-    for (owed_ += rate_; owed_ > 0; owed_ -= kLine, at_ += kLine) __builtin_prefetch(reinterpret_cast<void*>(at_));
+    pending_bytes_ += rate_;
+    while (pending_bytes_ > 0) {
+      __builtin_prefetch(reinterpret_cast<void*>(at_));
+      pending_bytes_ -= kLine;
+      at_ += kLine;
+    }
   }
 
   // Does the same in several streams, each `stride` bytes after the one before. `bytes` is a constant of at least the
@@ -62,7 +67,8 @@ class Prefetcher {
 
   static constexpr int kLine = 64;
   uintptr_t at_, end_, next_;
-  int rate_, owed_ = 0;
+  int rate_;
+  int pending_bytes_ = 0;
 };
 
 }  // namespace moe

@@ -30,7 +30,7 @@ class DefaultFloatMode {
 // A team's seats on a node, and how far eight ranges of its tasks have come. They are that team's ranges, unless a
 // limit spaces the working threads out.
 struct Pool::Table {
-  struct alignas(kApart) Counter {
+  struct alignas(kNoSharingBytes) Counter {
     std::atomic<uint64_t> number{0};
   };
 
@@ -131,7 +131,8 @@ Pool::Seat Pool::seat_of_caller(const ThreadGroup& thread_group) {
 // Rounds in favour of the first share, so that a single task needs no other thread.
 void Pool::divide(const ThreadGroup& thread_group, int tasks, int first_share) {
   parts_.assign(thread_group.shares.size(), {});
-  int threads = 0, given = 0;
+  int threads = 0;
+  int given = 0;
   for (size_t offset = 0; offset < parts_.size(); ++offset) {
     const size_t share = (first_share + offset) % parts_.size();
     threads += thread_group.shares[share].threads;
@@ -257,7 +258,8 @@ void Pool::take_tasks(int share, int first_range, int thread) noexcept {
 void Pool::take_range(int share, int range, int thread) {
   const Part& part = parts_[share];
   const auto start_of = [&](int64_t index) { return first_number_ + part.tasks * index / part.ranges; };
-  const uint64_t start = start_of(range), end = start_of(range + 1);
+  const uint64_t start = start_of(range);
+  const uint64_t end = start_of(range + 1);
   std::atomic<uint64_t>& next = (*part.tables)[range / Team::kSize]->next[range % Team::kSize].number;
   for (uint64_t seen = next; seen < end;) {
     const uint64_t number = std::max(seen, start);

@@ -89,9 +89,12 @@ class Pool {
 
   // What one share does in a job. Its tasks are cut into a range for each thread that takes part.
   struct Part {
-    int tasks = 0, first_task = 0;
-    int seats = 0, working = 0;  // all of the share's threads, and those within the limit
-    int ranges = 0, first_thread = 0;
+    int tasks = 0;
+    int first_task = 0;
+    int seats = 0;    // all of the share's threads
+    int working = 0;  // those within the limit
+    int ranges = 0;
+    int first_thread = 0;
     Tables* tables = nullptr;
 
     int seat_of(int range) const { return range * seats / working; }
@@ -134,7 +137,7 @@ class Pool {
   std::exception_ptr error_;
 
   // What the workers read.
-  alignas(kApart) std::vector<Part> parts_;  // by share
+  alignas(kNoSharingBytes) std::vector<Part> parts_;  // by share
   const void* function_ = nullptr;
   Call call_ = nullptr;
   // Tasks are numbered on from job to job, so that no counter has to be reset.
@@ -142,8 +145,8 @@ class Pool {
   Microseconds awake_time_{0};
   std::atomic<bool> failed_{false};
 
-  alignas(kApart) std::atomic<Moment> awake_until_{};
-  alignas(kApart) std::map<int, Node> nodes_;
+  alignas(kNoSharingBytes) std::atomic<Moment> awake_until_{};
+  alignas(kNoSharingBytes) std::map<int, Node> nodes_;
 };
 
 }  // namespace moe

@@ -66,7 +66,8 @@ void Team::sleep(int member) {
 }
 
 void Team::serve(int member) {
-  const uint32_t invited = 1 << member << kInvited, working = 1 << member << kWorking;
+  const uint32_t invited = 1 << member << kInvited;
+  const uint32_t working = 1 << member << kWorking;
   const auto called = [&] { return gate_ & (invited | kDismissed); };
   const auto is_kept_awake = [&] {
     return kept_awake_.load(std::memory_order_relaxed) >> member & 1 &&

@@ -12,7 +12,7 @@
 namespace moe {
 
 // A distance in bytes at which two values share neither a cache line nor the pair of lines that x86 fetches together.
-inline constexpr int kApart = 128;
+inline constexpr int kNoSharingBytes = 128;
 
 // Up to eight workers on neighbouring cores, which one word invites to a job, and shows to be working or asleep.
 // Members are given as bits. Only `work` is called on the workers' threads.
@@ -20,8 +20,8 @@ class Team {
  public:
   static constexpr int kSize = 8;
 
-  // `work` returns how long its member should stay awake for another job. Nor do those that
-  // `keep_awake` names fall asleep before `awake_until`.
+  // `work` returns how long its member should stay awake for another job. The members that `keep_awake` names also
+  // stay awake until `awake_until`.
   Team(std::function<Microseconds(int member)> work, const std::atomic<Moment>& awake_until)
       : work_(std::move(work)), awake_until_(awake_until) {}
   ~Team();
@@ -44,15 +44,18 @@ class Team {
 
  private:
   // The gate's fields, each with a bit for every member.
-  static constexpr int kInvited = 0, kWorking = kSize, kAsleep = 2 * kSize;
-  static constexpr uint32_t kAll = (1 << kSize) - 1, kDismissed = 1 << 3 * kSize;
+  static constexpr int kInvited = 0;
+  static constexpr int kWorking = kSize;
+  static constexpr int kAsleep = 2 * kSize;
+  static constexpr uint32_t kAll = (1 << kSize) - 1;
+  static constexpr uint32_t kDismissed = 1 << 3 * kSize;
 
   void serve(int member);
   void sleep(int member);
   void wake(uint32_t members, int count);
 
-  alignas(kApart) std::atomic<uint32_t> gate_{0};
-  alignas(kApart) const std::function<Microseconds(int)> work_;
+  alignas(kNoSharingBytes) std::atomic<uint32_t> gate_{0};
+  alignas(kNoSharingBytes) const std::function<Microseconds(int)> work_;
   const std::atomic<Moment>& awake_until_;
   std::atomic<uint32_t> kept_awake_{0};
   std::thread threads_[kSize];

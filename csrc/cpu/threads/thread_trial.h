@@ -49,13 +49,15 @@ class ThreadTrial {
   struct Step {
     const void* first_layer = nullptr;
     int calls = 0;
-    int64_t bytes = 0, nanoseconds = 0;
+    int64_t bytes = 0;
+    int64_t nanoseconds = 0;
   };
 
   struct Contest {
-    int level = 0;             // of the side with more threads; the other has the next
-    int wins = 0, losses = 0;  // of the side with fewer
-    int step = 0;              // of the pair's four
+    int level = 0;  // of the side with more threads; the other has the next
+    int wins = 0;   // of the side with fewer
+    int losses = 0;
+    int step = 0;  // of the pair's four
     bool do_fewer_begin = false;
     double costs[2] = {};  // of a byte, with more threads and with fewer
   };

@@ -11,7 +11,8 @@
 namespace moe::gpu {
 
 // The most routes to one expert that a block takes.
-inline constexpr int kGroupRoutes = 32, kLargeGroupRoutes = 128;
+inline constexpr int kGroupRoutes = 32;
+inline constexpr int kLargeGroupRoutes = 128;
 
 // Takes an expert's id to its slot in a bank. Only `count` slots, from `first` on, are in that bank.
 struct SlotMap {
@@ -119,7 +120,7 @@ struct Sorted {
 // Gate and up share a launch if they share a codec. Otherwise the gate's rows wait in `sums`.
 enum class Phase { kGateAlone, kGateAndUp, kUpAfterGate, kUngated, kDown };
 
-// The kernels that multiply: for decoding, and the plain one and the two tiles of the pipelined one for prompts.
+// The kernels that multiply. The first is for decoding and the others for prompts. The pipelined one has two shapes.
 enum class Kernel { kFewTokens, kPlain, kPipelined, kPipelinedLarge };
 
 // Returns the most routes in one group of that kernel.

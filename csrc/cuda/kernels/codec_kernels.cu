@@ -19,8 +19,8 @@ using PipelinedStep = std::conditional_t<IntegerCodec<Codec>, SignedStep<Codec>,
 cudaError_t multiply(const Product& product, cudaStream_t stream) {
   if (product.kernel == Kernel::kFewTokens) return launch_few<Step>(product, stream);
   if (product.kernel == Kernel::kPlain) return launch_many<Step>(product, stream);
-  if (product.kernel == Kernel::kPipelined) return launch_pipelined<PipelinedStep, SmallTile>(product, stream);
-  return launch_pipelined<PipelinedStep, LargeTile>(product, stream);
+  if (product.kernel == Kernel::kPipelined) return launch_pipelined<PipelinedStep, SmallShape>(product, stream);
+  return launch_pipelined<PipelinedStep, LargeShape>(product, stream);
 }
 
 }  // namespace

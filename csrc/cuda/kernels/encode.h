@@ -32,7 +32,8 @@ MOE_DEVICE void encode_pairs(PairStep& encoded, F32& values, bool wanted) {
 // Writes one term as bytes, and leaves in `values` what rounding lost.
 // Returns this thread's group, with its codes clipped to `clip`.
 MOE_DEVICE RoundedGroup encode_bytes(ByteStep& encoded, bool in_halves, int clip, F32& values, bool wanted) {
-  const int quad = threadIdx.x % kStripVectors, sharing_a_scale = in_halves ? kStripVectors / 2 : kStripVectors;
+  const int quad = threadIdx.x % kStripVectors;
+  const int sharing_a_scale = in_halves ? kStripVectors / 2 : kStripVectors;
   // Compared as integers, a NaN is the largest, and so gets into the scale.
   const I32 sizes = (I32)magnitude(values);
   int32_t peak = max(max(sizes[0], sizes[1]), max(sizes[2], sizes[3]));

@@ -5,7 +5,7 @@
 
 namespace moe::gpu {
 
-// What the kernel that sends a few tokens may do as well, each in place of a node of a graph.
+// Further work for the kernel that sends a few tokens to the CPU. Each part saves a node of a graph.
 struct AlsoWithSending {
   // Its last block sets this flag, which starts the CPU, or sets `done` itself if no route is the CPU's.
   uint32_t* ready;

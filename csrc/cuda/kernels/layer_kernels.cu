@@ -10,7 +10,8 @@
 namespace moe::gpu {
 namespace {
 
-constexpr int kThreads = 256, kSortThreads = 1024;
+constexpr int kThreads = 256;
+constexpr int kSortThreads = 1024;
 static_assert(kThreads == ChoiceBySpan::kThreads);
 
 // Encodes one span of a row of `x` as that token's inputs. The whole block must call it.
@@ -24,7 +25,8 @@ MOE_DEVICE void encode_span(const Matrix& x, int row, int width, int span, const
 // For a whole block to call, with its number among those of its token.
 MOE_DEVICE void encode_part(const Routes& routes, const SlotMap& map, const Matrix& x, int width, const Inputs& inputs,
                             int part) {
-  const int token = blockIdx.x, row = row_of(routes, token);
+  const int token = blockIdx.x;
+  const int row = row_of(routes, token);
   if (has_active_route(map, routes, row)) encode_span(x, row, width, part, inputs, token);
 }
 
@@ -42,7 +44,8 @@ __global__ void encode_linear_kernel(const __grid_constant__ LinearInputs all) {
 // One block. The order that its atomics give varies, but no route's result depends on its place.
 __global__ void __launch_bounds__(kSortThreads)
     sort_kernel(const Routes routes, const Sorted sorted, int group_routes) {
-  const int count = routes.tokens * routes.top_k, slots = routes.map.count;
+  const int count = routes.tokens * routes.top_k;
+  const int slots = routes.map.count;
   for (int slot = threadIdx.x; slot < slots; slot += kSortThreads) sorted.counters[slot] = 0;
   if (threadIdx.x < 2) sorted.totals[threadIdx.x] = 0;
   __syncthreads();
@@ -53,7 +56,8 @@ __global__ void __launch_bounds__(kSortThreads)
   for (int slot = threadIdx.x; slot < slots; slot += kSortThreads) {
     const int size = sorted.counters[slot];
     if (size == 0) continue;
-    const int siblings = ceil_div(size, group_routes), first_sibling = atomicAdd(sorted.totals, siblings);
+    const int siblings = ceil_div(size, group_routes);
+    const int first_sibling = atomicAdd(sorted.totals, siblings);
     const int first = sorted.counters[slot] = atomicAdd(sorted.totals + 1, size);
     // Siblings are about equal, so that they move through the weights together.
     const int sibling_routes = round_up(ceil_div(size, siblings), int{kGroupRoutes});
@@ -85,8 +89,8 @@ MOE_DEVICE void ring_if_last(const AlsoWithSending& also, uint32_t* done, unsign
   __syncthreads();
   if (threadIdx.x != 0) return;
   fence_for_host();
-  const unsigned long long increment = has_route ? 1ull << 32 | 1 : 1,
-                           tally = atomicAdd(also.tally, increment) + increment;
+  const unsigned long long increment = has_route ? 1ull << 32 | 1 : 1;
+  const unsigned long long tally = atomicAdd(also.tally, increment) + increment;
   if (uint32_t(tally) != blocks) return;
   *also.tally = 0;
   signal_host(tally >> 32 ? also.ready : done, 1);
@@ -111,8 +115,11 @@ __global__ void send_kernel(const Routes routes, const Matrix x, int width, cons
 
 // For one whole block to call.
 MOE_DEVICE void count_routes(const Routes& routes, const RouteCounts& route_counts) {
-  const int experts = route_counts.resident.experts, count = routes.tokens * routes.top_k;
-  RouteCounts::Count resident = 0, inactive = 0, reached = 0;
+  const int experts = route_counts.resident.experts;
+  const int count = routes.tokens * routes.top_k;
+  RouteCounts::Count resident = 0;
+  RouteCounts::Count inactive = 0;
+  RouteCounts::Count reached = 0;
   int id = kInactive;
   for (int route = threadIdx.x; route < count; route += kThreads) {
     id = id_at(routes, row_of(routes, route / routes.top_k), route % routes.top_k, experts);
@@ -137,7 +144,8 @@ MOE_DEVICE void count_routes(const Routes& routes, const RouteCounts& route_coun
 // For a whole warp to call. A word has two values, and only one thread reads it.
 MOE_DEVICE float bf16_share_at(const float* words, int64_t index) {
   const bool is_odd = index % 2;
-  const int word = is_odd ? 0 : same_bits<int>(__ldcv(words + index / 2)), other = __shfl_xor_sync(kWholeWarp, word, 1);
+  const int word = is_odd ? 0 : same_bits<int>(__ldcv(words + index / 2));
+  const int other = __shfl_xor_sync(kWholeWarp, word, 1);
   return same_bits<float>(is_odd ? other & 0xffff0000u : uint32_t(word) << 16);
 }
 
@@ -148,7 +156,9 @@ __global__ void sum_kernel(const Sum sum, bool is_share_bf16) {
     if (blockIdx.x == 0) count_routes(routes, sum.route_counts);
     return;
   }
-  const int token = blockIdx.x, row = row_of(routes, token), column = blockIdx.y * kThreads + threadIdx.x;
+  const int token = blockIdx.x;
+  const int row = row_of(routes, token);
+  const int column = blockIdx.y * kThreads + threadIdx.x;
   bool* is_active = static_cast<bool*>(shared_memory());
   for (int slot = threadIdx.x; slot < routes.top_k; slot += kThreads) {
     is_active[slot] = slot_in(routes.map, routes, row, slot) != kInactive;

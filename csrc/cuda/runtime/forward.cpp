@@ -172,7 +172,8 @@ class Call {
 
   // One buffer is filled while the other's experts run, and the resident experts run while the GPU waits for it.
   void run_streaming(const StreamPlan& plan, std::span<Keep> keeps) const {
-    const int experts = workspace_.spec.experts, per_load = layer_.experts_per_load();
+    const int experts = workspace_.spec.experts;
+    const int per_load = layer_.experts_per_load();
     const LookAhead::Start start = workspace_.look_ahead.begin(&layer_, plan);
     std::vector<LookAhead::Slots> places;
     for (const StreamPlan::Load& load : plan.loads)

@@ -181,7 +181,9 @@ void Layer::upload_expert(int expert, int slot) const {
 }
 
 void Layer::refill(const int32_t* experts) const {
-  std::vector<int> wanted, slot_of(workspace_.spec.experts), routes(workspace_.spec.experts);
+  std::vector<int> wanted;
+  std::vector<int> slot_of(workspace_.spec.experts);
+  std::vector<int> routes(workspace_.spec.experts);
   for (int slot = 0; slot < device_experts_; ++slot) {
     if (experts[slot] == kNoSlot) continue;
     wanted.push_back(experts[slot]);

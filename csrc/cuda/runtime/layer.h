@@ -52,14 +52,14 @@ class Layer {
   // Return the maps from an expert's id to its slot on the GPU and on the CPU. Both lie in the GPU's memory.
   SlotMap device_map() const { return {device_slots_.get(), workspace_.spec.experts, 0, device_experts_}; }
   SlotMap host_map() const { return {host_slots_.get(), workspace_.spec.experts, 0, on_host_->experts.slots}; }
-  // Returns the host's copy of the second.
+  // Returns the host's copy of `host_map`.
   std::span<const int32_t> host_slots() const { return host_slots_on_host_; }
 
   // Copies one of the CPU's experts to the GPU, on the workspace's stream for copies.
   void copy_expert(int slot, uint8_t* to) const;
   // Copies an expert's worth of bytes from that place in the CPU's banks, whatever is there. It is for timing.
   void copy_bank(int place, uint8_t* to) const;
-  // Gives experts that are held in a cache back to it, once that stream has come this far.
+  // Releases the holds on these experts of a store, once the copies that are enqueued so far have ended.
   void release_after_copies(const std::vector<int>& slots) const;
 
   RouteCounts route_counts() const;
@@ -74,7 +74,7 @@ class Layer {
   // Makes the same change in the host's copy of its map.
   void note_change(int expert, int slot) { host_slots_on_host_[expert] = slot == kNoSlot ? expert : kNoSlot; }
   // Copies an expert into a slot that no map names, on the workspace's stream for uploads. A piece starts only while
-  // the CPU rests.
+  // the CPU is idle.
   void upload_expert(int expert, int slot) const;
   // Copies each slot's expert again after sleep, from RAM or the store, and waits. A vacant slot has kNoSlot.
   void refill(const int32_t* experts) const;

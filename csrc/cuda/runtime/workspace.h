@@ -53,7 +53,7 @@ struct Workspace {
   std::optional<Ring> ring;  // made in any case, since by the time that it is needed nothing more may be pinned
   std::optional<Ring> upload_ring;
   std::optional<Pacer> pacer;  // of uploads
-  Stream copies;               // for a prompt's streamed experts, which must not wait for the CPU to rest
+  Stream copies;               // for a prompt's streamed experts, which must not wait for an idle CPU
   Stream uploads;              // for swapped experts, which do wait for that
 
   std::shared_ptr<DeviceScratch> scratch;            // each call divides it for itself; see memory/scratch.h

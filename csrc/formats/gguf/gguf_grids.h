@@ -73,7 +73,8 @@ struct Iq2Xs : GgufBlock<74>, BoundByLookUps {
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
     for (int at = 2; at < 66; at += 8) {
-      uint32_t indices = 0, word = 0;
+      uint32_t indices = 0;
+      uint32_t word = 0;
       for (int octet = 0; octet < 4; ++octet) {
         const uint32_t entry = load<uint16_t>(stored(source) + at + 2 * octet);
         indices |= (entry & 255) << 8 * octet;
@@ -173,7 +174,9 @@ struct Iq1M : GgufBlock<56>, BoundByLookUps {
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint32_t>(0, stored(source), 32);
     out.copy<uint16_t>(32, stored(source) + 32, 16);
-    uint32_t scale = 0, low = 0, third = 0;
+    uint32_t scale = 0;
+    uint32_t low = 0;
+    uint32_t third = 0;
     for (int field = 0; field < 4; ++field) {
       const uint32_t bits = load<uint16_t>(stored(source) + 48 + 2 * field);
       scale |= bits >> 12 << 4 * field;

@@ -12,7 +12,8 @@ struct Q2_0 : GgufBlock<18> {
   static MOE_INLINE void pack(const SourceBlock& source, BlockWriter out) {
     out.copy<uint16_t>(0, stored(source), 2);
     for (int at = 2; at < 18; at += 4) {
-      uint32_t word = load<uint32_t>(stored(source) + at), swap = (word ^ word >> 6) & 0x00cc00cc;
+      uint32_t word = load<uint32_t>(stored(source) + at);
+      uint32_t swap = (word ^ word >> 6) & 0x00cc00cc;
       word ^= swap | swap << 6;
       swap = (word ^ word >> 12) & 0x0000f0f0;
       out.put(at, word ^ (swap | swap << 12));

@@ -13,7 +13,8 @@ namespace moe {
 struct GridIndices {
   Block low;
   U32 high{};
-  int first = 0, stride = 0;
+  int first = 0;
+  int stride = 0;
 };
 
 // A grid of 2^kBits points of kColumns, 4 or 8. `signs` has those of the quad's octet, in the top bit of each nibble.

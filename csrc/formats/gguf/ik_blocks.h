@@ -42,7 +42,8 @@ struct SixBitScales : IkBlock<SixBitScales<kBits>, kBits, U32s<4>, U8s<8>> {
     const uint8_t* from = SixBitScales::stored(source);
     uint32_t tops = 0;
     for (int step = 0; step < 8; ++step) {
-      const uint32_t high = load<uint32_t>(from + 4) >> 4 * step, low = from[8 + step];
+      const uint32_t high = load<uint32_t>(from + 4) >> 4 * step;
+      const uint32_t low = from[8 + step];
       const uint32_t both = ((low & 15) | (high & 3) << 4 | (low >> 4) << 6 | (high & 12) << 8) ^ 0x820;
       out.put(8 + step, uint8_t(both));
       tops |= both >> 8 << 4 * step;

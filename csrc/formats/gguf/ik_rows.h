@@ -87,7 +87,8 @@ struct PairIndices {
   static constexpr Codes kCodes{.max = 110, .zero = 63};
 
   static MOE_INLINE void pack(const uint8_t* from, BlockWriter out, int step) {
-    uint32_t words[2] = {}, fifth = 0;
+    uint32_t words[2] = {};
+    uint32_t fifth = 0;
     for (int octet = 0; octet < 4; ++octet) {
       words[octet / 2] |= stored_bits(from + step / 2 * 16 + 4 * octet, step % 2 * 4, 4) << octet % 2 * 4;
       const uint32_t both = stored_bits(from + 64 + 4 * octet, step / 2 * 2, 2);
@@ -104,9 +105,11 @@ struct PairIndices {
     const U32 fifth = block.skip(64 + (step >> 1) * 4).u32(0) << (4 - 4 * (step & 1));
 #ifdef MOE_BYTE_PERMUTES
     const U32 indices = low | (fifth >> octet & 0x10101010);
-    const U32 first = look_up_64(table, indices), second = look_up_64(table, indices | 0x20202020);
+    const U32 first = look_up_64(table, indices);
+    const U32 second = look_up_64(table, indices | 0x20202020);
 #else
-    const U32 first = look_up_32(table, low, fifth, 4 + octet), second = look_up_32(table + 32, low, fifth, 4 + octet);
+    const U32 first = look_up_32(table, low, fifth, 4 + octet);
+    const U32 second = look_up_32(table + 32, low, fifth, 4 + octet);
 #endif
     return choose_bytes(U32{} + 0xff00ff00, quad % 2 ? second : second << 8, quad % 2 ? first >> 8 : first);
   }

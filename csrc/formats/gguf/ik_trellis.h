@@ -19,7 +19,10 @@ struct Trellis : BoundByLookUps {
 
   // Returns a seed's first quad of codes (`which` is 0) or its second (1).
   static MOE_INLINE U32 generate(U32 seed, int which) {
-    constexpr uint32_t k1 = 0xcbac1fed, k2 = k1 * k1, k3 = k2 * k1, k4 = k3 * k1;
+    constexpr uint32_t k1 = 0xcbac1fed;
+    constexpr uint32_t k2 = k1 * k1;
+    constexpr uint32_t k3 = k2 * k1;
+    constexpr uint32_t k4 = k3 * k1;
     const auto state = [&](uint32_t power) { return seed * (which ? power * k4 : power) & 0x3f3f3f3f; };
     return sums_of_bytes(state(k1), state(k2), state(k3), state(k4));
   }

@@ -53,7 +53,8 @@ class StoredGrid {
     });
   }
   MOE_INLINE GridStep step(Iq1M, int index) const {
-    const uint32_t extra = u16(32 + 2 * index), scales = u16(48 + index / 2 * 2) >> index % 2 * 6;
+    const uint32_t extra = u16(32 + 2 * index);
+    const uint32_t scales = u16(48 + index / 2 * 2) >> index % 2 * 6;
     return from_octets((scales & 7) | (scales >> 3 & 7) << 4, [&](int o) {
       return point(at_[4 * index + o] | (extra >> 4 * o & 7) << 8) | (extra >> (4 * o + 3) & 1) * 0x88888888;
     });
@@ -88,8 +89,10 @@ class StoredGrid {
 template <class Source, int kBits, int kDivisor, int kShiftBytes = 0>
 struct RecodedGrid {
   static constexpr Codes kCodes = Source::kCodes;
-  static constexpr int kBlockSteps = 8, kGroups = kIntegerStep / kCodes.group;
-  static constexpr int kShifts = 2 + 4 * kGroups, kWords = kShifts + kShiftBytes;
+  static constexpr int kBlockSteps = 8;
+  static constexpr int kGroups = kIntegerStep / kCodes.group;
+  static constexpr int kShifts = 2 + 4 * kGroups;
+  static constexpr int kWords = kShifts + kShiftBytes;
 
   static int block_bytes(int, Dtype) { return kWords + 32 * kBits; }
 

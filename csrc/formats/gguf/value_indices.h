@@ -97,7 +97,9 @@ struct ValueIndices<kBits> {
   static MOE_INLINE U32 values(Block block, int step, int quad) {
     const Block words = block.skip(4 * kBits * step);
     const uint8_t* table = block.layout->codebook;
-    const U32 low = packed_nibbles(words, 0, quad), fifth = words.u32(16), sixth = kBits == 6 ? words.u32(20) : U32{};
+    const U32 low = packed_nibbles(words, 0, quad);
+    const U32 fifth = words.u32(16);
+    const U32 sixth = kBits == 6 ? words.u32(20) : U32{};
 #ifdef MOE_BYTE_PERMUTES
     return look_up_64(table, low | (move_bits(fifth, quad, 4) & 0x10101010) | (move_bits(sixth, quad, 5) & 0x20202020));
 #else

@@ -80,14 +80,17 @@ int write_job(std::span<const Route> routes, const Matrix& x, const Sizes& sizes
   };
   JobHeader header{.groups = append(groups), .routes = append(sorted), .tokens = append(tokens)};
   header.x = (end - job) / sizeof(Vector);
-  const size_t used = sizes.width * sizeof(float), row_bytes = vectors_of(sizes.width) * sizeof(Vector);
+  const size_t used = sizes.width * sizeof(float);
+  const size_t row_bytes = vectors_of(sizes.width) * sizeof(Vector);
   for (const Vector& token : tokens) {
     std::memset(mempcpy(end, x.at(routes[token.x].token), used), 0, row_bytes - used);
     end += row_bytes;
   }
   header.size = (end - job) / sizeof(Vector);
 
-  const uint32_t route_count = routes.size(), group_count = groups.size(), token_count = tokens.size();
+  const uint32_t route_count = routes.size();
+  const uint32_t group_count = groups.size();
+  const uint32_t token_count = tokens.size();
   const uint32_t widest = vectors_of(std::max(sizes.width, sizes.intermediate));
   header.grids[kReceiving] = {ceil_div(header.size, kThreads), 1, 1};
   header.grids[kPoisoning] = {ceil_div(route_count * widest, kThreads), 1, 1};

@@ -2,7 +2,13 @@
 #version 450
 #include "pass.glsl"
 
-const uint kSilu = 0, kGelu = 1, kGeluTanh = 2, kSwigluOai = 3, kSitu = 4, kRelu2 = 5, kSwigluStep = 6;
+const uint kSilu = 0;
+const uint kGelu = 1;
+const uint kGeluTanh = 2;
+const uint kSwigluOai = 3;
+const uint kSitu = 4;
+const uint kRelu2 = 5;
+const uint kSwigluStep = 6;
 
 layout(push_constant) uniform Arguments {
   uint intermediate, kind;
@@ -56,7 +62,8 @@ vec4 activate(vec4 gate, vec4 up) {
 }
 
 void main() {
-  const uint vector = gl_GlobalInvocationID.x, index = gl_WorkGroupID.y * vectors_of(intermediate) + vector;
+  const uint vector = gl_GlobalInvocationID.x;
+  const uint index = gl_WorkGroupID.y * vectors_of(intermediate) + vector;
   if (vector >= vectors_of(intermediate)) return;
   const vec4 hidden = activate(uintBitsToFloat(source[index]), uintBitsToFloat(target[index]));
   const bvec4 exists = lessThan(4 * vector + uvec4(0, 1, 2, 3), uvec4(intermediate));

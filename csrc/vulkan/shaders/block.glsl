@@ -4,7 +4,8 @@ layout(buffer_reference, buffer_reference_align = 4) restrict readonly buffer Wo
 layout(buffer_reference, buffer_reference_align = 8) restrict readonly buffer Pairs { uvec2 at[]; };
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Quads { uvec4 at[]; };
 
-const uint kF32 = 0, kBF16 = 1;
+const uint kF32 = 0;
+const uint kBF16 = 1;
 
 // Mirrored in runtime/layer.h.
 layout(push_constant) uniform Projection {
@@ -23,7 +24,8 @@ uint quarter;  // of the tile's 16 rows
 #define CODEBOOK_BYTES 0
 #endif
 #if CODEBOOK_BYTES > 16
-const uint kCodebookWords[] = {CODEBOOK_WORDS}, kCodebookSize = 4 * kCodebookWords.length();
+const uint kCodebookWords[] = {CODEBOOK_WORDS};
+const uint kCodebookSize = 4 * kCodebookWords.length();
 uint codebook_word(uint index) { return kCodebookWords[index]; }
 #else
 const uint kCodebookSize = 16;
@@ -52,7 +54,8 @@ vec4 small_float(uvec4 fields, uint bias) {
 vec4 e4m3(uvec4 byte) { return with_sign(small_float((byte & 0x7f) << 20, 7), byte << 24); }
 
 vec4 f16(uint offset) {
-  const uvec4 bits = u16(offset), fields = (bits & 0x7fff) << 13;
+  const uvec4 bits = u16(offset);
+  const uvec4 fields = (bits & 0x7fff) << 13;
   const bvec4 is_finite = lessThan(fields, uvec4(31 << 23));
   return with_sign(mix(uintBitsToFloat(fields | 255 << 23), small_float(fields, 15), is_finite), bits << 16);
 }

@@ -13,15 +13,19 @@ layout(constant_id = 0) const uint kGroupRoutes = 1;
 // A lone route waits for memory, so all of a step's loads start at once. A group has arithmetic enough.
 const uint kUnrolledQuads = kGroupRoutes == 1 ? 8 : 1;
 
-const uint kStripVectors = 8, kParts = kThreads / kStripVectors;
+const uint kStripVectors = 8;
+const uint kParts = kThreads / kStripVectors;
 
 shared vec4 parts[kGroupRoutes * kThreads];
 
 void main() {
-  const uint thread = gl_LocalInvocationID.x, vector = thread % kStripVectors, strip = gl_WorkGroupID.y;
+  const uint thread = gl_LocalInvocationID.x;
+  const uint vector = thread % kStripVectors;
+  const uint strip = gl_WorkGroupID.y;
   const uvec4 group = job.at[job.groups + gl_WorkGroupID.x];  // the expert's address, its first route, how many
   const uvec4 offsets = Quads(projection.strips).at[strip];   // of tiles, bias and multiplier
-  const uint steps = steps_of(projection.columns), block_steps = steps_of(projection.block_columns);
+  const uint steps = steps_of(projection.columns);
+  const uint block_steps = steps_of(projection.block_columns);
   // Rows beyond the matrix read the strip's first tile, so that loops need no test. Their sums are never used.
   const bool second_tile = vector >= 4 && 32 * strip + 16 < projection.rows;
   const uint tile = offsets.x + (second_tile ? projection.tile_bytes : 0);

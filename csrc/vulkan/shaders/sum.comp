@@ -5,7 +5,9 @@
 layout(push_constant) uniform Arguments { uint width; };
 
 void main() {
-  const uint vector = gl_GlobalInvocationID.x, token = gl_WorkGroupID.y, vectors = vectors_of(width);
+  const uint vector = gl_GlobalInvocationID.x;
+  const uint token = gl_WorkGroupID.y;
+  const uint vectors = vectors_of(width);
   if (vector >= vectors) return;
   const uvec2 routes = job.at[job.tokens + token].xy;
   precise vec4 total = vec4(0);

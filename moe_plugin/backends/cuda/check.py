@@ -21,7 +21,7 @@ from moe_plugin.backends.packing.experts import describe
 from moe_plugin.jit.c_api import array
 from moe_plugin.util.errors import BuildError, LostDeviceError, OutOfMemoryError
 
-_LARGE_TOKENS = 5 * CHECK_TOKENS  # which take the large tile, and reach into each quarter of it
+_LARGE_TOKENS = 5 * CHECK_TOKENS  # which take the large shape of block, and reach into each quarter of it
 _BREAK_EVEN_ROUTES = 4  # with which the batches stream some experts, and leave others to the CPU
 _REMEDY = "point CUDACXX at another nvcc, and report it with the output of `moe-plugin selftest --device cuda`"
 

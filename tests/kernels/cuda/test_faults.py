@@ -29,7 +29,7 @@ LINEAR_FAULTS = {
     "a wrong quad": ("cuda/kernels/linear/decoding.h", "2 * octet + 1)", "2 * octet)", 70, None),
 }
 # It waits for one batch too few, but for the last chunk: a copy that outlasts its kernel is an error of its own.
-_TOO_FEW = "left > Tile::kChunkBytes ? wait_for_copies<kStages - 1>() : wait_for_copies<0>()"
+_TOO_FEW = "left > Shape::kChunkBytes ? wait_for_copies<kStages - 1>() : wait_for_copies<0>()"
 EARLY_READ = (_PIPELINED, "wait_for_copies<kStages - 2>()", _TOO_FEW)
 
 

@@ -131,7 +131,7 @@ def test_no_piece_passes_the_gate_early_while_the_one_before_it_is_copied(layers
             emulator.is_paused = emulator.holds_copies = True
             uploads.start([SlotChange(0, 5, 0)], 0)
             emulator.is_paused = False
-            time.sleep(0.1)  # the CPU rests, so any wait that is evaluated now passes
+            time.sleep(0.1)  # the CPU is idle, so any wait that is evaluated now passes
             graph.replay()
             entered.wait()
             emulator.holds_copies = False

@@ -5,7 +5,7 @@
 namespace ptx {
 namespace {
 
-constexpr size_t kSharedBytesUnasked = 48 << 10;
+constexpr size_t kDefaultSharedBytes = 48 << 10;
 constexpr uint32_t kMostBlocksInYOrZ = 65535;
 
 // Returns the shared memory that a block can ask for, from the table of compute capabilities in CUDA's guide.
@@ -23,7 +23,7 @@ std::string_view ptx_in(std::string_view binary) {
 
 bool is_within_limits(const Launch& launch, const Function& function) {
   const Kernel& kernel = function.executable->kernel();
-  const size_t shared_bytes = function.allowed_dynamic_shared_bytes.value_or(kSharedBytesUnasked - kernel.shared_bytes);
+  const size_t shared_bytes = function.allowed_dynamic_shared_bytes.value_or(kDefaultSharedBytes - kernel.shared_bytes);
   if (launch.dynamic_shared_bytes > shared_bytes) return false;
   if (launch.threads() == 0 || launch.threads() > kernel.max_threads) return false;
   if (std::ranges::count(launch.grid, 0) > 0) return false;

@@ -7,7 +7,8 @@
 
 namespace moe::gpu {
 
-inline constexpr int kDecodingThreads = 128, kOctetsInStep = kStepColumns / kFloatStep;
+inline constexpr int kDecodingThreads = 128;
+inline constexpr int kOctetsInStep = kStepColumns / kFloatStep;
 
 // Decodes eight columns of a thread's four rows, but for the rows' own scales and the multiplier.
 template <class Codec>
@@ -48,7 +49,8 @@ MOE_DEVICE void store_octet(const Decoding& decoding, int64_t index, const F32 (
 
 // Returns the tile that has an output's row if the section has it at all, and else any tile.
 MOE_DEVICE int tile_of(const Section& section, int output) {
-  int low = 0, high = section.tiles - 1;
+  int low = 0;
+  int high = section.tiles - 1;
   const int usual = min(output / kTileRows, high);  // in a layer of one matrix
   const TilePlace place = section.places[usual];
   if (place.first_output <= output && output < place.first_output + place.rows) return usual;
@@ -63,16 +65,17 @@ MOE_DEVICE int tile_of(const Section& section, int output) {
   return low;
 }
 
-// A block's vector of four rows. Its first row lands in row `landing` of the output, and those rows are kept that land
-// from `begin` to before `end`.
+// A block's vector of four rows, which become the output's rows from `first_row` on. Only those from `begin` to before
+// `end` are written.
 struct DecodedVector {
   int tile, vector;
-  int landing, begin, end;
+  int first_row, begin, end;
   float multiplier;
 };
 
 MOE_DEVICE DecodedVector vector_of_slab(const Decoding& decoding) {
-  const int tile = decoding.first_tile + blockIdx.x / kVectorsPerTile, vector = blockIdx.x % kVectorsPerTile;
+  const int tile = decoding.first_tile + blockIdx.x / kVectorsPerTile;
+  const int vector = blockIdx.x % kVectorsPerTile;
   const TilePlace place = decoding.section.places[tile];
   const int first = place.first_output - decoding.first_output;
   return {tile, vector, first + vector * kLanes, 0, min(decoding.count, first + place.rows), place.multiplier};
@@ -96,12 +99,13 @@ MOE_DEVICE DecodedVector vector_of_id(const Decoding& decoding) {
 template <class Codec>
 __global__ void __launch_bounds__(kDecodingThreads) decode_rows(const __grid_constant__ Decoding decoding) {
   const Section& section = decoding.section;
-  const auto [tile, vector, landing, begin, end, multiplier] =
+  const auto [tile, vector, first_row, begin, end, multiplier] =
       decoding.ids.start ? vector_of_id(decoding) : vector_of_slab(decoding);
   if (begin == end) return;
 
   constexpr int kStride = kDecodingThreads / kOctetsInStep;
-  const int octet = threadIdx.x % kOctetsInStep, first = threadIdx.x / kOctetsInStep;
+  const int octet = threadIdx.x % kOctetsInStep;
+  const int first = threadIdx.x / kOctetsInStep;
   const int steps = ceil_div(section.layout.columns, int{kStepColumns});
   Cursor<Codec> cursor(section.layout, section.block_bytes, section.tile(tile), vector, first, kStride);
   const F32 factors = cursor.scaled(splat(multiplier));
@@ -111,8 +115,8 @@ __global__ void __launch_bounds__(kDecodingThreads) decode_rows(const __grid_con
     decode_octet<Codec>(cursor.block(), cursor.step(), octet, columns);
     MOE_UNROLL
     for (int row = 0; row < kLanes; ++row) {
-      if (landing + row < begin || landing + row >= end) continue;
-      const int64_t index = (int64_t{landing + row} * steps + step) * kStepColumns + octet * kFloatStep;
+      if (first_row + row < begin || first_row + row >= end) continue;
+      const int64_t index = (int64_t{first_row + row} * steps + step) * kStepColumns + octet * kFloatStep;
       store_octet(decoding, index, columns, row, factors[row]);
     }
   }

@@ -55,11 +55,13 @@ class LinearBlock {
   // Adds up what the warps have shared, and writes the outputs. The whole block must call it.
   MOE_DEVICE void finish() const {
     __syncthreads();
-    const int row = threadIdx.x % kRows, tile = first_tile() + row / kTileRows;
+    const int row = threadIdx.x % kRows;
+    const int tile = first_tile() + row / kTileRows;
     if (tile >= product_.section.tiles) return;
     const TilePlace place = product_.section.places[tile];
     if (row % kTileRows >= place.rows) return;
-    const int output = place.first_output + row % kTileRows, warps = blockDim.x / kWarp;
+    const int output = place.first_output + row % kTileRows;
+    const int warps = blockDim.x / kWarp;
     const float bias = product_.bias ? product_.bias[output] : 0;
     const float* shared = static_cast<const float*>(shared_memory());
     MOE_ROLLED
@@ -86,8 +88,10 @@ using ManyLinearBlock = LinearBlock<2, kGroupRoutes>;
 template <class Step>
 __global__ void __launch_bounds__(kResidentThreads, 1) linear_few(const __grid_constant__ LinearProduct product) {
   const FewLinearBlock block(product);
-  const int vector = threadIdx.x % kVectorsPerTile, first = threadIdx.x / kVectorsPerTile;
-  const int stride = blockDim.x / kVectorsPerTile, tokens = block.tokens();
+  const int vector = threadIdx.x % kVectorsPerTile;
+  const int first = threadIdx.x / kVectorsPerTile;
+  const int stride = blockDim.x / kVectorsPerTile;
+  const int tokens = block.tokens();
   auto cursor = block.cursor<typename Step::Cursor>(vector, first, stride);
   const typename Step::Lane lane;
   F32 totals[FewLinearBlock::kMostTokens] = {};
@@ -115,10 +119,15 @@ __global__ void __launch_bounds__(kResidentThreads, 1) linear_few(const __grid_c
 // Multiplies a larger batch on the tensor cores. Each warp takes a run of steps of two tiles, and prefetches it to L2.
 template <class Step>
 __global__ void __launch_bounds__(kResidentThreads, 1) linear_many(const __grid_constant__ LinearProduct product) {
-  constexpr int kStepsAhead = 4, kLineBytes = 128, kLinesAtOnce = kWarp / 2;
+  constexpr int kStepsAhead = 4;
+  constexpr int kLineBytes = 128;
+  constexpr int kLinesAtOnce = kWarp / 2;
   const ManyLinearBlock block(product);
-  const int lane = threadIdx.x % kWarp, tokens = block.tokens(), row_bytes = product.inputs.row_bytes();
-  const int run = ceil_div<int>(product.inputs.steps, blockDim.x / kWarp), first = threadIdx.x / kWarp * run;
+  const int lane = threadIdx.x % kWarp;
+  const int tokens = block.tokens();
+  const int row_bytes = product.inputs.row_bytes();
+  const int run = ceil_div<int>(product.inputs.steps, blockDim.x / kWarp);
+  const int first = threadIdx.x / kWarp * run;
   const int end = min(first + run, product.inputs.steps);
   const int step_weights = int(product.section.tile_bytes) / product.inputs.steps;  // in bytes, rounded down
   auto cursor = block.cursor<typename Step::Cursor>(lane / 4, first, 1);

@@ -10,11 +10,15 @@ inline constexpr int kFewThreads = 256;
 
 template <class Step>
 __global__ void __launch_bounds__(kFewThreads, 2) multiply_few(const __grid_constant__ Product product) {
-  const int route = blockIdx.x, strip = product.first_strip + blockIdx.y, slot = slot_of(product.routes, route);
+  const int route = blockIdx.x;
+  const int strip = product.first_strip + blockIdx.y;
+  const int slot = slot_of(product.routes, route);
   if (slot == kInactive) return;
   const uint8_t* expert = product.bank + slot * product.expert_bytes;
-  const int threads = kFewThreads / product.projection_count(), stride = threads / kStripVectors;
-  const int vector = threadIdx.x % kStripVectors, first = threadIdx.x % threads / kStripVectors;
+  const int threads = kFewThreads / product.projection_count();
+  const int stride = threads / kStripVectors;
+  const int vector = threadIdx.x % kStripVectors;
+  const int first = threadIdx.x % threads / kStripVectors;
 
   typename Step::Cursor cursor(product.projections[threadIdx.x / threads], expert, strip, vector, first, stride);
   const uint8_t* input = input_row(product, route);
@@ -28,7 +32,8 @@ __global__ void __launch_bounds__(kFewThreads, 2) multiply_few(const __grid_cons
   totals[threadIdx.x] = cursor.scaled(total);
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
-  F32 sums{}, gate{};
+  F32 sums{};
+  F32 gate{};
   for (int index = vector; index < threads; index += kStripVectors) sums = sums + totals[index];
   for (int index = threads + vector; index < kFewThreads; index += kStripVectors) gate = gate + totals[index];
   // The expert is found again, since keeping its address through the loop would make some codecs spill.

@@ -77,9 +77,11 @@ class FloatStep {
     const auto add_term = [&] {
       MOE_UNROLL
       for (int column = 0; column < kFloatStep; column += 2) {
-        float &first = values[column / 4][column % 4], &second = values[column / 4][column % 4 + 1];
+        float& first = values[column / 4][column % 4];
+        float& second = values[column / 4][column % 4 + 1];
         const uint32_t rounded[2] = {round_to_tf32(first), round_to_tf32(second)};
-        const U32 even = (U32)weights.columns[column], odd = (U32)weights.columns[column + 1];
+        const U32 even = (U32)weights.columns[column];
+        const U32 odd = (U32)weights.columns[column + 1];
         multiply_tf32_k8({even[0], even[1], odd[0], odd[1]}, rounded, sums[0]);
         multiply_tf32_k8({even[2], even[3], odd[2], odd[3]}, rounded, sums[1]);
         first -= same_bits<float>(rounded[0]);

@@ -5,7 +5,8 @@
 
 namespace moe::gpu {
 
-inline constexpr int kProductInputs = 8, kProducts = kGroupRoutes / kProductInputs;
+inline constexpr int kProductInputs = 8;
+inline constexpr int kProducts = kGroupRoutes / kProductInputs;
 
 // A lane's sums for 32 routes: its four rows times its two inputs of each product.
 using LaneTotals = F32[kProducts][2];
@@ -40,7 +41,8 @@ class GroupBlock {
   // Returns a cursor at the start of this thread's rows.
   template <class Cursor>
   MOE_DEVICE Cursor cursor() const {
-    const int warp = threadIdx.x / kWarp, projections = product_.projection_count();
+    const int warp = threadIdx.x / kWarp;
+    const int projections = product_.projection_count();
     const int strip = first_strip_ + min(warp / projections, strips() - 1);
     return Cursor(product_.projections[warp % projections], expert(), strip, threadIdx.x % kWarp / 4, 0, 1);
   }
@@ -48,7 +50,8 @@ class GroupBlock {
   // Writes a lane's scaled sums to shared memory.
   template <class Cursor>
   static MOE_DEVICE void share(const LaneTotals& totals, const Cursor& cursor, SharedTotals& shared) {
-    const int lane = threadIdx.x % kWarp, vector = threadIdx.x / kWarp * kStripVectors + lane / 4;
+    const int lane = threadIdx.x % kWarp;
+    const int vector = threadIdx.x / kWarp * kStripVectors + lane / 4;
     MOE_UNROLL
     for (int index = 0; index < 2 * kProducts; ++index) {
       shared[index / 2 * kProductInputs + lane % 4 * 2 + index % 2][vector] =
@@ -60,12 +63,15 @@ class GroupBlock {
   // call it, after a barrier.
   MOE_DEVICE void finish(const SharedTotals& shared, const WeightedRoute* routes, int count) const {
     constexpr int kAtOnce = kWarp / kStripVectors;
-    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, projections = product_.projection_count();
+    const int warp = threadIdx.x / kWarp;
+    const int lane = threadIdx.x % kWarp;
+    const int projections = product_.projection_count();
     const int strip = warp / projections;
     const uint8_t* group_expert = expert();
     if (strip >= strips()) return;
     for (int first = warp % projections * kAtOnce; first < count; first += projections * kAtOnce) {
-      const int wanted = first + lane / kStripVectors, member = min(wanted, count - 1);
+      const int wanted = first + lane / kStripVectors;
+      const int member = min(wanted, count - 1);
       const F32* sums = &shared[member][strip * projections * kStripVectors + lane % kStripVectors];
       finish_strip(product_, group_expert, routes[member], first_strip_ + strip, sums[0],
                    sums[(projections - 1) * kStripVectors], wanted == member);

@@ -77,7 +77,7 @@ class IntegerStep {
 
   // What is the same in every step: the first four magnitudes of E2M1, doubled.
   struct Lane {
-    uint32_t magnitudes = E2m1Codec<Codec> ? kept(0x03020100) : 0;
+    uint32_t magnitudes = E2m1Codec<Codec> ? in_register(0x03020100) : 0;
   };
 
   MOE_DEVICE IntegerStep(Block block, int step) : block_(block), step_(step), scales_(block, step) {}
@@ -115,12 +115,14 @@ class IntegerStep {
   MOE_DEVICE void add_products(const Fragment& codes, const uint8_t* inputs, int stride, int, F32 (&totals)[2]) const {
     const int lane = threadIdx.x % kWarp;
     const auto add_term = [&](const uint8_t* term) {
-      const uint8_t *lane_inputs = term + lane / 4 * stride + lane % 4 * 4, *pair = term + lane % 4 * 2 * stride;
+      const uint8_t* lane_inputs = term + lane / 4 * stride + lane % 4 * 4;
+      const uint8_t* pair = term + lane % 4 * 2 * stride;
       const uint32_t quads[2] = {load<uint32_t>(lane_inputs), load<uint32_t>(lane_inputs + 16)};
       const Summary summaries[2] = {Summary(pair), Summary(pair + stride)};
       MOE_UNROLL
       for (int group = 0; group < kGroups; ++group) {
-        const int first = summaries[0].start(group), second = summaries[1].start(group);
+        const int first = summaries[0].start(group);
+        const int second = summaries[1].start(group);
         int32_t dots[2][4] = {{first, second, first, second}, {first, second, first, second}};
         MOE_UNROLL
         for (int row = 0; row < kLanes; row += 2) {
@@ -170,7 +172,8 @@ class IntegerStep {
   // A permute gives the magnitudes of the positive numbers, and zero for the others.
   MOE_DEVICE U32 codes_in_any_order(const Lane& lane, int index) const {
     if constexpr (E2m1Codec<Codec>) {
-      const U32 nibbles = Codec::e2m1(block_, step_).u32(index / 2 * 4) >> index % 2 * 16, negated = nibbles ^ 0x8888;
+      const U32 nibbles = Codec::e2m1(block_, step_).u32(index / 2 * 4) >> index % 2 * 16;
+      const U32 negated = nibbles ^ 0x8888;
       const auto positive = [&](uint32_t four) { return permute_or_spread_sign(lane.magnitudes, 0x0c080604, four); };
       return each_lane([&](int row) { return positive(nibbles[row]) - positive(negated[row]) + 0x0c0c0c0c; });
     } else {
@@ -182,7 +185,8 @@ class IntegerStep {
   static MOE_DEVICE uint32_t in_that_order(const U32 (&quads)[2], int index) {
     if constexpr (E2m1Codec<Codec>) {
       constexpr int kApart = Codec::kQuadsApart;
-      const int low = index / 2 / kApart * 2 * kApart + index / 2 % kApart, high = low + kApart;
+      const int low = index / 2 / kApart * 2 * kApart + index / 2 % kApart;
+      const int high = low + kApart;
       return __byte_perm(quads[low / 4][low % 4], quads[high / 4][high % 4], index % 2 ? 0x7362 : 0x5140);
     } else {
       return quads[index / 4][index % 4];

@@ -123,7 +123,8 @@ MOE_INLINE U32 look_up_bytes([[maybe_unused]] const uint8_t* table, U32 indices)
 #if defined(__CUDA_ARCH__) || !defined(__CUDACC__)  // nvcc's pass for the host has no intrinsics, and never calls this
   const U32 values = load<U32>(table);
   return each_lane([&](int lane) {
-    const uint32_t nibbles = __byte_perm(indices[lane] | indices[lane] >> 4, 0, 0x4420), low = nibbles & 0x7777;
+    const uint32_t nibbles = __byte_perm(indices[lane] | indices[lane] >> 4, 0, 0x4420);
+    const uint32_t low = nibbles & 0x7777;
     return __byte_perm(__byte_perm(values[0], values[1], low), __byte_perm(values[2], values[3], low),
                        0x3210 | (nibbles & 0x8888) >> 1);
   });

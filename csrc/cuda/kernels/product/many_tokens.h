@@ -6,7 +6,8 @@
 
 namespace moe::gpu {
 
-inline constexpr int kManyWarps = 4, kManyThreads = kManyWarps * kWarp;
+inline constexpr int kManyWarps = 4;
+inline constexpr int kManyThreads = kManyWarps * kWarp;
 inline constexpr int kChunkBytes = 384;  // whole steps in each of its encodings
 
 using ManyBlock = GroupBlock<kManyWarps>;
@@ -24,11 +25,14 @@ struct ManyShared {
 template <class Step>
 MOE_DEVICE void multiply_group(const Product& product, const ManyBlock& block, typename Step::Cursor cursor,
                                ManyShared& shared, LaneTotals& totals) {
-  constexpr int kCopiers = kManyThreads / kGroupRoutes, kRowBytes = sizeof shared.inputs[0];
-  const int steps = product.inputs.steps, step_bytes = product.inputs.step_bytes(),
-            chunk_steps = kChunkBytes / step_bytes;
+  constexpr int kCopiers = kManyThreads / kGroupRoutes;
+  constexpr int kRowBytes = sizeof shared.inputs[0];
+  const int steps = product.inputs.steps;
+  const int step_bytes = product.inputs.step_bytes();
+  const int chunk_steps = kChunkBytes / step_bytes;
   // The last route fills up its product, whose columns do not affect each other.
-  const int member = threadIdx.x / kCopiers, count = block.count();
+  const int member = threadIdx.x / kCopiers;
+  const int count = block.count();
   const uint8_t* source = input_row(product, block.route(member));
   const bool is_needed = member < round_up(count, int{kProductInputs});
 

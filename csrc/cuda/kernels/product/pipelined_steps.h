@@ -28,11 +28,11 @@ class SignedStep {
     explicit MOE_DEVICE Lane(int stride) {
       const int lane = threadIdx.x % kWarp;
       quad = lane % 4;
-      matrix_row = kept((lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * sizeof(U32));
-      summaries = kept(quad * 2 * stride);
+      matrix_row = in_register((lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * sizeof(U32));
+      summaries = in_register(quad * 2 * stride);
       MOE_UNROLL
       for (int index = 0; index < 4; ++index)  // which must not share a register
-        starts[index] = kept(same_bits<int32_t>(kRounder) + index) - index;
+        starts[index] = in_register(same_bits<int32_t>(kRounder) + index) - index;
     }
   };
 
@@ -51,7 +51,8 @@ class SignedStep {
     MOE_UNROLL
     for (int index = 0; index < 2; ++index) {
       const uint8_t* pair = inputs + lane.summaries + 8 * index * kStride;
-      const typename Scales::Summary first(pair), second(pair + kStride);
+      const typename Scales::Summary first(pair);
+      const typename Scales::Summary second(pair + kStride);
       MOE_UNROLL
       for (int group = 0; group < Scales::kGroups; ++group) {
         int32_t dots[2][4];
@@ -91,7 +92,8 @@ class Bf16Step {
     int eighth, matrix_row;
 
     explicit MOE_DEVICE Lane(int stride)
-        : eighth(threadIdx.x % 4), matrix_row(kept(threadIdx.x % 8 * stride + threadIdx.x / 8 % 4 * sizeof(U32))) {}
+        : eighth(threadIdx.x % 4),
+          matrix_row(in_register(threadIdx.x % 8 * stride + threadIdx.x / 8 % 4 * sizeof(U32))) {}
   };
 
   MOE_DEVICE Bf16Step(const Lane& lane, Block block, int step) {
@@ -111,7 +113,8 @@ class Bf16Step {
         const auto pair = [](F32 low, F32 high) {
           return each_lane([&](int row) { return __byte_perm(((U32)low)[row], ((U32)high)[row], 0x7632); });
         };
-        const F32 even = Codec::weight(block, eighth, 2 * index), odd = Codec::weight(block, eighth, 2 * index + 1);
+        const F32 even = Codec::weight(block, eighth, 2 * index);
+        const F32 odd = Codec::weight(block, eighth, 2 * index + 1);
         pairs_[0][index] = pair(even, odd);
         pairs_[1][index] = pair(even - upper(even), odd - upper(odd));
       }
@@ -129,7 +132,8 @@ class Bf16Step {
         float sums[4] = {};
         MOE_UNROLL
         for (int part = 0; part < 4 * kWeightTerms; part += 2) {
-          const U32 &low = pairs_[part / 4][part % 4], &high = pairs_[part / 4][part % 4 + 1];
+          const U32& low = pairs_[part / 4][part % 4];
+          const U32& high = pairs_[part / 4][part % 4 + 1];
           multiply_bf16_k16({low[row], low[row + 1], high[row], high[row + 1]},
                             {values[part % 4], values[part % 4 + 1]}, sums);
         }

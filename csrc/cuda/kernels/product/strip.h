@@ -46,7 +46,7 @@ class Cursor {
  private:
   MOE_DEVICE Cursor(const Layout& layout, int block_bytes, int vector, int step, int stride)
       : layout_(layout),
-        row_(kept(vector % kVectorsPerTile * kLanes)),
+        row_(in_register(vector % kVectorsPerTile * kLanes)),
         block_bytes_(block_bytes),
         block_steps_(ceil_div(layout_.block_columns, kStepColumns)),
         step_(step % block_steps_),
@@ -83,7 +83,8 @@ MOE_DEVICE void finish_strip(const Product& product, const uint8_t* expert, Weig
                              F32 values, F32 gate, bool wanted) {
   const int route = weighted.route;
   const float weight = weighted.weight;
-  const int vector = threadIdx.x % kStripVectors, row = strip * kStepColumns + vector * kLanes;
+  const int vector = threadIdx.x % kStripVectors;
+  const int row = strip * kStepColumns + vector * kLanes;
   const int rows = product.projections[0].layout.rows;
   const bool is_down = product.phase == Phase::kDown;
   const auto project = [&](const Projection& projection, F32 sums) {

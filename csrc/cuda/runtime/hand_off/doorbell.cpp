@@ -33,7 +33,7 @@ Doorbell::Doorbell(HostWorker& worker, const MappedMemory& bell_memory, HandOffM
       method_(method),
       ready_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().ready))),
       done_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().done))),
-      is_resting_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().is_resting))) {}
+      is_cpu_idle_(reinterpret_cast<CUdeviceptr>(bell_memory.on_device(&worker.bell().is_cpu_idle))) {}
 
 void Doorbell::ring(cudaStream_t stream) const {
   if (uses_host_functions()) {
@@ -53,7 +53,9 @@ void Doorbell::await(cudaStream_t stream) const {
   }
 }
 
-void Doorbell::await_rest(cudaStream_t stream) const { operations_.enqueue(stream, {wait_until_set(is_resting_)}); }
+void Doorbell::await_idle_cpu(cudaStream_t stream) const {
+  operations_.enqueue(stream, {wait_until_set(is_cpu_idle_)});
+}
 
 void Doorbell::answer(cudaStream_t stream) const {
   if (!uses_host_functions()) operations_.try_enqueue(stream, {write_flag(done_, 1)});

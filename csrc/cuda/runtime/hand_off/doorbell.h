@@ -27,12 +27,12 @@ class Doorbell {
   // Sets `done` from the GPU's side, for a wait on another stream that does not see the CPU's writes.
   void answer(cudaStream_t stream) const;
   // Holds another stream for as long as the CPU's share of a layer runs. It needs memory operations.
-  void await_rest(cudaStream_t stream) const;
+  void await_idle_cpu(cudaStream_t stream) const;
 
  private:
   HostWorker& worker_;
   const HandOffMethod method_;
-  const CUdeviceptr ready_, done_, is_resting_;
+  const CUdeviceptr ready_, done_, is_cpu_idle_;
   const MemoryOperations operations_;
 };
 

@@ -13,10 +13,13 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 // The worker spins through the gaps between layers and steps, then polls often, and then seldom.
-constexpr auto kSpinTime = 20ms, kAlertTime = 1000ms;
-constexpr auto kShortNap = 250us, kLongNap = 10000us;
+constexpr auto kSpinTime = 20ms;
+constexpr auto kAlertTime = 1000ms;
+constexpr auto kShortNap = 250us;
+constexpr auto kLongNap = 10000us;
 
-constexpr auto kWatchInterval = 200ms, kReleaseInterval = 10ms;
+constexpr auto kWatchInterval = 200ms;
+constexpr auto kReleaseInterval = 10ms;
 constexpr int kTokensPerPatience = 1024;
 
 }  // namespace
@@ -63,7 +66,7 @@ void HostWorker::wake() {
 void HostWorker::fail(const std::string& reason) {
   const std::lock_guard lock(mutex_);
   if (has_failed()) return;
-  outbox_.spoil();  // before any wait can end
+  outbox_.fill_with_nan();  // before any wait can end
   failure_ = reason;
   has_failed_ = true;
   watchdog_sleep_.notify_one();
@@ -106,9 +109,9 @@ void HostWorker::answer() {
                     .top_k = request.top_k,
                     .has_float_output = !is_next_narrow_.exchange(false),
                     .awake_microseconds = request.awake_microseconds};
-  bell_.is_resting = 0;
+  bell_.is_cpu_idle = 0;
   if (const char* error = request.tokens ? request.forward(request.handle, &batch) : nullptr) fail(error);
-  bell_.is_resting = 1;
+  bell_.is_cpu_idle = 1;
   const std::lock_guard lock(mutex_);
   outbox_.publish(size_t(request.tokens) * width_ * size_of(batch.out_type()));
   ++answered_;
@@ -127,7 +130,7 @@ void HostWorker::watch() {
       fail("it gave no answer in " + std::to_string(int(waited.count())) + " s");
     }
     std::unique_lock lock(mutex_);
-    if (has_failed()) bell_.done = bell_.is_resting = 1;
+    if (has_failed()) bell_.done = bell_.is_cpu_idle = 1;
     if (!stopping_) watchdog_sleep_.wait_for(lock, has_failed() ? kReleaseInterval : kWatchInterval);
   }
 }

@@ -22,7 +22,7 @@ struct Bell {
   alignas(128) std::atomic<uint32_t> ready{0};
   alignas(128) std::atomic<uint32_t> done{0};
   // Zero while the CPU's share runs. Only the host writes it, so a stream that waits for it waits for no other stream.
-  alignas(128) std::atomic<uint32_t> is_resting{1};
+  alignas(128) std::atomic<uint32_t> is_cpu_idle{1};
   alignas(128) Request request{};
 };
 
@@ -64,7 +64,10 @@ class HostWorker {
   const Seconds patience_;
   std::atomic<uint64_t> answered_{0};
   std::atomic<int> request_tokens_{0};
-  std::atomic<bool> stopping_{false}, woken_{false}, is_next_narrow_{false}, has_failed_{false};
+  std::atomic<bool> stopping_{false};
+  std::atomic<bool> woken_{false};
+  std::atomic<bool> is_next_narrow_{false};
+  std::atomic<bool> has_failed_{false};
 
   mutable std::mutex mutex_;
   std::condition_variable worker_sleep_, watchdog_sleep_;

@@ -34,11 +34,11 @@ Outbox::Outbox(size_t bytes, const File& file)
 }
 
 void Outbox::publish(size_t bytes) const {
-  if (!is_shared_ && !is_spoiled_) std::memcpy(pinned_.on_host<void>(), for_cpu_.get(), bytes);
+  if (!is_shared_ && !holds_nan_) std::memcpy(pinned_.on_host<void>(), for_cpu_.get(), bytes);
 }
 
-void Outbox::spoil() {
-  is_spoiled_ = true;
+void Outbox::fill_with_nan() {
+  holds_nan_ = true;
   // Once this returns, no core can write to the old pages through that address.
   if (is_shared_)
     mmap(for_cpu_.get(), bytes_, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,

@@ -10,7 +10,7 @@ namespace moe::gpu {
 //
 // A thread that was given up for stuck may wake and write on. So the CPU writes through a second mapping of the pinned
 // pages, which a failure replaces with pages that nobody reads. Without a second mapping, each share is copied.
-// No method makes a CUDA call, and `publish` and `spoil` must not run at the same time.
+// No method makes a CUDA call, and `publish` and `fill_with_nan` must not run at the same time.
 class Outbox {
  public:
   explicit Outbox(size_t bytes);
@@ -21,7 +21,7 @@ class Outbox {
   // Lets the GPU see that many of the bytes that the CPU has written.
   void publish(size_t bytes) const;
   // Fills the buffer with NaN, which no later write of the CPU undoes.
-  void spoil();
+  void fill_with_nan();
 
  private:
   class File;
@@ -31,7 +31,7 @@ class Outbox {
   MappedMemory pinned_;
   const bool is_shared_;
   Mapping for_cpu_;
-  bool is_spoiled_ = false;
+  bool holds_nan_ = false;
 };
 
 }  // namespace moe::gpu

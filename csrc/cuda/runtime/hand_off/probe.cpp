@@ -68,7 +68,8 @@ class Probe {
 
   const Seconds patience_;
   HandOff hand_off_;
-  const Stream stream_ = new_stream(), rescuer_ = new_stream();
+  const Stream stream_ = new_stream();
+  const Stream rescuer_ = new_stream();
   std::optional<Graph> graph_;
 };
 

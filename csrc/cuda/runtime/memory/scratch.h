@@ -15,7 +15,8 @@ static_assert(2 * sizeof(ByteStep) <= kFloatStepBytes && 2 * sizeof(PairStep) <=
 // other shapes do not change how a batch is divided. The caller holds the scratch's mutex.
 class Scratch {
   // Fewer columns would leave a GPU short of blocks. Ranges are whole blocks of every kernel.
-  static constexpr int kLeastColumns = 512, kColumnUnit = 256;
+  static constexpr int kLeastColumns = 512;
+  static constexpr int kColumnUnit = 256;
 
  public:
   // What a token and its routes take.

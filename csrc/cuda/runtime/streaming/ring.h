@@ -13,14 +13,15 @@ class Ring {
   explicit Ring(size_t bytes);
 
   // Enqueues a copy, and waits for nothing. `from` must last, unchanged, until `stream` has come this far.
-  // With a pacer, each part is filled and emptied only while the CPU rests.
+  // With a pacer, each part is filled and emptied only while the CPU is idle.
   void copy(uint8_t* to, const uint8_t* from, size_t bytes, cudaStream_t stream, const Pacer* pacer = nullptr);
 
  private:
   static constexpr int kParts = 4;
 
   struct Part {
-    Event filled = new_event(), emptied = new_event();
+    Event filled = new_event();
+    Event emptied = new_event();
   };
 
   const size_t part_bytes_;

@@ -5,7 +5,8 @@ vec4 scale(uint step, uint half_step) { return vec4(1); }
 
 #ifdef Bf16
 mat4 weights(uint step, uint quad) {
-  const uvec4 first = u32(64 * step + 8 * quad), second = u32(64 * step + 8 * quad + 4);
+  const uvec4 first = u32(64 * step + 8 * quad);
+  const uvec4 second = u32(64 * step + 8 * quad + 4);
   return mat4(uintBitsToFloat(first << 16), uintBitsToFloat(first & 0xffff0000u), uintBitsToFloat(second << 16),
               uintBitsToFloat(second & 0xffff0000u));
 }

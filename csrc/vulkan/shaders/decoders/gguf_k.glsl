@@ -5,7 +5,8 @@ uvec4 two_bits(uint offset, uint step, uint quad) {
 
 // The scale (0) or the minimum (1). Steps 0-3 have a byte each. Steps 4-7 have a nibble, and those bytes' spare bits.
 vec4 six_bits(uint step, uint which) {
-  const uvec4 byte = u8(4 + 4 * which + step % 4), late = u8(12 + step % 4) >> 4 * which & 15 | byte >> 2 & 48;
+  const uvec4 byte = u8(4 + 4 * which + step % 4);
+  const uvec4 late = u8(12 + step % 4) >> 4 * which & 15 | byte >> 2 & 48;
   return f16(2 * which) * vec4(step < 4 ? byte & 63 : late);
 }
 uvec4 low_bits(uint offset, uint step, uint quad) { return nibbles(u32(offset + step / 2 * 32 + 4 * quad), step % 2); }
@@ -27,7 +28,8 @@ mat4 weights(uint step, uint quad) {
 }
 vec4 scale(uint step, uint half_step) {
   const uint index = 2 * step + half_step;
-  const uvec4 low = u8(96 + index % 8) >> index / 8 * 4 & 15, high = u8(104 + index % 4) >> index / 4 * 2 & 3;
+  const uvec4 low = u8(96 + index % 8) >> index / 8 * 4 & 15;
+  const uvec4 high = u8(104 + index % 4) >> index / 4 * 2 & 3;
   return f16(108) * (vec4(low | high << 4) - 32);
 }
 #endif

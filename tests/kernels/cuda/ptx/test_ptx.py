@@ -37,14 +37,14 @@ class Kernel:
 
 KERNELS = {
     "decode": Kernel("multiply_few", "pipelined", (1, 0, 2)),
-    "small tile": Kernel("Tile<32,", "pipelined", (1, 33, 0)),
-    "large tile": Kernel("Tile<128,", "pipelined", (1, 0, 130)),
+    "small shape": Kernel("BlockShape<32,", "pipelined", (1, 33, 0)),
+    "large shape": Kernel("BlockShape<128,", "pipelined", (1, 0, 130)),
     "plain": Kernel("multiply_many", "plain", (1, 33, 0)),
 }
 # The negative controls: a format, a kernel, and what to replace in instructions.h.
 SWAPS = {
     "dp4a": ("int4", "decode", "%0, %1, %2, %0;", "%0, %2, %1, %0;"),
-    "ldmatrix": ("int4", "small tile", "b16 {%0, %1, %2,", "b16 {%0, %2, %1,"),
+    "ldmatrix": ("int4", "small shape", "b16 {%0, %1, %2,", "b16 {%0, %2, %1,"),
     "prmt": ("mxfp4", "decode", "prmt.b32 %0, %1, %2,", "prmt.b32 %0, %2, %1,"),
     "mma": ("bf16", "plain", "tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6,", "tf32.f32 {%0, %1, %2, %3}, {%4, %6, %5,"),
 }
@@ -277,5 +277,5 @@ def test_two_swapped_operands_are_noticed(instruction, monkeypatch, tmp_path):
 def test_a_wait_for_too_few_copies_is_noticed(monkeypatch, tmp_path):
     gpu = with_edit("int4", '"n"(kLatest)', '"n"(kLatest + 1)', monkeypatch, tmp_path)
     with pytest.raises(PluginError, match=r"has not been waited for.* at ldmatrix\S+ \(instructions.h:\d+\)"):
-        run_kernel(gpu, KERNELS["small tile"], layer_of("int4"))
+        run_kernel(gpu, KERNELS["small shape"], layer_of("int4"))
     assert interpreter().take_fault()

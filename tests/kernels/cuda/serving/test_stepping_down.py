@@ -35,8 +35,8 @@ FAULTS = {
     "the decode loop": ("cuda/kernels/product/few_tokens.h", "cursor.advance()", "ON ? void() : cursor.advance()"),
     "the pipelined launch": (
         "cuda/kernels/product/pipelined.h",
-        "sizeof(typename Tile::Shared), stream",
-        "ON ? 1 << 20 : sizeof(typename Tile::Shared), stream",
+        "sizeof(typename Shape::Shared), stream",
+        "ON ? 1 << 20 : sizeof(typename Shape::Shared), stream",
     ),
     "every launch": (
         "cuda/kernels/launch.h",
