@@ -12,10 +12,9 @@ from safetensors import safe_open
 
 from moe_plugin.checkpoint import weight_files
 from moe_plugin.checkpoint.location import Location
-from moe_plugin.checkpoint.weight_files import UNINDEXED_MTP
+from moe_plugin.checkpoint.weight_files import SINGLE_FILE, UNINDEXED_MTP
 from moe_plugin.util.log import log
 
-_WHOLE = "model.safetensors"
 _INDEXES = tuple(map(weight_files.index_name, weight_files.STEMS))
 _TIMEOUT_SECONDS = 10
 
@@ -58,7 +57,7 @@ class CheckpointTensors:
         """Return whether the files are known to be all. On the hub, only an index or a single file shows that."""
         if self._index:
             return all(path.is_file() for path in set(self._index.values()))
-        is_one_file = any((folder / _WHOLE).is_file() for folder in self._folders)
+        is_one_file = any((folder / SINGLE_FILE).is_file() for folder in self._folders)
         return is_one_file or not self._location.commit()
 
     @functools.cached_property
@@ -108,7 +107,7 @@ def _fetch_names(repository: str, commit: str, cache: str | None) -> Iterable[st
             repository, _INDEXES[0], revision=commit, cache_dir=cache, etag_timeout=_TIMEOUT_SECONDS
         )
     except hub.errors.RemoteEntryNotFoundError:
-        header = hub.parse_safetensors_file_metadata(repository, _WHOLE, revision=commit, timeout=_TIMEOUT_SECONDS)
+        header = hub.parse_safetensors_file_metadata(repository, SINGLE_FILE, revision=commit, timeout=_TIMEOUT_SECONDS)
         return header.tensors.keys()
     return weight_files.weight_map(Path(index)).keys()
 

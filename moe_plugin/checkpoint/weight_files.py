@@ -15,6 +15,8 @@ from moe_plugin.checkpoint import safetensors_header
 from moe_plugin.checkpoint.names import experts_module, is_surely_routed, surely_routed_layer
 
 STEMS = ("model", "consolidated")  # of the usual files, and of those in Mistral's own format
+SINGLE_FILE = "model.safetensors"  # of a checkpoint that has no index
+MODELOPT_CONFIG = "hf_quant_config.json"
 UNINDEXED_MTP = "mtp.safetensors"  # some quantizers leave it out of the index, and SGLang reads it all the same
 _PICKLES = (".bin", ".pt")
 _PICKLED_WEIGHTS = ("pytorch_model", "model", "consolidated")

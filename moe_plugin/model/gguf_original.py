@@ -13,9 +13,9 @@ from moe_plugin.checkpoint.gguf.hub import REPOSITORY
 from moe_plugin.checkpoint.gguf.whole import metadata, tokenizer
 from moe_plugin.checkpoint.gguf.whole.weights import DenseWeights, is_whole
 from moe_plugin.checkpoint.hub.file import HubError, asking_the_hub
+from moe_plugin.checkpoint.weight_files import MODELOPT_CONFIG
 from moe_plugin.model.model import read_json
 
-_MODELOPT_CONFIG = "hf_quant_config.json"
 _ON_HUB = re.compile(rf"(?:https?://(?:huggingface|hf)\.co/)?({REPOSITORY})/?")
 _SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.source.url")
 
@@ -75,8 +75,8 @@ def dense_weights_beside(file: GgufIndex, model: str, revision: str | None = Non
         raise NotWholeError(str(error)) from None
     if not weights:
         raise NotWholeError(f"the plugin cannot read those of {file.description} from a GGUF file.")
-    if (original.folder / _MODELOPT_CONFIG).is_file():
-        raise NotWholeError(f"an engine would apply its {_MODELOPT_CONFIG} to the GGUF file's.")
+    if (original.folder / MODELOPT_CONFIG).is_file():
+        raise NotWholeError(f"an engine would apply its {MODELOPT_CONFIG} to the GGUF file's.")
     return weights
 
 

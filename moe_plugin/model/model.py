@@ -13,18 +13,17 @@ from huggingface_hub import errors
 from huggingface_hub.utils import SafetensorsFileMetadata, validate_repo_id
 
 from moe_plugin.checkpoint.hub.file import HubError, if_there
+from moe_plugin.checkpoint.weight_files import MODELOPT_CONFIG, SINGLE_FILE, index_name
 from moe_plugin.core.quantizing import SOURCE_FORMATS
 from moe_plugin.model.architecture import Architecture
 from moe_plugin.model.sizes import WeightSizes
 from moe_plugin.util.paths import absolute_path
 
 _CONFIG = "config.json"
-_MODELOPT_CONFIG = "hf_quant_config.json"
-_INDEX = "model.safetensors.index.json"
-_WHOLE = "model.safetensors"
+_INDEX = index_name("model")
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_QUANTIZERS_CONFIGS = (_MODELOPT_CONFIG, "quantize_config.json")
+_QUANTIZERS_CONFIGS = (MODELOPT_CONFIG, "quantize_config.json")
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ def _locate(name: str) -> tuple[Path, bool]:
         return path.parent, True
     folder = _fetch_config(name).parent
     with contextlib.suppress(OSError, errors.EntryNotFoundError):
-        hub.hf_hub_download(name, _MODELOPT_CONFIG, revision=folder.name)
+        hub.hf_hub_download(name, MODELOPT_CONFIG, revision=folder.name)
     return folder, False
 
 
@@ -165,8 +164,8 @@ def _local_tensors(folder: Path) -> dict[str, int]:
     if (folder / _INDEX).is_file():
         names = read_json(folder / _INDEX).get("weight_map")
         files = [folder / name for name in set(map(str, names.values()))] if isinstance(names, dict) else []
-    elif (folder / _WHOLE).is_file():
-        files = [folder / _WHOLE]
+    elif (folder / SINGLE_FILE).is_file():
+        files = [folder / SINGLE_FILE]
     else:
         files = [path for path in folder.glob("*.safetensors") if not re.search("-of-|^adapter", path.name)]
     if not all(path.is_file() for path in files):
