@@ -10,13 +10,14 @@ import huggingface_hub as hub
 import torch
 from safetensors import safe_open
 
-from moe_plugin.checkpoint import weight_files
+from moe_plugin.checkpoint import safetensors_header, weight_files
+from moe_plugin.checkpoint.hub.file import HubError, HubFile
+from moe_plugin.checkpoint.hub.published import fetch_into_cache
 from moe_plugin.checkpoint.location import Location
 from moe_plugin.checkpoint.weight_files import SINGLE_FILE, UNINDEXED_MTP
 from moe_plugin.util.log import log
 
 _INDEXES = tuple(map(weight_files.index_name, weight_files.STEMS))
-_TIMEOUT_SECONDS = 10
 
 
 class CheckpointTensors:
@@ -94,22 +95,22 @@ class CheckpointTensors:
         if not commit or hub.is_offline_mode():
             return ()
         try:
-            return _fetch_names(location.name, commit, location.download_folder)
-        except Exception as error:  # of whichever HTTP client the library has. The engine will get it too.
+            return _fetch_names(location, commit)
+        except (HubError, safetensors_header.DamagedHeaderError) as error:  # the engine will meet it too
             log.debug("the names of the tensors of %s are unknown: %r", location.name, error)
             return ()
 
 
-def _fetch_names(repository: str, commit: str, cache: str | None) -> Iterable[str]:
+def _fetch_names(location: Location, commit: str) -> Iterable[str]:
     """Return the names of a repository's tensors, from its index or else from the header of its one file."""
-    try:
-        index = hub.hf_hub_download(
-            repository, _INDEXES[0], revision=commit, cache_dir=cache, etag_timeout=_TIMEOUT_SECONDS
-        )
-    except hub.errors.RemoteEntryNotFoundError:
-        header = hub.parse_safetensors_file_metadata(repository, SINGLE_FILE, revision=commit, timeout=_TIMEOUT_SECONDS)
-        return header.tensors.keys()
-    return weight_files.weight_map(Path(index)).keys()
+    index = fetch_into_cache(location, commit, _INDEXES[0])
+    if index:
+        return weight_files.weight_map(index).keys()
+    file = HubFile.find(location.name, SINGLE_FILE, commit)
+    if not file:
+        return ()
+    read = functools.partial(file.read, may_skip=True)
+    return safetensors_header.parse(read, file.size).tensors.keys()
 
 
 def _read(path: Path, name: str) -> torch.Tensor:

@@ -58,6 +58,16 @@ def test_names_are_known_before_the_engine_has_downloaded_any_weight(is_sharded,
         hf_hub_download("made-up/model", "config.json")
         assert list(CheckpointTensors(Location("made-up/model")).names()) == ["x"]
     assert not list(tmp_path.rglob("*.safetensors"))
+    assert sum(hub.sent) == (0 if is_sharded else len(weights) - (4 << 18))  # the header alone
+
+
+@pytest.mark.parametrize("lacks", ["has_ranges", "explains", "redirects"])
+def test_names_are_known_from_a_mirror_too(lacks, tmp_path):
+    with mock_hub(tmp_path) as hub:
+        setattr(hub, lacks, False)
+        hub.publish("made-up/model", {"model.safetensors": save({"x": torch.ones(1 << 18)}), "config.json": b"{}"})
+        hf_hub_download("made-up/model", "config.json")
+        assert list(CheckpointTensors(Location("made-up/model")).names()) == ["x"]
 
 
 def test_an_index_that_names_an_impossible_file_is_left_for_the_engine_to_report(tmp_path):
