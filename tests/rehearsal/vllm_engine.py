@@ -75,6 +75,7 @@ def import_as_on_gpu():
 
 
 def adapt(card):
+    from vllm import _custom_ops
     from vllm.config import ModelConfig
     from vllm.model_executor.models import registry
     from vllm.utils import extensible_tensor, vmm_driver
@@ -104,6 +105,9 @@ def adapt(card):
     # Its sampler would ask a compiled kernel how many of its programs fit the card.
     sampler = importlib.import_module("vllm.v1.sample.ops.topk_topp_triton")
     sampler.capacity = lambda *_: card.properties.multi_processor_count
+    # Its batch-invariant kernels would ask the driver, which ends the process if there is no GPU.
+    shared_bytes = card.properties.shared_memory_per_block_optin
+    _custom_ops.get_max_shared_memory_per_block_device_attribute = lambda _: shared_bytes
     stock_output = AsyncOutput.get_output
 
     def get_output(output):
