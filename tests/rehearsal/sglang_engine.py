@@ -167,13 +167,13 @@ def adapt(card):
         gpu_libraries.replace_everywhere(asks_the_driver, lambda: card.total_bytes >> 20)
     # Where these kernels decline, torch copies a batch's lengths, and their values stay known.
     small_copy.try_small_copy = lambda *_: False
+    _leave_host_pools_hollow()
     if metadata.version("sglang") == "0.5.23":  # whose tree in Rust would see that the card's tensors are meta ones
         os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
     else:
         from sglang.kernels.ops.memory import small_field_copy
         from sglang.kernels.ops.sampling import softmax_jit
 
-        _leave_host_pools_hollow()
         small_field_copy.cached_small_field_copy = small_copy.try_small_copy
         for is_usable in (softmax_jit.can_softmax, softmax_jit.can_softmax_sample):  # they would ask the driver
             gpu_libraries.replace_everywhere(is_usable, lambda *_, **__: False)
